@@ -1,0 +1,93 @@
+"""Who takes part. A new contender is one more row of `CONTENDERS`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, SingleDeviceStrategy, Strategy
+
+from benchmarks.deepspeed_loop import DeepSpeedLoop
+from benchmarks.lightning_loop import FullyShardModule, LightningLoop, PlainModule, ZeroRedundancyModule
+from benchmarks.pacer import Pacer
+from benchmarks.settings import BenchmarkError, Settings
+
+LIMIT = "limit"
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    description: str
+    train: Callable[[Settings, int, Pacer], None]
+    imports: tuple[str, ...] = ()  # Loaded before ranks are forked, and only if the contender runs.
+
+
+def _alone(settings: Settings) -> Strategy:
+    return SingleDeviceStrategy()
+
+
+def _model_parallel(settings: Settings) -> Strategy:
+    return ModelParallelStrategy(data_parallel_size=settings.ranks, tensor_parallel_size=1)
+
+
+def _stock_ddp(module: type[PlainModule] = PlainModule, **arguments: Any) -> LightningLoop:
+    return LightningLoop(lambda _: DDPStrategy(**arguments), module)
+
+
+def _deepspeed(stage: int) -> Contender:
+    imports = ("benchmarks.deepspeed_engine",)
+    return Contender(f"deepspeed{stage}", f"DeepSpeed stage {stage}", DeepSpeedLoop(stage), imports)
+
+
+def _ours(name: str, class_name: str, *, whole_weights: bool = True, **arguments: Any) -> Contender:
+    def strategy(settings: Settings) -> Strategy:
+        return getattr(import_module("lightning_dp"), class_name)(transport=settings.transport, **arguments)
+
+    call = ", ".join(f"{key}={value!r}" for key, value in arguments.items())
+    loop = LightningLoop(strategy, drain_by_reading_weights=whole_weights)
+    return Contender(name, f"`{class_name}({call})`", loop, ("lightning_dp",))
+
+
+CONTENDERS = (
+    Contender(LIMIT, "the same ranks, no communication", LightningLoop(_alone)),
+    Contender("ddp", "Lightning DDP, defaults", _stock_ddp()),
+    Contender("ddp_view", "DDP, `gradient_as_bucket_view`", _stock_ddp(gradient_as_bucket_view=True)),
+    Contender(
+        "ddp_static",
+        "DDP, bucket views and `static_graph`",
+        _stock_ddp(gradient_as_bucket_view=True, static_graph=True),
+    ),
+    Contender(
+        "torch_zero",
+        "torch `ZeroRedundancyOptimizer`",
+        _stock_ddp(ZeroRedundancyModule, gradient_as_bucket_view=True),
+    ),
+    Contender(
+        "fully_shard", "torch `fully_shard` by block", LightningLoop(_model_parallel, FullyShardModule)
+    ),
+    _deepspeed(1),
+    _deepspeed(2),
+    _deepspeed(3),
+    _ours("ldp_ddp", "BucketedDDPStrategy"),
+    _ours("ldp_zero1", "ZeROStrategy", stage=1),
+    _ours("ldp_zero2", "ZeROStrategy", stage=2),
+)
+
+
+def load(names: Sequence[str]) -> list[Contender]:
+    """The named contenders, or all if none is named, with their libraries imported."""
+    known = [contender.name for contender in CONTENDERS]
+    if unknown := [name for name in names if name not in known]:
+        raise BenchmarkError(f"unknown contender {', '.join(unknown)}; choose from {', '.join(known)}")
+    chosen = [contender for contender in CONTENDERS if contender.name in (names or known)]
+    for contender in chosen:
+        for module in contender.imports:
+            try:
+                import_module(module)
+            except ModuleNotFoundError as error:
+                raise BenchmarkError(
+                    f"{contender.name} needs {error.name}: install the `dev` extra, or leave it out with "
+                    "--contenders"
+                ) from error
+    return chosen

@@ -1,0 +1,84 @@
+"""One rank of a contender that trains through `Trainer.fit`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
+from torch import Tensor
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+from benchmarks.pacer import Pacer
+from benchmarks.settings import Settings
+from benchmarks.workload import ADAMW, build_batches, build_model
+
+
+class PlainModule(LightningModule):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self.model = build_model(settings)
+
+    def training_step(self, batch: Tensor) -> Tensor:
+        return self.model(batch)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.parameters(), **ADAMW)
+
+
+class ZeroRedundancyModule(PlainModule):
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return ZeroRedundancyOptimizer(self.parameters(), torch.optim.AdamW, **ADAMW)
+
+
+class FullyShardModule(PlainModule):
+    def configure_model(self) -> None:
+        for unit in (*self.model.blocks, self.model):
+            fully_shard(unit, mesh=cast(Any, self.device_mesh)["data_parallel"])
+
+
+class _Pacing(Callback):
+    def __init__(self, pacer: Pacer, drain: Callable[[], None] | None) -> None:
+        self._pacer = pacer
+        self._drain = drain
+
+    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, outputs: Any, *_: Any) -> None:
+        self._pacer.end_step(outputs["loss"], self._drain)
+
+
+@dataclass(frozen=True)
+class LightningLoop:
+    strategy: Callable[[Settings], Strategy]
+    module: type[PlainModule] = PlainModule
+    # For strategies that gather weights past the end of a step. Not for those that keep weights
+    # sharded, where a read would add a gather of its own to the bytes sent.
+    drain_by_reading_weights: bool = False
+
+    def __call__(self, settings: Settings, rank: int, pacer: Pacer) -> None:
+        module = self.module(settings)
+        strategy = self.strategy(settings)
+
+        @torch.no_grad()
+        def read_weights() -> None:
+            for parameter in module.parameters():
+                parameter.sum().item()
+
+        trainer = Trainer(
+            accelerator="cpu",
+            devices=1 if isinstance(strategy, SingleDeviceStrategy) else settings.ranks,
+            strategy=strategy,
+            precision=cast(Any, settings.precision),
+            plugins=[LightningEnvironment()],  # Not SLURM's or torchrun's, should we run under one.
+            callbacks=[_Pacing(pacer, read_weights if self.drain_by_reading_weights else None)],
+            max_epochs=1,
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+            use_distributed_sampler=False,
+        )
+        batches = build_batches(settings, rank, pacer.total_steps)
+        trainer.fit(module, torch.utils.data.DataLoader(cast(Any, batches), batch_size=None))

@@ -1,0 +1,76 @@
+"""The two passes: all contenders in turns for time and traffic, then one at a time for memory."""
+
+import sys
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from benchmarks.contenders import Contender
+from benchmarks.pacer import LEAD_IN_STEPS, WARM_UP_STEPS
+from benchmarks.settings import Settings
+from benchmarks.team import Team, running
+from benchmarks.workload import count_parameters
+
+
+@dataclass
+class Result:
+    description: str
+    step_seconds: list[float] = field(default_factory=list)  # One a round, of the slowest rank.
+    model_sizes_sent: float = 0.0  # A step, averaged over ranks.
+    peak_bytes_per_parameter: float | None = None  # Of the largest rank.
+    final_loss: float = 0.0  # Averaged over ranks.
+
+    def step_ratios(self, other: "Result") -> list[float]:
+        """Round by round, so that the machine's drift cancels."""
+        return [ours / theirs for ours, theirs in zip(self.step_seconds, other.step_seconds, strict=True)]
+
+
+def measure(contenders: list[Contender], settings: Settings) -> dict[str, Result]:
+    results = _take_turns(contenders, settings)
+    if settings.memory:
+        for contender in contenders:
+            results[contender.name].peak_bytes_per_parameter = _peak_bytes_per_parameter(contender, settings)
+    return results
+
+
+def _take_turns(contenders: list[Contender], settings: Settings) -> dict[str, Result]:
+    results = {contender.name: Result(contender.description) for contender in contenders}
+    bursts = [LEAD_IN_STEPS + settings.burst] * settings.rounds
+    model_bytes = count_parameters(settings) * (2 if settings.precision == "bf16-true" else 4)
+    with ExitStack() as stack:
+        teams: dict[str, Team] = {}
+        for contender in contenders:
+            _progress(f"warming up {contender.name}")
+            teams[contender.name] = stack.enter_context(
+                running(contender, settings, [WARM_UP_STEPS, *bursts])
+            )
+        sent_in_warm_up = {name: _bytes_sent(team) for name, team in teams.items()}
+
+        names = list(teams)
+        for number in range(settings.rounds):
+            _progress(f"round {number + 1} of {settings.rounds}")
+            first = number % len(names)
+            for name in names[first:] + names[:first]:
+                ranks = teams[name].burst()
+                results[name].step_seconds.append(max(rank.step_seconds for rank in ranks))
+                results[name].final_loss = fmean(rank.loss for rank in ranks)
+
+        # From drained to drained is whole steps, lead-ins included.
+        for name, team in teams.items():
+            sent = _bytes_sent(team) - sent_in_warm_up[name]
+            results[name].model_sizes_sent = sent / sum(bursts) / model_bytes
+    return results
+
+
+def _bytes_sent(team: Team) -> float:
+    return fmean(rank.bytes_sent for rank in team.count())
+
+
+def _peak_bytes_per_parameter(contender: Contender, settings: Settings) -> float:
+    _progress(f"memory of {contender.name}")
+    with running(contender, settings, [WARM_UP_STEPS], watch_memory=True) as team:
+        return max(rank.peak_memory or 0 for rank in team.count()) / count_parameters(settings)
+
+
+def _progress(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)

@@ -1,0 +1,27 @@
+"""Peak resident memory of this process, above its size after imports."""
+
+import ctypes
+from pathlib import Path
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+class PeakMemory:
+    """Measures from its creation on. It slows allocation down, so a timed process must not have one."""
+
+    def __init__(self) -> None:
+        # What MALLOC_MMAP_THRESHOLD_=65536 does in a fresh interpreter: freed tensors go back to the
+        # kernel at once, so resident size follows live memory and not the allocator's history.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 65536)
+        libc.mallopt(_M_TRIM_THRESHOLD, 131072)  # The default, which imports have raised by now.
+        libc.malloc_trim(0)
+        self._baseline = _status("VmRSS")
+
+    def read(self) -> int:
+        return _status("VmHWM") - self._baseline
+
+
+def _status(field: str) -> int:
+    fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(fields[field].split()[0]) * 1024

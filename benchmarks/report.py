@@ -1,0 +1,76 @@
+"""Results as Markdown."""
+
+from statistics import median
+
+from benchmarks.contenders import LIMIT
+from benchmarks.measure import Result
+from benchmarks.settings import Settings
+from benchmarks.targets import Verdict
+from benchmarks.workload import count_parameters
+
+_RESULT_COLUMNS = [
+    "Contender",
+    "What it is",
+    "Step, ms",
+    "Step ÷ limit (range)",
+    "Sent ÷ model size",
+    "Peak bytes a parameter",
+    "Final loss",
+]
+_TARGET_COLUMNS = ["Contender", "Measure", "Against", "At most", "Measured", "Target"]
+
+
+def render(
+    settings: Settings, machine: dict[str, str], results: dict[str, Result], verdicts: list[Verdict]
+) -> str:
+    rows = [_result_row(name, result, results.get(LIMIT)) for name, result in results.items()]
+    parts = [
+        _workload(settings),
+        "Machine: " + ", ".join(f"{key} {value}" for key, value in machine.items()) + ".",
+        _table(_RESULT_COLUMNS, rows),
+        _table(_TARGET_COLUMNS, [_target_row(verdict) for verdict in verdicts]),
+    ]
+    if not settings.is_reference:
+        parts.append("The targets were set for the default workload and link, which this run changed.")
+    return "\n\n".join(parts)
+
+
+def _workload(settings: Settings) -> str:
+    link = "the slow link (1 Gbit/s a rank)" if settings.slow_link else "loopback"
+    return (
+        f"A GPT of {count_parameters(settings) / 1e6:.3g}M parameters (width {settings.width}, "
+        f"{settings.blocks} blocks, {settings.heads} heads), {settings.precision}, fused AdamW. "
+        f"{settings.ranks} ranks of one thread over {link}, each with {settings.batch_size} sequences of "
+        f"{settings.sequence_length}. Ours use transport `{settings.transport}`. "
+        f"Medians of {settings.rounds} rounds of {settings.burst} timed steps."
+    )
+
+
+def _result_row(name: str, result: Result, limit: Result | None) -> list[str]:
+    ratios = result.step_ratios(limit) if limit else []
+    return [
+        name,
+        result.description,
+        _number(1000 * median(result.step_seconds), 0),
+        f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})" if ratios else "-",
+        _number(result.model_sizes_sent, 3),
+        _number(result.peak_bytes_per_parameter, 1),
+        _number(result.final_loss, 5),
+    ]
+
+
+def _target_row(verdict: Verdict) -> list[str]:
+    target = verdict.target
+    outcome = {True: "met", False: "**missed**", None: "not run"}[verdict.met]
+    bound, measured = _number(target.at_most, 2), _number(verdict.ratio, 3)
+    return [target.contender, target.measure, verdict.against, bound, measured, outcome]
+
+
+def _number(value: float | None, decimals: int) -> str:
+    return "-" if value is None else f"{value:.{decimals}f}"
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    lines = [header, ["-" * width for width in widths], *rows]
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)

@@ -1,0 +1,70 @@
+"""What every contender trains: a byte-level GPT, its batches and its optimizer."""
+
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from benchmarks.settings import Settings
+
+VOCABULARY = 256
+ADAMW: dict[str, Any] = {"lr": 3e-4, "fused": True}
+
+_TEXT = bytearray("".join(topics.values()).encode())
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.attention_norm = nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.projection = nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
+        query, key, value = qkv.permute(2, 0, 3, 1, 4)  # each (batch, head, position, channel)
+        attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        x = x + self.projection(attended.transpose(1, 2).flatten(2))
+        return x + self.mlp(x)
+
+
+class GPT(nn.Module):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(VOCABULARY, settings.width)
+        self.positions = nn.Embedding(settings.sequence_length, settings.width)
+        self.blocks = nn.Sequential(*(Block(settings.width, settings.heads) for _ in range(settings.blocks)))
+        self.norm = nn.LayerNorm(settings.width)
+        self.head = nn.Linear(settings.width, VOCABULARY, bias=False)
+
+    def forward(self, batch: Tensor) -> Tensor:
+        """The loss of predicting each byte of `batch` from those before it."""
+        inputs, targets = batch[:, :-1], batch[:, 1:]
+        x = self.tokens(inputs) + self.positions(torch.arange(inputs.shape[1], device=batch.device))
+        logits = self.head(self.norm(self.blocks(x)))
+        return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
+
+
+def build_model(settings: Settings) -> GPT:
+    """The same weights on every call."""
+    torch.manual_seed(0)
+    return GPT(settings)
+
+
+def count_parameters(settings: Settings) -> int:
+    with torch.device("meta"):
+        return sum(parameter.numel() for parameter in GPT(settings).parameters())
+
+
+def build_batches(settings: Settings, rank: int, steps: int) -> list[Tensor]:
+    """One rank's batches, cut from the English text that ships with Python."""
+    windows = torch.frombuffer(_TEXT, dtype=torch.uint8).unfold(0, settings.sequence_length + 1, 1)
+    generator = torch.Generator().manual_seed(rank)
+    starts = torch.randint(len(windows), (steps, settings.batch_size), generator=generator)
+    return list(windows[starts].long())
