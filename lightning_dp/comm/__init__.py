@@ -1,0 +1,1 @@
+"""Collectives, transports and the control plane, on `torch.distributed` alone."""

@@ -1,0 +1,68 @@
+"""Where communication runs while the caller computes: a side stream on a GPU, a thread on the CPU."""
+
+import queue
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Protocol
+
+import torch
+
+Job = Callable[[], object]
+
+
+class Lane(Protocol):
+    def submit(self, job: Job) -> Job:
+        """Run `job` after earlier jobs. Once the returned function is called, its results may be used."""
+
+
+def open_lane(device: torch.device) -> Lane:
+    return ThreadLane() if device.type == "cpu" else StreamLane(device)
+
+
+class StreamLane:
+    """Orders work by events, so the host never waits for the device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._module = torch.get_device_module(device)
+        self._device = device
+        self._stream = self._module.Stream(device, priority=-1)
+
+    def submit(self, job: Job) -> Job:
+        self._stream.wait_stream(self._module.current_stream(self._device))
+        with self._module.stream(self._stream), torch.no_grad():
+            job()
+        done = self._stream.record_event()
+
+        # Holding the job keeps its tensors from the allocator until the caller has waited.
+        def wait(_job: Job = job) -> None:
+            self._module.current_stream(self._device).wait_event(done)
+
+        return wait
+
+
+class ThreadLane:
+    """A daemon thread: unlike an executor's, it cannot keep a failed rank from exiting."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[tuple[Job, Future[None]] | None] = queue.SimpleQueue()
+        threading.Thread(target=_work, args=(self._jobs,), name="lightning_dp", daemon=True).start()
+        weakref.finalize(self, self._jobs.put, None).atexit = False
+
+    def submit(self, job: Job) -> Job:
+        done: Future[None] = Future()
+        self._jobs.put((job, done))
+        return done.result
+
+
+def _work(jobs: "queue.SimpleQueue[tuple[Job, Future[None]] | None]") -> None:
+    while (item := jobs.get()) is not None:
+        job, done = item
+        try:
+            job()
+        except BaseException as error:
+            done.set_exception(error)
+        else:
+            del job, item  # an idle lane must hold no view of a buffer
+            done.set_result(None)

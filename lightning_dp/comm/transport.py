@@ -1,0 +1,111 @@
+"""The asynchronous interface through which all gradients and weights travel."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_dp.comm.lanes import Job, open_lane
+
+# Rank r's chunk of a flat buffer is [bounds[r], bounds[r + 1]). Chunks may be uneven or empty.
+Bounds = Sequence[int]
+
+
+@dataclass
+class Traffic:
+    """Running totals for one rank."""
+
+    bytes_sent: int = 0
+    """What the collectives need to send. Gloo's own reduce-scatter puts twice that on the wire."""
+    collectives: int = 0
+    seconds_blocked: float = 0.0
+    """Time that the host spent waiting. A GPU waits on its stream, which is not counted."""
+
+
+class Pending:
+    """A collective in flight. Its buffers must be left alone until `wait` returns."""
+
+    def __init__(self, wait: Job, traffic: Traffic) -> None:
+        self._wait: Job | None = wait
+        self._traffic = traffic
+
+    def wait(self) -> None:
+        if self._wait is not None:
+            start = time.perf_counter()
+            self._wait()
+            self._wait = None
+            self._traffic.seconds_blocked += time.perf_counter() - start
+
+
+class Transport(ABC):
+    """Collectives on flat buffers. They run in the order of the calls, which all ranks must share."""
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, traffic: Traffic) -> None:
+        self.group = group
+        self.device = device
+        self.traffic = traffic
+        self.rank = group.rank()
+        self.world_size = group.size()
+        self._lane = open_lane(device)
+
+    def allocate(self, numel: int, dtype: torch.dtype) -> Tensor:
+        """A zeroed buffer that the collectives accept."""
+        with torch.inference_mode(False):
+            return torch.zeros(numel, dtype=dtype, device=self.device)
+
+    def all_reduce(self, buffer: Tensor) -> Pending:
+        """Replace `buffer` with its mean over the ranks."""
+        sent = 2 * buffer.nbytes * (self.world_size - 1) // self.world_size
+        return self._launch(lambda: self._all_reduce(buffer), sent)
+
+    def reduce_scatter(self, buffer: Tensor, bounds: Bounds, out: Tensor, add: bool = False) -> Pending:
+        """Write the mean of this rank's chunk to `out`, or add it. `buffer` is left undefined.
+
+        Unless `add` is set, `out` may be this rank's chunk itself.
+        """
+        sent = buffer.nbytes - out.nbytes
+        return self._launch(lambda: self._reduce_scatter(_chunks(buffer, bounds), buffer, out, add), sent)
+
+    def all_gather(self, buffer: Tensor, bounds: Bounds) -> Pending:
+        """Fill each other rank's chunk of `buffer` from that rank."""
+        own = (bounds[self.rank + 1] - bounds[self.rank]) * buffer.itemsize
+        sent = own * (self.world_size - 1)
+        return self._launch(lambda: self._all_gather(_chunks(buffer, bounds), buffer), sent)
+
+    def all_to_all(self, buffer: Tensor, out: Tensor) -> Pending:
+        """Send the r-th equal part of `buffer` to rank r, whose part for this rank becomes `out`'s r-th."""
+        sent = buffer.nbytes * (self.world_size - 1) // self.world_size
+        return self._launch(lambda: self._all_to_all(buffer, out), sent)
+
+    def collect(self, value: Tensor) -> Tensor:
+        """Every rank's scalar `value`, as a vector on the device."""
+        values = self.allocate(self.world_size, value.dtype)
+        values[self.rank] = value
+        self.all_gather(values, range(self.world_size + 1)).wait()
+        return values
+
+    def _launch(self, job: Job, sent: int) -> Pending:
+        self.traffic.bytes_sent += sent
+        self.traffic.collectives += 1
+        return Pending(self._lane.submit(job), self.traffic)
+
+    @abstractmethod
+    def _all_reduce(self, buffer: Tensor) -> None: ...
+
+    @abstractmethod
+    def _reduce_scatter(self, chunks: list[Tensor], buffer: Tensor, out: Tensor, add: bool) -> None: ...
+
+    @abstractmethod
+    def _all_gather(self, chunks: list[Tensor], buffer: Tensor) -> None: ...
+
+    @abstractmethod
+    def _all_to_all(self, buffer: Tensor, out: Tensor) -> None: ...
+
+
+def _chunks(buffer: Tensor, bounds: Bounds) -> list[Tensor]:
+    return [buffer[start:stop] for start, stop in pairwise(bounds)]

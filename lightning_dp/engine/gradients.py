@@ -1,0 +1,319 @@
+"""A bucket's gradients, from backward to the step.
+
+Note [What `.grad` holds]
+
+After a reduction, `.grad` is the bucket's own *result* object for that parameter: a view of the bucket
+when gradients are replicated, a `ShardedGrad` when they are not. Any other tensor there is this rank's
+own contribution, still to be averaged. So `zero_grad`, and code that assigns `.grad`, need no hook.
+While a bucket is in flight `.grad` is None, so that a late gradient cannot land in it.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import compress
+
+import torch
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_dp.comm.transport import Pending, Transport
+from lightning_dp.engine.layout import BucketPlan
+from lightning_dp.engine.sharded_grad import ShardedGrad
+from lightning_dp.engine.slots import Slot
+
+
+class Gradients(ABC):
+    shard: Tensor
+    """After a reduction, the averaged gradients of this rank's span."""
+    results: Sequence[Tensor]
+
+    def __init__(self, plan: BucketPlan, slots: list[Slot], transport: Transport) -> None:
+        self.plan = plan
+        self.slots = slots
+        self.transport = transport
+        self.span = plan.span(transport.rank)
+        self.dirty = False
+        """Whether a gradient has arrived since the last launch."""
+        self.contributed = [False] * len(slots)
+        """For each slot, whether the last launch carried a gradient from this rank."""
+
+    def has(self, slot: Slot) -> bool:
+        return slot.param.grad is self.results[slot.position]
+
+    def needs_reduction(self) -> bool:
+        return self.dirty or any(s.param.grad is not None and not self.has(s) for s in self.slots)
+
+    @abstractmethod
+    def open(self) -> None:
+        """Let autograd add to the gradients."""
+
+    @abstractmethod
+    def take(self, slots: Sequence[Slot]) -> None:
+        """Move what is in `.grad` into the bucket."""
+
+    @abstractmethod
+    def launch(self) -> Pending:
+        """Start the reduction. A missing gradient counts as zero."""
+
+    def close(self, present: Sequence[int]) -> None:
+        """After the reduction, show the results of the parameters that any rank had a gradient for."""
+        for slot in compress(self.slots, present):
+            self.show(slot)
+
+    @abstractmethod
+    def show(self, slot: Slot) -> None:
+        """Put the result into `.grad`, along with any late gradient that is there."""
+
+
+class _Resident(Gradients):
+    """Keeps a full-size buffer, in which micro-batches accumulate without traffic."""
+
+    def _allocate(self, dtype: torch.dtype) -> None:
+        self.buffer = self.transport.allocate(self.plan.numel, dtype)
+        self.shard = self.buffer[self.span.start : self.span.stop]
+        self.views = [slot.whole_in(self.buffer) for slot in self.slots]
+        self.lent_views = [view.detach() for view in self.views]  # users may rebind their `.data`
+
+    def _is_in_place(self, slot: Slot) -> bool:
+        lent = self.lent_views[slot.position]
+        return slot.param.grad is lent and lent.data_ptr() == self.views[slot.position].data_ptr()
+
+    @override
+    def take(self, slots: Sequence[Slot]) -> None:
+        moved = [slot for slot in slots if slot.param.grad is not None and not self._is_in_place(slot)]
+        _copy([self.views[slot.position] for slot in moved], moved)
+        for slot in moved:
+            lent, view = self.lent_views[slot.position], self.views[slot.position]
+            if lent.data_ptr() != view.data_ptr():
+                lent.data = view
+            slot.param.grad = lent
+
+    def _pack(self) -> None:
+        self.take(self.slots)
+        self.contributed = [slot.param.grad is not None for slot in self.slots]
+        for slot, view, contributed in zip(self.slots, self.views, self.contributed, strict=True):
+            slot.param.grad = None
+            if not contributed:
+                view.zero_()
+
+
+class ReplicatedGradients(_Resident):
+    """Stage 0."""
+
+    def __init__(self, plan: BucketPlan, slots: list[Slot], transport: Transport, dtype: torch.dtype) -> None:
+        super().__init__(plan, slots, transport)
+        self._allocate(dtype)
+        self.results = self.lent_views
+
+    @override
+    def has(self, slot: Slot) -> bool:
+        return self._is_in_place(slot)
+
+    @override
+    def open(self) -> None:
+        pass  # averaging an average again changes nothing
+
+    @override
+    def launch(self) -> Pending:
+        self._pack()
+        return self.transport.all_reduce(self.buffer)
+
+    @override
+    def show(self, slot: Slot) -> None:
+        if (late := slot.param.grad) is not None:
+            self.results[slot.position].add_(late)
+        slot.param.grad = self.results[slot.position]
+
+
+class ShardedGradients(Gradients):
+    """What stages 1 and up share: each rank is left with the average of its own span."""
+
+    results: list[ShardedGrad]
+
+    def _stand_in(self, request_gather: Callable[["ShardedGradients"], None]) -> None:
+        self._request_gather = request_gather
+        self.is_open = False
+        self.whole: Tensor | None = None
+        """All averaged gradients, once user code has asked for them. `shard` is then a view of it."""
+        self.results = [
+            ShardedGrad(
+                slot.geometry.shape,
+                slot.geometry.stride,
+                self.shard,
+                self.transport.device,
+                partial(self._whole_gradient, slot),
+            )
+            for slot in self.slots
+        ]
+
+    def gather(self) -> None:
+        """Fill `whole`. Every rank must call it."""
+        whole = self._room_for_whole()
+        self.transport.all_gather(whole, self.plan.bounds).wait()
+        self.whole, self.shard = whole, whole[self.span.start : self.span.stop]
+
+    def apply_zeroing(self) -> None:
+        for slot, result in zip(self.slots, self.results, strict=True):
+            if result.zeroed:
+                (slot.piece_in(self.shard) if self.whole is None else slot.whole_in(self.whole)).zero_()
+                result.zeroed = False
+
+    @override
+    def close(self, present: Sequence[int]) -> None:
+        self.is_open = False
+        super().close(present)
+
+    @override
+    def show(self, slot: Slot) -> None:
+        if (late := slot.param.grad) is not None:
+            self.results[slot.position].receive(late)
+        slot.param.grad = self.results[slot.position]
+
+    def discard(self) -> None:
+        """Cut the stand-ins off, which also frees this bucket's memory without the garbage collector."""
+        for result in self.results:
+            result.whole = _outdated
+
+    @override
+    def open(self) -> None:
+        if not self.is_open:
+            self.is_open = True
+            self.apply_zeroing()
+            self._reopen([slot for slot in self.slots if self.has(slot)])
+            self.whole = None
+            for result in self.results:
+                result.incoming = None
+
+    def _whole_gradient(self, slot: Slot) -> Tensor:
+        if self.whole is None:
+            self._request_gather(self)
+        assert self.whole is not None
+        self.apply_zeroing()
+        return slot.whole_in(self.whole)
+
+    @abstractmethod
+    def _room_for_whole(self) -> Tensor:
+        """A full-size buffer that has this rank's shard in its place."""
+
+    @abstractmethod
+    def _reopen(self, kept: list[Slot]) -> None:
+        """Carry the results that nobody has cleared into the next reduction."""
+
+
+class ResidentShards(_Resident, ShardedGradients):
+    """Stage 1."""
+
+    def __init__(
+        self,
+        plan: BucketPlan,
+        slots: list[Slot],
+        transport: Transport,
+        dtype: torch.dtype,
+        request_gather: Callable[[ShardedGradients], None],
+    ) -> None:
+        super().__init__(plan, slots, transport)
+        self._allocate(dtype)
+        self._stand_in(request_gather)
+
+    @override
+    def launch(self) -> Pending:
+        self._pack()
+        return self.transport.reduce_scatter(self.buffer, self.plan.bounds, self.shard)
+
+    @override
+    def _room_for_whole(self) -> Tensor:
+        return self.buffer
+
+    @override
+    def _reopen(self, kept: list[Slot]) -> None:
+        # A contribution that averages to the old result: N times this rank's piece, and zero elsewhere.
+        for slot in kept:
+            flat = self.buffer[slot.offset : slot.offset + len(slot.geometry.everything)]
+            flat[: slot.piece.start].zero_()
+            flat[slot.piece.start : slot.piece.stop].mul_(self.transport.world_size)
+            flat[slot.piece.stop :].zero_()
+            if (incoming := self.results[slot.position].incoming) is not None:
+                self.views[slot.position].add_(incoming)
+            slot.param.grad = self.lent_views[slot.position]
+
+
+class Staging:
+    """Room for one full-size bucket, which many take turns to use."""
+
+    def __init__(self, nbytes: int, transport: Transport) -> None:
+        self.bytes = transport.allocate(nbytes, torch.uint8)
+        self.in_flight: Pending | None = None
+
+
+class StagedShards(ShardedGradients):
+    """Stage 2 and up: only the shard lasts, and it is where micro-batches accumulate."""
+
+    def __init__(
+        self,
+        plan: BucketPlan,
+        slots: list[Slot],
+        transport: Transport,
+        dtype: torch.dtype,
+        request_gather: Callable[[ShardedGradients], None],
+        staging: Staging,
+    ) -> None:
+        super().__init__(plan, slots, transport)
+        self.shard = self._own_shard = transport.allocate(len(self.span), dtype)
+        self._stand_in(request_gather)
+        self._staging = staging
+        self._buffer = staging.bytes[: plan.numel * dtype.itemsize].view(dtype)
+        self._views = [slot.whole_in(self._buffer) for slot in slots]
+        self._kept: set[Slot] = set()
+        self._taken: set[Slot] = set()
+
+    @override
+    def take(self, slots: Sequence[Slot]) -> None:
+        if self._staging.in_flight is not None:
+            self._staging.in_flight.wait()
+        arrived = [slot for slot in slots if slot.param.grad is not None]
+        first = [slot for slot in arrived if slot not in self._taken]
+        _copy([self._views[slot.position] for slot in first], first)
+        for slot in arrived:
+            if slot in self._taken:
+                self._views[slot.position].add_(slot.param.grad)  # type: ignore[arg-type]
+            slot.param.grad = None
+        self._taken.update(first)
+
+    @override
+    def launch(self) -> Pending:
+        self.take(self.slots)
+        for slot, view in zip(self.slots, self._views, strict=True):
+            if slot not in self._taken:
+                view.zero_()
+            if self._kept and slot not in self._kept:
+                slot.piece_in(self.shard).zero_()
+        self.contributed = [slot in self._taken or slot in self._kept for slot in self.slots]
+        self._taken.clear()
+        pending = self.transport.reduce_scatter(self._buffer, self.plan.bounds, self.shard, bool(self._kept))
+        self._staging.in_flight = pending
+        return pending
+
+    @override
+    def _room_for_whole(self) -> Tensor:
+        whole = self.transport.allocate(self.plan.numel, self.shard.dtype)
+        whole[self.span.start : self.span.stop].copy_(self.shard)
+        return whole
+
+    @override
+    def _reopen(self, kept: list[Slot]) -> None:
+        if self.whole is not None:
+            self.shard = self._own_shard.copy_(self.shard)
+        self._kept = set(kept)
+        for slot in kept:
+            slot.param.grad = self.results[slot.position].incoming
+
+
+def _copy(targets: list[Tensor], slots: list[Slot]) -> None:
+    if targets:
+        sources = [slot.param.grad.to_dense() for slot in slots]  # type: ignore[union-attr]
+        torch._foreach_copy_(targets, sources)
+
+
+def _outdated() -> Tensor:
+    raise RuntimeError("This sharded gradient is gone. To keep a gradient, store `param.grad.clone()`.")

@@ -1,0 +1,184 @@
+"""Average gradients over the ranks, a bucket at a time, while backward still runs.
+
+Note [Rounds]
+
+Ranks meet at the start of a backward and fix a *round*: the buckets that each of them launches, in
+order, whatever its own graph does. At the end they agree on which parameters had a gradient anywhere,
+and on which buckets are dirty because a gradient came late or unannounced. Those get a second round.
+"""
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
+from functools import reduce
+from itertools import islice
+from operator import or_
+
+import torch
+from torch import Tensor
+
+from lightning_dp.comm.control import ControlPlane, Intent, Request
+from lightning_dp.comm.transport import Pending
+from lightning_dp.engine.bucket import Bucket
+from lightning_dp.engine.config import EngineConfig
+from lightning_dp.engine.slots import Slot
+
+# Larger gradients are moved as they arrive, which frees their memory. The others wait for one bulk copy.
+_EAGER_NUMEL = 2**14
+
+
+class Reducer:
+    def __init__(
+        self, control: ControlPlane, config: EngineConfig, after_round: Callable[[list[int]], None]
+    ) -> None:
+        """`after_round` gets the indices of the parameters, in the order of their last gradients."""
+        self.in_backward = False
+        self.accumulating = False
+        """Set while the gradients may stay local."""
+        self._control = control
+        self._config = config
+        self._after_round = after_round
+        self._reducing = False
+        self._end_is_queued = False
+        self._arrivals: dict[int, int] = {}
+        self._usual_arrivals: dict[int, int] = {}  # above one under reentrant checkpointing
+        self._queue: deque[Bucket] = deque()
+        self._missing: Counter[Bucket] = Counter()
+        self._waiting: set[Bucket] = set()
+        self._launched: dict[Bucket, Pending] = {}
+        self.use([])
+        control.services[Intent.BACKWARD] = self._join
+
+    def use(self, buckets: list[Bucket]) -> None:
+        self._buckets = buckets
+        self._places: dict[int, tuple[Bucket, Slot]] = {
+            id(slot.param): (bucket, slot) for bucket in buckets for slot in bucket.slots
+        }
+        self._families = len({bucket.plan.family for bucket in buckets})
+
+    @torch.no_grad()
+    def begin(self) -> None:
+        if self.accumulating and self._config.stage < 2:
+            for bucket in filter(_expects_gradients, self._buckets):
+                bucket.gradients.open()
+        else:
+            expected = reduce(or_, map(_optimizer_bit, filter(_expects_gradients, self._buckets)), 0)
+            self._start_round(self._requested(self._control.meet(Intent.BACKWARD, detail=expected)))
+        self.in_backward = True
+
+    @torch.no_grad()
+    def on_gradient(self, param: Tensor) -> None:
+        if not self._end_is_queued:
+            self._end_is_queued = True
+            self._queue_end()
+        bucket, slot = self._places[id(param)]
+        bucket.gradients.dirty = True
+        large = len(slot.geometry.everything) >= _EAGER_NUMEL
+        if not self._reducing:
+            bucket.gradients.open()
+            if large:
+                bucket.gradients.take([slot])
+            return
+        arrivals = self._arrivals[slot.index] = self._arrivals.pop(slot.index, 0) + 1
+        if bucket not in self._missing:
+            return
+        if arrivals == self._usual_arrivals.get(slot.index, 1):
+            self._missing[bucket] -= 1
+        if large:
+            # At stage 2 only the next bucket has room to take a gradient.
+            if self._config.stage < 2 or bucket is self._queue[0]:
+                bucket.gradients.take([slot])
+            else:
+                self._waiting.add(bucket)
+        self._launch_ready()
+
+    @torch.no_grad()
+    def end(self) -> None:
+        was_reducing = self.in_backward and self._reducing
+        self.in_backward = self._end_is_queued = False
+        if was_reducing:
+            self._finish_rounds()
+
+    @torch.no_grad()
+    def flush(self) -> None:
+        """Reduce whatever has stayed local, or was put into `.grad` by hand."""
+        self.end()
+        for bucket in self._buckets:
+            bucket.gradients.dirty = bucket.gradients.needs_reduction()
+        if any(bucket.gradients.dirty for bucket in self._buckets):
+            self._join(self._control.meet(Intent.BACKWARD))
+
+    @torch.no_grad()
+    def _join(self, requests: list[Request]) -> None:
+        """Take part in a round without running a backward."""
+        self._start_round(self._requested(requests))
+        self._finish_rounds()
+
+    def _requested(self, requests: list[Request]) -> list[Bucket]:
+        bits = reduce(or_, (request.detail for request in requests))
+        return [bucket for bucket in self._buckets if bits & _optimizer_bit(bucket)]
+
+    def _start_round(self, buckets: Iterable[Bucket]) -> None:
+        self._reducing = True
+        for bucket in buckets:
+            bucket.gradients.open()
+            self._queue.append(bucket)
+            self._missing[bucket] = sum(slot.param.requires_grad for slot in bucket.slots)
+
+    def _launch_ready(self) -> None:
+        if not self._config.overlap and self._config.stage < 2:
+            return
+        # A bucket that lacks a gradient is given up on before those behind it pile up.
+        while self._queue and (self._missing[self._queue[0]] <= 0 or len(self._waiting) > self._families):
+            self._launch_next()
+
+    def _launch_next(self) -> None:
+        bucket = self._queue.popleft()
+        del self._missing[bucket]
+        self._waiting.discard(bucket)
+        bucket.gradients.dirty = False
+        self._launched[bucket] = bucket.gradients.launch()
+        if not self._config.overlap:
+            self._launched[bucket].wait()
+
+    def _finish_rounds(self) -> None:
+        while dirty := self._finish_round():
+            self._start_round(dirty)
+        self._reducing = False
+        arrivals, self._arrivals = self._arrivals, {}
+        self._usual_arrivals.update(arrivals)
+        self._after_round(list(arrivals))
+
+    def _finish_round(self) -> list[Bucket]:
+        """Launch the rest, wait, and return the buckets that need another round."""
+        while self._queue:
+            self._launch_next()
+        launched, self._launched = self._launched, {}
+        flags = [bucket.gradients.dirty for bucket in self._buckets]
+        for bucket in launched:
+            flags += bucket.gradients.contributed
+        agreed = iter(self._control.maximum(flags))
+        dirty = [bucket for bucket in self._buckets if next(agreed)]
+        for bucket, pending in launched.items():
+            pending.wait()
+            bucket.gradients.close(list(islice(agreed, len(bucket.slots))))
+        return dirty
+
+    def _queue_end(self, *_: object) -> None:
+        torch.autograd.Variable._execution_engine.queue_callback(self._on_graph_done)
+
+    @torch.compiler.disable
+    def _on_graph_done(self) -> None:
+        # Reentrant checkpointing runs a backward inside a node of ours: wait for the outer one.
+        if (outer := torch._C._current_autograd_node()) is not None:
+            outer.register_hook(self._queue_end)
+        else:
+            self.end()
+
+
+def _expects_gradients(bucket: Bucket) -> bool:
+    return any(slot.param.requires_grad for slot in bucket.slots)
+
+
+def _optimizer_bit(bucket: Bucket) -> int:
+    optimizers = bucket.plan.family.optimizers
+    return 1 << (optimizers[0] % 62 if optimizers else 62)

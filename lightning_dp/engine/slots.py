@@ -1,0 +1,58 @@
+"""A parameter's place in a bucket."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """How a tensor maps to a flat run of elements. Strides are kept, so `channels_last` survives."""
+
+    shape: torch.Size
+    stride: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Geometry":
+        return cls(tensor.shape, torch.empty_like(tensor, device="meta").stride())
+
+    @cached_property
+    def everything(self) -> range:
+        return range(self.shape.numel())
+
+    def shape_of(self, piece: range) -> torch.Size:
+        """A piece is flat, unless it is the whole tensor."""
+        return self.shape if piece == self.everything else torch.Size([len(piece)])
+
+    def view(self, flat: Tensor, start: int, piece: range) -> Tensor:
+        """The elements of `flat` from `start` on, as `piece` of this tensor."""
+        if piece == self.everything:
+            return flat.as_strided(self.shape, self.stride, int(flat.storage_offset()) + start)
+        return flat[start : start + len(piece)]
+
+    def flatten(self, whole: Tensor) -> Tensor:
+        if whole.stride() != self.stride:
+            whole = whole.new_empty_strided(self.shape, self.stride).copy_(whole)
+        return whole.as_strided((whole.numel(),), (1,))
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    index: int
+    """The parameter's number, which is the same on all ranks and in all layouts."""
+    name: str
+    param: Tensor
+    geometry: Geometry
+    position: int
+    offset: int
+    piece: range
+    """The elements that this rank steps."""
+    shard_offset: int
+
+    def whole_in(self, bucket: Tensor) -> Tensor:
+        return self.geometry.view(bucket, self.offset, self.geometry.everything)
+
+    def piece_in(self, shard: Tensor) -> Tensor:
+        return self.geometry.view(shard, self.shard_offset, self.piece)

@@ -1,0 +1,1 @@
+"""The glue between Lightning's Trainer and the engine."""

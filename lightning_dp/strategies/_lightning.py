@@ -1,0 +1,29 @@
+"""Every name that we take from Lightning."""
+
+from lightning.fabric.plugins import CheckpointIO, ClusterEnvironment
+from lightning.fabric.utilities.optimizer import _optimizers_to_device as optimizers_to_device
+from lightning.fabric.utilities.types import _PATH as Path
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.accelerators import Accelerator
+from lightning.pytorch.core.optimizer import LightningOptimizer
+from lightning.pytorch.plugins import MixedPrecision, Precision
+from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+__all__ = [
+    "Accelerator",
+    "CheckpointIO",
+    "ClusterEnvironment",
+    "DDPStrategy",
+    "LightningModule",
+    "LightningOptimizer",
+    "MixedPrecision",
+    "Path",
+    "Precision",
+    "SIGTERMException",
+    "StrategyRegistry",
+    "Trainer",
+    "TrainerFn",
+    "optimizers_to_device",
+]

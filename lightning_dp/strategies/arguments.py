@@ -1,0 +1,99 @@
+"""Checks of constructor arguments, those of Lightning's `DDPStrategy` included."""
+
+import difflib
+import inspect
+import math
+from collections.abc import Collection, Set
+from datetime import timedelta
+from typing import Any
+
+_NO_HOOKS = "gradients are always averaged by the strategy's `transport`"
+_FROM_TRAINER = "choose devices with `Trainer(devices=...)`"
+_WHOLE_WORLD = "all ranks form one data-parallel group"
+_NOT_NEEDED = "buckets follow the order in which gradients arrive; size them with `bucket_cap_mb`"
+_REPLACEMENTS = {
+    "ddp_comm_state": _NO_HOOKS,
+    "ddp_comm_hook": _NO_HOOKS,
+    "ddp_comm_wrapper": _NO_HOOKS,
+    "model_averaging_period": "every step is synchronous; raise `accumulate_grad_batches` to send less",
+    "device_ids": _FROM_TRAINER,
+    "output_device": _FROM_TRAINER,
+    "dim": "each rank gets whole batches from its own data loader",
+    "init_sync": "rank 0's weights are always broadcast at the start",
+    "process_group": _WHOLE_WORLD,
+    "device_mesh": _WHOLE_WORLD,
+    "mixed_precision": "use `Trainer(precision=...)`",
+    "delay_all_reduce_named_params": _NOT_NEEDED,
+    "param_to_hook_all_reduce": _NOT_NEEDED,
+    "bucket_cap_mb_list": _NOT_NEEDED,
+}
+
+
+def check_stock_arguments(
+    *,
+    find_unused_parameters: bool = False,
+    gradient_as_bucket_view: bool = False,
+    static_graph: bool = False,
+    check_reduction: bool = False,
+    skip_all_reduce_unused_params: bool = False,
+    batched_grad_copy: bool = False,
+    ddp_comm_state: Any = None,
+    ddp_comm_hook: Any = None,
+    ddp_comm_wrapper: Any = None,
+    model_averaging_period: Any = None,
+    device_ids: Any = None,
+    output_device: Any = None,
+    dim: int = 0,
+    init_sync: bool = True,
+    process_group: Any = None,
+    device_mesh: Any = None,
+    mixed_precision: Any = None,
+    delay_all_reduce_named_params: Any = None,
+    param_to_hook_all_reduce: Any = None,
+    bucket_cap_mb_list: Any = None,
+) -> None:
+    """Accept a `DDPStrategy` config. The first six only tune torch's DDP; the rest must be at their defaults.
+
+    They are spelled out because LightningCLI reads this signature.
+    """
+    given = locals()
+    defaults = inspect.signature(check_stock_arguments).parameters
+    for name, replacement in _REPLACEMENTS.items():
+        if given[name] != defaults[name].default:
+            raise ValueError(f"`{name}={given[name]!r}` is not supported: {replacement}.")
+
+
+def reject_unknown(strategy: type, given: Set[str]) -> None:
+    constructors = [
+        vars(cls)["__init__"] for cls in strategy.__mro__ if _is_ours(cls) and "__init__" in vars(cls)
+    ]
+    own = {name: None for init in constructors for name in inspect.signature(init).parameters}
+    valid = [name for name in own if name not in ("self", "kwargs")]
+    for name in given - inspect.signature(check_stock_arguments).parameters.keys():
+        hint = "".join(f" Did you mean `{close}`?" for close in difflib.get_close_matches(name, valid, 1))
+        raise TypeError(f"{strategy.__name__} has no argument `{name}`.{hint} It takes: {', '.join(valid)}.")
+
+
+def one_of(name: str, value: Any, choices: Collection[Any]) -> Any:
+    if not any(value == choice and type(value) is type(choice) for choice in choices):
+        raise ValueError(f"`{name}={value!r}` is not valid. Choose from: {', '.join(map(repr, choices))}.")
+    return value
+
+
+def flag(name: str, value: Any) -> bool:
+    return one_of(name, value, (True, False))
+
+
+def positive(name: str, value: Any, unit: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise ValueError(f"`{name}={value!r}` is not valid. Give a positive number of {unit}.")
+    return value
+
+
+def duration(name: str, value: timedelta | float) -> timedelta:
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    return timedelta(seconds=positive(name, seconds, "seconds, or a `timedelta`"))
+
+
+def _is_ours(cls: type) -> bool:
+    return cls.__module__.startswith("lightning_dp.")

@@ -1,0 +1,190 @@
+"""What all our strategies share: arguments, process groups, the control plane and set-up."""
+
+from contextlib import ExitStack
+from datetime import timedelta
+from typing import Any, Literal, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from typing_extensions import override
+
+from lightning_dp.comm.broadcast import broadcast_tensors
+from lightning_dp.comm.control import ControlPlane, Intent
+from lightning_dp.comm.groups import TRANSPORTS, open_groups, open_transport
+from lightning_dp.comm.transport import Traffic, Transport
+from lightning_dp.engine.registry import describe, require_same, shared_tensors
+from lightning_dp.strategies import arguments
+from lightning_dp.strategies._lightning import (
+    Accelerator,
+    CheckpointIO,
+    ClusterEnvironment,
+    DDPStrategy,
+    Precision,
+    Trainer,
+    TrainerFn,
+)
+from lightning_dp.strategies.arguments import check_stock_arguments
+from lightning_dp.strategies.batchnorm import enable_cpu_sync_batchnorm
+from lightning_dp.strategies.policies import Policy, check_policy, select_modules
+from lightning_dp.strategies.recompute import recompute_in_backward
+from lightning_dp.strategies.signals import defer_signals
+
+_T = TypeVar("_T")
+_PATIENCE_AFTER_AN_ERROR = timedelta(seconds=20)
+
+
+class BaseStrategy(DDPStrategy):
+    """Derives from `DDPStrategy`, which Lightning requires for samplers and compiled models.
+
+    Args:
+        transport: How tensors travel: "native" uses the backend's collectives, "p2p" sends and receives.
+            "auto" is "p2p" on CPUs and "native" on GPUs.
+        activation_checkpointing_policy: The modules to recompute in backward: classes, class names, or
+            one of torch's FSDP wrap policies.
+        timeout: How long a rank waits for the others, as a `timedelta` or in seconds.
+        process_group_backend: The backend of `torch.distributed`; NCCL on GPUs and Gloo on CPUs by default.
+        start_method: How ranks are started, unless `torchrun` or SLURM has started them.
+    """
+
+    def __init__(
+        self,
+        *,
+        transport: str = "auto",
+        activation_checkpointing_policy: Policy = None,
+        timeout: float | timedelta | None = 1800,
+        process_group_backend: str | None = None,
+        start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
+        accelerator: Accelerator | None = None,
+        parallel_devices: list[torch.device] | None = None,
+        cluster_environment: ClusterEnvironment | None = None,
+        checkpoint_io: CheckpointIO | None = None,
+        precision_plugin: Precision | None = None,
+        **kwargs: Any,
+    ) -> None:
+        arguments.reject_unknown(type(self), kwargs.keys())
+        check_stock_arguments(**kwargs)
+        arguments.one_of("start_method", start_method, ("popen", "spawn", "fork", "forkserver"))
+        if process_group_backend is not None and ":" not in str(process_group_backend):
+            backends = [name for name in dist.Backend.backend_list if dist.is_backend_available(name)]
+            arguments.one_of("process_group_backend", str(process_group_backend).lower(), backends)
+        check_policy("activation_checkpointing_policy", activation_checkpointing_policy)
+        super().__init__(
+            accelerator=accelerator,
+            parallel_devices=parallel_devices,
+            cluster_environment=cluster_environment,
+            checkpoint_io=checkpoint_io,
+            precision_plugin=precision_plugin,
+            process_group_backend=process_group_backend,
+            timeout=None if timeout is None else arguments.duration("timeout", timeout),
+            start_method=start_method,
+        )
+        self.traffic = Traffic()
+        """What this rank has sent for gradients and weights, and how long it has waited."""
+        self._transport_name = arguments.one_of("transport", transport, ("auto", *TRANSPORTS))
+        self._recompute_policy = activation_checkpointing_policy
+        self._control: ControlPlane | None = None
+        self._transport: Transport | None = None
+        self._undo = ExitStack()
+        self._failed = False
+
+    @classmethod
+    @override
+    def register_strategies(cls, strategy_registry: Any) -> None:
+        """Lightning's names stay Lightning's. Importing the package registers ours."""
+
+    @override
+    def setup_distributed(self) -> None:
+        super().setup_distributed()
+        groups = open_groups(dist.group.WORLD, self._timeout)
+        if self._control is None or self._control.group is not groups.control:
+            self._control = ControlPlane(groups.control)
+            self._transport = open_transport(
+                self._transport_name, groups.data, self.root_device, self.traffic
+            )
+
+    @override
+    def setup(self, trainer: Trainer) -> None:
+        assert self.accelerator is not None and self.model is not None and self._control is not None
+        self._failed, self._control.patience = False, None
+        self.accelerator.setup(trainer)
+        defer_signals(trainer, self._control, self._undo)
+        if trainer.state.fn == TrainerFn.FITTING:
+            if self._layer_sync is not None:
+                self.model = self._layer_sync.apply(self.model)
+            if self.root_device.type == "cpu":
+                enable_cpu_sync_batchnorm(self.model, self._undo)
+            if self._recompute_policy is not None:
+                modules = select_modules(
+                    "activation_checkpointing_policy", self._recompute_policy, self.model
+                )
+                recompute_in_backward(modules, self._undo)
+        self._set_up_model(trainer, self.model)
+
+    def _set_up_model(self, trainer: Trainer, model: nn.Module) -> None:
+        """Place the model and, when fitting, create the optimizers."""
+        raise NotImplementedError
+
+    def _broadcast_model(self, model: nn.Module, buffers: bool) -> None:
+        assert self._control is not None and dist.group.WORLD is not None
+        tensors = shared_tensors(model, buffers)
+        self._control.meet(Intent.SET_UP)
+        require_same(self._control, "models", [describe(name, tensor) for name, tensor in tensors])
+        broadcast_tensors((tensor for _, tensor in tensors), dist.group.WORLD, self.root_device)
+
+    @override
+    def on_exception(self, exception: BaseException) -> None:
+        self._failed = True
+
+    @override
+    def teardown(self) -> None:
+        self._undo.close()
+        super().teardown()
+
+    # Lightning's collectives begin with a meeting: a rank that waits in one can serve the others,
+    # and ranks that are out of step get an error instead of a hang.
+
+    @override
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        self._meet(Intent.BARRIER)
+
+    @override
+    def broadcast(self, obj: _T, src: int = 0) -> _T:
+        if not self._meet(Intent.BROADCAST):
+            return super().broadcast(obj, src)
+        assert self._control is not None
+        box = [obj]
+        dist.broadcast_object_list(box, src, group=self._control.group)
+        return box[0]
+
+    @override
+    def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
+        if isinstance(tensor, Tensor) and group in (None, dist.group.WORLD):
+            self._meet(Intent.REDUCE)
+        return super().reduce(tensor, group, reduce_op)
+
+    @override
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        if group in (None, dist.group.WORLD):
+            self._meet(Intent.ALL_GATHER)
+        return super().all_gather(tensor, group, sync_grads)
+
+    @torch.compiler.disable
+    def _meet(self, intent: Intent) -> bool:
+        """Meet the other ranks, if they have been started."""
+        if self._control is None or not dist.is_initialized():
+            return False
+        self._shorten_patience_after_an_error()
+        self._control.meet(intent)
+        return True
+
+    def _shorten_patience_after_an_error(self) -> None:
+        """A callback that saves on an exception may be the only rank to do so."""
+        trainer = self.lightning_module._trainer if self.lightning_module is not None else None
+        if self._control is not None:
+            interrupted = trainer is not None and trainer.interrupted
+            self._control.patience = _PATIENCE_AFTER_AN_ERROR if interrupted else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Process groups and threads stay behind; `setup` makes new ones."""
+        return {**super().__getstate__(), "_control": None, "_transport": None, "_undo": ExitStack()}

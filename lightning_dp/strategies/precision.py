@@ -1,0 +1,53 @@
+"""Make whichever precision plugin the Trainer chose clip and unscale over all ranks' gradients."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import MethodType
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_dp.engine.local_gradients import LocalGradients
+from lightning_dp.strategies._lightning import LightningOptimizer, MixedPrecision, Precision
+from lightning_dp.strategies.patches import override_on
+
+
+def unwrap(optimizer: Optimizer) -> Optimizer:
+    return optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
+
+
+def adapt_precision(
+    plugin: Precision, gradients_of: Callable[[Optimizer], LocalGradients], undo: ExitStack
+) -> None:
+    scaler = getattr(plugin, "scaler", None)
+    unscaled_by_us = isinstance(scaler, torch.amp.GradScaler) and scaler.is_enabled()
+
+    def true_gradients(optimizer: Optimizer) -> LocalGradients:
+        optimizer = unwrap(optimizer)
+        # Lightning leaves the unscaling to a fused optimizer, which is too late for a clip.
+        if unscaled_by_us and getattr(optimizer, "_step_supports_amp_scaling", False):
+            assert scaler is not None
+            if scaler._per_optimizer_states[id(optimizer)]["stage"].name == "READY":
+                scaler.unscale_(optimizer)
+        return gradients_of(optimizer)
+
+    def unscale(
+        optimizer: Optimizer, inverse: Tensor, _: Tensor, allow_fp16: bool
+    ) -> dict[torch.device, Tensor]:
+        gradients = gradients_of(unwrap(optimizer))
+        overflow = gradients.unscale(inverse)
+        return {overflow.device: overflow}
+
+    replacements = {
+        "clip_grad_by_norm": lambda optimizer, clip_val: true_gradients(optimizer).clip_by_norm(clip_val),
+        "clip_grad_by_value": lambda optimizer, clip_val: true_gradients(optimizer).clip_by_value(clip_val),
+    }
+    for name, replacement in replacements.items():
+        # A plugin's own rule stays. It sees whole gradients, as any user code does.
+        if getattr(type(plugin), name) is getattr(Precision, name):
+            override_on(plugin, name, torch.compiler.disable(replacement), undo)
+    if type(plugin).clip_gradients is MixedPrecision.clip_gradients:  # it refuses fused optimizers
+        override_on(plugin, "clip_gradients", MethodType(Precision.clip_gradients, plugin), undo)
+    if unscaled_by_us:
+        override_on(scaler, "_unscale_grads_", unscale, undo)

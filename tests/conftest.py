@@ -1,0 +1,22 @@
+import logging
+import os
+import sys
+
+import pytest
+import torch
+import torch._dynamo  # imported once here, so that forked ranks start at once
+
+from lightning_dp.comm.groups import TRANSPORTS
+from tests.support.poison import PoisonTransport
+
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # counts GPUs without making a fork unsafe
+torch.set_num_threads(1)  # a thread pool does not survive a fork
+for name in ("lightning.pytorch", "lightning.fabric"):
+    logging.getLogger(name).setLevel(logging.WARNING)
+TRANSPORTS["poison"] = PoisonTransport
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")

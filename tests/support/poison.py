@@ -1,0 +1,41 @@
+"""A transport that makes a missing wait, or a buffer reused too early, as loud as it can be."""
+
+import torch
+
+from lightning_dp.comm.native import NativeTransport
+from lightning_dp.comm.transport import Pending
+
+
+class PoisonTransport(NativeTransport):
+    """Outputs hold NaN from launch until `wait`, which also checks that nobody has written to a buffer."""
+
+    def all_reduce(self, buffer):
+        copy = buffer.clone()
+        return self._defer(super().all_reduce(copy), [(buffer, copy)], [buffer])
+
+    def reduce_scatter(self, buffer, bounds, out, add=False):
+        result = out.clone()
+        return self._defer(
+            super().reduce_scatter(buffer.clone(), bounds, result, add), [(out, result)], [buffer]
+        )
+
+    def all_gather(self, buffer, bounds):
+        copy = buffer.clone()
+        return self._defer(super().all_gather(copy, bounds), [(buffer, copy)], [])
+
+    def all_to_all(self, buffer, out):
+        result = out.clone()
+        return self._defer(super().all_to_all(buffer.clone(), result), [(out, result)], [])
+
+    def _defer(self, pending, outputs, clobbered):
+        poisoned = [tensor.data.view(torch.uint8) for tensor in (*clobbered, *(out for out, _ in outputs))]
+        for raw in poisoned:
+            raw.fill_(255)  # NaN in every floating-point format
+
+        def wait():
+            pending.wait()
+            assert all((raw == 255).all() for raw in poisoned), "a buffer was written to while in flight"
+            for out, result in outputs:
+                out.data.copy_(result)
+
+        return Pending(wait, self.traffic)

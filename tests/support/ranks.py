@@ -1,0 +1,59 @@
+"""Run a function on ranks forked from this interpreter, which takes a fraction of a second."""
+
+import faulthandler
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+import warnings
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+
+class RankError(Exception):
+    """Holds the tracebacks of all ranks that failed."""
+
+
+def run_ranks(world_size, function, *args, deadline=90, backend="gloo", **kwargs):
+    """Each rank's result. `world_size=None` runs one process with no process group."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+
+        def main(rank):
+            os.chdir(folder)
+            faulthandler.dump_traceback_later(deadline - 1, file=2)
+            try:
+                if world_size is not None:
+                    os.environ["LOCAL_RANK"] = str(rank)
+                    store = dist.FileStore(str(folder / "store"), world_size)
+                    timeout = timedelta(seconds=deadline)
+                    dist.init_process_group(
+                        backend, store=store, rank=rank, world_size=world_size, timeout=timeout
+                    )
+                torch.save(function(*args, **kwargs), folder / f"{rank}.result")
+            except BaseException:
+                (folder / f"{rank}.error").write_text(f"rank {rank}: {traceback.format_exc()}")
+            os._exit(0)
+
+        ranks = range(world_size or 1)
+        processes = [multiprocessing.get_context("fork").Process(target=main, args=(rank,)) for rank in ranks]
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # about forking with threads
+            for process in processes:
+                process.start()
+        end = time.monotonic() + deadline
+        for process in processes:
+            process.join(max(0, end - time.monotonic()))
+        hung = [rank for rank in ranks if processes[rank].is_alive()]
+        for process in processes:
+            process.kill()
+            process.join()
+        errors = "\n".join(path.read_text() for path in sorted(folder.glob("*.error")))
+        assert not hung, f"ranks {hung} hung\n{errors}"
+        if errors or any(process.exitcode for process in processes):
+            raise RankError(errors or f"exit codes {[process.exitcode for process in processes]}")
+        return [torch.load(folder / f"{rank}.result", weights_only=False) for rank in ranks]

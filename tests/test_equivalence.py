@@ -1,0 +1,53 @@
+"""The same weights as one process, over transports, world sizes and the Trainer's options."""
+
+import pytest
+import torch
+from torch import nn
+
+from tests.support.training import STAGES, WIDTH, Case, assert_matches_one_process
+
+
+class TwentySteps(Case):
+    batches = 60
+
+    def build(self):
+        # Large enough for its gradient to take the path of big tensors.
+        self.blocks.insert(1, nn.Sequential(nn.Linear(WIDTH, 1500), nn.Tanh(), nn.Linear(1500, WIDTH)))
+
+    @classmethod
+    def trainer_settings(cls):
+        return {"accumulate_grad_batches": 3, "gradient_clip_val": 2.0}
+
+    def configure_optimizers(self):
+        matrices = [p for p in self.parameters() if p.ndim > 1]
+        vectors = [p for p in self.parameters() if p.ndim <= 1]
+        optimizer = self.optimizer([{"params": matrices}, {"params": vectors, "weight_decay": 0, "lr": 0.01}])
+        scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 20)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+
+@pytest.mark.parametrize("transport", ["native", "p2p", "poison"])
+@pytest.mark.parametrize("world_size", [2, 3])
+@pytest.mark.parametrize("stage", STAGES)
+def test_twenty_steps_with_accumulation_and_clipping(stage, world_size, transport):
+    assert_matches_one_process(TwentySteps, stage, world_size, strategy={"transport": transport})
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize(
+    ("world_size", "strategy", "trainer"),
+    [
+        pytest.param(1, {"transport": "auto"}, {"gradient_clip_val": 0.3}, id="one device"),
+        pytest.param(5, {"transport": "p2p"}, {"gradient_clip_val": 0.3}, id="five ranks"),
+        pytest.param(2, {"overlap": False}, {}, id="no overlap"),
+        pytest.param(2, {"bucket_cap_mb": 25}, {}, id="one bucket"),
+        pytest.param(
+            2, {}, {"gradient_clip_val": 0.05, "gradient_clip_algorithm": "value"}, id="clip by value"
+        ),
+        pytest.param(2, {}, {"accumulate_grad_batches": 4, "max_epochs": 2}, id="short last accumulation"),
+        pytest.param(2, {}, {"precision": "64-true"}, id="fp64"),
+        pytest.param(2, {"activation_checkpointing_policy": {nn.Sequential}}, {}, id="recompute"),
+    ],
+)
+def test_options(stage, world_size, strategy, trainer):
+    assert_matches_one_process(Case, stage, world_size, strategy=strategy, trainer=trainer)
