@@ -24,7 +24,7 @@ class BufferSync:
         self._places = [
             (full_name, owner, name)
             for prefix, owner in self._module.named_modules()
-            for name in owner._buffers
+            for name, _ in owner._buffers.items()
             if self._enabled
             and name not in owner._non_persistent_buffers_set
             and (full_name := f"{prefix}.{name}".lstrip(".")) not in ignored
@@ -35,7 +35,7 @@ class BufferSync:
         buffers: dict[str, Tensor] = {
             full_name: buffer
             for full_name, owner, name in self._places
-            if (buffer := owner._buffers.get(name)) is not None
+            if (buffer := getattr(owner, name, None)) is not None
         }
         requests = self._control.meet(intent, subject, hash(tuple(b.nbytes for b in buffers.values())))
         if len({request.detail for request in requests}) > 1:

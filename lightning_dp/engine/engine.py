@@ -59,15 +59,13 @@ class Engine:
         control.services[Intent.CHANGE_LAYOUT] = self._change_layout
         control.services[Intent.READ_OPTIMIZER_STATE] = self._serve_optimizer_state
 
-    def set_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
-        self._optimizers = list(optimizers)
-
     def refresh(self) -> None:
         """Follow what user code has changed: unfrozen parameters, new groups, new optimizers."""
         if self._membership != self._current_membership() or any(p.requires_grad for p in self._frozen):
             self._change_layout(self._control.meet(Intent.CHANGE_LAYOUT))
 
-    def before_forward(self) -> None:
+    def before_batch(self, optimizers: Sequence[Optimizer]) -> None:
+        self._optimizers = list(optimizers)
         self.refresh()
         if not self._rehearsed:
             self._rehearsed = True

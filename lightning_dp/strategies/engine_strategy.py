@@ -95,23 +95,10 @@ class EngineStrategy(BaseStrategy):
         engine.store.load_masters(unrounded)
         adapt_precision(self.precision_plugin, engine.local_gradients, self._undo)
 
-    @property
     @override
-    def optimizers(self) -> list[Optimizer]:
-        return self._optimizers
-
-    @optimizers.setter
-    def optimizers(self, optimizers: list[Optimizer]) -> None:
-        BaseStrategy.optimizers.fset(self, optimizers)  # type: ignore[attr-defined]
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         if self._engine is not None:
-            self._engine.set_optimizers(list(map(unwrap, optimizers)))
-
-    @override
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        if self._engine is not None:
-            self._engine.set_optimizers(list(map(unwrap, self.optimizers)))  # the list may be edited in place
-            self._engine.before_forward()
-        return super().training_step(*args, **kwargs)
+            self._engine.before_batch([unwrap(optimizer) for optimizer in self.optimizers])
 
     @override
     @torch.compiler.disable
