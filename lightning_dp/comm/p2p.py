@@ -1,6 +1,6 @@
 """Collectives from sends and receives, which put on the wire only what must go there."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import torch
@@ -10,34 +10,63 @@ from typing_extensions import override
 
 from lightning_dp.comm.transport import Transport
 
-# Peers' contributions arrive in pieces of this size, so they are summed while still in cache.
-_PIECE_BYTES = 2 * 2**20
+# Peers' contributions arrive in pieces of this total size, so they are summed while still in cache.
+_PIECE_BYTES = 3 * 2**20
+
+ByRank = Sequence[Tensor]
 
 
 class P2PTransport(Transport):
     @override
     def _all_reduce(self, buffer: Tensor) -> None:
-        chunks = list(buffer.tensor_split(self.world_size))
-        self._reduce_scatter(chunks, buffer, chunks[self.rank], add=False)
-        self._all_gather(chunks, buffer)
+        chunks = buffer.tensor_split(self.world_size)
+        returning = []
+        for pieces in self._reduce_pieces(chunks, chunks[self.rank], add=False):
+            # Sent back at once, which costs less than a gather at the end, when it has left the cache.
+            returning += self._post([pieces[self.rank]] * self.world_size, pieces)
+        _wait(returning)
 
     @override
     def _reduce_scatter(self, chunks: list[Tensor], buffer: Tensor, out: Tensor, add: bool) -> None:
-        inboxes = self._inboxes.view(buffer.dtype)  # (2, peers, piece): one fills while one is summed
-        size, own = inboxes.shape[-1], chunks[self.rank]
+        for _ in self._reduce_pieces(chunks, out, add):
+            pass
 
-        def post(start: int) -> tuple[Tensor, list[dist.Work]]:
-            inbox = inboxes[start // size % 2, :, : len(own[start : start + size])]
-            sends = ((peer, chunks[peer][start : start + size]) for peer in self._peers)
-            return inbox, self._post(sends, zip(self._peers, inbox, strict=True))
+    @override
+    def _all_gather(self, chunks: list[Tensor], buffer: Tensor) -> None:
+        _wait(self._post([chunks[self.rank]] * self.world_size, chunks))
+
+    @override
+    def _all_to_all(self, buffer: Tensor, out: Tensor) -> None:
+        outgoing, incoming = buffer.tensor_split(self.world_size), out.tensor_split(self.world_size)
+        incoming[self.rank].copy_(outgoing[self.rank])
+        _wait(self._post(outgoing, incoming))
+
+    def _reduce_pieces(self, chunks: ByRank, out: Tensor, add: bool) -> Iterator[ByRank]:
+        """Average this rank's chunk a piece at a time. After each, yield that piece of every chunk."""
+        inboxes = [list(inbox) for inbox in self._inboxes.view(out.dtype)]  # one fills, one is summed
+        size = self._piece_bytes // out.itemsize
+        cuts = list(range(size, max(chunk.numel() for chunk in chunks), size))
+        turns = list(zip(*(chunk.tensor_split(cuts) for chunk in chunks), strict=True))
+
+        def post(turn: int) -> tuple[list[Tensor], list[dist.Work]]:
+            own, others = turns[turn][self.rank], inboxes[turn % 2]
+            if own.numel() < size:
+                others = [other[: own.numel()] for other in others]
+            return others, self._post(turns[turn], [*others[: self.rank], own, *others[self.rank :]])
 
         posted = post(0)
-        for start in range(0, max(map(len, chunks)), size):
-            (inbox, works), posted = posted, post(start + size)
+        for turn, target in enumerate(out.tensor_split(cuts)):
+            others, works = posted
+            if turn < len(cuts):
+                posted = post(turn + 1)
             _wait(works)
-            self._average(own[start : start + size], inbox, out[start : start + size], add)
+            self._average(turns[turn][self.rank], others, target, add)
+            yield turns[turn]
 
-    def _average(self, own: Tensor, others: Tensor, out: Tensor, add: bool) -> None:
+    def _average(self, own: Tensor, others: list[Tensor], out: Tensor, add: bool) -> None:
+        if len(others) == 1 and not add:
+            torch.lerp(own, others[0], 0.5, out=out)  # one pass, computed in fp32 at least
+            return
         total = own.to(torch.promote_types(own.dtype, torch.float32))  # `own` itself, unless it is 16-bit
         for other in others:
             total.add_(other)
@@ -46,29 +75,17 @@ class P2PTransport(Transport):
         else:
             torch.div(total, self.world_size, out=out)
 
-    @override
-    def _all_gather(self, chunks: list[Tensor], buffer: Tensor) -> None:
-        self._swap([chunks[self.rank]] * self.world_size, chunks)
-
-    @override
-    def _all_to_all(self, buffer: Tensor, out: Tensor) -> None:
-        outgoing, incoming = buffer.tensor_split(self.world_size), out.tensor_split(self.world_size)
-        incoming[self.rank].copy_(outgoing[self.rank])
-        self._swap(list(outgoing), list(incoming))
-
-    def _swap(self, outgoing: list[Tensor], incoming: list[Tensor]) -> None:
-        peers = self._peers
-        _wait(self._post(((p, outgoing[p]) for p in peers), ((p, incoming[p]) for p in peers)))
-
-    def _post(
-        self, sends: Iterable[tuple[int, Tensor]], receives: Iterable[tuple[int, Tensor]]
-    ) -> list[dist.Work]:
+    def _post(self, outgoing: ByRank, incoming: ByRank) -> list[dist.Work]:
         # Receives go first: Gloo sends only to a peer that has announced its buffer.
+        receives = [(incoming[peer], peer) for peer in self._peers if incoming[peer].numel()]
+        sends = [(outgoing[peer], peer) for peer in self._peers if outgoing[peer].numel()]
+        if self.device.type == "cpu":  # torch's wrappers cost a third of this thread's time
+            works = [self.group.recv([tensor], peer, 0) for tensor, peer in receives]
+            return works + [self.group.send([tensor], peer, 0) for tensor, peer in sends]
         ops = [
             dist.P2POp(op, tensor.view(torch.uint8), group=self.group, group_peer=peer)
             for op, transfers in ((dist.irecv, receives), (dist.isend, sends))
-            for peer, tensor in transfers
-            if tensor.numel()
+            for tensor, peer in transfers
         ]
         return dist.batch_isend_irecv(ops) if ops else []
 
@@ -78,10 +95,13 @@ class P2PTransport(Transport):
         return [(self.rank + step) % self.world_size for step in range(1, self.world_size)]
 
     @cached_property
+    def _piece_bytes(self) -> int:
+        return max(_PIECE_BYTES // max(len(self._peers), 1) // 64 * 64, 2**16)
+
+    @cached_property
     def _inboxes(self) -> Tensor:
-        peers = len(self._peers)
-        piece = max(_PIECE_BYTES // max(peers, 1) // 64 * 64, 2**16)
-        return self.allocate(2 * peers * piece, torch.uint8).view(2, peers, piece)
+        shape = (2, len(self._peers), self._piece_bytes)
+        return self.allocate(2 * len(self._peers) * self._piece_bytes, torch.uint8).view(shape)
 
 
 def _wait(works: list[dist.Work]) -> None:

@@ -95,7 +95,7 @@ class _Replica:
         sampled_state = {param: original.state[param] for param in sample if param in original.state}
         memo[id(original.state)] = defaultdict(dict, copy.deepcopy(sampled_state, memo))
         for name, value in vars(original).items():
-            if name != "step":  # a scheduler's wrapper, bound to the original
+            if name not in ("step", "_lightning_dp_stepper"):  # these are bound to the original
                 fresh = OrderedDict() if name.endswith("_hooks") else copy.deepcopy(value, memo)
                 vars(self.optimizer)[name] = fresh
         self._members = [set(group["params"]) for group in self.optimizer.param_groups]

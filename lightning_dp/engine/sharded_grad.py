@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._guards import CompileContext
 from torch.utils._pytree import tree_map_only
 
 from lightning_dp.engine.guard import METADATA_FUNCTIONS
@@ -43,7 +44,8 @@ class ShardedGrad(Tensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func in METADATA_FUNCTIONS or func is Tensor.detach_:
+        # The compiler inspects each parameter's gradient. Were it to use the values, dispatch would see it.
+        if func in METADATA_FUNCTIONS or func is Tensor.detach_ or CompileContext.try_get():
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
         if func in (Tensor.zero_, torch._foreach_zero_):

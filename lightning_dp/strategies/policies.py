@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 # Spelled out, and with `Any` for torch's private policy class, so that LightningCLI can parse it.
-Policy = list[str] | set[type[nn.Module]] | Callable[..., bool] | Any
+Policy = list[str] | str | set[type[nn.Module]] | Callable[..., bool] | Any
 
 
 def check_policy(argument: str, policy: Policy) -> None:

@@ -56,4 +56,4 @@ def run_ranks(world_size, function, *args, deadline=90, backend="gloo", **kwargs
         assert not hung, f"ranks {hung} hung\n{errors}"
         if errors or any(process.exitcode for process in processes):
             raise RankError(errors or f"exit codes {[process.exitcode for process in processes]}")
-        return [torch.load(folder / f"{rank}.result", weights_only=False) for rank in ranks]
+        return [torch.load(folder / f"{rank}.result", "cpu", weights_only=False) for rank in ranks]

@@ -1,0 +1,122 @@
+from fractions import Fraction
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from lightning_dp.comm import p2p
+from lightning_dp.comm.broadcast import broadcast_tensors
+from lightning_dp.comm.control import ControlPlane, Intent, RanksDisagreeError
+from lightning_dp.comm.groups import open_transport
+from lightning_dp.comm.transport import Traffic
+from tests.support.ranks import run_ranks
+
+CPU = torch.device("cpu")
+
+
+def check_collectives(name):
+    p2p._PIECE_BYTES = 1  # the smallest pieces, so that a chunk takes several
+    transport = open_transport(name, dist.group.WORLD, CPU, Traffic())
+    rank, world = transport.rank, transport.world_size
+    even = range(0, 60_000 * world + 1, 60_000)
+    uneven = [0, *[7] * (world - 1), 100_001]
+    for dtype in (torch.float32, torch.bfloat16, torch.complex64):
+        for bounds in (even, uneven):
+            inputs = [
+                torch.randn(bounds[-1], generator=torch.manual_seed(r), dtype=dtype) for r in range(world)
+            ]
+            mean = torch.stack(inputs).mean(0)
+            own = slice(bounds[rank], bounds[rank + 1])
+            tolerance = {"rtol": 0.02, "atol": 0.03} if dtype == torch.bfloat16 else {}
+
+            transport.all_reduce(buffer := inputs[rank].clone()).wait()
+            torch.testing.assert_close(buffer, mean, **tolerance)
+            transport.reduce_scatter(buffer := inputs[rank].clone(), bounds, buffer[own]).wait()
+            torch.testing.assert_close(buffer[own], mean[own], **tolerance)
+            transport.reduce_scatter(inputs[rank].clone(), bounds, out := mean[own].clone(), add=True).wait()
+            torch.testing.assert_close(out, 2 * mean[own], **tolerance)
+            transport.all_gather(buffer := inputs[rank].clone(), bounds).wait()
+            assert torch.equal(
+                buffer, torch.cat([inputs[r][bounds[r] : bounds[r + 1]] for r in range(world)])
+            )
+    transport.all_to_all(torch.arange(world) + 10 * rank, out := torch.empty(world, dtype=torch.int64)).wait()
+    assert out.tolist() == [10 * source + rank for source in range(world)]
+    assert transport.collect(torch.tensor(float(rank))).tolist() == list(range(world))
+
+
+@pytest.mark.parametrize("world_size", [1, 2, 3])
+@pytest.mark.parametrize("name", ["native", "p2p", "poison"])
+def test_collectives(name, world_size):
+    run_ranks(world_size, check_collectives, name)
+
+
+@pytest.mark.parametrize("name", ["native", "p2p"])
+def test_a_mean_of_large_fp16_values_does_not_overflow(name):
+    def mean():
+        transport = open_transport(name, dist.group.WORLD, CPU, Traffic())
+        transport.all_reduce(buffer := torch.full((8,), 60_000, dtype=torch.float16)).wait()
+        return buffer
+
+    for world_size in (2, 3):
+        assert run_ranks(world_size, mean)[0].tolist() == [60_000] * 8
+
+
+@pytest.mark.parametrize("world_size", [1, 2, 5])
+def test_control_plane(world_size):
+    def check():
+        control = ControlPlane(dist.group.WORLD)
+        rank = control.rank
+        control.notices = 1 << rank
+        requests = control.meet(Intent.BARRIER, detail=10 * rank)
+        assert [(r.rank, r.detail) for r in requests] == [(r, 10 * r) for r in range(world_size)]
+        assert control.agreed_notices == 2**world_size - 1
+        assert control.maximum([rank, -rank]) == [world_size - 1, 0]
+        message = {"a": [torch.ones(2, 3).t().bfloat16(), torch.tensor(rank), torch.ones(0)], 4: (None, 0.5)}
+        received = control.share(message, world_size - 1)
+        message["a"][1] = torch.tensor(world_size - 1)
+        torch.testing.assert_close(received, message)
+
+    run_ranks(world_size, check)
+
+
+def test_a_waiting_rank_serves_the_others():
+    def count_services():
+        control, served = ControlPlane(dist.group.WORLD), []
+        control.services[Intent.READ_GRADIENTS] = lambda requests: served.append([r.rank for r in requests])
+        for _ in range(control.rank):
+            control.meet(Intent.READ_GRADIENTS)
+        control.meet(Intent.BARRIER)
+        return served
+
+    assert run_ranks(3, count_services) == [[[1, 2], [2]], [[2]], []]
+
+
+def test_ranks_out_of_step_are_named():
+    def diverge():
+        control = ControlPlane(dist.group.WORLD)
+        with pytest.raises(
+            RanksDisagreeError, match=r"\[0, 2\] are at 'barrier'; ranks \[1\] are at 'reduce'"
+        ):
+            control.meet(Intent.REDUCE if control.rank == 1 else Intent.BARRIER)
+
+    run_ranks(3, diverge)
+
+
+def test_only_plain_data_is_sent():
+    def send():
+        with pytest.raises(TypeError, match="not Fraction"):
+            ControlPlane(dist.group.WORLD).exchange({0: Fraction(1, 2)}, [])
+
+    run_ranks(1, send)
+
+
+def test_broadcast_takes_any_strides_and_dtype():
+    def tensors(rank):
+        values = torch.arange(6.0) + rank
+        return [values.view(2, 3).t(), values.clone().expand(4, 6), values > 2, torch.tensor(rank)]
+
+    def broadcast():
+        broadcast_tensors(own := tensors(dist.get_rank()), dist.group.WORLD, CPU)
+        return own
+
+    torch.testing.assert_close(run_ranks(2, broadcast)[1], tensors(0))

@@ -1,0 +1,94 @@
+import shutil
+
+import pytest
+import torch
+from torch import nn
+
+from tests.support.ranks import run_ranks
+from tests.support.scenarios import Adversarial, Manual
+from tests.support.training import (
+    STAGES,
+    Case,
+    assert_same,
+    make_strategy,
+    make_trainer,
+    one_process,
+    weights_of,
+)
+
+
+class Precomputed(Case):
+    def train_dataloader(self):
+        return iter([self.data(batch, self.global_rank) for batch in range(self.batches)])
+
+    def training_step(self, batch):
+        return nn.functional.mse_loss(self(batch[0]), batch[1])
+
+
+class ClipsByHand(Manual):
+    def training_step(self, batch):
+        self.manual_backward(self.over_ranks(self.loss, batch))
+        self.head.weight.grad.mul_(2)
+        nn.utils.clip_grad_norm_(self.parameters(), 0.5)
+        self.optimizers().step()
+        self.zero_grad()
+
+
+def whole_module(model, backend):
+    return torch.compile(model, backend=backend)
+
+
+def each_block(model, backend):
+    for position, layer in enumerate(model.blocks):
+        model.blocks[position] = torch.compile(layer, backend=backend, fullgraph=True)
+    return model
+
+
+def a_function(model, backend):
+    model.features = torch.compile(model.features, backend=backend, fullgraph=True)
+    return model
+
+
+def fit_compiled(case, stage, compile_, backend="aot_eager", **strategy):
+    model = case(2)
+    make_trainer(make_strategy(stage, **strategy)).fit(compile_(model, backend))
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    weights = {name.replace("_orig_mod.", ""): tensor for name, tensor in weights_of(model).items()}
+    return {"weights": weights, "seen": []}, graphs
+
+
+@pytest.mark.parametrize("compile_", [whole_module, each_block, a_function])
+@pytest.mark.parametrize("stage", STAGES)
+def test_compiled_without_breaks_or_recompiles(stage, compile_):
+    results, graphs = zip(*run_ranks(2, fit_compiled, Precomputed, stage, compile_), strict=True)
+    assert_same(results, one_process(Case, 2))
+    assert 1 <= graphs[0] <= (2 if compile_ is each_block else 1)  # the first block's input needs no gradient
+
+
+@pytest.mark.parametrize("case", [Adversarial, ClipsByHand])
+def test_compiled_manual_optimization(case):
+    results, _ = zip(*run_ranks(2, fit_compiled, case, 2, whole_module, "eager"), strict=True)
+    assert_same(results, one_process(case, 2))
+
+
+def test_compiled_with_activation_checkpointing():
+    outcomes = run_ranks(
+        2, fit_compiled, Precomputed, 2, whole_module, activation_checkpointing_policy={nn.Sequential}
+    )
+    assert_same([result for result, _ in outcomes], one_process(Case, 2))
+
+
+def test_compiled_when_weights_are_already_in_flight():
+    class CompiledLater(Precomputed):
+        def on_train_batch_end(self, outputs, batch, index):
+            if index == 2:
+                a_function(self, "aot_eager")
+
+    outcomes = run_ranks(2, fit_compiled, CompiledLater, 2, lambda model, _: model)
+    assert_same([result for result, _ in outcomes], one_process(Case, 2))
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
+def test_inductor():
+    outcomes = run_ranks(2, fit_compiled, Precomputed, 2, whole_module, "inductor", deadline=300, timeout=300)
+    assert_same([result for result, _ in outcomes], one_process(Case, 2))

@@ -1,0 +1,38 @@
+"""The correctness suite over NCCL, on as many GPUs as there are, up to three: `pytest -m gpu`."""
+
+import pytest
+import torch
+
+from tests.support.ranks import run_ranks
+from tests.support.scenarios import SCENARIOS
+from tests.support.training import STAGES, assert_same, fit, one_process
+from tests.test_equivalence import TwentySteps
+
+pytestmark = pytest.mark.gpu
+
+
+def assert_matches_on_gpus(case, stage, transport="auto", tolerance=1e-4, **trainer):
+    world_size = min(torch.cuda.device_count(), 3)
+    trainer["accelerator"] = "cuda"
+    results = run_ranks(
+        world_size, fit, case, world_size, stage, {"transport": transport}, trainer, backend="nccl"
+    )
+    assert_same(results, one_process(case, world_size, trainer=trainer), tolerance)
+
+
+@pytest.mark.parametrize("transport", ["native", "p2p"])
+@pytest.mark.parametrize("stage", STAGES)
+def test_transports(stage, transport):
+    assert_matches_on_gpus(TwentySteps, stage, transport)
+
+
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed", "bf16-true"])
+@pytest.mark.parametrize("stage", STAGES)
+def test_precisions(stage, precision):
+    assert_matches_on_gpus(TwentySteps, stage, tolerance=0.03, precision=precision)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("case", SCENARIOS, ids=lambda case: case.__name__)
+def test_scenario(case, stage):
+    assert_matches_on_gpus(case, stage)

@@ -1,0 +1,70 @@
+"""The same weights as DeepSpeed's engine and as torch's DDP."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.strategies import DDPStrategy
+
+from benchmarks import deepspeed_engine
+from tests.support.ranks import run_ranks
+from tests.support.training import STAGES, Case, assert_same, fit, make_trainer, weights_of
+
+ACCUMULATE, CLIP = 2, 1.0
+
+
+class TwentySteps(Case):
+    batches = 20 * ACCUMULATE
+
+    @classmethod
+    def trainer_settings(cls):
+        return {"accumulate_grad_batches": ACCUMULATE, "gradient_clip_val": CLIP}
+
+
+def train_with_deepspeed(stage, precision):
+    model = TwentySteps(dist.get_world_size())
+    config = deepspeed_engine.build_config(
+        stage, batch_size=4, precision=precision, accumulate=ACCUMULATE, clip_norm=CLIP
+    )
+    engine = deepspeed_engine.initialize(model, model.configure_optimizers(), config)
+    for batch in range(model.batches):
+        x, y = (tensor.to(model.head.weight.dtype) for tensor in model.data(batch, dist.get_rank()))
+        engine.backward(torch.nn.functional.mse_loss(engine(x), y))
+        engine.step()
+    return {"weights": weights_of(model), "seen": []}
+
+
+@pytest.mark.parametrize("world_size", [2, 3])
+@pytest.mark.parametrize("stage", [1, 2])
+def test_fp32_matches_deepspeed(stage, world_size):
+    expected = run_ranks(world_size, train_with_deepspeed, stage, "32-true")[0]
+    for transport in ("native", "p2p", "poison"):
+        assert_same(
+            run_ranks(world_size, fit, TwentySteps, world_size, stage, {"transport": transport}), expected
+        )
+
+
+@pytest.mark.parametrize("world_size", [2, 3])
+@pytest.mark.parametrize("stage", [1, 2])
+def test_bf16_matches_deepspeed(stage, world_size):
+    """Within 2^-7, two bf16 steps at the largest weights, while weights move by over ten times that."""
+    expected = run_ranks(world_size, train_with_deepspeed, stage, "bf16-true")[0]
+    results = run_ranks(world_size, fit, TwentySteps, world_size, stage, trainer={"precision": "bf16-true"})
+    assert_same(results, expected, tolerance=2**-7)
+    start = weights_of(TwentySteps())
+    assert max((expected["weights"][name] - start[name]).abs().max() for name in start) > 10 * 2**-7
+
+
+@pytest.mark.parametrize("world_size", [2, 3])
+def test_matches_torch_ddp_with_batchnorm(world_size):
+    class WithBatchNorm(TwentySteps):
+        def build(self):
+            self.blocks[1].insert(1, torch.nn.BatchNorm1d(19))
+
+    def train_with_torch_ddp():
+        model = WithBatchNorm(world_size)
+        make_trainer(DDPStrategy(), **model.trainer_settings()).fit(model)
+        return {"weights": weights_of(model), "seen": []}
+
+    expected = run_ranks(world_size, train_with_torch_ddp)[0]
+    for stage in STAGES:
+        assert_same(run_ranks(world_size, fit, WithBatchNorm, world_size, stage), expected)
