@@ -56,3 +56,14 @@ class Slot:
 
     def piece_in(self, shard: Tensor) -> Tensor:
         return self.geometry.view(shard, self.shard_offset, self.piece)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What one rank holds of a sharded tensor. No two ranks hold the same element."""
+
+    geometry: Geometry
+    elements: range
+    """In the order of `geometry.flatten`. It may be empty."""
+    values: Tensor
+    """Shaped as `geometry.shape_of(elements)`. It may be on any device, or mapped from a swap file."""
