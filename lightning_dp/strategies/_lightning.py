@@ -1,10 +1,12 @@
 """Every name that we take from Lightning."""
 
-from lightning.fabric.plugins import CheckpointIO, ClusterEnvironment
+from lightning.fabric.plugins import CheckpointIO, ClusterEnvironment, TorchCheckpointIO
 from lightning.fabric.utilities.optimizer import _optimizers_to_device as optimizers_to_device
 from lightning.fabric.utilities.types import _PATH as Path
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.accelerators import Accelerator
+from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.plugins import MixedPrecision, Precision
 from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
@@ -19,11 +21,16 @@ __all__ = [
     "LightningModule",
     "LightningOptimizer",
     "MixedPrecision",
+    "ModelCheckpoint",
     "Path",
     "Precision",
     "SIGTERMException",
+    "StochasticWeightAveraging",
     "StrategyRegistry",
+    "TorchCheckpointIO",
     "Trainer",
     "TrainerFn",
+    "WeightAveraging",
+    "WeightAveraging",
     "optimizers_to_device",
 ]

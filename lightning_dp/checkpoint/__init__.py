@@ -1,0 +1,1 @@
+"""Training state by parameter name, to and from a full file or a sharded folder."""

@@ -1,0 +1,136 @@
+"""Every kind of shard as rectangular boxes of the whole tensor, which is how folders store them."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from lightning_dp.engine.slots import Geometry, Piece
+
+Leaf = Tensor | Piece
+PART_BYTES = 2**24
+"""Bounds a message, and what a reader loads beyond what it needs."""
+
+
+class Box(NamedTuple):
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+    @classmethod
+    def whole(cls, shape: Sequence[int]) -> "Box":
+        return cls((0,) * len(shape), tuple(shape))
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.sizes)
+
+    def of(self, tensor: Tensor, origin: Sequence[int] | None = None) -> Tensor:
+        """A view of this box in `tensor`, whose first element is at `origin`."""
+        for dim, (offset, size) in enumerate(zip(self.offsets, self.sizes, strict=True)):
+            tensor = tensor.narrow(dim, offset - (origin[dim] if origin else 0), size)
+        return tensor
+
+    def overlap(self, other: "Box") -> "Box":
+        starts = tuple(map(max, self.offsets, other.offsets))
+        stops = (min(a + m, b + n) for a, m, b, n in zip(*self, *other, strict=True))
+        return Box(starts, tuple(max(0, stop - start) for start, stop in zip(starts, stops, strict=True)))
+
+
+def is_sharded(value: Any) -> bool:
+    return isinstance(value, DTensor | Piece)
+
+
+def shape_of(leaf: Leaf) -> torch.Size:
+    return leaf.geometry.shape if isinstance(leaf, Piece) else leaf.shape
+
+
+def dtype_of(leaf: Leaf) -> torch.dtype:
+    return leaf.values.dtype if isinstance(leaf, Piece) else leaf.dtype
+
+
+def local_parts(leaf: Leaf) -> list[tuple[Box, Tensor]]:
+    """What this rank holds of a leaf, as views of at most `PART_BYTES`."""
+    if isinstance(leaf, Piece):
+        parts = piece_parts(leaf.geometry, leaf.elements, leaf.values.detach())
+    elif isinstance(leaf, DTensor):
+        parts = _dtensor_parts(leaf)
+    else:
+        parts = iter([(Box.whole(leaf.shape), leaf.detach())])
+    return [small for box, values in parts if box.numel for small in _bounded(box, values)]
+
+
+def piece_parts(geometry: Geometry, elements: range, values: Tensor) -> Iterator[tuple[Box, Tensor]]:
+    if elements == geometry.everything:
+        yield Box.whole(geometry.shape), values
+        return
+    order = sorted(range(len(geometry.shape)), key=lambda dim: -geometry.stride[dim])
+    back = [order.index(dim) for dim in range(len(order))]
+    shape = [geometry.shape[dim] for dim in order]
+    position = elements.start
+    while position < elements.stop:
+        box = _largest_box(shape, position, elements.stop)
+        flat = values.narrow(0, position - elements.start, box.numel)
+        yield (
+            Box(tuple(box.offsets[dim] for dim in back), tuple(box.sizes[dim] for dim in back)),
+            flat.view(box.sizes).permute(back),
+        )
+        position += box.numel
+
+
+def _largest_box(shape: list[int], start: int, stop: int) -> Box:
+    """The largest box of a contiguous tensor that begins at element `start` and ends by `stop`."""
+    strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    offsets = tuple(start // stride % size for stride, size in zip(strides, shape, strict=True))
+    dim = next(dim for dim, stride in enumerate(strides) if start % stride == 0 and start + stride <= stop)
+    length = min(shape[dim] - offsets[dim], (stop - start) // strides[dim])
+    return Box(offsets, (*[1] * dim, length, *shape[dim + 1 :]))
+
+
+def _dtensor_parts(tensor: DTensor) -> Iterator[tuple[Box, Tensor]]:
+    mesh = tensor.device_mesh
+    if (coordinate := mesh.get_coordinate()) is None:
+        return
+    held: dict[int, Tensor] = {}  # by dimension, the indices that this rank has
+    placement: Any
+    for mesh_dim, placement in enumerate(tensor.placements):
+        if placement.is_partial():
+            raise ValueError("A DTensor with a pending reduction cannot be saved; redistribute it first.")
+        if not placement.is_replicate():
+            dim = placement.dim % tensor.ndim
+            indices = held.get(dim, torch.arange(tensor.shape[dim], device="cpu"))
+            groups = int(getattr(placement, "split_factor", 1))  # a strided shard takes from each group
+            chunks = (_chunk(indices, groups, group) for group in range(groups))
+            held[dim] = torch.cat([_chunk(c, mesh.size(mesh_dim), coordinate[mesh_dim]) for c in chunks])
+    local = tensor._local_tensor.detach()
+    local = getattr(local, "_tensor", local)  # torchao wraps the shards that it gathers in FP8
+    runs = [_runs(held[dim]) if dim in held else [(0, 0, size)] for dim, size in enumerate(tensor.shape)]
+    for choice in itertools.product(*runs):
+        offsets, positions, sizes = (tuple(run[field] for run in choice) for field in range(3))
+        yield Box(offsets, sizes), Box(positions, sizes).of(local)
+
+
+def _chunk(indices: Tensor, count: int, which: int) -> Tensor:
+    size = -(-len(indices) // count)
+    return indices[which * size : (which + 1) * size]
+
+
+def _runs(indices: Tensor) -> list[tuple[int, int, int]]:
+    """The first index, position and length of each run of consecutive indices."""
+    edges = [0, *((indices.diff() != 1).nonzero().flatten() + 1).tolist(), len(indices)]
+    return [(int(indices[a]), a, b - a) for a, b in itertools.pairwise(edges) if b > a]
+
+
+def _bounded(box: Box, values: Tensor) -> Iterator[tuple[Box, Tensor]]:
+    size = box.numel * values.element_size()
+    if size <= PART_BYTES:
+        yield box, values
+        return
+    dim = next(dim for dim, length in enumerate(box.sizes) if length > 1)
+    offsets = list(box.offsets)
+    for part in values.split(max(1, PART_BYTES * box.sizes[dim] // size), dim):
+        yield from _bounded(Box(tuple(offsets), tuple(part.shape)), part)
+        offsets[dim] += part.shape[dim]

@@ -1,0 +1,43 @@
+"""What marks a checkpoint as ours, and the error for one that cannot be used."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+PRIVATE_KEY = "lightning_dp"
+FORMAT_VERSION = 1
+
+INDEX_FILE = ".metadata"
+SHARD_SUFFIX = ".distcp"
+TRAINER_ITEM = "trainer"
+"""The item of our folders that holds all but the large tensors."""
+STOCK_TRAINER_FILE = "meta.pt"
+"""Where Lightning's own folders hold that."""
+
+
+class CheckpointError(RuntimeError):
+    """A checkpoint is damaged, belongs to another model, or could not be written."""
+
+
+def require_readable(checkpoint: Any, path: str) -> None:
+    if not isinstance(checkpoint, Mapping):
+        raise CheckpointError(f"'{path}' holds a {type(checkpoint).__name__}, not a Lightning checkpoint.")
+    version = checkpoint.get(PRIVATE_KEY, {}).get("format_version", FORMAT_VERSION)
+    if version > FORMAT_VERSION:
+        raise CheckpointError(
+            f"'{path}' has format version {version}, but this lightning_dp reads up to {FORMAT_VERSION}. "
+            "Upgrade the package."
+        )
+
+
+@contextmanager
+def naming_damage(path: str, what: str) -> Iterator[None]:
+    try:
+        yield
+    except (PermissionError, MemoryError, CheckpointError):
+        raise
+    except Exception as error:
+        raise CheckpointError(
+            f"The checkpoint '{path}' is damaged: {what} cannot be read ({type(error).__name__}: {error}). "
+            "Nothing was loaded; use an earlier checkpoint."
+        ) from error

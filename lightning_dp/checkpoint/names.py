@@ -1,0 +1,98 @@
+"""The names under which weights and optimizer state are saved."""
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_dp.checkpoint.format import PRIVATE_KEY
+
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+OPTIMIZED_NAMES = "optimized_names"
+"""Under the private key: for each optimizer, its parameters' names in the order of its groups."""
+
+
+def plain_name(name: str) -> str:
+    """Without what `torch.compile` and activation checkpointing insert."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def rename(state_dict: Mapping[str, Any], new_name: Callable[[str], str]) -> dict[str, Any]:
+    renamed: Any = OrderedDict((new_name(key), value) for key, value in state_dict.items())
+    if (versions := getattr(state_dict, "_metadata", None)) is not None:
+        renamed._metadata = OrderedDict((new_name(key), value) for key, value in versions.items())
+    return renamed
+
+
+def rename_extras(extras: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
+    """Extras such as the masters are keyed by parameter name."""
+    return {
+        kind: {names.get(key, key): item for key, item in value.items()} if isinstance(value, dict) else value
+        for kind, value in extras.items()
+    }
+
+
+def first_names(module: nn.Module) -> dict[str, str]:
+    """For each plain name of a parameter, the first one. They differ for tied parameters."""
+    first: dict[int, str] = {}
+    named = module.named_parameters(remove_duplicate=False)
+    return {plain_name(name): first.setdefault(id(param), plain_name(name)) for name, param in named}
+
+
+def optimized_names(module: nn.Module, optimizer: Optimizer) -> list[str]:
+    names = {id(param): plain_name(name) for name, param in module.named_parameters()}
+    params = (param for group in optimizer.param_groups for param in group["params"])
+    return [names.get(id(param), f"unnamed:{number}") for number, param in enumerate(params)]
+
+
+def keys_of(packed: Mapping[str, Any]) -> list[Any]:
+    """The keys that an optimizer's state dict gives its parameters, in the order of its groups."""
+    return [key for group in packed["param_groups"] for key in group["params"]]
+
+
+def rekey(packed: Mapping[str, Any], new_keys: Mapping[Any, Any]) -> dict[str, Any]:
+    state = packed.get("state", {})
+    groups = [
+        {**group, "params": [new_keys[key] for key in group["params"]]} for group in packed["param_groups"]
+    ]
+    return {
+        **packed,
+        "state": {new_keys[key]: state[key] for key in keys_of(packed) if key in state}
+        | {key: value for key, value in state.items() if key not in new_keys},
+        "param_groups": groups,
+    }
+
+
+def name_optimizers(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    """The checkpoint as folders have it: `optimizer_0` and so on, keyed by parameter name."""
+    named = dict(checkpoint)
+    states, all_names = (
+        checkpoint.get("optimizer_states", []),
+        checkpoint[PRIVATE_KEY].get(OPTIMIZED_NAMES, []),
+    )
+    for number, packed in enumerate(states):
+        keys = keys_of(packed)
+        names = all_names[number] if number < len(all_names) else []
+        # A hook may have put another optimizer's state here, for which we have no names.
+        new_keys = names if len(names) == len(keys) else [f"unnamed:{key}" for key in keys]
+        named[f"optimizer_{number}"] = rekey(packed, dict(zip(keys, new_keys, strict=True)))
+    if states:
+        del named["optimizer_states"]
+    return named
+
+
+def number_optimizers(checkpoint: dict[str, Any]) -> None:
+    """Undo `name_optimizers` in place, and keep the names."""
+    states, names = [], []
+    for number in itertools.count():
+        if (packed := checkpoint.pop(f"optimizer_{number}", None)) is None:
+            break
+        keys = keys_of(packed)
+        states.append(rekey(packed, {key: position for position, key in enumerate(keys)}))
+        names.append([plain_name(str(key)) for key in keys])
+    if states:
+        checkpoint["optimizer_states"] = states
+        checkpoint.setdefault(PRIVATE_KEY, {})[OPTIMIZED_NAMES] = names

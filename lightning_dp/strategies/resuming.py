@@ -1,0 +1,148 @@
+"""Each rank's random state and place in its data, put back at the moment they were taken.
+
+Lightning saves neither the generators nor any loader but rank 0's. When it resumes, it starts the
+loaders before it tells their samplers the epoch, and does not start them again at the epoch's start.
+"""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from lightning_dp.checkpoint import random_state
+from lightning_dp.checkpoint.trees import dotted, is_plain, leaves, map_leaves
+from lightning_dp.strategies._lightning import Trainer
+from lightning_dp.strategies.patches import override_on
+
+
+def capture_rank(trainer: Trainer, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
+    loop = trainer.fit_loop
+    progress = loop.epoch_loop.batch_progress
+    loaders = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).get("combined_loader", [])
+    # Lightning reads a loader of unknown length one batch ahead, so its state is past that batch.
+    read_ahead = list(getattr(loop._data_fetcher, "batches", [])) if loaders else []
+    return {
+        "random": random_state.capture(trainer.strategy.root_device),
+        "loaders": _if_sendable(loaders, "The data loader's state"),
+        "read_ahead": _if_sendable(read_ahead, "The batch that was read ahead"),
+        "epoch_is_over": progress.is_last_batch or progress.current.ready >= loop.max_batches,
+        "batches": progress.current.ready,
+        "validating": trainer.validating,
+        "validation_is_due": _validation_is_due(trainer),
+    }
+
+
+def resume_ranks(trainer: Trainer, ranks: Sequence[Mapping[str, Any]], undo: ExitStack) -> None:
+    loop = trainer.fit_loop
+    # Rank 0's place in its data, which Lightning would give to every rank, is wrong for the others.
+    override_on(loop, "_load_combined_loader_states", lambda: None, undo)
+    if len(ranks) == trainer.world_size:
+        _Resumption(trainer, ranks[trainer.global_rank], undo)
+    elif trainer.is_global_zero and ranks[0]["loaders"] and not ranks[0]["epoch_is_over"]:
+        warnings.warn(
+            f"The checkpoint was saved in mid-epoch by {len(ranks)} ranks, and this run has "
+            f"{trainer.world_size}. The data loaders start from their beginning.",
+            stacklevel=1,
+        )
+
+
+class _Resumption:
+    def __init__(self, trainer: Trainer, saved: Mapping[str, Any], undo: ExitStack) -> None:
+        self._trainer, self._saved = trainer, saved
+        self._loop = loop = trainer.fit_loop
+        self._in_first_epoch = True
+        self._start_training = loop.on_run_start
+        self._start_epoch = loop.epoch_loop.on_run_start
+        self._end_validation = loop.epoch_loop.val_loop.on_run_end
+        self._batches_at_start: int | None = None
+        override_on(loop, "on_run_start", self._on_training_start, undo)
+        override_on(loop.epoch_loop, "on_run_start", self._on_epoch_start, undo)
+        if saved["validating"]:
+            override_on(loop.epoch_loop.val_loop, "on_run_end", self._on_validation_end, undo)
+
+    def _on_training_start(self) -> None:
+        self._start_training()
+        if self._in_first_epoch:
+            if self._saved["epoch_is_over"]:
+                self._finish_loaders()
+            self._restore_generators()
+
+    def _on_epoch_start(self, fetcher: Any) -> None:
+        if self._in_first_epoch:
+            self._in_first_epoch = False
+            progress = self._loop.epoch_loop.batch_progress
+            self._batches_at_start = progress.total.ready
+            if progress.current.ready == 0:
+                iter(fetcher)
+            elif self._saved["loaders"] and not self._saved["epoch_is_over"]:
+                self._continue_loaders(fetcher)
+                self._restore_generators()
+        self._start_epoch(fetcher)
+
+    def _on_validation_end(self) -> Any:
+        """Lightning repeats the validation during which the checkpoint was saved."""
+        outputs = self._end_validation()
+        if self._loop.epoch_loop.batch_progress.total.ready == self._batches_at_start:
+            self._restore_generators()
+        return outputs
+
+    def _restore_generators(self) -> None:
+        random_state.restore(self._saved["random"], self._trainer.strategy.root_device)
+        validation = self._loop.epoch_loop.val_loop._combined_loader
+        if self._saved["validation_is_due"] and validation is not None:
+            # Lightning skips that validation, whose loaders would each have drawn a seed.
+            for loader in validation.flattened:
+                if isinstance(loader, DataLoader) and loader.generator is None:
+                    torch.empty((), dtype=torch.int64, device="cpu").random_()
+
+    def _continue_loaders(self, fetcher: Any) -> None:
+        fetcher.combined_loader._load_state_dicts(self._saved["loaders"])
+        with ExitStack() as undo:
+            if read_ahead := self._saved["read_ahead"]:
+                override_on(fetcher, "prefetch_batches", 0, undo)
+            iter(fetcher)
+        if read_ahead:
+            fetcher.batches = list(read_ahead)
+
+    def _finish_loaders(self) -> None:
+        """Bring stateful loaders to the end of the saved epoch, from where they shuffle the next."""
+        combined, states = self._loop._combined_loader, self._saved["loaders"]
+        if combined is None or not states:
+            return
+        stateful = [loader for loader in combined.flattened if hasattr(loader, "load_state_dict")]
+        from_torchdata = ["_iterator_finished" in state for state in states]
+        if not all(from_torchdata) and not self._loop.restarting:
+            return  # Lightning's rule, which loaders of other makes may count on
+        combined._load_state_dicts(states)
+        for loader, state in zip(stateful, states, strict=True):
+            # torchdata applies a state at the next `iter`, and its distributed sampler at the next batch.
+            if state.get("_iterator_finished") is False:
+                iterator = iter(loader)
+                if hasattr(loader.sampler, "next_yielded"):
+                    next(iterator, None)
+
+
+def _validation_is_due(trainer: Trainer) -> bool:
+    loop = trainer.fit_loop
+    progress = loop.epoch_loop.batch_progress.current
+    if not trainer.training or progress.completed == progress.processed or loop._data_fetcher is None:
+        return False
+    return trainer._val_check_time_interval is None and loop.epoch_loop._should_check_val_fx(
+        loop._data_fetcher
+    )
+
+
+def _if_sendable(values: list[Any], what: str) -> list[Any]:
+    for path, value in leaves(values):
+        if not is_plain(value) and not isinstance(value, Tensor):
+            warnings.warn(
+                f"{what} is not saved, so a resume will not be exact: '{dotted(path)}' is a "
+                f"{type(value).__name__}. Use tensors, numbers, strings, lists and dicts.",
+                stacklevel=1,
+            )
+            return []
+    return map_leaves(lambda _, value: value.cpu().clone() if isinstance(value, Tensor) else value, values)
