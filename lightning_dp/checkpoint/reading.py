@@ -22,7 +22,7 @@ class StoredTensor(Tensor):
     """A tensor in a folder. Any operation on it reads it, and gives ordinary tensors."""
 
     _chunks: list[Chunk]
-    _values: Tensor | None
+    _loaded: Tensor | None
     """What was last read. It is kept if it is edited in place, as `on_load_checkpoint` may do."""
     _version_when_read: int
     _last_read: list["StoredTensor"]
@@ -33,20 +33,20 @@ class StoredTensor(Tensor):
         cls: type, shape: torch.Size, dtype: torch.dtype, chunks: list[Chunk], last_read: list["StoredTensor"]
     ) -> Any:
         tensor: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
-        tensor._chunks, tensor._values, tensor._last_read = chunks, None, last_read
+        tensor._chunks, tensor._loaded, tensor._last_read = chunks, None, last_read
         return tensor
 
     def _read(self) -> Tensor:
-        if self._values is None:
+        if self._loaded is None:
             while self._last_read:
                 other = self._last_read.pop()
-                if other._values is not None and other._values._version == other._version_when_read:
-                    other._values = None
+                if other._loaded is not None and other._loaded._version == other._version_when_read:
+                    other._loaded = None
             with torch.inference_mode(False):
-                self._values = read_box(self, *Box.whole(self.shape))
-            self._version_when_read = self._values._version
+                self._loaded = read_box(self, *Box.whole(self.shape))
+            self._version_when_read = self._loaded._version
             self._last_read.append(self)
-        return self._values
+        return self._loaded
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -86,7 +86,7 @@ def _fill(value: Tensor, targets: list[tuple[Box, Tensor]]) -> None:
     shape = value.shape
     if any(box.overlap(Box.whole(shape)) != box for box, _ in targets):
         raise ValueError(f"The part to read lies outside the saved tensor of shape {list(shape)}.")
-    if isinstance(value, StoredTensor) and value._values is None:
+    if isinstance(value, StoredTensor) and value._loaded is None:
         chunks = value._chunks
     else:
         chunks = [(Box.whole(shape), lambda: value)]

@@ -127,13 +127,13 @@ class _Resumption:
 
 
 def _validation_is_due(trainer: Trainer) -> bool:
+    """Whether this is the end of a batch, and a validation comes next."""
     loop = trainer.fit_loop
-    progress = loop.epoch_loop.batch_progress.current
+    progress: Any = loop.epoch_loop.batch_progress.current
     if not trainer.training or progress.completed == progress.processed or loop._data_fetcher is None:
         return False
-    return trainer._val_check_time_interval is None and loop.epoch_loop._should_check_val_fx(
-        loop._data_fetcher
-    )
+    by_clock = getattr(trainer, "_val_check_time_interval", None) is not None
+    return not by_clock and loop.epoch_loop._should_check_val_fx(loop._data_fetcher)
 
 
 def _if_sendable(values: list[Any], what: str) -> list[Any]:

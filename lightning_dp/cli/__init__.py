@@ -1,0 +1,19 @@
+"""The `lightning-dp` command, with one module for each subcommand."""
+
+import argparse
+from collections.abc import Sequence
+
+from lightning_dp.cli import export
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="lightning-dp")
+    subcommands = parser.add_subparsers(required=True, dest="subcommand")
+    for module in (export,):
+        subparser = subcommands.add_parser(
+            module.__name__.rpartition(".")[2], help=module.__doc__, description=module.__doc__
+        )
+        module.add_arguments(subparser)
+        subparser.set_defaults(run=module.run)
+    arguments = parser.parse_args(argv)
+    arguments.run(arguments)

@@ -1,0 +1,3 @@
+from lightning_dp.cli import main
+
+main()
