@@ -72,6 +72,8 @@ CONTENDERS = (
     _ours("ldp_ddp", "BucketedDDPStrategy"),
     _ours("ldp_zero1", "ZeROStrategy", stage=1),
     _ours("ldp_zero2", "ZeROStrategy", stage=2),
+    _ours("ldp_zero3", "ZeROStrategy", whole_weights=False, stage=3),
+    _ours("ldp_fsdp2", "FSDP2Strategy", whole_weights=False),
 )
 
 

@@ -21,12 +21,17 @@ TARGETS = (
     Target("ldp_ddp", "step", 1.05, _STOCK_DDP),
     Target("ldp_zero1", "step", 0.65, ("deepspeed1",)),
     Target("ldp_zero2", "step", 0.65, ("deepspeed2",)),
+    Target("ldp_zero3", "step", 0.75, ("deepspeed3",)),
+    Target("ldp_fsdp2", "step", 0.9, ("fully_shard",)),
     Target("ldp_ddp", "sent", 1.02),
     Target("ldp_zero1", "sent", 1.02),
     Target("ldp_zero2", "sent", 1.02),
+    Target("ldp_zero3", "sent", 1.52),
+    Target("ldp_fsdp2", "sent", 1.52),
     Target("ldp_ddp", "memory", 1.0, _STOCK_DDP),
     Target("ldp_zero1", "memory", 0.85, ("deepspeed1",)),
     Target("ldp_zero2", "memory", 0.85, ("deepspeed2",)),
+    Target("ldp_zero3", "memory", 1.0, ("fully_shard",)),
 )
 
 

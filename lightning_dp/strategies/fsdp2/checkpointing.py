@@ -1,0 +1,58 @@
+"""What the shared checkpoint layer needs to know about a model of DTensors."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_dp.checkpoint import names
+from lightning_dp.checkpoint.trees import map_leaves
+from lightning_dp.comm.control import Intent
+from lightning_dp.engine.registry import parameters_of
+from lightning_dp.strategies._lightning import Trainer, TrainerFn
+from lightning_dp.strategies.checkpointing import CheckpointingStrategy
+from lightning_dp.strategies.fsdp2 import shards
+from lightning_dp.strategies.patches import override_on
+
+
+class DTensorCheckpointing(CheckpointingStrategy):
+    _shards_weights = True
+
+    @override
+    def setup(self, trainer: Trainer) -> None:
+        super().setup(trainer)
+        collect = getattr(self.launcher, "_collect_rank_zero_results", None)
+        if collect is not None and trainer.state.fn == TrainerFn.FITTING:
+            # For the rest of this spawned process's life, which ends with that call.
+            vars(self.launcher)["_collect_rank_zero_results"] = partial(
+                self._send_whole_weights_home, collect
+            )
+
+    @override
+    def _local_weights(self) -> dict[str, Any]:
+        return {name: shards.plain(value) for name, value in super()._local_weights().items()}
+
+    @override
+    def _local_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return map_leaves(lambda _, value: shards.plain(value), optimizer.state_dict())
+
+    @override
+    def _load_optimizer_state(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+        params = dict(zip(names.keys_of(state_dict), parameters_of(optimizer), strict=True))
+
+        def place(key: Any) -> Any:
+            return map_leaves(
+                lambda _, value: shards.optimizer_state_for(params.get(key), value), state_dict["state"][key]
+            )
+
+        optimizer.load_state_dict({**state_dict, "state": {key: place(key) for key in state_dict["state"]}})
+
+    def _send_whole_weights_home(self, collect: Callable[..., Any], *args: Any) -> Any:
+        """The spawn launcher hands `state_dict()` to the main process, whose model is not sharded."""
+        weights = self._store.gather(self._local_weights(), self._meeting(Intent.SAVE_CHECKPOINT))
+        with ExitStack() as undo:
+            override_on(self._module, "state_dict", lambda: weights, undo)
+            return collect(*args)

@@ -1,0 +1,102 @@
+"""`fully_shard`'s all-gather and reduce-scatter, over our transports."""
+
+import math
+from collections.abc import Sequence
+from datetime import timedelta
+from itertools import cycle
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, UntypedStorage
+from torch.distributed.fsdp._fully_shard._fsdp_api import AllGather, ReduceScatter
+from typing_extensions import override
+
+from lightning_dp.comm.transport import Pending, Transport
+
+
+class BufferPool:
+    """Reuses host memory, whose page faults cost more than the copy into it. GPUs have their own cache."""
+
+    def __init__(self) -> None:
+        self._storages: list[UntypedStorage] = []
+
+    def take(self, size: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        if device.type != "cpu":
+            return torch.empty(*size, dtype=dtype, device=device)
+        numel = math.prod(size)
+        nbytes = numel * dtype.itemsize
+        # `fully_shard` never hands a buffer back, so one is idle when no tensor refers to it.
+        idle = [storage for storage in self._storages if torch._C._storage_Use_Count(storage._cdata) == 1]
+        storage = min((s for s in idle if s.nbytes() >= nbytes), key=UntypedStorage.nbytes, default=None)
+        if storage is None:
+            if idle:  # replacing one bounds the pool by the number of buffers in use at once
+                self._storages.remove(idle[0])
+            storage = UntypedStorage(nbytes, device=device)
+            self._storages.append(storage)
+        return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, (numel,), (1,)).view(*size)
+
+    def clear(self) -> None:
+        self._storages.clear()
+
+
+class TransportAllGather(AllGather):
+    def __init__(self, transport: Transport, scratch: BufferPool) -> None:
+        self._transport = transport
+        self._scratch = scratch
+
+    @override
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:  # type: ignore[override]
+        return self._scratch.take(size, dtype, device)
+
+    @override
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, async_op: bool = False
+    ) -> dist.Work | None:
+        # The input is this rank's chunk of the output. As bytes, since Gloo has no fp8.
+        raw = output_tensor.view(torch.uint8)
+        pending = self._transport.all_gather(raw, _even_bounds(raw, self._transport))
+        if raw.is_cpu:
+            return _Work(pending)
+        pending.wait()  # holds up only `fully_shard`'s side stream, on which it records its event
+        return None
+
+
+class TransportReduceScatter(ReduceScatter):
+    def __init__(self, transport: Transport, scratch: BufferPool, gradients: BufferPool) -> None:
+        self._transport = transport
+        # Inputs and outputs are asked for in turn. An output lives on as the gradients' shards, so it
+        # would keep a large scratch buffer from being reused.
+        self._pools = cycle((scratch, gradients))
+
+    @override
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:  # type: ignore[override]
+        return next(self._pools).take(size, dtype, device)
+
+    @override
+    def __call__(
+        self,
+        output_tensor: Tensor,
+        input_tensor: Tensor,
+        group: dist.ProcessGroup,
+        op: "dist.ReduceOp | dist.ReduceOp.RedOpType",
+        async_op: bool = False,
+    ) -> None:
+        bounds = _even_bounds(input_tensor, self._transport)
+        self._transport.reduce_scatter(input_tensor, bounds, output_tensor).wait()
+        if op != dist.ReduceOp.AVG:  # for some dtypes `fully_shard` divides by itself, and wants a sum
+            output_tensor.mul_(self._transport.world_size)
+
+
+class _Work(dist.Work):
+    def __init__(self, pending: Pending) -> None:
+        super().__init__()
+        self._pending = pending
+
+    @override
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        self._pending.wait()
+        return True
+
+
+def _even_bounds(buffer: Tensor, transport: Transport) -> list[int]:
+    return [rank * buffer.numel() // transport.world_size for rank in range(transport.world_size + 1)]

@@ -1,0 +1,291 @@
+"""The strategy: it shards the model once, and tells the sharded model where Lightning's loop is."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_dp.comm.broadcast import broadcast_tensors
+from lightning_dp.comm.control import Intent
+from lightning_dp.comm.groups import open_transport
+from lightning_dp.engine.buffers import BufferSync
+from lightning_dp.engine.local_gradients import LocalGradients
+from lightning_dp.engine.registry import describe, parameters_of, require_same, shared_tensors
+from lightning_dp.strategies import arguments, meta
+from lightning_dp.strategies._lightning import Trainer, TrainerFn, optimizers_to_device
+from lightning_dp.strategies.blocks import find_blocks
+from lightning_dp.strategies.fsdp2 import limits, meta_start, options, shards, tensor_parallel
+from lightning_dp.strategies.fsdp2.checkpointing import DTensorCheckpointing
+from lightning_dp.strategies.fsdp2.float8 import require_torchao
+from lightning_dp.strategies.fsdp2.settings import Settings, choose_mesh
+from lightning_dp.strategies.fsdp2.sharded_model import ShardedModel
+from lightning_dp.strategies.fsdp2.sharding import shard_model
+from lightning_dp.strategies.patches import override_on
+from lightning_dp.strategies.policies import Policy, check_policy
+from lightning_dp.strategies.precision import adapt_precision, unwrap
+
+
+class FSDP2Strategy(DTensorCheckpointing):
+    """Shards parameters, gradients and optimizer state as DTensors, with torch's `fully_shard`.
+
+    Args:
+        sharding_strategy: "FULL_SHARD" gathers a block for its forward and again for its backward.
+            "SHARD_GRAD_OP" keeps it in between. "NO_SHARD" replicates. "HYBRID_SHARD" shards within a
+            node and replicates across nodes.
+        auto_wrap_policy: The blocks: module classes, their names, or one of torch's FSDP wrap policies.
+            By default, the model's repeated layers.
+        cpu_offload: Whether to keep the shards, and to step the optimizer, on the CPU.
+        compile: Whether to run each block through `torch.compile`, or the keyword arguments for it.
+        float8: Whether the blocks' linear layers compute and are gathered in FP8. Needs torchao.
+        tensor_parallel_size: How many neighbouring ranks split each planned layer. They get the same data.
+        tensor_parallel_plan: Module paths, with `*` for any one name, and for each "colwise", "rowwise",
+            "colwise_gather_output", "rowwise_split_input" or a `ParallelStyle`.
+        device_mesh: (replicas, shards), to divide the data-parallel ranks in another way than by node.
+        activation_checkpointing: The older name of `activation_checkpointing_policy`.
+    """
+
+    strategy_name = "ldp_fsdp2"
+
+    def __init__(
+        self,
+        *,
+        sharding_strategy: str | Any = "FULL_SHARD",
+        auto_wrap_policy: Policy = None,
+        cpu_offload: bool | Any = False,
+        compile: bool | dict[str, Any] = False,
+        float8: bool = False,
+        tensor_parallel_size: int = 1,
+        tensor_parallel_plan: dict[str, Any] | None = None,
+        device_mesh: tuple[int, int] | Any = None,
+        activation_checkpointing: Policy = None,
+        # These only tune torch's first FSDP.
+        use_orig_params: bool = True,
+        limit_all_gathers: bool = True,
+        sync_module_states: bool = False,
+        forward_prefetch: bool = False,
+        backward_prefetch: Any = None,
+        # These must stay at their defaults.
+        ignored_modules: Any = None,
+        ignored_states: Any = None,
+        param_init_fn: Any = None,
+        device_id: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        options.refuse_unless_none(
+            ignored_modules=ignored_modules,
+            ignored_states=ignored_states,
+            param_init_fn=param_init_fn,
+            device_id=device_id,
+        )
+        if activation_checkpointing is not None:
+            if kwargs.get("activation_checkpointing_policy") is not None:
+                raise ValueError("Give `activation_checkpointing_policy` alone, without its older name.")
+            kwargs["activation_checkpointing_policy"] = activation_checkpointing
+        super().__init__(**kwargs)
+        check_policy("auto_wrap_policy", auto_wrap_policy)
+        if not options.is_count(tensor_parallel_size):
+            raise ValueError(f"`tensor_parallel_size={tensor_parallel_size!r}` is not a positive integer.")
+        tensor_parallel.check_plan(tensor_parallel_size, tensor_parallel_plan)
+        if arguments.flag("float8", float8):
+            require_torchao()
+        self.sharding_strategy = options.sharding_strategy_name(sharding_strategy)
+        self.tensor_parallel_size = tensor_parallel_size
+        self._mesh_shape = options.mesh_shape(device_mesh, self.sharding_strategy)
+        self._cpu_offload = options.offloads(cpu_offload)
+        self._compile = options.compile_options(compile)
+        self._wrap_policy = auto_wrap_policy
+        self._float8 = float8
+        self._plan = tensor_parallel_plan or {}
+        self._watched: list[Optimizer] = []
+
+    @property
+    def data_parallel_rank(self) -> int:
+        """Which part of the data this rank reads, for loaders that divide it themselves."""
+        return self.global_rank // self.tensor_parallel_size
+
+    @property
+    def data_parallel_size(self) -> int:
+        return self.num_nodes * self.num_processes // self.tensor_parallel_size
+
+    @property
+    @override
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return {"num_replicas": self.data_parallel_size, "rank": self.data_parallel_rank}
+
+    @torch.compiler.disable
+    def gradient_norm(self, optimizer: Optimizer | None = None, norm_type: float = 2.0) -> Tensor:
+        """The norm of the averaged gradients of an optimizer's parameters, or of all, without a gather.
+
+        Call it on every rank, for example in `on_before_optimizer_step`.
+        """
+        if not self._watched:
+            raise RuntimeError("`gradient_norm` is available only during `fit`.")
+        return self._local_gradients(optimizer).norm(float(norm_type)).float()
+
+    @override
+    @contextmanager
+    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        """Layers start on the CPU, or on the meta device: the whole model may not fit on the GPU."""
+        with (
+            torch.device("meta") if empty_init else nullcontext(),
+            self.precision_plugin.tensor_init_context(),
+        ):
+            yield
+
+    @override
+    def setup(self, trainer: Trainer) -> None:
+        assert self.model is not None
+        # SyncBatchNorm replaces modules, which must happen before sharding, whichever call comes first.
+        if self._layer_sync is not None and ShardedModel.of(self.model) is None:
+            self.model = self._layer_sync.apply(self.model)
+        with ExitStack() as undo:
+            override_on(self, "_layer_sync", None, undo)
+            super().setup(trainer)
+
+    @override
+    def _set_up_model(self, trainer: Trainer, model: nn.Module) -> None:
+        assert self._control is not None and self._transport is not None
+        settings, fitting = self._settings(), trainer.state.fn == TrainerFn.FITTING
+        limits.check_settings(settings)
+        if fitting:
+            limits.check_callbacks(trainer.callbacks)  # type: ignore[attr-defined]
+        sharded = ShardedModel.of(model) or self._shard(model, settings)
+        limits.check_unchanged(sharded.settings, settings)
+        transport = self._transport
+        if settings.mesh.shard < self.world_size:
+            group = sharded.mesh.get_group("shard")
+            transport = open_transport(self._transport_name, group, self.root_device, self.traffic)
+        sharded.connect(self._control, transport)
+        if settings.mesh.tensor > 1:
+            tensor_parallel.share_random_state(sharded.mesh.get_group("tensor"), self.root_device)
+        for block in sharded.blocks if self._compile is not None else ():
+            # Not the call, which holds `fully_shard`'s hooks. So equal blocks share one graph.
+            override_on(block, "forward", torch.compile(block.forward, **self._compile or {}), self._undo)
+        if fitting:
+            self.setup_optimizers(trainer)
+        self.setup_precision_plugin()
+        if fitting:
+            optimizers_to_device(
+                self.optimizers, torch.device("cpu") if self._cpu_offload else self.root_device
+            )
+            adapt_precision(self.precision_plugin, self._local_gradients, self._undo)
+            self._undo.callback(self._watched.clear)
+            self._watch_optimizers()
+
+    def _settings(self) -> Settings:
+        mesh = choose_mesh(
+            self.sharding_strategy,
+            self._mesh_shape,
+            self.tensor_parallel_size,
+            self.num_nodes,
+            self.num_processes,
+        )
+        return Settings(
+            mesh=mesh,
+            device=self.root_device,
+            precision=self.precision_plugin.precision,
+            reshard_after_forward=self.sharding_strategy in ("FULL_SHARD", "HYBRID_SHARD"),
+            cpu_offload=self._cpu_offload,
+            float8=self._float8,
+        )
+
+    def _shard(self, model: nn.Module, settings: Settings) -> ShardedModel:
+        assert self._control is not None and dist.group.WORLD is not None
+        self._control.meet(Intent.SET_UP)
+        require_same(self._control, "models", [describe(*named) for named in shared_tensors(model)])
+        limits.check_model(model)
+        blocks = find_blocks(model, self._wrap_policy)
+        styles = tensor_parallel.resolve_plan(model, self._plan, self.tensor_parallel_size)
+        if settings.precision == "64-true":
+            self.precision_plugin.convert_module(model)
+        if meta.has_meta_tensors(model):
+            group = self._control.group if self._cpu_offload else dist.group.WORLD
+            device = torch.device("cpu") if self._cpu_offload else self.root_device
+            self._uninitialised = meta_start.materialise(model, blocks, group, device)
+        sharded = shard_model(model, blocks, styles, settings)
+        broadcast_tensors(model.buffers(), dist.group.WORLD, self.root_device)
+        return sharded
+
+    @property
+    def _sharded(self) -> ShardedModel:
+        sharded = ShardedModel.of(self._module)
+        assert sharded is not None
+        return sharded
+
+    @override
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self._watch_optimizers()
+
+    @override
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        step = partial(super().training_step, *args, **kwargs)
+        return self._sharded.training_step(step, self._module.automatic_optimization)
+
+    @override
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._sharded.evaluation_step(partial(super().validation_step, *args, **kwargs))
+
+    @override
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._sharded.evaluation_step(partial(super().test_step, *args, **kwargs))
+
+    @override
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._sharded.evaluation_step(partial(super().predict_step, *args, **kwargs))
+
+    @override
+    def on_validation_start(self) -> None:
+        self._sync_buffers()
+
+    @override
+    def on_train_end(self) -> None:
+        self._sync_buffers()
+
+    @override
+    def on_exception(self, exception: BaseException) -> None:
+        limits.explain(exception)
+        super().on_exception(exception)
+
+    @override
+    def teardown(self) -> None:
+        model = self.lightning_module
+        if model is None or (sharded := ShardedModel.of(model)) is None:
+            return super().teardown()
+        if not self._failed:
+            self.barrier()  # ranks that have more batches still need this one's shards
+            sharded.release()
+        sharded.free_buffers()
+        # Lightning would move the shards off their mesh's device, and replace SyncBatchNorm modules.
+        with ExitStack() as undo:
+            override_on(model, "cpu", lambda: model, undo)
+            override_on(self, "_layer_sync", None, undo)
+            undo.callback(setattr, self, "optimizers", self.optimizers)
+            self.optimizers = []
+            super().teardown()
+
+    def _sync_buffers(self) -> None:
+        assert self._control is not None
+        BufferSync(self._module, self._control, self.root_device, True).meet_and_sync(Intent.SYNC_BUFFERS)
+
+    def _watch_optimizers(self) -> None:
+        for optimizer in map(unwrap, self.optimizers):
+            limits.check_optimizer(optimizer, self._sharded.parameter_ids)
+            if optimizer not in self._watched:
+                self._watched.append(optimizer)
+                self._undo.callback(optimizer.register_step_post_hook(self._after_step).remove)
+
+    def _after_step(self, *_: Any) -> None:
+        self._meet(Intent.OPTIMIZER_STEP)
+        self._sharded.release()  # what a forward without a backward has left gathered is now stale
+
+    def _local_gradients(self, optimizer: Optimizer | None) -> LocalGradients:
+        assert self._transport is not None
+        self._meet(Intent.USE_GRADIENTS)
+        params = self._sharded.parameters if optimizer is None else parameters_of(unwrap(optimizer))
+        return shards.local_gradients(params, self._sharded.mesh, self._transport)
