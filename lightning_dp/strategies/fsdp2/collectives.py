@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from datetime import timedelta
 from itertools import cycle
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -64,13 +65,16 @@ class TransportAllGather(AllGather):
 class TransportReduceScatter(ReduceScatter):
     def __init__(self, transport: Transport, scratch: BufferPool, gradients: BufferPool) -> None:
         self._transport = transport
-        # Inputs and outputs are asked for in turn. An output lives on as the gradients' shards, so it
-        # would keep a large scratch buffer from being reused.
-        self._pools = cycle((scratch, gradients))
+        self._scratch = scratch
+        self._gradients = gradients
+        self._wants_input = cycle((True, False))  # an input and an output are asked for in turn
 
     @override
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:  # type: ignore[override]
-        return next(self._pools).take(size, dtype, device)
+        if not next(self._wants_input):  # it lives on as the gradients, and would tie up a scratch buffer
+            return self._gradients.take(size, dtype, device)
+        buffer = self._scratch.take(size, dtype, device)
+        return buffer.as_subclass(_PackedInPlace) if buffer.is_cpu else buffer
 
     @override
     def __call__(
@@ -81,10 +85,35 @@ class TransportReduceScatter(ReduceScatter):
         op: "dist.ReduceOp | dist.ReduceOp.RedOpType",
         async_op: bool = False,
     ) -> None:
-        bounds = _even_bounds(input_tensor, self._transport)
-        self._transport.reduce_scatter(input_tensor, bounds, output_tensor).wait()
+        buffer = input_tensor.as_subclass(Tensor)
+        self._transport.reduce_scatter(buffer, _even_bounds(buffer, self._transport), output_tensor).wait()
         if op != dist.ReduceOp.AVG:  # for some dtypes `fully_shard` divides by itself, and wants a sum
             output_tensor.mul_(self._transport.world_size)
+
+
+class _PackedInPlace(Tensor):
+    """A buffer that gradients are copied into once. On the CPU, torch's `chunk_cat` copies them twice."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.fsdp.chunk_cat:
+            return _pack(args[0], kwargs["out"].as_subclass(Tensor))
+        if func is Tensor.view:
+            return super().__torch_function__(func, types, args, kwargs)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs or {})
+
+
+def _pack(gradients: list[Tensor], rows: Tensor) -> None:
+    """Row r gets rank r's chunk of each gradient's first dimension, padded with zeros."""
+    ranks, start = len(rows), 0
+    for gradient in gradients:
+        padding = -len(gradient) % ranks
+        if padding:
+            gradient = torch.cat([gradient, gradient.new_zeros(padding, *gradient.shape[1:])])
+        width = gradient.numel() // ranks
+        rows[:, start : start + width].copy_(gradient.reshape(ranks, width))
+        start += width
 
 
 class _Work(dist.Work):

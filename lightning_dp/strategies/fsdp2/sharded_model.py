@@ -83,12 +83,11 @@ class ShardedModel:
             return self._enter(step)
         finally:
             self.release()
-            for unit in self._units:
-                unit.forget_forwards()
 
     def release(self) -> None:
         for unit in self._units:
             unit.release()
+            unit.forget_forwards()
 
     def free_buffers(self) -> None:
         self._scratch.clear()
