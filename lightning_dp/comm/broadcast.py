@@ -10,9 +10,11 @@ _BATCH_BYTES = 8 * 2**20
 
 
 @torch.no_grad()
-def broadcast_tensors(tensors: Iterable[Tensor], group: dist.ProcessGroup, device: torch.device) -> None:
+def broadcast_tensors(
+    tensors: Iterable[Tensor], group: dist.ProcessGroup | None, device: torch.device
+) -> None:
     """The tensors may be anywhere; they pass through `device` a batch at a time."""
-    if group.size() == 1:
+    if dist.get_world_size(group) == 1:
         return
     by_kind: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
     for tensor in tensors:
@@ -23,7 +25,7 @@ def broadcast_tensors(tensors: Iterable[Tensor], group: dist.ProcessGroup, devic
         for batch in _batches(same_kind):
             flat = torch.cat([tensor.reshape(-1) for tensor in batch]).to(device)
             dist.broadcast(flat.view(torch.uint8), group=group, group_src=0)
-            if group.rank() != 0:
+            if dist.get_rank(group) != 0:
                 for tensor, values in zip(batch, flat.split([t.numel() for t in batch]), strict=True):
                     # An expanded tensor takes writes only through one copy of its repeated elements.
                     once = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
-from enum import IntEnum
+from enum import IntEnum, auto
 from functools import reduce
 from operator import or_
 from typing import Any, NamedTuple
@@ -17,25 +17,33 @@ from lightning_dp.comm import messages
 class Intent(IntEnum):
     """What a rank is about to do with the others. Services come first, the most urgent on top."""
 
-    READ_GRADIENTS = 0
-    READ_OPTIMIZER_STATE = 1
-    CHANGE_LAYOUT = 2
-    BACKWARD = 3
-    USE_GRADIENTS = 4
-    OPTIMIZER_STEP = 5
-    SYNC_BUFFERS = 6
-    SAVE_CHECKPOINT = 7
-    BARRIER = 8
-    BROADCAST = 9
-    REDUCE = 10
-    ALL_GATHER = 11
-    SET_UP = 12
+    SHARE_WEIGHTS = auto()
+    GATHER_WEIGHTS = auto()
+    READ_GRADIENTS = auto()
+    READ_OPTIMIZER_STATE = auto()
+    CHANGE_LAYOUT = auto()
+    BACKWARD = auto()
+    REDUCE_GRADIENTS = auto()
+    USE_GRADIENTS = auto()
+    OPTIMIZER_STEP = auto()
+    SYNC_BUFFERS = auto()
+    SAVE_CHECKPOINT = auto()
+    BARRIER = auto()
+    BROADCAST = auto()
+    REDUCE = auto()
+    ALL_GATHER = auto()
+    SHARD_PARAMETER = auto()
+    SET_UP = auto()
 
 
 class Request(NamedTuple):
     rank: int
     subject: int
     detail: int
+
+
+class PeersLostError(RuntimeError):
+    """Another rank did not come to a meeting."""
 
 
 class RanksDisagreeError(RuntimeError):
@@ -69,7 +77,7 @@ class ControlPlane:
             try:
                 rows = self._all_gather([intent, subject, detail, self.notices])
             except RuntimeError as error:
-                raise RuntimeError(
+                raise PeersLostError(
                     f"Rank {self.rank} lost its peers while waiting for them at {_spell(intent)}: another "
                     "rank failed, left early, or is in a collective that this rank is not in."
                 ) from error

@@ -1,4 +1,4 @@
-"""Where communication runs while the caller computes: a side stream on a GPU, a thread on the CPU."""
+"""All that differs by device: where work runs while the caller computes, and pinned memory."""
 
 import queue
 import threading
@@ -18,7 +18,22 @@ class Lane(Protocol):
 
 
 def open_lane(device: torch.device) -> Lane:
-    return ThreadLane() if device.type == "cpu" else StreamLane(device)
+    return StreamLane(device) if _is_accelerator(device) else ThreadLane()
+
+
+def host_buffer(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """CPU memory that `device` can copy to and from at full speed."""
+    return torch.empty(numel, dtype=dtype, device="cpu", pin_memory=_is_accelerator(device))
+
+
+def drain(device: torch.device) -> None:
+    """Wait for the work that the caller has queued on `device`."""
+    if _is_accelerator(device):
+        torch.get_device_module(device).current_stream(device).synchronize()
+
+
+def _is_accelerator(device: torch.device) -> bool:
+    return device.type not in ("cpu", "meta")
 
 
 class StreamLane:
@@ -60,7 +75,8 @@ def _work(jobs: "queue.SimpleQueue[tuple[Job, Future[None]] | None]") -> None:
     while (item := jobs.get()) is not None:
         job, done = item
         try:
-            job()
+            with torch.inference_mode():  # the caller's buffers may be of either kind
+                job()
         except BaseException as error:
             done.set_exception(error)
         else:

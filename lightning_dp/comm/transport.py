@@ -33,6 +33,12 @@ class Pending:
     def __init__(self, wait: Job, traffic: Traffic) -> None:
         self._wait: Job | None = wait
         self._traffic = traffic
+        self._follow_up: Job | None = None
+
+    def followed_by(self, job: Job) -> "Pending":
+        """Have the first `wait` end with `job`."""
+        self._follow_up = job
+        return self
 
     def wait(self) -> None:
         if self._wait is not None:
@@ -40,6 +46,9 @@ class Pending:
             self._wait()
             self._wait = None
             self._traffic.seconds_blocked += time.perf_counter() - start
+            follow_up, self._follow_up = self._follow_up, None
+            if follow_up is not None:
+                follow_up()
 
 
 class Transport(ABC):
@@ -71,11 +80,16 @@ class Transport(ABC):
         sent = buffer.nbytes - out.nbytes
         return self._launch(lambda: self._reduce_scatter(_chunks(buffer, bounds), buffer, out, add), sent)
 
-    def all_gather(self, buffer: Tensor, bounds: Bounds) -> Pending:
-        """Fill each other rank's chunk of `buffer` from that rank."""
+    def all_gather(self, buffer: Tensor, bounds: Bounds, first: Job | None = None) -> Pending:
+        """Fill each other rank's chunk of `buffer` from that rank. `first` may fill this rank's."""
+
+        def job() -> None:
+            if first is not None:
+                first()
+            self._all_gather(_chunks(buffer, bounds), buffer)
+
         own = (bounds[self.rank + 1] - bounds[self.rank]) * buffer.itemsize
-        sent = own * (self.world_size - 1)
-        return self._launch(lambda: self._all_gather(_chunks(buffer, bounds), buffer), sent)
+        return self._launch(job, own * (self.world_size - 1))
 
     def all_to_all(self, buffer: Tensor, out: Tensor) -> Pending:
         """Send the r-th equal part of `buffer` to rank r, whose part for this rank becomes `out`'s r-th."""

@@ -15,10 +15,12 @@ from lightning_dp.engine.gradients import (
     StagedShards,
     Staging,
 )
+from lightning_dp.engine.homes import Home, Homes
 from lightning_dp.engine.layout import BucketPlan
-from lightning_dp.engine.registry import Registry
+from lightning_dp.engine.paged_weights import PagedWeights
 from lightning_dp.engine.slots import Slot
-from lightning_dp.engine.weights import Weights, needs_master
+from lightning_dp.engine.swap import transfer
+from lightning_dp.engine.weights import ResidentWeights, Weights, needs_master
 
 _STAGING_BUFFERS = 2  # one fills while the other is in flight
 
@@ -32,50 +34,49 @@ class Bucket:
     """None if the optimizer steps the parameters as they are."""
 
 
-def build_buckets(
-    plans: Sequence[BucketPlan],
-    registry: Registry,
-    transport: Transport,
-    config: EngineConfig,
-    request_gather: Callable[[ShardedGradients], None],
-) -> list[Bucket]:
-    def gradient_dtype(plan: BucketPlan) -> torch.dtype:
-        return (
-            torch.float32 if config.fp32_gradients and needs_master(plan.family.dtype) else plan.family.dtype
-        )
+class BucketFactory:
+    def __init__(
+        self,
+        plans: Sequence[BucketPlan],
+        transport: Transport,
+        config: EngineConfig,
+        homes: Homes,
+        request_gather: Callable[[ShardedGradients], None],
+    ) -> None:
+        self._transport = transport
+        self._config = config
+        self._homes = homes
+        self._request_gather = request_gather
+        staged = [plan for plan in plans if plan.sharded and config.stage >= 2]
+        self._staging: dict[int, Staging] = {}
+        for turn in range(min(_STAGING_BUFFERS, len(staged))):
+            users = staged[turn::_STAGING_BUFFERS]
+            room = Staging(max(plan.numel * self._gradient_dtype(plan).itemsize for plan in users), transport)
+            self._staging.update((id(plan), room) for plan in users)
 
-    staged = [plan for plan in plans if plan.sharded and config.stage >= 2]
-    staging: dict[int, Staging] = {}
-    for turn in range(min(_STAGING_BUFFERS, len(staged))):
-        users = staged[turn::_STAGING_BUFFERS]
-        room = Staging(max(plan.numel * gradient_dtype(plan).itemsize for plan in users), transport)
-        staging.update((id(plan), room) for plan in users)
-
-    buckets = []
-    for plan in plans:
-        slots, dtype, family = _slots(plan, registry, transport.rank), gradient_dtype(plan), plan.family
+    def build(self, plan: BucketPlan, slots: list[Slot], paged: PagedWeights | None) -> Bucket:
+        family, weights = plan.family, None
         mastered = needs_master(family.dtype) and family.movable and family.optimizers
-        weights = Weights(plan, slots, transport) if plan.sharded or mastered else None
-        if dtype != family.dtype:
+        if plan.sharded or mastered:
+            weights = paged or ResidentWeights(plan, slots, self._transport)
+            if mastered:
+                home = self._homes.optimizer if plan.sharded else Home(self._transport.device)
+                weights.master = home.allocate(len(weights.shard), torch.float32)
+                transfer(weights.master, weights.shard)
+        return Bucket(plan, slots, self._gradients(plan, slots), weights)
+
+    def _gradients(self, plan: BucketPlan, slots: list[Slot]) -> Gradients:
+        dtype = self._gradient_dtype(plan)
+        if dtype != plan.family.dtype:
             for slot in slots:
                 slot.param.grad_dtype = dtype
-        gradients: Gradients
+        common = (plan, slots, self._transport, dtype)
         if not plan.sharded:
-            gradients = ReplicatedGradients(plan, slots, transport, dtype)
-        elif config.stage == 1:
-            gradients = ResidentShards(plan, slots, transport, dtype, request_gather)
-        else:
-            gradients = StagedShards(plan, slots, transport, dtype, request_gather, staging[id(plan)])
-        buckets.append(Bucket(plan, slots, gradients, weights))
-    return buckets
+            return ReplicatedGradients(*common)
+        if self._config.stage == 1:
+            return ResidentShards(*common, self._request_gather)
+        return StagedShards(*common, self._request_gather, self._staging[id(plan)], self._homes.optimizer)
 
-
-def _slots(plan: BucketPlan, registry: Registry, rank: int) -> list[Slot]:
-    slots = []
-    for position, (tensor, offset) in enumerate(zip(plan.tensors, plan.offsets, strict=True)):
-        entry, piece = registry.entries[tensor.index], plan.piece(position, rank)
-        start = offset + piece.start - plan.span(rank).start if piece else 0
-        slots.append(
-            Slot(tensor.index, entry.name, entry.param, entry.geometry, position, offset, piece, start)
-        )
-    return slots
+    def _gradient_dtype(self, plan: BucketPlan) -> torch.dtype:
+        widened = self._config.fp32_gradients and needs_master(plan.family.dtype)
+        return torch.float32 if widened else plan.family.dtype

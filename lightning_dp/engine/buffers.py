@@ -41,5 +41,4 @@ class BufferSync:
         if len({request.detail for request in requests}) > 1:
             descriptions = [describe(name, buffer) for name, buffer in buffers.items()]
             require_same(self._control, "buffers (`broadcast_buffers=False` allows that)", descriptions)
-        assert dist.group.WORLD is not None
         broadcast_tensors(buffers.values(), dist.group.WORLD, self._device)

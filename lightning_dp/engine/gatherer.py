@@ -1,14 +1,28 @@
 """Share stepped weights between the ranks, while the next forward already runs."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
-import torch
+from torch import Tensor
 from torch._dynamo import callback_handler
+from typing_extensions import override
 
 from lightning_dp.comm.transport import Pending, Transport
 from lightning_dp.engine.bucket import Bucket
-from lightning_dp.engine.guard import can_guard, guard, unguard
-from lightning_dp.engine.weights import Weights
+from lightning_dp.engine.guard import Keeper, can_guard, guard, is_guarded, unguard
+from lightning_dp.engine.weights import ResidentWeights
+
+
+class _UntilFirstUse(Keeper):
+    def __init__(self, unguard: Callable[[], None]) -> None:
+        self._unguard = unguard
+
+    @override
+    @contextmanager
+    def lend(self) -> Iterator[None]:
+        self._unguard()
+        yield
 
 
 class Gatherer:
@@ -22,37 +36,42 @@ class Gatherer:
     def __init__(self, transport: Transport, overlap: bool) -> None:
         self._transport = transport
         self._overlap = overlap
-        self._hidden: dict[Weights, Pending] = {}
+        self._hidden: dict[ResidentWeights, Pending] = {}
         self._exposed: list[Pending] = []
-        self._rehearsing: list[torch.Tensor] = []
+        self._rehearsing: dict[int, Tensor] = {}
+        self._rehearsed = False
 
-    def rehearse(self, buckets: list[Bucket]) -> None:
-        if self._overlap:
+    def rehearse_once(self, buckets: list[Bucket]) -> None:
+        if self._overlap and not self._rehearsed:
+            self._rehearsed = True
             self._watch_compiler()
-            sharded = (slot.param for bucket in buckets if bucket.plan.sharded for slot in bucket.slots)
-            self._rehearsing = list(filter(can_guard, sharded))
-            for param in self._rehearsing:
-                guard(param, partial(unguard, param))
+            params = (
+                slot.param for bucket in filter(_is_gathered_after_steps, buckets) for slot in bucket.slots
+            )
+            self._rehearsing = {id(param): param for param in params if can_guard(param)}
+            for param in self._rehearsing.values():
+                guard(param, _UntilFirstUse(partial(unguard, param)))
+
+    def check_rehearsal(self, param_with_gradient: Tensor) -> None:
+        if id(param_with_gradient) in self._rehearsing and is_guarded(param_with_gradient):
+            self._stop_overlapping()
 
     def end_rehearsal(self) -> None:
         while self._rehearsing:
-            unguard(self._rehearsing.pop())
-
-    def stop_overlapping(self, *_: object) -> None:
-        self._overlap = False
-        self.end_rehearsal()
-        self.wait_all()
+            unguard(self._rehearsing.popitem()[1])
 
     def publish(self, bucket: Bucket) -> None:
         """Start to gather a bucket that every rank has just stepped."""
+        if not _is_gathered_after_steps(bucket):
+            return
         weights = bucket.weights
-        assert weights is not None
+        assert isinstance(weights, ResidentWeights)
         hide = self._overlap and not weights.is_aliased() and all(can_guard(s.param) for s in bucket.slots)
         pending = self._transport.all_gather(weights.full, bucket.plan.bounds)
         if hide:
             self._watch_compiler()
             self._hidden[weights] = pending
-            weights.hide(partial(self._reveal, weights))
+            weights.hide(_UntilFirstUse(partial(self._reveal, weights)))
         else:
             self._exposed.append(pending)
 
@@ -70,14 +89,23 @@ class Gatherer:
         self.end_rehearsal()
         while self._hidden:
             self._hidden.popitem()[0].show()
-        if self.stop_overlapping in callback_handler.start_callbacks:
-            callback_handler.remove_start_callback(self.stop_overlapping)
+        if self._stop_overlapping in callback_handler.start_callbacks:
+            callback_handler.remove_start_callback(self._stop_overlapping)
 
-    def _reveal(self, weights: Weights) -> None:
+    def _reveal(self, weights: ResidentWeights) -> None:
         self._hidden[weights].wait()
         del self._hidden[weights]
         weights.show()
 
+    def _stop_overlapping(self, *_: object) -> None:
+        self._overlap = False
+        self.end_rehearsal()
+        self.wait_all()
+
     def _watch_compiler(self) -> None:
-        if self.stop_overlapping not in callback_handler.start_callbacks:  # `compiler.reset()` clears them
-            callback_handler.register_start_callback(self.stop_overlapping)
+        if self._stop_overlapping not in callback_handler.start_callbacks:  # `compiler.reset()` clears them
+            callback_handler.register_start_callback(self._stop_overlapping)
+
+
+def _is_gathered_after_steps(bucket: Bucket) -> bool:
+    return bucket.plan.sharded and isinstance(bucket.weights, ResidentWeights)

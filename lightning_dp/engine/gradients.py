@@ -18,9 +18,11 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_dp.comm.transport import Pending, Transport
+from lightning_dp.engine.homes import Home
 from lightning_dp.engine.layout import BucketPlan
 from lightning_dp.engine.sharded_grad import ShardedGrad
 from lightning_dp.engine.slots import Slot
+from lightning_dp.engine.swap import transfer, trim
 
 
 class Gradients(ABC):
@@ -257,11 +259,13 @@ class StagedShards(ShardedGradients):
         dtype: torch.dtype,
         request_gather: Callable[[ShardedGradients], None],
         staging: Staging,
+        home: Home,
     ) -> None:
         super().__init__(plan, slots, transport)
-        self.shard = self._own_shard = transport.allocate(len(self.span), dtype)
+        self.shard = self._own_shard = home.allocate(len(self.span), dtype)
         self._stand_in(request_gather)
         self._staging = staging
+        self._is_away = home.is_away
         self._buffer = staging.bytes[: plan.numel * dtype.itemsize].view(dtype)
         self._views = [slot.whole_in(self._buffer) for slot in slots]
         self._kept: set[Slot] = set()
@@ -290,9 +294,25 @@ class StagedShards(ShardedGradients):
                 slot.piece_in(self.shard).zero_()
         self.contributed = [slot in self._taken or slot in self._kept for slot in self.slots]
         self._taken.clear()
-        pending = self.transport.reduce_scatter(self._buffer, self.plan.bounds, self.shard, bool(self._kept))
+        add = bool(self._kept)
+        if self._is_away:
+            pending = self._reduce_and_offload(add)
+        else:
+            pending = self.transport.reduce_scatter(self._buffer, self.plan.bounds, self.shard, add)
         self._staging.in_flight = pending
         return pending
+
+    def _reduce_and_offload(self, add: bool) -> Pending:
+        own = self._buffer[self.span.start : self.span.stop]
+
+        def offload() -> None:
+            if add:
+                self.shard.add_(own.cpu())
+                trim()
+            else:
+                transfer(self.shard, own)
+
+        return self.transport.reduce_scatter(self._buffer, self.plan.bounds, own).followed_by(offload)
 
     @override
     def _room_for_whole(self) -> Tensor:

@@ -1,29 +1,51 @@
-"""Catch the first use of a parameter whose values are not ready.
+"""Catch the use of a parameter whose values are not there.
 
-A guarded parameter's class is swapped for one that intercepts torch functions. The first use runs a
-callback, which must make the values right and lift the guard. From then on it is a plain `Parameter`,
-so forward pays nothing, and no module needs a hook.
+A guarded parameter's class is swapped for one that intercepts torch functions. Each runs inside a
+context of the parameter's keeper, which makes the values right and lifts the guard. While the guard
+is off the parameter is a plain `Parameter`, so forward pays nothing.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-_ATTRIBUTES = ("shape", "dtype", "device", "ndim", "layout", "is_cuda", "is_cpu", "is_meta", "is_sparse")
-_AUTOGRAD_ATTRIBUTES = ("grad", "grad_fn", "is_leaf", "requires_grad", "retains_grad")
+_READABLE = (
+    *("shape", "dtype", "device", "ndim", "layout", "nbytes", "itemsize"),
+    *("is_cuda", "is_cpu", "is_meta", "is_sparse", "grad_fn", "is_leaf", "retains_grad", "_version"),
+)
+_WRITABLE = ("grad", "grad_dtype", "requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 
-# What can be asked of a tensor without its values.
+# What can be done with a tensor without its values.
 METADATA_FUNCTIONS = frozenset(
-    [getattr(Tensor, name).__get__ for name in (*_ATTRIBUTES, *_AUTOGRAD_ATTRIBUTES)]
-    + [getattr(Tensor, name).__set__ for name in ("grad", "requires_grad")]
+    [getattr(Tensor, name).__get__ for name in (*_READABLE, *_WRITABLE)]
+    + [getattr(Tensor, name).__set__ for name in _WRITABLE]
     + [Tensor.grad.__delete__]  # type: ignore[union-attr]
     + [Tensor.size, Tensor.dim, Tensor.numel, Tensor.nelement, Tensor.element_size, Tensor.__len__]
-    + [Tensor.is_floating_point, Tensor.is_complex, Tensor.requires_grad_, torch.numel]
+    + [Tensor.is_floating_point, Tensor.is_complex, Tensor.is_inference, torch.numel]
+    + [Tensor.requires_grad_, Tensor.register_hook, Tensor.register_post_accumulate_grad_hook]
 )
 
-_on_use: dict[int, Callable[[], None]] = {}
+_KEEPER = "_lightning_dp_keeper"
+
+
+class LeftBehindByCopies:
+    """An attribute of a parameter or a module that pickles and deep copies turn into nothing."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()
+
+
+class Keeper(LeftBehindByCopies):
+    def lend(self) -> AbstractContextManager[object]:
+        """A context in which the parameters have their values and no guard."""
+        raise NotImplementedError
+
+    def overwrite(self, param: Tensor, values: Tensor) -> bool:
+        """Replace all of a parameter's values without lending it, if that is possible."""
+        return False
 
 
 class GuardedParameter(nn.Parameter):
@@ -36,19 +58,23 @@ class GuardedParameter(nn.Parameter):
         if func in METADATA_FUNCTIONS:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
-        for param in list(_guarded_in((args, kwargs))):
-            use(param)
-        return func(*args, **kwargs)
+        if func is Tensor.copy_ and _is_overwrite(*args) and vars(args[0])[_KEEPER].overwrite(*args[:2]):
+            return args[0]
+        with _lent(args, kwargs):
+            return func(*args, **kwargs)
 
     # These three would otherwise copy or show the class.
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return use(self).__deepcopy__(memo)
+        with _lent(self):
+            return self.__deepcopy__(memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return use(self).__reduce_ex__(protocol)
+        with _lent(self):
+            return self.__reduce_ex__(protocol)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return repr(use(self))
+        with _lent(self):
+            return repr(self)
 
 
 def can_guard(param: Tensor) -> bool:
@@ -59,20 +85,36 @@ def is_guarded(param: Tensor) -> bool:
     return type(param) is GuardedParameter
 
 
-def guard(param: Tensor, on_use: Callable[[], None]) -> None:
-    _on_use[id(param)] = on_use
+def keeper_of(param: Tensor) -> Keeper | None:
+    return vars(param).get(_KEEPER) or None
+
+
+def guard(param: Tensor, keeper: Keeper) -> None:
+    vars(param)[_KEEPER] = keeper
     param.__class__ = GuardedParameter
 
 
+def lift_guard(param: Tensor) -> None:
+    """For a while: the parameter still has its keeper."""
+    param.__class__ = nn.Parameter
+
+
 def unguard(param: Tensor) -> None:
-    if _on_use.pop(id(param), None) is not None:
-        param.__class__ = nn.Parameter
+    if vars(param).pop(_KEEPER, None) is not None:
+        lift_guard(param)
 
 
-def use(param: Tensor) -> Tensor:
-    if is_guarded(param):
-        _on_use[id(param)]()
-    return param
+def _is_overwrite(target: Tensor, source: object = None, *_: object) -> bool:
+    plain = isinstance(source, Tensor) and not is_guarded(source) and source.shape == target.shape
+    return plain and not torch.is_grad_enabled()
+
+
+def _lent(*arguments: Any) -> ExitStack:
+    with ExitStack() as loans:
+        for param in list(_guarded_in(arguments)):
+            if is_guarded(param):  # an earlier loan may have covered it
+                loans.enter_context(vars(param)[_KEEPER].lend())
+        return loans.pop_all()
 
 
 def _guarded_in(value: Any) -> Iterator[Tensor]:

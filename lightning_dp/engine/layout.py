@@ -32,6 +32,9 @@ class Family:
     optimizers: tuple[int, ...] = ()
     movable: bool = True
     """False for parameters that must stay in the memory that they are in."""
+    unit: int | None = None
+    """At stage 3, the number of the unit with which they are gathered and released."""
+    trainable: bool = True
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,8 @@ def plan_buckets(tensors: Sequence[TensorSpec], world_size: int, cap_bytes: int)
         families.setdefault(tensor.family, []).append(tensor)
     plans = []
     for family, members in families.items():
+        if family.unit is not None:  # a unit finishes at about one time, and its shards need never move
+            members.sort(key=lambda tensor: -tensor.index)
         ranks = _balance(members, world_size) if family.split is Split.WHOLE_TENSORS else None
         plans += [_arrange(run, world_size, ranks) for run in _runs(members, cap_bytes)]
     return sorted(plans, key=lambda plan: max(arrival[tensor.index] for tensor in plan.tensors))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_dp.comm.transport import Transport
+from lightning_dp.engine.swap import is_swapped, trim
 
 
 @dataclass
@@ -49,7 +50,9 @@ class LocalGradients:
         """Multiply by `inverse_scale`, and return 1 if any rank has a non-finite value, or else 0."""
         overflow = torch.zeros((), dtype=torch.float32, device=self.transport.device)
         for tensors in _by_kind(self._all()):
-            torch._amp_foreach_non_finite_check_and_unscale_(tensors, overflow, inverse_scale.to(overflow))
+            found = torch.zeros((), dtype=torch.float32, device=tensors[0].device)
+            torch._amp_foreach_non_finite_check_and_unscale_(tensors, found, inverse_scale.to(found))
+            overflow = torch.maximum(overflow, found.to(overflow))
         return self.transport.collect(overflow).max() if self.sharded else overflow
 
     def _all(self) -> list[Tensor]:
@@ -72,5 +75,9 @@ def _wide(tensor: Tensor) -> torch.dtype:
 def _by_kind(tensors: list[Tensor]) -> Iterable[list[Tensor]]:
     kinds: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for tensor in tensors:
-        kinds.setdefault((tensor.device, tensor.dtype), []).append(tensor)
-    return kinds.values()
+        if is_swapped(tensor):  # one at a time, to bound the memory that is mapped
+            yield [tensor]
+            trim()
+        else:
+            kinds.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+    yield from kinds.values()

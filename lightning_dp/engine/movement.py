@@ -15,6 +15,10 @@ from torch.utils._pytree import tree_map, tree_map_only
 from lightning_dp.comm.control import ControlPlane
 from lightning_dp.engine.layout import Holders, overlap
 from lightning_dp.engine.slots import Geometry
+from lightning_dp.engine.swap import trim
+
+# Gives the elements of a whole tensor that a rank holds, as a tensor of its own.
+PieceReader = Callable[[Tensor, Geometry, range], Tensor]
 
 _BATCH_NUMEL = 2**21  # bounds the memory that messages take
 
@@ -61,6 +65,7 @@ def move_state(
             if sources := move.sources(rank):
                 parts = [(received[source].pop(move.index), part) for source, part in sources]
                 yield move.index, _join(parts, move.geometry, move.gets(rank), device)
+        trim()
 
 
 def cut(state: Any, geometry: Geometry, held: range, part: range) -> Any:

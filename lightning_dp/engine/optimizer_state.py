@@ -1,7 +1,6 @@
 """An optimizer's state, sharded inside `optimizer.state` but whole in `state_dict` and `load_state_dict`."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,128 +9,177 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from lightning_dp.comm.control import ControlPlane, Intent, Request
+from lightning_dp.engine.homes import Home
 from lightning_dp.engine.layout import Holders
-from lightning_dp.engine.movement import Move, cut, move_state
+from lightning_dp.engine.movement import Move, PieceReader, move_state
 from lightning_dp.engine.registry import Entry, Registry, parameters_of
-
-_CPU = torch.device("cpu")
+from lightning_dp.engine.slots import Piece
 
 
 class OptimizerState:
-    def __init__(self, optimizer: Optimizer, number: int, registry: Registry, control: ControlPlane) -> None:
+    def __init__(
+        self, optimizer: Optimizer, registry: Registry, control: ControlPlane, home: Home, read: PieceReader
+    ) -> None:
         self.optimizer = optimizer
-        self.number = number
+        self.number = 0
+        self.home = home
         self.holders: Mapping[int, Holders] = {}
         """By parameter index; a missing one is whole on every rank."""
         self._mastered: set[int] = set()
         self._registry = registry
         self._control = control
-        self._receiving = True
-        self._loading: dict[Tensor, Any] = {}
+        self._read = read
+        self._wants_whole = True
+        self._loading: dict[Entry, Any] = {}
         self._hooks = []
         if hasattr(optimizer, "_optimizer_state_dict_post_hooks"):  # wrappers may skip `Optimizer.__init__`
             self._hooks = [
-                optimizer.register_state_dict_post_hook(self._make_whole, prepend=True),
-                optimizer.register_load_state_dict_pre_hook(self._cut_before_load),
-                optimizer.register_load_state_dict_post_hook(self._upcast_after_load, prepend=True),
+                optimizer.register_state_dict_post_hook(self._after_state_dict, prepend=True),
+                optimizer.register_load_state_dict_pre_hook(self._before_load),
+                optimizer.register_load_state_dict_post_hook(self._after_load, prepend=True),
             ]
 
-    def move_to(self, holders: Mapping[int, Holders], mastered: set[int], device: torch.device) -> None:
+    def move_to(self, holders: Mapping[int, Holders], mastered: set[int]) -> None:
         """Follow a new layout. All ranks must call it, after a meeting."""
-        holders = {index: held for index, held in holders.items() if held is not None}
-        entries, state = self._registry.entries, self.optimizer.state
+        entries, state, old = self._registry.entries, self.optimizer.state, self.holders
+        newly_mastered = mastered - self._mastered
+        self.holders = {index: held for index, held in holders.items() if held is not None}
+        self._mastered = mastered
         moves = [
-            Move(index, entries[index].geometry, self.holders.get(index), holders.get(index))
-            for index in sorted(self.holders.keys() | holders.keys())
+            Move(index, entries[index].geometry, old.get(index), self.holders.get(index))
+            for index in sorted(old.keys() | self.holders.keys() | newly_mastered)
         ]
-        moved = move_state(moves, lambda index: state.pop(entries[index].param, {}), self._control, device)
-        for index, values in moved:
+        device = self.home.training_device
+        for index, values in move_state(
+            moves, lambda i: state.pop(entries[i].param, {}), self._control, device
+        ):
             if values:
-                state[entries[index].param] = values
-        for index in mastered - self._mastered:
-            if (param := entries[index].param) in state:
-                state[param] = _upcast(state[param], param)
-        self.holders, self._mastered = holders, mastered
+                state[entries[index].param] = self._placed(entries[index], values)
+
+    def send_home(self, indices: Iterable[int]) -> None:
+        """Offload the state that the optimizer has just created."""
+        if self.home.swap is not None:
+            for index in indices:
+                values = self.optimizer.state.get(self._registry.entries[index].param, {})
+                values.update({k: self.home.keep(v) for k, v in values.items() if isinstance(v, Tensor)})
 
     def unshard(self) -> None:
         """Leave an ordinary optimizer behind. All ranks must call it."""
         if self.holders:
             self._control.meet(Intent.SET_UP, self.number)
-            device = self._registry.entries[next(iter(self.holders))].param.device
-            self.move_to({}, self._mastered, device)
+            self.move_to({}, self._mastered)
         for hook in self._hooks:
             hook.remove()
 
-    @contextmanager
-    def only_to_rank_zero(self) -> Iterator[None]:
-        self._receiving = self._control.rank == 0
+    def local_state_dict(self) -> dict[str, Any]:
+        """The optimizer's state dict with this rank's pieces in it. There is no communication."""
+        self._wants_whole = False
         try:
-            yield
+            return self.optimizer.state_dict()
         finally:
-            self._receiving = True
+            self._wants_whole = True
 
     def serve_read(self, requests: list[Request]) -> dict[int, Any]:
         """Send the sharded state to the ranks that want it, and return what this rank gets."""
-        readers = [request.rank for request in requests if request.subject == self.number and request.detail]
-        if not readers:
-            return {}
+        readers = [request.rank for request in requests if request.subject == self.number]
         entries, state = self._registry.entries, self.optimizer.state
         moves = [
-            Move(index, geometry, held, dict.fromkeys(readers, geometry.everything))
+            Move(
+                index,
+                entries[index].geometry,
+                held,
+                dict.fromkeys(readers, entries[index].geometry.everything),
+            )
             for index, held in self.holders.items()
-            for geometry in [entries[index].geometry]
+            if readers
         ]
 
         def fetch(index: int) -> Any:
             return tree_map_only(Tensor, Tensor.cpu, state.get(entries[index].param, {}))
 
-        return dict(move_state(moves, fetch, self._control, _CPU))
+        return dict(move_state(moves, fetch, self._control, torch.device("cpu")))
 
-    def _make_whole(self, _: Optimizer, packed: dict[str, Any]) -> None:
-        if not self.holders:
-            return
-        requests = self._control.meet(Intent.READ_OPTIMIZER_STATE, self.number, self._receiving)
-        whole = self._control.services[Intent.READ_OPTIMIZER_STATE](requests)
+    def _after_state_dict(self, _: Optimizer, packed: dict[str, Any]) -> None:
+        whole: Any = None
+        if self.holders and self._wants_whole:
+            requests = self._control.meet(Intent.READ_OPTIMIZER_STATE, self.number)
+            whole = self._control.services[Intent.READ_OPTIMIZER_STATE](requests)
         state = packed["state"]
         for key, entry in self._entries_by_key(packed):
             values = state.pop(key, None)
             if entry.index in self.holders:
-                values = whole.get(entry.index) if isinstance(whole, dict) else None
+                values = self._as_pieces(entry, values) if whole is None else whole.get(entry.index)
             if values:
                 state[key] = values
 
-    def _cut_before_load(self, _: Optimizer, packed: dict[str, Any]) -> dict[str, Any]:
-        sizes = [[len(group["params"]) for group in side] for side in (packed["param_groups"], self._groups)]
-        if sizes[0] != sizes[1]:
+    def _as_pieces(self, entry: Entry, values: Any) -> Any:
+        held = self._held(entry)
+        if held == entry.geometry.everything:
+            return values
+        shape = entry.geometry.shape_of(held)
+        return tree_map_only(
+            Tensor, lambda t: Piece(entry.geometry, held, t) if t.shape == shape else t, values
+        )
+
+    def _before_load(self, _: Optimizer, packed: dict[str, Any]) -> dict[str, Any]:
+        """Keep our parameters' state from torch, which would round it and move all of it to the device."""
+        saved, live = (
+            [len(g["params"]) for g in gs] for gs in (packed["param_groups"], self.optimizer.param_groups)
+        )
+        self._loading = {}
+        if saved != live:
             return packed  # torch's own error follows
         state = dict(packed["state"])
-        self._loading = {}
         for key, entry in self._entries_by_key(packed):
-            if key not in state:
-                continue
-            if (held := self.holders.get(entry.index)) is not None:
-                _require_fitting(state[key], entry, len(held))
-                if self._control.rank not in held:
-                    del state[key]
-                    continue
-                state[key] = cut(
-                    state[key], entry.geometry, entry.geometry.everything, held[self._control.rank]
+            if key in state and (entry.index in self.holders or entry.index in self._mastered):
+                self._loading[entry] = state.pop(key)
+                if len(self.holders.get(entry.index) or ()) > 1:
+                    _require_fitting(self._loading[entry], entry)
+        # The rest may be mapped from a file, or not read yet.
+        return {**packed, "state": tree_map_only(Tensor, lambda tensor: tensor.clone(), state)}
+
+    def _after_load(self, _: Optimizer) -> None:
+        for entry, saved in self._loading.items():
+            geometry, held = entry.geometry, self._held(entry)
+
+            def own_part(tensor: Tensor, geometry: Any = geometry, held: range = held) -> Tensor:
+                return (
+                    self._read(tensor, geometry, held) if tensor.shape == geometry.shape else tensor.clone()
                 )
-                state[key] = tree_map_only(Tensor, lambda t: t if t.ndim else t.clone(), state[key])
-            if entry.index in self._mastered:
-                self._loading[entry.param] = state[key]
-        return {**packed, "state": state}
 
-    def _upcast_after_load(self, _: Optimizer) -> None:
-        # torch has rounded the state to the parameter's dtype, but it belongs to an fp32 master.
-        while self._loading:
-            param, saved = self._loading.popitem()
-            loaded = self.optimizer.state[param]
-            loaded.update(_upcast({key: saved[key] for key in saved if key != "step"}, param))
+            if held:
+                self.optimizer.state[entry.param] = self._placed(
+                    entry, tree_map_only(Tensor, own_part, saved)
+                )
+        self._loading = {}
+        self.optimizer.__setstate__(
+            {"state": self.optimizer.state, "param_groups": self.optimizer.param_groups}
+        )
 
-    @property
-    def _groups(self) -> list[dict[str, Any]]:
-        return self.optimizer.param_groups
+    def _placed(self, entry: Entry, values: dict[str, Any]) -> dict[str, Any]:
+        """State in the dtype and the place that the step expects."""
+        home = self.home if entry.index in self.holders else Home(entry.param.device)
+        dtype = torch.float32 if entry.index in self._mastered else entry.param.dtype
+
+        def place(tensor: Tensor) -> Tensor:
+            return home.keep(
+                tensor.to(dtype) if tensor.is_floating_point() and dtype.is_floating_point else tensor
+            )
+
+        placed = {
+            key: value if key == "step" else tree_map_only(Tensor, place, value)
+            for key, value in values.items()
+        }
+        if isinstance(placed.get("step"), Tensor):
+            placed["step"] = placed["step"].to(home.device if self._counts_on_device() else "cpu", copy=True)
+        return placed
+
+    def _counts_on_device(self) -> bool:
+        return any(group.get("fused") or group.get("capturable") for group in self.optimizer.param_groups)
+
+    def _held(self, entry: Entry) -> range:
+        held = self.holders.get(entry.index)
+        return entry.geometry.everything if held is None else held.get(self._control.rank, range(0))
 
     def _entries_by_key(self, packed: dict[str, Any]) -> Iterator[tuple[Any, Entry]]:
         keys = [key for group in packed["param_groups"] for key in group["params"]]
@@ -140,21 +188,9 @@ class OptimizerState:
                 yield key, entry
 
 
-def _upcast(state: Any, param: Tensor) -> Any:
-    def upcast(tensor: Tensor) -> Tensor:
-        return tensor.to(param.device, torch.float32) if tensor.is_floating_point() else tensor
-
-    return {k: v if k == "step" else tree_map_only(Tensor, upcast, v) for k, v in state.items()}
-
-
-def _require_fitting(state: dict[str, Any], entry: Entry, holders: int) -> None:
+def _require_fitting(state: dict[str, Any], entry: Entry) -> None:
     for key, value in state.items():
-        if (
-            holders > 1
-            and isinstance(value, Tensor)
-            and value.numel() > 1
-            and value.shape != entry.geometry.shape
-        ):
+        if isinstance(value, Tensor) and value.numel() > 1 and value.shape != entry.geometry.shape:
             raise ValueError(
                 f"The saved optimizer state '{key}' of '{entry.name}' has shape {list(value.shape)}, but the "
                 f"parameter has {list(entry.geometry.shape)}. It comes from another model or optimizer."

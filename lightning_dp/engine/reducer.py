@@ -9,6 +9,7 @@ and on which buckets are dirty because a gradient came late or unannounced. Thos
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import reduce
 from itertools import islice
 from operator import or_
@@ -53,7 +54,7 @@ class Reducer:
         self._places: dict[int, tuple[Bucket, Slot]] = {
             id(slot.param): (bucket, slot) for bucket in buckets for slot in bucket.slots
         }
-        self._families = len({bucket.plan.family for bucket in buckets})
+        self._families = len({replace(bucket.plan.family, unit=None) for bucket in buckets})
 
     @torch.no_grad()
     def begin(self) -> None:
@@ -132,6 +133,7 @@ class Reducer:
             self._launch_next()
 
     def _launch_next(self) -> None:
+        self._wait_for_gathers()
         bucket = self._queue.popleft()
         del self._missing[bucket]
         self._waiting.discard(bucket)
@@ -152,6 +154,7 @@ class Reducer:
         """Launch the rest, wait, and return the buckets that need another round."""
         while self._queue:
             self._launch_next()
+        self._wait_for_gathers()
         launched, self._launched = self._launched, {}
         flags = [bucket.gradients.dirty for bucket in self._buckets]
         for bucket in launched:
@@ -162,6 +165,11 @@ class Reducer:
             pending.wait()
             bucket.gradients.close(list(islice(agreed, len(bucket.slots))))
         return dirty
+
+    def _wait_for_gathers(self) -> None:
+        """At stage 3 reductions and gathers interleave, so each takes its turn at a meeting."""
+        if self._config.stage == 3:
+            self._control.meet(Intent.REDUCE_GRADIENTS)
 
     def _queue_end(self, *_: object) -> None:
         torch.autograd.Variable._execution_engine.queue_callback(self._on_graph_done)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_dp.comm.control import ControlPlane
+from lightning_dp.engine.pager import piece_of, unit_of
 from lightning_dp.engine.slots import Geometry
 
 
@@ -40,11 +41,14 @@ class Registry:
             for key, (name, param) in found.items()
             if key not in self.by_id and key not in ignored and _can_train(param)
         ]
-        shared = _sharing_memory(param for _, param in new)
+        shared = sharing_memory(param for _, param in new)
         known = len(self.entries)
         for name, param in new:
-            movable = id(param) not in shared and type(param.data) is Tensor
-            entry = Entry(len(self.entries), name, param, Geometry.of(param), movable)
+            piece = piece_of(param)  # of one that is paged already, and must not be touched
+            movable = piece is not None or (id(param) not in shared and type(param.data) is Tensor)
+            entry = Entry(
+                len(self.entries), name, param, piece.geometry if piece else Geometry.of(param), movable
+            )
             self.entries.append(entry)
             self.by_id[id(param)] = entry
         return self.entries[known:]
@@ -95,11 +99,13 @@ def _can_train(param: Tensor) -> bool:
     return param.numel() > 0 and (param.is_floating_point() or param.is_complex())
 
 
-def _sharing_memory(params: Iterable[Tensor]) -> set[int]:
+def sharing_memory(params: Iterable[Tensor]) -> set[int]:
     """The ids of parameters that overlap another. Moving them into a bucket would untie them."""
     shared: set[int] = set()
     reach, furthest = 0, 0
-    for param in sorted((p for p in params if type(p.data) is Tensor), key=Tensor.data_ptr):
+    for param in sorted(
+        (p for p in params if not (unit_of(p) or p.is_meta) and type(p.data) is Tensor), key=Tensor.data_ptr
+    ):
         if param.data_ptr() < reach:
             shared |= {id(param), furthest}
         last = sum((size - 1) * stride for size, stride in zip(param.shape, param.stride(), strict=True))

@@ -1,10 +1,13 @@
 """A parameter's place in a bucket."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
+
+from lightning_dp.engine.layout import BucketPlan
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,17 @@ class Slot:
 
     def piece_in(self, shard: Tensor) -> Tensor:
         return self.geometry.view(shard, self.shard_offset, self.piece)
+
+
+def make_slots(plan: BucketPlan, rank: int, params: Sequence[tuple[str, Tensor, Geometry]]) -> list[Slot]:
+    slots = []
+    for position, (name, param, geometry) in enumerate(params):
+        offset, piece = plan.offsets[position], plan.piece(position, rank)
+        start = offset + piece.start - plan.span(rank).start if piece else 0
+        slots.append(
+            Slot(plan.tensors[position].index, name, param, geometry, position, offset, piece, start)
+        )
+    return slots
 
 
 @dataclass(frozen=True)

@@ -1,109 +1,107 @@
-"""The buckets of the current layout, and their contents seen by parameter."""
+"""The buckets of the current layout, and the move from one layout to the next."""
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_dp.comm.control import ControlPlane, Intent, Request
+from lightning_dp.comm.control import ControlPlane
 from lightning_dp.comm.transport import Transport
-from lightning_dp.engine.bucket import Bucket, build_buckets
+from lightning_dp.engine.bucket import Bucket, BucketFactory
 from lightning_dp.engine.config import EngineConfig
+from lightning_dp.engine.gradient_access import GradientAccess
 from lightning_dp.engine.gradients import ShardedGradients
+from lightning_dp.engine.guard import unguard
+from lightning_dp.engine.homes import Homes
 from lightning_dp.engine.layout import BucketPlan, Holders
-from lightning_dp.engine.local_gradients import LocalGradients
-from lightning_dp.engine.movement import Move, cut, move_state
+from lightning_dp.engine.movement import Move, move_state
+from lightning_dp.engine.paged_weights import PagedWeights
+from lightning_dp.engine.pager import Pager, unit_of
 from lightning_dp.engine.registry import Registry
-from lightning_dp.engine.slots import Slot
+from lightning_dp.engine.slots import Piece, Slot, make_slots
+from lightning_dp.engine.swap import transfer
+from lightning_dp.engine.weights import ResidentWeights, needs_master
 
 
-class _Master(NamedTuple):
+class _Held(NamedTuple):
     holders: Holders
-    piece: Tensor | None
+    piece: Piece
 
 
 class Store:
     def __init__(
-        self, registry: Registry, control: ControlPlane, transport: Transport, config: EngineConfig
+        self,
+        registry: Registry,
+        control: ControlPlane,
+        transport: Transport,
+        config: EngineConfig,
+        homes: Homes,
+        pager: Pager,
     ) -> None:
+        self.plans: list[BucketPlan] = []
         self.buckets: list[Bucket] = []
+        """Those with gradients. Frozen parameters have a plan only at stage 3, and then only weights."""
+        self.gradients = GradientAccess(control, transport)
         self._registry = registry
         self._control = control
         self._transport = transport
         self._config = config
-        self._places: dict[int, tuple[Bucket, Slot]] = {}
-        self._masters: dict[int, _Master] = {}  # outlives the buckets, for a checkpoint after `fit`
-        control.services[Intent.READ_GRADIENTS] = self._serve_gradients
+        self._homes = homes
+        self._pager = pager
+        self._masters: dict[int, _Held] = {}  # outlives the buckets, for a checkpoint after `fit`
 
     def move_to(self, plans: Sequence[BucketPlan]) -> None:
         """Rebuild the buckets, keeping weights, masters and gradients. All ranks must call it."""
-        holders = {
-            t.index: plan.holders(position) for plan in plans for position, t in enumerate(plan.tensors)
-        }
+        holders = {t.index: plan.holders(at) for plan in plans for at, t in enumerate(plan.tensors)}
+        self._pager.flush(even_if_viewed=True)
+        self._homes.start_new_files()
         gradients = self._remove_sharded_gradients(holders)
-        masters = dict(self._moved_masters(holders, self._transport.device))
-        self.buckets, self._places, self._masters = [], {}, {}  # frees the old memory first
-        self.buckets = build_buckets(
-            plans, self._registry, self._transport, self._config, self._request_gather
+        masters, self._masters = self._masters, {}
+        self.plans, self.buckets = list(plans), []  # the old memory goes before the new comes
+        self.gradients.use([])
+        self._homes.start_new_files()
+
+        slots = [self._slots(plan) for plan in plans]
+        paged = self._move_weights(plans, slots, masters)
+        trainable = [position for position, plan in enumerate(plans) if plan.family.trainable]
+        factory = BucketFactory(
+            [plans[at] for at in trainable], self._transport, self._config, self._homes, self.gradients.gather
         )
+        self.buckets = [factory.build(plans[at], slots[at], paged.get(at)) for at in trainable]
+        self.gradients.use(self.buckets)
         for bucket in self.buckets:
-            self._places.update((id(slot.param), (bucket, slot)) for slot in bucket.slots)
             self._restore_gradients(bucket, gradients)
-            if bucket.weights is not None and bucket.weights.master is not None:
+            if bucket.weights is not None and (master := bucket.weights.master) is not None:
                 for slot in bucket.slots:
-                    piece = bucket.weights.pieces.get(slot)
-                    self._masters[slot.index] = _Master(holders[slot.index], piece)
-                    if piece is not None and slot.index in masters:
-                        piece.copy_(masters.pop(slot.index))
+                    piece = Piece(slot.geometry, slot.piece, slot.piece_in(master))
+                    self._masters[slot.index] = _Held(holders[slot.index], piece)
+        kept = {index: master for index, master in masters.items() if index in self._masters}
+        for index, values in self._moved(kept, holders):
+            transfer(self._masters[index].piece.values, values)
 
     def is_aliased(self) -> bool:
         return any(bucket.weights is not None and bucket.weights.is_aliased() for bucket in self.buckets)
 
-    def whole_masters(self) -> dict[str, Tensor]:
-        """The fp32 masters by name, on rank 0. All ranks must call it."""
-        if self._masters:
-            self._control.meet(Intent.SAVE_CHECKPOINT)
+    def masters(self) -> dict[str, Tensor | Piece]:
+        """This rank's part of the fp32 masters, by name."""
         entries = self._registry.entries
-        to_rank_zero = {index: {0: entries[index].geometry.everything} for index in self._masters}
-        moved = self._moved_masters(to_rank_zero, torch.device("cpu"))
-        return {entries[index].name: master.cpu() for index, master in moved}
+        return {
+            entries[i].name: m.piece.values if m.holders is None else m.piece
+            for i, m in self._masters.items()
+        }
 
     def load_masters(self, wholes: Mapping[int, Tensor]) -> None:
         """Take this rank's pieces from whole tensors, keyed by the ids of their parameters."""
-        for key, whole in wholes.items():
-            if key in self._places:
-                slot = self._places[key][1]
-                if slot.index in self._masters and (piece := self._masters[slot.index].piece) is not None:
-                    piece.copy_(cut(whole, slot.geometry, slot.geometry.everything, slot.piece))
-
-    def apply_zeroing(self) -> None:
-        for gradients in self._sharded_gradients():
-            gradients.apply_zeroing()
-
-    def local_gradients(self, params: Sequence[Tensor]) -> LocalGradients:
-        self.apply_zeroing()
-        local = LocalGradients(self._transport)
-        for key, param in {id(param): param for param in params}.items():
-            bucket, slot = self._places.get(key, (None, None))
-            if bucket is None or slot is None or not isinstance(bucket.gradients, ShardedGradients):
-                if param.grad is not None:
-                    local.replicated.append(param.grad)
-                continue
-            local.sharded = True
-            if bucket.gradients.has(slot):
-                if slot.piece:
-                    local.pieces.append(slot.piece_in(bucket.gradients.shard))
-                if bucket.gradients.whole is not None:
-                    flat = slot.geometry.flatten(slot.whole_in(bucket.gradients.whole))
-                    local.copies += [flat[: slot.piece.start], flat[slot.piece.stop :]]
-        return local
+        for index, (_, piece) in self._masters.items():
+            whole = wholes.get(id(self._registry.entries[index].param))
+            if whole is not None and piece.elements:
+                transfer(piece.values, self._pager.read_piece(whole, piece.geometry, piece.elements))
 
     def close(self) -> None:
-        for index, (holders, piece) in self._masters.items():
-            self._masters[index] = _Master(holders, None if piece is None else piece.cpu())
-        self._places = {}
+        """Paged weights stay as they are; the others become ordinary parameters again."""
+        self.gradients.use([])
+        self.plans = []
         while self.buckets:
             bucket = self.buckets.pop()
             for slot in bucket.slots:
@@ -112,35 +110,79 @@ class Store:
                     slot.param.grad = None
                 if widened:
                     slot.param.grad_dtype = slot.param.dtype
-            if bucket.weights is not None:
+            if isinstance(bucket.weights, ResidentWeights):
                 bucket.weights.disband()
+            if bucket.weights is not None:
+                bucket.weights.master = None
             if isinstance(bucket.gradients, ShardedGradients):
                 bucket.gradients.discard()
+        for index, (holders, piece) in self._masters.items():
+            self._masters[index] = _Held(holders, Piece(piece.geometry, piece.elements, piece.values.cpu()))
 
-    def _moved_masters(
-        self, holders: Mapping[int, Holders], device: torch.device
-    ) -> Iterator[tuple[int, Any]]:
-        entries, masters = self._registry.entries, self._masters
-        moves = [Move(i, entries[i].geometry, master.holders, holders[i]) for i, master in masters.items()]
-        return move_state(moves, lambda index: masters[index].piece, self._control, device)
+    def _slots(self, plan: BucketPlan) -> list[Slot]:
+        entries = [self._registry.entries[tensor.index] for tensor in plan.tensors]
+        return make_slots(plan, self._control.rank, [(e.name, e.param, e.geometry) for e in entries])
+
+    def _move_weights(
+        self, plans: Sequence[BucketPlan], slots: list[list[Slot]], masters: dict[int, _Held]
+    ) -> dict[int, PagedWeights]:
+        """Page the weights that are to be paged, by position in `plans`, and make all others whole."""
+        paged = {
+            position: PagedWeights(plan, slots[position], self._transport, self._homes.parameters)
+            for position, plan in enumerate(plans)
+            if plan.family.unit is not None
+        }
+        targets = {slot.index: (weights, slot) for weights in paged.values() for slot in weights.slots}
+        old: dict[int, _Held] = {}
+        for entry in self._registry.entries:
+            if (unit := unit_of(entry.param)) is not None:
+                weights, slot = unit.places[id(entry.param)]
+                piece = Piece(entry.geometry, slot.piece, slot.piece_in(weights.shard))
+                old[entry.index] = _Held(weights.plan.holders(slot.position), piece)
+                if needs_master(entry.param.dtype) and not needs_master(weights.shard.dtype):
+                    masters[entry.index] = old[entry.index]  # not rounded yet
+            elif entry.index in targets:
+                old[entry.index] = _Held(
+                    None, Piece(entry.geometry, entry.geometry.everything, entry.param.data)
+                )
+        new = {i: targets[i][0].plan.holders(targets[i][1].position) if i in targets else None for i in old}
+        for index, values in self._moved(old, new):
+            if index in targets:
+                weights, slot = targets[index]
+                transfer(slot.piece_in(weights.shard), values)
+            else:
+                entry = self._registry.entries[index]
+                unguard(entry.param)
+                whole = entry.param.new_empty_strided(entry.geometry.shape, entry.geometry.stride)
+                entry.param.data = whole.copy_(values)
+        units: dict[int | None, list[PagedWeights]] = {}
+        for weights in paged.values():
+            units.setdefault(weights.plan.family.unit, []).append(weights)
+        for buckets in units.values():
+            self._pager.add(buckets, self._transport.device)
+        return paged
+
+    def _moved(self, old: dict[int, _Held], holders: Mapping[int, Holders]) -> Iterator[tuple[int, Tensor]]:
+        moves = [
+            Move(index, held.piece.geometry, held.holders, holders[index]) for index, held in old.items()
+        ]
+        return move_state(moves, lambda i: old.pop(i).piece.values, self._control, self._transport.device)
 
     def _remove_sharded_gradients(self, holders: Mapping[int, Holders]) -> dict[int, Any]:
         """Empty `.grad` of the stand-ins, and return what they stood for, cut for the new holders."""
-        self.apply_zeroing()
-        moves, pieces, incoming = [], {}, {}
-        for gradients in self._sharded_gradients():
+        self.gradients.apply_zeroing()
+        old, unreduced = {}, {}
+        for gradients in self.gradients.sharded:
             present = self._control.maximum([gradients.has(slot) for slot in gradients.slots])
             for slot in (slot for slot in gradients.slots if present[slot.position]):
-                old = gradients.plan.holders(slot.position)
-                moves.append(Move(slot.index, slot.geometry, old, holders[slot.index]))
-                piece = slot.piece_in(gradients.shard)
-                pieces[slot.index] = piece if gradients.has(slot) else torch.zeros_like(piece)
-                own = gradients.results[slot.position].incoming if gradients.has(slot) else slot.param.grad
-                incoming[slot.index] = own
+                values, here = slot.piece_in(gradients.shard), gradients.has(slot)
+                piece = Piece(slot.geometry, slot.piece, values if here else torch.zeros_like(values))
+                old[slot.index] = _Held(gradients.plan.holders(slot.position), piece)
+                unreduced[slot.index] = gradients.results[slot.position].incoming if here else slot.param.grad
                 slot.param.grad = None
             gradients.discard()
-        moved = dict(move_state(moves, pieces.pop, self._control, self._transport.device))
-        return {index: (moved.get(index), own) for index, own in incoming.items()}
+        moved = {index: self._homes.optimizer.keep(values) for index, values in self._moved(old, holders)}
+        return {index: (moved.get(index), own) for index, own in unreduced.items()}
 
     @staticmethod
     def _restore_gradients(bucket: Bucket, removed: dict[int, Any]) -> None:
@@ -148,31 +190,7 @@ class Store:
         for slot in (slot for slot in bucket.slots if slot.index in removed):
             piece, own = removed.pop(slot.index)
             if piece is not None:
-                slot.piece_in(gradients.shard).copy_(piece)
+                transfer(slot.piece_in(gradients.shard), piece)
             slot.param.grad = own
             gradients.dirty |= own is not None
             gradients.show(slot)
-
-    def _sharded_gradients(self) -> Iterator[ShardedGradients]:
-        return (bucket.gradients for bucket in self.buckets if isinstance(bucket.gradients, ShardedGradients))
-
-    def _request_gather(self, gradients: ShardedGradients) -> None:
-        if self._control.rank == 0:
-            warnings.warn(
-                "Reading or changing `.grad` under ZeRO gathers whole gradients, at a cost. "
-                "`self.clip_gradients(...)` and `trainer.strategy.gradient_norm()` work on the shards.",
-                stacklevel=1,
-            )
-        number = list(self._sharded_gradients()).index(gradients)
-        self._serve_gradients(self._control.meet(Intent.READ_GRADIENTS, number))
-
-    def _serve_gradients(self, requests: list[Request]) -> None:
-        sharded = list(self._sharded_gradients())
-        for gradients in (sharded[number] for number in sorted({request.subject for request in requests})):
-            if any(self._control.maximum([gradients.is_open])):
-                raise RuntimeError(
-                    f"Rank {requests[0].rank} read gradients near '{gradients.slots[0].name}' "
-                    "when another rank had already begun its next backward. Read gradients on all ranks, or "
-                    "before the step, in `on_before_optimizer_step`."
-                )
-            gradients.gather()

@@ -1,63 +1,107 @@
-"""A bucket's weights: one flat buffer that its parameters view, and the copy that the optimizer steps."""
+"""A bucket's weights: the shard that this rank steps, and the flat buffer that its parameters view."""
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
 from lightning_dp.comm.transport import Transport
-from lightning_dp.engine.guard import guard, unguard
+from lightning_dp.engine.guard import Keeper, guard, unguard
 from lightning_dp.engine.layout import BucketPlan
 from lightning_dp.engine.slots import Slot
 
-_COMPARE_NUMEL = 2**19  # bounds the temporaries of `prepare_step`
+_COMPARE_NUMEL = 2**19  # bounds the temporaries of `follow_writes`
 
 
 def needs_master(dtype: torch.dtype) -> bool:
     return dtype in (torch.bfloat16, torch.float16)
 
 
-class Weights:
+def follow_writes(master: Tensor, shard: Tensor) -> None:
+    """Where a weight is no longer its rounded master, user code has written it, and the master follows."""
+    for precise, weight in zip(master.split(_COMPARE_NUMEL), shard.split(_COMPARE_NUMEL), strict=True):
+        torch.where(precise.to(weight.dtype) == weight, precise, weight, out=precise)
+
+
+def references_to(buffer: Tensor) -> int:
+    return torch._C._storage_Use_Count(buffer.untyped_storage()._cdata)
+
+
+def poison_for(slots: list[Slot], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    """Stand-ins with no memory. The rare reader that evades a guard finds NaN, not a stale value."""
+    with torch.inference_mode(False):
+        nan = torch.full((), torch.nan, dtype=dtype, device=device)
+        return [nan.expand(slot.geometry.shape) for slot in slots]
+
+
+def changed_error(slot: Slot) -> RuntimeError:
+    return RuntimeError(
+        f"Parameter '{slot.name}' changed its shape, dtype or device during training. "
+        "Cast, move or resize the model before `fit`."
+    )
+
+
+def adopt(slot: Slot, view: Tensor) -> bool:
+    """Move a parameter's values into `view`, if they fit."""
+    values = slot.param.data
+    if (values.shape, values.dtype, values.device) != (view.shape, view.dtype, view.device):
+        return False
+    slot.param.data = view.copy_(values)
+    return True
+
+
+class Weights(ABC):
+    shard: Tensor
+    master: Tensor | None = None
+    """What the optimizer steps in place of a 16-bit `shard`."""
+
+    @abstractmethod
+    def is_aliased(self) -> bool:
+        """Whether user code keeps a view, say from `state_dict()`. No guard would see it being used."""
+
+    @abstractmethod
+    def update_shard(self) -> None:
+        """Take over what user code has done to the parameters."""
+
+    @abstractmethod
+    def unguarded(self) -> AbstractContextManager[object]:
+        """A context in which the step may point the parameters elsewhere."""
+
+
+class ResidentWeights(Weights):
+    """Below stage 3, where every rank keeps the whole bucket."""
+
     def __init__(self, plan: BucketPlan, slots: list[Slot], transport: Transport) -> None:
         self._slots = slots
         self.full = transport.allocate(plan.numel, plan.family.dtype)
         span = plan.span(transport.rank)
         self.shard = self.full[span.start : span.stop]
         self._views = [slot.whole_in(self.full) for slot in slots]
-        for slot, view in zip(slots, self._views, strict=True):
-            _adopt(slot, view)
-        self.master = self.shard.float() if needs_master(plan.family.dtype) else None
-        stepped = self.shard if self.master is None else self.master
-        self.pieces = {slot: slot.piece_in(stepped) for slot in slots if slot.piece}
-        """What the optimizer updates."""
-        poison = self.full.new_full((), torch.nan)
-        self._poison = [poison.expand(slot.geometry.shape) for slot in slots]
-        self._own_references = self._references()
+        self._adopt(zip(slots, self._views, strict=True))
+        self._poison = poison_for(slots, self.full.dtype, self.full.device)
+        self._own_references = references_to(self.full)
 
+    @override
     def is_aliased(self) -> bool:
-        """Whether user code keeps a view, say from `state_dict()`. No guard would see it being read."""
-        return self._references() > self._own_references
+        return references_to(self.full) > self._own_references
 
-    def prepare_step(self) -> None:
-        """Take over what user code has done to the parameters since the last step."""
-        for slot, view in zip(self._slots, self._views, strict=True):
-            if slot.param.data_ptr() != view.data_ptr():
-                _adopt(slot, view)
-        if self.master is not None:
-            for master, weight in zip(
-                self.master.split(_COMPARE_NUMEL), self.shard.split(_COMPARE_NUMEL), strict=True
-            ):
-                torch.where(master.to(weight.dtype) == weight, master, weight, out=master)
+    @override
+    def update_shard(self) -> None:
+        pairs = zip(self._slots, self._views, strict=True)
+        self._adopt((slot, view) for slot, view in pairs if slot.param.data_ptr() != view.data_ptr())
 
-    def finish_step(self) -> None:
-        if self.master is not None:
-            self.shard.copy_(self.master)
+    @override
+    @contextmanager
+    def unguarded(self) -> Iterator[None]:
+        yield  # a step begins with all gathers finished
 
-    def hide(self, on_use: Callable[[], None]) -> None:
-        """Guard the parameters. The rare reader that evades the guard finds NaN, not a stale value."""
+    def hide(self, keeper: Keeper) -> None:
         for slot, poison in zip(self._slots, self._poison, strict=True):
             slot.param.data = poison
-            guard(slot.param, on_use)
+            guard(slot.param, keeper)
 
     def show(self) -> None:
         for slot, view in zip(self._slots, self._views, strict=True):
@@ -65,20 +109,12 @@ class Weights:
             slot.param.data = view
 
     def disband(self) -> None:
-        """Give each parameter its own memory again, on the CPU, where Lightning leaves a model."""
+        """Give each parameter its own memory again."""
         for slot in self._slots:
-            slot.param.data = slot.param.data.to("cpu", copy=True)
+            slot.param.data = slot.param.data.clone()
 
-    def _references(self) -> int:
-        return torch._C._storage_Use_Count(self.full.untyped_storage()._cdata)
-
-
-def _adopt(slot: Slot, view: Tensor) -> None:
-    values = slot.param.data
-    if (values.shape, values.dtype) != (view.shape, view.dtype):
-        raise RuntimeError(
-            f"Parameter '{slot.name}' changed from {view.dtype} {list(view.shape)} to {values.dtype} "
-            f"{list(values.shape)} during training. Cast or resize the model before `fit`."
-        )
-    view.copy_(values)
-    slot.param.data = view
+    @staticmethod
+    def _adopt(pairs: Iterator[tuple[Slot, Tensor]]) -> None:
+        for slot, view in pairs:
+            if not adopt(slot, view):
+                raise changed_error(slot)

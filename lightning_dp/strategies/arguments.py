@@ -90,6 +90,12 @@ def positive(name: str, value: Any, unit: str) -> float:
     return value
 
 
+def count(name: str, value: Any) -> int:
+    if type(value) is not int or value < 0:
+        raise ValueError(f"`{name}={value!r}` is not valid. Give a whole number, zero or more.")
+    return value
+
+
 def duration(name: str, value: timedelta | float) -> timedelta:
     seconds = value.total_seconds() if isinstance(value, timedelta) else value
     return timedelta(seconds=positive(name, seconds, "seconds, or a `timedelta`"))

@@ -13,6 +13,8 @@ from lightning_dp.comm.broadcast import broadcast_tensors
 from lightning_dp.comm.control import ControlPlane, Intent
 from lightning_dp.comm.groups import TRANSPORTS, open_groups, open_transport
 from lightning_dp.comm.transport import Traffic, Transport
+from lightning_dp.engine.paged_module import make_whole
+from lightning_dp.engine.pager import unit_of
 from lightning_dp.engine.registry import describe, require_same, shared_tensors
 from lightning_dp.strategies import arguments
 from lightning_dp.strategies._lightning import (
@@ -46,6 +48,9 @@ class BaseStrategy(DDPStrategy):
         process_group_backend: The backend of `torch.distributed`; NCCL on GPUs and Gloo on CPUs by default.
         start_method: How ranks are started, unless `torchrun` or SLURM has started them.
     """
+
+    _pages_weights = False
+    """Whether the strategy can take over a model that ZeRO-3 has left sharded."""
 
     def __init__(
         self,
@@ -108,6 +113,8 @@ class BaseStrategy(DDPStrategy):
         assert self.accelerator is not None and self.model is not None and self._control is not None
         self._failed, self._control.patience = False, None
         self.accelerator.setup(trainer)
+        if not self._pages_weights:
+            make_whole(self.model)
         defer_signals(trainer, self._control, self._undo)
         if trainer.state.fn == TrainerFn.FITTING:
             if self._layer_sync is not None:
@@ -130,7 +137,8 @@ class BaseStrategy(DDPStrategy):
         tensors = shared_tensors(model, buffers)
         self._control.meet(Intent.SET_UP)
         require_same(self._control, "models", [describe(name, tensor) for name, tensor in tensors])
-        broadcast_tensors((tensor for _, tensor in tensors), dist.group.WORLD, self.root_device)
+        whole = (tensor for _, tensor in tensors if unit_of(tensor) is None)
+        broadcast_tensors(whole, dist.group.WORLD, self.root_device)
 
     @override
     def on_exception(self, exception: BaseException) -> None:

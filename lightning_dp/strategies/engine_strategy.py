@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,18 +10,22 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_dp.checkpoint.reading import read_piece
 from lightning_dp.engine.config import EngineConfig
 from lightning_dp.engine.engine import Engine
-from lightning_dp.strategies import arguments
-from lightning_dp.strategies._lightning import Path, Trainer, TrainerFn, optimizers_to_device
-from lightning_dp.strategies.base import BaseStrategy
+from lightning_dp.engine.homes import Homes
+from lightning_dp.engine.paged_module import emptied, local_state_dict
+from lightning_dp.engine.pager import Pager, unit_of
+from lightning_dp.engine.step import Stepper
+from lightning_dp.strategies import arguments, meta
+from lightning_dp.strategies._lightning import Trainer, TrainerFn, optimizers_to_device
+from lightning_dp.strategies.blocks import find_blocks
+from lightning_dp.strategies.checkpointing import CheckpointingStrategy
+from lightning_dp.strategies.policies import Policy
 from lightning_dp.strategies.precision import adapt_precision, unwrap
 
-PRIVATE_KEY = "lightning_dp"
-FORMAT_VERSION = 1
 
-
-class EngineStrategy(BaseStrategy):
+class EngineStrategy(CheckpointingStrategy):
     """
     Args:
         bucket_cap_mb: The size of a bucket, in MiB. A larger tensor gets a bucket of its own.
@@ -54,6 +59,9 @@ class EngineStrategy(BaseStrategy):
             fp32_gradients=arguments.flag("fp32_gradients", fp32_gradients),
             sync_buffers=self._share_buffers_at_start and forward_sync_buffers is not False,
         )
+        self._wrap_policy: Policy = None
+        self._pager: Pager | None = None
+        self._homes: Homes | None = None
         self._engine: Engine | None = None
         """Set while fitting."""
         self._last_engine: Engine | None = None
@@ -71,29 +79,51 @@ class EngineStrategy(BaseStrategy):
         return gradients.norm(float(norm_type)).float()
 
     @override
-    def _set_up_model(self, trainer: Trainer, model: nn.Module) -> None:
+    def setup_distributed(self) -> None:
+        super().setup_distributed()
         assert self._control is not None and self._transport is not None
-        self._broadcast_model(model, self._share_buffers_at_start)
-        unrounded = {id(param): param.data for param in model.parameters()}
-        dtypes = {id(param): param.dtype for param in model.parameters()}
-        self.precision_plugin.convert_module(model)
-        unrounded = {
-            id(p): unrounded[id(p)] for p in model.parameters() if dtypes.get(id(p), p.dtype) != p.dtype
-        }
-        self.model_to_device()
+        self._homes = Homes.of(self._config, self.root_device)
+        if self._pager is None or self._pager.control is not self._control:
+            self._pager = Pager(self._control, self._transport, read_piece, prefetch=self._config.overlap)
+
+    @override
+    def _set_up_model(self, trainer: Trainer, model: nn.Module) -> None:
+        self._share_model(model)
+        unrounded = self._cast_and_move(model)
         if trainer.state.fn != TrainerFn.FITTING:
             self.setup_precision_plugin()
+            if self._pages_weights:
+                self._start_engine(model, []).close(peers_are_alive=True)  # paging goes on without it
             return
         self.setup_optimizers(trainer)
         self.setup_precision_plugin()
         optimizers_to_device(self.optimizers, self.root_device)
-        engine = Engine(
-            model, list(map(unwrap, self.optimizers)), self._config, self._control, self._transport
-        )
-        self._engine = self._last_engine = engine
+        self._engine = self._last_engine = self._start_engine(model, self.optimizers)
+        self._engine.store.load_masters(unrounded)
+        adapt_precision(self.precision_plugin, self._engine.local_gradients, self._undo)
+
+    def _share_model(self, model: nn.Module) -> None:
+        """Give every rank the values that rank 0 has."""
+        if meta.has_meta_tensors(model):
+            self._uninitialised = meta.materialise(model, self.root_device)
+        self._broadcast_model(model, self._share_buffers_at_start)
+
+    def _cast_and_move(self, model: nn.Module) -> dict[int, Tensor]:
+        """Return the values from before the cast, by parameter id, for the masters to start from."""
+        before = {id(param): param.data for param in model.parameters() if unit_of(param) is None}
+        with emptied(model):
+            self.precision_plugin.convert_module(model)
+            cast = [id(p) for p in model.parameters() if id(p) in before and before[id(p)].dtype != p.dtype]
+            before = {key: before[key] for key in cast}
+            self.model_to_device()
+        return before
+
+    def _start_engine(self, model: nn.Module, optimizers: list[Optimizer]) -> Engine:
+        assert self._pager is not None and self._homes is not None
+        blocks = partial(find_blocks, policy=self._wrap_policy)
+        engine = Engine(model, list(map(unwrap, optimizers)), self._config, self._pager, self._homes, blocks)
         engine.refresh()
-        engine.store.load_masters(unrounded)
-        adapt_precision(self.precision_plugin, engine.local_gradients, self._undo)
+        return engine
 
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
@@ -129,32 +159,34 @@ class EngineStrategy(BaseStrategy):
             self._engine.sync_buffers()
 
     @override
-    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        if self._last_engine is None:
-            return super().optimizer_state(optimizer)
-        self._shorten_patience_after_an_error()
-        return self._last_engine.optimizer_state_dict(unwrap(optimizer))
+    def _local_weights(self) -> dict[str, Any]:
+        return local_state_dict(self._module)
 
     @override
-    def save_checkpoint(
-        self, checkpoint: dict[str, Any], filepath: Path, storage_options: Any = None
-    ) -> None:
-        if self._last_engine is not None and "optimizer_states" in checkpoint:
-            checkpoint[PRIVATE_KEY] = {"format_version": FORMAT_VERSION, **self._last_engine.state_dict()}
-        super().save_checkpoint(checkpoint, filepath, storage_options)
+    def _local_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return Stepper.local_state_dict(optimizer)
 
     @override
-    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+    def _local_extras(self) -> dict[str, Any]:
+        return {} if self._last_engine is None else self._last_engine.local_extras()
+
+    @override
+    def _load_weights(self, state_dict: Mapping[str, Any], strict: bool) -> None:
+        super()._load_weights(state_dict, strict)
+        if self._engine is not None:  # weights that were saved in fp32 are masters too
+            named = self._module.named_parameters()
+            self._engine.store.load_masters(
+                {id(p): state_dict[name] for name, p in named if name in state_dict}
+            )
+
+    @override
+    def _load_optimizer_state(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+        optimizer.load_state_dict(state_dict)  # the engine's hooks read and place this rank's pieces
+
+    @override
+    def _load_extras(self, extras: dict[str, Any]) -> None:
         if self._engine is not None:
-            self._engine.refresh()
-            if private := checkpoint.get(PRIVATE_KEY):
-                if private["format_version"] > FORMAT_VERSION:
-                    raise ValueError(
-                        f"The checkpoint has format version {private['format_version']}, but this "
-                        f"lightning_dp reads up to {FORMAT_VERSION}. Upgrade the package."
-                    )
-                self._engine.load_state_dict(private)
-        super().load_optimizer_state_dict(checkpoint)
+            self._engine.load_extras(extras)
 
     @override
     def teardown(self) -> None:
@@ -164,4 +196,4 @@ class EngineStrategy(BaseStrategy):
         super().teardown()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_engine": None, "_last_engine": None}
+        return {**super().__getstate__(), **dict.fromkeys(("_engine", "_last_engine", "_pager", "_homes"))}

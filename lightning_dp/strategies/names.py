@@ -12,6 +12,17 @@ _NAMES: dict[str, tuple[type, str, dict[str, Any]]] = {
     "ldp_zero1": (ZeROStrategy, "ZeRO with sharded optimizer state", {"stage": 1}),
     "ldp_zero2": (ZeROStrategy, "ZeRO with sharded optimizer state and gradients", {"stage": 2}),
     "ldp_fsdp2": (FSDP2Strategy, "torch's `fully_shard`, on DTensors", {}),
+    "ldp_zero3": (ZeROStrategy, "ZeRO with sharded optimizer state, gradients and parameters", {"stage": 3}),
+    "ldp_zero2_offload": (
+        ZeROStrategy,
+        "ZeRO-2 with the optimizer on the CPU",
+        {"stage": 2, "offload_optimizer": "cpu"},
+    ),
+    "ldp_zero3_offload": (
+        ZeROStrategy,
+        "ZeRO-3 with the optimizer and the parameters on the CPU",
+        {"stage": 3, "offload_optimizer": "cpu", "offload_parameters": "cpu"},
+    ),
 }
 
 

@@ -1,26 +1,171 @@
-"""Data parallelism with sharded optimizer state and gradients."""
+"""Data parallelism with sharded optimizer state, gradients and parameters."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
+from torch import nn
+from typing_extensions import override
+
+from lightning_dp.engine.construction import Sharder
 from lightning_dp.engine.optimizer_rules import DECLARED_SPLITS
-from lightning_dp.strategies import arguments
+from lightning_dp.engine.paged_module import gathered
+from lightning_dp.strategies import arguments, meta
 from lightning_dp.strategies.engine_strategy import EngineStrategy
+from lightning_dp.strategies.patches import override_on
+from lightning_dp.strategies.policies import Policy, check_policy
+
+# Outside a run no meeting is due, so a rank that reads weights alone would wait for the whole timeout.
+_PATIENCE_BETWEEN_RUNS = timedelta(seconds=60)
 
 
 class ZeROStrategy(EngineStrategy):
-    """Trains like DDP and sends as much, but each rank keeps only its share of the training state.
+    """Trains like DDP, but each rank keeps only its share of the training state.
 
     Args:
-        stage: 1 shards the optimizer state, 2 also the gradients.
+        stage: 1 shards the optimizer state, 2 also the gradients, 3 also the parameters.
+        offload_optimizer: Where optimizer state and gradient shards live: None, "cpu" or "nvme".
+            The step then runs on the CPU.
+        offload_parameters: Where parameter shards live at stage 3: None, "cpu" or "nvme".
+        offload_dir: The folder for "nvme". Environment variables in it are expanded on each node.
+        auto_wrap_policy: The blocks that stage 3 gathers at a time: classes, class names, or one of torch's
+            FSDP wrap policies. By default they are the model's repeated layers.
+        persistence_threshold: At stage 3, parameters with fewer elements stay whole.
         optimizer_sharding: How an optimizer that is not from `torch.optim` may be divided: "elementwise"
             into even slices, "per_tensor" into whole tensors. "auto" tries it out on a few tensors.
     """
 
     strategy_name = "ldp_zero"
 
-    def __init__(self, stage: int = 2, *, optimizer_sharding: str = "auto", **kwargs: Any) -> None:
+    def __init__(
+        self,
+        stage: int = 2,
+        *,
+        offload_optimizer: bool | str | None = None,
+        offload_parameters: bool | str | None = None,
+        offload_dir: str | Path | None = None,
+        auto_wrap_policy: Policy = None,
+        persistence_threshold: int = 4096,
+        optimizer_sharding: str = "auto",
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**kwargs)
-        self.stage: int = arguments.one_of("stage", stage, (1, 2))
-        arguments.one_of("optimizer_sharding", optimizer_sharding, ("auto", *DECLARED_SPLITS))
-        self._config = replace(self._config, stage=stage, optimizer_sharding=optimizer_sharding)
+        self.stage: int = arguments.one_of("stage", stage, (1, 2, 3))
+        self._pages_weights = self._shards_weights = stage == 3
+        check_policy("auto_wrap_policy", auto_wrap_policy)
+        self._wrap_policy = auto_wrap_policy
+        config = self._config = replace(
+            self._config,
+            stage=stage,
+            offload_optimizer=_offload("offload_optimizer", offload_optimizer),
+            offload_parameters=_offload("offload_parameters", offload_parameters),
+            offload_dir=offload_dir or "",
+            persistence_threshold=max(1, arguments.count("persistence_threshold", persistence_threshold)),
+            optimizer_sharding=arguments.one_of(
+                "optimizer_sharding", optimizer_sharding, ("auto", *DECLARED_SPLITS)
+            ),
+        )
+        for name, value in (
+            ("offload_parameters", offload_parameters),
+            ("auto_wrap_policy", auto_wrap_policy),
+        ):
+            if value and stage < 3:
+                raise ValueError(
+                    f"`{name}` needs `stage=3`: at stage {stage} the parameters are not sharded."
+                )
+        if "nvme" in (config.offload_optimizer, config.offload_parameters) and not (
+            offload_dir and isinstance(offload_dir, str | Path)
+        ):
+            raise ValueError(
+                f'Offloading to "nvme" needs `offload_dir`, a folder on a local disk; got {offload_dir!r}.'
+            )
+
+    @contextmanager
+    def full_parameters(self, module: nn.Module | None = None) -> Iterator[None]:
+        """Hold the whole parameters of `module`, by default the model, during or after a run.
+
+        Enter it on every rank. Inside, ranks may read on their own; what all of them write is kept.
+        """
+        module = self.lightning_module if module is None else module
+        if module is None:
+            raise RuntimeError(
+                "`full_parameters` needs a module: pass one, or call it after `fit` has begun."
+            )
+        self.barrier()
+        with gathered(module):
+            yield
+
+    @override
+    def setup_distributed(self) -> None:
+        super().setup_distributed()
+        assert self._pager is not None
+        self._pager.patience = None
+
+    @override
+    @contextmanager
+    def model_sharded_context(self) -> Iterator[None]:
+        with self._sharder().building() if self._pages_weights else nullcontext():
+            yield
+
+    @override
+    def _share_model(self, model: nn.Module) -> None:
+        if not self._pages_weights:
+            return super()._share_model(model)
+        sharder = self._sharder()
+        if meta.has_meta_tensors(model):
+            with sharder.building():
+                self._uninitialised = meta.materialise(model, self.root_device, sharder.offer)
+        super()._share_model(model)
+        sharder.shard_all(list(model.parameters()))
+
+    def _sharder(self) -> Sharder:
+        assert self._pager is not None and self._homes is not None
+        return Sharder(self._pager, self._homes.parameters, self._config)
+
+    # Each kind of step touches the weights in an order of its own, which is what prefetching learns.
+
+    @override
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        self._begin_pass("train")
+        return super().training_step(*args, **kwargs)
+
+    @override
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        self._begin_pass("validate")
+        return super().validation_step(*args, **kwargs)
+
+    @override
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        self._begin_pass("test")
+        return super().test_step(*args, **kwargs)
+
+    @override
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        self._begin_pass("predict")
+        return super().predict_step(*args, **kwargs)
+
+    def _begin_pass(self, kind: str) -> None:
+        if self._pages_weights and self._pager is not None:
+            self._pager.flush()
+            self._pager.trace.begin(kind)
+
+    @override
+    def teardown(self) -> None:
+        with ExitStack() as undo:
+            if (
+                self._pages_weights
+                and self._pager is not None
+                and (module := self.lightning_module) is not None
+            ):
+                self._pager.trace.begin(None)
+                self._pager.patience = min(_PATIENCE_BETWEEN_RUNS, self._timeout or _PATIENCE_BETWEEN_RUNS)
+                override_on(module, "cpu", lambda: module, undo)  # moving the model would gather all of it
+            super().teardown()
+
+
+def _offload(name: str, value: bool | str | None) -> str | None:
+    arguments.one_of(name, value, (None, "cpu", "nvme", True, False))
+    return "cpu" if value is True else value or None

@@ -19,7 +19,9 @@ class PoisonTransport(NativeTransport):
             super().reduce_scatter(buffer.clone(), bounds, result, add), [(out, result)], [buffer]
         )
 
-    def all_gather(self, buffer, bounds):
+    def all_gather(self, buffer, bounds, first=None):
+        if first:
+            first()
         copy = buffer.clone()
         return self._defer(super().all_gather(copy, bounds), [(buffer, copy)], [])
 

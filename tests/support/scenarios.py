@@ -1,6 +1,7 @@
 """Ordinary training code that must come out the same as in one process."""
 
 import copy
+from dataclasses import dataclass
 
 import lightning.pytorch as pl
 import torch
@@ -197,6 +198,91 @@ class GradientPenalty(Case):
 class ScriptedLayer(Case):
     def build(self):
         self.blocks[0] = torch.jit.script(self.blocks[0])
+
+
+# Weights used outside their blocks
+
+
+@scenario
+class WeightReadOutsideItsBlock(Case):
+    def forward(self, x, batch=0, rank=0):
+        transposed = self.blocks[0][0].weight.t()
+        hidden = nn.functional.linear(self.features(x), self.blocks[2][0].weight) @ transposed.t()
+        return self.head(hidden) + 0.01 * sum(param.square().sum() for param in self.parameters())
+
+
+@scenario
+class BlockReturnsADataclassAndLeavesALossOnItself(Case):
+    @dataclass
+    class Output:
+        hidden: torch.Tensor
+
+    class Block(nn.Sequential):
+        def forward(self, x):
+            self.penalty = self[0](x.detach()).square().mean()
+            return BlockReturnsADataclassAndLeavesALossOnItself.Output(super().forward(x))
+
+    def build(self):
+        self.blocks = nn.ModuleList(self.Block(*layer) for layer in self.blocks)
+
+    def forward(self, x, batch=0, rank=0):
+        for layer in self.blocks:
+            x = x + layer(x).hidden
+        return self.head(x) + sum(layer.penalty for layer in self.blocks)
+
+
+@scenario
+class CustomAutogradFunction(Case):
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, weight):
+            context.save_for_backward(x, weight)
+            return x @ weight.t()
+
+        @staticmethod
+        def backward(context, gradient):
+            x, weight = context.saved_tensors
+            return gradient @ weight, gradient.t() @ x
+
+    def build(self):
+        self.blocks[1].register_forward_hook(self.mix_in_the_head)
+
+    def mix_in_the_head(self, layer, inputs, output):
+        return output + self.Product.apply(output, self.head.weight).sum(1, keepdim=True)
+
+    def forward(self, x, batch=0, rank=0):
+        return self.Product.apply(self.features(x), self.head.weight)
+
+
+@scenario
+class ForwardWritesItsWeights(Case):
+    def build(self):
+        self.blocks[1].register_forward_pre_hook(self.clamp)
+
+    @staticmethod
+    def clamp(layer, inputs):
+        layer[0].weight.data.clamp_(-0.2, 0.2)
+
+
+@scenario
+class SavedTensorHooksAndCheckpointing(Case):
+    def features(self, x, batch=0, rank=0):
+        with torch.autograd.graph.save_on_cpu():
+            x = self.blocks[0](x)
+        return checkpoint(lambda x: self.blocks[2](self.blocks[1](x)), x, use_reentrant=False)
+
+
+@scenario
+class GenerationOfDifferentLengths(Case):
+    def val_dataloader(self):
+        return DataLoader(range(2), batch_size=None)
+
+    def validation_step(self, batch):
+        x = self.data(batch, 0)[0]
+        for length in range(2 + 2 * self.global_rank):
+            x = self.features(x).tanh()
+            if length == 1:
+                self.seen.append(x)
 
 
 # Manual optimization

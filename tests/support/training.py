@@ -11,13 +11,15 @@ from torch.utils.data import DataLoader
 from lightning_dp import BucketedDDPStrategy, ZeROStrategy
 from tests.support.ranks import run_ranks
 
-STAGES = (0, 1, 2)
+STAGES = (0, 1, 2, 3)
 WIDTH = 12
 
 
 def make_strategy(stage, **settings):
     """The buckets are tiny, so that a small model has several, and slices cut through tensors."""
     settings = {"bucket_cap_mb": 1 / 1024, "transport": "poison", "timeout": 60, **settings}
+    if stage == 3:
+        settings.setdefault("persistence_threshold", 16)
     return ZeROStrategy(stage, **settings) if stage else BucketedDDPStrategy(**settings)
 
 

@@ -1,0 +1,100 @@
+"""Shard parameters for stage 3 as they come into being, before there is an optimizer or a layout."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
+
+from lightning_dp.comm.broadcast import broadcast_tensors
+from lightning_dp.comm.control import Intent
+from lightning_dp.engine.config import EngineConfig
+from lightning_dp.engine.guard import keeper_of
+from lightning_dp.engine.homes import Home
+from lightning_dp.engine.layout import Family, Split, TensorSpec, plan_buckets
+from lightning_dp.engine.paged_weights import PagedWeights
+from lightning_dp.engine.pager import Pager
+from lightning_dp.engine.registry import sharing_memory
+from lightning_dp.engine.slots import Geometry, make_slots
+from lightning_dp.engine.swap import transfer
+from lightning_dp.engine.weights import references_to
+
+
+class Sharder:
+    """Each parameter becomes a unit of its own, so initialisation and loading gather one at a time."""
+
+    def __init__(self, pager: Pager, home: Home, config: EngineConfig) -> None:
+        self._pager = pager
+        self._home = home
+        self._config = config
+        self._waiting: deque[Tensor] = deque()
+
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        """Shard what is registered on any module meanwhile. Where ranks write different values, 0's win."""
+
+        def on_module(_parent: nn.Module, _name: str, module: nn.Module | None) -> None:
+            for param in module.parameters() if module is not None else ():  # copies register nothing
+                self.offer(param)
+
+        self._pager.flush()
+        self._pager.rank_zero_decides = True
+        try:
+            with (
+                register_module_parameter_registration_hook(lambda _module, _name, param: self.offer(param)),
+                register_module_module_registration_hook(on_module),
+            ):
+                yield
+            self._pager.flush(even_if_viewed=True)
+            self._pager.control.meet(Intent.SET_UP)
+        finally:
+            self._pager.rank_zero_decides = False
+            self._waiting.clear()
+
+    def offer(self, param: Tensor) -> None:
+        """The newest parameters are likely still being initialised, so about a bucket of them waits."""
+        if self._is_wanted(param) and not any(param is waiting for waiting in self._waiting):
+            while sum(waiting.nbytes for waiting in self._waiting) > self._config.bucket_cap_bytes:
+                oldest = self._waiting.popleft()
+                # Another view, beyond the two that this check makes, would miss later writes.
+                if self._is_wanted(oldest) and references_to(oldest) <= 2:
+                    self._share(oldest)
+                    self._shard(oldest)
+            self._waiting.append(param)
+
+    def shard_all(self, params: list[Tensor]) -> None:
+        """Shard what is still whole. All ranks must have the same values."""
+        tied_by_memory = sharing_memory(params)
+        for param in params:
+            if self._is_wanted(param) and id(param) not in tied_by_memory:
+                self._shard(param)
+
+    def _share(self, param: Tensor) -> None:
+        self._pager.control.meet(Intent.SHARD_PARAMETER, param.numel())
+        broadcast_tensors([param], dist.group.WORLD, self._pager.transport.device)
+
+    @torch.no_grad()
+    def _shard(self, param: Tensor) -> None:
+        control, transport = self._pager.control, self._pager.transport
+        spec = TensorSpec(0, param.numel(), Family(param.dtype, Split.EVEN))
+        (plan,) = plan_buckets([spec], control.world_size, cap_bytes=0)
+        (slot,) = slots = make_slots(plan, control.rank, [("", param, Geometry.of(param))])
+        weights = PagedWeights(plan, slots, transport, self._home)
+        own = slot.geometry.flatten(param.data)[slot.piece.start : slot.piece.stop]
+        transfer(weights.shard[: len(own)], own)
+        self._pager.add([weights], transport.device)
+
+    def _is_wanted(self, param: Tensor) -> bool:
+        return (
+            type(param) is nn.Parameter
+            and keeper_of(param) is None
+            and not param.is_meta
+            and param.is_floating_point()
+            and param.numel() >= self._config.persistence_threshold
+        )

@@ -1,0 +1,48 @@
+"""Decide how each parameter is stored: which family it belongs to, if it needs a bucket at all."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch.optim import Optimizer
+
+from lightning_dp.engine.config import EngineConfig
+from lightning_dp.engine.guard import can_guard
+from lightning_dp.engine.layout import Family, Split
+from lightning_dp.engine.optimizer_rules import choose_split
+from lightning_dp.engine.registry import Entry, parameters_of
+
+
+class FamilyRules:
+    def __init__(self, config: EngineConfig, device: torch.device) -> None:
+        self._config = config
+        self._device = device
+        self._splits: dict[Optimizer, Split] = {}
+
+    def assign(
+        self, entries: Sequence[Entry], optimizers: Sequence[Optimizer], units: Mapping[int, int]
+    ) -> dict[Entry, Family]:
+        """`units` has the stage-3 unit of each parameter, by id."""
+        users: dict[int, tuple[int, ...]] = {}
+        for number, optimizer in enumerate(optimizers):
+            users.update(
+                (key, (*users.get(key, ()), number)) for key in set(map(id, parameters_of(optimizer)))
+            )
+        families = {}
+        for entry in entries:
+            param, numbers = entry.param, users.get(id(entry.param), ())
+            movable = entry.movable and param.device == self._device
+            pageable = movable and can_guard(param) and param.numel() >= self._config.persistence_threshold
+            unit = units.get(id(param)) if pageable else None
+            if not entry.trainable:
+                if unit is not None:
+                    families[entry] = Family(param.dtype, Split.EVEN, unit=unit, trainable=False)
+            elif self._config.stage > 0 and len(numbers) == 1 and movable:
+                families[entry] = Family(param.dtype, self._split(optimizers[numbers[0]]), numbers, unit=unit)
+            else:  # with no optimizer or with several, every rank needs the whole gradient
+                families[entry] = Family(param.dtype, Split.REPLICATED, numbers, movable)
+        return families
+
+    def _split(self, optimizer: Optimizer) -> Split:
+        if optimizer not in self._splits:
+            self._splits[optimizer] = choose_split(optimizer, self._config.optimizer_sharding)
+        return self._splits[optimizer]

@@ -1,0 +1,65 @@
+"""Averaged gradients for those who need them: as local pieces, or gathered for user code."""
+
+import warnings
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from lightning_dp.comm.control import ControlPlane, Intent, Request
+from lightning_dp.comm.transport import Transport
+from lightning_dp.engine.bucket import Bucket
+from lightning_dp.engine.gradients import ShardedGradients
+from lightning_dp.engine.local_gradients import LocalGradients
+
+
+class GradientAccess:
+    def __init__(self, control: ControlPlane, transport: Transport) -> None:
+        self._control = control
+        self._transport = transport
+        self.use([])
+        control.services[Intent.READ_GRADIENTS] = self._serve
+
+    def use(self, buckets: Sequence[Bucket]) -> None:
+        self.sharded = [b.gradients for b in buckets if isinstance(b.gradients, ShardedGradients)]
+        self._places = {id(s.param): (gradients, s) for gradients in self.sharded for s in gradients.slots}
+
+    def apply_zeroing(self) -> None:
+        for gradients in self.sharded:
+            gradients.apply_zeroing()
+
+    def local(self, params: Sequence[Tensor]) -> LocalGradients:
+        self.apply_zeroing()
+        local = LocalGradients(self._transport)
+        for key, param in {id(param): param for param in params}.items():
+            if key not in self._places:
+                if param.grad is not None:
+                    local.replicated.append(param.grad)
+                continue
+            local.sharded = True
+            gradients, slot = self._places[key]
+            if gradients.has(slot):
+                if slot.piece:
+                    local.pieces.append(slot.piece_in(gradients.shard))
+                if gradients.whole is not None:
+                    flat = slot.geometry.flatten(slot.whole_in(gradients.whole))
+                    local.copies += [flat[: slot.piece.start], flat[slot.piece.stop :]]
+        return local
+
+    def gather(self, gradients: ShardedGradients) -> None:
+        if self._control.rank == 0:
+            warnings.warn(
+                "Reading or changing `.grad` under ZeRO gathers whole gradients, at a cost. "
+                "`self.clip_gradients(...)` and `trainer.strategy.gradient_norm()` work on the shards.",
+                stacklevel=1,
+            )
+        self._serve(self._control.meet(Intent.READ_GRADIENTS, self.sharded.index(gradients)))
+
+    def _serve(self, requests: list[Request]) -> None:
+        for gradients in (self.sharded[number] for number in sorted({r.subject for r in requests})):
+            if any(self._control.maximum([gradients.is_open])):
+                raise RuntimeError(
+                    f"Rank {requests[0].rank} read gradients near '{gradients.slots[0].name}' "
+                    "when another rank had already begun its next backward. Read gradients on all ranks, or "
+                    "before the step, in `on_before_optimizer_step`."
+                )
+            gradients.gather()

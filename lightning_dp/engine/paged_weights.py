@@ -1,0 +1,149 @@
+"""A bucket's weights at stage 3: the shard lasts, and the whole exists only while it is needed."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_dp.comm.transport import Pending, Transport
+from lightning_dp.engine.guard import Keeper, guard, is_guarded, lift_guard, unguard
+from lightning_dp.engine.homes import Home
+from lightning_dp.engine.layout import BucketPlan
+from lightning_dp.engine.slots import Slot
+from lightning_dp.engine.swap import is_swapped, transfer
+from lightning_dp.engine.weights import Weights, adopt, changed_error, poison_for, references_to
+
+
+class PagedWeights(Weights):
+    def __init__(self, plan: BucketPlan, slots: list[Slot], transport: Transport, home: Home) -> None:
+        self.plan = plan
+        self.slots = slots
+        """Of the parameters that are still here: one that is cast or resized leaves, whole."""
+        self.dtype = plan.family.dtype
+        self.span = plan.span(transport.rank)
+        self.shard = home.allocate(len(self.span), self.dtype)
+        self.full: Tensor | None = None
+        self.may_be_written = False
+        self._departed: Slot | None = None
+        self._transport = transport
+        self._views: dict[Slot, Tensor] = {}
+        self._pending: Pending | None = None
+        self._shown = False
+        self._own_references = 0
+        self._checksum = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.plan.numel * self.dtype.itemsize
+
+    def take_over(self, keeper: Keeper, device: torch.device) -> None:
+        """Drop the parameters' own memory."""
+        self._keeper = keeper
+        self._poison = dict(zip(self.slots, poison_for(self.slots, self.dtype, device), strict=True))
+        self._point_at(self._poison)
+        self.guard()
+
+    def gather_into(self, room: Tensor) -> Pending:
+        """Start to fill `room`, a buffer of bytes. Every rank must call it."""
+        full = room[: self.nbytes].view(self.dtype)
+        own = full[self.span.start : self.span.stop]
+        return self._transport.all_gather(full, self.plan.bounds, first=lambda: self._read_shard(own))
+
+    def start_gather(self, room: Tensor) -> None:
+        if self.full is None:
+            self.full = room[: self.nbytes].view(self.dtype)
+            self._views = {slot: slot.whole_in(self.full) for slot in self.slots}
+            self._own_references = references_to(self.full) + len(self.slots)
+        self._pending = self.gather_into(room)
+
+    def finish_gather(self) -> None:
+        if self._pending is not None:
+            self._pending.wait()
+            self._pending = None
+            self._checksum = self._own_checksum()
+        if not self._shown:
+            self._shown = True
+            self._point_at(self._views)
+
+    def release(self) -> None:
+        if self._pending is not None:
+            self._pending.wait()
+        if self._shown:
+            self._point_at(self._poison)
+        self.full, self._views, self._pending, self._shown = None, {}, None, False
+        self.may_be_written = False
+
+    def guard(self) -> None:
+        for slot in self.slots:
+            guard(slot.param, self._keeper)
+
+    def lift_guards(self) -> None:
+        for slot in self.slots:
+            lift_guard(slot.param)
+
+    @override
+    def is_aliased(self) -> bool:
+        return self.full is not None and self._shown and references_to(self.full) > self._own_references
+
+    def follow_rebinding(self) -> None:
+        """Take in the values of parameters whose `.data` user code has assigned."""
+        with self.unguarded():
+            for slot in self.slots:
+                view = self._views[slot]
+                if slot.param.data_ptr() != view.data_ptr() and not adopt(slot, view):
+                    self._departed = slot
+                    self.slots = [other for other in self.slots if other is not slot]
+                    self._own_references -= 1
+                    unguard(slot.param)
+
+    def write_back(self, full: Tensor) -> None:
+        """Keep this rank's part of `full`, which user code may have changed."""
+        if full is not self.full or not is_swapped(self.shard) or self._own_checksum() != self._checksum:
+            transfer(self.shard, full[self.span.start : self.span.stop])
+            self._checksum = self._own_checksum()
+
+    @override
+    def update_shard(self) -> None:
+        if self._departed is not None:  # the pager has written back the rest
+            raise changed_error(self._departed)
+
+    @override
+    @contextmanager
+    def unguarded(self) -> Iterator[None]:
+        were_guarded = bool(self.slots) and is_guarded(self.slots[0].param)
+        self.lift_guards()
+        try:
+            yield
+        finally:
+            if were_guarded:
+                self.guard()
+
+    @contextmanager
+    def emptied(self) -> Iterator[None]:
+        """Let `module.to` see empty parameters, and follow its cast. The shard stays unrounded."""
+        self.lift_guards()
+        for slot in self.slots:
+            slot.param.data = slot.param.new_empty(0)
+        yield
+        for slot in self.slots[:1]:
+            self.dtype = slot.param.dtype
+            self.take_over(self._keeper, slot.param.device)
+
+    def _read_shard(self, own: Tensor) -> None:
+        if is_swapped(self.shard):
+            transfer(own, self.shard)
+        else:
+            own.copy_(self.shard, non_blocking=True)
+
+    def _own_checksum(self) -> int:
+        """Spares a disk the writing of weights that were only read."""
+        if self.full is None or not is_swapped(self.shard):
+            return 0
+        return int(self.full[self.span.start : self.span.stop].view(torch.int64).sum())
+
+    def _point_at(self, tensors: dict[Slot, Tensor]) -> None:
+        with torch._C.DisableTorchFunctionSubclass():
+            for slot in self.slots:
+                slot.param.data = tensors[slot]

@@ -1,0 +1,81 @@
+"""Tie stage-3 units to modules, so that a module's weights are present while it runs."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor, nn
+
+from lightning_dp.engine.guard import LeftBehindByCopies
+from lightning_dp.engine.pager import unit_of
+
+_SCOPE = "_lightning_dp_scope"
+
+
+class _Scope(LeftBehindByCopies):
+    def __init__(self, params: Iterable[Tensor]) -> None:
+        self.params = list(params)
+        self.calls: list[ExitStack] = []
+
+
+def assign_units(root: nn.Module, blocks: Sequence[nn.Module]) -> dict[int, int]:
+    """Hook the modules, and number the units by the ids of their parameters.
+
+    A parameter belongs to the innermost block around it, or outside blocks to its own module. Those
+    that several share, such as tied embeddings, form units of their own.
+    """
+    members: dict[nn.Module, dict[int, Tensor]] = {}
+    scripted: set[int] = set()
+    in_blocks = set(blocks)
+
+    def visit(module: nn.Module, block: nn.Module | None) -> None:
+        if isinstance(module, torch.jit.ScriptModule):  # takes no hooks and evades guards
+            scripted.update(map(id, module.parameters()))
+            return
+        block = module if module in in_blocks else block
+        for param in module.parameters(recurse=False):
+            members.setdefault(module if block is None else block, {})[id(param)] = param
+        for child in module.children():
+            visit(child, block)
+
+    visit(root, None)
+    users: dict[int, tuple[int, ...]] = {}
+    for number, params in enumerate(members.values()):
+        users.update((key, (*users.get(key, ()), number)) for key in params if key not in scripted)
+    for module in root.modules():
+        _hook(module, members.get(module, {}).values())
+    numbers = {sharing: number for number, sharing in enumerate(dict.fromkeys(users.values()))}
+    return {key: numbers[sharing] for key, sharing in users.items()}
+
+
+def _hook(module: nn.Module, params: Iterable[Tensor]) -> None:
+    scope = _Scope(params)
+    if scope.params and _SCOPE not in vars(module):
+        module.register_forward_pre_hook(_enter, prepend=True)
+        module.register_forward_hook(_leave, always_call=True)
+    if scope.params or _SCOPE in vars(module):
+        vars(module)[_SCOPE] = scope
+
+
+def _enter(module: nn.Module, _: object) -> None:
+    if scope := vars(module)[_SCOPE]:  # a copy of the model has the hooks, but no scope
+        _lend(scope)
+
+
+def _leave(module: nn.Module, *_: object) -> None:
+    if scope := vars(module)[_SCOPE]:
+        _take_back(scope)
+
+
+@torch.compiler.disable
+def _lend(scope: _Scope) -> None:
+    scope.calls.append(ExitStack())
+    for unit in dict.fromkeys(map(unit_of, scope.params)):
+        if unit is not None:
+            scope.calls[-1].enter_context(unit.lend())
+
+
+@torch.compiler.disable
+def _take_back(scope: _Scope) -> None:
+    if scope.calls:
+        scope.calls.pop().close()
