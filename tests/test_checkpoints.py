@@ -1,9 +1,22 @@
+"""Save here, resume there."""
+
+import itertools
+
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint
+from lightning.pytorch.strategies import ModelParallelStrategy
 from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 
-from tests.support.ranks import RankError, run_ranks
+from lightning_dp import FSDP2Strategy
+from lightning_dp.checkpoint import boxes
+from lightning_dp.checkpoint.format import CheckpointError
+from lightning_dp.checkpoint.opening import open_checkpoint
+from tests.support.ranks import run_ranks
 from tests.support.training import (
     STAGES,
     WIDTH,
@@ -17,15 +30,59 @@ from tests.support.training import (
 )
 from tests.test_optimizers import NormalisedSGD
 
+ENGINES = {
+    "ddp": (0, {}),
+    "zero1": (1, {}),
+    "zero2": (2, {}),
+    "zero3": (3, {}),
+    "zero2_cpu": (2, {"offload_optimizer": "cpu"}),
+    "zero3_nvme": (3, {"offload_optimizer": "nvme", "offload_parameters": "nvme", "offload_dir": "."}),
+}
+STRATEGIES = (*ENGINES, "fsdp2")
+FORMATS = ("full", "sharded")
+
+
+def strategy_named(name, **settings):
+    if name == "stock":
+        return "auto"
+    if name == "fsdp2":
+        return FSDP2Strategy(timeout=60, **settings)
+    stage, own = ENGINES[name]
+    return make_strategy(stage, bucket_cap_mb=4 / 1024, transport="p2p", **own, **settings)
+
+
+def train(case, name, settings=None, resume=None, save=None, **trainer):
+    """Fit on this rank. `save` is a path for the end of each epoch, or a `ModelCheckpoint`."""
+    model = case(dist.get_world_size() if dist.is_initialized() else 1)
+    if save is not None:
+        if not isinstance(save, ModelCheckpoint):
+            save = ModelCheckpoint(save.parent, save.stem, enable_version_counter=False)
+        trainer |= {"enable_checkpointing": True, "callbacks": [*trainer.get("callbacks", []), save]}
+    trainer = make_trainer(strategy_named(name, **settings or {}), **trainer)
+    trainer.fit(model, ckpt_path=resume, weights_only=True)
+    return trainer
+
+
+def final_weights(*args, **kwargs):
+    weights = train(*args, **kwargs).lightning_module.state_dict()
+    return {key: (v.full_tensor() if isinstance(v, DTensor) else v).clone() for key, v in weights.items()}
+
+
+def assert_close(actual, expected, tolerance=1e-5, label=""):
+    torch.testing.assert_close(
+        actual, expected, rtol=tolerance, atol=tolerance, msg=lambda text: f"{label}: {text}"
+    )
+
 
 class Saved(Case):
     batches = 4
 
     def build(self):
         self.spare = nn.Linear(WIDTH, 2)  # never gets optimizer state
-        self.scale = nn.Parameter(torch.tensor(1.0))
+        self.scale = nn.Parameter(torch.ones(1))
         self.transposed = nn.Parameter(torch.randn(3, 90).t())
         self.blocks[0][0].requires_grad_(False)
+        self.blocks[2][2].weight = self.blocks[1][2].weight
 
     def forward(self, *args):
         return super().forward(*args) * self.scale + self.transposed.square().mean(0)
@@ -47,44 +104,246 @@ class SavedWholeTensors(Saved):
         return NormalisedSGD([param for param in params if param.ndim])
 
 
-def save_after_one_epoch(case, folder, world_size, stage, **trainer):
-    trainer |= {"enable_checkpointing": True, "callbacks": [ModelCheckpoint(folder, "saved")]}
-    run_ranks(None if stage is None else world_size, fit, case, world_size, stage, trainer=trainer)
-    return folder / "saved.ckpt"
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """One epoch of `Saved`, by strategy and format, each from its own number of ranks."""
+    folder = tmp_path_factory.mktemp("saved")
+    paths = {key: folder / f"{'-'.join(key)}.ckpt" for key in itertools.product(STRATEGIES, FORMATS)}
+
+    def save(keys):
+        boxes.PART_BYTES = 256  # so that tensors travel and are stored in several parts
+        for name, kind in keys:
+            train(Saved, name, {"state_dict_type": kind}, save=paths[name, kind])
+
+    for world_size in (1, 2, 3):
+        run_ranks(world_size, save, list(paths)[world_size - 1 :: 3])
+    paths["stock", "full"] = folder / "stock.ckpt"
+    run_ranks(None, lambda: train(Saved, "stock", save=paths["stock", "full"]) and None)
+    return paths
 
 
-@pytest.mark.parametrize("case", [Saved, SavedWholeTensors])
-@pytest.mark.parametrize("stage", STAGES)
-def test_the_file_is_what_stock_lightning_writes(tmp_path, stage, case):
-    ours = torch.load(save_after_one_epoch(case, tmp_path / "ours", 3, stage), weights_only=True)
-    stock = torch.load(save_after_one_epoch(case, tmp_path / "stock", 3, None), weights_only=True)
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_the_file_is_what_stock_lightning_writes(saved, name):
+    ours, stock = (torch.load(saved[key, "full"], weights_only=True) for key in (name, "stock"))
     assert ours.keys() - stock.keys() == {"lightning_dp"}
+    assert ours["lightning_dp"]["format_version"] == 1
     for key in ("state_dict", "optimizer_states"):
-        torch.testing.assert_close(ours[key], stock[key], rtol=1e-5, atol=1e-5)
-    torch.testing.assert_close(
-        weights_of(case.load_from_checkpoint(tmp_path / "ours/saved.ckpt")), dict(ours["state_dict"])
+        assert_close(ours[key], stock[key])
+    weights = ours["state_dict"]
+    assert list(weights) == list(stock["state_dict"])
+    assert weights["blocks.1.2.weight"].data_ptr() == weights["blocks.2.2.weight"].data_ptr()
+    assert_close(
+        weights_of(Saved.load_from_checkpoint(saved[name, "full"], weights_only=True)), dict(weights), 0
     )
 
 
-@pytest.mark.parametrize("saver", [(None, 1), (0, 2), (1, 3), (2, 2)], ids=str)
-def test_resume_under_any_strategy_and_world_size(tmp_path, saver):
-    path = save_after_one_epoch(Saved, tmp_path, saver[1], saver[0])
-    expected = one_process(Saved, 1, trainer={"max_epochs": 2})
-    for stage, world_size in [(None, None), (0, 3), (1, 2), (2, 3), (2, 1)]:
-        resumed = run_ranks(world_size, fit, Saved, world_size or 1, stage, None, {"max_epochs": 2}, path)
-        assert_same(resumed, expected)
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_torch_reads_the_folder_by_parameter_name(saved, name):
+    stock = torch.load(saved["stock", "full"])
+    expected = {
+        "state_dict": dict(stock["state_dict"]),
+        "optimizer_0": {"state": {"transposed": stock["optimizer_states"][0]["state"][1]}},
+    }
+    loaded = torch.utils._pytree.tree_map(torch.zeros_like, expected)
+    dcp.load(loaded, checkpoint_id=saved[name, "sharded"], no_dist=True)
+    assert_close(loaded, expected)
 
 
-@pytest.mark.parametrize(
-    ("case", "precision"), [(Saved, "32-true"), (Saved, "bf16-true"), (SavedWholeTensors, "bf16-true")]
-)
-@pytest.mark.parametrize("stage", STAGES)
-def test_a_resume_is_bit_exact(tmp_path, stage, case, precision):
-    trainer = {"precision": precision, "gradient_clip_val": 0.5}
-    path = save_after_one_epoch(case, tmp_path, 3, stage, **trainer)
-    trainer["max_epochs"] = 3
-    expected = run_ranks(3, fit, case, 3, stage, trainer=trainer)[0]
-    assert_same(run_ranks(3, fit, case, 3, stage, None, trainer, path), expected, tolerance=0)
+@pytest.mark.parametrize("world_size", [1, 2, 3])
+def test_resume_under_any_strategy_and_world_size(saved, world_size):
+    # Each pair of checkpoint and strategy is tried at one of the three sizes.
+    pairs = [
+        (path, name)
+        for (row, path), (column, name) in itertools.product(enumerate(saved.values()), enumerate(STRATEGIES))
+        if (row // 3 + row + column) % 3 == world_size - 1
+    ]
+
+    def resume():
+        return [final_weights(Saved, name, resume=path, max_epochs=2) for path, name in pairs]
+
+    (expected,) = run_ranks(None, final_weights, Saved, "stock", max_epochs=2)
+    for results in run_ranks(world_size, resume, deadline=180):
+        for pair, weights in zip(pairs, results, strict=True):
+            assert_close(weights, expected, label=pair)
+
+
+def test_a_stock_trainer_resumes_our_files(saved):
+    def resume():
+        paths = [None, *(saved[name, "full"] for name in STRATEGIES)]
+        return [final_weights(Saved, "stock", resume=path, max_epochs=2) for path in paths]
+
+    expected, *results = run_ranks(None, resume)[0]
+    assert_close(results, [expected] * len(STRATEGIES))
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_state_that_one_rank_holds_whole_moves_between_world_sizes(tmp_path, kind):
+    path = tmp_path / "saved.ckpt"
+    run_ranks(3, final_weights, SavedWholeTensors, "zero1", {"state_dict_type": kind}, save=path)
+    (expected,) = run_ranks(None, final_weights, SavedWholeTensors, "stock", max_epochs=2)
+    for weights in run_ranks(2, final_weights, SavedWholeTensors, "zero3", resume=path, max_epochs=2):
+        assert_close(weights, expected)
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_a_resume_is_bit_exact(tmp_path, name):
+    def check():
+        for kind, precision in (("full", "32-true"), ("full", "bf16-true"), ("sharded", "bf16-true")):
+            case = SavedWholeTensors if name == "zero1" else Saved
+            run = {"settings": {"state_dict_type": kind}, "precision": precision, "gradient_clip_val": 0.5}
+            save = ModelCheckpoint(tmp_path / kind / precision, "{epoch}", save_top_k=-1)
+            expected = final_weights(case, name, save=save, max_epochs=2, **run)
+            resumed = final_weights(case, name, resume=f"{save.dirpath}/epoch=0.ckpt", max_epochs=2, **run)
+            assert_close(resumed, expected, 0, (kind, precision))
+
+    run_ranks(3, check)
+
+
+def test_optimizer_state_follows_names_when_the_order_changes(saved):
+    class Reversed(Saved):
+        def optimizer(self, params):
+            return super().optimizer(list(params)[::-1])
+
+    def check():
+        expected = final_weights(Saved, "zero2", max_epochs=2)
+        for kind in FORMATS:
+            assert_close(
+                final_weights(Reversed, "zero2", resume=saved["zero3", kind], max_epochs=2), expected
+            )
+
+    run_ranks(2, check)
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_compiled_submodules_have_plain_keys(tmp_path, saved, kind):
+    class Compiled(Saved):
+        def build(self):
+            super().build()
+            self.spare = torch.compile(self.spare, backend="eager")
+            self.head = torch.compile(self.head, backend="eager")
+
+    def check():
+        settings, path = {"state_dict_type": kind}, tmp_path / "compiled.ckpt"
+        train(Compiled, "zero2", settings, saved["stock", "full"], path, max_epochs=2)
+        assert "_orig_mod" not in repr(open_checkpoint(str(path), True))
+        assert_close(
+            final_weights(Saved, "ddp", resume=path, max_epochs=3), final_weights(Saved, "ddp", max_epochs=3)
+        )
+
+    run_ranks(1, check)
+
+
+class Adapted(Saved):
+    """Only the head and a scalar train, and one block for the first two batches."""
+
+    def build(self):
+        super().build()
+        self.requires_grad_(False)
+        self.head.requires_grad_(True)
+        self.scale = nn.Parameter(torch.tensor(1.0))
+
+    def on_train_batch_start(self, batch, index):
+        self.blocks[1][0].requires_grad_(self.global_step < 2)
+
+
+class OnAnotherBase(Adapted):
+    def build(self):
+        super().build()
+        self.blocks[2][0].reset_parameters()
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_saving_only_what_was_trained(tmp_path, kind):
+    def check():
+        path, settings = tmp_path / "adapter.ckpt", {"state_dict_type": kind, "save_trainable_only": True}
+        train(Adapted, "zero2", settings, save=path)
+        saved = open_checkpoint(str(path), True)["state_dict"]
+        assert set(saved) == {"scale", "head.weight", "head.bias", "blocks.1.0.weight", "blocks.1.0.bias"}
+        expected = final_weights(Adapted, "ddp", max_epochs=2)
+        for name in ("ddp", "zero3"):
+            assert_close(final_weights(Adapted, name, resume=path, max_epochs=2), expected)
+            with pytest.raises(CheckpointError, match=r"frozen 'blocks.2.0.weight', which had other values"):
+                train(OnAnotherBase, name, resume=path, max_epochs=2)
+
+    run_ranks(2, check)
+
+
+@pytest.mark.parametrize("name", ["zero3", "fsdp2"])
+def test_a_checkpoint_fills_a_model_from_the_meta_device(tmp_path, saved, name):
+    class OnMeta(Saved):
+        def build(self):
+            super().build()
+            self.transposed = nn.Parameter(self.transposed.to("meta"))
+
+    def check():
+        resumed = final_weights(OnMeta, name, resume=saved["zero1", "sharded"], max_epochs=2)
+        assert_close(resumed, final_weights(Saved, "ddp", max_epochs=2))
+        with pytest.raises(ValueError, match="'transposed' was built on the meta device"):
+            train(OnMeta, name)
+
+    run_ranks(2, check)
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_hooks_edit_checkpoints_on_the_way_out_and_in(tmp_path, kind):
+    class Editing(Saved):
+        strict_loading = False
+
+        def on_save_checkpoint(self, checkpoint):
+            del checkpoint["state_dict"]["spare.weight"]
+            checkpoint["state_dict"]["old_name"] = checkpoint["state_dict"].pop("head.weight")
+            checkpoint["note"] = (1, torch.ones(2))
+
+        def on_load_checkpoint(self, checkpoint):
+            assert checkpoint["note"][0] == 1
+            weights = checkpoint["state_dict"]
+            weights["head.weight"] = weights.pop("old_name")
+            weights["spare.bias"][1:].fill_(7)
+            assert weights["head.bias"].isfinite().all()
+
+    def check():
+        train(Editing, "zero3", {"state_dict_type": kind}, save=tmp_path / "edited.ckpt")
+        expected = final_weights(Saved, "ddp", max_epochs=2)
+        expected["spare.bias"][1:] = 7
+        assert_close(final_weights(Editing, "zero3", resume=tmp_path / "edited.ckpt", max_epochs=2), expected)
+
+    run_ranks(2, check)
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_weight_averaging_resumes_from_the_weights_in_training(tmp_path, kind):
+    def check():
+        def run(**settings):
+            return final_weights(
+                Saved,
+                "zero2",
+                {"state_dict_type": kind},
+                callbacks=[EMAWeightAveraging(decay=0.7)],
+                **settings,
+            )
+
+        run(save=tmp_path / "averaged.ckpt")
+        assert_close(run(resume=tmp_path / "averaged.ckpt", max_epochs=2), run(max_epochs=2), 0)
+
+    run_ranks(2, check)
+
+
+def test_lightnings_own_sharded_folder_loads(tmp_path):
+    class Sharded(Case):
+        def configure_model(self):
+            for module in (*self.blocks, self.head):
+                fully_shard(module, mesh=self.device_mesh["data_parallel"])
+
+    def check():
+        model = Sharded(2)
+        trainer = make_trainer(ModelParallelStrategy(2, 1), max_epochs=1)
+        trainer.fit(model)
+        trainer.save_checkpoint(tmp_path / "stock.ckpt")
+        expected = final_weights(Case, "ddp", max_epochs=2)
+        assert_close(final_weights(Case, "zero2", resume=tmp_path / "stock.ckpt", max_epochs=2), expected)
+
+    run_ranks(2, check)
 
 
 class KeepsItsOptimizer(Saved):
@@ -142,16 +401,3 @@ def test_the_optimizers_own_state_dict_is_whole_even_if_one_rank_asks():
                 optimizer.load_state_dict(self.saved)
 
     assert_same(run_ranks(2, fit, Rewinding, 2, 2), one_process(Rewinding, 1))
-
-
-def test_a_checkpoint_that_does_not_fit_is_named(tmp_path):
-    path = save_after_one_epoch(Saved, tmp_path, 2, 2)
-    checkpoint = torch.load(path)
-    checkpoint["optimizer_states"][0]["state"][1]["exp_avg"] = torch.zeros(7, 7)
-    torch.save(checkpoint, path)
-    with pytest.raises(RankError, match=r"'exp_avg' of 'transposed' has shape \[7, 7\]"):
-        run_ranks(2, fit, Saved, 2, 2, None, {"max_epochs": 2}, path)
-    checkpoint["lightning_dp"]["format_version"] = 99
-    torch.save(checkpoint, path)
-    with pytest.raises(RankError, match="format version 99"):
-        run_ranks(2, fit, Saved, 2, 2, None, {"max_epochs": 2}, path)

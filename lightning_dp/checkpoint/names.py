@@ -28,11 +28,16 @@ def rename(state_dict: Mapping[str, Any], new_name: Callable[[str], str]) -> dic
 
 
 def rename_extras(extras: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
-    """Extras such as the masters are keyed by parameter name."""
-    return {
-        kind: {names.get(key, key): item for key, item in value.items()} if isinstance(value, dict) else value
-        for kind, value in extras.items()
-    }
+    """Extras name parameters in keys, as the masters do, and in lists."""
+
+    def renamed(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {names.get(key, key): renamed(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(renamed, value))
+        return names.get(value, value) if isinstance(value, str) else value
+
+    return {kind: renamed(value) for kind, value in extras.items()}
 
 
 def first_names(module: nn.Module) -> dict[str, str]:

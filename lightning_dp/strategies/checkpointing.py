@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_dp.checkpoint import memory, names
+from lightning_dp.checkpoint import frozen, memory, names
 from lightning_dp.checkpoint.format import FORMAT_VERSION, PRIVATE_KEY, CheckpointError
 from lightning_dp.checkpoint.matching import match_optimizer, match_weights
-from lightning_dp.checkpoint.teamwork import Alone, collect
+from lightning_dp.checkpoint.teamwork import Alone, collect, together
 from lightning_dp.checkpoint.trees import map_leaves
 from lightning_dp.comm.control import ControlPlane, Intent
 from lightning_dp.strategies import arguments, meta
@@ -68,7 +68,7 @@ class CheckpointingStrategy(BaseStrategy):
         self._put_off: tuple[Mapping[str, Any], bool] | None = None
         self._saved_ranks: list[Any] = []
         self._trained: set[str] = set()
-        self._omitted: list[str] = []
+        self._omitted: dict[str, float | None] = {}
 
     # What subclasses supply. A *leaf* is a tensor that is whole, a `DTensor` or a `Piece`. The local views
     # are taken on all ranks and do not communicate; the loaders get whole tensors that are read on use.
@@ -148,11 +148,8 @@ class CheckpointingStrategy(BaseStrategy):
         )
         if self._save_trainable_only:
             self._note_trained(control)
-            self._omitted = [
-                n for n, first in first_names.items() if n in weights and first not in self._trained
-            ]
-            for name in self._omitted:
-                del weights[name]
+            untrained = [n for n, first in first_names.items() if n in weights and first not in self._trained]
+            self._omitted = frozen.sample({name: weights.pop(name) for name in untrained}, control)
         return weights if self._saves_folders else self._store.gather(weights, control)
 
     @override
@@ -216,10 +213,13 @@ class CheckpointingStrategy(BaseStrategy):
                 )
                 self._put_off = ({**checkpoint, "state_dict": checkpoint[key]}, strict)
                 return
-        omitted, saved = set(private.get("omitted", ())), checkpoint["state_dict"]
+        omitted, saved = private.get("omitted", {}), checkpoint["state_dict"]
         live = module.state_dict() if self._before_setup else self._local_weights()
         with self._naming_a_mismatch():
             weights = match_weights(saved, live, module, strict, omitted)
+            if omitted and strict:
+                control = self._meeting(Intent.SET_UP)
+                together(control, "loading", lambda: frozen.require_same(omitted, live, control.rank))
         if omitted:  # what the checkpoint has was trained, even if it is frozen now
             self._trained.update(map(names.plain_name, saved))
         self._load_weights(weights, strict and not omitted)

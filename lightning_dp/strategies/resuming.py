@@ -5,8 +5,9 @@ loaders before it tells their samplers the epoch, and does not start them again 
 """
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,10 +19,11 @@ from lightning_dp.checkpoint.trees import dotted, is_plain, leaves, map_leaves
 from lightning_dp.strategies._lightning import Trainer
 from lightning_dp.strategies.patches import override_on
 
+_FINISHED = "_iterator_finished"  # in the state of torchdata's `StatefulDataLoader`
+
 
 def capture_rank(trainer: Trainer, checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     loop = trainer.fit_loop
-    progress = loop.epoch_loop.batch_progress
     loaders = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {}).get("combined_loader", [])
     # Lightning reads a loader of unknown length one batch ahead, so its state is past that batch.
     read_ahead = list(getattr(loop._data_fetcher, "batches", [])) if loaders else []
@@ -29,8 +31,7 @@ def capture_rank(trainer: Trainer, checkpoint: Mapping[str, Any]) -> dict[str, A
         "random": random_state.capture(trainer.strategy.root_device),
         "loaders": _if_sendable(loaders, "The data loader's state"),
         "read_ahead": _if_sendable(read_ahead, "The batch that was read ahead"),
-        "epoch_is_over": progress.is_last_batch or progress.current.ready >= loop.max_batches,
-        "batches": progress.current.ready,
+        "epoch_is_over": _epoch_is_over(trainer),
         "validating": trainer.validating,
         "validation_is_due": _validation_is_due(trainer),
     }
@@ -55,14 +56,39 @@ class _Resumption:
         self._trainer, self._saved = trainer, saved
         self._loop = loop = trainer.fit_loop
         self._in_first_epoch = True
+        self._was_restarting = False
+        self._reset = loop.reset
         self._start_training = loop.on_run_start
         self._start_epoch = loop.epoch_loop.on_run_start
-        self._end_validation = loop.epoch_loop.val_loop.on_run_end
         self._batches_at_start: int | None = None
+        override_on(loop, "reset", self._on_reset, undo)
         override_on(loop, "on_run_start", self._on_training_start, undo)
         override_on(loop.epoch_loop, "on_run_start", self._on_epoch_start, undo)
-        if saved["validating"]:
-            override_on(loop.epoch_loop.val_loop, "on_run_end", self._on_validation_end, undo)
+        # Lightning repeats a validation that was under way, and pretends to run one that was due.
+        validation = loop.epoch_loop.val_loop
+        for name in ("on_run_end", "increment_progress_to_evaluation_end"):
+            override_on(validation, name, partial(self._after_validation, getattr(validation, name)), undo)
+
+    def _on_reset(self) -> None:
+        """After an epoch's last batch, begin the next epoch.
+
+        Under `max_steps`, or with a loader of unknown length, Lightning would re-enter the old one.
+        """
+        loop = self._loop
+        self._was_restarting = loop.restarting
+        if self._in_first_epoch and self._saved["epoch_is_over"] and not self._saved["validating"]:
+            batches: Any = loop.epoch_loop.batch_progress
+            epochs: Any = loop.epoch_progress
+            if batches.total.completed < batches.total.processed:
+                batches.increment_completed()
+                loop.epoch_loop._batches_that_stepped += 1
+            if epochs.total.processed < epochs.total.started:
+                epochs.increment_processed()
+            for tracker in (epochs.total, epochs.current):
+                tracker.ready = tracker.started = tracker.completed = tracker.processed
+            batches.reset_on_run()
+            loop._restarting = loop.epoch_loop.restarting = False
+        self._reset()
 
     def _on_training_start(self) -> None:
         self._start_training()
@@ -83,9 +109,8 @@ class _Resumption:
                 self._restore_generators()
         self._start_epoch(fetcher)
 
-    def _on_validation_end(self) -> Any:
-        """Lightning repeats the validation during which the checkpoint was saved."""
-        outputs = self._end_validation()
+    def _after_validation(self, end_validation: Callable[[], Any]) -> Any:
+        outputs = end_validation()
         if self._loop.epoch_loop.batch_progress.total.ready == self._batches_at_start:
             self._restore_generators()
         return outputs
@@ -94,7 +119,7 @@ class _Resumption:
         random_state.restore(self._saved["random"], self._trainer.strategy.root_device)
         validation = self._loop.epoch_loop.val_loop._combined_loader
         if self._saved["validation_is_due"] and validation is not None:
-            # Lightning skips that validation, whose loaders would each have drawn a seed.
+            # That validation is skipped, and its loaders would each have drawn a seed.
             for loader in validation.flattened:
                 if isinstance(loader, DataLoader) and loader.generator is None:
                     torch.empty((), dtype=torch.int64, device="cpu").random_()
@@ -114,16 +139,22 @@ class _Resumption:
         if combined is None or not states:
             return
         stateful = [loader for loader in combined.flattened if hasattr(loader, "load_state_dict")]
-        from_torchdata = ["_iterator_finished" in state for state in states]
-        if not all(from_torchdata) and not self._loop.restarting:
+        if not all(_FINISHED in state for state in states) and not self._was_restarting:
             return  # Lightning's rule, which loaders of other makes may count on
-        combined._load_state_dicts(states)
+        # torchdata applies a state at the next `iter`, which for a finished one also begins a new epoch.
+        combined._load_state_dicts([{**s, _FINISHED: False} if _FINISHED in s else s for s in states])
         for loader, state in zip(stateful, states, strict=True):
-            # torchdata applies a state at the next `iter`, and its distributed sampler at the next batch.
-            if state.get("_iterator_finished") is False:
+            if _FINISHED in state:
                 iterator = iter(loader)
-                if hasattr(loader.sampler, "next_yielded"):
+                if hasattr(loader.sampler, "next_yielded"):  # its distributed sampler waits for a batch
                     next(iterator, None)
+
+
+def _epoch_is_over(trainer: Trainer) -> bool:
+    loop = trainer.fit_loop
+    progress: Any = loop.epoch_loop.batch_progress
+    last = progress.is_last_batch or 0 < loop.max_batches <= progress.current.ready
+    return last and progress.current.processed == progress.current.ready
 
 
 def _validation_is_due(trainer: Trainer) -> bool:
