@@ -63,6 +63,16 @@ class WholeWeightsLoadedInMidRun(Case):
             self.load_state_dict(Case().state_dict())
 
 
+class NormsReadAsNumbers(Case):
+    def on_before_optimizer_step(self, optimizer):
+        self.seen += [self.head.weight.grad.norm().item(), float(self.head.weight.detach().sum())]
+
+
+class FactoredOptimizer(Case):
+    def optimizer(self, params):
+        return torch.optim.Adafactor(params)
+
+
 class WeightReadOutsideItsBlock(Case):
     def features(self, x, batch=0, rank=0):
         return super().features(x) + self.blocks[0][2].bias
@@ -72,6 +82,7 @@ RIGHT = [
     ExpertsInsideBlocksWithSideLosses,
     BlockOutputChangedInPlace,
     GradientOfTheInput,
+    NormsReadAsNumbers,
     WholeWeightsLoadedInMidRun,
     scenarios.NeverUsedParameter,
     scenarios.UnfrozenWithANewGroup,
@@ -83,8 +94,10 @@ RIGHT = [
     scenarios.PlainBackwardAndRawOptimizer,
     scenarios.Adversarial,
     scenarios.TensorHooks,
+    scenarios.TiedWeights,
 ]
 REFUSED = {
+    FactoredOptimizer: "Adafactor",
     WeightReadOutsideItsBlock: "DTensor shards",
     scenarios.ExpertsByRankAndStep: "reducing the gradients of 'experts",
     scenarios.LayersInAnotherOrderOnEachRank: "same order",

@@ -7,37 +7,37 @@ from collections.abc import Callable, Sequence
 
 from lightning_dp.comm.control import ControlPlane, Intent, RanksDisagreeError, Request
 
-_GATHER = Intent.READ_GRADIENTS
-
 
 class Agreement:
     """Units go by number. See Note [Meetings]: a gather is a service, a reduction needs unanimity."""
 
     def __init__(self, control: ControlPlane, names: Sequence[str], serve: Callable[[int], None]) -> None:
-        self.control = control
+        self._control = control
         self._names = names
         self._serve = serve
-        control.services[_GATHER] = lambda requests: serve(_most_urgent(requests))
+        control.services[Intent.GATHER_WEIGHTS] = lambda requests: serve(_most_urgent(requests))
 
     def before_gather(self, unit: int) -> None:
         """Return once all ranks will gather `unit`, having helped with what others wanted first."""
-        while (chosen := _most_urgent(self.control.meet(_GATHER, unit))) != unit:
+        while (chosen := _most_urgent(self._control.meet(Intent.GATHER_WEIGHTS, unit))) != unit:
             self._serve(chosen)
 
     def before_reduction(self, unit: int, used: list[bool]) -> list[bool]:
         """Which of the unit's parameters have a gradient on any rank."""
         try:
-            requests = self.control.meet(Intent.BACKWARD, unit, hash(tuple(used)))
+            requests = self._control.meet(Intent.REDUCE_GRADIENTS, unit, hash(tuple(used)))
         except RanksDisagreeError as error:
-            raise RanksDisagreeError(
-                f"Rank {self.control.rank} is reducing the gradients of {self._names[unit]}, but another "
-                "rank is not. `fully_shard` needs all ranks to train the same blocks in the same order, on "
-                "equally many batches. Use `strategy='ldp_zero3'`, or an `auto_wrap_policy` whose blocks "
-                "contain the branches."
-            ) from error
+            raise self.different_blocks(unit) from error
         if len({request.detail for request in requests}) == 1:
             return used
-        return list(map(bool, self.control.maximum(used)))
+        return list(map(bool, self._control.maximum(used)))
+
+    def different_blocks(self, unit: int) -> RanksDisagreeError:
+        return RanksDisagreeError(
+            f"Only some ranks are reducing the gradients of {self._names[unit]}. `fully_shard` needs all "
+            "ranks to train the same blocks in the same order, on equally many batches. Use "
+            "`strategy='ldp_zero3'`, or an `auto_wrap_policy` whose blocks contain the branches."
+        )
 
 
 def _most_urgent(requests: list[Request]) -> int:

@@ -26,11 +26,6 @@ def check_settings(settings: Settings) -> None:
             f"FSDP2Strategy does not support `precision='{settings.precision}'`. Choose from '32-true', "
             "'64-true', 'bf16-mixed', '16-mixed', 'bf16-true' and '16-true'; for FP8, add `float8=True`."
         )
-    if settings.cpu_offload and settings.precision == "16-mixed" and settings.device.type != "cpu":
-        raise ValueError(
-            "`cpu_offload=True` keeps gradients where the scaler of `precision='16-mixed'` cannot check "
-            "them. Use `precision='bf16-mixed'`."
-        )
 
 
 def check_unchanged(before: Settings, now: Settings) -> None:
@@ -94,6 +89,8 @@ def check_callbacks(callbacks: Iterable[object]) -> None:
 def check_optimizer(optimizer: Optimizer, sharded_ids: Set[int]) -> None:
     if isinstance(optimizer, torch.optim.LBFGS):
         raise ValueError("LBFGS flattens all parameters, which DTensors forbid. Use `strategy='ldp_ddp'`.")
+    if isinstance(optimizer, torch.optim.Adafactor):
+        raise ValueError(f"Adafactor's row and column statistics do not work on DTensors. Use {_WAY_OUT}.")
     for group in optimizer.param_groups:
         for param in group["params"]:
             if id(param) not in sharded_ids:

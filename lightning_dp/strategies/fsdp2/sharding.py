@@ -92,7 +92,6 @@ class _Sharder:
             # The optimizer steps fp32 weights.
             upcast = settings.low_dtype and param.requires_grad and param.itemsize == 2
             param.data = param.data.to(settings.device, torch.float32 if upcast else None).contiguous()
-        assert dist.group.WORLD is not None
         broadcast_tensors(params, dist.group.WORLD, settings.device)
         for path in dict.fromkeys(places[0].path for places in parameters):
             if path in self.float8_paths:

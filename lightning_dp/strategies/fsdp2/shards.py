@@ -66,7 +66,7 @@ def optimizer_state_for(param: Tensor | None, whole: Any) -> Any:
         return read_box(whole, [0] * whole.ndim, whole.shape)
     if whole.shape == param.shape:
         state = _like(param, torch.empty(param._local_tensor.shape, dtype=param.dtype, device=param.device))
-    else:  # such as Adafactor's factors
+    else:  # such as a statistic of each row
         state = param.new_empty(whole.shape)
     _fill(state, whole)
     return state

@@ -23,6 +23,7 @@ from lightning_dp.strategies.blocks import find_blocks
 from lightning_dp.strategies.fsdp2 import limits, meta_start, options, shards, tensor_parallel
 from lightning_dp.strategies.fsdp2.checkpointing import DTensorCheckpointing
 from lightning_dp.strategies.fsdp2.float8 import require_torchao
+from lightning_dp.strategies.fsdp2.scalars import reduce_scalars_on_read
 from lightning_dp.strategies.fsdp2.settings import Settings, choose_mesh
 from lightning_dp.strategies.fsdp2.sharded_model import ShardedModel
 from lightning_dp.strategies.fsdp2.sharding import shard_model
@@ -162,6 +163,7 @@ class FSDP2Strategy(DTensorCheckpointing):
             group = sharded.mesh.get_group("shard")
             transport = open_transport(self._transport_name, group, self.root_device, self.traffic)
         sharded.connect(self._control, transport)
+        reduce_scalars_on_read(partial(self._meet, Intent.REDUCE), self._undo)
         if settings.mesh.tensor > 1:
             tensor_parallel.share_random_state(sharded.mesh.get_group("tensor"), self.root_device)
         for block in sharded.blocks if self._compile is not None else ():

@@ -87,6 +87,8 @@ class Unit:
         for param, whole, here, anywhere in zip(group.fsdp_params, wholes, used, used_anywhere, strict=True):
             if not anywhere:
                 continue
+            if whole is None:
+                raise self.agreement.different_blocks(self._number)
             if not here:
                 whole.grad = torch.zeros_like(whole)
             # `fully_shard` ignores the hooks of the parameter that user code holds.
