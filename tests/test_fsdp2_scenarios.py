@@ -94,6 +94,7 @@ RIGHT = [
     scenarios.PlainBackwardAndRawOptimizer,
     scenarios.Adversarial,
     scenarios.TensorHooks,
+    scenarios.GradientsReadInHooks,
     scenarios.TiedWeights,
 ]
 REFUSED = {
@@ -108,8 +109,8 @@ REFUSED = {
     scenarios.GradientPenalty: "create_graph",
     scenarios.ScriptedLayer: "scripted module 'blocks.0'",
     scenarios.GradientsAssignedByHand: "DTensor shards",
-    scenarios.GradientsReadInHooks: "gradient_norm",
     scenarios.WeightsChangedBetweenSteps: "`.data` of 'blocks.0.0.weight'",
+    scenarios.GradientsReadOnOneRank: "read on all ranks",
     scenarios.MovingAverage: "EMAWeightAveraging",
 }
 

@@ -4,8 +4,11 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+
+from lightning_dp.comm.control import RanksDisagreeError
 
 
 def reduce_scalars_on_read(meet: Callable[[], object], undo: ExitStack) -> None:
@@ -15,8 +18,20 @@ def reduce_scalars_on_read(meet: Callable[[], object], undo: ExitStack) -> None:
         def method(tensor: DTensor) -> Any:
             if not any(placement.is_partial() for placement in tensor.placements):
                 return read(tensor)
-            meet()
-            return read(tensor.detach().full_tensor())  # type: ignore[attr-defined]
+            try:
+                meet()
+            except RanksDisagreeError as error:
+                raise RanksDisagreeError(
+                    "A number that sums over a DTensor's shards, such as a weight's norm, must be read on "
+                    "all ranks. To read it on one, use `strategy='ldp_zero3'`."
+                ) from error
+            # `torch.tensor([norm, ...])`, as in Lightning's `grad_norm`, has switched subclasses off.
+            with (
+                _allow(torch._C.DispatchKey.Python),
+                _allow(torch._C.DispatchKey.PythonTLSSnapshot),
+                torch.no_grad(),
+            ):
+                return read(tensor.full_tensor().clone())
 
         return method
 
@@ -24,3 +39,7 @@ def reduce_scalars_on_read(meet: Callable[[], object], undo: ExitStack) -> None:
         if name not in vars(DTensor):
             setattr(DTensor, name, reducing(getattr(Tensor, name)))
             undo.callback(delattr, DTensor, name)
+
+
+def _allow(key: torch._C.DispatchKey) -> Any:
+    return torch._C._SetExcludeDispatchKeyGuard(key, False)
