@@ -19,7 +19,11 @@ class PeakMemory:
         self._baseline = _status("VmRSS")
 
     def read(self) -> int:
-        return _status("VmHWM") - self._baseline
+        return peak_resident_bytes() - self._baseline
+
+
+def peak_resident_bytes() -> int:
+    return _status("VmHWM")
 
 
 def _status(field: str) -> int:

@@ -20,6 +20,11 @@ from tests.support.training import Case, fit
     ("settings", "message"),
     [
         ({"stage": 4}, "`stage=4`.*1, 2"),
+        ({"offload_optimizer": "disk"}, "`offload_optimizer='disk'`.*'cpu', 'nvme'"),
+        ({"offload_optimizer": "nvme"}, "needs `offload_dir`"),
+        ({"offload_parameters": True}, "`offload_parameters` needs `stage=3`"),
+        ({"stage": 1, "auto_wrap_policy": ["Block"]}, "`auto_wrap_policy` needs `stage=3`"),
+        ({"stage": 3, "persistence_threshold": 0.5}, "whole number"),
         ({"stage": True}, "`stage=True`"),
         ({"transport": "tcp"}, "`transport='tcp'`.*'auto', 'native', 'p2p'"),
         ({"bucket_cap_mb": 0}, "`bucket_cap_mb=0`.*positive"),
@@ -49,7 +54,9 @@ def test_ddp_has_no_stage():
 
 def test_names_are_registered_beside_lightnings():
     assert type(StrategyRegistry.get("ldp_ddp")) is BucketedDDPStrategy
-    assert [StrategyRegistry.get(f"ldp_zero{stage}").stage for stage in (1, 2)] == [1, 2]
+    assert [
+        StrategyRegistry.get(f"ldp_zero{stage}").stage for stage in (1, 2, 3, "2_offload", "3_offload")
+    ] == [1, 2, 3, 2, 3]
     assert type(StrategyRegistry.get("ddp")).__name__ == "DDPStrategy"
 
 

@@ -1,4 +1,5 @@
 import shutil
+from itertools import product
 
 import pytest
 import torch
@@ -7,7 +8,6 @@ from torch import nn
 from tests.support.ranks import run_ranks
 from tests.support.scenarios import Adversarial, Manual
 from tests.support.training import (
-    STAGES,
     Case,
     assert_same,
     make_strategy,
@@ -57,12 +57,19 @@ def fit_compiled(case, stage, compile_, backend="aot_eager", **strategy):
     return {"weights": weights, "seen": []}, graphs
 
 
-@pytest.mark.parametrize("compile_", [whole_module, each_block, a_function])
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize(
+    ("stage", "compile_"), [*product((0, 1, 2), (whole_module, each_block, a_function)), (3, each_block)]
+)
 def test_compiled_without_breaks_or_recompiles(stage, compile_):
     results, graphs = zip(*run_ranks(2, fit_compiled, Precomputed, stage, compile_), strict=True)
     assert_same(results, one_process(Case, 2))
     assert 1 <= graphs[0] <= (2 if compile_ is each_block else 1)  # the first block's input needs no gradient
+
+
+def test_a_whole_module_compiled_at_stage_3_breaks_at_its_blocks():
+    results, graphs = zip(*run_ranks(2, fit_compiled, Precomputed, 3, whole_module), strict=True)
+    assert_same(results, one_process(Case, 2))
+    assert graphs[0] > 1
 
 
 @pytest.mark.parametrize("case", [Adversarial, ClipsByHand])

@@ -37,7 +37,9 @@ def seen_by_rank_zero(case, stage, strategy=ONE_BLOCK, **trainer):
     return run_ranks(2, fit, case, 2, stage, strategy, trainer)[0]["seen"]
 
 
-@pytest.mark.parametrize(("stage", "expected"), [(0, [0, 0, 1]), (1, [0, 0, 1]), (2, [0.5, 0.5, 1])])
+@pytest.mark.parametrize(
+    ("stage", "expected"), [(0, [0, 0, 1]), (1, [0, 0, 1]), (2, [0.5, 0.5, 1]), (3, [1.4375] * 3)]
+)
 def test_model_sizes_sent_by_micro_batch(stage, expected):
     class Counting(Wide):
         def on_train_batch_end(self, *_):
@@ -47,7 +49,7 @@ def test_model_sizes_sent_by_micro_batch(stage, expected):
     assert totals.diff()[2:].tolist() == pytest.approx(expected, abs=0.001)
 
 
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", [0, 1, 2])
 def test_buckets_follow_the_arrival_order_and_leave_during_backward(stage):
     class Watching(Wide):
         def training_step(self, batch):

@@ -7,15 +7,23 @@ from tests.support.ranks import run_ranks
 from tests.support.scenarios import SCENARIOS
 from tests.support.training import STAGES, assert_same, fit, one_process
 from tests.test_equivalence import TwentySteps
+from tests.test_offload import offloading
 
 pytestmark = pytest.mark.gpu
 
 
-def assert_matches_on_gpus(case, stage, transport="auto", tolerance=1e-4, **trainer):
+def assert_matches_on_gpus(case, stage, transport="auto", offload=None, tolerance=1e-4, **trainer):
     world_size = min(torch.cuda.device_count(), 3)
     trainer["accelerator"] = "cuda"
     results = run_ranks(
-        world_size, fit, case, world_size, stage, {"transport": transport}, trainer, backend="nccl"
+        world_size,
+        fit,
+        case,
+        world_size,
+        stage,
+        {"transport": transport, **(offload or {})},
+        trainer,
+        backend="nccl",
     )
     assert_same(results, one_process(case, world_size, trainer=trainer), tolerance)
 
@@ -30,6 +38,12 @@ def test_transports(stage, transport):
 @pytest.mark.parametrize("stage", STAGES)
 def test_precisions(stage, precision):
     assert_matches_on_gpus(TwentySteps, stage, tolerance=0.03, precision=precision)
+
+
+@pytest.mark.parametrize("where", ["cpu", "nvme"])
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_offload(stage, where):
+    assert_matches_on_gpus(TwentySteps, stage, offload=offloading(where, where if stage == 3 else None))
 
 
 @pytest.mark.parametrize("stage", STAGES)

@@ -36,7 +36,7 @@ def run_and_compare(folder, commands):
     assert_same([torch.load(output)], one_process(Case, 2))
 
 
-@pytest.mark.parametrize(("start_method", "stage"), [("popen", "2"), ("spawn", "2"), ("fork", "1")])
+@pytest.mark.parametrize(("start_method", "stage"), [("popen", "2"), ("spawn", "3"), ("fork", "1")])
 def test_lightnings_launchers(tmp_path, start_method, stage):
     run_and_compare(tmp_path, [([SCRIPT, start_method, stage], {})])
 
@@ -52,4 +52,4 @@ def test_slurm(tmp_path):
     job = {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2", "SLURM_JOB_NAME": "test", "SLURM_JOB_ID": "7"}
     job |= {"SLURM_NODEID": "0", "SLURM_NODELIST": "127.0.0.1", "MASTER_PORT": str(find_free_network_port())}
     tasks = [job | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in "01"]
-    run_and_compare(tmp_path, [([SCRIPT, "popen", "2"], task) for task in tasks])
+    run_and_compare(tmp_path, [([SCRIPT, "popen", "3"], task) for task in tasks])

@@ -20,21 +20,22 @@ class TwentySteps(Case):
         return {"accumulate_grad_batches": ACCUMULATE, "gradient_clip_val": CLIP}
 
 
-def train_with_deepspeed(stage, precision):
+def train_with_deepspeed(stage, precision, **settings):
     model = TwentySteps(dist.get_world_size())
     config = deepspeed_engine.build_config(
-        stage, batch_size=4, precision=precision, accumulate=ACCUMULATE, clip_norm=CLIP
+        stage, batch_size=4, precision=precision, accumulate=ACCUMULATE, clip_norm=CLIP, **settings
     )
     engine = deepspeed_engine.initialize(model, model.configure_optimizers(), config)
     for batch in range(model.batches):
         x, y = (tensor.to(model.head.weight.dtype) for tensor in model.data(batch, dist.get_rank()))
         engine.backward(torch.nn.functional.mse_loss(engine(x), y))
         engine.step()
-    return {"weights": weights_of(model), "seen": []}
+    with deepspeed_engine.deepspeed.zero.GatheredParameters(list(model.parameters()), enabled=stage == 3):
+        return {"weights": weights_of(model), "seen": []}
 
 
 @pytest.mark.parametrize("world_size", [2, 3])
-@pytest.mark.parametrize("stage", [1, 2])
+@pytest.mark.parametrize("stage", [1, 2, 3])
 def test_fp32_matches_deepspeed(stage, world_size):
     expected = run_ranks(world_size, train_with_deepspeed, stage, "32-true")[0]
     for transport in ("native", "p2p", "poison"):
@@ -44,7 +45,7 @@ def test_fp32_matches_deepspeed(stage, world_size):
 
 
 @pytest.mark.parametrize("world_size", [2, 3])
-@pytest.mark.parametrize("stage", [1, 2])
+@pytest.mark.parametrize("stage", [1, 2, 3])
 def test_bf16_matches_deepspeed(stage, world_size):
     """Within 2^-7, two bf16 steps at the largest weights, while weights move by over ten times that."""
     expected = run_ranks(world_size, train_with_deepspeed, stage, "bf16-true")[0]
@@ -52,6 +53,16 @@ def test_bf16_matches_deepspeed(stage, world_size):
     assert_same(results, expected, tolerance=2**-7)
     start = weights_of(TwentySteps())
     assert max((expected["weights"][name] - start[name]).abs().max() for name in start) > 10 * 2**-7
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_optimizer_offload_matches_deepspeed(stage):
+    expected = run_ranks(2, train_with_deepspeed, stage, "32-true", offload_optimizer=True)[0]
+    for where in ("cpu", "nvme"):
+        assert_same(
+            run_ranks(2, fit, TwentySteps, 2, stage, {"offload_optimizer": where, "offload_dir": "."}),
+            expected,
+        )
 
 
 @pytest.mark.parametrize("world_size", [2, 3])

@@ -33,4 +33,6 @@ def _repeated(parent: nn.Module, indivisible: set[str]) -> Iterator[nn.Module]:
 
 
 def _is_callable_with_parameters(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward and next(module.parameters(), None) is not None
+    # A compiled module has its `forward` on the instance.
+    has_forward = "forward" in vars(module) or type(module).forward is not nn.Module.forward
+    return has_forward and next(module.parameters(), None) is not None

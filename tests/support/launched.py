@@ -12,5 +12,6 @@ if __name__ == "__main__":
     trainer = make_trainer(make_strategy(int(stage), transport="auto", start_method=start_method), devices=2)
     trainer.fit(model)
     trainer.predict(model, torch.utils.data.DataLoader(torch.ones(4, 12)), return_predictions=False)
+    weights = weights_of(model)
     if trainer.is_global_zero:
-        torch.save({"weights": weights_of(model), "seen": []}, output)
+        torch.save({"weights": weights, "seen": []}, output)
