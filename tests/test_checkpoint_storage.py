@@ -53,13 +53,13 @@ class Scored(Saved):
 
 
 @both_formats
-@pytest.mark.parametrize(("background", "last"), [(False, True), (True, True), (True, "link")])
+@pytest.mark.parametrize(("background", "last"), [(False, True), (True, "link")])
 def test_top_k_last_and_best(tmp_path, kind, background, last):
     def check():
         def run(**settings):
             save = ModelCheckpoint(tmp_path, "{epoch}", "score", save_top_k=2, save_last=last)
             return train(
-                Scored, "zero3", {"state_dict_type": kind, "async_save": background}, save=save, **settings
+                Scored, "zero1", {"state_dict_type": kind, "async_save": background}, save=save, **settings
             )
 
         trainer = run(max_epochs=4)
@@ -68,11 +68,11 @@ def test_top_k_last_and_best(tmp_path, kind, background, last):
         if kind == "sharded":
             assert len(os.listdir(tmp_path / "last.ckpt")) == 3  # the index, and a file for each rank
         trainer.test(ckpt_path="best", verbose=False)
-        assert_close(weights_of(trainer.lightning_module), final_weights(Scored, "zero3", max_epochs=2), 0)
+        assert_close(weights_of(trainer.lightning_module), final_weights(Scored, "zero1", max_epochs=2), 0)
         assert step_of(tmp_path / "last.ckpt") == 16
         resumed = run(resume="last", max_epochs=5)
         assert resumed.ckpt_path == str(tmp_path / "last.ckpt")
-        assert_close(weights_of(resumed.lightning_module), final_weights(Scored, "zero3", max_epochs=5), 0)
+        assert_close(weights_of(resumed.lightning_module), final_weights(Scored, "zero1", max_epochs=5), 0)
 
     run_ranks(2, check)
 

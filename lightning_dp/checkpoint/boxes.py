@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.nn.parameter import is_lazy
 
 from lightning_dp.engine.slots import Geometry, Piece
 
@@ -42,6 +43,14 @@ class Box(NamedTuple):
 
 def is_sharded(value: Any) -> bool:
     return isinstance(value, DTensor | Piece)
+
+
+def is_divisible(value: Any) -> bool:
+    """Sparse, quantised and lazy tensors have no boxes. They are saved as rank 0 has them."""
+    if is_sharded(value) or not isinstance(value, Tensor):
+        return is_sharded(value)
+    special = value.is_quantized or is_lazy(value) or hasattr(value, "__tensor_flatten__")
+    return value.layout == torch.strided and not special
 
 
 def shape_of(leaf: Leaf) -> torch.Size:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from lightning_dp.checkpoint.boxes import is_sharded, local_parts
+from lightning_dp.checkpoint.boxes import is_divisible, is_sharded, local_parts
 from lightning_dp.checkpoint.format import CheckpointError
 from lightning_dp.checkpoint.names import plain_name
 from lightning_dp.checkpoint.teamwork import collect
@@ -36,7 +36,7 @@ def _first_elements(weights: Mapping[str, Any], rank: int) -> dict[str, float]:
     return {
         name: float(values[(0,) * values.ndim])
         for name, leaf in weights.items()
-        if rank == 0 or is_sharded(leaf)  # of whole weights, rank 0's replace the others'
+        if is_sharded(leaf) or (rank == 0 and is_divisible(leaf))  # set-up gives all rank 0's
         for box, values in local_parts(leaf)
         if not any(box.offsets) and values.is_floating_point()
     }

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_dp.checkpoint.boxes import Box, Leaf, dtype_of, local_parts, shape_of
+from lightning_dp.checkpoint.boxes import Box, dtype_of, is_divisible, local_parts, shape_of
 from lightning_dp.checkpoint.format import CheckpointError
 from lightning_dp.checkpoint.teamwork import collect, on_rank_zero, together
 from lightning_dp.checkpoint.trees import Path, dotted, is_plain, leaves, map_leaves, merge
@@ -55,7 +55,7 @@ def _report(tree: Any, parts: list[Tensor], will_travel: bool) -> tuple[Any, lis
     first_paths: dict[int, Path] = {}
 
     def note(path: Path, leaf: Any) -> Any:
-        if not isinstance(leaf, Leaf):
+        if not is_divisible(leaf):
             return _UNSENDABLE if will_travel and not is_plain(leaf) else leaf
         original = first_paths.setdefault(id(leaf), path)
         held = local_parts(leaf) if original == path else []

@@ -38,12 +38,11 @@ def capture_rank(trainer: Trainer, checkpoint: Mapping[str, Any]) -> dict[str, A
 
 
 def resume_ranks(trainer: Trainer, ranks: Sequence[Mapping[str, Any]], undo: ExitStack) -> None:
-    loop = trainer.fit_loop
-    # Rank 0's place in its data, which Lightning would give to every rank, is wrong for the others.
-    override_on(loop, "_load_combined_loader_states", lambda: None, undo)
     if len(ranks) == trainer.world_size:
         _Resumption(trainer, ranks[trainer.global_rank], undo)
-    elif trainer.is_global_zero and ranks[0]["loaders"] and not ranks[0]["epoch_is_over"]:
+        return
+    _Resumption(trainer, {**ranks[0], "random": None, "loaders": []}, undo)
+    if trainer.is_global_zero and ranks[0]["loaders"] != [] and not ranks[0]["epoch_is_over"]:
         warnings.warn(
             f"The checkpoint was saved in mid-epoch by {len(ranks)} ranks, and this run has "
             f"{trainer.world_size}. The data loaders start from their beginning.",
@@ -54,6 +53,7 @@ def resume_ranks(trainer: Trainer, ranks: Sequence[Mapping[str, Any]], undo: Exi
 class _Resumption:
     def __init__(self, trainer: Trainer, saved: Mapping[str, Any], undo: ExitStack) -> None:
         self._trainer, self._saved = trainer, saved
+        self._loader_states: list[Any] = []
         self._loop = loop = trainer.fit_loop
         self._in_first_epoch = True
         self._was_restarting = False
@@ -61,6 +61,8 @@ class _Resumption:
         self._start_training = loop.on_run_start
         self._start_epoch = loop.epoch_loop.on_run_start
         self._batches_at_start: int | None = None
+        if saved["loaders"] is not None:
+            override_on(loop, "_load_combined_loader_states", self._withhold_loader_states, undo)
         override_on(loop, "reset", self._on_reset, undo)
         override_on(loop, "on_run_start", self._on_training_start, undo)
         override_on(loop.epoch_loop, "on_run_start", self._on_epoch_start, undo)
@@ -68,6 +70,12 @@ class _Resumption:
         validation = loop.epoch_loop.val_loop
         for name in ("on_run_end", "increment_progress_to_evaluation_end"):
             override_on(validation, name, partial(self._after_validation, getattr(validation, name)), undo)
+
+    def _withhold_loader_states(self) -> None:
+        """Lightning would give every rank the place that rank 0 had in its data."""
+        if self._loop._combined_loader_states_to_load:  # unless `on_load_checkpoint` has dropped them
+            self._loader_states = self._saved["loaders"]
+            self._loop._combined_loader_states_to_load = []
 
     def _on_reset(self) -> None:
         """After an epoch's last batch, begin the next epoch.
@@ -104,7 +112,7 @@ class _Resumption:
             self._batches_at_start = progress.total.ready
             if progress.current.ready == 0:
                 iter(fetcher)
-            elif self._saved["loaders"] and not self._saved["epoch_is_over"]:
+            elif self._loader_states and not self._saved["epoch_is_over"]:
                 self._continue_loaders(fetcher)
                 self._restore_generators()
         self._start_epoch(fetcher)
@@ -116,6 +124,8 @@ class _Resumption:
         return outputs
 
     def _restore_generators(self) -> None:
+        if self._saved["random"] is None:
+            return
         random_state.restore(self._saved["random"], self._trainer.strategy.root_device)
         validation = self._loop.epoch_loop.val_loop._combined_loader
         if self._saved["validation_is_due"] and validation is not None:
@@ -125,7 +135,7 @@ class _Resumption:
                     torch.empty((), dtype=torch.int64, device="cpu").random_()
 
     def _continue_loaders(self, fetcher: Any) -> None:
-        fetcher.combined_loader._load_state_dicts(self._saved["loaders"])
+        fetcher.combined_loader._load_state_dicts(self._loader_states)
         with ExitStack() as undo:
             if read_ahead := self._saved["read_ahead"]:
                 override_on(fetcher, "prefetch_batches", 0, undo)
@@ -135,7 +145,7 @@ class _Resumption:
 
     def _finish_loaders(self) -> None:
         """Bring stateful loaders to the end of the saved epoch, from where they shuffle the next."""
-        combined, states = self._loop._combined_loader, self._saved["loaders"]
+        combined, states = self._loop._combined_loader, self._loader_states
         if combined is None or not states:
             return
         stateful = [loader for loader in combined.flattened if hasattr(loader, "load_state_dict")]
@@ -167,13 +177,13 @@ def _validation_is_due(trainer: Trainer) -> bool:
     return not by_clock and loop.epoch_loop._should_check_val_fx(loop._data_fetcher)
 
 
-def _if_sendable(values: list[Any], what: str) -> list[Any]:
+def _if_sendable(values: list[Any], what: str) -> list[Any] | None:
     for path, value in leaves(values):
         if not is_plain(value) and not isinstance(value, Tensor):
             warnings.warn(
-                f"{what} is not saved, so a resume will not be exact: '{dotted(path)}' is a "
+                f"{what} is not saved for each rank, so a resume will not be exact: '{dotted(path)}' is a "
                 f"{type(value).__name__}. Use tensors, numbers, strings, lists and dicts.",
                 stacklevel=1,
             )
-            return []
+            return None
     return map_leaves(lambda _, value: value.cpu().clone() if isinstance(value, Tensor) else value, values)
