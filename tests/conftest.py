@@ -11,6 +11,7 @@ from tests.support.poison import PoisonTransport
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # counts GPUs without making a fork unsafe
+os.environ["OMP_NUM_THREADS"] = "1"  # or Lightning raises the count again in each rank
 torch.set_num_threads(1)  # a thread pool does not survive a fork
 for name in ("lightning.pytorch", "lightning.fabric"):
     logging.getLogger(name).setLevel(logging.WARNING)

@@ -100,8 +100,8 @@ class P2PTransport(Transport):
 
     @cached_property
     def _inboxes(self) -> Tensor:
-        shape = (2, len(self._peers), self._piece_bytes)
-        return self.allocate(2 * len(self._peers) * self._piece_bytes, torch.uint8).view(shape)
+        with torch.inference_mode(False):
+            return torch.empty(2, len(self._peers), self._piece_bytes, dtype=torch.uint8, device=self.device)
 
 
 def _wait(works: list[dist.Work]) -> None:

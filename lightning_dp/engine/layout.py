@@ -90,10 +90,14 @@ def plan_buckets(tensors: Sequence[TensorSpec], world_size: int, cap_bytes: int)
         families.setdefault(tensor.family, []).append(tensor)
     plans = []
     for family, members in families.items():
-        if family.unit is not None:  # a unit finishes at about one time, and its shards need never move
-            members.sort(key=lambda tensor: -tensor.index)
+        cap = cap_bytes
+        if family.unit is not None:
+            members.sort(key=lambda tensor: -tensor.index)  # so that learning the order moves no shard
+            # In thirds, gradients in flight take less room than the gathered block does.
+            third = sum(map(_padded, members)) * family.dtype.itemsize // 3
+            cap = min(cap, max(third, cap // 8))
         ranks = _balance(members, world_size) if family.split is Split.WHOLE_TENSORS else None
-        plans += [_arrange(run, world_size, ranks) for run in _runs(members, cap_bytes)]
+        plans += [_arrange(run, world_size, ranks) for run in _runs(members, cap)]
     return sorted(plans, key=lambda plan: max(arrival[tensor.index] for tensor in plan.tensors))
 
 

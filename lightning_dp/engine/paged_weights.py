@@ -1,5 +1,6 @@
 """A bucket's weights at stage 3: the shard lasts, and the whole exists only while it is needed."""
 
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -40,7 +41,7 @@ class PagedWeights(Weights):
 
     def take_over(self, keeper: Keeper, device: torch.device) -> None:
         """Drop the parameters' own memory."""
-        self._keeper = keeper
+        self._keeper = weakref.ref(keeper)  # with no cycle, a shard goes when its parameters leave
         self._poison = dict(zip(self.slots, poison_for(self.slots, self.dtype, device), strict=True))
         self._point_at(self._poison)
         self.guard()
@@ -77,7 +78,7 @@ class PagedWeights(Weights):
 
     def guard(self) -> None:
         for slot in self.slots:
-            guard(slot.param, self._keeper)
+            guard(slot.param, self._live_keeper())
 
     def lift_guards(self) -> None:
         for slot in self.slots:
@@ -129,7 +130,12 @@ class PagedWeights(Weights):
         yield
         for slot in self.slots[:1]:
             self.dtype = slot.param.dtype
-            self.take_over(self._keeper, slot.param.device)
+            self.take_over(self._live_keeper(), slot.param.device)
+
+    def _live_keeper(self) -> Keeper:
+        keeper = self._keeper()
+        assert keeper is not None
+        return keeper
 
     def _read_shard(self, own: Tensor) -> None:
         if is_swapped(self.shard):

@@ -37,7 +37,8 @@ class Stepper:
         self.state = state
         self.optimizer = state.optimizer
         self._host: StepHost | None = host
-        self._round_bytes = round_bytes
+        # An offloaded round passes through memory with its gradients and, typically, two moments.
+        self._round_bytes = round_bytes // 4 if state.home.is_away else round_bytes
         self._is_known = type(self.optimizer) in KNOWN_SPLITS
         self._displaced = vars(self.optimizer).get("step")
         self._original = original = self.optimizer.step

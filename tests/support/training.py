@@ -24,7 +24,7 @@ def make_strategy(stage, **settings):
 
 
 def make_trainer(strategy="auto", **settings):
-    warnings.filterwarnings("ignore", module="lightning")
+    warnings.filterwarnings("ignore", module=r"lightning\.")
     defaults = {
         "accelerator": "cpu",
         "devices": dist.get_world_size() if dist.is_initialized() else 1,
