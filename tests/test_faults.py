@@ -71,6 +71,15 @@ def test_sigterm_on_one_rank_stops_all_at_a_step_boundary_with_a_good_checkpoint
     assert_same([saved], one_process(Case, 2, trainer={**trainer, "max_steps": 2}))
 
 
+def test_sigterm_stops_one_device():
+    class Terminated(Case):
+        def on_train_batch_start(self, batch, index):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    with pytest.raises(RankError, match="SIGTERMException"):
+        run_ranks(1, fit, Terminated, 1, 2)
+
+
 def test_the_loop_makes_no_collective_of_its_own_on_the_users_group():
     class Watching(Case):
         def on_train_batch_end(self, *_):

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_dp.engine.pager import piece_of
 from lightning_dp.engine.swap import SwapSpace, is_swapped, transfer
+from lightning_dp.engine.unit import piece_of
 from tests.support import scenarios
 from tests.support.ranks import RankError, run_ranks
 from tests.support.training import Case, assert_matches_one_process, assert_same, fit
@@ -40,6 +40,7 @@ def test_each_mode_matches_one_process(stage, optimizer, parameters):
         scenarios.GradientsChangedInHooks,
         scenarios.WeightsChangedBetweenSteps,
         scenarios.ForwardWritesItsWeights,
+        scenarios.OneRankReadsWeightsAndThenAllChangeThem,
         scenarios.Adversarial,
         case_with(NormalisedSGD),
         case_with(torch.optim.Adafactor),

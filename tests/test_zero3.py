@@ -6,9 +6,10 @@ import io
 import pytest
 import torch
 import torch.distributed as dist
+import torchmetrics
 from torch import nn
 
-from lightning_dp.engine.pager import unit_of
+from lightning_dp.engine.unit import unit_of
 from lightning_dp.strategies.blocks import find_blocks
 from tests.support.ranks import RankError, run_ranks
 from tests.support.training import (
@@ -173,6 +174,54 @@ def test_a_model_cast_in_configure_model_keeps_its_values():
     assert_same(run_ranks(2, fit, Cast, 2, 3), one_process(Cast, 2))
 
 
+def test_weight_norm_on_a_parameter_that_is_sharded_already():
+    class Normed(BuiltLate):
+        def initialise(self):
+            nn.utils.parametrizations.weight_norm(self.blocks[1][0])
+
+    assert_same(run_ranks(2, fit, Normed, 2, 3), one_process(Normed, 2))
+
+
+@pytest.mark.parametrize(("source", "target"), [(1, 2), (1, 11), (11, 1)])
+def test_a_tie_through_data_is_refused_rather_than_broken(source, target):
+    class Tied(BuiltLate):
+        def initialise(self):
+            self.blocks[target][2].weight.data = self.blocks[source][2].weight.data
+
+    with pytest.raises(RankError, match="Tie them with"):
+        run_ranks(2, fit, Tied, 2, 3)
+
+
+def test_weights_changed_on_one_rank_only_are_named():
+    class Lonely(Case):
+        def on_train_batch_end(self, *_):
+            if self.global_rank == 0:
+                self.head.weight.data.mul_(2)
+
+    with pytest.raises(RankError, match=r"'head.weight' were changed on some ranks only"):
+        run_ranks(2, fit, Lonely, 2, 3)
+
+
+def test_ranks_may_diverge_before_a_metric_or_a_sync_batchnorm():
+    class Diverging(Case):
+        def build(self):
+            self.norm, self.metric = nn.SyncBatchNorm(WIDTH), torchmetrics.MeanMetric()
+
+        def features(self, x, batch=0, rank=0):
+            x = self.blocks[0](x)
+            return self.norm(self.blocks[1](x) if rank == 0 else x)
+
+        def on_train_end(self):
+            if self.global_rank == 0:
+                self.blocks[2](self.data(0, 0)[0])
+            self.metric.update(self.global_rank)
+            self.seen = self.metric.compute()
+
+    first, second = run_ranks(2, fit, Diverging, 2, 3, {"bucket_cap_mb": 25}, deadline=30)
+    assert first["seen"] == 0.5
+    assert_same([second], first, tolerance=0)
+
+
 def test_after_fit_the_model_stays_sharded_and_usable():
     def use_afterwards():
         model, distributed = Case(2), dist.is_initialized()
@@ -186,6 +235,7 @@ def test_after_fit_the_model_stays_sharded_and_usable():
             if trainer.is_global_zero:
                 torch.save(model, file := io.BytesIO())
                 file.seek(0)
+                assert torch.equal(torch.jit.script(model.blocks[0])(x), model.blocks[0](x))
                 assert torch.equal(torch.load(file, weights_only=False)(x), model(x))
             model.head.weight.data.add_(1)
         if distributed:

@@ -19,6 +19,7 @@ class Intent(IntEnum):
 
     SHARE_WEIGHTS = auto()
     GATHER_WEIGHTS = auto()
+    WRITE_WEIGHTS = auto()
     READ_GRADIENTS = auto()
     READ_OPTIMIZER_STATE = auto()
     CHANGE_LAYOUT = auto()

@@ -1,5 +1,6 @@
 """Shard parameters for stage 3 as they come into being, before there is an optimizer or a layout."""
 
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from torch.nn.modules.module import (
 from lightning_dp.comm.broadcast import broadcast_tensors
 from lightning_dp.comm.control import Intent
 from lightning_dp.engine.config import EngineConfig
-from lightning_dp.engine.guard import keeper_of
+from lightning_dp.engine.guard import is_guarded, keeper_of
 from lightning_dp.engine.homes import Home
 from lightning_dp.engine.layout import Family, Split, TensorSpec, plan_buckets
 from lightning_dp.engine.paged_weights import PagedWeights
@@ -23,7 +24,28 @@ from lightning_dp.engine.pager import Pager
 from lightning_dp.engine.registry import sharing_memory
 from lightning_dp.engine.slots import Geometry, make_slots
 from lightning_dp.engine.swap import transfer
+from lightning_dp.engine.unit import Unit
 from lightning_dp.engine.weights import references_to
+
+_TIE_THROUGH_DATA = (
+    "ZeRO-3 cannot keep two parameters on the same memory in `configure_model`. "
+    "Tie them with `b.weight = a.weight`, or copy with `b.weight.data.copy_(a.weight)`."
+)
+
+
+@contextmanager
+def _parameters_from_guarded_ones() -> Iterator[None]:
+    """`nn.Parameter(weight)`, as in `weight_norm`, refuses a subclass that detaches to a plain tensor."""
+    original = vars(nn.Parameter)["__new__"]
+
+    def new(cls: type, data: Tensor | None = None, requires_grad: bool = True) -> Tensor:
+        return original(cls, data.detach() if data is not None and is_guarded(data) else data, requires_grad)
+
+    nn.Parameter.__new__ = staticmethod(new)  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        nn.Parameter.__new__ = original  # type: ignore[method-assign]
 
 
 class Sharder:
@@ -33,10 +55,12 @@ class Sharder:
         self._pager = pager
         self._home = home
         self._config = config
+        self._units: list[Unit] = []  # a slower rank may still ask for one whose parameter is gone here
         self._waiting: deque[Tensor] = deque()
+        self._offered: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     @contextmanager
-    def building(self) -> Iterator[None]:
+    def building(self, root: nn.Module) -> Iterator[None]:
         """Shard what is registered on any module meanwhile. Where ranks write different values, 0's win."""
 
         def on_module(_parent: nn.Module, _name: str, module: nn.Module | None) -> None:
@@ -45,16 +69,23 @@ class Sharder:
 
         self._pager.flush()
         self._pager.rank_zero_decides = True
+        usual_check, self._pager.check_rebinding = self._pager.check_rebinding, self._refuse_tie_through_data
         try:
             with (
+                _parameters_from_guarded_ones(),
                 register_module_parameter_registration_hook(lambda _module, _name, param: self.offer(param)),
                 register_module_module_registration_hook(on_module),
             ):
                 yield
+            in_model = set(map(id, root.parameters()))
+            for param in (param for param in root.parameters() if keeper_of(param) is None):
+                viewed = self._pager.gathered(param) if type(param) is nn.Parameter else None
+                if viewed is not None and any(id(slot.param) in in_model for slot in viewed.slots):
+                    raise ValueError(_TIE_THROUGH_DATA)
             self._pager.flush(even_if_viewed=True)
             self._pager.control.meet(Intent.SET_UP)
         finally:
-            self._pager.rank_zero_decides = False
+            self._pager.rank_zero_decides, self._pager.check_rebinding = False, usual_check
             self._waiting.clear()
 
     def offer(self, param: Tensor) -> None:
@@ -67,6 +98,7 @@ class Sharder:
                     self._share(oldest)
                     self._shard(oldest)
             self._waiting.append(param)
+            self._offered[id(param)] = param
 
     def shard_all(self, params: list[Tensor]) -> None:
         """Shard what is still whole. All ranks must have the same values."""
@@ -74,6 +106,12 @@ class Sharder:
         for param in params:
             if self._is_wanted(param) and id(param) not in tied_by_memory:
                 self._shard(param)
+
+    def _refuse_tie_through_data(self, param: Tensor) -> None:
+        viewed = self._pager.gathered(param)
+        whole = (other for other in self._offered.values() if keeper_of(other) is None)
+        if (viewed is not None and viewed.slots[0].param is not param) or any(map(param.is_set_to, whole)):
+            raise ValueError(_TIE_THROUGH_DATA)
 
     def _share(self, param: Tensor) -> None:
         self._pager.control.meet(Intent.SHARD_PARAMETER, param.numel())
@@ -88,7 +126,7 @@ class Sharder:
         weights = PagedWeights(plan, slots, transport, self._home)
         own = slot.geometry.flatten(param.data)[slot.piece.start : slot.piece.stop]
         transfer(weights.shard[: len(own)], own)
-        self._pager.add([weights], transport.device)
+        self._units.append(self._pager.add([weights], transport.device))
 
     def _is_wanted(self, param: Tensor) -> bool:
         return (

@@ -1,5 +1,6 @@
 """The engine ties a module and its optimizers to a layout, and keeps that layout up to date."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -252,6 +253,12 @@ class Engine:
         if plans != self.store.plans:
             self._gatherer.end_rehearsal()
             self._gatherer.wait_all()
+            if self.store.is_aliased():
+                warnings.warn(
+                    "The trained parameters have changed, so the weights move in memory. Views that your "
+                    "code keeps, such as a `state_dict()`, no longer follow training: take them again.",
+                    stacklevel=1,
+                )
             self._reducer.use([])
             for stepper in self._steppers.values():
                 stepper.use([])

@@ -24,6 +24,10 @@ class FamilyRules:
         """`units` has the stage-3 unit of each parameter, by id."""
         users: dict[int, tuple[int, ...]] = {}
         for number, optimizer in enumerate(optimizers):
+            if isinstance(optimizer, torch.optim.SparseAdam):
+                raise ValueError(
+                    "Gradients are averaged as dense tensors, which SparseAdam refuses. Use Adam."
+                )
             users.update(
                 (key, (*users.get(key, ()), number)) for key in set(map(id, parameters_of(optimizer)))
             )

@@ -7,17 +7,18 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_dp.engine.guard import unguard
-from lightning_dp.engine.pager import Unit, piece_of, unit_of
+from lightning_dp.engine.scopes import hook, unhook
+from lightning_dp.engine.unit import Unit, piece_of, unit_of
 
 
 def units_in(module: nn.Module) -> list[Unit]:
     return [unit for unit in dict.fromkeys(map(unit_of, module.parameters())) if unit is not None]
 
 
-def flush(module: nn.Module, even_if_viewed: bool = False) -> None:
+def flush(module: nn.Module, even_if_viewed: bool = False, announce: bool = False) -> None:
     """Bring the shards of a module's parameters up to date, whichever run they come from."""
     for pager in dict.fromkeys(unit.pager for unit in units_in(module)):
-        pager.flush(even_if_viewed)
+        pager.flush(even_if_viewed, announce)
 
 
 def local_state_dict(module: nn.Module) -> dict[str, Any]:
@@ -46,12 +47,14 @@ def gathered(module: nn.Module) -> Iterator[None]:
     with ExitStack() as stack:
         for unit in units_in(module):
             stack.enter_context(unit.present())
+        stack.callback(hook, unhook(module))  # so that it can be copied, scripted or exported as it is
         yield
-    flush(module)
+    flush(module, announce=True)
 
 
 def make_whole(module: nn.Module) -> None:
     """Turn the parameters that an earlier stage-3 run has left sharded into ordinary ones."""
+    unhook(module)
     for unit in units_in(module):
         with unit.present():
             wholes = [(slot.param, slot.param.data.clone()) for w in unit.buckets for slot in w.slots]

@@ -1,7 +1,7 @@
 """A bucket's weights at stage 3: the shard lasts, and the whole exists only while it is needed."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -15,6 +15,23 @@ from lightning_dp.engine.layout import BucketPlan
 from lightning_dp.engine.slots import Slot
 from lightning_dp.engine.swap import is_swapped, transfer
 from lightning_dp.engine.weights import Weights, adopt, changed_error, poison_for, references_to
+
+_FINGERPRINT_WORDS = 2**16
+
+
+def fingerprint(flat: Tensor) -> int:
+    """Changes when an aligned buffer does, also if its values only change places."""
+    words = flat.view(torch.int64)
+    odd = (
+        torch.arange(1, 2 * min(len(words), _FINGERPRINT_WORDS), 2, device=flat.device)
+        if len(words)
+        else words
+    )
+    total = words.new_zeros(())
+    for part in words.split(_FINGERPRINT_WORDS):
+        # The high half is folded in, or multiplying would carry a flipped sign bit out of the word.
+        total = total * 1_000_003 + (part.bitwise_xor(part >> 32) * odd[: len(part)]).sum()
+    return int(total)
 
 
 class PagedWeights(Weights):
@@ -33,7 +50,7 @@ class PagedWeights(Weights):
         self._pending: Pending | None = None
         self._shown = False
         self._own_references = 0
-        self._checksum = 0
+        self._fingerprint = 0
 
     @property
     def nbytes(self) -> int:
@@ -63,7 +80,7 @@ class PagedWeights(Weights):
         if self._pending is not None:
             self._pending.wait()
             self._pending = None
-            self._checksum = self._own_checksum()
+            self._fingerprint = self._own_fingerprint()
         if not self._shown:
             self._shown = True
             self._point_at(self._views)
@@ -88,12 +105,15 @@ class PagedWeights(Weights):
     def is_aliased(self) -> bool:
         return self.full is not None and self._shown and references_to(self.full) > self._own_references
 
-    def follow_rebinding(self) -> None:
+    def follow_rebinding(self, check: Callable[[Tensor], None]) -> None:
         """Take in the values of parameters whose `.data` user code has assigned."""
         with self.unguarded():
             for slot in self.slots:
                 view = self._views[slot]
-                if slot.param.data_ptr() != view.data_ptr() and not adopt(slot, view):
+                if slot.param.data_ptr() == view.data_ptr():
+                    continue
+                check(slot.param)
+                if not adopt(slot, view):
                     self._departed = slot
                     self.slots = [other for other in self.slots if other is not slot]
                     self._own_references -= 1
@@ -101,9 +121,13 @@ class PagedWeights(Weights):
 
     def write_back(self, full: Tensor) -> None:
         """Keep this rank's part of `full`, which user code may have changed."""
-        if full is not self.full or not is_swapped(self.shard) or self._own_checksum() != self._checksum:
-            transfer(self.shard, full[self.span.start : self.span.stop])
-            self._checksum = self._own_checksum()
+        own = full[self.span.start : self.span.stop]
+        if not is_swapped(self.shard):
+            self.shard.copy_(own, non_blocking=True)  # the pager waits before the host uses a shard
+            return
+        before, self._fingerprint = self._fingerprint, self._own_fingerprint()
+        if full is not self.full or before != self._fingerprint:
+            transfer(self.shard, own)
 
     @override
     def update_shard(self) -> None:
@@ -143,11 +167,11 @@ class PagedWeights(Weights):
         else:
             own.copy_(self.shard, non_blocking=True)
 
-    def _own_checksum(self) -> int:
+    def _own_fingerprint(self) -> int:
         """Spares a disk the writing of weights that were only read."""
         if self.full is None or not is_swapped(self.shard):
             return 0
-        return int(self.full[self.span.start : self.span.stop].view(torch.int64).sum())
+        return fingerprint(self.full[self.span.start : self.span.stop])
 
     def _point_at(self, tensors: dict[Slot, Tensor]) -> None:
         with torch._C.DisableTorchFunctionSubclass():

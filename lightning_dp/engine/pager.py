@@ -6,86 +6,30 @@ Nothing here is needed for a right result except that a unit is present while it
 parameter is guarded and comes back when touched; autograd holds references to weights, not their
 memory (`saved_weights.py`); and a buffer that anyone still views is not released. Each gather is asked
 for at a meeting, so a wrong guess, or ranks with different control flow, only cost time.
+
+Note [Edits]
+
+A hook that changes weights must not run ahead of a rank that is still reading them, which would gather
+them half new. So an edit reaches the shard only at a meeting at which nobody asks for a gather, and a
+gather between ranks that have made different numbers of edits is an error.
 """
 
 import weakref
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from itertools import count
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from typing_extensions import override
 
 from lightning_dp.comm.control import ControlPlane, Intent, PeersLostError, Request
+from lightning_dp.comm.lanes import drain
 from lightning_dp.comm.transport import Transport
-from lightning_dp.engine.guard import Keeper, keeper_of
 from lightning_dp.engine.movement import PieceReader
 from lightning_dp.engine.paged_weights import PagedWeights
-from lightning_dp.engine.saved_weights import saving_references
-from lightning_dp.engine.slots import Piece, Slot
-from lightning_dp.engine.swap import transfer
 from lightning_dp.engine.trace import Trace
-
-
-class Unit(Keeper):
-    """Buckets that are gathered and released together."""
-
-    def __init__(self, pager: "Pager", number: int, buckets: list[PagedWeights]) -> None:
-        self.pager = pager
-        self.number = number
-        self.buckets = buckets
-        self.places: dict[int, tuple[PagedWeights, Slot]] = {
-            id(slot.param): (weights, slot) for weights in buckets for slot in weights.slots
-        }
-        self.users = 0
-
-    @override
-    @contextmanager
-    def lend(self) -> Iterator[None]:
-        with self.present(), saving_references(self.pager):
-            yield
-
-    @override
-    def overwrite(self, param: Tensor, values: Tensor) -> bool:
-        """So `load_state_dict` gathers nothing, and reads only this rank's part of a checkpoint."""
-        weights, slot = self.places[id(param)]
-        if weights.full is not None or self.pager.rank_zero_decides:
-            return False
-        if slot.piece:
-            transfer(slot.piece_in(weights.shard), self.pager.read_piece(values, slot.geometry, slot.piece))
-        return True
-
-    @contextmanager
-    def present(self) -> Iterator[None]:
-        self.pager.need(self)
-        self.users += 1
-        for weights in self.buckets:
-            weights.may_be_written = True
-            weights.lift_guards()
-        try:
-            yield
-        finally:
-            self.users -= 1
-            if not self.users:
-                for weights in self.buckets:
-                    weights.follow_rebinding()
-                    weights.guard()
-
-
-def unit_of(param: Tensor) -> Unit | None:
-    keeper = keeper_of(param)
-    return keeper if isinstance(keeper, Unit) else None
-
-
-def piece_of(param: Tensor) -> Piece | None:
-    """This rank's part of a paged parameter, as of its pager's last `flush`."""
-    if (unit := unit_of(param)) is None:
-        return None
-    weights, slot = unit.places[id(param)]
-    return Piece(slot.geometry, slot.piece, slot.piece_in(weights.shard))
+from lightning_dp.engine.unit import Unit, unit_of
 
 
 class Pager:
@@ -100,7 +44,9 @@ class Pager:
         self.trace = Trace()
         self.rank_zero_decides = False
         """Set while the model is built, when ranks may write different values."""
+        self.check_rebinding: Callable[[Tensor], None] = lambda _: None
         self._prefetch = prefetch
+        self._copies_to_host = False
         self._numbers = count()
         self._units: weakref.WeakValueDictionary[int, Unit] = weakref.WeakValueDictionary()
         self._present: dict[Unit, list[Tensor]] = {}
@@ -110,6 +56,7 @@ class Pager:
         self._last_needed: Unit | None = None
         control.services[Intent.SHARE_WEIGHTS] = self._share
         control.services[Intent.GATHER_WEIGHTS] = self._gather
+        control.services[Intent.WRITE_WEIGHTS] = lambda _: None
 
     def add(self, buckets: list[PagedWeights], device: torch.device) -> Unit:
         """Release the parameters of `buckets`, whose shards must be filled. All ranks add the same."""
@@ -118,6 +65,7 @@ class Pager:
         self._most_free = max(self._most_free, 2 * len(buckets))
         for weights in buckets:
             weights.take_over(unit, device)
+            self._copies_to_host |= weights.shard.device != device
         return unit
 
     @torch.no_grad()
@@ -125,7 +73,7 @@ class Pager:
         if unit is self._last_needed:
             return
         following = self._units.get(self.trace.record(unit.number)) if self._prefetch else None
-        self._release(other for other in list(self._present) if other not in (unit, following))
+        self._release([other for other in self._present if other not in (unit, following)], announce=True)
         for wanted in (unit, following):
             if wanted is not None and wanted not in self._present:
                 self._request(wanted)
@@ -147,11 +95,13 @@ class Pager:
         return slot.whole_in(weights.full)
 
     @torch.no_grad()
-    def flush(self, even_if_viewed: bool = False) -> None:
-        """Bring the shards up to date, and release all that can be."""
-        self._release(list(self._present), even_if_viewed)
+    def flush(self, even_if_viewed: bool = False, announce: bool = False) -> None:
+        """Update the shards and release all that can be. Just after a meeting, do not `announce` edits."""
+        self._release(list(self._present), announce, even_if_viewed)
         for unit in self._present:
-            self._write_back(unit)
+            self._write_back(unit, announce)
+        if self._copies_to_host:
+            drain(self.transport.device)
 
     @torch.no_grad()
     def regather(self) -> None:
@@ -161,6 +111,8 @@ class Pager:
             self._request(unit)
             for weights in unit.buckets:
                 weights.finish_gather()
+            if unit.unedited is not None:
+                unit.unedited = unit.fingerprints()
 
     def free_buffers(self) -> None:
         self._free.clear()
@@ -168,10 +120,10 @@ class Pager:
     def _request(self, unit: Unit) -> None:
         usual, self.control.patience = self.control.patience, self.patience or self.control.patience
         try:
-            requests = self.control.meet(Intent.GATHER_WEIGHTS, unit.number)
+            requests = self.control.meet(Intent.GATHER_WEIGHTS, unit.number, unit.edits)
         except PeersLostError as error:
             raise PeersLostError(
-                f"'{unit.buckets[0].slots[0].name}' is sharded, and no other rank came to gather it. "
+                f"'{unit.name}' is sharded, and no other rank came to gather it. "
                 "If none has failed, this rank alone is reading weights: do that inside "
                 "`with trainer.strategy.full_parameters():`, entered on all ranks."
             ) from error
@@ -183,6 +135,7 @@ class Pager:
     def _gather(self, requests: list[Request]) -> None:
         wanted = {request.subject for request in requests if request.rank == self.control.rank}
         for unit in (self._units[number] for number in sorted({request.subject for request in requests})):
+            self._catch_up(unit, {request.detail for request in requests if request.subject == unit.number})
             if unit.number in wanted:
                 if unit not in self._present:
                     self._present[unit] = [self._take_room(weights.nbytes) for weights in unit.buckets]
@@ -190,36 +143,57 @@ class Pager:
                     self._by_storage[room.untyped_storage()._cdata] = weights
                     weights.start_gather(room)
                 continue
-            if unit in self._present and not self.rank_zero_decides:
-                self._write_back(unit)
             for weights in unit.buckets:  # only for the sake of the ranks that asked
                 room = self._take_room(weights.nbytes)
                 weights.gather_into(room).wait()
                 self._free.append(room)
 
-    def _release(self, units: Iterable[Unit], even_if_viewed: bool = False) -> None:
+    def _catch_up(self, unit: Unit, edits: set[int]) -> None:
+        """Make this rank's shard as old or as new as the ranks that ask for it expect."""
+        if (
+            unit in self._present
+            and not self.rank_zero_decides
+            and (unit.unedited is None or unit.edits < max(edits))
+        ):
+            self._write_back(unit, announce=False)
+        if edits != {unit.edits}:
+            raise RuntimeError(
+                f"The weights around '{unit.name}' were changed on some ranks only, or while another rank "
+                "read them. Change weights alike on all ranks, after `trainer.strategy.barrier()`."
+            )
+
+    def _release(self, units: Iterable[Unit], announce: bool, even_if_viewed: bool = False) -> None:
         self._last_needed = None
         for unit in units:
             viewed = any(weights.is_aliased() for weights in unit.buckets)
             if unit.users or (viewed and not even_if_viewed):
                 continue
-            self._write_back(unit)
+            self._write_back(unit, announce)
+            unit.unedited = None
             for weights, room in zip(unit.buckets, self._present.pop(unit), strict=True):
                 weights.release()
                 del self._by_storage[room.untyped_storage()._cdata]
                 if not viewed and len(self._free) < self._most_free:
                     self._free.append(room)
 
-    def _write_back(self, unit: Unit) -> None:
+    def _write_back(self, unit: Unit, announce: bool) -> None:
         if not any(weights.may_be_written for weights in unit.buckets):
             return
-        if not self.rank_zero_decides:
-            for weights in unit.buckets:
-                assert weights.full is not None
-                weights.follow_rebinding()
-                weights.write_back(weights.full)
-        elif self.control.rank == 0:
-            self._share(self.control.meet(Intent.SHARE_WEIGHTS, unit.number))
+        if self.rank_zero_decides:
+            if self.control.rank == 0:
+                self._share(self.control.meet(Intent.SHARE_WEIGHTS, unit.number))
+            return
+        if unit.unedited is not None:
+            if not unit.is_edited():
+                return
+            if announce:
+                self.control.meet(Intent.WRITE_WEIGHTS)
+            if unit.is_edited():  # a rank that is further on may have asked for it meanwhile
+                unit.edits += 1
+                unit.unedited = unit.fingerprints()
+        for weights in unit.buckets:
+            assert weights.full is not None
+            weights.write_back(weights.full)
 
     @torch.no_grad()
     def _share(self, requests: list[Request]) -> None:

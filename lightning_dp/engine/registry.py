@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_dp.comm.control import ControlPlane
-from lightning_dp.engine.pager import piece_of, unit_of
 from lightning_dp.engine.slots import Geometry
+from lightning_dp.engine.unit import piece_of, unit_of
 
 
 @dataclass(eq=False)

@@ -1,13 +1,14 @@
 """Tie stage-3 units to modules, so that a module's weights are present while it runs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from lightning_dp.engine.guard import LeftBehindByCopies
-from lightning_dp.engine.pager import unit_of
+from lightning_dp.engine.unit import unit_of
 
 _SCOPE = "_lightning_dp_scope"
 
@@ -16,6 +17,7 @@ class _Scope(LeftBehindByCopies):
     def __init__(self, params: Iterable[Tensor]) -> None:
         self.params = list(params)
         self.calls: list[ExitStack] = []
+        self.hooks: list[RemovableHandle] = []
 
 
 def assign_units(root: nn.Module, blocks: Sequence[nn.Module]) -> dict[int, int]:
@@ -42,19 +44,28 @@ def assign_units(root: nn.Module, blocks: Sequence[nn.Module]) -> dict[int, int]
     users: dict[int, tuple[int, ...]] = {}
     for number, params in enumerate(members.values()):
         users.update((key, (*users.get(key, ()), number)) for key in params if key not in scripted)
-    for module in root.modules():
-        _hook(module, members.get(module, {}).values())
+    unhook(root)
+    hook({module: list(params.values()) for module, params in members.items()})
     numbers = {sharing: number for number, sharing in enumerate(dict.fromkeys(users.values()))}
     return {key: numbers[sharing] for key, sharing in users.items()}
 
 
-def _hook(module: nn.Module, params: Iterable[Tensor]) -> None:
-    scope = _Scope(params)
-    if scope.params and _SCOPE not in vars(module):
-        module.register_forward_pre_hook(_enter, prepend=True)
-        module.register_forward_hook(_leave, always_call=True)
-    if scope.params or _SCOPE in vars(module):
-        vars(module)[_SCOPE] = scope
+def hook(members: Mapping[nn.Module, list[Tensor]]) -> None:
+    for module, params in members.items():
+        scope = vars(module)[_SCOPE] = _Scope(params)
+        scope.hooks.append(module.register_forward_pre_hook(_enter, prepend=True))
+        scope.hooks.append(module.register_forward_hook(_leave, always_call=True))
+
+
+def unhook(root: nn.Module) -> dict[nn.Module, list[Tensor]]:
+    """Take the hooks off the modules that are not running, and return what `hook` needs to put them back."""
+    members = {}
+    for module in root.modules():
+        if (scope := vars(module).get(_SCOPE)) and not scope.calls:
+            members[module] = vars(module).pop(_SCOPE).params
+            for handle in scope.hooks:
+                handle.remove()
+    return members
 
 
 def _enter(module: nn.Module, _: object) -> None:
@@ -72,7 +83,7 @@ def _lend(scope: _Scope) -> None:
     scope.calls.append(ExitStack())
     for unit in dict.fromkeys(map(unit_of, scope.params)):
         if unit is not None:
-            scope.calls[-1].enter_context(unit.lend())
+            scope.calls[-1].enter_context(unit.lend(to_its_module=True))
 
 
 @torch.compiler.disable

@@ -17,10 +17,11 @@ from lightning_dp.engine.homes import Homes
 from lightning_dp.engine.layout import BucketPlan, Holders
 from lightning_dp.engine.movement import Move, move_state
 from lightning_dp.engine.paged_weights import PagedWeights
-from lightning_dp.engine.pager import Pager, unit_of
+from lightning_dp.engine.pager import Pager
 from lightning_dp.engine.registry import Registry
 from lightning_dp.engine.slots import Piece, Slot, make_slots
 from lightning_dp.engine.swap import transfer
+from lightning_dp.engine.unit import unit_of
 from lightning_dp.engine.weights import ResidentWeights, needs_master
 
 
@@ -105,11 +106,11 @@ class Store:
         while self.buckets:
             bucket = self.buckets.pop()
             for slot in bucket.slots:
-                widened = slot.param.grad_dtype != slot.param.dtype
+                widened = slot.param.grad_dtype not in (slot.param.dtype, None)
                 if bucket.plan.sharded or widened:
                     slot.param.grad = None
                 if widened:
-                    slot.param.grad_dtype = slot.param.dtype
+                    slot.param.grad_dtype = None  # a dtype would stay when the model is cast
             if isinstance(bucket.weights, ResidentWeights):
                 bucket.weights.disband()
             if bucket.weights is not None:

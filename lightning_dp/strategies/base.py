@@ -14,8 +14,8 @@ from lightning_dp.comm.control import ControlPlane, Intent
 from lightning_dp.comm.groups import TRANSPORTS, open_groups, open_transport
 from lightning_dp.comm.transport import Traffic, Transport
 from lightning_dp.engine.paged_module import make_whole
-from lightning_dp.engine.pager import unit_of
 from lightning_dp.engine.registry import describe, require_same, shared_tensors
+from lightning_dp.engine.unit import unit_of
 from lightning_dp.strategies import arguments
 from lightning_dp.strategies._lightning import (
     Accelerator,

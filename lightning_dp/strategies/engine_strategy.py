@@ -15,8 +15,9 @@ from lightning_dp.engine.config import EngineConfig
 from lightning_dp.engine.engine import Engine
 from lightning_dp.engine.homes import Homes
 from lightning_dp.engine.paged_module import emptied, local_state_dict
-from lightning_dp.engine.pager import Pager, unit_of
+from lightning_dp.engine.pager import Pager
 from lightning_dp.engine.step import Stepper
+from lightning_dp.engine.unit import unit_of
 from lightning_dp.strategies import arguments, meta
 from lightning_dp.strategies._lightning import Trainer, TrainerFn, optimizers_to_device
 from lightning_dp.strategies.blocks import find_blocks

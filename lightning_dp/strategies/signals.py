@@ -16,6 +16,8 @@ _TERMINATE, _REQUEUE = 1, 2
 
 
 def defer_signals(trainer: Trainer, control: ControlPlane, undo: ExitStack) -> None:
+    if trainer.world_size == 1:  # Lightning's handlers then communicate with nobody
+        return
     connector, loop = trainer._signal_connector, trainer.fit_loop.epoch_loop
     save_and_requeue = connector._slurm_sigusr_handler_fn
     control.notices = control.agreed_notices = 0

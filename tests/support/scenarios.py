@@ -446,6 +446,17 @@ class WeightsReadBetweenSteps(Case):
 
 
 @scenario
+class OneRankReadsWeightsAndThenAllChangeThem(Case):
+    @torch.no_grad()
+    def on_train_batch_end(self, *_):
+        if self.trainer.is_global_zero:
+            assert all(param.isfinite().all() for param in self.parameters())
+        for layer in self.blocks:
+            layer[0].weight.div_(layer[0].weight.norm() / 2)
+            layer[2].weight[[0, 1]] = layer[2].weight[[1, 0]]
+
+
+@scenario
 class ViewsOfWeightsKeptFromTheStart(Case):
     def on_train_start(self):
         self.views = list(self.state_dict().values())
