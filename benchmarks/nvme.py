@@ -85,10 +85,8 @@ def main() -> None:
         )
         print("Losses on rank 0:", ", ".join(f"{loss:.3f}" for loss in module.losses))
         print(f"Peak resident memory above imports, both ranks: {above_imports / 1e9:.2f} GB")
-        verdict = "met" if total / state < TARGET else "missed"
-        print(
-            f"With imports: {total / 1e9:.2f} GB, {total / state:.3f} of the state (under {TARGET:.3f}: {verdict})"
-        )
+        print(f"With imports: {total / 1e9:.2f} GB, {total / state:.3f} of the state")
+        print(f"Target, under {TARGET:.3f}:", "met" if total / state < TARGET else "missed")
 
 
 if __name__ == "__main__":

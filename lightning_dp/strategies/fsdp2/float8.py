@@ -12,7 +12,7 @@ _TILE = 16  # FP8 kernels need both sides of a weight to be multiples of this
 
 def require_torchao() -> None:
     if find_spec("torchao") is None:
-        raise ModuleNotFoundError("`float8=True` needs torchao: `pip install 'lightning-dp[float8]'`.")
+        raise ModuleNotFoundError("`float8=True` needs torchao: `pip install torchao`.")
 
 
 def choose(model: nn.Module, paths: set[str], blocks: list[nn.Module], settings: Settings) -> set[str]:
