@@ -107,12 +107,17 @@ class Pager:
     def regather(self) -> None:
         """After the shards have changed, update the units that `flush` could not release."""
         self.trace.interrupt()
+        outdated = [weights for unit in self._present for weights in unit.buckets if weights.may_be_written]
+        for weights in outdated:
+            weights.may_be_written = False  # or a gather would first write the old values back
         for unit in list(self._present):
             self._request(unit)
             for weights in unit.buckets:
                 weights.finish_gather()
             if unit.unedited is not None:
                 unit.unedited = unit.fingerprints()
+        for weights in outdated:
+            weights.may_be_written = True
 
     def free_buffers(self) -> None:
         self._free.clear()

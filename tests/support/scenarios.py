@@ -514,3 +514,12 @@ class LayerAddedInMidRun(Case):
             torch.manual_seed(5 + self.global_rank)  # rank 0's values must win
             self.blocks.append(block().to(self.device))
             self.trainer.optimizers[0].add_param_group({"params": self.blocks[-1].parameters()})
+
+
+@scenario
+class ForwardKeepsAViewOfItsWeight(Case):
+    def build(self):
+        self.blocks[1].register_forward_pre_hook(self.keep)
+
+    def keep(self, layer, inputs):
+        self.kept = [layer[0].weight.detach()]
