@@ -17,7 +17,7 @@ class Alone(ControlPlane):
     def __init__(self) -> None:
         self.rank, self.world_size = 0, 1
         self.services = {}
-        self.notices = self.agreed_notices = 0
+        self.notices = self.agreed_notices = self.milestones = 0
         self.patience = None
 
 
@@ -47,8 +47,5 @@ def collect(control: ControlPlane, message: Any) -> list[Any]:
 
 
 def _first_failure(control: ControlPlane, message: str | None) -> tuple[int, str] | None:
-    (from_end,) = control.maximum([0 if message is None else control.world_size - control.rank])
-    if not from_end:
-        return None
-    rank = control.world_size - from_end
-    return rank, control.share(message, rank)
+    rank = control.first_rank(message is not None)
+    return None if rank is None else (rank, control.share(message, rank))

@@ -1,4 +1,4 @@
-"""Copy rank 0's tensors to all ranks, in few messages."""
+"""Copy one rank's tensors to all ranks, in few messages."""
 
 from collections.abc import Iterable, Iterator
 
@@ -11,7 +11,7 @@ _BATCH_BYTES = 8 * 2**20
 
 @torch.no_grad()
 def broadcast_tensors(
-    tensors: Iterable[Tensor], group: dist.ProcessGroup | None, device: torch.device
+    tensors: Iterable[Tensor], group: dist.ProcessGroup | None, device: torch.device, source: int = 0
 ) -> None:
     """The tensors may be anywhere; they pass through `device` a batch at a time."""
     if dist.get_world_size(group) == 1:
@@ -24,8 +24,8 @@ def broadcast_tensors(
     for same_kind in by_kind.values():
         for batch in _batches(same_kind):
             flat = torch.cat([tensor.reshape(-1) for tensor in batch]).to(device)
-            dist.broadcast(flat.view(torch.uint8), group=group, group_src=0)
-            if dist.get_rank(group) != 0:
+            dist.broadcast(flat.view(torch.uint8), group=group, group_src=source)
+            if dist.get_rank(group) != source:
                 for tensor, values in zip(batch, flat.split([t.numel() for t in batch]), strict=True):
                     # An expanded tensor takes writes only through one copy of its repeated elements.
                     once = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
-from enum import IntEnum, auto
+from enum import IntEnum, IntFlag, auto
 from functools import reduce
 from operator import or_
 from typing import Any, NamedTuple
@@ -17,9 +17,13 @@ from lightning_dp.comm import messages
 class Intent(IntEnum):
     """What a rank is about to do with the others. Services come first, the most urgent on top."""
 
+    BORROW_BATCH = auto()
+    CATCH_UP = auto()
     SHARE_WEIGHTS = auto()
     GATHER_WEIGHTS = auto()
     WRITE_WEIGHTS = auto()
+    REDUCE_LOGS = auto()
+    SYNC_BATCH_NORM = auto()
     READ_GRADIENTS = auto()
     READ_OPTIMIZER_STATE = auto()
     CHANGE_LAYOUT = auto()
@@ -34,13 +38,38 @@ class Intent(IntEnum):
     REDUCE = auto()
     ALL_GATHER = auto()
     SHARD_PARAMETER = auto()
+    COMPUTE_METRIC = auto()
+    END_OF_EPOCH = auto()
     SET_UP = auto()
+    # See Note [Milestones].
+    END_OF_DATA = auto()
+    EMPTY_BATCH = auto()
+    LAST_BATCH = auto()
+    STEP_WITHOUT_LOSS = auto()
+    TIMED_VALIDATION = auto()
+    EARLY_STOP = auto()
+
+
+class Notice(IntFlag):
+    """What one rank may learn at any time, and all must act on together."""
+
+    TERMINATE = auto()
+    REQUEUE = auto()
+    STOP_EARLY = auto()
 
 
 class Request(NamedTuple):
     rank: int
     subject: int
     detail: int
+
+
+class _Row(NamedTuple):
+    intent: int
+    subject: int
+    detail: int
+    notices: int
+    milestones: int
 
 
 class PeersLostError(RuntimeError):
@@ -58,10 +87,19 @@ class ControlPlane:
     ahead. If some ask for a *service*, which needs everyone's help but nobody's consent (a gather, a
     backward's reductions), the others provide it and then ask again. Anything else is an error that
     names the ranks. So all ranks issue the same collectives in the same order, whatever their code did.
+
+    Note [Milestones]
+
+    Some decisions need a rare condition to hold on every rank: that the data has ended, say. All ranks
+    count these points in their loop, and only a rank on which the condition holds stops to ask. It has its
+    answer once all ask, or a meeting shows a rank that has gone past. An ordinary step thus pays nothing.
+    The count also tells who is behind, and those ranks are served first.
     """
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
+    def __init__(self, group: dist.ProcessGroup, device_group: dist.ProcessGroup | None = None) -> None:
         self.group = group
+        self.device_group = device_group or group
+        """The same ranks on the devices' backend, for tensors that travel during a meeting."""
         self.rank = group.rank()
         self.world_size = group.size()
         self.services: dict[Intent, Callable[[list[Request]], object]] = {}
@@ -71,26 +109,21 @@ class ControlPlane:
         """All ranks' notices at the last meeting that every rank asked for."""
         self.patience: timedelta | None = None
         """How long to wait for a peer, if not for the group's timeout."""
+        self.milestones = 0
+        self.idle = False
+        """Whether this rank has no batch of its own in the current step."""
 
     def meet(self, intent: Intent, subject: int = 0, detail: int = 0) -> list[Request]:
         """Wait until all ranks will do `intent`; return the requests of those that asked for it."""
-        while True:
-            try:
-                rows = self._all_gather([intent, subject, detail, self.notices])
-            except RuntimeError as error:
-                raise PeersLostError(
-                    f"Rank {self.rank} lost its peers while waiting for them at {_spell(intent)}: another "
-                    "rank failed, left early, or is in a collective that this rank is not in."
-                ) from error
-            first = Intent(min(row[0] for row in rows))
-            requests = [Request(rank, row[1], row[2]) for rank, row in enumerate(rows) if row[0] == first]
-            if first not in self.services:
-                self._require_unanimity(rows)
-                self.agreed_notices = reduce(or_, (row[3] for row in rows))
-                return requests
-            if first == intent:
-                return requests
-            self.services[first](requests)
+        requests = self._attend(intent, subject, detail)
+        assert requests is not None
+        return requests
+
+    def unanimous(self, milestone: Intent, condition: bool) -> bool:
+        """Whether `condition` holds on all ranks. All must call it, but only those where it holds wait."""
+        holds = condition and self._attend(milestone, 0, 0) is not None
+        self.milestones += 1
+        return holds
 
     def maximum(self, values: Sequence[int]) -> list[int]:
         """The element-wise maximum over the ranks. Call it only after a meeting."""
@@ -98,6 +131,11 @@ class ControlPlane:
         for distance in self._distances():
             torch.maximum(result, self._shift(result, distance), out=result)
         return result.tolist()
+
+    def first_rank(self, condition: bool) -> int | None:
+        """The lowest rank on which `condition` holds. Call it only after a meeting."""
+        (from_end,) = self.maximum([self.world_size - self.rank if condition else 0])
+        return self.world_size - from_end if from_end else None
 
     def exchange(
         self, outgoing: Mapping[int, Any], sources: Sequence[int], device: torch.device | None = None
@@ -114,6 +152,48 @@ class ControlPlane:
             elif distance <= position < 2 * distance:
                 (message,) = self.exchange({}, [(self.rank - distance) % self.world_size]).values()
         return message
+
+    def share_all(self, message: Any) -> list[Any]:
+        """Every rank's message, on every rank. Call it only after a meeting."""
+        known = [message]
+        for distance in self._distances():
+            ahead, behind = ((self.rank + step) % self.world_size for step in (distance, -distance))
+            known += self.exchange({behind: known[: self.world_size - distance]}, [ahead])[ahead]
+        return known[-self.rank :] + known[: -self.rank]
+
+    def _attend(self, intent: Intent, subject: int, detail: int) -> list[Request] | None:
+        """The requests for `intent` once it is its turn, or None if a rank has passed this milestone."""
+        while True:
+            rows = self._roll_call(_Row(intent, subject, detail, self.notices, self.milestones))
+            front = max(row.milestones for row in rows)
+            passed = [row.intent >= Intent.END_OF_DATA and row.milestones < front for row in rows]
+            if passed[self.rank]:
+                return None
+            if any(passed):
+                continue
+            turns = [(row.milestones, row.intent) if row.intent in self.services else None for row in rows]
+            first = min(filter(None, turns), default=None)
+            requests = [
+                Request(rank, row.subject, row.detail)
+                for rank, row in enumerate(rows)
+                if turns[rank] == first
+            ]
+            if first is None:
+                self._require_unanimity(rows)
+                self.agreed_notices = reduce(or_, (row.notices for row in rows))
+            if turns[self.rank] == first:
+                return requests
+            assert first is not None
+            self.services[Intent(first[1])](requests)
+
+    def _roll_call(self, own: _Row) -> list[_Row]:
+        try:
+            return [_Row(*row) for row in self._all_gather(list(own))]
+        except RuntimeError as error:
+            raise PeersLostError(
+                f"Rank {self.rank} lost its peers while waiting for them at {_spell(Intent(own.intent))}: "
+                "another rank failed, left early, or is in a collective that this rank is not in."
+            ) from error
 
     def _all_gather(self, row: list[int]) -> list[list[int]]:
         # Bruck's algorithm: log N rounds, where Gloo's ring takes N.
@@ -137,7 +217,7 @@ class ControlPlane:
         return (2**step for step in range((self.world_size - 1).bit_length()))
 
     @staticmethod
-    def _require_unanimity(rows: list[list[int]]) -> None:
+    def _require_unanimity(rows: list[_Row]) -> None:
         camps: dict[tuple[int, int], list[int]] = {}
         for rank, (intent, subject, *_) in enumerate(rows):
             camps.setdefault((intent, subject), []).append(rank)
@@ -147,9 +227,9 @@ class ControlPlane:
                 for (intent, subject), ranks in camps.items()
             )
             raise RanksDisagreeError(
-                f"The ranks are out of step: {positions}. Every rank must get the same number of batches, "
-                "step the same optimizers, and make the same calls to `save_checkpoint`, `all_gather` "
-                "and `log(sync_dist=True)`."
+                f"The ranks are out of step: {positions}. Every rank must step the same optimizers, leave "
+                "an epoch at the same batch, and make the same calls to `save_checkpoint`, `all_gather` "
+                "and a metric's `compute`."
             )
 
 

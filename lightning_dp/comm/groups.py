@@ -17,6 +17,8 @@ TRANSPORTS: dict[str, type[Transport]] = {"native": NativeTransport, "p2p": P2PT
 class Groups(NamedTuple):
     control: dist.ProcessGroup
     data: dist.ProcessGroup
+    device: dist.ProcessGroup
+    """Used only while the ranks meet, so it may be the one that users have."""
 
 
 # Shared by a process's Trainers: a checkpoint may be saved after `fit`, so none can close them.
@@ -24,7 +26,7 @@ class Groups(NamedTuple):
 def open_groups(world: dist.ProcessGroup, timeout: timedelta | None) -> Groups:
     control = dist.new_group(backend="gloo", timeout=timeout, group_desc="lightning_dp_control")
     data = dist.new_group(timeout=timeout, group_desc="lightning_dp_data")
-    return Groups(control, data)
+    return Groups(control, data, world)
 
 
 def open_transport(name: str, group: dist.ProcessGroup, device: torch.device, traffic: Traffic) -> Transport:

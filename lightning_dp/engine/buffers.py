@@ -1,7 +1,6 @@
-"""Keep a module's buffers equal to rank 0's."""
+"""Keep a module's buffers equal to those of the first rank that has data."""
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from lightning_dp.comm.broadcast import broadcast_tensors
@@ -37,8 +36,10 @@ class BufferSync:
             for full_name, owner, name in self._places
             if (buffer := getattr(owner, name, None)) is not None
         }
-        requests = self._control.meet(intent, subject, hash(tuple(b.nbytes for b in buffers.values())))
-        if len({request.detail for request in requests}) > 1:
+        sizes = hash(tuple(buffer.nbytes for buffer in buffers.values())) >> 1
+        requests = self._control.meet(intent, subject, 2 * sizes + self._control.idle)
+        if len({request.detail >> 1 for request in requests}) > 1:
             descriptions = [describe(name, buffer) for name, buffer in buffers.items()]
             require_same(self._control, "buffers (`broadcast_buffers=False` allows that)", descriptions)
-        broadcast_tensors(buffers.values(), dist.group.WORLD, self._device)
+        source = min(requests, key=lambda request: request.detail & 1).rank
+        broadcast_tensors(buffers.values(), self._control.device_group, self._device, source)

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.module import (
     register_module_module_registration_hook,
@@ -115,7 +114,7 @@ class Sharder:
 
     def _share(self, param: Tensor) -> None:
         self._pager.control.meet(Intent.SHARD_PARAMETER, param.numel())
-        broadcast_tensors([param], dist.group.WORLD, self._pager.transport.device)
+        broadcast_tensors([param], self._pager.control.device_group, self._pager.transport.device)
 
     @torch.no_grad()
     def _shard(self, param: Tensor) -> None:

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
@@ -217,7 +216,7 @@ class Engine:
         require_same(self._control, "parameters or optimizers", descriptions)
         unshared = [entry.param for entry in new if id(entry.param) not in self._already_shared]
         self._already_shared.clear()
-        broadcast_tensors(unshared, dist.group.WORLD, self._transport.device)
+        broadcast_tensors(unshared, self._control.device_group, self._transport.device)
         for param in (entry.param for entry in new if self._optimizers and not entry.param.is_inference()):
             # Frozen ones too, since a plain `backward()` is the first sign that they have thawed.
             required = param.requires_grad

@@ -207,7 +207,7 @@ class Pager:
             full = weights.full if self.control.rank == 0 else None
             if full is None:
                 full = self.transport.allocate(weights.plan.numel, weights.dtype)
-            dist.broadcast(full.view(torch.uint8), group=dist.group.WORLD, group_src=0)
+            dist.broadcast(full.view(torch.uint8), group=self.control.device_group, group_src=0)
             weights.write_back(full)
 
     def _take_room(self, nbytes: int) -> Tensor:

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from lightning_dp.comm.broadcast import broadcast_tensors
-from lightning_dp.comm.control import ControlPlane, Intent
-from lightning_dp.comm.groups import TRANSPORTS, open_groups, open_transport
+from lightning_dp.comm.control import ControlPlane, Intent, Request
+from lightning_dp.comm.groups import TRANSPORTS, Groups, open_groups, open_transport
 from lightning_dp.comm.transport import Traffic, Transport
 from lightning_dp.engine.paged_module import make_whole
 from lightning_dp.engine.registry import describe, require_same, shared_tensors
@@ -28,6 +28,7 @@ from lightning_dp.strategies._lightning import (
 )
 from lightning_dp.strategies.arguments import check_stock_arguments
 from lightning_dp.strategies.batchnorm import enable_cpu_sync_batchnorm
+from lightning_dp.strategies.lockstep import keep_in_step
 from lightning_dp.strategies.policies import Policy, check_policy, select_modules
 from lightning_dp.strategies.recompute import recompute_in_backward
 from lightning_dp.strategies.signals import defer_signals
@@ -44,6 +45,8 @@ class BaseStrategy(DDPStrategy):
             "auto" is "p2p" on CPUs and "native" on GPUs.
         activation_checkpointing_policy: The modules to recompute in backward: classes, class names, or
             one of torch's FSDP wrap policies.
+        exact_evaluation: Whether validation and test count each sample once. Lightning's sampler repeats a
+            few so that the ranks get equal shares.
         timeout: How long a rank waits for the others, as a `timedelta` or in seconds.
         process_group_backend: The backend of `torch.distributed`; NCCL on GPUs and Gloo on CPUs by default.
         start_method: How ranks are started, unless `torchrun` or SLURM has started them.
@@ -57,6 +60,7 @@ class BaseStrategy(DDPStrategy):
         *,
         transport: str = "auto",
         activation_checkpointing_policy: Policy = None,
+        exact_evaluation: bool = False,
         timeout: float | timedelta | None = 1800,
         process_group_backend: str | None = None,
         start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
@@ -88,10 +92,16 @@ class BaseStrategy(DDPStrategy):
         """What this rank has sent for gradients and weights, and how long it has waited."""
         self._transport_name = arguments.one_of("transport", transport, ("auto", *TRANSPORTS))
         self._recompute_policy = activation_checkpointing_policy
+        self._exact_evaluation = arguments.flag("exact_evaluation", exact_evaluation)
         self._control: ControlPlane | None = None
         self._transport: Transport | None = None
         self._undo = ExitStack()
         self._failed = False
+
+    @property
+    def has_batch(self) -> bool:
+        """False in a step for which this rank has no data, when batch hooks get an earlier batch again."""
+        return self._control is None or not self._control.idle
 
     @classmethod
     @override
@@ -101,12 +111,16 @@ class BaseStrategy(DDPStrategy):
     @override
     def setup_distributed(self) -> None:
         super().setup_distributed()
-        groups = open_groups(dist.group.WORLD, self._timeout)
+        groups = self._open_groups()
         if self._control is None or self._control.group is not groups.control:
-            self._control = ControlPlane(groups.control)
+            self._control = ControlPlane(groups.control, groups.device)
             self._transport = open_transport(
                 self._transport_name, groups.data, self.root_device, self.traffic
             )
+
+    def _open_groups(self) -> Groups:
+        """Of the ranks that step together."""
+        return open_groups(dist.group.WORLD, self._timeout)
 
     @override
     def setup(self, trainer: Trainer) -> None:
@@ -127,18 +141,24 @@ class BaseStrategy(DDPStrategy):
                 )
                 recompute_in_backward(modules, self._undo)
         self._set_up_model(trainer, self.model)
+        self._keep_in_step(trainer)
+
+    def _keep_in_step(self, trainer: Trainer) -> None:
+        """Make Lightning's loops take the same turns on all ranks, whatever data and logs each has."""
+        assert self._control is not None
+        keep_in_step(trainer, self._control, self._exact_evaluation, self._undo)
 
     def _set_up_model(self, trainer: Trainer, model: nn.Module) -> None:
         """Place the model and, when fitting, create the optimizers."""
         raise NotImplementedError
 
     def _broadcast_model(self, model: nn.Module, buffers: bool) -> None:
-        assert self._control is not None and dist.group.WORLD is not None
+        assert self._control is not None
         tensors = shared_tensors(model, buffers)
         self._control.meet(Intent.SET_UP)
         require_same(self._control, "models", [describe(name, tensor) for name, tensor in tensors])
         whole = (tensor for _, tensor in tensors if unit_of(tensor) is None)
-        broadcast_tensors(whole, dist.group.WORLD, self.root_device)
+        broadcast_tensors(whole, self._control.device_group, self.root_device)
 
     @override
     def on_exception(self, exception: BaseException) -> None:
@@ -168,23 +188,33 @@ class BaseStrategy(DDPStrategy):
     @override
     def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
         if isinstance(tensor, Tensor) and group in (None, dist.group.WORLD):
-            self._meet(Intent.REDUCE)
+            self._meet_with_equal_shapes(Intent.REDUCE, tensor)
         return super().reduce(tensor, group, reduce_op)
 
     @override
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if group in (None, dist.group.WORLD):
-            self._meet(Intent.ALL_GATHER)
+            self._meet_with_equal_shapes(Intent.ALL_GATHER, tensor)
         return super().all_gather(tensor, group, sync_grads)
 
     @torch.compiler.disable
-    def _meet(self, intent: Intent) -> bool:
+    def _meet(self, intent: Intent, detail: int = 0) -> list[Request]:
         """Meet the other ranks, if they have been started."""
         if self._control is None or not dist.is_initialized():
-            return False
+            return []
         self._shorten_patience_after_an_error()
-        self._control.meet(intent)
-        return True
+        return self._control.meet(intent, detail=detail)
+
+    @torch.compiler.disable
+    def _meet_with_equal_shapes(self, intent: Intent, tensor: Tensor) -> None:
+        """A backend that is given unequal ones aborts, hangs or returns garbage."""
+        if (
+            len({request.detail for request in self._meet(intent, hash((*tensor.shape, tensor.itemsize)))})
+            > 1
+        ):
+            assert self._control is not None
+            what = f"tensors for `{intent.name.lower()}`, which needs equal shapes"
+            require_same(self._control, what, [describe("tensor", tensor)])
 
     def _shorten_patience_after_an_error(self) -> None:
         """A callback that saves on an exception may be the only rank to do so."""

@@ -8,11 +8,9 @@ import signal
 from contextlib import ExitStack
 from types import FrameType
 
-from lightning_dp.comm.control import ControlPlane
+from lightning_dp.comm.control import ControlPlane, Notice
 from lightning_dp.strategies._lightning import SIGTERMException, Trainer, TrainerFn
 from lightning_dp.strategies.patches import override_on
-
-_TERMINATE, _REQUEUE = 1, 2
 
 
 def defer_signals(trainer: Trainer, control: ControlPlane, undo: ExitStack) -> None:
@@ -24,14 +22,14 @@ def defer_signals(trainer: Trainer, control: ControlPlane, undo: ExitStack) -> N
     handled = 0
 
     def on_sigterm(number: int, _: FrameType | None) -> None:
-        if not control.notices & _TERMINATE and trainer.strategy.launcher is not None:
+        if not control.notices & Notice.TERMINATE and trainer.strategy.launcher is not None:
             trainer.strategy.launcher.kill(number)
-        control.notices |= _TERMINATE
+        control.notices |= Notice.TERMINATE
         if trainer.state.fn != TrainerFn.FITTING:
             connector.received_sigterm = True  # evaluation has no steps to agree on
 
     def on_requeue_signal(_number: int, _: FrameType | None) -> None:
-        control.notices |= _REQUEUE
+        control.notices |= Notice.REQUEUE
 
     def before_batch() -> None:
         nonlocal handled
@@ -39,9 +37,9 @@ def defer_signals(trainer: Trainer, control: ControlPlane, undo: ExitStack) -> N
             return
         due = control.agreed_notices & ~handled
         handled |= due
-        if due & _REQUEUE:
+        if due & Notice.REQUEUE:
             save_and_requeue(signal.SIGUSR1, None)  # type: ignore[arg-type]
-        if due & _TERMINATE:
+        if due & Notice.TERMINATE:
             connector.received_sigterm = True
             raise SIGTERMException
 

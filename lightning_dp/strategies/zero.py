@@ -4,20 +4,17 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 from typing_extensions import override
 
-from lightning_dp.comm.control import Intent
 from lightning_dp.engine.construction import Sharder
 from lightning_dp.engine.optimizer_rules import DECLARED_SPLITS
 from lightning_dp.engine.paged_module import gathered
 from lightning_dp.strategies import arguments, meta
 from lightning_dp.strategies.engine_strategy import EngineStrategy
-from lightning_dp.strategies.layer_collectives import meet_before_layer_collectives
 from lightning_dp.strategies.patches import override_on
 from lightning_dp.strategies.policies import Policy, check_policy
 
@@ -117,7 +114,6 @@ class ZeROStrategy(EngineStrategy):
     def _share_model(self, model: nn.Module) -> None:
         if not self._pages_weights:
             return super()._share_model(model)
-        meet_before_layer_collectives(model, partial(self._meet, Intent.REDUCE), self._undo)
         sharder = self._sharder()
         if meta.has_meta_tensors(model):
             with sharder.building(model):
