@@ -6,18 +6,24 @@ import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 
-from lightning_dp import BucketedDDPStrategy, ZeROStrategy
+from lightning_dp import BucketedDDPStrategy, FSDP2Strategy, ZeROStrategy
 from tests.support.ranks import run_ranks
 
 STAGES = (0, 1, 2, 3)
+STRATEGIES = (*STAGES, "fsdp2")
 WIDTH = 12
 
 
 def make_strategy(stage, **settings):
     """The buckets are tiny, so that a small model has several, and slices cut through tensors."""
-    settings = {"bucket_cap_mb": 1 / 1024, "transport": "poison", "timeout": 60, **settings}
+    settings = {"transport": "poison", "timeout": 60, **settings}
+    if stage == "fsdp2":
+        return FSDP2Strategy(**settings)
+    settings.setdefault("bucket_cap_mb", 1 / 1024)
     if stage == 3:
         settings.setdefault("persistence_threshold", 16)
     return ZeROStrategy(stage, **settings) if stage else BucketedDDPStrategy(**settings)
@@ -101,8 +107,13 @@ class Case(pl.LightningModule):
         return torch.optim.AdamW(params, lr=0.02, eps=0.05, weight_decay=0.1)
 
 
+def whole(tree):
+    """With ordinary tensors for FSDP2's shards. Call it on all ranks."""
+    return tree_map_only(DTensor, DTensor.full_tensor, tree)
+
+
 def weights_of(module):
-    return {name: tensor.detach().cpu().clone() for name, tensor in module.state_dict().items()}
+    return {name: tensor.detach().cpu().clone() for name, tensor in whole(module.state_dict()).items()}
 
 
 def fit(case, world_size, stage, strategy=None, trainer=None, ckpt_path=None):
@@ -110,7 +121,7 @@ def fit(case, world_size, stage, strategy=None, trainer=None, ckpt_path=None):
     model = case(world_size)
     chosen = "auto" if stage is None else make_strategy(stage, **strategy or {})
     make_trainer(chosen, **{**case.trainer_settings(), **(trainer or {})}).fit(model, ckpt_path=ckpt_path)
-    return {"weights": weights_of(model), "seen": model.seen}
+    return {"weights": weights_of(model), "seen": whole(model.seen)}
 
 
 def one_process(case, world_size, **settings):
