@@ -167,8 +167,8 @@ class Reducer:
         return dirty
 
     def _wait_for_gathers(self) -> None:
-        """At stage 3 reductions and gathers interleave, so each takes its turn at a meeting."""
-        if self._config.stage == 3:
+        """Where backward also gathers weights or syncs statistics, each takes its turn at a meeting."""
+        if self._config.stage == 3 or Intent.SYNC_BATCH_NORM in self._control.services:
             self._control.meet(Intent.REDUCE_GRADIENTS)
 
     def _queue_end(self, *_: object) -> None:

@@ -7,6 +7,8 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.core.optimizer import LightningOptimizer
+from lightning.pytorch.loops.fetchers import _DataLoaderIterDataFetcher as DataLoaderIterDataFetcher
+from lightning.pytorch.loops.optimization.automatic import ClosureResult
 from lightning.pytorch.plugins import MixedPrecision, Precision
 from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from lightning.pytorch.trainer.states import TrainerFn
@@ -15,8 +17,10 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 __all__ = [
     "Accelerator",
     "CheckpointIO",
+    "ClosureResult",
     "ClusterEnvironment",
     "DDPStrategy",
+    "DataLoaderIterDataFetcher",
     "LightningModule",
     "LightningOptimizer",
     "MixedPrecision",

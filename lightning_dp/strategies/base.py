@@ -28,7 +28,7 @@ from lightning_dp.strategies._lightning import (
 )
 from lightning_dp.strategies.arguments import check_stock_arguments
 from lightning_dp.strategies.batchnorm import enable_cpu_sync_batchnorm
-from lightning_dp.strategies.lockstep import keep_in_step
+from lightning_dp.strategies.lockstep import agree_on_epoch_length, keep_in_step
 from lightning_dp.strategies.policies import Policy, check_policy, select_modules
 from lightning_dp.strategies.recompute import recompute_in_backward
 from lightning_dp.strategies.signals import defer_signals
@@ -117,6 +117,12 @@ class BaseStrategy(DDPStrategy):
             self._transport = open_transport(
                 self._transport_name, groups.data, self.root_device, self.traffic
             )
+
+    @override
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        assert self._control is not None and self.lightning_module is not None
+        agree_on_epoch_length(self.lightning_module.trainer, self._control, self._undo)
 
     def _open_groups(self) -> Groups:
         """Of the ranks that step together."""

@@ -31,6 +31,7 @@ def capture_rank(trainer: Trainer, checkpoint: Mapping[str, Any]) -> dict[str, A
         "random": random_state.capture(trainer.strategy.root_device),
         "loaders": _if_sendable(loaders, "The data loader's state"),
         "read_ahead": _if_sendable(read_ahead, "The batch that was read ahead"),
+        "out_of_data": bool(getattr(loop._data_fetcher, "done", False)),
         "epoch_is_over": _epoch_is_over(trainer),
         "validating": trainer.validating,
         "validation_is_due": _validation_is_due(trainer),
@@ -142,6 +143,8 @@ class _Resumption:
             iter(fetcher)
         if read_ahead:
             fetcher.batches = list(read_ahead)
+        elif self._saved["out_of_data"]:  # while other ranks have more; its loader would start again
+            fetcher.batches, fetcher.done = [], True
 
     def _finish_loaders(self) -> None:
         """Bring stateful loaders to the end of the saved epoch, from where they shuffle the next."""

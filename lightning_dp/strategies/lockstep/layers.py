@@ -1,40 +1,90 @@
 """Meet before the collectives that SyncBatchNorm and torchmetrics make on their own.
 
-A rank that waited inside one of them could not serve the gathers of a rank that is still on its way.
+A rank that waited inside one could serve nobody, and would wait for ever for a rank that skips the layer.
 """
 
-from collections.abc import Callable
+import zlib
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from lightning_dp.comm.control import ControlPlane, Intent, Request
+from lightning_dp.engine.guard import LeftBehindByCopies
+from lightning_dp.strategies.lockstep.services import offer
 
-def meet_before_layer_collectives(root: nn.Module, meet: Callable[[], object], undo: ExitStack) -> None:
-    def before_forward(norm: nn.SyncBatchNorm, _: object) -> None:
-        if norm.training:
-            meet()
 
-    def after_forward(norm: nn.SyncBatchNorm, _: object, output: Tensor) -> None:
-        if norm.training and output.requires_grad:
-            output.register_hook(before_backward)
-
-    def before_backward(_: Tensor) -> None:
-        meet()
-
-    for module in root.modules():
-        if isinstance(module, nn.SyncBatchNorm) and module.process_group is None:
-            undo.enter_context(module.register_forward_pre_hook(before_forward))
-            undo.enter_context(module.register_forward_hook(after_forward))
-
+def meet_before_metrics_sync(control: ControlPlane, undo: ExitStack) -> None:
     sync = Metric._sync_dist
 
     def meet_and_sync(metric: Metric, *args: Any, **kwargs: Any) -> None:
         if (kwargs.get("process_group") or metric.process_group) is None:
-            meet()
+            control.meet(Intent.COMPUTE_METRIC, zlib.crc32(type(metric).__name__.encode()))
         sync(metric, *args, **kwargs)
 
     # On the class, since metrics are also made in mid-run and kept outside the model.
     Metric._sync_dist = meet_and_sync  # type: ignore[assignment]
     undo.callback(setattr, Metric, "_sync_dist", sync)
+
+
+def serve_sync_batchnorm(
+    root: nn.Module, control: ControlPlane, device: torch.device, undo: ExitStack
+) -> None:
+    groups = (None, control.device_group)
+    norms = [m for m in root.modules() if isinstance(m, nn.SyncBatchNorm) and m.process_group in groups]
+    if not norms:
+        return
+    turns = _Turns(norms, control, device)
+    offer(control, Intent.SYNC_BATCH_NORM, turns.add_nothing, undo)
+    for number, norm in enumerate(norms):
+        undo.enter_context(norm.register_forward_pre_hook(partial(_before_forward, turns, number)))
+        undo.enter_context(norm.register_forward_hook(partial(_after_forward, turns, -1 - number)))
+
+
+class _Turns(LeftBehindByCopies):
+    """The layers' forwards in order, then their backwards in reverse. A rank with no batch adds zeros."""
+
+    def __init__(self, norms: list[nn.SyncBatchNorm], control: ControlPlane, device: torch.device) -> None:
+        self._norms = [*norms, *reversed(norms)]
+        self._control = control
+        self._device = device
+
+    @torch.compiler.disable
+    def wait_for(self, turn: int) -> None:
+        turn %= len(self._norms)
+        while _first(requests := self._control.meet(Intent.SYNC_BATCH_NORM, turn)) != turn:
+            self.add_nothing(requests)
+
+    def add_nothing(self, requests: list[Request]) -> None:
+        norm = self._norms[turn := _first(requests)]
+        channels, group = norm.num_features, norm.process_group
+        if self._device.type == "cpu":  # see `batchnorm.py`
+            dist.all_reduce(torch.zeros(3, channels, dtype=torch.float64, device="cpu"), group=group)
+            return
+        is_double = any(tensor.dtype == torch.float64 for tensor in (*norm.parameters(), *norm.buffers()))
+        zeros = partial(torch.zeros, dtype=torch.float64 if is_double else torch.float32, device=self._device)
+        if turn < len(self._norms) // 2:  # means, inverse deviations and a count
+            everyone = list(zeros(self._control.world_size, 2 * channels + 1))
+            dist.all_gather(everyone, zeros(2 * channels + 1), group)
+        else:
+            dist.all_reduce(zeros(2 * channels), group=group)
+
+
+def _first(requests: list[Request]) -> int:
+    return min(request.subject for request in requests)
+
+
+def _before_forward(turns: _Turns, turn: int, norm: nn.Module, _: object) -> None:
+    if turns and norm.training:
+        turns.wait_for(turn)
+
+
+def _after_forward(
+    turns: _Turns, turn: int, norm: nn.Module, inputs: tuple[Tensor, ...], output: Tensor
+) -> None:
+    if turns and norm.training and output.requires_grad and all(tensor.requires_grad for tensor in inputs):
+        output.register_hook(lambda _: turns.wait_for(turn))

@@ -1,0 +1,81 @@
+"""Validation and test on ranks with different numbers of batches, down to none."""
+
+from contextlib import ExitStack
+from typing import Any
+
+from torch.utils.data import DistributedSampler
+
+from lightning_dp.comm.control import ControlPlane, Intent
+from lightning_dp.strategies._lightning import Trainer
+from lightning_dp.strategies.patches import override_on
+
+
+def align_evaluation(trainer: Trainer, control: ControlPlane, exact: bool, undo: ExitStack) -> None:
+    for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
+        _Alignment(loop, control, undo)
+    if exact:
+        _stop_padding(trainer, undo)
+
+
+class _Alignment:
+    """Every rank enters the loop and ends each of its loaders, also those of which it has no share."""
+
+    def __init__(self, loop: Any, control: ControlPlane, undo: ExitStack) -> None:
+        self._loop, self._control = loop, control
+        self._ended = 0
+        self._set_up, self._start, self._end = loop.setup_data, loop.on_run_start, loop.on_run_end
+        self._step, self._end_loader = loop._evaluation_step, loop._store_dataloader_outputs
+        override_on(loop, "setup_data", self._set_up_data, undo)
+        override_on(loop, "on_run_start", self._on_start, undo)
+        override_on(loop, "_evaluation_step", self._on_step, undo)
+        override_on(loop, "_store_dataloader_outputs", lambda: None, undo)
+        override_on(loop, "on_run_end", self._on_end, undo)
+
+    def _set_up_data(self) -> None:
+        loop, limits = self._loop, self._loop._max_batches
+        with ExitStack() as meanwhile:
+            module = loop.trainer.lightning_module
+            override_on(module, "allow_zero_length_dataloader_with_multiple_devices", True, meanwhile)
+            self._set_up()
+        if loop._max_batches is not limits:
+            self._control.meet(Intent.SET_UP, len(loop._max_batches))
+            anywhere = self._control.maximum([limit > 0 for limit in loop._max_batches])
+            loop._max_batches = list(map(max, loop._max_batches, anywhere))
+
+    def _on_start(self) -> None:
+        self._ended = 0
+        self._start()
+
+    def _on_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
+        self._end_loaders(dataloader_idx)
+        self._step(batch, batch_idx, dataloader_idx, dataloader_iter)
+
+    def _on_end(self) -> Any:
+        self._end_loaders(self._loop.num_dataloaders if self._loop._is_sequential else 1)
+        return self._end()
+
+    def _end_loaders(self, count: int) -> None:
+        loop = self._loop
+        while self._ended < count:
+            if loop._is_sequential and loop.num_dataloaders > 1:
+                loop._results.dataloader_idx = self._ended
+            self._end_loader()
+            self._ended += 1
+
+
+def _stop_padding(trainer: Trainer, undo: ExitStack) -> None:
+    prepare = trainer._data_connector._prepare_dataloader
+
+    def prepare_without_padding(*args: Any, **kwargs: Any) -> object:
+        loader = prepare(*args, **kwargs)
+        holders = (loader, getattr(loader, "batch_sampler", None))
+        for sampler in (getattr(holder, "sampler", None) for holder in holders):
+            if isinstance(sampler, DistributedSampler) and (trainer.evaluating or trainer.sanity_checking):
+                size = min(sampler.total_size, len(sampler.dataset))  # type: ignore[arg-type]
+                override_on(sampler, "total_size", size, undo)
+                override_on(
+                    sampler, "num_samples", len(range(sampler.rank, size, sampler.num_replicas)), undo
+                )
+        return loader
+
+    override_on(trainer._data_connector, "_prepare_dataloader", prepare_without_padding, undo)

@@ -1,0 +1,217 @@
+"""Reduce `self.log(..., sync_dist=True)` by key, over the ranks that logged that key.
+
+Lightning reduces inside each call, so ranks that log different keys average unrelated numbers or hang.
+Here a call only records. The first read of the metrics reduces what is due, as a service, in one message.
+"""
+
+import math
+import zlib
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from lightning_dp.comm.compat import all_gather_single
+from lightning_dp.comm.control import ControlPlane, Intent, Request
+from lightning_dp.strategies._lightning import Trainer
+from lightning_dp.strategies.lockstep.services import offer
+from lightning_dp.strategies.patches import override_on
+
+_NEUTRAL = {"mean": 0.0, "sum": 0.0, "max": -math.inf, "min": math.inf}
+_WHOLE_EPOCH = 2**32 - 1
+
+
+class _Call(NamedTuple):
+    """How a key was logged, as plain data from which another rank can log it too."""
+
+    collection: int
+    dataloader_idx: int | None
+    is_tensor: bool
+    reduction: str
+    fx: str
+    name: str
+    options: dict[str, Any]
+
+
+class KeyedLogs:
+    def __init__(self, trainer: Trainer, control: ControlPlane, undo: ExitStack) -> None:
+        self._trainer, self._control = trainer, control
+        training = trainer.fit_loop.epoch_loop
+        loops = (training, training.val_loop, trainer.validate_loop, trainer.test_loop)
+        self._collections: list[Any] = [loop._results for loop in loops]
+        self._plain_log = [results.log for results in self._collections]
+        self._calls: dict[str, _Call] = {}
+        self._step_values: dict[str, Tensor] = {}
+        """This rank's own, in the current batch."""
+        self._due: set[str] = set()
+        self._epoch = self._batch = 0
+        self._has_asked = False
+        for number, results in enumerate(self._collections):
+            override_on(results, "log", partial(self._log, number), undo)
+            override_on(results, "metrics", partial(self._read, results.metrics), undo)
+        connector = trainer._logger_connector
+        override_on(connector, "on_batch_start", partial(self._start_batch, connector.on_batch_start), undo)
+        override_on(
+            connector, "epoch_end_reached", partial(self._end_epoch, connector.epoch_end_reached), undo
+        )
+        override_on(connector, "on_epoch_end", partial(self._end_epoch, connector.on_epoch_end), undo)
+        offer(control, Intent.REDUCE_LOGS, self._serve, undo)
+
+    # What Lightning calls
+
+    @torch.compiler.disable
+    def _log(self, collection: int, fx: str, name: str, value: Tensor | Metric, **options: Any) -> None:
+        if self._control.idle and fx == "training_step":  # a replayed batch
+            return
+        is_tensor, results = isinstance(value, Tensor), self._collections[collection]
+        if isinstance(value, Metric):  # synchronises itself, which all ranks must then do in one order
+            is_ours = value.sync_on_compute and value.process_group is None and options["on_epoch"]
+        else:
+            is_ours = options["sync_dist"] and options["sync_dist_group"] is None
+        if not is_ours or options["rank_zero_only"]:
+            self._plain_log[collection](fx, name, value, **options)
+            return
+        self._plain_log[collection](fx, name, value, **{**options, "sync_dist_fn": None})
+        index = results.dataloader_idx
+        key = f"{fx}.{name}" + (f".{index}" if options["add_dataloader_idx"] and index is not None else "")
+        if key not in self._calls or self._calls[key].collection != collection:
+            plain = {k: v for k, v in options.items() if k not in ("sync_dist_fn", "reduce_fx", "batch_size")}
+            reduction = results[key].meta.reduce_fx.__name__
+            self._calls[key] = _Call(collection, index, is_tensor, reduction, fx, name, plain)
+        if is_tensor and options["on_step"]:
+            self._step_values[key] = results[key]._forward_cache
+            self._due.add(key)
+
+    @torch.compiler.disable
+    def _read(self, read: Any, on_step: bool) -> Any:
+        while (due := self._due_keys(on_step)) or (on_step and self._is_waiting_for_news()):
+            self._has_asked = True
+            digest = zlib.crc32(repr([(key, self._calls[key]) for key in due]).encode())
+            self._serve(self._control.meet(Intent.REDUCE_LOGS, self._moment(on_step), digest))
+        return read(on_step)
+
+    def _start_batch(self, start: Any, *args: Any, **kwargs: Any) -> None:
+        self._batch += 1
+        self._step_values, self._due, self._has_asked = {}, set(), False
+        start(*args, **kwargs)
+
+    def _end_epoch(self, end: Any) -> None:
+        """All ranks are here, so all of them get every key, before a callback monitors one."""
+        requests = self._control.meet(Intent.END_OF_EPOCH, detail=bool(self._due_keys(on_step=False)))
+        self._epoch, self._batch, self._step_values, self._due = self._epoch + 1, 0, {}, set()
+        if any(request.detail for request in requests):
+            self._reduce(
+                self._agree_on_keys(self._due_keys(on_step=False), []), on_step=False, is_current=True
+            )
+        end()
+
+    # Reduction
+
+    def _moment(self, on_step: bool) -> int:
+        return self._epoch << 32 | (self._batch if on_step else _WHOLE_EPOCH)
+
+    def _is_waiting_for_news(self) -> bool:
+        """An idle rank has logged nothing, yet it may be the one that writes to the loggers."""
+        if not self._control.idle or self._has_asked or not self._trainer.training:
+            return False
+        progress: Any = self._trainer.fit_loop.epoch_loop.batch_progress.current
+        return progress.processed == progress.ready
+
+    def _due_keys(self, on_step: bool) -> list[str]:
+        results = self._trainer._results
+        if on_step or results is None:
+            return sorted(self._due)
+        entries = ((key, entry) for key, entry in results.valid_items() if key in self._calls)
+        return sorted(key for key, entry in entries if entry.meta.on_epoch and entry._computed is None)
+
+    def _serve(self, requests: list[Request]) -> None:
+        moment = min(request.subject for request in requests)
+        asking = [request for request in requests if request.subject == moment]
+        on_step = moment & _WHOLE_EPOCH != _WHOLE_EPOCH
+        is_current = moment == self._moment(on_step)
+        due = self._due_keys(on_step) if is_current else []
+        if len(asking) == self._control.world_size and len({request.detail for request in asking}) == 1:
+            calls = {key: self._calls[key] for key in due}
+        else:
+            calls = self._agree_on_keys(due, [request.rank for request in asking])
+        self._reduce(calls, on_step, is_current)
+
+    def _agree_on_keys(self, due: list[str], asking: list[int]) -> dict[str, _Call]:
+        offers = self._control.share_all({key: self._calls[key] for key in due})
+        calls: dict[str, _Call] = {}
+        for key, call in ((key, _Call(*call)) for offer_ in offers for key, call in offer_.items()):
+            if calls.setdefault(key, call).reduction != call.reduction:
+                raise RuntimeError(f"The ranks log '{call.name}' with different values of `reduce_fx`.")
+        # A rank that reads early may have yet to log the other keys, so those that all have go first.
+        wishes = [set(offers[rank]) for rank in asking if offers[rank]] or [set(calls)]
+        return {key: calls[key] for key in sorted(set.intersection(*wishes) or set.union(*wishes))}
+
+    @torch.no_grad()
+    def _reduce(self, calls: dict[str, _Call], on_step: bool, is_current: bool) -> None:
+        tensors = {key: call for key, call in calls.items() if call.is_tensor}
+        shares = [self._share(key, call, on_step, is_current) for key, call in tensors.items()]
+        totals = dict(zip(tensors, self._combine(shares, list(tensors.values())), strict=True))
+        for key, call in calls.items():
+            metric = None if call.is_tensor else self._metric(key, call)
+            if metric is not None:
+                metric._computed = None  # or a rank that has not updated it would not take part
+                totals[key] = metric.compute()
+            if not is_current:
+                continue
+            if (entry := self._entry(key, call)) is None:
+                entry = self._adopt(key, call, metric)
+            value = totals[key] if metric is not None else totals[key].to(entry.value.dtype)
+            setattr(entry, "_forward_cache" if on_step else "_computed", value)
+            self._due.discard(key)
+
+    def _share(self, key: str, call: _Call, on_step: bool, is_current: bool) -> tuple[Any, Any]:
+        """This rank's value, and its weight in a mean."""
+        if is_current and on_step and key in self._step_values:
+            return self._step_values[key], 1
+        if is_current and not on_step and (entry := self._entry(key, call)) is not None:
+            return entry.value, getattr(entry, "cumulated_batch_size", 1)
+        return _NEUTRAL[call.reduction], 0
+
+    def _combine(self, shares: list[tuple[Any, Any]], calls: list[_Call]) -> list[Tensor]:
+        if not shares:
+            return []
+        kind: Any = {"dtype": torch.float64, "device": self._trainer.strategy.root_device}
+        numbers = (number for share in shares for number in share)
+        own = torch.stack(
+            [x.to(**kind) if isinstance(x, Tensor) else torch.full((), x, **kind) for x in numbers]
+        )
+        everyone = own.new_empty(self._control.world_size * len(own))
+        all_gather_single(everyone, own, self._control.device_group)
+        values, weights = everyone.view(-1, len(shares), 2).unbind(2)
+        totals = {"sum": values.sum(0), "max": values.amax(0), "min": values.amin(0)}
+        totals["mean"] = totals["sum"] / weights.sum(0)
+        return [totals[call.reduction][position] for position, call in enumerate(calls)]
+
+    def _entry(self, key: str, call: _Call) -> Any:
+        entry = self._collections[call.collection].get(key)
+        return None if entry is None or entry.has_reset else entry
+
+    def _metric(self, key: str, call: _Call) -> Any:
+        if (entry := self._entry(key, call)) is not None:
+            return entry.value
+        return self._trainer.lightning_module.get_submodule(call.options["metric_attribute"])
+
+    def _adopt(self, key: str, call: _Call, metric: Metric | None) -> Any:
+        """Log a key that only other ranks have, with no weight."""
+        results = self._collections[call.collection]
+        nothing = torch.full((), _NEUTRAL[call.reduction], device=self._trainer.strategy.root_device)
+        with ExitStack() as meanwhile:
+            override_on(results, "dataloader_idx", call.dataloader_idx, meanwhile)
+            self._plain_log[call.collection](
+                call.fx,
+                call.name,
+                nothing if metric is None else metric,
+                reduce_fx=call.reduction,
+                batch_size=0,
+                **call.options,
+            )
+        self._calls[key] = call
+        return results[key]

@@ -1,0 +1,81 @@
+"""What a `training_step` may do besides returning a loss, which a rank that skips it would miss."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from lightning_dp.checkpoint.trees import is_plain, leaves
+from lightning_dp.comm.broadcast import broadcast_tensors
+from lightning_dp.comm.control import ControlPlane, Request
+from lightning_dp.engine.registry import shared_tensors
+from lightning_dp.engine.unit import unit_of
+from lightning_dp.strategies._lightning import Trainer
+
+
+class SideEffects:
+    """Reads every weight and waits for the device, so it runs only once a rank's data is ending."""
+
+    def __init__(self, trainer: Trainer, control: ControlPlane) -> None:
+        self._trainer = trainer
+        self._control = control
+
+    @contextmanager
+    def watching(self) -> Iterator[list[bool]]:
+        """Afterwards the list tells which of weights, optimizer settings and collectives were touched."""
+        params = list(self._trainer.lightning_module.parameters())
+
+        def look() -> tuple[Any, ...]:
+            world: Any = dist.group.WORLD
+            paged = [unit for unit in dict.fromkeys(map(unit_of, params)) if unit is not None]
+            return (
+                _checksums(param for param in params if unit_of(param) is None),
+                [unit.edits + unit.is_edited() for unit in paged],
+                repr(self._settings()),
+                world._get_sequence_number_for_group(),
+            )
+
+        before, changed = look(), list[bool]()
+        yield changed
+        changed += [old != new for old, new in zip(before, look(), strict=True)]
+
+    def catch_up(self, _: list[Request]) -> None:
+        """For effects that only some steps have: give idle ranks the rates and whole weights of a busy one."""
+        control, trainer = self._control, self._trainer
+        busy = control.first_rank(not control.idle)
+        assert busy is not None
+        named = shared_tensors(trainer.lightning_module, buffers=False)
+        whole = {name: p for name, p in named if unit_of(p) is None and not isinstance(p, DTensor)}
+        own = dict(zip(whole, _checksums(whole.values()), strict=True))
+        settings, checksums = control.share((self._settings(), own), busy)
+        for group, values in zip(self._groups(), settings, strict=True) if control.idle else ():
+            for key, value in values.items():
+                group[key] = group[key].copy_(value) if isinstance(group.get(key), Tensor) else value
+        behind = control.maximum([control.idle and own.get(n, sum_) != sum_ for n, sum_ in checksums.items()])
+        changed = [whole[name] for name, differs in zip(checksums, behind, strict=True) if differs]
+        broadcast_tensors(changed, control.device_group, trainer.strategy.root_device, busy)
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
+
+    def _settings(self) -> list[dict[str, Any]]:
+        def is_setting(value: Any) -> bool:
+            return isinstance(value, Tensor) or all(is_plain(leaf) for _, leaf in leaves(value))
+
+        return [
+            {key: v for key, v in group.items() if key != "params" and is_setting(v)}
+            for group in self._groups()
+        ]
+
+
+@torch.no_grad()
+def _checksums(params: Iterable[Tensor]) -> list[str]:
+    """As text, in which NaN equals itself."""
+    local = (param.to_local() if isinstance(param, DTensor) else param for param in params)
+    return [
+        repr(tensor.sum(dtype=torch.promote_types(tensor.dtype, torch.float64)).item()) for tensor in local
+    ]
