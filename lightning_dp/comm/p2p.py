@@ -1,13 +1,14 @@
 """Collectives from sends and receives, which put on the wire only what must go there."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_dp.comm.lanes import Job
 from lightning_dp.comm.transport import Transport
 
 # Peers' contributions arrive in pieces of this total size, so they are summed while still in cache.
@@ -17,6 +18,10 @@ ByRank = Sequence[Tensor]
 
 
 class P2PTransport(Transport):
+    @override
+    def exchange(self, outgoing: ByRank, incoming: Tensor, sizes: Sequence[int]) -> Job:
+        return partial(_wait, self._post(outgoing, incoming.split(list(sizes))))
+
     @override
     def _all_reduce(self, buffer: Tensor) -> None:
         chunks = buffer.tensor_split(self.world_size)

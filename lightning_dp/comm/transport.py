@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -102,6 +102,27 @@ class Transport(ABC):
         values[self.rank] = value
         self.all_gather(values, range(self.world_size + 1)).wait()
         return values
+
+    def run(self, job: Callable[..., object], sent: int, *buffers: Tensor) -> Pending:
+        """A collective of the caller's making: `job(*buffers)` runs on the lane and sends `sent` bytes.
+
+        It leaves its result in the last buffer, and talks through `exchange` and `average`.
+        """
+        return self._launch(lambda: job(*buffers), sent)
+
+    def exchange(self, outgoing: Sequence[Tensor], incoming: Tensor, sizes: Sequence[int]) -> Job:
+        """Inside `run`: start to send `outgoing[r]` to rank r, and to receive `sizes[r]` bytes from it.
+
+        All tensors are flat bytes, and `incoming` is filled in the order of the ranks. A rank sends
+        itself nothing. Call the returned function before you touch any of them.
+        """
+        splits = [message.numel() for message in outgoing]
+        dist.all_to_all_single(incoming, torch.cat(list(outgoing)), list(sizes), splits, self.group)
+        return lambda: None
+
+    def average(self, buffer: Tensor) -> None:
+        """Inside `run`: replace `buffer` with its mean over the ranks."""
+        self._all_reduce(buffer)
 
     def _launch(self, job: Job, sent: int) -> Pending:
         self.traffic.bytes_sent += sent

@@ -29,6 +29,10 @@ class PoisonTransport(NativeTransport):
         result = out.clone()
         return self._defer(super().all_to_all(buffer.clone(), result), [(out, result)], [])
 
+    def run(self, job, sent, *buffers):
+        copies = [buffer.clone() for buffer in buffers]
+        return self._defer(super().run(job, sent, *copies), [(buffers[-1], copies[-1])], buffers[:-1])
+
     def _defer(self, pending, outputs, clobbered):
         poisoned = [tensor.data.view(torch.uint8) for tensor in (*clobbered, *(out for out, _ in outputs))]
         for raw in poisoned:

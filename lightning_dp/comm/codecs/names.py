@@ -1,0 +1,32 @@
+"""The codecs that a name stands for."""
+
+from lightning_dp.comm.codecs.codec import Codec
+from lightning_dp.comm.codecs.formats import BF16, FP8, FP16, Int4, Int8, TopK
+from lightning_dp.comm.codecs.powersgd import PowerSGD
+
+CODECS: dict[str, type[Codec]] = {
+    "bf16": BF16,
+    "fp16": FP16,
+    "fp8": FP8,
+    "int8": Int8,
+    "int4": Int4,
+    "topk": TopK,
+    "powersgd": PowerSGD,
+}
+
+
+def resolve_codec(compression: Codec | str | None, argument: str = "compression") -> Codec | None:
+    if compression is None:
+        return None
+    if isinstance(compression, str) and compression in CODECS:
+        return CODECS[compression]()
+    if isinstance(compression, Codec):
+        compression.check()
+        return compression
+    hint = ""
+    if isinstance(compression, type) and issubclass(compression, Codec):
+        hint = f" Pass an instance: `{compression.__name__}()`."
+    raise ValueError(
+        f"`{argument}={compression!r}` is not valid. Choose from: None, {', '.join(map(repr, CODECS))}, "
+        f"or a `lightning_dp.compression.Codec`.{hint}"
+    )

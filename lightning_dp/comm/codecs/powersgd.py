@@ -1,0 +1,129 @@
+"""PowerSGD (Vogels et al., arXiv 1905.13727): one step of power iteration for each matrix."""
+
+import math
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_dp.comm.codecs.channel import Channel, Segment, State, forget_nonfinite, piece_numel
+from lightning_dp.comm.codecs.codec import Codec, whole_number
+from lightning_dp.comm.transport import Bounds, Transport
+
+
+class PowerSGD(Codec):
+    """Sends each matrix as two thin factors, and keeps what they miss in the residual.
+
+    Vectors, and matrices whose factors would not halve them, are sent in fp32.
+
+    Args:
+        rank: The number of columns of each factor.
+    """
+
+    error_feedback = True
+
+    def __init__(self, rank: int = 8) -> None:
+        self.rank = whole_number("rank", rank)
+
+    @override
+    def open(self, transport: Transport, numel: int, segments: Sequence[Segment]) -> Channel:
+        return _LowRankChannel(self.rank, transport, numel, segments)
+
+
+class _Matrix(NamedTuple):
+    """M is approximated by PQᵀ. The factors are stored transposed, which multiplies faster on a CPU."""
+
+    segment: Segment
+    residual: Tensor
+    p: Tensor
+    q: Tensor
+    start: Tensor
+    """The last Q, with unit columns, from which the next iteration starts."""
+
+
+class _LowRankChannel(Channel):
+    def __init__(self, rank: int, transport: Transport, numel: int, segments: Sequence[Segment]) -> None:
+        super().__init__(transport, numel, segments, error_feedback=True)
+        shapes = {s.name: _as_matrix(s.shape) for s in self.segments if not self._alone}
+        shapes = {name: (n, m) for name, (n, m) in shapes.items() if 2 * rank * (n + m) <= n * m}
+        self._whole = [segment for segment in self.segments if segment.name not in shapes]
+        first_sizes = [rank * n for n, _ in shapes.values()] + [s.stop - s.offset for s in self._whole]
+        second_sizes = [rank * m for _, m in shapes.values()]
+        self._first = transport.allocate(0 if self._alone else sum(first_sizes), torch.float32)
+        self._second = transport.allocate(sum(second_sizes), torch.float32)
+        self._matrices: list[_Matrix] = []
+        if self._residual is None:
+            return
+        ps, qs = self._first.split(first_sizes), self._second.split(second_sizes)
+        self._whole_values = list(ps[len(shapes) :])
+        for segment, p, q in zip((s for s in self.segments if s.name in shapes), ps, qs, strict=False):
+            n, m = shapes[segment.name]
+            start = transport.allocate(rank * m, torch.float32).view(rank, m)
+            generator = torch.Generator().manual_seed(zlib.crc32(segment.name.encode()))  # alike on all ranks
+            start.copy_(torch.randn(rank, m, generator=generator, dtype=torch.float32, device="cpu"))
+            residual = segment.within(self._residual).view(n, m)
+            self._matrices.append(_Matrix(segment, residual, p.view(rank, n), q.view(rank, m), start))
+
+    @override
+    def state_dict(self) -> State:
+        residuals = super().state_dict()
+        return {m.segment.name: {**residuals[m.segment.name], "q": m.start} for m in self._matrices}
+
+    @override
+    def _bytes_sent(self, bounds: Bounds | None) -> int:
+        world_size = self.transport.world_size
+        return 2 * (self._first.nbytes + self._second.nbytes) * (world_size - 1) // world_size
+
+    @override
+    def _all_reduce(self, buffer: Tensor) -> None:
+        whole = [buffer[segment.offset : segment.stop] for segment in self._whole]
+        if whole:
+            torch._foreach_copy_(self._whole_values, whole)
+        for matrix in self._matrices:
+            for residual, values, p in self._tiles(matrix, buffer):
+                p.copy_(matrix.start @ residual.add_(values).T)
+        if len(self._first):
+            self.transport.average(self._first)
+        if whole:
+            torch._foreach_copy_(whole, self._whole_values)
+        if not self._matrices:
+            return
+        for matrix in self._matrices:
+            matrix.p.copy_(torch.linalg.qr(matrix.p.T).Q.T)
+            torch.mm(matrix.p, matrix.residual, out=matrix.q)
+            # With this rank's Q the residuals have the same mean as with the mean Q, but cannot drift apart.
+            for residual, _, p in self._tiles(matrix, buffer):
+                forget_nonfinite(residual.addmm_(p.T, matrix.q, alpha=-1))
+        self.transport.average(self._second)
+        for matrix in self._matrices:
+            for _, values, p in self._tiles(matrix, buffer):
+                if values.dtype == torch.float32:
+                    torch.mm(p.T, matrix.q, out=values)
+                else:
+                    values.copy_(p.T @ matrix.q)
+            unit = matrix.q / matrix.q.norm(dim=1, keepdim=True)
+            # After a zero or an overflow the iteration goes on from where it was.
+            torch.where(unit.isfinite().all(1, keepdim=True), unit, matrix.start, out=matrix.start)
+
+    @override
+    def _reduce_scatter(self, buffer: Tensor, bounds: Bounds, out: Tensor, add: bool) -> None:
+        self._all_reduce(buffer)
+        own = buffer[bounds[self.transport.rank] : bounds[self.transport.rank + 1]]
+        if add:
+            out.add_(own)
+        elif out.data_ptr() != own.data_ptr():
+            out.copy_(own)
+
+    def _tiles(self, matrix: _Matrix, buffer: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """A few rows at a time of the residual, of the matrix in `buffer`, and of P."""
+        rows = max(1, piece_numel(buffer.device) // matrix.residual.shape[1])
+        values = matrix.segment.within(buffer).view_as(matrix.residual)
+        return zip(matrix.residual.split(rows), values.split(rows), matrix.p.split(rows, dim=1), strict=True)
+
+
+def _as_matrix(shape: Sequence[int]) -> tuple[int, int]:
+    rows = next((size for size in shape if size > 1), 1)
+    return rows, math.prod(shape) // rows
