@@ -1,18 +1,27 @@
 """Every name that we take from Lightning."""
 
 from lightning.fabric.plugins import CheckpointIO, ClusterEnvironment, TorchCheckpointIO
+from lightning.fabric.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 from lightning.fabric.utilities.optimizer import _optimizers_to_device as optimizers_to_device
 from lightning.fabric.utilities.types import _PATH as Path
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.accelerators import Accelerator
-from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveraging, WeightAveraging
+from lightning.pytorch.callbacks import (
+    ModelCheckpoint,
+    OnExceptionCheckpoint,
+    StochasticWeightAveraging,
+    WeightAveraging,
+)
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.loops.fetchers import _DataLoaderIterDataFetcher as DataLoaderIterDataFetcher
 from lightning.pytorch.loops.optimization.automatic import ClosureResult
 from lightning.pytorch.plugins import MixedPrecision, Precision
 from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher as MultiProcessingLauncher
+from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher as SubprocessScriptLauncher
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
+from lightning.pytorch.utilities.exceptions import _TunerExitException as TunerExitException
 
 __all__ = [
     "Accelerator",
@@ -25,14 +34,20 @@ __all__ = [
     "LightningOptimizer",
     "MixedPrecision",
     "ModelCheckpoint",
+    "MultiProcessingLauncher",
+    "OnExceptionCheckpoint",
     "Path",
     "Precision",
     "SIGTERMException",
+    "SLURMEnvironment",
     "StochasticWeightAveraging",
     "StrategyRegistry",
+    "SubprocessScriptLauncher",
     "TorchCheckpointIO",
+    "TorchElasticEnvironment",
     "Trainer",
     "TrainerFn",
+    "TunerExitException",
     "WeightAveraging",
     "optimizers_to_device",
 ]
