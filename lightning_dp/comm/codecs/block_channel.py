@@ -35,20 +35,17 @@ class BlockChannel(Channel):
         self._piece_numel = piece_numel(transport.device)
         self._plans: dict[tuple[int, ...], list[Turn]] = {}
 
-    def all_gather(self, buffer: Tensor, bounds: Bounds) -> Pending:
-        """Like `Transport`'s. This rank's chunk is rounded too, so that all ranks hold the same."""
-        if self._alone:
-            return self.transport.all_gather(buffer, bounds)
-        turns = self._turns(bounds)
+    def all_gather(self, buffer: Tensor, bounds: Bounds, fill: Callable[[Tensor], object]) -> Pending:
+        """Have `fill` write this rank's chunk, which stays exact, and receive the others' rounded."""
+        turns, rank = self._turns(bounds), self.transport.rank
 
         def gather(turn: Turn, buffer: Tensor) -> Iterator[None]:
-            message = self._wire.encode(turn.own.read(buffer))
-            arrival = self._share(turn, message)
+            arrival = self._share(turn, self._wire.encode(turn.own.read(buffer)))
             yield
             turn.others.write(arrival(), buffer)
-            turn.own.write(self._wire.decode(message), buffer)
 
         def job(buffer: Tensor) -> None:
+            fill(buffer[bounds[rank] : bounds[rank + 1]])
             self._pipeline([gather(turn, buffer) for turn in turns], legs=1)
 
         return self.transport.run(job, self._second_leg_bytes(turns), buffer)
@@ -68,15 +65,7 @@ class BlockChannel(Channel):
         def reduce(turn: Turn) -> Iterator[None]:
             arrival = self._contribute(turn, buffer)
             yield
-            mean = self._mean(turn.own, buffer, arrival())
-            message = self._wire.encode(mean)
-            arrival = self._share(turn, message)
-            rounded = self._wire.decode(message)
-            if self._residual is not None:
-                error = (mean - rounded).mul_(self.transport.world_size)
-                turn.own.write(forget_nonfinite(error), self._residual)
-            turn.own.write(rounded, buffer)
-            del mean, rounded
+            arrival = self._publish(turn, self._mean(turn.own, buffer, arrival()), buffer)
             yield
             turn.others.write(arrival(), buffer)
 
@@ -104,6 +93,17 @@ class BlockChannel(Channel):
         arrival = self._exchange(outgoing, self._from_peers(turn.own.rows))
         if self._residual is not None:
             turn.others.write(forget_nonfinite(values - self._wire.decode(message)), self._residual)
+        return arrival
+
+    def _publish(self, turn: Turn, mean: Tensor, buffer: Tensor) -> Arrival:
+        """Send all others the mean of this rank's piece, and keep it as they will see it."""
+        message = self._wire.encode(mean)
+        arrival = self._share(turn, message)
+        rounded = self._wire.decode(message)
+        if self._residual is not None:
+            error = (mean - rounded).mul_(self.transport.world_size)
+            turn.own.write(forget_nonfinite(error), self._residual)
+        turn.own.write(rounded, buffer)
         return arrival
 
     def _share(self, turn: Turn, message: Message) -> Arrival:

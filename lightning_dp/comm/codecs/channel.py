@@ -130,7 +130,7 @@ class Channel(ABC):
 
 def piece_numel(device: torch.device) -> int:
     """How much to work on at a time: what fits a CPU's cache, or is worth a GPU's kernel launches."""
-    return 2**17 if device.type == "cpu" else 2**23
+    return 2**18 if device.type == "cpu" else 2**23
 
 
 def forget_nonfinite(residual: Tensor) -> Tensor:
