@@ -87,6 +87,37 @@ def test_mode_matches_one_process(mode):
     assert_matches(Clipped, ranks, **strategy)
 
 
+class Parted(Clipped):
+    """Each rank skips other blocks, and one has nothing to train on in some batches, the first included."""
+
+    def features(self, x, batch=0, rank=0):
+        for position in range(2):
+            x = x + self.blocks[(batch // 2 - position * (rank + 1)) % 3](x)
+        return x
+
+    def training_step(self, batch):
+        def loss(batch, rank):
+            return torch.zeros((), requires_grad=True) if rank and batch % 3 == 0 else self.loss(batch, rank)
+
+        return self.over_ranks(loss, batch) * 1
+
+    def on_after_backward(self):
+        self.seen.append([param.grad is None for param in self.parameters()])
+
+    def on_before_optimizer_step(self, optimizer):
+        pass
+
+
+@pytest.mark.parametrize("mode", ["no_shard", "hybrid_shard", "tensor_parallel", "cpu_offload"])
+def test_ranks_whose_graphs_differ(mode):
+    ranks, strategy = MODES[mode]
+    assert_matches(Parted, ranks, **strategy)
+
+
+def test_ranks_whose_graphs_differ_in_mixed_precision():
+    assert_matches(Parted, tolerance=5e-3, trainer={"precision": "bf16-mixed"})
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", MODES)
 def test_mode_matches_one_process_on_gpus(mode):

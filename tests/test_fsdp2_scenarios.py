@@ -96,13 +96,14 @@ RIGHT = [
     scenarios.TensorHooks,
     scenarios.GradientsReadInHooks,
     scenarios.TiedWeights,
+    scenarios.OneRankReachesNoParameter,
+    scenarios.ExpertsByRankAndStep,
+    scenarios.LayersInAnotherOrderOnEachRank,
+    scenarios.RanksRunDifferentNumbersOfBackwards,
 ]
 REFUSED = {
     FactoredOptimizer: "Adafactor",
     WeightReadOutsideItsBlock: "DTensor shards",
-    scenarios.ExpertsByRankAndStep: "reducing the gradients of 'experts",
-    scenarios.LayersInAnotherOrderOnEachRank: "same order",
-    scenarios.RanksRunDifferentNumbersOfBackwards: "same order",
     scenarios.TensorOutsideTheModule: "not a parameter of the model",
     scenarios.LayerAddedInMidRun: "not a parameter of the model",
     scenarios.TinyAndOddParameters: "0-dimensional parameter 'scale'",

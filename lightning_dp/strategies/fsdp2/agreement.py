@@ -3,42 +3,61 @@
 Blocks have equal sizes, so ranks that gather different ones would mix their weights without an error.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from enum import IntEnum, auto
 
-from lightning_dp.comm.control import ControlPlane, Intent, RanksDisagreeError, Request
+from lightning_dp.comm.control import ControlPlane, Intent, Request
+
+_NUMBER_BITS = 48
+
+
+class Job(IntEnum):
+    """The services of Note [Meetings], the most urgent on top.
+
+    Forwards thus end, and `zero_grad` runs, before any gradient arrives; and all gradients have arrived
+    before a backward returns or one of them is read.
+    """
+
+    READ_WEIGHT = auto()
+    KEEP_EDITS = auto()
+    GATHER = auto()
+    REDUCE = auto()
+    AVERAGE_REPLICATED = auto()
+    FINISH_BACKWARD = auto()
+    READ_GRADIENT = auto()
 
 
 class Agreement:
-    """Units go by number. See Note [Meetings]: a gather is a service, a reduction needs unanimity."""
+    def __init__(self, control: ControlPlane) -> None:
+        self.control = control
+        self.servers: dict[Job, Callable[[int, list[Request]], object]] = {}
+        """How this rank helps with a job that only other ranks have asked for, given the job's number."""
+        control.services[Intent.GATHER_WEIGHTS] = control.services[Intent.REDUCE_GRADIENTS] = self._serve
 
-    def __init__(self, control: ControlPlane, names: Sequence[str], serve: Callable[[int], None]) -> None:
-        self._control = control
-        self._names = names
-        self._serve = serve
-        control.services[Intent.GATHER_WEIGHTS] = lambda requests: serve(_most_urgent(requests))
+    def ask(self, job: Job, number: int = 0, detail: int = 0) -> list[Request]:
+        """Return once all ranks will do this job, having helped with what others wanted first."""
+        intent = Intent.GATHER_WEIGHTS if job < Job.REDUCE else Intent.REDUCE_GRADIENTS
+        subject = job << _NUMBER_BITS | number
+        while (first := _most_urgent(self.control.meet(intent, subject, detail)))[0].subject != subject:
+            self._serve(first)
+        return first
 
-    def before_gather(self, unit: int) -> None:
-        """Return once all ranks will gather `unit`, having helped with what others wanted first."""
-        while (chosen := _most_urgent(self._control.meet(Intent.GATHER_WEIGHTS, unit))) != unit:
-            self._serve(chosen)
+    def union(self, flags: list[bool], requests: list[Request]) -> list[bool]:
+        """Which flags are set on any rank. Those that asked gave `fingerprint(flags)` as the detail."""
+        if len(requests) == self.control.world_size and len({request.detail for request in requests}) == 1:
+            return flags
+        return list(map(bool, self.control.maximum(flags)))
 
-    def before_reduction(self, unit: int, used: list[bool]) -> list[bool]:
-        """Which of the unit's parameters have a gradient on any rank."""
-        try:
-            requests = self._control.meet(Intent.REDUCE_GRADIENTS, unit, hash(tuple(used)))
-        except RanksDisagreeError as error:
-            raise self.different_blocks(unit) from error
-        if len({request.detail for request in requests}) == 1:
-            return used
-        return list(map(bool, self._control.maximum(used)))
-
-    def different_blocks(self, unit: int) -> RanksDisagreeError:
-        return RanksDisagreeError(
-            f"Only some ranks are reducing the gradients of {self._names[unit]}. `fully_shard` needs all "
-            "ranks to train the same blocks in the same order, on equally many batches. Use "
-            "`strategy='ldp_zero3'`, or an `auto_wrap_policy` whose blocks contain the branches."
-        )
+    def _serve(self, requests: list[Request]) -> None:
+        first = _most_urgent(requests)
+        job, number = divmod(first[0].subject, 1 << _NUMBER_BITS)
+        self.servers[Job(job)](number, first)
 
 
-def _most_urgent(requests: list[Request]) -> int:
-    return min(request.subject for request in requests)
+def fingerprint(flags: list[bool]) -> int:
+    return hash(tuple(flags))
+
+
+def _most_urgent(requests: list[Request]) -> list[Request]:
+    subject = min(request.subject for request in requests)
+    return [request for request in requests if request.subject == subject]

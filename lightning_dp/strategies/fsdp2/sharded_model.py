@@ -9,11 +9,12 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from lightning_dp.comm.control import ControlPlane
+from lightning_dp.comm.control import ControlPlane, Request
 from lightning_dp.comm.transport import Transport
-from lightning_dp.strategies.fsdp2.agreement import Agreement
+from lightning_dp.strategies.fsdp2.agreement import Agreement, Job
 from lightning_dp.strategies.fsdp2.collectives import BufferPool, TransportAllGather, TransportReduceScatter
 from lightning_dp.strategies.fsdp2.limits import DataWatch
+from lightning_dp.strategies.fsdp2.reduction import turn_of
 from lightning_dp.strategies.fsdp2.settings import Settings
 from lightning_dp.strategies.fsdp2.unit import Unit
 
@@ -45,8 +46,7 @@ class ShardedModel:
         self._data_watch = DataWatch(model)
         self._units = units
         self._root = units[0]
-        paths = {module: name for name, module in model.named_modules()}
-        self._names = ["the parameters outside the blocks", *(f"'{paths[block]}'" for block in self.blocks)]
+        self._root.start()
         self._scratch, self._gradients = BufferPool(), BufferPool()
         self._entered = self._in_training_step = False
         vars(model)[_ATTRIBUTE] = self
@@ -61,11 +61,16 @@ class ShardedModel:
 
     def connect(self, control: ControlPlane, transport: Transport) -> None:
         """`transport` spans the ranks that share one replica."""
-        agreement = Agreement(control, self._names, lambda number: self._units[number].serve_gather())
+        self._agreement = agreement = Agreement(control)
+        agreement.servers = {
+            Job.GATHER: lambda number, _: self._units[number].serve_gather(),
+            Job.REDUCE: self._serve_reduction,
+            Job.FINISH_BACKWARD: lambda *_: None,
+        }
         all_gather = TransportAllGather(transport, self._scratch)
         reduce_scatter = TransportReduceScatter(transport, self._scratch, self._gradients)
         for unit in self._units:
-            unit.agreement = agreement
+            unit.connect(agreement)
             unit.module.set_custom_all_gather(all_gather)
             unit.module.set_custom_reduce_scatter(reduce_scatter)
 
@@ -84,6 +89,14 @@ class ShardedModel:
         finally:
             self.release()
 
+    def finish_backward(self) -> None:
+        """Return once no rank has gradients left to reduce, with the shards back on the modules."""
+        for unit in reversed(self._units):
+            if unit.reduction is not None:
+                unit.reduction.reduce_leftovers()
+        self.release()
+        self._agreement.ask(Job.FINISH_BACKWARD)
+
     def release(self) -> None:
         for unit in self._units:
             unit.release()
@@ -92,6 +105,11 @@ class ShardedModel:
     def free_buffers(self) -> None:
         self._scratch.clear()
         self._gradients.clear()
+
+    def _serve_reduction(self, turn: int, requests: list[Request]) -> None:
+        reduction = self._units[turn_of(turn)].reduction
+        assert reduction is not None
+        reduction.serve(requests)
 
     def _enter(self, function: Callable[[], _T]) -> _T:
         self._entered = True

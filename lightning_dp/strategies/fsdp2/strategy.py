@@ -230,6 +230,17 @@ class FSDP2Strategy(DTensorCheckpointing):
         return self._sharded.training_step(step, self._module.automatic_optimization)
 
     @override
+    @torch.compiler.disable
+    def backward(
+        self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        plugin, module = self.precision_plugin, self._module
+        closure_loss = plugin.pre_backward(closure_loss, module)
+        plugin.backward(closure_loss, module, optimizer, *args, **kwargs)
+        self._sharded.finish_backward()
+        return plugin.post_backward(closure_loss, module)
+
+    @override
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         return self._sharded.evaluation_step(partial(super().validation_step, *args, **kwargs))
 
@@ -280,10 +291,24 @@ class FSDP2Strategy(DTensorCheckpointing):
             limits.check_optimizer(optimizer, self._sharded.parameter_ids)
             if optimizer not in self._watched:
                 self._watched.append(optimizer)
+                self._undo.callback(optimizer.register_step_pre_hook(self._before_step).remove)
                 self._undo.callback(optimizer.register_step_post_hook(self._after_step).remove)
 
+    def _before_step(self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The ranks meet after the closure, since some may run more backwards than others."""
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if closure is None:
+            self._meet(Intent.OPTIMIZER_STEP)
+            return None
+
+        def run_and_meet() -> Any:
+            loss = closure()
+            self._meet(Intent.OPTIMIZER_STEP)
+            return loss
+
+        return args[:1], {**kwargs, "closure": run_and_meet}
+
     def _after_step(self, *_: Any) -> None:
-        self._meet(Intent.OPTIMIZER_STEP)
         self._sharded.release()  # what a forward without a backward has left gathered is now stale
 
     def _local_gradients(self, optimizer: Optimizer | None) -> LocalGradients:

@@ -1,6 +1,6 @@
 """One module under `fully_shard`, with the cases mended that it gets wrong.
 
-This is the only file that reaches into `fully_shard`'s private state.
+Only this file and `reduction.py` reach into `fully_shard`'s private state.
 """
 
 from collections.abc import Collection
@@ -13,11 +13,12 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param import ShardedState
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lightning_dp.strategies.fsdp2.agreement import Agreement
+from lightning_dp.strategies.fsdp2.agreement import Agreement, Job
+from lightning_dp.strategies.fsdp2.reduction import Reduction
 
 
 class Unit:
-    agreement: Agreement
+    _agreement: Agreement
 
     def __init__(self, number: int, module: Any, full_precision: Collection[int], gathers: bool) -> None:
         """`full_precision` has the ids of the shards that are not to be gathered in 16 bits."""
@@ -28,10 +29,20 @@ class Unit:
         self._state = module._get_fsdp_state()
         self._group = group = self._state._fsdp_param_group
         module.register_forward_hook(self._after_forward, prepend=True)
+        self.reduction = None if group is None else Reduction(number, group)
         if group is not None:
             self._unshard, group.unshard = group.unshard, self._agree_and_unshard
-            self._post_backward, group.post_backward = group.post_backward, self._agree_and_reduce
-            self._init_dtypes, group._init_mp_dtypes = group._init_mp_dtypes, self._choose_dtypes
+            self._reduce, group.post_backward = group.post_backward, self._after_backward
+            group._init_mp_dtypes = self._choose_dtypes
+
+    def start(self) -> None:
+        """On the root: do now what its first forward would, since a rank may have to serve before that."""
+        self._state._lazy_init()
+
+    def connect(self, agreement: Agreement) -> None:
+        self._agreement = agreement
+        if self.reduction is not None:
+            self.reduction.agreement = agreement
 
     @property
     def is_gathered(self) -> bool:
@@ -53,7 +64,6 @@ class Unit:
         """Take part in a gather that only other ranks need."""
         group = self._group
         with torch.inference_mode(False):
-            group.lazy_init()
             states = [param.sharded_state for param in group.fsdp_params]
             for param in group.fsdp_params:
                 param.sharded_state = ShardedState.SHARDED  # the shards are there in any state
@@ -69,38 +79,20 @@ class Unit:
 
     def _agree_and_unshard(self, async_op: bool = False) -> None:
         if self._gathers and self._group._all_gather_result is None and not self._group.is_unsharded:
-            self.agreement.before_gather(self._number)
+            self._agreement.ask(Job.GATHER, self._number)
         self._unshard(async_op)
 
-    def _agree_and_reduce(self, *_: Any) -> None:
+    def _after_backward(self, *_: Any) -> None:
         if torch.is_grad_enabled():
             raise RuntimeError(
                 "`fully_shard` frees the weights that a backward with `create_graph=True` would need again. "
                 "Use `strategy='ldp_zero3'`."
             )
-        group = self._group
-        wholes: list[Any] = [getattr(param, "_unsharded_param", None) for param in group.fsdp_params]
-        used = [whole is not None and whole.grad is not None for whole in wholes]
-        used_anywhere = self.agreement.before_reduction(self._number, used)
-        if any(used_anywhere) and group._orig_dtype is None:  # all were frozen at the start
-            self._choose_dtypes()
-        for param, whole, here, anywhere in zip(group.fsdp_params, wholes, used, used_anywhere, strict=True):
-            if not anywhere:
-                continue
-            if whole is None:
-                raise self.agreement.different_blocks(self._number)
-            if not here:
-                whole.grad = torch.zeros_like(whole)
-            # `fully_shard` ignores the hooks of the parameter that user code holds.
-            for hook in (param.sharded_param._backward_hooks or {}).values():
-                if here and (changed := hook(whole.grad)) is not None:
-                    whole.grad = changed
-            param.to_accumulated_grad_if_needed()  # to one dtype, where weights were gathered in two
-        self._post_backward()
+        self._reduce()
 
     def _choose_dtypes(self) -> None:
-        self._init_dtypes()
         for param in self._group.fsdp_params:
+            param.init_dtype_attrs(self._group.mp_policy)
             if id(param.sharded_param) in self._full_precision:
                 param.param_dtype = None
 

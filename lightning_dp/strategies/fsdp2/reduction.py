@@ -1,0 +1,139 @@
+"""Reduce one unit's gradients, whichever of them each rank has. A missing gradient counts as zero."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.fsdp._fully_shard._fsdp_collectives import foreach_reduce
+from torch.distributed.fsdp._fully_shard._fsdp_common import DDPMeshInfo
+from torch.distributed.tensor import DTensor
+
+from lightning_dp.comm.control import Request
+from lightning_dp.strategies.fsdp2.agreement import Agreement, Job, fingerprint
+
+_LAST = 2**32
+
+
+class Reduction:
+    agreement: Agreement
+
+    def __init__(self, number: int, group: Any) -> None:
+        """`group` is `fully_shard`'s parameter group."""
+        self._turn = turn_of(number)
+        self._group = group
+        self._strays: dict[int, Tensor] = {}
+        self._post_backward, group.post_backward = group.post_backward, self._after_backward
+
+    def add_stray(self, position: int, gradient: Tensor) -> None:
+        """Take the gradient of a use of a weight outside the unit's call."""
+        earlier = self._strays.get(position)
+        self._strays[position] = gradient if earlier is None else earlier + gradient
+
+    def reduce_leftovers(self) -> None:
+        """Those that came after the unit's own backward, or without one."""
+        self._reduce_now(self._agree(self._take()))
+
+    def serve(self, requests: list[Request]) -> None:
+        """Add zeros. This rank's own gradients may be half done, and will have their turn."""
+        self._reduce_now(self._completed([None] * len(self._group.fsdp_params), requests))
+
+    def _after_backward(self, *_: Any) -> None:
+        gradients = self._agree(self._take())
+        # `fully_shard` overlaps the reduction with backward, but takes one dtype, and gathered weights only.
+        if len({param.orig_dtype for param in gradients}) == 1 and all(map(_whole_exists, gradients)):
+            self._group._orig_dtype = next(iter(gradients)).orig_dtype
+            self._group._reduce_dtype = None
+            for param in list(gradients):
+                param.unsharded_accumulated_grad = _as_gathered(param, gradients.pop(param))
+        self._reduce_now(gradients)
+        self._post_backward()
+
+    def _take(self) -> list[Tensor | None]:
+        gradients: list[Tensor | None] = []
+        for position, param in enumerate(self._group.fsdp_params):
+            gradient = param._unsharded_param.grad if _whole_exists(param) else None
+            if gradient is not None:
+                param._unsharded_param.grad = None
+                # `fully_shard` ignores the hooks of the parameter that user code holds.
+                for hook in (param.sharded_param._backward_hooks or {}).values():
+                    if (changed := hook(gradient)) is not None:
+                        gradient = changed
+                gradient = param._get_grad_inner_tensor(gradient)
+            if (stray := self._strays.pop(position, None)) is not None:
+                gradient = stray if gradient is None else gradient + stray
+            if gradient is not None and gradient.requires_grad:
+                raise RuntimeError(
+                    "`backward(create_graph=True)` leaves a graph on `.grad`, which sharding the gradient "
+                    "would lose. Call `torch.autograd.grad(..., create_graph=True)`, or use "
+                    "`strategy='ldp_ddp'`."
+                )
+            gradients.append(gradient)
+        return gradients
+
+    def _agree(self, gradients: list[Tensor | None]) -> dict[Any, Tensor]:
+        used = [gradient is not None for gradient in gradients]
+        if not any(used):
+            return {}
+        return self._completed(gradients, self.agreement.ask(Job.REDUCE, self._turn, fingerprint(used)))
+
+    def _completed(self, gradients: list[Tensor | None], requests: list[Request]) -> dict[Any, Tensor]:
+        """By parameter, for those that have a gradient on any rank, in the dtype that travels."""
+        group, completed = self._group, {}
+        anywhere = self.agreement.union([gradient is not None for gradient in gradients], requests)
+        for param, gradient, wanted in zip(group.fsdp_params, gradients, anywhere, strict=True):
+            dtype = group.mp_policy.reduce_dtype or param.orig_dtype
+            if gradient is not None:
+                completed[param] = gradient.to_dense().to(group.device, dtype)
+            elif wanted:
+                completed[param] = torch.zeros(param._orig_size, dtype=dtype, device=group.device)
+        return completed
+
+    def _reduce_now(self, gradients: dict[Any, Tensor]) -> None:
+        """On the current stream, and with no effect on where `fully_shard` believes itself to be."""
+        if not gradients:
+            return
+        group = self._group
+        stream = group.device_handle.current_stream()
+        for event in group.comm_ctx._last_post_reduce_events.values():
+            stream.wait_event(event)
+        replicas = group._all_reduce_process_group if isinstance(group.mesh_info, DDPMeshInfo) else None
+        for dtype in dict.fromkeys(param.orig_dtype for param in gradients):
+            params = [param for param in gradients if param.orig_dtype == dtype]
+            with torch.inference_mode(False):
+                foreach_reduce(
+                    params,
+                    [gradients.pop(param) for param in params],
+                    reduce_scatter_group=group._reduce_scatter_process_group,
+                    reduce_scatter_stream=stream,
+                    reduce_scatter_comm=group._reduce_scatter_comm,
+                    orig_dtype=dtype,
+                    reduce_dtype=None,
+                    device=group.device,
+                    gradient_divide_factor=None,
+                    all_reduce_group=replicas,
+                    all_reduce_stream=stream,
+                    all_reduce_grads=True,
+                    partial_reduce_output=None,
+                    all_reduce_hook=None,
+                )
+            for param in params:
+                if param.grad_offload_event is not None:
+                    param.grad_offload_event.synchronize()
+
+
+def turn_of(number: int) -> int:
+    """Later units go first, as in a backward, so that ranks that have parted fall into step again.
+
+    It is its own inverse.
+    """
+    return _LAST - number
+
+
+def _whole_exists(param: Any) -> bool:
+    return hasattr(param, "_unsharded_param")
+
+
+def _as_gathered(param: Any, gradient: Tensor) -> Tensor:
+    """Under tensor parallelism a gathered weight is still a DTensor, and so is its gradient."""
+    spec = param._unsharded_dtensor_spec
+    return gradient if spec is None else DTensor(gradient, spec, requires_grad=False)
