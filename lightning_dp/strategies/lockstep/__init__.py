@@ -10,6 +10,7 @@ from lightning_dp.comm.control import ControlPlane
 from lightning_dp.strategies._lightning import Trainer, TrainerFn
 from lightning_dp.strategies.lockstep.batches import EvenBatches
 from lightning_dp.strategies.lockstep.decisions import agree_on_decisions
+from lightning_dp.strategies.lockstep.drift import prevent_drift
 from lightning_dp.strategies.lockstep.evaluation import align_evaluation
 from lightning_dp.strategies.lockstep.layers import meet_before_metrics_sync, serve_sync_batchnorm
 from lightning_dp.strategies.lockstep.lengths import agree_on_epoch_length
@@ -24,6 +25,7 @@ def keep_in_step(trainer: Trainer, control: ControlPlane, exact_evaluation: bool
     undo.callback(setattr, control, "idle", False)
     if control.world_size > 1:
         KeyedLogs(trainer, control, undo)
+        prevent_drift(trainer, control, undo)
         align_evaluation(trainer, control, exact_evaluation, undo)
         meet_before_metrics_sync(control, undo)
         serve_sync_batchnorm(trainer.lightning_module, control, trainer.strategy.root_device, undo)

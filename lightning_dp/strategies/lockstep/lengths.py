@@ -36,15 +36,15 @@ def agree_on_epoch_length(trainer: Trainer, control: ControlPlane, undo: ExitSta
 
 
 def _adopt(trainer: Trainer, length: float) -> None:
-    loop, interval = trainer.fit_loop, trainer.val_check_interval
+    loop = trainer.fit_loop
     was_empty, loop.max_batches = loop.max_batches == 0, length
     if length == 0:
         return
     loop._last_train_dl_reload_epoch = trainer.current_epoch
     if getattr(trainer, "_val_check_time_interval", None) is not None:
         if was_empty:  # this rank then votes for every validation
-            trainer.val_check_batch, trainer._last_val_time = None, -math.inf
-    elif isinstance(interval, int):
+            vars(trainer).update(val_check_batch=None, _last_val_time=-math.inf)
+    elif isinstance(interval := trainer.val_check_interval, int):
         if (
             interval > length
             and trainer.check_val_every_n_epoch is not None

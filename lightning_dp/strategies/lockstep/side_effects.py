@@ -1,20 +1,22 @@
 """What a `training_step` may do besides returning a loss, which a rank that skips it would miss."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.nn.parameter import is_lazy
 
 from lightning_dp.checkpoint.trees import is_plain, leaves
 from lightning_dp.comm.broadcast import broadcast_tensors
 from lightning_dp.comm.control import ControlPlane, Request
-from lightning_dp.engine.registry import shared_tensors
 from lightning_dp.engine.unit import unit_of
 from lightning_dp.strategies._lightning import Trainer
+
+_PIECE = 2**20
 
 
 class SideEffects:
@@ -33,7 +35,7 @@ class SideEffects:
             world: Any = dist.group.WORLD
             paged = [unit for unit in dict.fromkeys(map(unit_of, params)) if unit is not None]
             return (
-                _checksums(param for param in params if unit_of(param) is None),
+                repr(checksums(param for param in params if unit_of(param) is None)),
                 [unit.edits + unit.is_edited() for unit in paged],
                 repr(self._settings()),
                 world._get_sequence_number_for_group(),
@@ -44,19 +46,20 @@ class SideEffects:
         changed += [old != new for old, new in zip(before, look(), strict=True)]
 
     def catch_up(self, _: list[Request]) -> None:
-        """For effects that only some steps have: give idle ranks the rates and whole weights of a busy one."""
+        """For effects that only some steps have: copy a busy rank's rates and whole weights."""
         control, trainer = self._control, self._trainer
         busy = control.first_rank(not control.idle)
         assert busy is not None
-        named = shared_tensors(trainer.lightning_module, buffers=False)
-        whole = {name: p for name, p in named if unit_of(p) is None and not isinstance(p, DTensor)}
-        own = dict(zip(whole, _checksums(whole.values()), strict=True))
-        settings, checksums = control.share((self._settings(), own), busy)
+        whole = whole_parameters(trainer.lightning_module)
+        own = dict(
+            zip(whole, map(repr, checksums(whole.values())), strict=True)
+        )  # as text, NaN equals itself
+        settings, theirs = control.share((self._settings(), own), busy)
         for group, values in zip(self._groups(), settings, strict=True) if control.idle else ():
             for key, value in values.items():
                 group[key] = group[key].copy_(value) if isinstance(group.get(key), Tensor) else value
-        behind = control.maximum([control.idle and own.get(n, sum_) != sum_ for n, sum_ in checksums.items()])
-        changed = [whole[name] for name, differs in zip(checksums, behind, strict=True) if differs]
+        behind = control.maximum([control.idle and own.get(n, sum_) != sum_ for n, sum_ in theirs.items()])
+        changed = [whole[name] for name, differs in zip(theirs, behind, strict=True) if differs]
         broadcast_tensors(changed, control.device_group, trainer.strategy.root_device, busy)
 
     def _groups(self) -> list[dict[str, Any]]:
@@ -72,10 +75,19 @@ class SideEffects:
         ]
 
 
+def whole_parameters(module: nn.Module) -> dict[str, Tensor]:
+    """Those of which every rank has a copy."""
+    local = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+    named = ((name, param) for name, param in module.named_parameters() if name not in local)
+    return {name: param for name, param in named if unit_of(param) is None and not isinstance(param, DTensor)}
+
+
 @torch.no_grad()
-def _checksums(params: Iterable[Tensor]) -> list[str]:
-    """As text, in which NaN equals itself."""
-    local = (param.to_local() if isinstance(param, DTensor) else param for param in params)
-    return [
-        repr(tensor.sum(dtype=torch.promote_types(tensor.dtype, torch.float64)).item()) for tensor in local
-    ]
+def checksum(param: Tensor) -> float:
+    if is_lazy(param):
+        return 0.0
+    values = param.to_local().data if isinstance(param, DTensor) else param.data
+    if type(values) is not Tensor or values.layout != torch.strided:  # quantised or sparse
+        return 0.0
+    wide = torch.complex128 if values.is_complex() else torch.float64
+    return float(sum(piece.to(wide).abs().sum() for piece in values.flatten().split(_PIECE)))

@@ -42,7 +42,13 @@ class EvenSteps:
 
     def _closure_result(self, kwargs: Any) -> ClosureResult:
         result = self._step_for_closure(kwargs)
-        return ClosureResult(None) if self._nobody_has_a_loss else result
+        if not self._nobody_has_a_loss:
+            return result
+        trainer: Any = self._trainer
+        ends_accumulation = trainer.accumulate_grad_batches > 1 and not trainer.fit_loop._should_accumulate()
+        if ends_accumulation and self._control.world_size > 1:
+            trainer.strategy.gradient_norm()  # averages what earlier batches left, before a hook reads it
+        return ClosureResult(None)
 
     def _training_step(self, *args: Any, **kwargs: Any) -> Any:
         control, automatic = self._control, self._module.automatic_optimization

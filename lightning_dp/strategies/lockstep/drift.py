@@ -1,0 +1,63 @@
+"""Training code that acts on a rank's own numbers makes replicas drift. Mend that, or say so."""
+
+import math
+import warnings
+from contextlib import ExitStack
+from typing import Any
+
+from lightning_dp.comm.control import ControlPlane, Intent
+from lightning_dp.strategies._lightning import Trainer
+from lightning_dp.strategies.lockstep.side_effects import checksums, whole_parameters
+from lightning_dp.strategies.patches import override_on
+
+
+def prevent_drift(trainer: Trainer, control: ControlPlane, undo: ExitStack) -> None:
+    loop = trainer.fit_loop
+    own_value, end_epoch = loop.epoch_loop._get_monitor_value, loop.on_advance_end
+
+    def mean_value(key: str) -> float | None:
+        """For `ReduceLROnPlateau`, whose metric is often logged without `sync_dist`."""
+        own = own_value(key)
+        control.meet(Intent.REDUCE)
+        values = [
+            value for value in control.share_all(None if own is None else float(own)) if value is not None
+        ]
+        return sum(values) / len(values) if values else None
+
+    def on_epoch_end() -> None:
+        end_epoch()
+        control.meet(Intent.END_OF_EPOCH)
+        _require_equal_rates(trainer, control)
+        _compare_weights(trainer, control)
+
+    override_on(loop.epoch_loop, "_get_monitor_value", mean_value, undo)
+    override_on(loop, "on_advance_end", on_epoch_end, undo)
+
+
+def _require_equal_rates(trainer: Trainer, control: ControlPlane) -> None:
+    groups: list[Any] = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+    first, *others = control.share_all([float(group.get("lr") or 0) for group in groups])
+    for rank, rates in enumerate(others, 1):
+        if not all(map(_is_close, first, rates)):
+            raise RuntimeError(
+                f"The learning rates are {first} on rank 0 and {rates} on rank {rank}, so they no longer "
+                "train one model. Derive rates from values that all ranks share: log them with "
+                "`sync_dist=True`, or pass them through `trainer.strategy.reduce`."
+            )
+
+
+def _compare_weights(trainer: Trainer, control: ControlPlane) -> None:
+    whole = whole_parameters(trainer.lightning_module)
+    own = dict(zip(whole, checksums(whole.values()), strict=True))
+    for name, expected in control.share(own).items():
+        if not _is_close(own.get(name, expected), expected):
+            warnings.warn(
+                f"'{name}' on rank {trainer.global_rank} differs from rank 0's, which is the one that is "
+                "saved. Something writes to it from a rank's own data or random numbers.",
+                stacklevel=1,
+            )
+            return
+
+
+def _is_close(one: float, other: float) -> bool:
+    return math.isclose(one, other, rel_tol=1e-6) or (math.isnan(one) and math.isnan(other))
