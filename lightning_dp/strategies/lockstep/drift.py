@@ -7,7 +7,7 @@ from typing import Any
 
 from lightning_dp.comm.control import ControlPlane, Intent
 from lightning_dp.strategies._lightning import Trainer
-from lightning_dp.strategies.lockstep.side_effects import checksums, whole_parameters
+from lightning_dp.strategies.lockstep.side_effects import checksum, whole_parameters
 from lightning_dp.strategies.patches import override_on
 
 
@@ -19,9 +19,8 @@ def prevent_drift(trainer: Trainer, control: ControlPlane, undo: ExitStack) -> N
         """For `ReduceLROnPlateau`, whose metric is often logged without `sync_dist`."""
         own = own_value(key)
         control.meet(Intent.REDUCE)
-        values = [
-            value for value in control.share_all(None if own is None else float(own)) if value is not None
-        ]
+        everyones = control.share_all(None if own is None else float(own))
+        values = [value for value in everyones if value is not None]
         return sum(values) / len(values) if values else None
 
     def on_epoch_end() -> None:
@@ -47,8 +46,7 @@ def _require_equal_rates(trainer: Trainer, control: ControlPlane) -> None:
 
 
 def _compare_weights(trainer: Trainer, control: ControlPlane) -> None:
-    whole = whole_parameters(trainer.lightning_module)
-    own = dict(zip(whole, checksums(whole.values()), strict=True))
+    own = {name: checksum(param) for name, param in whole_parameters(trainer.lightning_module).items()}
     for name, expected in control.share(own).items():
         if not _is_close(own.get(name, expected), expected):
             warnings.warn(

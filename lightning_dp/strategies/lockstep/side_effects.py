@@ -35,7 +35,7 @@ class SideEffects:
             world: Any = dist.group.WORLD
             paged = [unit for unit in dict.fromkeys(map(unit_of, params)) if unit is not None]
             return (
-                repr(checksums(param for param in params if unit_of(param) is None)),
+                repr([checksum(param) for param in params if unit_of(param) is None]),
                 [unit.edits + unit.is_edited() for unit in paged],
                 repr(self._settings()),
                 world._get_sequence_number_for_group(),
@@ -51,9 +51,7 @@ class SideEffects:
         busy = control.first_rank(not control.idle)
         assert busy is not None
         whole = whole_parameters(trainer.lightning_module)
-        own = dict(
-            zip(whole, map(repr, checksums(whole.values())), strict=True)
-        )  # as text, NaN equals itself
+        own = {name: repr(checksum(param)) for name, param in whole.items()}  # as text, NaN equals itself
         settings, theirs = control.share((self._settings(), own), busy)
         for group, values in zip(self._groups(), settings, strict=True) if control.idle else ():
             for key, value in values.items():
