@@ -53,6 +53,8 @@ class FolderWriter:
         except Exception:
             with suppress(OSError):
                 (self._folder / self._file_name(control.rank)).remove()
+                if control.rank == 0 and self._folder != self._target:
+                    self._folder.remove()  # with what a rank that was killed had written
             raise
         finally:
             self._survey.mine = []

@@ -17,7 +17,7 @@ class Alone(ControlPlane):
     def __init__(self) -> None:
         self.rank, self.world_size = 0, 1
         self.services = {}
-        self.notices = self.agreed_notices = self.milestones = 0
+        self.notices = self.agreed_notices = self.meetings = self.milestones = 0
         self.patience = None
 
 

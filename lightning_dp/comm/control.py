@@ -41,6 +41,8 @@ class Intent(IntEnum):
     COMPUTE_METRIC = auto()
     END_OF_EPOCH = auto()
     SET_UP = auto()
+    LOAD_CHECKPOINT = auto()
+    END_OF_VALIDATION = auto()
     # See Note [Milestones].
     END_OF_DATA = auto()
     EMPTY_BATCH = auto()
@@ -109,6 +111,8 @@ class ControlPlane:
         """All ranks' notices at the last meeting that every rank asked for."""
         self.patience: timedelta | None = None
         """How long to wait for a peer, if not for the group's timeout."""
+        self.meetings = 0
+        """How many this rank has come to, which after a failure shows who was behind."""
         self.milestones = 0
         self.idle = False
         """Whether this rank has no batch of its own in the current step."""
@@ -187,6 +191,7 @@ class ControlPlane:
             self.services[Intent(first[1])](requests)
 
     def _roll_call(self, own: _Row) -> list[_Row]:
+        self.meetings += 1
         try:
             return [_Row(*row) for row in self._all_gather(list(own))]
         except RuntimeError as error:

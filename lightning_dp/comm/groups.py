@@ -1,5 +1,9 @@
 """The process groups that we keep apart from the one that users' collectives run on."""
 
+import os
+import threading
+from collections.abc import Collection
+from contextlib import suppress
 from datetime import timedelta
 from functools import lru_cache
 from typing import NamedTuple
@@ -13,6 +17,11 @@ from lightning_dp.comm.transport import Traffic, Transport
 
 TRANSPORTS: dict[str, type[Transport]] = {"native": NativeTransport, "p2p": P2PTransport}
 
+# NCCL's watchdog ends the process without a word about the cause, so a meeting must time out first.
+_WATCHDOG_MARGIN = timedelta(seconds=30)
+_UNUSED_TAG = 2**20
+_SEVERING_SECONDS = 5.0
+
 
 class Groups(NamedTuple):
     control: dist.ProcessGroup
@@ -25,6 +34,8 @@ class Groups(NamedTuple):
 @lru_cache(maxsize=1)
 def open_groups(world: dist.ProcessGroup, timeout: timedelta | None) -> Groups:
     control = dist.new_group(backend="gloo", timeout=timeout, group_desc="lightning_dp_control")
+    if timeout is not None and dist.get_backend(world) != "gloo":
+        timeout += _WATCHDOG_MARGIN
     data = dist.new_group(timeout=timeout, group_desc="lightning_dp_data")
     return Groups(control, data, world)
 
@@ -38,3 +49,27 @@ def open_transport(name: str, group: dist.ProcessGroup, device: torch.device, tr
             "Use `transport='native'` or `process_group_backend='nccl'`."
         )
     return TRANSPORTS[name](group, device, traffic)
+
+
+def sever_groups(ranks: Collection[int]) -> None:
+    """Make this process's collectives among `ranks` fail, those that it is waiting in too."""
+    members = dist.distributed_c10d._world.pg_group_ranks
+    groups = [group for group, within in list(members.items()) if set(within) <= set(ranks)]
+    # On threads: NCCL's aborts must be under way together, and may block.
+    threads = [threading.Thread(target=_sever, args=(group,), daemon=True) for group in groups]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(_SEVERING_SECONDS / len(threads))
+
+
+def _sever(group: dist.ProcessGroup) -> None:
+    if "gloo" in dist.get_backend_config(group):
+        # Gloo has no abort, but a wait that times out closes all connections on the tag's interface.
+        interfaces = len(os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
+        for tag in range(_UNUSED_TAG, _UNUSED_TAG + interfaces):
+            for peer in set(range(group.size())) - {group.rank()}:
+                with suppress(RuntimeError):
+                    group.recv([torch.empty(1, device="cpu")], peer, tag).wait(timedelta(milliseconds=1))
+    with suppress(RuntimeError):
+        group.abort()

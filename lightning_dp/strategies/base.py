@@ -1,5 +1,6 @@
 """What all our strategies share: arguments, process groups, the control plane and set-up."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any, Literal, TypeVar
@@ -16,7 +17,7 @@ from lightning_dp.comm.transport import Traffic, Transport
 from lightning_dp.engine.paged_module import make_whole
 from lightning_dp.engine.registry import describe, require_same, shared_tensors
 from lightning_dp.engine.unit import unit_of
-from lightning_dp.strategies import arguments
+from lightning_dp.strategies import arguments, likeness
 from lightning_dp.strategies._lightning import (
     Accelerator,
     CheckpointIO,
@@ -28,10 +29,13 @@ from lightning_dp.strategies._lightning import (
 )
 from lightning_dp.strategies.arguments import check_stock_arguments
 from lightning_dp.strategies.batchnorm import enable_cpu_sync_batchnorm
+from lightning_dp.strategies.launchers import ProcessLauncher, ScriptLauncher
 from lightning_dp.strategies.lockstep import agree_on_epoch_length, keep_in_step
 from lightning_dp.strategies.policies import Policy, check_policy, select_modules
+from lightning_dp.strategies.preemption import resume_after_requeue
 from lightning_dp.strategies.recompute import recompute_in_backward
-from lightning_dp.strategies.signals import defer_signals
+from lightning_dp.strategies.signals import defer_signals, hold_requeue_signal
+from lightning_dp.strategies.supervision import Supervisor, refuse_to_save
 
 _T = TypeVar("_T")
 _PATIENCE_AFTER_AN_ERROR = timedelta(seconds=20)
@@ -97,6 +101,7 @@ class BaseStrategy(DDPStrategy):
         self._transport: Transport | None = None
         self._undo = ExitStack()
         self._failed = False
+        self._supervisor: Supervisor | None = None
 
     @property
     def has_batch(self) -> bool:
@@ -107,6 +112,27 @@ class BaseStrategy(DDPStrategy):
     @override
     def register_strategies(cls, strategy_registry: Any) -> None:
         """Lightning's names stay Lightning's. Importing the package registers ours."""
+
+    @override
+    def _configure_launcher(self) -> None:
+        assert self.cluster_environment is not None
+        if self._start_method == "popen":
+            self._launcher = ScriptLauncher(self.cluster_environment, self.num_processes, self.num_nodes)
+        else:
+            self._launcher = ProcessLauncher(self, start_method=self._start_method)
+
+    def _supervise(self, trainer: Trainer, run: Callable[[], _T]) -> _T:
+        """The launcher calls it on each rank. It sees an exception before any `on_exception` hook does."""
+        outer, supervisor = self._supervisor, Supervisor(trainer)
+        self._supervisor = supervisor
+        try:
+            resume_after_requeue(trainer, supervisor.undo)
+            return supervisor.run(run)
+        finally:
+            self._supervisor = outer
+            if supervisor.fatal_verdict is not None:
+                self._failed = True
+                refuse_to_save(trainer, "the ranks did not all stop at the same place", self._undo)
 
     @override
     def setup_distributed(self) -> None:
@@ -122,7 +148,36 @@ class BaseStrategy(DDPStrategy):
     def setup_environment(self) -> None:
         super().setup_environment()
         assert self._control is not None and self.lightning_module is not None
-        agree_on_epoch_length(self.lightning_module.trainer, self._control, self._undo)
+        trainer = self.lightning_module.trainer
+        self._control.notices = self._control.agreed_notices = 0
+        self._control.patience = None
+        self._watch_peers(trainer)
+        self._require_same("settings", likeness.describe_values(self._common_settings(trainer)))
+        agree_on_epoch_length(trainer, self._control, self._undo)
+
+    def _watch_peers(self, trainer: Trainer) -> None:
+        """End this run, naming the cause, if another rank of the control plane fails."""
+        control, traffic = self._control, self.traffic
+        if self._supervisor is not None and control is not None:
+            hold_requeue_signal(trainer, control, self._supervisor.undo)
+            self._supervisor.watch(control, lambda: (control.meetings, traffic.collectives))
+
+    def _common_settings(self, trainer: Trainer) -> dict[str, Any]:
+        """What must be the same on all ranks of the control plane, by the name that users know."""
+        return likeness.common_settings(self, trainer)
+
+    def _require_same(self, what: str, descriptions: list[str]) -> None:
+        if self._meet(Intent.SET_UP):
+            assert self._control is not None
+            require_same(self._control, what, descriptions)
+
+    @override
+    def setup_optimizers(self, trainer: Trainer) -> None:
+        super().setup_optimizers(trainer)
+        described = likeness.describe_optimizers(
+            trainer.lightning_module, self.optimizers, self.lr_scheduler_configs
+        )
+        self._require_same("parameters or optimizers", described)
 
     def _open_groups(self) -> Groups:
         """Of the ranks that step together."""
@@ -135,7 +190,6 @@ class BaseStrategy(DDPStrategy):
         self.accelerator.setup(trainer)
         if not self._pages_weights:
             make_whole(self.model)
-        defer_signals(trainer, self._control, self._undo)
         if trainer.state.fn == TrainerFn.FITTING:
             if self._layer_sync is not None:
                 self.model = self._layer_sync.apply(self.model)
@@ -148,6 +202,12 @@ class BaseStrategy(DDPStrategy):
                 recompute_in_backward(modules, self._undo)
         self._set_up_model(trainer, self.model)
         self._keep_in_step(trainer)
+        self._defer_signals(trainer)
+
+    def _defer_signals(self, trainer: Trainer) -> None:
+        """Have all ranks of the control plane act on SIGTERM and the requeue signal after the same step."""
+        assert self._control is not None
+        defer_signals(trainer, self._control, self._undo)
 
     def _keep_in_step(self, trainer: Trainer) -> None:
         """Make Lightning's loops take the same turns on all ranks, whatever data and logs each has."""
@@ -223,7 +283,7 @@ class BaseStrategy(DDPStrategy):
             require_same(self._control, what, [describe("tensor", tensor)])
 
     def _shorten_patience_after_an_error(self) -> None:
-        """A callback that saves on an exception may be the only rank to do so."""
+        """All ranks have raised alike, but a callback that then saves may do so on only one."""
         trainer = self.lightning_module._trainer if self.lightning_module is not None else None
         if self._control is not None:
             interrupted = trainer is not None and trainer.interrupted
@@ -231,4 +291,10 @@ class BaseStrategy(DDPStrategy):
 
     def __getstate__(self) -> dict[str, Any]:
         """Process groups and threads stay behind; `setup` makes new ones."""
-        return {**super().__getstate__(), "_control": None, "_transport": None, "_undo": ExitStack()}
+        return {
+            **super().__getstate__(),
+            "_control": None,
+            "_transport": None,
+            "_supervisor": None,
+            "_undo": ExitStack(),
+        }

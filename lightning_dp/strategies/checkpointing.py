@@ -29,7 +29,9 @@ from lightning_dp.strategies._lightning import (
 from lightning_dp.strategies.base import BaseStrategy
 from lightning_dp.strategies.checkpoint_store import CheckpointStore, is_custom
 from lightning_dp.strategies.precision import unwrap
+from lightning_dp.strategies.replay import Replay
 from lightning_dp.strategies.resuming import capture_rank, resume_ranks
+from lightning_dp.strategies.signals import PREEMPTION
 
 _OWN_KEYS = ("format_version", "omitted", "ranks", names.OPTIMIZED_NAMES)
 
@@ -67,6 +69,7 @@ class CheckpointingStrategy(BaseStrategy):
         self._opened = ""
         self._put_off: tuple[Mapping[str, Any], bool] | None = None
         self._saved_ranks: list[Any] = []
+        self._replay: Replay | None = None
         self._trained: set[str] = set()
         self._omitted: dict[str, float | None] = {}
 
@@ -98,6 +101,14 @@ class CheckpointingStrategy(BaseStrategy):
         """Called before the optimizers' states are loaded. Another strategy's may be different, or empty."""
 
     @override
+    def _common_settings(self, trainer: Trainer) -> dict[str, Any]:
+        return super()._common_settings(trainer) | {
+            "state_dict_type": "sharded" if self._saves_folders else "full",
+            "save_trainable_only": self._save_trainable_only,
+            "async_save": self._async_save,
+        }
+
+    @override
     def setup_environment(self) -> None:
         if self._saves_folders and is_custom(self.checkpoint_io):
             raise ValueError(
@@ -120,6 +131,9 @@ class CheckpointingStrategy(BaseStrategy):
             return
         if self._saved_ranks:
             resume_ranks(trainer, self._saved_ranks, self._undo)
+        own = self._saved_ranks[self.global_rank] if len(self._saved_ranks) == self.world_size else {}
+        self._replay = Replay(trainer, own.get("replay"), self._undo)
+        self._undo.callback(setattr, self, "_replay", None)
         self._note_trained()
         if self._async_save:
             self._meeting(Intent.SET_UP)
@@ -171,17 +185,20 @@ class CheckpointingStrategy(BaseStrategy):
         control, module = self._meeting(Intent.SAVE_CHECKPOINT), self._module
         self._store.wait()
         private: dict[str, Any] = {"format_version": FORMAT_VERSION, "omitted": self._omitted}
-        extras = {}
+        extras, preempted = {}, bool(control.agreed_notices & PREEMPTION)
         if "optimizer_states" in checkpoint:
             extras = names.rename_extras(self._local_extras(), self._plain_names())
             private[names.OPTIMIZED_NAMES] = [
                 names.optimized_names(module, unwrap(o)) for o in self.optimizers
             ]
             if control.world_size == self.world_size:
-                private["ranks"] = collect(control, capture_rank(module.trainer, checkpoint))
+                own = capture_rank(module.trainer, checkpoint)
+                if preempted and self._replay is not None:
+                    own["replay"] = self._replay.state_dict()
+                private["ranks"] = collect(control, own)
         checkpoint[PRIVATE_KEY] = private
         # After an error or a signal the process may end at any moment.
-        url, now = control.share((str(filepath), module.trainer.interrupted or control.agreed_notices != 0))
+        url, now = control.share((str(filepath), module.trainer.interrupted or preempted))
         if self._saves_folders:
             self._store.save_folder(checkpoint, extras, url, control, now)
         else:
@@ -196,7 +213,8 @@ class CheckpointingStrategy(BaseStrategy):
     @override
     def load_checkpoint(self, checkpoint_path: Path, weights_only: bool | None = None) -> dict[str, Any]:
         self._opened = str(checkpoint_path)
-        return self._store.load(self._opened, self.checkpoint_io, weights_only, self._meeting(Intent.SET_UP))
+        control = self._meeting(Intent.LOAD_CHECKPOINT)
+        return self._store.load(self._opened, self.checkpoint_io, weights_only, control)
 
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
@@ -240,6 +258,9 @@ class CheckpointingStrategy(BaseStrategy):
         self._load_extras(names.rename_extras(extras, {v: k for k, v in self._plain_names().items()}))
         for optimizer, state in zip(optimizers, states, strict=False):
             self._load_optimizer_state(optimizer, state)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_replay": None}
 
     @property
     def _module(self) -> LightningModule:

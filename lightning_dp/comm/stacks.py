@@ -1,0 +1,62 @@
+"""What a rank says about itself, read from an exception or from a live thread's stack."""
+
+import os
+import re
+import sys
+import traceback
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+
+from lightning_dp.comm.control import PeersLostError
+from lightning_dp.comm.verdict import Report
+
+_COMMUNICATING = (os.path.dirname(__file__) + os.sep, dist.distributed_c10d.__file__)
+_LIBRARIES = (
+    *(os.path.dirname(path) + os.sep for path in (os.path.dirname(__file__), os.__file__, torch.__file__)),
+    os.path.join(os.path.dirname(os.path.dirname(torch.__file__)), "lightning", ""),
+)
+_FROM_GLOO = re.compile(r"gloo[/\\]transport|pair closure")
+_LONGEST_TEXT = 12_000  # so that a report fits into a socket's buffer
+
+
+def is_cut_off(error: BaseException | None) -> bool:
+    """Whether it comes from a collective that other ranks did not complete."""
+    while error is not None:
+        if isinstance(error, PeersLostError | dist.DistBackendError | dist.DistNetworkError) or (
+            isinstance(error, RuntimeError) and _FROM_GLOO.search(str(error))
+        ):
+            return True
+        error = error.__cause__
+    return False
+
+
+def report_error(error: BaseException, progress: Sequence[int]) -> Report:
+    if is_cut_off(error):
+        return Report("cut off", progress, _place(traceback.extract_tb(error.__traceback__)))
+    summary = f"{type(error).__name__}: {error}".removesuffix(": ")
+    return Report(
+        "raised", progress, summary[:1000], "".join(traceback.format_exception(error))[-_LONGEST_TEXT:]
+    )
+
+
+def report_thread(thread: int, progress: Sequence[int]) -> Report:
+    frame = sys._current_frames().get(thread)
+    frames = [] if frame is None else traceback.extract_stack(frame)
+    # A service may run user code during a meeting, so only the frames after the user's last count.
+    waiting = any(f.filename.startswith(_COMMUNICATING) for f in frames[_last_of_users(frames) + 1 :])
+    stack = "".join(traceback.format_list(frames))[-_LONGEST_TEXT:]
+    return Report("waiting" if waiting else "busy", progress, _place(frames), stack)
+
+
+def _place(frames: Sequence[traceback.FrameSummary]) -> str:
+    if not frames:
+        return "unknown"
+    frame = frames[_last_of_users(frames)]
+    return f"{frame.filename}:{frame.lineno} in {frame.name}"
+
+
+def _last_of_users(frames: Sequence[traceback.FrameSummary]) -> int:
+    own = [n for n, frame in enumerate(frames) if not frame.filename.startswith((*_LIBRARIES, "<"))]
+    return own[-1] if own else -1

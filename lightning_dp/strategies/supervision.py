@@ -1,0 +1,131 @@
+"""One run of one rank: it tells the others when it fails, and ends when they do. See Note [Inquiries]."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import torch.distributed as dist
+
+from lightning_dp.comm.control import ControlPlane, Intent, PeersLostError
+from lightning_dp.comm.stacks import is_cut_off
+from lightning_dp.comm.star import Star
+from lightning_dp.comm.verdict import Verdict
+from lightning_dp.comm.watch import Watch
+from lightning_dp.strategies._lightning import Trainer, TunerExitException
+from lightning_dp.strategies.patches import override_on
+from lightning_dp.strategies.preemption import replace_saves_on_exception
+from lightning_dp.strategies.signals import handle
+
+_INTERRUPT = getattr(signal, "SIGURG", None)  # ignored by default, so a late one does no harm
+_SECONDS_TO_INTERRUPT = 2.0
+_SECONDS_TO_EXIT = 10.0
+
+_log = logging.getLogger(__name__)
+_watches: dict[tuple[Any, tuple[int, ...]], Watch] = {}
+"""By world and ranks. Shared by a process's Trainers, as the groups are."""
+
+
+class Supervisor:
+    def __init__(self, trainer: Trainer) -> None:
+        self.undo = ExitStack()
+        """Closed when the run ends, which is after Lightning's teardown unless it has failed."""
+        self.fatal_verdict: Verdict | None = None
+        self._trainer = trainer
+        self._watch: Watch | None = None
+        self._over = threading.Event()
+
+    def run(self, function: Callable[[], Any]) -> Any:
+        with self.undo:
+            _require_working_groups()
+            try:
+                try:
+                    return function()
+                finally:
+                    self._over.set()
+            except TunerExitException:
+                raise
+            except BaseException as error:
+                if self._watch is not None and (verdict := self._watch.report(error)).is_fatal:
+                    self.fatal_verdict = verdict
+                    self._blame(verdict, error)
+                raise
+
+    def watch(self, control: ControlPlane, counts: Callable[[], Sequence[int]]) -> None:
+        """All ranks of `control` must call it."""
+        if control.world_size == 1 or self._watch is not None:
+            return
+        trainer = self._trainer
+        control.meet(Intent.SET_UP)
+        ranks = tuple(control.share_all(trainer.global_rank))
+        if (key := (dist.group.WORLD, ranks)) not in _watches:
+            environment = trainer._accelerator_connector.cluster_environment
+            star = Star.connect(control, environment.main_address if trainer.num_nodes > 1 else None)
+            if star is None:
+                _log.warning(
+                    "The ranks cannot connect to rank %d, so errors won't name a failed rank.", ranks[0]
+                )
+                return
+            _watches[key] = Watch(star, control.rank, ranks)
+        self._watch = _watches[key]
+        if _INTERRUPT is not None:
+            handle(_INTERRUPT, self._interrupt, self.undo)
+        self._watch.begin_run(counts, self._on_fatal)
+        self.undo.callback(self._watch.end_run)
+
+    def _blame(self, verdict: Verdict, error: BaseException) -> None:
+        rank = self._trainer.global_rank
+        if not is_cut_off(error):
+            if rank not in verdict.ranks:
+                error.__dict__.setdefault("__notes__", []).append(f"Before that: {verdict.text}")
+        elif str(error) != verdict.text:
+            # If nobody has failed, what this rank was waiting for may explain it.
+            is_clue = verdict.cause in ("finished", "deadlock") and isinstance(error, PeersLostError)
+            raise PeersLostError(verdict.text + (f"\n{error}" if is_clue else "")) from error
+
+    def _on_fatal(self, verdict: Verdict) -> None:
+        if clean_up := getattr(self._trainer.strategy.launcher, "clean_up_after", None):
+            clean_up(verdict, self._trainer.global_rank)
+        threading.Thread(target=self._evict, args=(verdict,), daemon=True).start()
+
+    def _evict(self, verdict: Verdict) -> None:
+        """End a run that is in no collective, and so does not notice: it may be stuck in a data loader."""
+        if self._over.wait(_SECONDS_TO_INTERRUPT):
+            return
+        if _INTERRUPT is not None and signal.getsignal(_INTERRUPT) == self._interrupt:
+            signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT)
+        if self._over.wait(_SECONDS_TO_EXIT):
+            return
+        # Not through `sys.stderr`, whose lock the stuck thread may hold.
+        with suppress(OSError):
+            os.write(2, f"Rank {self._trainer.global_rank} is stuck, and exits. {verdict.text}\n".encode())
+        for worker in multiprocessing.active_children():
+            worker.kill()
+        os._exit(1)
+
+    def _interrupt(self, *_: Any) -> None:
+        if self._watch is not None and self._watch.fatal_verdict is not None and not self._over.is_set():
+            raise PeersLostError(self._watch.fatal_verdict.text)
+
+
+def refuse_to_save(trainer: Trainer, reason: str, undo: ExitStack) -> None:
+    """Keep `on_exception` hooks from replacing a good checkpoint, or hiding the error behind another."""
+
+    def skip(*_: Any, **__: Any) -> None:
+        _log.warning("No checkpoint is saved on this exception: %s.", reason)
+
+    replace_saves_on_exception(trainer, skip, undo)
+    override_on(trainer, "save_checkpoint", skip, undo)
+
+
+def _require_working_groups() -> None:
+    for (world, _), watch in _watches.items():
+        if world is dist.group.WORLD and watch.fatal_verdict is not None:
+            raise PeersLostError(
+                "The process groups were closed after a failure: start the ranks anew, and resume from a "
+                f"checkpoint. {watch.fatal_verdict.text}"
+            )
