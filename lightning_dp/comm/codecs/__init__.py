@@ -3,7 +3,7 @@
 from lightning_dp.comm.codecs.channel import Channel, Segment
 from lightning_dp.comm.codecs.codec import Codec
 from lightning_dp.comm.codecs.formats import BF16, FP8, FP16, Int4, Int8, TopK
-from lightning_dp.comm.codecs.names import resolve_codec
+from lightning_dp.comm.codecs.names import resolve_codec, resolve_weight_codec
 from lightning_dp.comm.codecs.powersgd import PowerSGD
 
 __all__ = [
@@ -18,4 +18,5 @@ __all__ = [
     "Segment",
     "TopK",
     "resolve_codec",
+    "resolve_weight_codec",
 ]

@@ -71,10 +71,11 @@ class Channel(ABC):
 
         return self.transport.run(self._holding(idle, job), self._bytes_sent(bounds), buffer, out)
 
-    def rescale(self, factor: float) -> None:
-        """Follow a change in the units of the values, as when the loss scale changes."""
-        if self._residual is not None:
-            self._residual.mul_(factor)
+    def forget(self, names: Collection[str]) -> None:
+        """Drop the residuals of some segments."""
+        for segment in self.segments:
+            if self._residual is not None and segment.name in names:
+                segment.within(self._residual).zero_()
 
     def state_dict(self) -> State:
         """This rank's state by segment name, as views. Wait for what is in flight first."""

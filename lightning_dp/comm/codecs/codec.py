@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from lightning_dp.comm.codecs.block_channel import BlockChannel
@@ -21,6 +22,8 @@ class Codec:
 
     block_size: int = 128
     error_feedback: bool | None = None
+    sends_a_part: bool = False
+    """Whether most of the values wait in the residual. Such a codec cannot do without one."""
     keeps_nonfinite: bool = False
     """Whether a block with inf or NaN decodes to one. Otherwise a byte a block carries the news."""
 
@@ -47,7 +50,13 @@ class Codec:
 
     def open(self, transport: Transport, numel: int, segments: Sequence[Segment]) -> Channel:
         """A channel for one flat buffer, which holds `segments` with zeros between them."""
-        return BlockChannel(Wire(self), transport, numel, segments, self.error_feedback is not False)
+        return BlockChannel(
+            Wire(self, transport.device), transport, numel, segments, self.error_feedback is not False
+        )
+
+    def applies_to(self, dtype: torch.dtype) -> bool:
+        """Other dtypes travel as they are."""
+        return dtype.is_floating_point
 
     def check(self) -> None:
         """Raise now what would otherwise go wrong in the first backward."""

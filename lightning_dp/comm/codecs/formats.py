@@ -10,7 +10,13 @@ _TINY = torch.finfo(torch.float32).tiny
 _GROUP = 4
 
 
-class BF16(Codec):
+class _Halving(Codec):
+    @override
+    def applies_to(self, dtype: torch.dtype) -> bool:
+        return dtype.is_floating_point and dtype.itemsize > 2
+
+
+class BF16(_Halving):
     """Half the bytes, with fp32's range and 8 bits of precision."""
 
     block_size = 1
@@ -50,7 +56,7 @@ class _Scaled(Codec):
         raise NotImplementedError
 
 
-class FP16(_Scaled):
+class FP16(_Scaled, _Halving):
     """Half the bytes, with 11 bits of precision. Blocks are scaled, so fp16's range does not matter."""
 
     _largest = 2.0**15
@@ -122,7 +128,7 @@ class TopK(Codec):
         block_size: How many consecutive values of a tensor compete.
     """
 
-    error_feedback = True
+    error_feedback = sends_a_part = True
     keeps_nonfinite = True  # `topk` ranks them highest
 
     def __init__(self, density: float = 1 / 32, block_size: int = 1024) -> None:
@@ -150,7 +156,7 @@ class Sign(Codec):
     """One bit for each value, and the mean magnitude of each block. `OneBitAdam` sends momentum so."""
 
     block_size = 256
-    error_feedback = True
+    error_feedback = sends_a_part = True
     keeps_nonfinite = True  # in the scale
 
     @override

@@ -30,3 +30,13 @@ def resolve_codec(compression: Codec | str | None, argument: str = "compression"
         f"`{argument}={compression!r}` is not valid. Choose from: None, {', '.join(map(repr, CODECS))}, "
         f"or a `lightning_dp.compression.Codec`.{hint}"
     )
+
+
+def resolve_weight_codec(compression: Codec | str | None) -> Codec | None:
+    codec = resolve_codec(compression, "weight_compression")
+    if codec and (codec.sends_a_part or codec.error_feedback or type(codec).open is not Codec.open):
+        raise ValueError(
+            f"`weight_compression={compression!r}` is not valid: a gather must bring every weight at once, "
+            "with no error feedback. Use 'int8', 'fp8', 'int4', 'bf16' or 'fp16'."
+        )
+    return codec

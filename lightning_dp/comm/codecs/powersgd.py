@@ -23,7 +23,7 @@ class PowerSGD(Codec):
         rank: The number of columns of each factor.
     """
 
-    error_feedback = True
+    error_feedback = sends_a_part = True
 
     def __init__(self, rank: int = 8) -> None:
         self.rank = whole_number("rank", rank)
