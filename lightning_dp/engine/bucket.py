@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from lightning_dp.comm.control import ControlPlane
 from lightning_dp.comm.transport import Transport
 from lightning_dp.engine.config import EngineConfig
 from lightning_dp.engine.gradients import (
@@ -19,6 +20,7 @@ from lightning_dp.engine.homes import Home, Homes
 from lightning_dp.engine.layout import BucketPlan
 from lightning_dp.engine.paged_weights import PagedWeights
 from lightning_dp.engine.slots import Slot
+from lightning_dp.engine.sparse import SparseGradients
 from lightning_dp.engine.swap import transfer
 from lightning_dp.engine.weights import ResidentWeights, Weights, needs_master
 
@@ -38,11 +40,13 @@ class BucketFactory:
     def __init__(
         self,
         plans: Sequence[BucketPlan],
+        control: ControlPlane,
         transport: Transport,
         config: EngineConfig,
         homes: Homes,
         request_gather: Callable[[ShardedGradients], None],
     ) -> None:
+        self._control = control
         self._transport = transport
         self._config = config
         self._homes = homes
@@ -66,6 +70,8 @@ class BucketFactory:
         return Bucket(plan, slots, self._gradients(plan, slots), weights)
 
     def _gradients(self, plan: BucketPlan, slots: list[Slot]) -> Gradients:
+        if plan.family.sparse:
+            return SparseGradients(plan, slots, self._transport, self._control)
         dtype = self._gradient_dtype(plan)
         if dtype != plan.family.dtype:
             for slot in slots:

@@ -15,7 +15,7 @@ from torch.nn.modules.module import (
 from lightning_dp.comm.broadcast import broadcast_tensors
 from lightning_dp.comm.control import Intent
 from lightning_dp.engine.config import EngineConfig
-from lightning_dp.engine.guard import is_guarded, keeper_of
+from lightning_dp.engine.guard import keeper_of
 from lightning_dp.engine.homes import Home
 from lightning_dp.engine.layout import Family, Split, TensorSpec, plan_buckets
 from lightning_dp.engine.paged_weights import PagedWeights
@@ -30,21 +30,6 @@ _TIE_THROUGH_DATA = (
     "ZeRO-3 cannot keep two parameters on the same memory in `configure_model`. "
     "Tie them with `b.weight = a.weight`, or copy with `b.weight.data.copy_(a.weight)`."
 )
-
-
-@contextmanager
-def _parameters_from_guarded_ones() -> Iterator[None]:
-    """`nn.Parameter(weight)`, as in `weight_norm`, refuses a subclass that detaches to a plain tensor."""
-    original = vars(nn.Parameter)["__new__"]
-
-    def new(cls: type, data: Tensor | None = None, requires_grad: bool = True) -> Tensor:
-        return original(cls, data.detach() if data is not None and is_guarded(data) else data, requires_grad)
-
-    nn.Parameter.__new__ = staticmethod(new)  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        nn.Parameter.__new__ = original  # type: ignore[method-assign]
 
 
 class Sharder:
@@ -71,7 +56,6 @@ class Sharder:
         usual_check, self._pager.check_rebinding = self._pager.check_rebinding, self._refuse_tie_through_data
         try:
             with (
-                _parameters_from_guarded_ones(),
                 register_module_parameter_registration_hook(lambda _module, _name, param: self.offer(param)),
                 register_module_module_registration_hook(on_module),
             ):

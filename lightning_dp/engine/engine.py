@@ -2,13 +2,13 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from lightning_dp.comm.broadcast import broadcast_tensors
 from lightning_dp.comm.control import Intent, Request
@@ -20,12 +20,14 @@ from lightning_dp.engine.families import FamilyRules
 from lightning_dp.engine.gatherer import Gatherer
 from lightning_dp.engine.homes import Homes
 from lightning_dp.engine.layout import Family, TensorSpec, plan_buckets
+from lightning_dp.engine.lazy import LazyModules, without_lazy_tensors
 from lightning_dp.engine.local_gradients import LocalGradients
 from lightning_dp.engine.optimizer_state import OptimizerState
 from lightning_dp.engine.pager import Pager
 from lightning_dp.engine.reducer import Reducer
 from lightning_dp.engine.registry import Entry, Registry, describe, parameters_of, require_same
 from lightning_dp.engine.scopes import assign_units
+from lightning_dp.engine.sparse import RenormedRows
 from lightning_dp.engine.step import Stepper
 from lightning_dp.engine.store import Store
 
@@ -54,14 +56,19 @@ class Engine:
         control, transport = self._control, self._transport
         self._registry = Registry(module)
         self._order = ArrivalOrder(control)
-        self._rules = FamilyRules(config, transport.device)
+        self._rules = FamilyRules(module, config, transport.device)
         self.store = Store(self._registry, control, transport, config, homes, pager)
         self._gatherer = Gatherer(transport, config.overlap)
         self._reducer = Reducer(control, config, self._learn_order)
         self._buffers = BufferSync(module, control, transport.device, config.sync_buffers)
         self._steppers: dict[int, Stepper] = {}
         self._families: dict[Entry, Family] = {}
-        self._hooks: list[RemovableHandle] = []
+        self._lazy = LazyModules(module, control, self._change_layout)
+        self._renormed = RenormedRows(module, control, transport)
+        self.is_manual = False
+        """Whether user code runs backward, so that a rank may skip it and still edit gradients."""
+        self._materialised: set[int] = set()
+        """The ids of the lazy tensors that got values in this batch, whose graph holds them directly."""
         self._frozen: list[Tensor] = []
         self._membership: object = None
         self._already_shared = {id(param) for param in module.parameters()}
@@ -78,7 +85,11 @@ class Engine:
 
     def before_batch(self, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers = list(optimizers)
+        if self._materialised:
+            self._materialised.clear()
+            self._membership = None  # now they can be paged
         self.refresh()
+        self._reducer.hooks.defer()
         self._gatherer.rehearse_once(self.store.buckets)
 
     @contextmanager
@@ -105,7 +116,7 @@ class Engine:
         return self.store.gradients.local(params)
 
     def sync_buffers(self) -> None:
-        self._buffers.meet_and_sync(Intent.SYNC_BUFFERS)
+        self._meet_and_sync(Intent.SYNC_BUFFERS)
 
     def close(self, peers_are_alive: bool) -> None:
         """Hand the model back. There is no collective in here, since other ranks may be gone."""
@@ -115,8 +126,9 @@ class Engine:
         self._gatherer.close()
         self._pager.free_buffers()
         self._homes.start_new_files()
-        while self._hooks:
-            self._hooks.pop().remove()
+        self._reducer.hooks.close()
+        self._lazy.close()
+        self._renormed.close()
         for stepper in self._steppers.values():
             stepper.retire()
         self._reducer.use([])
@@ -128,11 +140,15 @@ class Engine:
 
     def prepare_step(self, number: int) -> None:
         self._finish_gradients()
-        self._buffers.meet_and_sync(Intent.OPTIMIZER_STEP, number)
+        self._meet_and_sync(Intent.OPTIMIZER_STEP, number)
         self._gatherer.end_rehearsal()
         self._gatherer.wait_all()
         self._pager.flush()
         self.store.gradients.apply_zeroing()
+        for bucket in self.store.buckets if self.is_manual else ():
+            witness = self._reducer.witness(bucket)
+            if witness is not None and number in bucket.plan.family.optimizers:
+                self.store.gradients.take_edits_from(witness, bucket)
 
     def publish(self, buckets: Sequence[Bucket]) -> None:
         for bucket in buckets:
@@ -164,6 +180,12 @@ class Engine:
         by_id = {id(entry.param): masters[entry.name] for entry in self._families if entry.name in masters}
         self.store.load_masters(by_id)
 
+    def _meet_and_sync(self, intent: Intent, subject: int = 0) -> None:
+        """Make the ranks agree on what their forwards have written."""
+        with without_lazy_tensors(self._module, parameters=False) if self._lazy.waiting else nullcontext():
+            self._buffers.meet_and_sync(intent, subject)
+        self._renormed.share()
+
     # Gradients
 
     def _begin_backward(self) -> None:
@@ -188,11 +210,21 @@ class Engine:
     def _current_membership(self) -> object:
         return [(id(optimizer), list(map(id, parameters_of(optimizer)))) for optimizer in self._optimizers]
 
-    def _change_layout(self, _: list[Request]) -> None:
+    def _change_layout(self, requests: list[Request]) -> None:
+        for tensor in self._lazy.share(requests):
+            self._membership = None  # the buckets follow before backward
+            self._materialised.add(id(tensor))
+            if isinstance(tensor, nn.Parameter):
+                self._reducer.hooks.watch(tensor, self._on_gradient)
+        if all(request.subject for request in requests):
+            return
         self._gatherer.end_rehearsal()
         self._gatherer.wait_all()
         self._admit(self._registry.discover(self._optimizers))
         self._buffers.discover()
+        if self._optimizers:
+            self._lazy.discover()
+            self._renormed.discover()
         entries = self._registry.entries
         if self._optimizers:
             trainable = self._control.maximum([e.trainable or e.param.requires_grad for e in entries])
@@ -201,6 +233,10 @@ class Engine:
             self._frozen = [entry.param for entry in entries if not entry.trainable]
         self._adopt_optimizers()
         units = assign_units(self._module, self._find_blocks(self._module)) if self._config.stage == 3 else {}
+        for entry in compress(
+            entries, self._control.maximum([id(e.param) in self._materialised for e in entries])
+        ):
+            units.pop(id(entry.param), None)
         self._families = self._rules.assign(entries, self._optimizers, units)
         self._membership = self._current_membership()
         self._lay_out()
@@ -217,11 +253,8 @@ class Engine:
         unshared = [entry.param for entry in new if id(entry.param) not in self._already_shared]
         self._already_shared.clear()
         broadcast_tensors(unshared, self._control.device_group, self._transport.device)
-        for param in (entry.param for entry in new if self._optimizers and not entry.param.is_inference()):
-            # Frozen ones too, since a plain `backward()` is the first sign that they have thawed.
-            required = param.requires_grad
-            self._hooks.append(param.requires_grad_().register_post_accumulate_grad_hook(self._on_gradient))
-            param.requires_grad_(required)
+        for entry in new if self._optimizers else ():
+            self._reducer.hooks.watch(entry.param, self._on_gradient)
 
     def _adopt_optimizers(self) -> None:
         current = {id(optimizer) for optimizer in self._optimizers}
@@ -252,7 +285,7 @@ class Engine:
         if plans != self.store.plans:
             self._gatherer.end_rehearsal()
             self._gatherer.wait_all()
-            if self.store.is_aliased():
+            if self.store.is_aliased() and not self._materialised:  # or else the graph holds the views
                 warnings.warn(
                     "The trained parameters have changed, so the weights move in memory. Views that your "
                     "code keeps, such as a `state_dict()`, no longer follow training: take them again.",

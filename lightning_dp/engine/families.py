@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
 from lightning_dp.engine.config import EngineConfig
@@ -10,10 +11,12 @@ from lightning_dp.engine.guard import can_guard
 from lightning_dp.engine.layout import Family, Split
 from lightning_dp.engine.optimizer_rules import choose_split
 from lightning_dp.engine.registry import Entry, parameters_of
+from lightning_dp.engine.sparse import tables_in
 
 
 class FamilyRules:
-    def __init__(self, config: EngineConfig, device: torch.device) -> None:
+    def __init__(self, module: nn.Module, config: EngineConfig, device: torch.device) -> None:
+        self._module = module
         self._config = config
         self._device = device
         self._splits: dict[Optimizer, Split] = {}
@@ -23,11 +26,12 @@ class FamilyRules:
     ) -> dict[Entry, Family]:
         """`units` has the stage-3 unit of each parameter, by id."""
         users: dict[int, tuple[int, ...]] = {}
+        tables = tables_in(self._module)
+        sparse = {id(table.weight) for table in tables if table.sparse}
+        renormed = {id(table.weight) for table in tables if table.max_norm is not None}
         for number, optimizer in enumerate(optimizers):
             if isinstance(optimizer, torch.optim.SparseAdam):
-                raise ValueError(
-                    "Gradients are averaged as dense tensors, which SparseAdam refuses. Use Adam."
-                )
+                sparse.update(map(id, parameters_of(optimizer)))
             users.update(
                 (key, (*users.get(key, ()), number)) for key in set(map(id, parameters_of(optimizer)))
             )
@@ -36,10 +40,12 @@ class FamilyRules:
             param, numbers = entry.param, users.get(id(entry.param), ())
             movable = entry.movable and param.device == self._device
             pageable = movable and can_guard(param) and param.numel() >= self._config.persistence_threshold
-            unit = units.get(id(param)) if pageable else None
+            unit = units.get(id(param)) if pageable and id(param) not in renormed else None
             if not entry.trainable:
                 if unit is not None:
                     families[entry] = Family(param.dtype, Split.EVEN, unit=unit, trainable=False)
+            elif id(param) in sparse:
+                families[entry] = Family(param.dtype, Split.REPLICATED, numbers, movable=False, sparse=True)
             elif self._config.stage > 0 and len(numbers) == 1 and movable:
                 families[entry] = Family(param.dtype, self._split(optimizers[numbers[0]]), numbers, unit=unit)
             else:  # with no optimizer or with several, every rank needs the whole gradient

@@ -6,6 +6,7 @@ from functools import partial
 
 from torch import Tensor
 from torch._dynamo import callback_handler
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from typing_extensions import override
 
 from lightning_dp.comm.transport import Pending, Transport
@@ -21,7 +22,8 @@ class _UntilFirstUse(Keeper):
     @override
     @contextmanager
     def lend(self) -> Iterator[None]:
-        self._unguard()
+        with temporarily_clear_interpreter_stack():  # of `torch.func`, which would wrap our tensors
+            self._unguard()
         yield
 
 

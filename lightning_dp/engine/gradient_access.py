@@ -2,13 +2,15 @@
 
 import warnings
 from collections.abc import Sequence
+from itertools import compress
 
 from torch import Tensor
 
+from lightning_dp.comm.broadcast import broadcast_tensors
 from lightning_dp.comm.control import ControlPlane, Intent, Request
 from lightning_dp.comm.transport import Transport
 from lightning_dp.engine.bucket import Bucket
-from lightning_dp.engine.gradients import ShardedGradients
+from lightning_dp.engine.gradients import ReplicatedGradients, ShardedGradients
 from lightning_dp.engine.local_gradients import LocalGradients
 
 
@@ -32,7 +34,9 @@ class GradientAccess:
         local = LocalGradients(self._transport)
         for key, param in {id(param): param for param in params}.items():
             if key not in self._places:
-                if param.grad is not None:
+                if param.grad is not None and param.grad.is_sparse:
+                    local.replicated.append(param.grad.copy_(param.grad.coalesce())._values())
+                elif param.grad is not None:
                     local.replicated.append(param.grad)
                 continue
             local.sharded = True
@@ -44,6 +48,19 @@ class GradientAccess:
                     flat = slot.geometry.flatten(slot.whole_in(gradients.whole))
                     local.copies += [flat[: slot.piece.start], flat[slot.piece.stop :]]
         return local
+
+    def take_edits_from(self, source: int, bucket: Bucket) -> None:
+        """A rank that skipped backward got its gradients only now, after its code could clip them."""
+        gradients = bucket.gradients
+        if isinstance(gradients, ShardedGradients):
+            values = gradients.whole  # nobody has edited them unless they were gathered
+        else:
+            values = gradients.buffer if isinstance(gradients, ReplicatedGradients) else None
+        if values is not None:
+            broadcast_tensors([values], self._control.device_group, self._transport.device, source)
+        dropped = [slot.param.grad is None and self._control.rank == source for slot in bucket.slots]
+        for slot in compress(bucket.slots, self._control.maximum(dropped)):
+            slot.param.grad = None
 
     def gather(self, gradients: ShardedGradients) -> None:
         if self._control.rank == 0:

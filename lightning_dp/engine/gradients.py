@@ -6,8 +6,10 @@ After a reduction, `.grad` is the bucket's own *result* object for that paramete
 when gradients are replicated, a `ShardedGrad` when they are not. Any other tensor there is this rank's
 own contribution, still to be averaged. So `zero_grad`, and code that assigns `.grad`, need no hook.
 While a bucket is in flight `.grad` is None, so that a late gradient cannot land in it.
+A result that user code has taken out of `.grad` and kept gets memory of its own before the next backward.
 """
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -20,6 +22,7 @@ from typing_extensions import override
 from lightning_dp.comm.transport import Pending, Transport
 from lightning_dp.engine.homes import Home
 from lightning_dp.engine.layout import BucketPlan
+from lightning_dp.engine.lent_view import LentView
 from lightning_dp.engine.sharded_grad import ShardedGrad
 from lightning_dp.engine.slots import Slot
 from lightning_dp.engine.swap import transfer, trim
@@ -45,6 +48,9 @@ class Gradients(ABC):
 
     def needs_reduction(self) -> bool:
         return self.dirty or any(s.param.grad is not None and not self.has(s) for s in self.slots)
+
+    def fetch_kept(self) -> None:  # noqa: B027
+        """Get the values of the results that user code has kept, while the other ranks still have them."""
 
     @abstractmethod
     def open(self) -> None:
@@ -75,21 +81,25 @@ class _Resident(Gradients):
         self.buffer = self.transport.allocate(self.plan.numel, dtype)
         self.shard = self.buffer[self.span.start : self.span.stop]
         self.views = [slot.whole_in(self.buffer) for slot in self.slots]
-        self.lent_views = [view.detach() for view in self.views]  # users may rebind their `.data`
+        self.lent = [LentView(view) for view in self.views]
+        self._may_be_kept = False
 
     def _is_in_place(self, slot: Slot) -> bool:
-        lent = self.lent_views[slot.position]
-        return slot.param.grad is lent and lent.data_ptr() == self.views[slot.position].data_ptr()
+        return self.lent[slot.position].is_in(slot.param)
+
+    def _part_with_kept_views(self) -> None:
+        if self._may_be_kept:
+            self._may_be_kept = False
+            for slot, lent in zip(self.slots, self.lent, strict=True):
+                if not lent.is_in(slot.param):
+                    lent.part_if_kept()
 
     @override
     def take(self, slots: Sequence[Slot]) -> None:
         moved = [slot for slot in slots if slot.param.grad is not None and not self._is_in_place(slot)]
         _copy([self.views[slot.position] for slot in moved], moved)
         for slot in moved:
-            lent, view = self.lent_views[slot.position], self.views[slot.position]
-            if lent.data_ptr() != view.data_ptr():
-                lent.data = view
-            slot.param.grad = lent
+            self.lent[slot.position].put_in(slot.param)
 
     def _pack(self) -> None:
         self.take(self.slots)
@@ -106,7 +116,6 @@ class ReplicatedGradients(_Resident):
     def __init__(self, plan: BucketPlan, slots: list[Slot], transport: Transport, dtype: torch.dtype) -> None:
         super().__init__(plan, slots, transport)
         self._allocate(dtype)
-        self.results = self.lent_views
 
     @override
     def has(self, slot: Slot) -> bool:
@@ -114,7 +123,7 @@ class ReplicatedGradients(_Resident):
 
     @override
     def open(self) -> None:
-        pass  # averaging an average again changes nothing
+        self._part_with_kept_views()  # the rest stays: averaging an average again changes nothing
 
     @override
     def launch(self) -> Pending:
@@ -124,8 +133,9 @@ class ReplicatedGradients(_Resident):
     @override
     def show(self, slot: Slot) -> None:
         if (late := slot.param.grad) is not None:
-            self.results[slot.position].add_(late)
-        slot.param.grad = self.results[slot.position]
+            self.views[slot.position].add_(late)
+        self.lent[slot.position].put_in(slot.param)
+        self._may_be_kept = True
 
 
 class ShardedGradients(Gradients):
@@ -138,16 +148,28 @@ class ShardedGradients(Gradients):
         self.is_open = False
         self.whole: Tensor | None = None
         """All averaged gradients, once user code has asked for them. `shard` is then a view of it."""
-        self.results = [
-            ShardedGrad(
-                slot.geometry.shape,
-                slot.geometry.stride,
-                self.shard,
-                self.transport.device,
-                partial(self._whole_gradient, slot),
-            )
-            for slot in self.slots
-        ]
+        self.results = [self._new_result(slot) for slot in self.slots]
+        self._own_references = self._references(self.slots[0])
+
+    def _new_result(self, slot: Slot) -> ShardedGrad:
+        geometry, whole = slot.geometry, partial(self._whole_gradient, slot)
+        return ShardedGrad(geometry.shape, geometry.stride, self.shard, self.transport.device, whole)
+
+    def _references(self, slot: Slot) -> int:
+        return sys.getrefcount(self.results[slot.position])
+
+    def _kept_results(self) -> list[Slot]:
+        return [s for s in self.slots if self._references(s) > self._own_references and not self.has(s)]
+
+    @override
+    def fetch_kept(self) -> None:
+        if self.whole is None and not self.is_open and self._kept_results():
+            self._request_gather(self)
+
+    def _part_with_kept_results(self) -> None:
+        for slot in self._kept_results():
+            kept, self.results[slot.position] = self.results[slot.position], self._new_result(slot)
+            kept.whole = _outdated if self.whole is None else _constant(slot.whole_in(self.whole).clone())
 
     def gather(self) -> None:
         """Fill `whole`. Every rank must call it."""
@@ -182,6 +204,7 @@ class ShardedGradients(Gradients):
         if not self.is_open:
             self.is_open = True
             self.apply_zeroing()
+            self._part_with_kept_results()
             self._reopen([slot for slot in self.slots if self.has(slot)])
             self.whole = None
             for result in self.results:
@@ -224,11 +247,18 @@ class ResidentShards(_Resident, ShardedGradients):
         return self.transport.reduce_scatter(self.buffer, self.plan.bounds, self.shard)
 
     @override
+    def _whole_gradient(self, slot: Slot) -> Tensor:
+        super()._whole_gradient(slot)
+        self._may_be_kept = True
+        return self.lent[slot.position].tensor.detach()
+
+    @override
     def _room_for_whole(self) -> Tensor:
         return self.buffer
 
     @override
     def _reopen(self, kept: list[Slot]) -> None:
+        self._part_with_kept_views()
         # A contribution that averages to the old result: N times this rank's piece, and zero elsewhere.
         for slot in kept:
             flat = self.buffer[slot.offset : slot.offset + len(slot.geometry.everything)]
@@ -237,7 +267,7 @@ class ResidentShards(_Resident, ShardedGradients):
             flat[slot.piece.stop :].zero_()
             if (incoming := self.results[slot.position].incoming) is not None:
                 self.views[slot.position].add_(incoming)
-            slot.param.grad = self.lent_views[slot.position]
+            self.lent[slot.position].put_in(slot.param)
 
 
 class Staging:
@@ -333,6 +363,10 @@ def _copy(targets: list[Tensor], slots: list[Slot]) -> None:
     if targets:
         sources = [slot.param.grad.to_dense() for slot in slots]  # type: ignore[union-attr]
         torch._foreach_copy_(targets, sources)
+
+
+def _constant(values: Tensor) -> Callable[[], Tensor]:
+    return lambda: values
 
 
 def _outdated() -> Tensor:

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from torch.utils._pytree import tree_map_only
 
 _READABLE = (
     *("shape", "dtype", "device", "ndim", "layout", "nbytes", "itemsize"),
@@ -58,6 +60,10 @@ class GuardedParameter(nn.Parameter):
         if func in METADATA_FUNCTIONS:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
+        if func is torch.autograd.backward and list(_guarded_in(kwargs.get("inputs"))):
+            with torch._C.DisableTorchFunctionSubclass():  # a loan would outlast a change of layout
+                edges = tree_map_only(GuardedParameter, get_gradient_edge, kwargs["inputs"])
+            return func(*args, **{**kwargs, "inputs": edges})
         if func is Tensor.copy_ and _is_overwrite(*args) and vars(args[0])[_KEEPER].overwrite(*args[:2]):
             return args[0]
         with _lent(args, kwargs):

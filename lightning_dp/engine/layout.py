@@ -35,6 +35,8 @@ class Family:
     unit: int | None = None
     """At stage 3, the number of the unit with which they are gathered and released."""
     trainable: bool = True
+    sparse: bool = False
+    """Whether the gradients stay sparse."""
 
 
 @dataclass(frozen=True)

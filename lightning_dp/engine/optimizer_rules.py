@@ -78,7 +78,7 @@ def _sample(optimizer: Optimizer) -> list[Tensor]:
     """The two smallest trainable parameters of each dimension, in each group."""
     kinds = defaultdict(list)
     for number, group in enumerate(optimizer.param_groups):
-        for param in group["params"]:
+        for param in (param for param in group["params"] if not nn.parameter.is_lazy(param)):
             kinds[number, param.ndim].append(param)
     return [param for kind in kinds.values() for param in sorted(kind, key=Tensor.numel)[:2]]
 
@@ -95,7 +95,11 @@ class _Replica:
         sampled_state = {param: original.state[param] for param in sample if param in original.state}
         memo[id(original.state)] = defaultdict(dict, copy.deepcopy(sampled_state, memo))
         for name, value in vars(original).items():
-            if name not in ("step", "_lightning_dp_stepper"):  # these are bound to the original
+            if name not in (
+                "step",
+                "__getstate__",
+                "_lightning_dp_stepper",
+            ):  # these are bound to the original
                 fresh = OrderedDict() if name.endswith("_hooks") else copy.deepcopy(value, memo)
                 vars(self.optimizer)[name] = fresh
         self._members = [set(group["params"]) for group in self.optimizer.param_groups]

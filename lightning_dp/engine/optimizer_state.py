@@ -1,5 +1,6 @@
 """An optimizer's state, sharded inside `optimizer.state` but whole in `state_dict` and `load_state_dict`."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -99,11 +100,26 @@ class OptimizerState:
 
         return dict(move_state(moves, fetch, self._control, torch.device("cpu")))
 
+    def fields_for_a_copy(self) -> dict[str, Any]:
+        """The optimizer's `__getstate__`, so that a pickle or a deep copy is an ordinary optimizer."""
+        fields = dict(type(self.optimizer).__getstate__(self.optimizer))
+        for name in ("step", "__getstate__", "_lightning_dp_stepper"):  # if the class copies all it has
+            fields.pop(name, None)
+        if self.holders:
+            state, whole = copy.copy(self.optimizer.state), self._read_whole()
+            for entry in (self._registry.entries[index] for index in self.holders):
+                state.pop(entry.param, None)
+                if values := whole.get(entry.index):
+                    state[entry.param] = self._placed(entry, values, Home(entry.param.device))
+            fields["state"] = state
+        return fields
+
+    def _read_whole(self) -> Any:
+        requests = self._control.meet(Intent.READ_OPTIMIZER_STATE, self.number)
+        return self._control.services[Intent.READ_OPTIMIZER_STATE](requests)
+
     def _after_state_dict(self, _: Optimizer, packed: dict[str, Any]) -> None:
-        whole: Any = None
-        if self.holders and self._wants_whole:
-            requests = self._control.meet(Intent.READ_OPTIMIZER_STATE, self.number)
-            whole = self._control.services[Intent.READ_OPTIMIZER_STATE](requests)
+        whole = self._read_whole() if self.holders and self._wants_whole else None
         state = packed["state"]
         for key, entry in self._entries_by_key(packed):
             values = state.pop(key, None)
@@ -156,9 +172,9 @@ class OptimizerState:
             {"state": self.optimizer.state, "param_groups": self.optimizer.param_groups}
         )
 
-    def _placed(self, entry: Entry, values: dict[str, Any]) -> dict[str, Any]:
+    def _placed(self, entry: Entry, values: dict[str, Any], home: Home | None = None) -> dict[str, Any]:
         """State in the dtype and the place that the step expects."""
-        home = self.home if entry.index in self.holders else Home(entry.param.device)
+        home = home or (self.home if entry.index in self.holders else Home(entry.param.device))
         dtype = torch.float32 if entry.index in self._mastered else entry.param.dtype
 
         def place(tensor: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -39,6 +40,11 @@ def emptied(module: nn.Module) -> Iterator[None]:
         for unit in units_in(module):
             for weights in unit.buckets:
                 stack.enter_context(weights.emptied())
+        for layer in module.modules():
+            if isinstance(layer, nn.RNNBase) and units_in(layer):  # a move makes it compute with its weights
+                keep = partial(setattr, layer, "_flat_weight_refs", layer._flat_weight_refs)
+                vars(layer)["_init_flat_weights"] = keep
+                stack.callback(vars(layer).pop, "_init_flat_weights")
         yield
 
 

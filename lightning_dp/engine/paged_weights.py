@@ -14,7 +14,7 @@ from lightning_dp.engine.homes import Home
 from lightning_dp.engine.layout import BucketPlan
 from lightning_dp.engine.slots import Slot
 from lightning_dp.engine.swap import is_swapped, transfer
-from lightning_dp.engine.weights import Weights, adopt, changed_error, poison_for, references_to
+from lightning_dp.engine.weights import Weights, adopt, changed_error, fits, poison_for, references_to
 
 _FINGERPRINT_WORDS = 2**16
 
@@ -43,6 +43,8 @@ class PagedWeights(Weights):
         self.span = plan.span(transport.rank)
         self.shard = home.allocate(len(self.span), self.dtype)
         self.full: Tensor | None = None
+        self.rebound: dict[Slot, Tensor] = {}
+        """Values that user code has assigned to `.data`, while it still views the ones before."""
         self.may_be_written = False
         self._departed: Slot | None = None
         self._transport = transport
@@ -91,6 +93,7 @@ class PagedWeights(Weights):
         if self._shown:
             self._point_at(self._poison)
         self.full, self._views, self._pending, self._shown = None, {}, None, False
+        self.rebound = {}
         self.may_be_written = False
 
     def guard(self) -> None:
@@ -103,16 +106,37 @@ class PagedWeights(Weights):
 
     @override
     def is_aliased(self) -> bool:
-        return self.full is not None and self._shown and references_to(self.full) > self._own_references
+        if self.full is None or not self._shown:
+            return False
+        return references_to(self.full) + len(self.rebound) > self._own_references
 
-    def follow_rebinding(self, check: Callable[[Tensor], None]) -> None:
+    def current(self) -> Tensor:
+        """The gathered bucket, with the values that its parameters have now."""
+        assert self.full is not None
+        full = self.full.clone() if self.rebound else self.full
+        for slot, values in self.rebound.items():
+            slot.whole_in(full).copy_(values)
+        return full
+
+    def forget_rebinding(self) -> None:
+        if self.rebound:
+            self.rebound = {}
+            self._point_at(self._views)
+
+    def follow_rebinding(self, check: Callable[[Tensor], None], at_once: bool) -> None:
         """Take in the values of parameters whose `.data` user code has assigned."""
         with self.unguarded():
-            for slot in self.slots:
+            self.rebound = {
+                s: s.param.data for s in self.slots if s.param.data_ptr() != self._views[s].data_ptr()
+            }
+            # As when an average is swapped in: the old values are kept, without a clone, to be put back.
+            wait = bool(self.rebound) and not at_once and self.is_aliased()
+            for slot in list(self.rebound):
                 view = self._views[slot]
-                if slot.param.data_ptr() == view.data_ptr():
-                    continue
                 check(slot.param)
+                if wait and fits(slot.param, view):
+                    continue
+                del self.rebound[slot]
                 if not adopt(slot, view):
                     self._departed = slot
                     self.slots = [other for other in self.slots if other is not slot]

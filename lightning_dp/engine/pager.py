@@ -26,6 +26,7 @@ from torch import Tensor
 from lightning_dp.comm.control import ControlPlane, Intent, PeersLostError, Request
 from lightning_dp.comm.lanes import drain
 from lightning_dp.comm.transport import Transport
+from lightning_dp.engine.bypasses import close_bypasses
 from lightning_dp.engine.movement import PieceReader
 from lightning_dp.engine.paged_weights import PagedWeights
 from lightning_dp.engine.trace import Trace
@@ -53,7 +54,9 @@ class Pager:
         self._by_storage: dict[int, PagedWeights] = {}
         self._free: list[Tensor] = []
         self._most_free = 0
+        self._pinned: set[Unit] = set()
         self._last_needed: Unit | None = None
+        close_bypasses()
         control.services[Intent.SHARE_WEIGHTS] = self._share
         control.services[Intent.GATHER_WEIGHTS] = self._gather
         control.services[Intent.WRITE_WEIGHTS] = lambda _: None
@@ -81,6 +84,14 @@ class Pager:
             weights.finish_gather()
         self._last_needed = unit
 
+    def pin_units_in_use(self) -> None:
+        """Keep them gathered until the next pass, as if they were viewed."""
+        self._pinned.update(unit for unit in self._present if unit.users)
+
+    def begin_pass(self, kind: str | None) -> None:
+        self._pinned.clear()
+        self.trace.begin(kind)
+
     def gathered(self, tensor: Tensor) -> PagedWeights | None:
         """The bucket that `tensor` is a view of."""
         return self._by_storage.get(tensor.untyped_storage()._cdata)
@@ -92,7 +103,7 @@ class Pager:
         unit.pager.need(unit)
         weights, slot = unit.places[id(param)]
         assert weights.full is not None
-        return slot.whole_in(weights.full)
+        return weights.rebound.get(slot, slot.whole_in(weights.full))
 
     @torch.no_grad()
     def flush(self, even_if_viewed: bool = False, announce: bool = False) -> None:
@@ -113,6 +124,7 @@ class Pager:
         for unit in list(self._present):
             self._request(unit)
             for weights in unit.buckets:
+                weights.forget_rebinding()
                 weights.finish_gather()
             if unit.unedited is not None:
                 unit.unedited = unit.fingerprints()
@@ -170,7 +182,7 @@ class Pager:
     def _release(self, units: Iterable[Unit], announce: bool, even_if_viewed: bool = False) -> None:
         self._last_needed = None
         for unit in units:
-            viewed = any(weights.is_aliased() for weights in unit.buckets)
+            viewed = unit in self._pinned or any(weights.is_aliased() for weights in unit.buckets)
             if unit.users or (viewed and not even_if_viewed):
                 continue
             self._write_back(unit, announce)
@@ -197,8 +209,7 @@ class Pager:
                 unit.edits += 1
                 unit.unedited = unit.fingerprints()
         for weights in unit.buckets:
-            assert weights.full is not None
-            weights.write_back(weights.full)
+            weights.write_back(weights.current())
 
     @torch.no_grad()
     def _share(self, requests: list[Request]) -> None:

@@ -21,6 +21,7 @@ from lightning_dp.comm.control import ControlPlane, Intent, Request
 from lightning_dp.comm.transport import Pending
 from lightning_dp.engine.bucket import Bucket
 from lightning_dp.engine.config import EngineConfig
+from lightning_dp.engine.gradient_hooks import GradientHooks
 from lightning_dp.engine.slots import Slot
 
 # Larger gradients are moved as they arrive, which frees their memory. The others wait for one bulk copy.
@@ -35,6 +36,9 @@ class Reducer:
         self.in_backward = False
         self.accumulating = False
         """Set while the gradients may stay local."""
+        self.hooks = GradientHooks(control)
+        self._hooks_are_due = False
+        self._witnesses: dict[int, int | None] = {}  # by optimizer bit
         self._control = control
         self._config = config
         self._after_round = after_round
@@ -58,11 +62,15 @@ class Reducer:
 
     @torch.no_grad()
     def begin(self) -> None:
-        if self.accumulating and self._config.stage < 2:
+        hooked = self.hooks.defer()
+        if self.accumulating and self._config.stage < 2 and not hooked:
             for bucket in filter(_expects_gradients, self._buckets):
                 bucket.gradients.open()
         else:
-            expected = reduce(or_, map(_optimizer_bit, filter(_expects_gradients, self._buckets)), 0)
+            expected = 0
+            for bucket in filter(_expects_gradients, self._buckets):
+                bucket.gradients.fetch_kept()
+                expected |= _optimizer_bit(bucket)
             self._start_round(self._requested(self._control.meet(Intent.BACKWARD, detail=expected)))
         self.in_backward = True
 
@@ -108,15 +116,23 @@ class Reducer:
         if any(bucket.gradients.dirty for bucket in self._buckets):
             self._join(self._control.meet(Intent.BACKWARD))
 
+    def witness(self, bucket: Bucket) -> int | None:
+        """If some ranks skipped the bucket's last backward, one that ran it and has seen the result since."""
+        return self._witnesses.get(_optimizer_bit(bucket))
+
     @torch.no_grad()
     def _join(self, requests: list[Request]) -> None:
         """Take part in a round without running a backward."""
+        self.hooks.defer()
         self._start_round(self._requested(requests))
         self._finish_rounds()
 
     def _requested(self, requests: list[Request]) -> list[Bucket]:
         bits = reduce(or_, (request.detail for request in requests))
-        return [bucket for bucket in self._buckets if bits & _optimizer_bit(bucket)]
+        buckets = [bucket for bucket in self._buckets if bits & _optimizer_bit(bucket)]
+        witness = requests[0].rank if len(requests) < self._control.world_size else None
+        self._witnesses.update(dict.fromkeys(map(_optimizer_bit, buckets), witness))
+        return buckets
 
     def _start_round(self, buckets: Iterable[Bucket]) -> None:
         self._reducing = True
@@ -149,6 +165,9 @@ class Reducer:
         arrivals, self._arrivals = self._arrivals, {}
         self._usual_arrivals.update(arrivals)
         self._after_round(list(arrivals))
+        if self._hooks_are_due:
+            self._hooks_are_due = False
+            self.hooks.run()
 
     def _finish_round(self) -> list[Bucket]:
         """Launch the rest, wait, and return the buckets that need another round."""
@@ -156,10 +175,11 @@ class Reducer:
             self._launch_next()
         self._wait_for_gathers()
         launched, self._launched = self._launched, {}
-        flags = [bucket.gradients.dirty for bucket in self._buckets]
+        flags = [bool(self.hooks.due), *(bucket.gradients.dirty for bucket in self._buckets)]
         for bucket in launched:
             flags += bucket.gradients.contributed
         agreed = iter(self._control.maximum(flags))
+        self._hooks_are_due = bool(next(agreed))
         dirty = [bucket for bucket in self._buckets if next(agreed)]
         for bucket, pending in launched.items():
             pending.wait()

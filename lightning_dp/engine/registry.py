@@ -59,15 +59,21 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def shared_tensors(module: nn.Module, buffers: bool = True) -> list[tuple[str, Tensor]]:
-    """The parameters and buffers that all ranks are to have in common."""
+    """The parameters and buffers that all ranks are to have in common.
+
+    Lazy parameters have nothing to share yet. With `buffers`, the list is to be complete, so they raise.
+    """
     ignored = {name for name, _ in _ignored(module)}
     named = [*module.named_parameters(), *(module.named_buffers() if buffers else ())]
     for name, tensor in named:
-        if nn.parameter.is_lazy(tensor):
+        if buffers and nn.parameter.is_lazy(tensor):
             raise ValueError(
-                f"'{name}' belongs to a lazy module. Run one batch through the model before `fit`."
+                f"'{name}' belongs to a lazy module. Run one batch through the model before `fit`, "
+                "or use `strategy='ldp_ddp'` or ZeRO."
             )
-    return [(name, tensor) for name, tensor in named if name not in ignored]
+    return [
+        (name, tensor) for name, tensor in named if name not in ignored and not nn.parameter.is_lazy(tensor)
+    ]
 
 
 def describe(name: str, tensor: Tensor) -> str:
@@ -96,6 +102,8 @@ def _ignored(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def _can_train(param: Tensor) -> bool:
+    if nn.parameter.is_lazy(param):  # not yet
+        return False
     return param.numel() > 0 and (param.is_floating_point() or param.is_complex())
 
 

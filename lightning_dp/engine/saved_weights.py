@@ -4,13 +4,13 @@ So backward gathers exactly what it uses, however a block returns or keeps its r
 """
 
 from bisect import bisect_right
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import saved_tensors_hooks
+from torch.autograd import graph
 
 from lightning_dp.engine.guard import is_guarded, keeper_of
 from lightning_dp.engine.paged_weights import PagedWeights
@@ -20,6 +20,8 @@ class WeightSource(Protocol):
     def gathered(self, tensor: Tensor) -> PagedWeights | None: ...
 
     def values_of(self, param: Tensor) -> Tensor: ...
+
+    def pin_units_in_use(self) -> None: ...
 
 
 class _Reference(NamedTuple):
@@ -34,8 +36,7 @@ def saving_references(source: WeightSource) -> AbstractContextManager[object]:
     outer = torch._C._autograd._top_saved_tensors_default_hooks(False)
     if not torch.is_grad_enabled() or (outer and isinstance(getattr(outer[0], "__self__", None), _Hooks)):
         return nullcontext()
-    hooks = _Hooks(source, outer)
-    return saved_tensors_hooks(hooks.pack, hooks.unpack)
+    return _Hooks(source, outer).installed()
 
 
 class _Hooks:
@@ -44,6 +45,32 @@ class _Hooks:
     ) -> None:
         self._source = source
         self._outer = outer
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """`torch.func.grad` refuses to run under saved-tensor hooks, so these step aside for it."""
+        usual = graph.disable_saved_tensors_hooks
+
+        @contextmanager
+        def disable(message: str) -> Iterator[None]:
+            top = torch._C._autograd._top_saved_tensors_default_hooks(False)
+            if ours := bool(top) and top[0] == self.pack:
+                self._source.pin_units_in_use()
+                hooks.__exit__()
+            try:
+                with usual(message):
+                    yield
+            finally:
+                if ours:
+                    hooks.__enter__()
+
+        hooks = graph.saved_tensors_hooks(self.pack, self.unpack)
+        graph.disable_saved_tensors_hooks = disable  # type: ignore[assignment]
+        try:
+            with hooks:
+                yield
+        finally:
+            graph.disable_saved_tensors_hooks = usual
 
     @torch.compiler.disable
     def pack(self, tensor: Tensor) -> Any:
@@ -74,6 +101,8 @@ class _Hooks:
         if is_guarded(tensor):  # saved by a custom autograd function
             return _Reference(tensor, tensor._version, tensor.dtype, None)
         if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or tensor.is_conj():
+            return None
+        if not torch._C._has_storage(tensor) or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
             return None
         offset = int(tensor.storage_offset())
         if (weights := self._source.gathered(tensor)) is not None and tensor.dtype == weights.dtype:

@@ -48,6 +48,7 @@ class Stepper:
             return self._step(*args, **kwargs)
 
         vars(self.optimizer).update(step=MethodType(step, self.optimizer), _lightning_dp_stepper=self)
+        vars(self.optimizer)["__getstate__"] = state.fields_for_a_copy
         self.use([])
 
     @staticmethod
@@ -87,7 +88,7 @@ class Stepper:
         self.state.unshard()
         fields = vars(self.optimizer)
         if fields.get("_lightning_dp_stepper") is self:
-            del fields["step"], fields["_lightning_dp_stepper"]
+            del fields["step"], fields["__getstate__"], fields["_lightning_dp_stepper"]
             if self._displaced is not None:
                 fields["step"] = self._displaced
 

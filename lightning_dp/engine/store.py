@@ -67,7 +67,12 @@ class Store:
         paged = self._move_weights(plans, slots, masters)
         trainable = [position for position, plan in enumerate(plans) if plan.family.trainable]
         factory = BucketFactory(
-            [plans[at] for at in trainable], self._transport, self._config, self._homes, self.gradients.gather
+            [plans[at] for at in trainable],
+            self._control,
+            self._transport,
+            self._config,
+            self._homes,
+            self.gradients.gather,
         )
         self.buckets = [factory.build(plans[at], slots[at], paged.get(at)) for at in trainable]
         self.gradients.use(self.buckets)

@@ -9,6 +9,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_dp.comm.control import Intent
+from lightning_dp.engine.bypasses import in_transform, outside_transforms
 from lightning_dp.engine.guard import Keeper, keeper_of
 from lightning_dp.engine.paged_weights import PagedWeights, fingerprint
 from lightning_dp.engine.saved_weights import saving_references
@@ -40,7 +41,7 @@ class Unit(Keeper):
         return next(iter(self.places.values()))[1].name or "a parameter"
 
     def fingerprints(self) -> list[int]:
-        return [fingerprint(weights.full) for weights in self.buckets if weights.full is not None]
+        return [fingerprint(weights.current()) for weights in self.buckets if weights.full is not None]
 
     def is_edited(self) -> bool:
         return self.unedited is not None and self.unedited != self.fingerprints()
@@ -48,14 +49,15 @@ class Unit(Keeper):
     @override
     @contextmanager
     def lend(self, to_its_module: bool = False) -> Iterator[None]:
-        if torch._C._are_functorch_transforms_active():
-            raise RuntimeError(
-                "ZeRO-3 cannot gather weights inside a `torch.func` transform. Call the transform inside "
-                "`with trainer.strategy.full_parameters():`, or use stage 2."
-            )
         recomputing = torch._C._current_graph_task_id() != -1
-        with self.present(watch=not (to_its_module or recomputing)), saving_references(self.pager):
-            yield
+        present = self.present(watch=not (to_its_module or recomputing))
+        if in_transform() or not torch._C._autograd._saved_tensors_hooks_is_enabled():
+            with outside_transforms(present):
+                self.pager.pin_units_in_use()  # the graph saves the weights themselves
+                yield
+        else:
+            with present, saving_references(self.pager):
+                yield
 
     @override
     def overwrite(self, param: Tensor, values: Tensor) -> bool:
@@ -87,7 +89,7 @@ class Unit(Keeper):
             if not self.users:
                 for weights in self.buckets:
                     weights.guard()
-                    weights.follow_rebinding(self.pager.check_rebinding)
+                    weights.follow_rebinding(self.pager.check_rebinding, self.pager.rank_zero_decides)
 
 
 def unit_of(param: Tensor) -> Unit | None:

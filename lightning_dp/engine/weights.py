@@ -44,10 +44,14 @@ def changed_error(slot: Slot) -> RuntimeError:
     )
 
 
+def fits(values: Tensor, view: Tensor) -> bool:
+    return (values.shape, values.dtype, values.device) == (view.shape, view.dtype, view.device)
+
+
 def adopt(slot: Slot, view: Tensor) -> bool:
     """Move a parameter's values into `view`, if they fit."""
     values = slot.param.data
-    if (values.shape, values.dtype, values.device) != (view.shape, view.dtype, view.device):
+    if not fits(values, view):
         return False
     slot.param.data = view.copy_(values)
     return True

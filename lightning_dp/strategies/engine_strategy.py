@@ -10,10 +10,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_dp.checkpoint.names import plain_name
 from lightning_dp.checkpoint.reading import read_piece
 from lightning_dp.engine.config import EngineConfig
 from lightning_dp.engine.engine import Engine
 from lightning_dp.engine.homes import Homes
+from lightning_dp.engine.lazy import shape_lazy_tensors, without_lazy_tensors
 from lightning_dp.engine.paged_module import emptied, local_state_dict
 from lightning_dp.engine.pager import Pager
 from lightning_dp.engine.step import Stepper
@@ -89,7 +91,8 @@ class EngineStrategy(CheckpointingStrategy):
 
     @override
     def _set_up_model(self, trainer: Trainer, model: nn.Module) -> None:
-        self._share_model(model)
+        with without_lazy_tensors(model):
+            self._share_model(model)
         unrounded = self._cast_and_move(model)
         if trainer.state.fn != TrainerFn.FITTING:
             self.setup_precision_plugin()
@@ -100,6 +103,7 @@ class EngineStrategy(CheckpointingStrategy):
         self.setup_precision_plugin()
         optimizers_to_device(self.optimizers, self.root_device)
         self._engine = self._last_engine = self._start_engine(model, self.optimizers)
+        self._engine.is_manual = not self._module.automatic_optimization
         self._engine.store.load_masters(unrounded)
         adapt_precision(self.precision_plugin, self._engine.local_gradients, self._undo)
 
@@ -158,6 +162,16 @@ class EngineStrategy(CheckpointingStrategy):
     def on_train_end(self) -> None:
         if self._engine is not None:
             self._engine.sync_buffers()
+
+    @override
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        shape_lazy_tensors(self._module, lambda name: checkpoint["state_dict"].get(plain_name(name)))
+        super().load_model_state_dict(checkpoint, strict)
+
+    @override
+    def _warn_if_too_large(self) -> None:
+        with without_lazy_tensors(self._module):
+            super()._warn_if_too_large()
 
     @override
     def _local_weights(self) -> dict[str, Any]:

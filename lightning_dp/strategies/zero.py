@@ -149,8 +149,8 @@ class ZeROStrategy(EngineStrategy):
 
     def _begin_pass(self, kind: str) -> None:
         if self._pages_weights and self._pager is not None:
+            self._pager.begin_pass(kind)
             self._pager.flush(announce=True)
-            self._pager.trace.begin(kind)
 
     @override
     def teardown(self) -> None:
@@ -160,7 +160,7 @@ class ZeROStrategy(EngineStrategy):
                 and self._pager is not None
                 and (module := self.lightning_module) is not None
             ):
-                self._pager.trace.begin(None)
+                self._pager.begin_pass(None)
                 self._pager.patience = min(_PATIENCE_BETWEEN_RUNS, self._timeout or _PATIENCE_BETWEEN_RUNS)
                 override_on(module, "cpu", lambda: module, undo)  # moving the model would gather all of it
             super().teardown()

@@ -1,0 +1,171 @@
+"""Give each bucket its link, and carry the residuals through new layouts, loss scales and checkpoints."""
+
+import copy
+import warnings
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_dp.comm.codecs import Channel, Codec
+from lightning_dp.comm.codecs.channel import State
+from lightning_dp.comm.codecs.formats import Sign
+from lightning_dp.comm.transport import Transport
+from lightning_dp.engine.bucket import Bucket
+from lightning_dp.engine.links import CodecLink, Link, MomentumLink, segments_of
+from lightning_dp.engine.movement import PieceReader
+from lightning_dp.engine.slots import Geometry, Piece
+from lightning_dp.optim.onebit_adam import OneBitAdam
+
+
+def codec_for_stage(codec: Codec | None, stage: int) -> Codec | None:
+    """A residual is as large as all gradients, which stages 2 and 3 exist to avoid."""
+    if codec is None or stage < 2 or codec.error_feedback is False:
+        return codec
+    cost = f"{codec!r} keeps a residual of four bytes a parameter on every rank, which ZeRO cannot shard"
+    if stage == 3 and codec.sends_a_part:
+        raise ValueError(
+            f"{cost}, so stage 3 would save little memory. Use `compression='int4'` or 'fp8' with "
+            "`weight_compression='int8'`, or `stage=1`."
+        )
+    if codec.error_feedback or codec.sends_a_part:
+        warnings.warn(
+            f"{cost}. Without one, `compression='int4'` saves nearly as much traffic.", stacklevel=1
+        )
+        return codec
+    codec = copy.copy(codec)
+    codec.error_feedback = False
+    return codec
+
+
+class Compression:
+    def __init__(
+        self, codec: Codec | None, stage: int, transport: Transport, read_piece: PieceReader
+    ) -> None:
+        self.loss_scale = 1.0
+        """The factor on the gradients, and so on the residuals."""
+        self._codec = codec
+        self._stage = stage
+        self._transport = transport
+        self._read_piece = read_piece
+        self._channels: list[Channel] = []
+        self._momentum_links: list[MomentumLink] = []
+        self._parked: State = {}  # the state of the parameters that have no channel at the moment
+
+    def use(self, buckets: Sequence[Bucket], optimizers: Sequence[Optimizer]) -> None:
+        """Link `buckets`, which take over the state of the earlier ones. Nothing may be in flight."""
+        self._check(buckets, optimizers)
+        self._parked = self._state()
+        self._channels, self._momentum_links = [], []
+        for bucket in buckets:
+            bucket.gradients.link = self._link(bucket, optimizers)
+            self._unpark(self._channels[-1:])  # at once, so that the old residuals go as the new ones come
+
+    def close(self) -> None:
+        """Keep the state for a checkpoint after `fit`, off the device."""
+        self.use([], [])
+        self._parked = {name: {k: v.cpu() for k, v in state.items()} for name, state in self._parked.items()}
+
+    def follow_loss_scale(self, read_scale: Callable[[], float]) -> None:
+        """Reading it waits for the device, so that is done only where it matters."""
+        matters = self._codec is not None or self._channels
+        if matters and (scale := read_scale()) != self.loss_scale and scale > 0:
+            for state in self._state().values():
+                if "residual" in state:
+                    state["residual"].mul_(scale / self.loss_scale)
+            self.loss_scale = scale
+
+    def hides_gradients(self, optimizer: Optimizer) -> bool:
+        """Whether `.grad` holds a step of the compressed momentum, whose size is mostly rounding."""
+        return any(link.sent_momentum and link.optimizer is optimizer for link in self._momentum_links)
+
+    def local_extras(self) -> dict[str, Any]:
+        """Each tensor is saved with one row for each rank."""
+        rank, world_size = self._transport.rank, self._transport.world_size
+        rows = {
+            name: {
+                key: Piece(_rows(world_size, values), _row(rank, values), values.reshape(-1))
+                for key, values in state.items()
+            }
+            for name, state in self._state().items()
+        }
+        return {"compression": {"loss_scale": self.loss_scale, "parameters": rows}} if rows else {}
+
+    def load_extras(self, extras: Mapping[str, Any]) -> None:
+        if "compression" not in extras or not self._state():
+            return
+        saved = extras["compression"]
+        for name, state in saved["parameters"].items():
+            self._parked[name] = {
+                key: self._share_of(rows).mul_(self.loss_scale / saved["loss_scale"])
+                if key == "residual"
+                else self._read_row(rows, self._transport.rank % len(rows))
+                for key, rows in state.items()
+            }
+        self._unpark(self._channels)
+
+    def _share_of(self, residuals: Tensor) -> Tensor:
+        """Deal the saved ranks' residuals out so that their mean stays; see Note [Residuals]."""
+        rank, world_size = self._transport.rank, self._transport.world_size
+        total = torch.zeros(residuals.shape[1:], dtype=residuals.dtype, device="cpu")
+        for saved_rank in range(rank, len(residuals), world_size):
+            total += self._read_row(residuals, saved_rank)
+        return total.mul_(world_size / len(residuals))
+
+    def _read_row(self, rows: Tensor, rank: int) -> Tensor:
+        row = torch.empty(rows.shape[1:], device="meta")
+        return self._read_piece(rows, _rows(len(rows), row), _row(rank, row)).view(row.shape)
+
+    def _state(self) -> State:
+        return self._parked | {
+            name: s for channel in self._channels for name, s in channel.state_dict().items()
+        }
+
+    def _unpark(self, channels: list[Channel]) -> None:
+        for channel in channels:
+            channel.load_state_dict(self._parked)
+            for segment in channel.segments:
+                self._parked.pop(segment.name, None)
+
+    def _link(self, bucket: Bucket, optimizers: Sequence[Optimizer]) -> Link:
+        family = bucket.plan.family
+        optimizer = optimizers[family.optimizers[0]] if len(family.optimizers) == 1 else None
+        codec = Sign() if isinstance(optimizer, OneBitAdam) else self._codec
+        alone = self._transport.world_size == 1
+        if codec is None or alone or family.sparse or not codec.applies_to(bucket.gradients.shard.dtype):
+            return Link(self._transport)
+        channel = codec.open(self._transport, bucket.plan.numel, segments_of(bucket.slots))
+        self._channels.append(channel)
+        if not isinstance(optimizer, OneBitAdam):
+            return CodecLink(channel, bucket.slots)
+        optimizer.compressed = True
+        owner = weakref.proxy(self)  # with no cycle, the residuals go when the engine does
+        self._momentum_links.append(MomentumLink(channel, bucket.slots, optimizer, lambda: owner.loss_scale))
+        return self._momentum_links[-1]
+
+    def _check(self, buckets: Sequence[Bucket], optimizers: Sequence[Optimizer]) -> None:
+        if any(isinstance(optimizer, OneBitAdam) for optimizer in optimizers):
+            if self._stage:
+                raise ValueError(
+                    "OneBitAdam averages whole momenta, which ZeRO shards. Use `strategy='ldp_ddp'`, or "
+                    "AdamW with `compression='int4'`."
+                )
+            if self._codec is not None:
+                raise ValueError("OneBitAdam does its own compression. Drop `compression=`, or use AdamW.")
+        dtypes = {bucket.gradients.shard.dtype for bucket in buckets if not bucket.plan.family.sparse}
+        if self._codec is not None and dtypes and not any(map(self._codec.applies_to, dtypes)):
+            raise ValueError(
+                f"{self._codec!r} cannot make gradients of {', '.join(sorted(map(str, dtypes)))} smaller. "
+                "Drop `compression=`, or for 16-bit gradients use 'fp8'."
+            )
+
+
+def _rows(count: int, row: Tensor) -> Geometry:
+    return Geometry.of(torch.empty(count, *row.shape, device="meta"))
+
+
+def _row(rank: int, row: Tensor) -> range:
+    return range(rank * row.numel(), (rank + 1) * row.numel())
