@@ -7,10 +7,17 @@ from typing import Any
 
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, SingleDeviceStrategy, Strategy
 
+import lightning_dp
 from benchmarks.deepspeed_loop import DeepSpeedLoop
-from benchmarks.lightning_loop import FullyShardModule, LightningLoop, PlainModule, ZeroRedundancyModule
+from benchmarks.lightning_loop import (
+    FullyShardModule,
+    LightningLoop,
+    OneBitModule,
+    PlainModule,
+    ZeroRedundancyModule,
+)
 from benchmarks.pacer import Pacer
-from benchmarks.settings import BenchmarkError, Settings
+from benchmarks.settings import CODECS, BenchmarkError, Settings
 
 LIMIT = "limit"
 
@@ -40,16 +47,24 @@ def _deepspeed(stage: int) -> Contender:
     return Contender(f"deepspeed{stage}", f"DeepSpeed stage {stage}", DeepSpeedLoop(stage), imports)
 
 
-def _ours(name: str, class_name: str, *, whole_weights: bool = True, **arguments: Any) -> Contender:
+def _ours(
+    name: str,
+    class_name: str,
+    *,
+    whole_weights: bool = True,
+    module: type[PlainModule] = PlainModule,
+    **arguments: Any,
+) -> Contender:
     def strategy(settings: Settings) -> Strategy:
-        return getattr(import_module("lightning_dp"), class_name)(transport=settings.transport, **arguments)
+        return getattr(lightning_dp, class_name)(transport=settings.transport, **arguments)
 
     call = ", ".join(f"{key}={value!r}" for key, value in arguments.items())
-    loop = LightningLoop(strategy, drain_by_reading_weights=whole_weights)
-    return Contender(name, f"`{class_name}({call})`", loop, ("lightning_dp",))
+    loop = LightningLoop(strategy, module, drain_by_reading_weights=whole_weights)
+    optimizer = " with `OneBitAdam`" if module is OneBitModule else ""
+    return Contender(name, f"`{class_name}({call})`{optimizer}", loop)
 
 
-CONTENDERS = (
+REFERENCE = (
     Contender(LIMIT, "the same ranks, no communication", LightningLoop(_alone)),
     Contender("ddp", "Lightning DDP, defaults", _stock_ddp()),
     Contender("ddp_view", "DDP, `gradient_as_bucket_view`", _stock_ddp(gradient_as_bucket_view=True)),
@@ -75,14 +90,22 @@ CONTENDERS = (
     _ours("ldp_zero3", "ZeROStrategy", whole_weights=False, stage=3),
     _ours("ldp_fsdp2", "FSDP2Strategy", whole_weights=False),
 )
+CONTENDERS = (
+    *REFERENCE,
+    *(_ours(f"ldp_{codec}", "BucketedDDPStrategy", compression=codec) for codec in CODECS),
+    _ours("ldp_onebit", "BucketedDDPStrategy", module=OneBitModule),
+    _ours("ldp_diloco", "DiLoCoStrategy", sync_every=100),
+    _ours("ldp_diloco_int4", "DiLoCoStrategy", sync_every=100, compression="int4"),
+    _ours("ldp_streaming", "DiLoCoStrategy", sync_every=100, fragments=10, overlap_steps=2),
+)
 
 
 def load(names: Sequence[str]) -> list[Contender]:
-    """The named contenders, or all if none is named, with their libraries imported."""
+    """The named contenders, or the reference benchmark's if none is named, with their libraries imported."""
     known = [contender.name for contender in CONTENDERS]
     if unknown := [name for name in names if name not in known]:
         raise BenchmarkError(f"unknown contender {', '.join(unknown)}; choose from {', '.join(known)}")
-    chosen = [contender for contender in CONTENDERS if contender.name in (names or known)]
+    chosen = [contender for contender in CONTENDERS if contender.name in names] or list(REFERENCE)
     for contender in chosen:
         for module in contender.imports:
             try:

@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
-from benchmarks.pacer import Pacer
+from benchmarks.pacer import WARM_UP_STEPS, Pacer
 from benchmarks.settings import Settings
 from benchmarks.workload import ADAMW, build_batches, build_model
+from lightning_dp import OneBitAdam
 
 
 class PlainModule(LightningModule):
@@ -34,6 +35,12 @@ class ZeroRedundancyModule(PlainModule):
         return ZeroRedundancyOptimizer(self.parameters(), torch.optim.AdamW, **ADAMW)
 
 
+class OneBitModule(PlainModule):
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        # Its own warm-up ends within the benchmark's.
+        return OneBitAdam(self.parameters(), lr=ADAMW["lr"], warmup_steps=WARM_UP_STEPS - 2)
+
+
 class FullyShardModule(PlainModule):
     def configure_model(self) -> None:
         for unit in (*self.model.blocks, self.model):
@@ -47,6 +54,23 @@ class _Pacing(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, outputs: Any, *_: Any) -> None:
         self._pacer.end_step(outputs["loss"], self._drain)
+
+
+def quiet_trainer(settings: Settings, strategy: Strategy, **arguments: Any) -> Trainer:
+    return Trainer(
+        accelerator="cpu",
+        devices=1 if isinstance(strategy, SingleDeviceStrategy) else settings.ranks,
+        strategy=strategy,
+        precision=cast(Any, settings.precision),
+        plugins=[LightningEnvironment()],  # Not SLURM's or torchrun's, should we run under one.
+        max_epochs=1,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        use_distributed_sampler=False,
+        **arguments,
+    )
 
 
 @dataclass(frozen=True)
@@ -66,19 +90,7 @@ class LightningLoop:
             for parameter in module.parameters():
                 parameter.sum().item()
 
-        trainer = Trainer(
-            accelerator="cpu",
-            devices=1 if isinstance(strategy, SingleDeviceStrategy) else settings.ranks,
-            strategy=strategy,
-            precision=cast(Any, settings.precision),
-            plugins=[LightningEnvironment()],  # Not SLURM's or torchrun's, should we run under one.
-            callbacks=[_Pacing(pacer, read_weights if self.drain_by_reading_weights else None)],
-            max_epochs=1,
-            logger=False,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
-            use_distributed_sampler=False,
-        )
+        pacing = _Pacing(pacer, read_weights if self.drain_by_reading_weights else None)
+        trainer = quiet_trainer(settings, strategy, callbacks=[pacing])
         batches = build_batches(settings, rank, pacer.total_steps)
         trainer.fit(module, torch.utils.data.DataLoader(cast(Any, batches), batch_size=None))

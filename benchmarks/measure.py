@@ -24,6 +24,10 @@ class Result:
         """Round by round, so that the machine's drift cancels."""
         return [ours / theirs for ours, theirs in zip(self.step_seconds, other.step_seconds, strict=True)]
 
+    def mean_step_ratio(self, other: "Result") -> float:
+        """For a contender that pays in a few steps, which a median would hide."""
+        return sum(self.step_seconds) / sum(other.step_seconds)
+
 
 def measure(contenders: list[Contender], settings: Settings) -> dict[str, Result]:
     results = _take_turns(contenders, settings)

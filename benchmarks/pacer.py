@@ -38,8 +38,13 @@ class Pacer:
         self._orders = orders
         self._lengths = iter(burst_lengths)
         self._memory = memory
-        self._length = next(self._lengths)
+        self._length = next(self._lengths, 0)
         self._step_ends: list[float] = []
+
+    def report(self, result: object) -> None:
+        """For a run that is not timed in turns: hand over its result, and wait for leave to exit."""
+        self._orders.send(result)
+        self._orders.recv()
 
     def end_step(self, loss: Tensor, drain: Callable[[], None] | None = None) -> None:
         """Call after every step. `drain` must wait for all that the step left in flight."""

@@ -13,6 +13,7 @@ _RESULT_COLUMNS = [
     "What it is",
     "Step, ms",
     "Step ÷ limit (range)",
+    "Mean ÷ limit",
     "Sent ÷ model size",
     "Peak bytes a parameter",
     "Final loss",
@@ -26,13 +27,17 @@ def render(
     rows = [_result_row(name, result, results.get(LIMIT)) for name, result in results.items()]
     parts = [
         _workload(settings),
-        "Machine: " + ", ".join(f"{key} {value}" for key, value in machine.items()) + ".",
-        _table(_RESULT_COLUMNS, rows),
-        _table(_TARGET_COLUMNS, [_target_row(verdict) for verdict in verdicts]),
+        machine_line(machine),
+        table(_RESULT_COLUMNS, rows),
+        table(_TARGET_COLUMNS, [_target_row(verdict) for verdict in verdicts]),
     ]
     if not settings.is_reference:
-        parts.append("The targets were set for the default workload and link, which this run changed.")
+        parts.append("The targets were set for the default workload, which this run changed.")
     return "\n\n".join(parts)
+
+
+def machine_line(machine: dict[str, str]) -> str:
+    return "Machine: " + ", ".join(f"{key} {value}" for key, value in machine.items()) + "."
 
 
 def _workload(settings: Settings) -> str:
@@ -53,7 +58,8 @@ def _result_row(name: str, result: Result, limit: Result | None) -> list[str]:
         result.description,
         _number(1000 * median(result.step_seconds), 0),
         f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})" if ratios else "-",
-        _number(result.model_sizes_sent, 3),
+        _number(result.mean_step_ratio(limit) if limit else None, 3),
+        f"{result.model_sizes_sent:.4g}",
         _number(result.peak_bytes_per_parameter, 1),
         _number(result.final_loss, 5),
     ]
@@ -62,7 +68,7 @@ def _result_row(name: str, result: Result, limit: Result | None) -> list[str]:
 def _target_row(verdict: Verdict) -> list[str]:
     target = verdict.target
     outcome = {True: "met", False: "**missed**", None: "not run"}[verdict.met]
-    bound, measured = _number(target.at_most, 2), _number(verdict.ratio, 3)
+    bound, measured = f"{target.at_most:.4g}", "-" if verdict.ratio is None else f"{verdict.ratio:.4g}"
     return [target.contender, target.measure, verdict.against, bound, measured, outcome]
 
 
@@ -70,7 +76,7 @@ def _number(value: float | None, decimals: int) -> str:
     return "-" if value is None else f"{value:.{decimals}f}"
 
 
-def _table(header: list[str], rows: list[list[str]]) -> str:
+def table(header: list[str], rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     lines = [header, ["-" * width for width in widths], *rows]
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)

@@ -3,6 +3,7 @@
 import argparse
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 
 class BenchmarkError(Exception):
@@ -32,9 +33,28 @@ class Settings:
     @property
     def is_reference(self) -> bool:
         """Whether this is the workload that the targets were set for."""
-        workload = "ranks transport precision slow_link width blocks heads batch_size sequence_length"
+        workload = "ranks transport precision width blocks heads batch_size sequence_length"
         return all(getattr(self, name) == getattr(Settings, name) for name in workload.split())
 
+
+CODECS = ("bf16", "fp16", "fp8", "int8", "int4", "topk", "powersgd")
+
+_SLOW = {"slow_link": True, "memory": False}
+SUITES: dict[str, dict[str, Any]] = {
+    "reference": {},
+    "compression": {
+        **_SLOW,
+        "contenders": ["limit", "ddp_view", *(f"ldp_{codec}" for codec in (*CODECS, "onebit"))],
+        "rounds": 5,
+    },
+    # Two whole rounds, in turns of ten steps. Each turn holds one fragment's exchange, from start to end.
+    "diloco": {
+        **_SLOW,
+        "contenders": ["limit", "ldp_diloco", "ldp_diloco_int4", "ldp_streaming"],
+        "rounds": 20,
+        "burst": 9,
+    },
+}
 
 _COUNTS = {
     "ranks": "processes of each contender, one thread each",
@@ -49,7 +69,7 @@ _COUNTS = {
 }
 
 
-def _positive(text: str) -> int:
+def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
     return int(text)
@@ -62,17 +82,19 @@ def parse_settings() -> Settings:
         argument_default=argparse.SUPPRESS,
     )
     add = parser.add_argument
-    add("--contenders", nargs="+", metavar="NAME", help="names from the table's first column (default: all)")
+    add("--suite", choices=SUITES, help="a set of contenders and settings (default: reference)")
+    add("--contenders", nargs="+", metavar="NAME", help="names from the table's first column")
     add("--transport", help=f"transport of our strategies (default: {Settings.transport})")
     add("--precision", choices=["32-true", "bf16-mixed", "bf16-true"], help=f"default: {Settings.precision}")
     add("--slow-link", action="store_true", help="allow 1 Gbit/s a rank, in a private network namespace")
     for name, meaning in _COUNTS.items():
         flag = "--" + name.replace("_", "-")
-        add(flag, type=_positive, metavar="N", help=f"{meaning} (default: {getattr(Settings, name)})")
+        add(flag, type=positive, metavar="N", help=f"{meaning} (default: {getattr(Settings, name)})")
     add("--no-memory", dest="memory", action="store_false", help="skip the memory pass")
     add("--json", type=Path, metavar="FILE", help="also write every measurement to FILE")
 
     given = vars(parser.parse_args())
+    given = SUITES[given.pop("suite", "reference")] | given
     settings = Settings(contenders=tuple(given.pop("contenders", ())), **given)
     if settings.width % settings.heads:
         parser.error(f"--width ({settings.width}) must be a multiple of --heads ({settings.heads})")

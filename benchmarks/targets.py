@@ -10,9 +10,10 @@ from benchmarks.measure import Result
 @dataclass(frozen=True)
 class Target:
     contender: str
-    measure: Literal["step", "sent", "memory"]
+    measure: Literal["step", "mean step", "sent", "memory"]
     at_most: float
     peers: tuple[str, ...] = ()  # The best of them counts. "sent" has none: its unit is the model's size.
+    slow_link: bool = False
 
 
 _STOCK_DDP = ("ddp", "ddp_view", "ddp_static")
@@ -32,6 +33,13 @@ TARGETS = (
     Target("ldp_zero1", "memory", 0.85, ("deepspeed1",)),
     Target("ldp_zero2", "memory", 0.85, ("deepspeed2",)),
     Target("ldp_zero3", "memory", 1.0, ("fully_shard",)),
+    # DDP sends one model size a step.
+    Target("ldp_fp8", "sent", 1 / 3.7, slow_link=True),
+    *(Target(f"ldp_{codec}", "sent", 1 / 20, slow_link=True) for codec in ("powersgd", "topk", "onebit")),
+    Target("ldp_powersgd", "step", 0.6, _STOCK_DDP, slow_link=True),
+    Target("ldp_diloco", "sent", 1 / 99, slow_link=True),
+    Target("ldp_diloco_int4", "sent", 1 / 600, slow_link=True),
+    Target("ldp_streaming", "mean step", 1.05, ("limit",), slow_link=True),
 )
 
 
@@ -43,9 +51,9 @@ class Verdict:
     met: bool | None
 
 
-def judge(results: dict[str, Result]) -> list[Verdict]:
+def judge(results: dict[str, Result], slow_link: bool) -> list[Verdict]:
     verdicts = []
-    for target in TARGETS:
+    for target in (target for target in TARGETS if target.slow_link == slow_link):
         if ratios := _ratios(target, results):
             against = max(ratios, key=ratios.__getitem__)
             verdicts.append(Verdict(target, against, ratios[against], ratios[against] <= target.at_most))
@@ -63,6 +71,8 @@ def _ratios(target: Target, results: dict[str, Result]) -> dict[str, float]:
     peers = {name: results[name] for name in target.peers if name in results}
     if target.measure == "step":
         return {name: median(ours.step_ratios(peer)) for name, peer in peers.items()}
+    if target.measure == "mean step":
+        return {name: ours.mean_step_ratio(peer) for name, peer in peers.items()}
     return {
         name: ours.peak_bytes_per_parameter / peer.peak_bytes_per_parameter
         for name, peer in peers.items()

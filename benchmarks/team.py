@@ -42,6 +42,12 @@ def running(
             team.kill()
 
 
+def run_once(contender: Contender, settings: Settings) -> list[Any]:
+    """What each rank gave to `Pacer.report`."""
+    with running(contender, settings, []) as team:
+        return team.first_answers
+
+
 class Team:
     def __init__(self, contender: Contender, settings: Settings, folder: Path) -> None:
         self._contender = contender
@@ -60,7 +66,7 @@ class Team:
             theirs.close()  # Now the rank's death closes the pipe, and so wakes us.
             self._processes.append(process)
             self._pipes.append(ours)
-        self._collect()
+        self.first_answers = self._collect()
 
     def burst(self) -> list[Burst]:
         self._order(GO)

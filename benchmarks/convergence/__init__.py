@@ -1,0 +1,1 @@
+"""What sending less costs in validation loss, and what it saves in time."""

@@ -1,0 +1,1 @@
+"""What it costs a step to keep the ranks in step."""
