@@ -11,6 +11,8 @@ import pytest
 import torch
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
 
+from tests.support import faults
+from tests.support.jobs import run_job
 from tests.support.training import Case, assert_same, one_process
 
 ROOT = Path(__file__).parent.parent
@@ -53,3 +55,21 @@ def test_slurm(tmp_path):
     job |= {"SLURM_NODEID": "0", "SLURM_NODELIST": "127.0.0.1", "MASTER_PORT": str(find_free_network_port())}
     tasks = [job | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in "01"]
     run_and_compare(tmp_path, [([SCRIPT, "popen", "3"], task) for task in tasks])
+
+
+@pytest.mark.parametrize(
+    ("failures", "status", "message"),
+    [
+        (["none", "freeze"], 1, "Rank 1 stopped responding"),
+        (["die", "get_stuck"], -9, "Rank 0 ended without"),
+    ],
+)
+def test_lightnings_launcher_leaves_no_process(tmp_path, capfd, failures, status, message):
+    def rank_0():
+        os.chdir(tmp_path)
+        os.environ["PYTHONPATH"] = str(ROOT)
+        sys.modules["__main__"].__spec__, sys.argv[1:] = faults.__spec__, failures  # what the child will run
+        faults.main(*failures)
+
+    assert run_job(rank_0) == [status]
+    assert f"PeersLostError: {message}" in capfd.readouterr().err

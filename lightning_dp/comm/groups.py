@@ -54,7 +54,11 @@ def open_transport(name: str, group: dist.ProcessGroup, device: torch.device, tr
 def sever_groups(ranks: Collection[int]) -> None:
     """Make this process's collectives among `ranks` fail, those that it is waiting in too."""
     members = dist.distributed_c10d._world.pg_group_ranks
-    groups = [group for group, within in list(members.items()) if set(within) <= set(ranks)]
+    groups = [
+        group
+        for group, within in list(members.items())
+        if isinstance(group, dist.ProcessGroup) and set(within) <= set(ranks)
+    ]
     # On threads: NCCL's aborts must be under way together, and may block.
     threads = [threading.Thread(target=_sever, args=(group,), daemon=True) for group in groups]
     for thread in threads:

@@ -13,6 +13,7 @@ from typing_extensions import override
 from lightning_dp.comm.broadcast import broadcast_tensors
 from lightning_dp.comm.control import ControlPlane, Intent, Request
 from lightning_dp.comm.groups import TRANSPORTS, Groups, open_groups, open_transport
+from lightning_dp.comm.restarts import init_on_unused_keys, store_outlives_ranks
 from lightning_dp.comm.transport import Traffic, Transport
 from lightning_dp.engine.paged_module import make_whole
 from lightning_dp.engine.registry import describe, require_same, shared_tensors
@@ -31,6 +32,7 @@ from lightning_dp.strategies.arguments import check_stock_arguments
 from lightning_dp.strategies.batchnorm import enable_cpu_sync_batchnorm
 from lightning_dp.strategies.launchers import ProcessLauncher, ScriptLauncher
 from lightning_dp.strategies.lockstep import agree_on_epoch_length, keep_in_step
+from lightning_dp.strategies.patches import override_on
 from lightning_dp.strategies.policies import Policy, check_policy, select_modules
 from lightning_dp.strategies.preemption import resume_after_requeue
 from lightning_dp.strategies.recompute import recompute_in_backward
@@ -136,7 +138,10 @@ class BaseStrategy(DDPStrategy):
 
     @override
     def setup_distributed(self) -> None:
-        super().setup_distributed()
+        with ExitStack() as meanwhile:
+            if store_outlives_ranks():
+                override_on(dist, "init_process_group", init_on_unused_keys, meanwhile)
+            super().setup_distributed()
         groups = self._open_groups()
         if self._control is None or self._control.group is not groups.control:
             self._control = ControlPlane(groups.control, groups.device)

@@ -62,15 +62,10 @@ def describe_optimizers(
             lines += describe_values(options, place)
     for number, config in enumerate(configs):
         title = f"scheduler {number} ({type(config.scheduler).__name__})"
-        state = {
-            key: value for key, value in vars(config.scheduler).items() if isinstance(value, int | float)
-        }
-        lines += [
-            title,
-            *describe_values(
-                {"interval": config.interval, "frequency": config.frequency} | state, f" in {title}"
-            ),
-        ]
+        options = {"interval": config.interval, "frequency": config.frequency}
+        if type(config.scheduler).__module__.startswith("torch."):  # another may well note its rank
+            options |= {k: v for k, v in vars(config.scheduler).items() if isinstance(v, int | float)}
+        lines += [title, *describe_values(options, f" in {title}")]
     return lines
 
 

@@ -60,9 +60,9 @@ class Supervisor:
         if control.world_size == 1 or self._watch is not None:
             return
         trainer = self._trainer
-        control.meet(Intent.SET_UP)
-        ranks = tuple(control.share_all(trainer.global_rank))
+        ranks = tuple(dist.get_process_group_ranks(control.group))
         if (key := (dist.group.WORLD, ranks)) not in _watches:
+            control.meet(Intent.SET_UP)
             environment = trainer._accelerator_connector.cluster_environment
             star = Star.connect(control, environment.main_address if trainer.num_nodes > 1 else None)
             if star is None:

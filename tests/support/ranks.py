@@ -18,8 +18,11 @@ class RankError(Exception):
     """Holds the tracebacks of all ranks that failed."""
 
 
-def run_ranks(world_size, function, *args, deadline=90, backend="gloo", **kwargs):
-    """Each rank's result. `world_size=None` runs one process with no process group."""
+def run_ranks(world_size, function, *args, deadline=90, backend="gloo", lost=(), **kwargs):
+    """Each rank's result. `world_size=None` runs one process with no process group.
+
+    The ranks in `lost` are expected to die or freeze: they are not waited for, and their result is None.
+    """
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
 
@@ -48,14 +51,18 @@ def run_ranks(world_size, function, *args, deadline=90, backend="gloo", **kwargs
             for process in processes:
                 process.start()
         end = time.monotonic() + deadline
-        for process in processes:
-            process.join(max(0, end - time.monotonic()))
-        hung = [rank for rank in ranks if processes[rank].is_alive()]
+        awaited = [rank for rank in ranks if rank not in lost]
+        for rank in awaited:
+            processes[rank].join(max(0, end - time.monotonic()))
+        hung = [rank for rank in awaited if processes[rank].is_alive()]
         for process in processes:
             process.kill()
             process.join()
         errors = "\n".join(path.read_text() for path in sorted(folder.glob("*.error")))
         assert not hung, f"ranks {hung} hung\n{errors}"
-        if errors or any(process.exitcode for process in processes):
+        if errors or any(processes[rank].exitcode for rank in awaited):
             raise RankError(errors or f"exit codes {[process.exitcode for process in processes]}")
-        return [torch.load(folder / f"{rank}.result", "cpu", weights_only=False) for rank in ranks]
+        return [
+            None if rank in lost else torch.load(folder / f"{rank}.result", "cpu", weights_only=False)
+            for rank in ranks
+        ]
