@@ -10,6 +10,7 @@ from lightning.pytorch.callbacks import (
     ModelCheckpoint,
     OnExceptionCheckpoint,
     StochasticWeightAveraging,
+    Timer,
     WeightAveraging,
 )
 from lightning.pytorch.core.optimizer import LightningOptimizer
@@ -43,6 +44,7 @@ __all__ = [
     "StochasticWeightAveraging",
     "StrategyRegistry",
     "SubprocessScriptLauncher",
+    "Timer",
     "TorchCheckpointIO",
     "TorchElasticEnvironment",
     "Trainer",

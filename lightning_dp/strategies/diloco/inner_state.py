@@ -1,0 +1,93 @@
+"""What each replica has of its own besides weights: optimizer state, schedulers and the loss scale.
+
+A checkpoint has the first replica's in the usual places, where any strategy finds them. The others' are
+under the private key, and take those places when the same replica resumes.
+"""
+
+from collections.abc import Mapping, MutableMapping
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from lightning_dp.checkpoint.trees import is_plain, leaves, map_leaves
+from lightning_dp.engine.slots import Piece
+from lightning_dp.strategies._lightning import Trainer
+
+
+def without_pieces(tree: Any) -> Any:
+    """Another replica's pieces may be cut differently, and so would overlap the first one's."""
+
+    def emptied(_: Any, leaf: Any) -> Any:
+        if not isinstance(leaf, Piece) or not leaf.elements:
+            return leaf
+        return replace(leaf, elements=range(0), values=leaf.values.new_empty(0))
+
+    return map_leaves(emptied, tree)
+
+
+def capture(trainer: Trainer, optimizers: list[dict[str, Any]], is_first: bool) -> dict[str, Any]:
+    """`optimizers` are the local state dicts. Dicts stand for lists, since only those are merged."""
+    return {
+        "states": {} if is_first else {number: packed["state"] for number, packed in enumerate(optimizers)},
+        "groups": [[_settings(group) for group in packed["param_groups"]] for packed in optimizers],
+        "schedulers": [_settings(config.scheduler.state_dict()) for config in trainer.lr_scheduler_configs],
+        "precision": _settings(trainer.precision_plugin.state_dict()),
+    }
+
+
+def substitute(trainer: Trainer, checkpoint: MutableMapping[str, Any], first: Any, own: Any) -> None:
+    """Put a replica's state into `checkpoint`. Settings that a hook has edited there hold for all."""
+    checkpoint["optimizer_states"] = [
+        {
+            **packed,
+            "state": own["states"][number],
+            "param_groups": _overlay_all(
+                packed["param_groups"], first["groups"][number], own["groups"][number]
+            ),
+        }
+        for number, packed in enumerate(checkpoint["optimizer_states"])
+    ]
+    if "lr_schedulers" in checkpoint:
+        checkpoint["lr_schedulers"] = _overlay_all(
+            checkpoint["lr_schedulers"], first["schedulers"], own["schedulers"]
+        )
+    plugin = trainer.precision_plugin
+    if shared := checkpoint.get(type(plugin).__qualname__):
+        plugin.load_state_dict(_overlay(shared, first["precision"], own["precision"]))
+
+
+def _overlay_all(shared: list[Any], first: list[Any], own: list[Any]) -> list[Any]:
+    if not len(shared) == len(first) == len(own):
+        return shared
+    return list(map(_overlay, shared, first, own))
+
+
+def _overlay(shared: Mapping[str, Any], first: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    unedited = [key for key in own if key in shared and key in first and _is_same(shared[key], first[key])]
+    return {**shared, **{key: map_leaves(_copied, own[key]) for key in unedited}}
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    def spelt(tree: Any) -> str:
+        return repr([leaf.tolist() if isinstance(leaf, Tensor) else leaf for _, leaf in leaves(tree)])
+
+    return spelt(one) == spelt(other)
+
+
+def _copied(_: Any, leaf: Any) -> Any:
+    return leaf.clone() if isinstance(leaf, Tensor) else leaf
+
+
+def _settings(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries that can travel between ranks as they are."""
+    return {
+        key: value
+        for key, value in values.items()
+        if key not in ("params", "param_names")
+        and all(is_plain(leaf) or isinstance(leaf, Tensor) for leaf in _items(value))
+    }
+
+
+def _items(value: Any) -> list[Any]:
+    return list(value) if type(value) in (list, tuple) else [value]
