@@ -108,7 +108,12 @@ class Transport(ABC):
 
         It leaves its result in the last buffer, and talks through `exchange` and `average`.
         """
-        return self._launch(lambda: job(*buffers), sent)
+
+        def in_full_precision() -> None:  # a GPU's lane runs in the caller's thread, under its autocast
+            with torch._C._DisableAutocast():
+                job(*buffers)
+
+        return self._launch(in_full_precision, sent)
 
     def exchange(self, outgoing: Sequence[Tensor], incoming: Tensor, sizes: Sequence[int]) -> Job:
         """Inside `run`: start to send `outgoing[r]` to rank r, and to receive `sizes[r]` bytes from it.

@@ -50,9 +50,7 @@ class Codec:
 
     def open(self, transport: Transport, numel: int, segments: Sequence[Segment]) -> Channel:
         """A channel for one flat buffer, which holds `segments` with zeros between them."""
-        return BlockChannel(
-            Wire(self, transport.device), transport, numel, segments, self.error_feedback is not False
-        )
+        return BlockChannel(Wire(self), transport, numel, segments, self.error_feedback is not False)
 
     def applies_to(self, dtype: torch.dtype) -> bool:
         """Other dtypes travel as they are."""

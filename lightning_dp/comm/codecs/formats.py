@@ -22,7 +22,7 @@ class BF16(_Halving):
     block_size = 1
     keeps_nonfinite = True
 
-    def __init__(self, error_feedback: bool = False) -> None:
+    def __init__(self, error_feedback: bool | None = False) -> None:
         super().__init__(error_feedback=error_feedback)
 
     @override
@@ -38,8 +38,10 @@ class _Scaled(Codec):
     """Each block is divided by an fp32 scale that takes its largest magnitude to `_largest`."""
 
     keeps_nonfinite = True  # in the scale
-    error_feedback: bool | None = False
     _largest: float
+
+    def __init__(self, block_size: int = 128, error_feedback: bool | None = False) -> None:
+        super().__init__(block_size, error_feedback)
 
     @override
     def encode(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
@@ -96,8 +98,6 @@ class Int8(_Scaled):
 class Int4(_Scaled):
     """A seventh of the bytes: 15 even steps across each block's range."""
 
-    block_size = 64
-    error_feedback = None
     _largest = 7.0
 
     def __init__(self, block_size: int = 64, error_feedback: bool | None = None) -> None:

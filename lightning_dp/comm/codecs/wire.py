@@ -11,18 +11,18 @@ if TYPE_CHECKING:
 
 
 class Wire:
-    def __init__(self, codec: "Codec", device: torch.device | None = None) -> None:
+    def __init__(self, codec: "Codec") -> None:
         """Learn the format from a trial, so that receivers know what to expect."""
         self.block_size = codec.block_size
         self._codec = codec
         name = type(codec).__name__
-        trial = torch.linspace(-1, 1, 3 * self.block_size, dtype=torch.float32, device=device or "cpu")
+        trial = torch.linspace(-1, 1, 3 * self.block_size, dtype=torch.float32, device="cpu")
         trial = trial.view(3, self.block_size)
         with torch.random.fork_rng(devices=[]):
             parts = self._parts(blocks := trial.clone())
         if not all(isinstance(part, Tensor) and part.shape[:1] == (len(trial),) for part in parts):
             raise ValueError(f"`{name}.encode` must return tensors that have one row for each block.")
-        if not trial.is_meta and not torch.equal(blocks, trial):
+        if not torch.equal(blocks, trial):
             raise ValueError(f"`{name}.encode` must not change its input.")
         self._formats = [(part.dtype, part.shape[1:]) for part in parts]
         self.row_bytes = [part.nbytes // len(trial) for part in parts]
