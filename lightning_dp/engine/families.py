@@ -28,7 +28,9 @@ class FamilyRules:
         users: dict[int, tuple[int, ...]] = {}
         tables = tables_in(self._module)
         sparse = {id(table.weight) for table in tables if table.sparse}
-        renormed = {id(table.weight) for table in tables if table.max_norm is not None}
+        unpaged = {id(table.weight) for table in tables if table.max_norm is not None}
+        for norm in (m for m in self._module.modules() if isinstance(m, nn.SyncBatchNorm)):
+            unpaged.update(map(id, norm.parameters()))  # no gather may come between its meeting and its sum
         for number, optimizer in enumerate(optimizers):
             if isinstance(optimizer, torch.optim.SparseAdam):
                 sparse.update(map(id, parameters_of(optimizer)))
@@ -40,14 +42,16 @@ class FamilyRules:
             param, numbers = entry.param, users.get(id(entry.param), ())
             movable = entry.movable and param.device == self._device
             pageable = movable and can_guard(param) and param.numel() >= self._config.persistence_threshold
-            unit = units.get(id(param)) if pageable and id(param) not in renormed else None
+            unit = units.get(id(param)) if pageable and id(param) not in unpaged else None
             if not entry.trainable:
                 if unit is not None:
                     families[entry] = Family(param.dtype, Split.EVEN, unit=unit, trainable=False)
             elif id(param) in sparse:
                 families[entry] = Family(param.dtype, Split.REPLICATED, numbers, movable=False, sparse=True)
             elif self._config.stage > 0 and len(numbers) == 1 and movable:
-                families[entry] = Family(param.dtype, self._split(optimizers[numbers[0]]), numbers, unit=unit)
+                split = self._split(optimizers[numbers[0]])
+                unit = None if split is Split.REPLICATED else unit
+                families[entry] = Family(param.dtype, split, numbers, unit=unit)
             else:  # with no optimizer or with several, every rank needs the whole gradient
                 families[entry] = Family(param.dtype, Split.REPLICATED, numbers, movable)
         return families

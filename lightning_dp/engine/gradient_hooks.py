@@ -41,7 +41,7 @@ class GradientHooks:
             required = param.requires_grad
             own = param.requires_grad_().register_post_accumulate_grad_hook(own_hook)
             param.requires_grad_(required)
-            self._watched[id(param)] = _Watched(param, param._post_accumulate_grad_hooks, own)  # type: ignore[arg-type]
+            self._watched[id(param)] = _Watched(param, param._post_accumulate_grad_hooks, own)
 
     def defer(self) -> bool:
         """Hold back the user's hooks, and tell whether there are any."""

@@ -1,7 +1,8 @@
 """Lazy modules, whose tensors get their shapes and values in the first forward."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,11 +35,11 @@ def shape_lazy_tensors(root: nn.Module, saved: Callable[[str], Tensor | None]) -
     """Give them the shapes of the tensors that are about to be loaded, which `saved` finds by name."""
     for name, tensor in (*root.named_parameters(), *root.named_buffers()):
         if is_lazy(tensor) and (values := saved(name)) is not None and not is_lazy(values):
-            tensor.materialize(values.shape)  # type: ignore[attr-defined]
+            tensor.materialize(values.shape)
 
 
 class _Waiting(LeftBehindByCopies):
-    def __init__(self, module: nn.Module, tensors: list[Tensor], ask: Callable[[], None]) -> None:
+    def __init__(self, module: nn.Module, tensors: Sequence[Tensor], ask: Callable[[], None]) -> None:
         self.module = module
         self.tensors = tensors
         self.ask = ask
@@ -70,20 +71,20 @@ class LazyModules:
                 _WAITING
             ):
                 number = self._count = self._count + 1
-                self.waiting[number] = _Waiting(module, tensors, lambda n=number: self._ask(n))  # type: ignore[misc]
+                self.waiting[number] = _Waiting(module, tensors, partial(self._ask, number))
 
     @torch.no_grad()
     def share(self, requests: list[Request]) -> list[Tensor]:
         """Serve the requests that are about lazy modules, and return the tensors that now have values."""
         sources = {request.subject: request.rank for request in reversed(requests) if request.subject}
-        shared = []
+        shared: list[Tensor] = []
         for number, source in sorted(sources.items()):
             waiting = self.waiting.pop(number)
             own = waiting.tensors if source == self._control.rank else None
             for tensor, values in zip(waiting.tensors, self._control.share(own, source), strict=True):
                 if is_lazy(tensor):
                     with torch.inference_mode(False):
-                        tensor.materialize(values.shape)  # type: ignore[attr-defined]
+                        tensor.materialize(values.shape)
                 if tensor.shape != values.shape:
                     raise RuntimeError(
                         f"A lazy {type(waiting.module).__name__} got a tensor of shape {list(tensor.shape)} "

@@ -1,7 +1,9 @@
 """How an optimizer's work may be divided between ranks."""
 
 import copy
+import warnings
 from collections import OrderedDict, defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -38,6 +40,14 @@ def choose_split(optimizer: Optimizer, declared: str) -> Split:
     if declared in DECLARED_SPLITS:
         return DECLARED_SPLITS[declared]
     try:
+        if not hasattr(optimizer, "eval") and _steers_the_closure(optimizer):
+            warnings.warn(
+                f"{name} computes gradients in the middle of its `step`, so ZeRO keeps its parameters and "
+                "state whole on every rank. To shard them, write the passes out in `training_step` around "
+                "an ordinary optimizer.",
+                stacklevel=1,
+            )
+            return Split.REPLICATED
         objection = _objection(optimizer)
     except Exception as error:
         objection = f"a trial step on a copy of it raised {type(error).__name__}: {error}"
@@ -48,6 +58,18 @@ def choose_split(optimizer: Optimizer, declared: str) -> Split:
             "`ZeROStrategy(optimizer_sharding='per_tensor')`, or 'elementwise'."
         )
     return Split.WHOLE_TENSORS
+
+
+def _steers_the_closure(optimizer: Optimizer) -> bool:
+    """Whether it does anything but call the closure first, as SAM does. A sharded step calls it for it."""
+    replica = _Replica(optimizer, _sample(optimizer))
+    gradients = [torch.ones_like(param) for param in replica.params]
+    before = [param.detach().clone() for param in replica.params]
+    untouched: list[bool] = []
+    replica.step(
+        range(len(before)), gradients, lambda: untouched.append(all(map(torch.equal, replica.params, before)))
+    )
+    return len(untouched) > 1 or not all(untouched)
 
 
 def _objection(optimizer: Optimizer) -> str | None:
@@ -61,8 +83,7 @@ def _objection(optimizer: Optimizer) -> str | None:
         for step in range(_TRIAL_STEPS):
             # Scales differ widely, so that a clip or a norm over all tensors shows.
             gradients = [torch.randn(p.shape, device="cpu") * 100.0 ** (i % 2) for i, p in enumerate(sample)]
-            if together.step(positions, gradients) != 1:
-                return "its `step` does not call the closure exactly once"
+            together.step(positions, gradients)
             if step == _TRIAL_STEPS // 2:
                 apart[0].trade_with(apart[1])
             shift = step >= _TRIAL_STEPS // 2
@@ -107,21 +128,21 @@ class _Replica:
             if "lr" in group:  # a warm-up may have made it zero, which would hide everything
                 group["lr"] = group.get("initial_lr") or group["lr"] or 1e-3
 
-    def step(self, positions: range, gradients: list[Tensor]) -> int:
-        """Step some of the parameters, and return how often the closure ran."""
+    def step(
+        self, positions: range, gradients: list[Tensor], on_closure: Callable[[], None] = lambda: None
+    ) -> None:
+        """Step some of the parameters."""
         chosen = [self.params[position] for position in positions]
         for position, param in zip(positions, chosen, strict=True):
             param.grad = gradients[position].to(param, copy=True)
         for group, members in zip(self.optimizer.param_groups, self._members, strict=True):
             group["params"] = [param for param in chosen if param in members]
-        calls: list[None] = []
 
         def closure() -> Any:
-            calls.append(None)
+            on_closure()
             return torch.tensor(1.0 + len(positions))  # each rank has its own loss
 
         self.optimizer.step(closure=closure)
-        return len(calls)
 
     def trade_with(self, other: "_Replica") -> None:
         for ours, theirs in zip(self.params, other.params, strict=True):

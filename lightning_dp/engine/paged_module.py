@@ -28,7 +28,8 @@ def local_state_dict(module: nn.Module) -> dict[str, Any]:
         return module.state_dict()
     flush(module)
     state = module.state_dict(keep_vars=True)
-    state.update({k: piece_of(v) or v.detach() for k, v in state.items() if isinstance(v, Tensor)})
+    tensors = {k: v for k, v in state.items() if isinstance(v, Tensor) and not nn.parameter.is_lazy(v)}
+    state.update({k: piece_of(v) or v.detach() for k, v in tensors.items()})
     return state
 
 

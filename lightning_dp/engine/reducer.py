@@ -144,6 +144,10 @@ class Reducer:
     def _launch_ready(self) -> None:
         if not self._config.overlap and self._config.stage < 2:
             return
+        # A rank that waited here would add nothing to the statistics that a rank with another graph asks
+        # for first. Once its own backward is over, that is right.
+        if Intent.SYNC_BATCH_NORM in self._control.services:
+            return
         # A bucket that lacks a gradient is given up on before those behind it pile up.
         while self._queue and (self._missing[self._queue[0]] <= 0 or len(self._waiting) > self._families):
             self._launch_next()

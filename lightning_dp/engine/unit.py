@@ -51,7 +51,7 @@ class Unit(Keeper):
     def lend(self, to_its_module: bool = False) -> Iterator[None]:
         recomputing = torch._C._current_graph_task_id() != -1
         present = self.present(watch=not (to_its_module or recomputing))
-        if in_transform() or not torch._C._autograd._saved_tensors_hooks_is_enabled():
+        if in_transform() or not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
             with outside_transforms(present):
                 self.pager.pin_units_in_use()  # the graph saves the weights themselves
                 yield

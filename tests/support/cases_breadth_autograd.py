@@ -172,7 +172,8 @@ class SharpnessAwareWrapper(Manual):
 
         def step(self, closure):
             self.first_step()
-            closure()
+            with torch.enable_grad():
+                closure()
             self.second_step()
 
     def optimizer(self, params):
@@ -180,6 +181,9 @@ class SharpnessAwareWrapper(Manual):
 
     def training_step(self, batch):
         self.manual_backward(self.over_ranks(self.loss, batch))
+        if batch % 2:
+            self.optimizers().step(lambda: self.manual_backward(self.over_ranks(self.loss, batch)))
+            return
         self.optimizers().first_step()
         self.manual_backward(self.over_ranks(self.loss, batch))
         self.optimizers().second_step()
@@ -283,6 +287,48 @@ class AverageSwappedInThroughData(Case):
             param.data = values
 
 
+class MomentumTeacher(Case):
+    def build(self):
+        self.teacher = copy.deepcopy(self.blocks[0]).requires_grad_(False)
+
+    def features(self, x, batch=0, rank=0):
+        return super().features(x) + self.teacher(x)
+
+    def on_before_zero_grad(self, optimizer):
+        for ours, theirs in zip(self.teacher.parameters(), self.blocks[0].parameters(), strict=True):
+            ours.data = 0.7 * ours.data + 0.3 * theirs.data
+
+    @torch.no_grad()
+    def on_train_batch_end(self, *_):
+        torch._foreach_lerp_(list(self.teacher.parameters()), list(self.blocks[1].parameters()), 0.1)
+
+
+class TensorsLeaveTorch(Case):
+    """The ways in which loggers and debugging code get at weights and gradients."""
+
+    batches = 2
+
+    def on_before_optimizer_step(self, optimizer):
+        weight = self.blocks[1][0].weight
+        for tensor in (weight, weight.grad):
+            torch.save(tensor, file := io.BytesIO())
+            self.seen += [
+                torch.load(io.BytesIO(file.getvalue()), weights_only=False).detach(),
+                copy.deepcopy(tensor).detach(),
+                torch.tensor(tensor.detach().cpu().numpy()),
+                torch.tensor(tensor.tolist()),
+                torch.stack(list(tensor)).detach(),
+                torch.tensor(float(f"{tensor[0, 0]:.8f}")),
+                "nan" in repr(tensor),
+            ]
+        self.seen.append(torch.tensor(weight.grad.cpu().numpy()))
+        self.to(self.device, self.dtype)
+
+    def on_train_batch_end(self, *_):
+        vector = nn.utils.parameters_to_vector(self.parameters()).detach()
+        nn.utils.vector_to_parameters(0.9 * vector, self.parameters())
+
+
 CASES = [
     RetainedGraphAndChosenInputs,
     BackwardThatCreatesAGraph,
@@ -299,5 +345,7 @@ CASES = [
     OptimizerVariants,
     ModuleAndOptimizerCopiedInMidRun,
     RolledBackToASnapshot,
+    MomentumTeacher,
+    TensorsLeaveTorch,
     AverageSwappedInThroughData,
 ]

@@ -86,9 +86,8 @@ class SparseAdamBesideOthers(Embeddings):
         self.tied, self.spare = (nn.Embedding(ROWS, WIDTH, sparse=True) for _ in range(2))
 
     def features(self, x, batch=0, rank=0):
-        x = x + nn.functional.embedding(tokens(x), self.functional, sparse=True).mean(1)
-        x = x + self.tied(tokens(x.detach().round())).mean(1) + (self.tied.weight.mean(0) if rank else 0)
-        return super().features(x.detach().round() + 0.1 * x - 0.1 * x.detach(), batch, rank)
+        rows = nn.functional.embedding(tokens(x), self.functional, sparse=True) + self.tied(tokens(x))
+        return super().features(x, batch, rank) + rows.mean(1) + (self.tied.weight.mean(0) if rank else 0)
 
     def configure_optimizers(self):
         return (
@@ -111,7 +110,7 @@ class LazyLayers(Case):
         self.head, self.late = nn.LazyLinear(3), nn.LazyLinear(WIDTH)
         self.convolution = nn.Sequential(nn.LazyConv1d(3, 3, padding=1), nn.LazyBatchNorm1d().eval())
 
-    def on_train_start(self):
+    def on_train_batch_start(self, batch, index):
         torch.manual_seed(7 + self.global_rank)  # rank 0's values must win
 
     def features(self, x, batch=0, rank=0):
@@ -221,6 +220,19 @@ class NormsAndContainers(OneForward, Validated):
         return x + 0.1 * self.softmax(x, self.targets).output.unsqueeze(1)
 
 
+class SyncBatchNormBeforeLayersThatSomeRanksSkip(OneForward):
+    def build(self):
+        self.blocks[0].insert(1, nn.SyncBatchNorm(WIDTH + 7))
+
+    def features(self, x, batch=0, rank=0):
+        x = self.blocks[0](x)
+        ranks = range(self.world_size) if self.trainer.world_size == 1 else [self.global_rank]
+        parts = zip(ranks, x.chunk(len(ranks)), strict=True)
+        return torch.cat(
+            [self.blocks[1](part) if rank == self.global_step % 2 else part for rank, part in parts]
+        )
+
+
 CASES = [
     Embeddings,
     EmbeddingsWithMaxNorm,
@@ -233,4 +245,5 @@ CASES = [
     Reparametrized,
     ReparametrizedInMidRun,
     NormsAndContainers,
+    SyncBatchNormBeforeLayersThatSomeRanksSkip,
 ]
