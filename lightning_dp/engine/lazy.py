@@ -67,9 +67,8 @@ class LazyModules:
     def discover(self) -> None:
         for module in self._root.modules():
             own = (*module._parameters.values(), *module._buffers.values())
-            if (tensors := [t for t in own if t is not None and is_lazy(t)]) and not vars(module).get(
-                _WAITING
-            ):
+            tensors = [tensor for tensor in own if tensor is not None and is_lazy(tensor)]
+            if tensors and not vars(module).get(_WAITING):
                 number = self._count = self._count + 1
                 self.waiting[number] = _Waiting(module, tensors, partial(self._ask, number))
 
