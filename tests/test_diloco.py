@@ -8,6 +8,7 @@ from lightning_dp import DiLoCoStrategy
 from lightning_dp.comm.codecs import Codec
 from lightning_dp.replicas.outer import balance
 from tests.support.diloco import (
+    STREAMING,
     Local,
     assert_close,
     assert_equal,
@@ -21,7 +22,6 @@ from tests.support.ranks import RankError, run_ranks
 from tests.support.training import WIDTH, Case, one_process, weights_of
 
 AVERAGING = {"outer_lr": 1.0, "outer_momentum": 0.0}
-STREAMING = {"fragments": 3, "overlap_steps": 2}
 
 
 def plain_sgd(_, params):
@@ -314,5 +314,5 @@ def test_bad_arguments_are_refused(settings, message):
 def test_replicas_must_fill_the_world_and_agree():
     with pytest.raises(RankError, match="`replica_size=3` does not divide the 2 ranks"):
         train(Local, {"replica_size": 3})
-    with pytest.raises(RankError, match="sync_every=4.*sync_every=5"):
+    with pytest.raises(RankError, match=r"sync_every=4.*sync_every=5"):
         run_ranks(2, lambda: fit(Local, {"sync_every": 4 + torch.distributed.get_rank()}))

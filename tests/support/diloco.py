@@ -3,11 +3,14 @@
 import copy
 
 import torch
+from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_dp import DiLoCoStrategy
 from tests.support.ranks import run_ranks
-from tests.support.training import Case, make_trainer, weights_of
+from tests.support.training import WIDTH, Case, make_trainer, weights_of
+
+STREAMING = {"fragments": 3, "overlap_steps": 2}
 
 
 class Local(Case):
@@ -28,6 +31,35 @@ class Local(Case):
 
     def length(self, rank):
         return self.lengths[rank] if self.lengths else self.batches
+
+
+class Validated(Local):
+    """Notes the weights that each validation sees."""
+
+    def val_dataloader(self):
+        return DataLoader([50], batch_size=None)
+
+    def validation_step(self, batch):
+        self.seen.append(weights_of(self))
+        self.log("val", self.loss(batch, self.global_rank), batch_size=4)
+
+
+class Noisy(Validated):
+    """Has all that a replica keeps of its own: random numbers, buffers and a schedule."""
+
+    def build(self):
+        self.norm = nn.Sequential(nn.BatchNorm1d(WIDTH), nn.Dropout(0.2))
+
+    def setup(self, stage):
+        torch.manual_seed(self.global_rank)
+
+    def features(self, x, batch=0, rank=0):
+        return self.norm(super().features(x))
+
+    def configure_optimizers(self):
+        optimizer = self.optimizer(self.parameters())
+        schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [3, 8], 0.5)
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
 
 def variant(base, **attributes):

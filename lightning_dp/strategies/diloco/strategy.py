@@ -216,7 +216,7 @@ class DiLoCoStrategy(ReplicaStrategy):
         assert self._run is not None and isinstance(checkpoint, dict)
         self._run.forget()
         private = checkpoint.get(PRIVATE_KEY, {})
-        saved = private.get(_KEY) if checkpoint["optimizer_states"] else None  # a hook may start afresh
+        saved = private.get(_KEY, {}) if checkpoint["optimizer_states"] else {}  # a hook may start afresh
         own = saved and not self._is_first_replica and saved["inner"].get(self._world.replica_number)
         if own and len(own["groups"]) == len(checkpoint["optimizer_states"]):
             inner_state.substitute(self._module.trainer, checkpoint, saved["inner"][0], own)

@@ -51,7 +51,7 @@ class LoopPlane(WorldPlane):
     def meet(self, intent: Intent, subject: int = 0, detail: int = 0) -> list[Request]:
         # The logs meet at the end of each training epoch; `detail` says that this rank has one to reduce.
         is_optional = intent == Intent.END_OF_EPOCH and self.trainer is not None and self.trainer.training
-        if is_optional and not self.unanimous(Intent.LAST_BATCH, bool(detail)):
+        if is_optional and not super().unanimous(Intent.LAST_BATCH, bool(detail)):
             return []
         return super().meet(intent, subject, detail)
 
