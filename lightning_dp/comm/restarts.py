@@ -40,7 +40,7 @@ def init_on_unused_keys(
 
 def _ask_for_prefix(store: dist.Store) -> str:
     nonce = secrets.token_hex(_NONCE_LENGTH // 2)
-    store.append("questions", nonce)
+    store.append("questions", nonce)  # type: ignore[attr-defined]
     prefix = store.get(nonce).decode()
     store.add(f"{prefix}/joined", 1)
     return prefix

@@ -107,9 +107,14 @@ def main(*faults):
     """Two ranks under Lightning's own launcher, each with the name of its fault, or with "none"."""
     culprits = [rank for rank, fault in enumerate(faults) if fault != "none"]
     model = Failing(2, culprits, "loader", lambda: globals()[faults[model.global_rank]]())
-    # The strategy's timeout has to cover the child's imports, so training gets a shorter one.
-    model.on_train_start = lambda: setattr(model.trainer.strategy._control, "patience", timedelta(seconds=2))
-    make_trainer(make_strategy(2, transport="auto", timeout=100), devices=2).fit(model)
+    strategy = make_strategy(0, transport="auto", timeout=100)
+
+    def shorten_timeout(*_):  # which at first has to cover the child's imports
+        if model.global_step > 2:
+            strategy._control.patience = timedelta(seconds=2)
+
+    model.on_train_batch_start = shorten_timeout
+    make_trainer(strategy, devices=2).fit(model)
 
 
 if __name__ == "__main__":
