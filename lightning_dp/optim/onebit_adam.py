@@ -74,7 +74,7 @@ class OneBitAdam(Optimizer):
         return offsets if any(offsets) else None
 
     @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:

@@ -15,9 +15,9 @@ def scaled(largest, rounding):
 
 
 def top_k(block):
-    kept = block.abs().argsort(descending=True)[:32]
+    kept = block.abs().argsort(descending=True)[:82]
     result = torch.zeros_like(block)
-    result[kept] = block[kept].bfloat16().float()
+    result[kept] = scaled(31, torch.round)(block[kept])
     return result
 
 

@@ -121,35 +121,34 @@ class Int4(_Scaled):
 
 
 class TopK(Codec):
-    """Sends the largest values of each block, as a bf16 and an index. The rest wait in the residual.
+    """Sends the largest of each 1,024 values. The rest wait in the residual.
 
     Args:
-        density: The share of the values that is sent. Each takes four bytes.
-        block_size: How many consecutive values of a tensor compete.
+        density: The share of the values that is sent. Each takes 6 bits, and its index 10.
     """
 
+    block_size = 1024
     error_feedback = sends_a_part = True
-    keeps_nonfinite = True  # `topk` ranks them highest
+    keeps_nonfinite = True  # in the scale
 
-    def __init__(self, density: float = 1 / 32, block_size: int = 1024) -> None:
-        super().__init__(block_size)
+    def __init__(self, density: float = 0.08) -> None:
         if isinstance(density, bool) or not isinstance(density, int | float) or not 0 < density <= 1:
             raise ValueError(f"`density={density!r}` is not valid. Give a share above 0 and up to 1.")
-        if self.block_size > 2**15:
-            raise ValueError(f"`block_size={block_size}` is too large for 16-bit indices. Give up to 32768.")
         self.density = density
 
     @override
     def encode(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
-        count = max(1, round(self.density * self.block_size))
-        indices = _largest(blocks.abs(), count)
-        return blocks.gather(1, indices).bfloat16(), indices.short()
+        magnitudes = blocks.abs()
+        indices = _largest(magnitudes, max(1, round(self.density * self.block_size)))
+        scales = magnitudes.amax(1, keepdim=True).div_(31).clamp_(min=_TINY)
+        steps = blocks.gather(1, indices).div_(scales).round_().short()
+        return (steps << 10) | indices.short(), scales
 
     @override
     def decode(self, *parts: Tensor) -> Tensor:
-        values, indices = parts
-        blocks = values.new_zeros(len(values), self.block_size, dtype=torch.float32)
-        return blocks.scatter_(1, indices.long(), values.float())
+        codes, scales = parts
+        blocks = scales.new_zeros(len(codes), self.block_size)
+        return blocks.scatter_(1, (codes & 1023).long(), (codes >> 10) * scales)
 
 
 class Sign(Codec):
