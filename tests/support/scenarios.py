@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
+from lightning_dp import FSDP2Strategy
 from tests.support.training import WIDTH, Case, block
 
 SCENARIOS = []
@@ -49,6 +50,37 @@ class ExpertsByRankAndStep(Case):
 
     def features(self, x, batch=0, rank=0):
         return self.experts[(batch // 3 + 2 * rank) % 4](super().features(x))
+
+
+@dataclass
+class Features:
+    values: torch.Tensor
+
+
+class Router(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(3))
+        self.gate = nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x, choice):
+        features = Features(x + self.experts[choice](x))
+        self.penalty = self.gate(x).square().mean()
+        return features
+
+
+@scenario
+class ExpertsInsideBlocksWithSideLosses(Case):
+    def build(self):
+        self.blocks = nn.ModuleList(Router() for _ in range(3))
+
+    def features(self, x, batch=0, rank=0):
+        for layer in self.blocks:
+            x = layer(x, (batch // 2 + rank) % 3).values
+        return x
+
+    def loss(self, batch, rank):
+        return super().loss(batch, rank) + sum(layer.penalty for layer in self.blocks)
 
 
 @scenario
@@ -94,6 +126,15 @@ class FrozenAndThawed(Case):
 
 
 @scenario
+class FrozenInsideTheStep(Case):
+    def training_step(self, batch):
+        if batch == 2:
+            self.head.requires_grad_(False)
+            self.blocks[1].requires_grad_(False)
+        return super().training_step(batch)
+
+
+@scenario
 class ParameterOutsideTheOptimizer(Case):
     def configure_optimizers(self):
         return self.optimizer(self.blocks.parameters())
@@ -119,6 +160,75 @@ class OptimizerReplacedInMidRun(Case):
     def on_train_batch_start(self, batch, index):
         if batch == 3:
             self.trainer.optimizers = [torch.optim.SGD(self.parameters(), lr=0.05, momentum=0.9)]
+
+
+@scenario
+class ReferencesFromTheConstructor(Case):
+    def build(self):
+        self.made_early = self.optimizer(self.parameters())
+        self.decayed = [self.head.weight, self.blocks[0][0].weight]
+
+    def configure_optimizers(self):
+        return self.made_early
+
+    def loss(self, batch, rank):
+        return super().loss(batch, rank) + 0.1 * sum(weight.square().sum() for weight in self.decayed)
+
+
+# Optimizers that need more than one element at a time
+
+
+@scenario
+class FactoredOptimizer(Case):
+    def optimizer(self, params):
+        return torch.optim.Adafactor(params)
+
+
+@scenario
+class MuonForMatrices(Manual):
+    """All ranks get the same data: in Muon's bf16, a gradient's last bit can flip a rounding."""
+
+    world_sizes = (2,)
+
+    def data(self, batch, rank):
+        return super().data(batch, 0)
+
+    def configure_optimizers(self):
+        matrices, others = ([p for p in self.parameters() if p.ndim == ndim] for ndim in (2, 1))
+        return torch.optim.Muon(matrices, lr=0.01), self.optimizer(others)
+
+    def training_step(self, batch):
+        self.manual_backward(self.loss(batch, 0))
+        for optimizer in self.optimizers():
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+@scenario
+class HandWrittenOptimizer(Case):
+    class TrustRatio(torch.optim.Optimizer):
+        def step(self, closure):
+            loss = closure()
+            for param in self.param_groups[0]["params"]:
+                momentum = self.state[param].setdefault("momentum", torch.zeros_like(param.data))
+                momentum.mul_(0.9).add_(param.grad - param.grad.mean(0))
+                param.data = param.data - 0.02 * param.data.norm() / (momentum.norm() + 0.1) * momentum
+            return loss
+
+    def optimizer(self, params):
+        return self.TrustRatio(params, {})
+
+
+@scenario
+class LineSearch(Case):
+    batches = 2
+
+    @classmethod
+    def trainer_settings(cls):
+        return {"precision": "64-true"}
+
+    def optimizer(self, params):
+        return torch.optim.LBFGS(params, max_iter=2, line_search_fn="strong_wolfe")
 
 
 # Shapes of parameters
@@ -158,7 +268,8 @@ class ChannelsLast(Case):
         self.conv = nn.Conv2d(3, 3, 5, padding=2).to(memory_format=torch.channels_last)
 
     def features(self, x, batch=0, rank=0):
-        assert self.conv.weight.is_contiguous(memory_format=torch.channels_last)
+        if not isinstance(self.trainer.strategy, FSDP2Strategy):  # its documented difference
+            assert self.conv.weight.is_contiguous(memory_format=torch.channels_last)
         return super().features(self.conv(x.view(-1, 3, 2, 2)).flatten(1))
 
 
@@ -192,6 +303,23 @@ class GradientPenalty(Case):
         loss = nn.functional.mse_loss(self(x), y)
         gradients = torch.autograd.grad(loss, list(self.parameters()), create_graph=True)
         return loss + 0.1 * sum(gradient.square().sum() for gradient in gradients)
+
+
+@scenario
+class BlockOutputChangedInPlace(Case):
+    def features(self, x, batch=0, rank=0):
+        x = x.view(2, 2, WIDTH)  # a linear layer then returns a view
+        for layer in self.blocks:
+            x = layer(x).relu_()
+        return x.flatten(0, 1)
+
+
+@scenario
+class GradientOfTheInput(Case):
+    def loss(self, batch, rank):
+        x, y = self.data(batch, rank)
+        (slope,) = torch.autograd.grad(self(x.requires_grad_()).sum(), x)
+        return nn.functional.mse_loss(self(x.detach() + 0.1 * slope), y)
 
 
 @scenario
@@ -297,6 +425,15 @@ class SeveralBackwardsAStep(Manual):
         self.manual_backward(self.over_ranks(self.loss, batch + 50))
         self.clip_gradients(optimizer, 1.0)
         optimizer.step()
+
+
+@scenario
+class ModuleZeroedAfterItsForward(Manual):
+    def training_step(self, batch):
+        loss = self.over_ranks(self.loss, batch)
+        self.zero_grad()
+        self.manual_backward(loss)
+        self.optimizers().step()
 
 
 @scenario
@@ -432,6 +569,33 @@ class WeightsChangedBetweenSteps(Case):
         self.blocks[0][0].weight.data = self.blocks[0][0].weight.data * 0.9
         if batch == 2:
             self.load_state_dict({name: value * 0.5 for name, value in self.state_dict().items()})
+
+
+@scenario
+class WholeWeightsLoadedInMidRun(Case):
+    def on_train_batch_end(self, outputs, batch, index):
+        if batch == 2:
+            self.load_state_dict(Case().state_dict())
+
+
+@scenario
+class NormsReadAsNumbers(Case):
+    def on_before_optimizer_step(self, optimizer):
+        self.seen += [self.head.weight.grad.norm().item(), float(self.head.weight.detach().sum())]
+
+
+@scenario
+class WeightsChangedThroughViews(Case):
+    def on_train_start(self):
+        self.row = self.blocks[1][0].weight.data[-1]
+
+    def on_train_batch_end(self, outputs, batch, index):
+        self.seen.append(self.row.clone())
+        self.row += 0.01
+        self.head.weight.data[batch % 3].zero_()
+        self.blocks[2][2].weight.detach().t()[0] = 0.1
+        torch.manual_seed(batch)
+        nn.init.normal_(self.blocks[0][0].bias, std=0.1)
 
 
 @scenario

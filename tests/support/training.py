@@ -109,7 +109,7 @@ class Case(pl.LightningModule):
 
 def whole(tree):
     """With ordinary tensors for FSDP2's shards. Call it on all ranks."""
-    return tree_map_only(DTensor, DTensor.full_tensor, tree)
+    return tree_map_only(DTensor, lambda shard: shard.full_tensor(), tree)
 
 
 def weights_of(module):
@@ -132,8 +132,39 @@ def assert_matches_one_process(case, stage, world_size=2, tolerance=1e-5, strate
     expected = one_process(case, world_size, trainer=trainer)
     results = run_ranks(world_size, fit, case, world_size, stage, strategy, trainer)
     assert_same(results, expected, tolerance)
+    assert_trained(case, world_size, expected)
+
+
+def assert_all_match_one_process(case, strategies, world_size=2):
+    """In one set of ranks, against one run of the oracle."""
+
+    def fit_under_each():
+        results = []
+        for strategy in strategies:
+            try:
+                results.append(fit(case, world_size, strategy))
+            except Exception as error:
+                raise RuntimeError(f"under strategy {strategy!r}") from error
+        return results
+
+    if not strategies:
+        return
+    expected = one_process(case, world_size)
+    by_strategy = zip(*run_ranks(world_size, fit_under_each), strict=True)
+    for strategy, results in zip(strategies, by_strategy, strict=True):
+        try:
+            assert_same(results, expected)
+        except AssertionError as error:
+            raise AssertionError(f"under strategy {strategy!r} on {world_size} ranks: {error}") from None
+    assert_trained(case, world_size, expected)
+
+
+def assert_trained(case, world_size, result):
     start = weights_of(case(world_size))
-    assert any(not torch.allclose(start[name].float(), expected["weights"][name].float()) for name in start)
+    end = result["weights"]
+    assert any(
+        name not in end or not torch.allclose(start[name].float(), end[name].float()) for name in start
+    )
 
 
 def assert_same(results, expected, tolerance=1e-5):

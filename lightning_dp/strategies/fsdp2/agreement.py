@@ -36,7 +36,8 @@ class Agreement:
 
     def ask(self, job: Job, number: int = 0, detail: int = 0) -> list[Request]:
         """Return once all ranks will do this job, having helped with what others wanted first."""
-        intent = Intent.GATHER_WEIGHTS if job < Job.REDUCE else Intent.REDUCE_GRADIENTS
+        # What a rank needs on its way to a SyncBatchNorm layer goes before that layer's turn.
+        intent = Intent.GATHER_WEIGHTS if job <= Job.REDUCE else Intent.REDUCE_GRADIENTS
         subject = job << _NUMBER_BITS | number
         while (first := _most_urgent(self.control.meet(intent, subject, detail)))[0].subject != subject:
             self._serve(first)

@@ -2,19 +2,23 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
+from torch import nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_dp.checkpoint import names
-from lightning_dp.checkpoint.trees import map_leaves
+from lightning_dp.checkpoint.trees import leaves, map_leaves
 from lightning_dp.comm.control import Intent
 from lightning_dp.engine.registry import parameters_of
-from lightning_dp.strategies._lightning import Trainer, TrainerFn
+from lightning_dp.strategies._lightning import Path, Trainer, TrainerFn
 from lightning_dp.strategies.checkpointing import CheckpointingStrategy
 from lightning_dp.strategies.fsdp2 import shards
+from lightning_dp.strategies.fsdp2.shard import Former, Shard, View
+from lightning_dp.strategies.fsdp2.sharded_model import ShardedModel
 from lightning_dp.strategies.patches import override_on
 
 
@@ -50,9 +54,34 @@ class DTensorCheckpointing(CheckpointingStrategy):
 
         optimizer.load_state_dict({**state_dict, "state": {key: place(key) for key in state_dict["state"]}})
 
+    @override
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: Path, storage_options: Any = None
+    ) -> None:
+        """Hooks and hyperparameters may have put shards or layers in it, which rank 0 alone will write."""
+        if (sharded := ShardedModel.of(self._module)) is None:
+            return super().save_checkpoint(checkpoint, filepath, storage_options)
+        for key, value in checkpoint.items() if self.is_global_zero or self._saves_folders else ():
+            if any(_refers_to_shards(leaf) for _, leaf in leaves(value)):
+                checkpoint[key] = map_leaves(lambda _, x: deepcopy(x) if _refers_to_shards(x) else x, value)
+        with ExitStack() as undo:
+            override_on(sharded.team, "is_saving", True, undo)
+            super().save_checkpoint(checkpoint, filepath, storage_options)
+
+    @property
+    def _sharded(self) -> ShardedModel:
+        sharded = ShardedModel.of(self._module)
+        assert sharded is not None
+        return sharded
+
     def _send_whole_weights_home(self, collect: Callable[..., Any], *args: Any) -> Any:
         """The spawn launcher hands `state_dict()` to the main process, whose model is not sharded."""
         weights = self._store.gather(self._local_weights(), self._meeting(Intent.SAVE_CHECKPOINT))
         with ExitStack() as undo:
             override_on(self._module, "state_dict", lambda: weights, undo)
             return collect(*args)
+
+
+def _refers_to_shards(value: Any) -> bool:
+    tensors = value.parameters() if isinstance(value, nn.Module) else [value]
+    return any(isinstance(tensor, Shard | View | Former) for tensor in tensors)

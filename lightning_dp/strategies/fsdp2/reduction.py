@@ -9,25 +9,21 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import DDPMeshInfo
 from torch.distributed.tensor import DTensor
 
 from lightning_dp.comm.control import Request
-from lightning_dp.strategies.fsdp2.agreement import Agreement, Job, fingerprint
+from lightning_dp.strategies.fsdp2.agreement import Job, fingerprint
+from lightning_dp.strategies.fsdp2.spread import Team
+from lightning_dp.strategies.fsdp2.weight import Weight
 
 _LAST = 2**32
 
 
 class Reduction:
-    agreement: Agreement
-
-    def __init__(self, number: int, group: Any) -> None:
+    def __init__(self, number: int, group: Any, weights: list[Weight], team: Team) -> None:
         """`group` is `fully_shard`'s parameter group."""
         self._turn = turn_of(number)
         self._group = group
-        self._strays: dict[int, Tensor] = {}
+        self._weights = weights
+        self._team = team
         self._post_backward, group.post_backward = group.post_backward, self._after_backward
-
-    def add_stray(self, position: int, gradient: Tensor) -> None:
-        """Take the gradient of a use of a weight outside the unit's call."""
-        earlier = self._strays.get(position)
-        self._strays[position] = gradient if earlier is None else earlier + gradient
 
     def reduce_leftovers(self) -> None:
         """Those that came after the unit's own backward, or without one."""
@@ -50,16 +46,18 @@ class Reduction:
 
     def _take(self) -> list[Tensor | None]:
         gradients: list[Tensor | None] = []
-        for position, param in enumerate(self._group.fsdp_params):
-            gradient = param._unsharded_param.grad if _whole_exists(param) else None
+        for weight in self._weights:
+            param, whole = weight.param, weight.whole
+            gradient = None if whole is None else whole.grad
             if gradient is not None:
-                param._unsharded_param.grad = None
+                whole.grad = None
                 # `fully_shard` ignores the hooks of the parameter that user code holds.
                 for hook in (param.sharded_param._backward_hooks or {}).values():
                     if (changed := hook(gradient)) is not None:
                         gradient = changed
                 gradient = param._get_grad_inner_tensor(gradient)
-            if (stray := self._strays.pop(position, None)) is not None:
+            stray, weight.stray = weight.stray, None
+            if stray is not None:
                 gradient = stray if gradient is None else gradient + stray
             if gradient is not None and gradient.requires_grad:
                 raise RuntimeError(
@@ -74,12 +72,13 @@ class Reduction:
         used = [gradient is not None for gradient in gradients]
         if not any(used):
             return {}
-        return self._completed(gradients, self.agreement.ask(Job.REDUCE, self._turn, fingerprint(used)))
+        return self._completed(gradients, self._team.agreement.ask(Job.REDUCE, self._turn, fingerprint(used)))
 
     def _completed(self, gradients: list[Tensor | None], requests: list[Request]) -> dict[Any, Tensor]:
         """By parameter, for those that have a gradient on any rank, in the dtype that travels."""
         group, completed = self._group, {}
-        anywhere = self.agreement.union([gradient is not None for gradient in gradients], requests)
+        self._team.changes += 1
+        anywhere = self._team.agreement.union([gradient is not None for gradient in gradients], requests)
         for param, gradient, wanted in zip(group.fsdp_params, gradients, anywhere, strict=True):
             dtype = group.mp_policy.reduce_dtype or param.orig_dtype
             if gradient is not None:

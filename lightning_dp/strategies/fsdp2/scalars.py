@@ -1,4 +1,4 @@
-"""Make `param.grad.norm().item()` the norm of the whole gradient. A DTensor would give this rank's part."""
+"""Under tensor parallelism, make `.item()` of a sum over a split layer cover all of its parts."""
 
 from collections.abc import Callable
 from contextlib import ExitStack

@@ -1,22 +1,22 @@
 """A sharded model at run time: every call enters through one root, which gathers what no block owns."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
+from torch import Tensor, nn
 
 from lightning_dp.comm.control import ControlPlane, Request
 from lightning_dp.comm.transport import Transport
 from lightning_dp.strategies.fsdp2.agreement import Agreement, Job
 from lightning_dp.strategies.fsdp2.collectives import BufferPool, TransportAllGather, TransportReduceScatter
-from lightning_dp.strategies.fsdp2.limits import DataWatch
 from lightning_dp.strategies.fsdp2.reduction import turn_of
-from lightning_dp.strategies.fsdp2.settings import Settings
-from lightning_dp.strategies.fsdp2.unit import Unit
+from lightning_dp.strategies.fsdp2.replicated import Replicated
+from lightning_dp.strategies.fsdp2.shard import Shard
+from lightning_dp.strategies.fsdp2.spread import Team
+from lightning_dp.strategies.fsdp2.unit import WEIGHTS_PER_UNIT, Unit
 
 _T = TypeVar("_T")
 _ATTRIBUTE = "_lightning_dp_sharded"
@@ -37,45 +37,53 @@ class Root(nn.Module):
 class ShardedModel:
     """It stays on the model, which stays sharded, for later calls and later Trainers."""
 
-    def __init__(self, model: nn.Module, units: list[Unit], mesh: DeviceMesh, settings: Settings) -> None:
-        self.mesh = mesh
-        self.settings = settings
+    def __init__(self, model: nn.Module, units: list[Unit], plain: list[nn.Parameter], team: Team) -> None:
+        """`plain` are the parameters that stay whole on every rank."""
+        self.team = team
+        self.settings = team.settings
         self.blocks: list[nn.Module] = [unit.module for unit in units[1:]]
-        self.parameters = list(model.parameters())
-        self.parameter_ids = set(map(id, self.parameters))
-        self._data_watch = DataWatch(model)
+        self._model = model
         self._units = units
         self._root = units[0]
-        self._root.start()
+        self._replicated = Replicated(team, self._reduce_when_backward_ends)
+        self._replicated.add(plain)
         self._scratch, self._gradients = BufferPool(), BufferPool()
-        self._entered = self._in_training_step = False
+        self._in_training_step = self._in_own_backward = False
+        self._awaited_backward = -1
+        self._root.start_root(self._after_any_backward)
+        names = {id(param): name for name, param in model.named_parameters()}
+        for unit in units:
+            unit.start(names)
+            unit.on_stray_gradient = self._reduce_when_backward_ends
         vars(model)[_ATTRIBUTE] = self
         inside = {module for block in self.blocks for module in block.modules()} - set(self.blocks)
         for module in model.modules():
-            if module not in inside and next(module.parameters(), None) is not None:
+            is_scripted = isinstance(module, torch.jit.ScriptModule)
+            if module not in inside and not is_scripted and next(module.parameters(), None) is not None:
                 vars(module)["_call_impl"] = partial(self._call_module, module._call_impl)
 
     @staticmethod
     def of(model: nn.Module) -> "ShardedModel | None":
         return vars(model).get(_ATTRIBUTE)
 
-    def connect(self, control: ControlPlane, transport: Transport) -> None:
+    def connect(self, control: ControlPlane, transport: Transport, everyone: Transport) -> None:
         """`transport` spans the ranks that share one replica."""
-        self._agreement = agreement = Agreement(control)
+        agreement = Agreement(control)
         agreement.servers = {
             Job.GATHER: lambda number, _: self._units[number].serve_gather(),
             Job.REDUCE: self._serve_reduction,
+            Job.KEEP_EDITS: self._serve_edits,
+            Job.AVERAGE_REPLICATED: lambda _, requests: self._replicated.serve(requests),
             Job.FINISH_BACKWARD: lambda *_: None,
         }
+        self.team.connect(agreement, transport, everyone)
         all_gather = TransportAllGather(transport, self._scratch)
         reduce_scatter = TransportReduceScatter(transport, self._scratch, self._gradients)
         for unit in self._units:
-            unit.connect(agreement)
             unit.module.set_custom_all_gather(all_gather)
             unit.module.set_custom_reduce_scatter(reduce_scatter)
 
     def training_step(self, step: Callable[[], _T], automatic: bool) -> _T:
-        self._data_watch.check()
         self._in_training_step = True
         try:
             # A manual step also clips and steps, for which the modules must hold their shards.
@@ -88,14 +96,43 @@ class ShardedModel:
             return self._enter(step)
         finally:
             self.release()
+            self._tidy()
 
-    def finish_backward(self) -> None:
+    def backward(self, run: Callable[[], object]) -> None:
         """Return once no rank has gradients left to reduce, with the shards back on the modules."""
-        for unit in reversed(self._units):
-            if unit.reduction is not None:
-                unit.reduction.reduce_leftovers()
+        self._in_own_backward = True
+        try:
+            run()
+        finally:
+            self._in_own_backward = False
         self.release()
-        self._agreement.ask(Job.FINISH_BACKWARD)
+        self._reduce_leftovers()
+        self.team.agreement.ask(Job.FINISH_BACKWARD)
+
+    def discover(self, optimized: Iterable[Tensor]) -> None:
+        """Take in the layers and optimized tensors that are new."""
+        self.release()
+        plain = []
+        for param in self._model.parameters():
+            if isinstance(param, Shard):
+                if (weight := param._spread.owner) is not None and weight.shard is not param:
+                    weight.pass_on_to(param)
+            elif param.requires_grad:
+                plain.append(param)
+        self._replicated.discover([*plain, *optimized])
+
+    def settle_gradients(self, optimized: Iterable[Tensor]) -> None:
+        """Before gradients are used: reduce those that were assigned by hand."""
+        self.release()  # or what a forward without a backward has left gathered would go stale
+        self._replicated.discover(optimized)
+        self._reduce_leftovers()
+
+    def parameters(self) -> list[Tensor]:
+        return [*(weight.shard for unit in self._units for weight in unit.weights), *self._replicated.params]
+
+    def after_step(self) -> None:
+        self.team.changes += 1
+        self._tidy()
 
     def release(self) -> None:
         for unit in self._units:
@@ -106,21 +143,46 @@ class ShardedModel:
         self._scratch.clear()
         self._gradients.clear()
 
+    def _tidy(self) -> None:
+        for unit in self._units:
+            unit.tidy()
+
+    def _reduce_leftovers(self) -> None:
+        with torch._C._DisableFuncTorch():
+            for unit in reversed(self._units):
+                if unit.reduction is not None:
+                    unit.reduction.reduce_leftovers()
+            self._replicated.average()
+
+    def _after_any_backward(self) -> None:
+        """For a plain `loss.backward()`, whose end only autograd knows."""
+        if not self._in_own_backward:
+            self._reduce_leftovers()
+
+    def _reduce_when_backward_ends(self) -> None:
+        if (backward := torch._C._current_graph_task_id()) not in (self._awaited_backward, -1):
+            self._awaited_backward = backward
+            torch.autograd.Variable._execution_engine.queue_callback(self._after_any_backward)
+
+    def _serve_edits(self, number: int, _: list[Request]) -> None:
+        unit, position = self._units[number // WEIGHTS_PER_UNIT], number % WEIGHTS_PER_UNIT
+        unit.weights[position].keep_edits(unit.is_gathered)
+
     def _serve_reduction(self, turn: int, requests: list[Request]) -> None:
         reduction = self._units[turn_of(turn)].reduction
         assert reduction is not None
         reduction.serve(requests)
 
     def _enter(self, function: Callable[[], _T]) -> _T:
-        self._entered = True
+        self._root.is_entered = self.team.is_computing = True
         try:
             with _outside_inference_mode():
                 return self._root.module(function)
         finally:
-            self._entered = False
+            self._root.is_entered = self.team.is_computing = False
 
     def _call_module(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not self._entered:
+        if not self._root.is_entered:
             return self._enter_for_one_call(partial(call, *args, **kwargs))
         if not torch.compiler.is_compiling() and not self._root.is_gathered:
             self._root.module.unshard()  # a `state_dict()` or an `autograd.grad` has released it

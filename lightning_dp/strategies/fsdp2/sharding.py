@@ -1,9 +1,10 @@
 """Shard a model a block at a time, so that no device ever holds all of it."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -14,9 +15,12 @@ from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 
 from lightning_dp.comm.broadcast import broadcast_tensors
 from lightning_dp.strategies.fsdp2 import float8, meta_start, shards
-from lightning_dp.strategies.fsdp2.limits import check_unit
+from lightning_dp.strategies.fsdp2.copies import hidden_from_copies
+from lightning_dp.strategies.fsdp2.replicated import unshardable
 from lightning_dp.strategies.fsdp2.settings import MeshShape, Settings
+from lightning_dp.strategies.fsdp2.shard import retire
 from lightning_dp.strategies.fsdp2.sharded_model import Root, ShardedModel
+from lightning_dp.strategies.fsdp2.spread import Team
 from lightning_dp.strategies.fsdp2.unit import Unit
 from lightning_dp.strategies.patches import override_on
 
@@ -44,14 +48,22 @@ def shard_model(
     model: nn.Module, blocks: list[nn.Module], styles: dict[str, ParallelStyle], settings: Settings
 ) -> ShardedModel:
     """`styles` says how to split modules for tensor parallelism, by their paths."""
-    members, tied = _assign(model, blocks)
-    for parameters in members.values():
-        check_unit({str(places[0]): places[0].parameter(model) for places in parameters}, settings)
+    with hidden_from_copies(model):
+        return _shard_model(model, blocks, styles, settings)
+
+
+def _shard_model(
+    model: nn.Module, blocks: list[nn.Module], styles: dict[str, ParallelStyle], settings: Settings
+) -> ShardedModel:
+    plain = unshardable(model)
+    blocks = [block for block in blocks if not isinstance(block, torch.jit.ScriptModule)]
+    members, tied = _assign(model, blocks, set(plain))
     sharder = _Sharder(model, styles, settings)
     if settings.float8:
         untied = [places[0] for block in blocks for places in members[block] if len(places) == 1]
         sharder.float8_paths = float8.choose(model, {place.path for place in untied}, blocks, settings)
     _place_buffers(model, settings)
+    _place_plain(plain, settings)
     sharder.prepare(members[model])
     root = Root(model, [places[0].parameter(model) for places in tied])
     units = []
@@ -59,25 +71,27 @@ def shard_model(
         sharder.prepare(members[block])
         # The last block's backward follows its forward at once, so releasing it would save nothing.
         reshard = settings.reshard_after_forward and number < len(blocks)
-        units.append(sharder.shard(number, block, members[block], set(root.tied), reshard))
-    units.append(sharder.shard(0, root, members[model], set(), reshard=False))
+        units.append(sharder.shard(number, block, members[block], {*root.tied, *plain}, reshard))
+    units.append(sharder.shard(0, root, members[model], set(plain), reshard=False))
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
             # cuDNN would move the gathered weights to a buffer that later gathers do not reach.
             vars(module)["flatten_parameters"] = lambda: None
-            module._init_flat_weights()
-    shards.accept_whole_weights(model)
-    return ShardedModel(model, units[::-1], sharder.mesh, settings)
+        if module._parameters and not isinstance(module, torch.jit.ScriptModule):
+            shards.keep_sharded(module)
+    return ShardedModel(model, units[::-1], plain, sharder.team)
 
 
 class _Sharder:
     def __init__(self, model: nn.Module, styles: dict[str, ParallelStyle], settings: Settings) -> None:
         self.mesh = init_device_mesh(settings.device.type, settings.mesh, mesh_dim_names=MeshShape._fields)
+        self.team = Team(self.mesh, settings)
         self.float8_paths: set[str] = set()
         self._model = model
         self._styles = styles
         self._settings = settings
         self._attributes: dict[Place, dict[str, object]] = {}
+        self._originals: dict[Place, weakref.ref[nn.Parameter]] = {}
         for path, style in styles.items():
             if next(model.get_submodule(path).parameters(recurse=False), None) is None:
                 parallelize_module(model.get_submodule(path), self.mesh["tensor"], style)
@@ -89,6 +103,7 @@ class _Sharder:
         for places, param in zip(parameters, params, strict=True):
             meta_start.make_whole(param)
             self._attributes[places[0]] = dict(vars(param))
+            self._originals[places[0]] = weakref.ref(param)
             # The optimizer steps fp32 weights.
             upcast = settings.low_dtype and param.requires_grad and param.itemsize == 2
             param.data = param.data.to(settings.device, torch.float32 if upcast else None).contiguous()
@@ -109,7 +124,7 @@ class _Sharder:
         reshard: bool,
     ) -> Unit:
         model, settings = self._model, self._settings
-        hooks = [places[0].parameter(model)._backward_hooks or {} for places in parameters]
+        hooks = [_hooks_of(places[0].parameter(model)) for places in parameters]
         offload = CPUOffloadPolicy(pin_memory=settings.device.type != "cpu")
         fully_shard(
             module,
@@ -123,18 +138,32 @@ class _Sharder:
         for places, own_hooks in zip(parameters, hooks, strict=True):
             shard = places[0].parameter(model)
             vars(shard).update(self._attributes.pop(places[0]))  # such as marks for `configure_optimizers`
-            for hook in own_hooks.values():
-                shard.register_hook(hook)
+            for register, hook in own_hooks:
+                getattr(shard, register)(hook)
+            if (original := self._originals.pop(places[0])()) is not None:
+                retire(original, shard)
             if settings.autocasts and not all(_autocast_rounds(place.owner(model)) for place in places):
                 full_precision.add(id(shard))
-        return Unit(number, module, full_precision, gathers=settings.mesh.shard > 1)
+        return Unit(number, module, full_precision, self.team)
 
 
-def _assign(model: nn.Module, blocks: list[nn.Module]) -> tuple[dict[nn.Module, list[Places]], list[Places]]:
+def _hooks_of(param: nn.Parameter) -> list[tuple[str, Any]]:
+    kinds = {
+        "register_hook": param._backward_hooks,
+        "register_post_accumulate_grad_hook": param._post_accumulate_grad_hooks,
+    }
+    return [(register, hook) for register, hooks in kinds.items() for hook in (hooks or {}).values()]
+
+
+def _assign(
+    model: nn.Module, blocks: list[nn.Module], plain: set[nn.Parameter]
+) -> tuple[dict[nn.Module, list[Places]], list[Places]]:
     """Each unit's parameters, and those that several units share, which go to the root."""
     places: dict[int, Places] = defaultdict(list)
     users: dict[int, set[nn.Module]] = defaultdict(set)
     for unit, place in _walk(model, "", model, set(blocks)):
+        if place.parameter(model) in plain:
+            continue
         key = id(place.parameter(model))
         places[key].append(place)
         users[key].add(unit)
@@ -147,6 +176,8 @@ def _assign(model: nn.Module, blocks: list[nn.Module]) -> tuple[dict[nn.Module, 
 def _walk(
     module: nn.Module, path: str, unit: nn.Module, blocks: set[nn.Module]
 ) -> Iterator[tuple[nn.Module, Place]]:
+    if isinstance(module, torch.jit.ScriptModule):
+        return
     unit = module if module in blocks else unit
     for name, _ in module.named_parameters(recurse=False, remove_duplicate=False):
         yield unit, Place(path, name)
@@ -159,8 +190,24 @@ def _place_buffers(model: nn.Module, settings: Settings) -> None:
     dtype = None if settings.autocasts else settings.low_dtype
     with ExitStack() as undo:
         for module in model.modules():  # through `to`, which metrics and LightningModules override
-            override_on(module, "_parameters", dict.fromkeys(module._parameters), undo)
+            if not isinstance(module, torch.jit.ScriptModule):
+                override_on(module, "_parameters", shards.Unlisted(module._parameters, lambda _: True), undo)
         model.to(settings.device, dtype) if dtype else model.to(settings.device)
+
+
+def _place_plain(params: list[nn.Parameter], settings: Settings) -> None:
+    """With no fp32 shard behind them, they take a "-true" precision's dtype. Scalars can do without."""
+    for param in params:
+        meta_start.make_whole(param)
+    originals = [param.data for param in params]  # kept, so that no address is used twice
+    moved: dict[object, torch.Tensor] = {}
+    for param, values in zip(params, originals, strict=True):
+        rounds = not settings.autocasts and param.ndim and param.is_floating_point()
+        # Those that share their memory go on doing so.
+        memory = (param.data_ptr(), param.stride()) if param.layout == torch.strided else id(param)
+        converted = values.to(settings.device, settings.low_dtype if rounds else None)
+        param.data = moved.setdefault((memory, param.shape, param.dtype), converted)
+    broadcast_tensors(params, dist.group.WORLD, settings.device)
 
 
 def _precision_policy(settings: Settings) -> MixedPrecisionPolicy:

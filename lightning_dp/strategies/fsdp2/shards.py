@@ -1,88 +1,97 @@
-"""This rank's part of a DTensor: for norms, for saving and for loading."""
+"""This rank's part of the model: for norms, for saving and for loading."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from lightning_dp.checkpoint.reading import read_box
-from lightning_dp.comm.transport import Transport
 from lightning_dp.engine.local_gradients import LocalGradients
 from lightning_dp.strategies.fsdp2 import float8
+from lightning_dp.strategies.fsdp2.shard import Shard, bare, current, part_as_shard
+from lightning_dp.strategies.fsdp2.spread import Team
+from lightning_dp.strategies.patches import override_on
 
 
-def local_gradients(params: Iterable[Tensor], mesh: DeviceMesh, transport: Transport) -> LocalGradients:
+def local_gradients(params: Iterable[Tensor], team: Team) -> LocalGradients:
     """Of the ranks that hold the same elements, only the first counts them."""
-    gradients = LocalGradients(transport, sharded=True)
-    first_replica, first_part = (mesh.get_local_rank(name) == 0 for name in ("replicate", "tensor"))
-    for param in params:
-        if isinstance(grad := param.grad, DTensor) and grad._local_tensor.numel():
-            names = grad.device_mesh.mesh_dim_names or ()
-            split = "tensor" in names and not grad.placements[-1].is_replicate()
-            counts = first_replica and (first_part or split)
-            (gradients.pieces if counts else gradients.copies).append(grad._local_tensor)
+    gradients = LocalGradients(team.everyone, sharded=True)
+    first_replica, first_part = (team.mesh.get_local_rank(name) == 0 for name in ("replicate", "tensor"))
+    with bare():
+        for grad in (param.grad for param in params):
+            if isinstance(grad, DTensor) and grad._local_tensor.numel():
+                names = grad.device_mesh.mesh_dim_names or ()
+                split = "tensor" in names and not grad.placements[-1].is_replicate()
+                counts = first_replica and (first_part or split)
+                (gradients.pieces if counts else gradients.copies).append(grad._local_tensor)
+            elif grad is not None and not isinstance(grad, DTensor) and grad.numel():
+                gradients.replicated.append(grad._values() if grad.is_sparse else grad)
     return gradients
 
 
 def plain(value: Any) -> Any:
-    """`value` without torchao's wrapper, which a checkpoint must not need."""
-    if isinstance(value, DTensor) and (local := float8.plain(value._local_tensor)) is not value._local_tensor:
-        return _like(value, local.detach())
-    return value
+    """A DTensor without our class or torchao's wrapper, which a checkpoint must not need."""
+    if not isinstance(value, DTensor):
+        return value
+    # Not `from_local`, which would move an offloaded shard to the GPU.
+    return DTensor(float8.plain(value._local_tensor).detach(), value._spec, requires_grad=False)
 
 
-@torch.no_grad()
-def _fill(target: Tensor, whole: Any) -> None:
-    """Copy this rank's part of a whole tensor, which may still be on disk."""
-    local = float8.plain(target._local_tensor) if isinstance(target, DTensor) else target
-    if local.numel():
-        local.copy_(read_box(whole, _offsets(target), list(local.shape)))
+class Unlisted(dict[str, Any]):
+    """A module's parameters, of which `nn.Module.to` does not come across the hidden ones."""
+
+    def __init__(self, params: dict[str, Any], is_hidden: Callable[[Any], bool]) -> None:
+        super().__init__(params)
+        self._is_hidden = is_hidden
+
+    def items(self) -> Any:
+        return [(name, param) for name, param in super().items() if not self._is_hidden(param)]
 
 
-def accept_whole_weights(model: nn.Module) -> None:
-    """Let `load_state_dict` take ordinary tensors, of which each rank reads its part."""
-    for module in model.modules():
-        if own := dict(module.named_parameters(recurse=False, remove_duplicate=False)):
-            module.register_load_state_dict_pre_hook(partial(_load_parts, own))
+def keep_sharded(module: nn.Module) -> None:
+    """Under `load_state_dict(assign=True)` and `to`, which would make new parameters."""
+    module.register_load_state_dict_pre_hook(_load_parts)
+    vars(module)["_apply"] = partial(_apply, module)
 
 
-def _load_parts(own: dict[str, Any], _: nn.Module, state_dict: dict[str, Any], prefix: str, *__: Any) -> None:
-    for name, shard in own.items():
+def _apply(module: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:
+    def is_sharded(param: Tensor | None) -> bool:
+        return param is not None and isinstance(current(param), Shard)
+
+    for shard in map(current, filter(is_sharded, module._parameters.values())):
+        sample = shard._spread.local.new_empty([1] * shard.ndim)
+        team, converted = shard._spread.team, convert(sample)
+        is_in_use = converted.dtype in (
+            sample.dtype,
+            None if team.settings.autocasts else team.settings.low_dtype,
+        )
+        if not is_in_use or converted.device not in (sample.device, team.settings.device):
+            raise RuntimeError(
+                f"{shard._spread} is sharded, and cannot change its device or dtype. Convert a "
+                "`copy.deepcopy` of the model, or use `strategy='ldp_zero2'`."
+            )
+    if isinstance(module, FSDPModule):
+        module.reshard()  # now, or its shards would go to the stand-in below
+    with ExitStack() as undo:
+        override_on(module, "_parameters", Unlisted(module._parameters, is_sharded), undo)
+        return type(module)._apply(module, convert, recurse)
+
+
+def _load_parts(module: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: Any, *_: Any) -> None:
+    for name, shard in module._parameters.items() if metadata.get("assign_to_params_buffers") else ():
         value = state_dict.get(prefix + name)
-        if isinstance(value, Tensor) and not isinstance(value, DTensor) and value.shape == shard.shape:
-            _fill(shard, value)
-            state_dict[prefix + name] = shard.detach()
+        if isinstance(shard, Shard) and isinstance(value, Tensor) and value.shape == shard.shape:
+            state_dict[prefix + name] = shard.detach().copy_(value.detach())
 
 
 def optimizer_state_for(param: Tensor | None, whole: Any) -> Any:
     """One entry of a parameter's state, placed as the optimizer would have made it."""
     if not isinstance(whole, Tensor):
         return whole
-    if not isinstance(param, DTensor) or not whole.shape:
-        return read_box(whole, [0] * whole.ndim, whole.shape)
-    if whole.shape == param.shape:
-        state = _like(param, torch.empty(param._local_tensor.shape, dtype=param.dtype, device=param.device))
-    else:  # such as a statistic of each row
-        state = param.new_empty(whole.shape)
-    _fill(state, whole)
-    return state
-
-
-def _like(template: DTensor, local: Tensor) -> Tensor:
-    # Not `from_local`, which would move an offloaded shard to the GPU.
-    return DTensor(local, template._spec, requires_grad=False)
-
-
-def _offsets(tensor: Tensor) -> list[int]:
-    offsets, sizes = [0] * tensor.ndim, list(tensor.shape)
-    if isinstance(tensor, DTensor):
-        mesh = tensor.device_mesh
-        for axis in reversed(range(mesh.ndim)):  # `fully_shard` cuts what tensor parallelism has cut
-            if (dim := getattr(tensor.placements[axis], "dim", None)) is not None:
-                sizes[dim] = -(-sizes[dim] // mesh.size(axis))
-                offsets[dim] += mesh.get_local_rank(axis) * sizes[dim]
-    return offsets
+    if isinstance(param, Shard) and whole.shape == param.shape:
+        return plain(part_as_shard(whole, param))
+    return read_box(whole, [0] * whole.ndim, whole.shape) if not whole.is_sparse else whole.clone()

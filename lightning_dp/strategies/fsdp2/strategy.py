@@ -18,15 +18,17 @@ from lightning_dp.engine.buffers import BufferSync
 from lightning_dp.engine.local_gradients import LocalGradients
 from lightning_dp.engine.registry import describe, parameters_of, require_same, shared_tensors
 from lightning_dp.strategies import arguments, meta
-from lightning_dp.strategies._lightning import Trainer, TrainerFn, optimizers_to_device
+from lightning_dp.strategies._lightning import Trainer, TrainerFn
 from lightning_dp.strategies.blocks import find_blocks
 from lightning_dp.strategies.fsdp2 import limits, meta_start, options, shards, tensor_parallel
 from lightning_dp.strategies.fsdp2.checkpointing import DTensorCheckpointing
+from lightning_dp.strategies.fsdp2.copies import Compiled
 from lightning_dp.strategies.fsdp2.float8 import require_torchao
 from lightning_dp.strategies.fsdp2.scalars import reduce_scalars_on_read
 from lightning_dp.strategies.fsdp2.settings import Settings, choose_mesh
 from lightning_dp.strategies.fsdp2.sharded_model import ShardedModel
 from lightning_dp.strategies.fsdp2.sharding import shard_model
+from lightning_dp.strategies.fsdp2.stepping import Stepping
 from lightning_dp.strategies.patches import override_on
 from lightning_dp.strategies.policies import Policy, check_policy
 from lightning_dp.strategies.precision import adapt_precision, unwrap
@@ -103,7 +105,8 @@ class FSDP2Strategy(DTensorCheckpointing):
         self._wrap_policy = auto_wrap_policy
         self._float8 = float8
         self._plan = tensor_parallel_plan or {}
-        self._watched: list[Optimizer] = []
+        self._stepping: Stepping | None = None
+        """Set while fitting."""
 
     @property
     def data_parallel_rank(self) -> int:
@@ -125,7 +128,7 @@ class FSDP2Strategy(DTensorCheckpointing):
 
         Call it on every rank, for example in `on_before_optimizer_step`.
         """
-        if not self._watched:
+        if self._stepping is None:
             raise RuntimeError("`gradient_norm` is available only during `fit`.")
         return self._local_gradients(optimizer).norm(float(norm_type)).float()
 
@@ -154,30 +157,25 @@ class FSDP2Strategy(DTensorCheckpointing):
         assert self._control is not None and self._transport is not None
         settings, fitting = self._settings(), trainer.state.fn == TrainerFn.FITTING
         limits.check_settings(settings)
-        if fitting:
-            limits.check_callbacks(trainer.callbacks)  # type: ignore[attr-defined]
         sharded = ShardedModel.of(model) or self._shard(model, settings)
         limits.check_unchanged(sharded.settings, settings)
         transport = self._transport
         if settings.mesh.shard < self.world_size:
-            group = sharded.mesh.get_group("shard")
+            group = sharded.team.mesh.get_group("shard")
             transport = open_transport(self._transport_name, group, self.root_device, self.traffic)
-        sharded.connect(self._control, transport)
-        reduce_scalars_on_read(partial(self._meet, Intent.REDUCE), self._undo)
+        sharded.connect(self._control, transport, self._transport)
         if settings.mesh.tensor > 1:
-            tensor_parallel.share_random_state(sharded.mesh.get_group("tensor"), self.root_device)
+            reduce_scalars_on_read(partial(self._meet, Intent.REDUCE), self._undo)
+            tensor_parallel.share_random_state(sharded.team.mesh.get_group("tensor"), self.root_device)
         for block in sharded.blocks if self._compile is not None else ():
             # Not the call, which holds `fully_shard`'s hooks. So equal blocks share one graph.
-            override_on(block, "forward", torch.compile(block.forward, **self._compile or {}), self._undo)
+            override_on(block, "forward", Compiled(block.forward, self._compile or {}), self._undo)
         if fitting:
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()
         if fitting:
-            optimizers_to_device(
-                self.optimizers, torch.device("cpu") if self._cpu_offload else self.root_device
-            )
             adapt_precision(self.precision_plugin, self._local_gradients, self._undo)
-            self._undo.callback(self._watched.clear)
+            override_on(self, "_stepping", Stepping(sharded, self._undo), self._undo)
             self._watch_optimizers()
 
     def _settings(self) -> Settings:
@@ -214,12 +212,6 @@ class FSDP2Strategy(DTensorCheckpointing):
         broadcast_tensors(model.buffers(), dist.group.WORLD, self.root_device)
         return sharded
 
-    @property
-    def _sharded(self) -> ShardedModel:
-        sharded = ShardedModel.of(self._module)
-        assert sharded is not None
-        return sharded
-
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self._watch_optimizers()
@@ -236,8 +228,7 @@ class FSDP2Strategy(DTensorCheckpointing):
     ) -> Tensor:
         plugin, module = self.precision_plugin, self._module
         closure_loss = plugin.pre_backward(closure_loss, module)
-        plugin.backward(closure_loss, module, optimizer, *args, **kwargs)
-        self._sharded.finish_backward()
+        self._sharded.backward(partial(plugin.backward, closure_loss, module, optimizer, *args, **kwargs))
         return plugin.post_backward(closure_loss, module)
 
     @override
@@ -287,32 +278,16 @@ class FSDP2Strategy(DTensorCheckpointing):
         BufferSync(self._module, self._control, self.root_device, True).meet_and_sync(Intent.SYNC_BUFFERS)
 
     def _watch_optimizers(self) -> None:
-        for optimizer in map(unwrap, self.optimizers):
-            limits.check_optimizer(optimizer, self._sharded.parameter_ids)
-            if optimizer not in self._watched:
-                self._watched.append(optimizer)
-                self._undo.callback(optimizer.register_step_pre_hook(self._before_step).remove)
-                self._undo.callback(optimizer.register_step_post_hook(self._after_step).remove)
-
-    def _before_step(self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The ranks meet after the closure, since some may run more backwards than others."""
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if closure is None:
-            self._meet(Intent.OPTIMIZER_STEP)
-            return None
-
-        def run_and_meet() -> Any:
-            loss = closure()
-            self._meet(Intent.OPTIMIZER_STEP)
-            return loss
-
-        return args[:1], {**kwargs, "closure": run_and_meet}
-
-    def _after_step(self, *_: Any) -> None:
-        self._sharded.release()  # what a forward without a backward has left gathered is now stale
+        assert self._stepping is not None
+        self._stepping.watch(list(map(unwrap, self.optimizers)))
 
     def _local_gradients(self, optimizer: Optimizer | None) -> LocalGradients:
-        assert self._transport is not None
+        sharded = self._sharded
+        optimized = [] if optimizer is None else parameters_of(unwrap(optimizer))
+        sharded.settle_gradients(optimized)
         self._meet(Intent.USE_GRADIENTS)
-        params = self._sharded.parameters if optimizer is None else parameters_of(unwrap(optimizer))
-        return shards.local_gradients(params, self._sharded.mesh, self._transport)
+        sharded.team.changes += 1
+        return shards.local_gradients(sharded.parameters() if optimizer is None else optimized, sharded.team)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_stepping": None}

@@ -1,9 +1,10 @@
 """One module under `fully_shard`, with the cases mended that it gets wrong.
 
-Only this file and `reduction.py` reach into `fully_shard`'s private state.
+Only this file, `weight.py` and `reduction.py` reach into `fully_shard`'s private state.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,36 +14,60 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param import ShardedState
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lightning_dp.strategies.fsdp2.agreement import Agreement, Job
+from lightning_dp.strategies.fsdp2.agreement import Job
 from lightning_dp.strategies.fsdp2.reduction import Reduction
+from lightning_dp.strategies.fsdp2.spread import Team
+from lightning_dp.strategies.fsdp2.weight import Gathered, Weight
+
+WEIGHTS_PER_UNIT = 2**24
 
 
 class Unit:
-    _agreement: Agreement
+    on_stray_gradient: Callable[[], None]
 
-    def __init__(self, number: int, module: Any, full_precision: Collection[int], gathers: bool) -> None:
+    def __init__(self, number: int, module: Any, full_precision: Collection[int], team: Team) -> None:
         """`full_precision` has the ids of the shards that are not to be gathered in 16 bits."""
         self.module = module
+        self.weights: list[Weight] = []
+        self.reduction: Reduction | None = None
+        self.is_entered = False
+        self._has_second_graph = self._may_be_untidy = self._shows_shards = False
         self._number = number
         self._full_precision = full_precision
-        self._gathers = gathers
+        self._team = team
         self._state = module._get_fsdp_state()
         self._group = group = self._state._fsdp_param_group
         module.register_forward_hook(self._after_forward, prepend=True)
-        self.reduction = None if group is None else Reduction(number, group)
         if group is not None:
-            self._unshard, group.unshard = group.unshard, self._agree_and_unshard
-            self._reduce, group.post_backward = group.post_backward, self._after_backward
             group._init_mp_dtypes = self._choose_dtypes
 
-    def start(self) -> None:
-        """On the root: do now what its first forward would, since a rank may have to serve before that."""
+    def start_root(self, after_backward: Callable[[], None]) -> None:
+        """Do now what the first forward would, since a rank may have to serve before it runs one."""
         self._state._lazy_init()
+        for state in self._state._state_ctx.all_states:
+            state._root_post_backward_final_callback = partial(
+                _in_turn, state._root_post_backward_final_callback, after_backward
+            )
 
-    def connect(self, agreement: Agreement) -> None:
-        self._agreement = agreement
-        if self.reduction is not None:
-            self.reduction.agreement = agreement
+    def start(self, names: dict[int, str]) -> None:
+        """`names` are the shards', by id."""
+        if (group := self._group) is not None:
+            self.weights = [
+                Weight(p, names[id(p.sharded_param)], self._team, self) for p in group.fsdp_params
+            ]
+            self.reduction = Reduction(self._number, group, self.weights, self._team)
+            self._unshard, group.unshard = group.unshard, self._agree_and_unshard
+            self._reduce, group.post_backward = group.post_backward, self._after_backward
+            self._post_forward, group.post_forward = group.post_forward, self._show_shards_after_forward
+            group._register_post_backward_hook = partial(
+                _unless_forward_ad, group._register_post_backward_hook
+            )
+            self._to_sharded, group._to_sharded = group._to_sharded, self._keep_edits_and_reshard
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether a graph may use the gathered weights without passing the hook that would gather them."""
+        return self.is_entered or self._has_second_graph
 
     @property
     def is_gathered(self) -> bool:
@@ -53,6 +78,28 @@ class Unit:
         if self._group is not None:
             self._group.wait_for_unshard()  # a prefetch that nothing used
             self._group._to_sharded()
+
+    def release_unless_running(self) -> None:
+        if not self._number or self._state._training_state != TrainingState.FORWARD:
+            self.release()
+
+    def tidy(self) -> None:
+        """Between steps: free what was pinned, and take off the modules what `functional_call` put back."""
+        self.release()
+        self._has_second_graph = False
+        if self._may_be_untidy:
+            for weight in self.weights:
+                weight.put_on_modules(weight.shard)
+                weight.free()
+            self._may_be_untidy = False
+
+    def _keep_edits(self) -> None:
+        if self.weights and self.is_gathered:
+            for position, weight in enumerate(self.weights):
+                if weight.is_edited():
+                    with torch._C._DisableFuncTorch():
+                        self._team.agreement.ask(Job.KEEP_EDITS, self._number * WEIGHTS_PER_UNIT + position)
+                        weight.keep_edits(is_gathered=True)
 
     def forget_forwards(self) -> None:
         """Only a backward clears this record, so evaluation would make it grow without end."""
@@ -78,17 +125,38 @@ class Unit:
             result.all_gather_work.wait()
 
     def _agree_and_unshard(self, async_op: bool = False) -> None:
-        if self._gathers and self._group._all_gather_result is None and not self._group.is_unsharded:
-            self._agreement.ask(Job.GATHER, self._number)
+        group = self._group
+        is_needed = group._all_gather_result is None and not group.is_unsharded
+        with torch._C._DisableFuncTorch():
+            if is_needed and self._team.settings.mesh.shard > 1:
+                self._team.agreement.ask(Job.GATHER, self._number)
+            if self._shows_shards:
+                self._shows_shards = False
+                for weight in self.weights:
+                    weight.param.to_unsharded()
         self._unshard(async_op)
 
+    def _show_shards_after_forward(self, *args: Any) -> Any:
+        """A unit that stays gathered must not be the one that `zero_grad` or `requires_grad_` misses."""
+        output = self._post_forward(*args)
+        if self._group.is_unsharded and torch._C._current_graph_task_id() == -1:
+            self._keep_edits()
+            self._shows_shards = True
+            for weight in self.weights:
+                weight.put_on_modules(weight.shard)
+        return output
+
+    def _keep_edits_and_reshard(self) -> None:
+        if self._group.is_unsharded:
+            self._keep_edits()
+            self._may_be_untidy |= self.is_pinned
+            self._shows_shards = False
+            self._to_sharded()
+
     def _after_backward(self, *_: Any) -> None:
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                "`fully_shard` frees the weights that a backward with `create_graph=True` would need again. "
-                "Use `strategy='ldp_zero3'`."
-            )
-        self._reduce()
+        self._has_second_graph |= torch.is_grad_enabled()  # `create_graph=True`
+        with torch._C._DisableFuncTorch():
+            self._reduce()
 
     def _choose_dtypes(self) -> None:
         for param in self._group.fsdp_params:
@@ -99,6 +167,8 @@ class Unit:
     @torch.compiler.disable
     def _after_forward(self, module: nn.Module, _: Any, output: Any) -> Any:
         """`fully_shard` gathers for backward from hooks on the outputs: give it all of them, for good."""
+        if any(map(_is_weight, tree_leaves(output))):  # whose memory is about to be freed
+            output = tree_map_only(Tensor, lambda t: t.clone() if _is_weight(t) else t, output)
         if not torch.is_grad_enabled():
             return output
         if self._group is not None and self._state._training_state == TrainingState.PRE_BACKWARD:
@@ -118,3 +188,17 @@ class Unit:
 
 def _is_trained_view(value: Any) -> bool:
     return isinstance(value, Tensor) and value.requires_grad and value._base is not None
+
+
+def _is_weight(value: Any) -> bool:
+    return isinstance(value, Tensor) and (isinstance(value, Gathered) or isinstance(value._base, Gathered))
+
+
+def _unless_forward_ad(mark_inputs: Callable[..., Any], *inputs: Any) -> Any:
+    """Dual tensors cannot pass `fully_shard`'s marker. Without it, the unit is reduced when backward ends."""
+    return inputs if torch.autograd.forward_ad._current_level >= 0 else mark_inputs(*inputs)
+
+
+def _in_turn(*functions: Callable[[], None]) -> None:
+    for function in functions:
+        function()

@@ -1,0 +1,300 @@
+"""What user code holds of a weight or gradient: a DTensor that behaves as the whole tensor would.
+
+Note [Shards]
+
+A bare DTensor refuses ordinary tensors as operands, drops writes through an index, and starts collectives
+that hang if one rank alone runs them. So an operation on a `Shard` runs on a gathered copy, which is a
+service, and gives ordinary tensors. If it has changed the copy, all ranks meet and each keeps its part.
+Element-wise changes skip the gather. In an optimizer's step so do all element-wise operations, and their
+results are shards too, so that any optimizer's state stays sharded.
+"""
+
+import copy
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import _foreach_supported_types
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from lightning_dp.strategies.fsdp2 import differentiation, elementwise
+from lightning_dp.strategies.fsdp2.operations import Kind, classify, norm_order
+from lightning_dp.strategies.fsdp2.spread import READINGS, Spread, Team
+
+bare = torch._C.DisableTorchFunctionSubclass
+"""In this context a shard is a DTensor like any other."""
+
+
+class _StandIn:
+    __slots__ = ()
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if cls is not Former and classify(func).kind is Kind.METADATA:
+            with bare():
+                return func(*args, **kwargs or {})
+        return _run(func, args, kwargs or {})
+
+    def __deepcopy__(self: Any, memo: dict[int, Any]) -> Tensor:
+        return _plain_copy(self, for_computing=True)
+
+    def __reduce_ex__(self: Any, protocol: Any) -> Any:
+        return _plain_copy(self, for_computing=False).__reduce_ex__(protocol)
+
+
+class Shard(_StandIn, DTensor):
+    __slots__ = ()
+    _spread: Spread
+
+    def full_tensor(self, **_: Any) -> Tensor:
+        with bare():
+            return _gather(self).whole
+
+
+class View(_StandIn, Tensor):
+    """A view of a gathered copy. It passes changes on to the shards, and follows theirs."""
+
+    _copy: "_Copy"
+
+    def __format__(self, format_spec: str) -> str:
+        return format(_plain_copy(self, for_computing=False), format_spec)
+
+
+class Former(_StandIn, nn.Parameter):
+    """A parameter from before sharding that something still refers to. It stands for its successor."""
+
+    _successor: Shard
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return copy.deepcopy(self._successor, memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._successor.__reduce_ex__(protocol)
+
+
+_foreach_supported_types.append(Shard)
+
+
+def adopt(tensor: DTensor, team: Team, is_gradient: bool = False) -> Shard:
+    """Make a DTensor a shard, in place. All ranks must adopt the same ones in the same order."""
+    return _attach(tensor, Spread(team, tensor._local_tensor, tensor._spec, is_gradient))
+
+
+def part_as_shard(whole: Tensor, like: Shard, is_gradient: bool = False) -> Shard:
+    spread = like._spread
+    local = spread.part_of(whole).to(spread.local.device, copy=True, memory_format=torch.contiguous_format)
+    return _wrap(local, spread, is_gradient)
+
+
+def retire(param: nn.Parameter, successor: Any) -> None:
+    param.grad, param.data = None, param.data.new_empty(0)
+    param.__class__ = Former
+    cast(Former, param)._successor = successor
+
+
+def current(value: Any) -> Any:
+    """The shard, for a parameter that stands for one."""
+    return vars(value).get("_successor", value)
+
+
+@dataclass(eq=False)
+class _Copy:
+    spread: Spread
+    whole: Tensor
+    changes: int
+
+    def refresh(self) -> None:
+        if self.changes != self.spread.team.changes:
+            self.whole.data.copy_(self.spread.read())
+            self.changes = self.spread.team.changes
+
+    def write_back(self) -> None:
+        self.spread.before_write()
+        self.spread.store(self.whole)
+        self.changes = self.spread.team.changes
+
+
+@torch.compiler.disable
+def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    if any(type(operand) is Former for operand in operands):
+        args, kwargs = tree_map_only(Former, current, (args, kwargs))
+        return func(*args, **kwargs)
+    operation, first = classify(func), args[0] if args else None
+    if operation.kind is Kind.DIFFERENTIATE:  # hooks run inside, so shards must stay what they are
+        with bare():
+            args, kwargs = tree_map_only(View, lambda view: view.as_subclass(Tensor), (args, kwargs))
+        return differentiation.run(func, args, kwargs)
+    if operation.name == "_foreach_norm":
+        return [torch.linalg.vector_norm(tensor, *args[1:], **kwargs) for tensor in args[0]]
+    with bare():
+        if operation.name == "data=" and isinstance(first, Shard):
+            return _replace_values(*args)
+        if any(type(operand) is DTensor for operand in operands):  # its author knows DTensor's rules
+            return _on_dtensors(func, args, kwargs)
+        for view in (operand for operand in operands if isinstance(operand, View)):
+            view._copy.refresh()
+        result = _without_values(func, args, kwargs) if isinstance(first, Shard) else NotImplemented
+        if result is NotImplemented and operation.elementwise and _may_skip_the_gather(args, operands):
+            result = elementwise.run(func, args, kwargs, _wrap)
+        return _on_wholes(func, args, kwargs, operands) if result is NotImplemented else result
+
+
+def _may_skip_the_gather(args: Any, operands: list[Tensor]) -> bool:
+    return not any(map(_needs_graph, operands)) and View not in map(type, tree_leaves(args[:1]))
+
+
+def _without_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The operations on a shard that need not gather it."""
+    operation, (shard, *rest) = classify(func), args
+    spread: Spread = shard._spread
+    if operation.kind is Kind.ALIAS:
+        return _attach(DTensor(spread.local, spread.spec, requires_grad=False), spread)
+    if operation.name == "grad=":
+        return _assign_gradient(shard, *rest)
+    if operation.kind is Kind.TEMPLATE and not (operation.elementwise and spread.team.is_stepping):
+        return func(spread.local.new_empty(()).expand(shard.shape), *rest, **kwargs)
+    if operation.kind is Kind.CONVERT:
+        sample = spread.local.new_empty([1] * shard.ndim)
+        result = func(sample, *tree_map_only(Shard, lambda other: other._spread.local, rest), **kwargs)
+        return shard if result is sample else NotImplemented if isinstance(result, Tensor) else result
+    if operation.kind is Kind.NORM and not _needs_graph(shard) and (order := norm_order(rest, kwargs)):
+        return spread.read(order).to(shard.device) if order in READINGS else NotImplemented
+    return NotImplemented
+
+
+def _on_wholes(func: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> Any:
+    operation = classify(func)
+    copies: dict[int, tuple[Tensor, Tensor, _Copy]] = {}  # the operand, what stands for it, and its source
+    for operand in {id(operand): operand for operand in operands}.values():
+        if isinstance(operand, Shard):
+            gathered = _gather(operand, may_round=not operation.in_place)
+            copies[id(operand)] = operand, gathered.whole, gathered
+        elif isinstance(operand, View):
+            copies[id(operand)] = operand, operand, operand._copy
+    versions = [tensor._version for _, tensor, _ in copies.values()]
+    args, kwargs = tree_map_only(Shard, lambda shard: copies[id(shard)][1], (args, kwargs))
+    result = func(*args, **kwargs)
+    for (_, tensor, source), version in zip(copies.values(), versions, strict=True):
+        if tensor._version != version:
+            source.write_back()
+    if operation.name in ("numpy", "__array__") and not result.flags.owndata:
+        result.flags.writeable = False  # or the change would be lost with the copy
+
+    def link(output: Tensor) -> Tensor:
+        for operand, tensor, source in copies.values():
+            if output is tensor and (operation.in_place or isinstance(operand, View)):
+                return operand
+            if type(output) is Tensor and torch._C._is_alias_of(output, source.whole):  # type: ignore[attr-defined]
+                output = output.view_as(output) if output is source.whole else output
+                output.__class__ = View
+                cast(View, output)._copy = source
+        return output
+
+    if isinstance(result, Tensor):
+        return link(result)
+    return type(result)(map(link, result)) if _is_tensor_sequence(result) else result
+
+
+def _is_tensor_sequence(value: Any) -> bool:
+    return type(value) in (list, tuple) and all(isinstance(item, Tensor) for item in value)
+
+
+def _on_dtensors(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if classify(func).in_place:
+        for target in tree_leaves(args[:1]):
+            if isinstance(target, Shard):
+                target._spread.before_write()
+    return func(*args, **kwargs)
+
+
+def _gather(shard: Shard, may_round: bool = False) -> _Copy:
+    """In a forward, the copy is what a block would get: on the device, and in 16 bits if the model is."""
+    spread = shard._spread
+    team, whole = spread.team, spread.read()
+    is_recording = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(is_recording):
+        if shard.requires_grad:
+            whole = differentiation.track(shard, whole)
+        if not (team.is_computing and spread.owner is not None):
+            whole = whole.to(shard.device)
+        elif may_round:
+            whole = _as_computed_with(whole, team)
+    return _Copy(spread, whole, team.changes)
+
+
+def _as_computed_with(whole: Tensor, team: Team) -> Tensor:
+    settings = team.settings
+    rounds = settings.low_dtype is not None and not settings.autocasts and whole.is_floating_point()
+    return whole.to(settings.low_dtype) if rounds else whole
+
+
+def _plain_copy(tensor: Shard | View, for_computing: bool) -> Tensor:
+    with bare():
+        if isinstance(tensor, View):
+            tensor._copy.refresh()
+            return tensor.detach().clone()
+        spread = tensor._spread
+        whole = spread.read().to(tensor.device)
+        if not getattr(tensor, "_is_param", False):
+            return whole
+        param = nn.Parameter(
+            _as_computed_with(whole, spread.team) if for_computing else whole, tensor.requires_grad
+        )
+    vars(param).update({k: v for k, v in vars(tensor).items() if k not in ("_is_param", "_spread")})
+    return param
+
+
+def _replace_values(shard: Shard, values: Tensor) -> None:
+    """`shard.data = values`. Earlier aliases keep the old values, so that these can be put back."""
+    old = shard._spread
+    if (values.shape, values.is_floating_point()) != (shard.shape, shard.is_floating_point()) or (
+        values.dtype not in (shard.dtype, old.team.settings.low_dtype)
+    ):
+        raise RuntimeError(
+            f"{old} is sharded, so its `.data` cannot take another shape or dtype. Assign a new "
+            "`nn.Parameter`, or use `strategy='ldp_ddp'`."
+        )
+    if isinstance(values, View):
+        values._copy.refresh()
+    if isinstance(values, Shard) and not elementwise.fits(values, old):
+        values = values._spread.read()
+    old.before_write()
+    part = values._local_tensor if isinstance(values, DTensor) else old.part_of(values.detach())
+    is_alias = shard._local_tensor is old.local and getattr(old.owner, "shard", None) is not shard
+    if shard._local_tensor is old.local:
+        shard._local_tensor = old.local.clone() if is_alias else old.local.detach()
+    new = Spread(old.team, shard._local_tensor, old.spec, old.is_gradient)
+    if not is_alias:  # it must keep its memory, which `fully_shard` gathers from
+        new.owner, old.owner = old.owner, None
+        old.local.data = old.local.clone()
+    shard._spread = new
+    new.local.copy_(part.detach())
+
+
+def _assign_gradient(shard: Shard, gradient: Tensor | None) -> None:
+    """A whole one may be this rank's own, from `torch.autograd.grad`, so it is averaged."""
+    if gradient is not None and not isinstance(gradient, Shard) and gradient.shape == shard.shape:
+        shard._spread.before_write()
+        mean = shard._spread.team.average(gradient.detach().to_dense().to(shard.dtype))
+        gradient = part_as_shard(mean, shard, is_gradient=True)
+    shard.grad = gradient
+
+
+def _needs_graph(tensor: Tensor) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()
+
+
+def _wrap(local: Tensor, like: Spread, is_gradient: bool = False) -> Shard:
+    spec = like.spec
+    if local.dtype != spec.tensor_meta.dtype:
+        spec = replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=local.dtype))
+    return adopt(DTensor(local, spec, requires_grad=False), like.team, is_gradient)
+
+
+def _attach(tensor: Any, spread: Spread) -> Shard:
+    tensor.__class__ = Shard
+    tensor._spread = spread
+    return tensor

@@ -1,0 +1,168 @@
+"""One parameter under `fully_shard`: its shard, its gathered copy, and what user code does to either."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from lightning_dp.strategies.fsdp2.shard import Shard, adopt
+from lightning_dp.strategies.fsdp2.spread import Team
+
+
+class Gathered(nn.Parameter):
+    """It notes its aliases: writes through `.data` escape autograd's count, and its memory will be freed."""
+
+    _aliases: list[tuple[Tensor, int]]
+
+    @property
+    def data(self) -> Tensor:
+        return self._noted(Tensor.data.__get__(self))  # type: ignore[attr-defined]
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        if values.shape != self.shape:
+            raise RuntimeError("A sharded weight cannot take another shape. Use `strategy='ldp_ddp'`.")
+        self.data.copy_(values.detach())
+
+    def detach(self) -> Tensor:
+        return self._noted(Tensor.detach(self))
+
+    def _noted(self, alias: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling() and not torch._C._are_functorch_transforms_active():
+            self._aliases.append((alias, alias._version))
+        return alias
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        return nn.Parameter(Tensor.detach(self).clone(), self.requires_grad)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__deepcopy__({}).__reduce_ex__(protocol)
+
+
+class Weight:
+    def __init__(self, param: Any, name: str, team: Team, unit: Any) -> None:
+        """`param` is `fully_shard`'s record of it."""
+        self.param = param
+        self.name = name
+        self.release: Callable[[], None] = unit.release_unless_running
+        self.stray: Tensor | None = None
+        """The gradient from uses outside its unit's call."""
+        self._team = team
+        self._unit = unit
+        self._accumulator: Any = None
+        self._version = 0
+        self._trains: bool | None = None
+        """`requires_grad` of the gathered parameter as it went on the modules, while it is there."""
+        info = param._module_info
+        owners, names = [info.module, *info.shared_modules], [info.param_name, *info.shared_param_names]
+        self._places = list(zip(owners, names, strict=True))
+        adopt(param.sharded_param, team)._spread.owner = self
+        self._wrap_gradient, param.to_sharded_dtensor = param.to_sharded_dtensor, self._adopt_gradient
+        self._free, param.free_unsharded_param = param.free_unsharded_param, self.free
+        param._setattr_on_modules = self.put_on_modules
+        param.reset_sharded_param = lambda: None  # neither loading nor `to` replaces the shard's memory
+
+    @property
+    def shard(self) -> Shard:
+        return self.param.sharded_param
+
+    @property
+    def whole(self) -> Any:
+        """The gathered parameter, once there has been a gather. Its memory comes and goes."""
+        return getattr(self.param, "_unsharded_param", None)
+
+    def put_on_modules(self, value: Any) -> None:
+        """Where it is now: pruning and parametrizations move it, and `functional_call` puts another there."""
+        if type(value) is nn.Parameter:
+            value.__class__ = Gathered
+            vars(value).update(_aliases=[], _successor=self.shard)
+        if value is not self.shard:
+            self._version, self._trains = value._version, value.requires_grad
+        elif self._trains is not None:
+            if self.whole.requires_grad != self._trains:  # a forward has frozen or thawed it
+                value.requires_grad_(self.whole.requires_grad)
+            self._trains = None
+        if not self._places or not all(self._is_it(m._parameters.get(name)) for m, name in self._places):
+            modules = self._unit.module.modules()
+            self._places = [(m, name) for m in modules for name, p in m._parameters.items() if self._is_it(p)]
+        for module, name in self._places:
+            if type(module).__setattr__ is nn.Module.__setattr__:
+                module._parameters[name] = value
+            else:  # recurrent layers keep a list of their own
+                setattr(module, name, value)
+
+    def pass_on_to(self, heir: Shard) -> None:
+        """`weight_norm` and `load_state_dict(assign=True)` make a new parameter of the same values."""
+        listed = set(map(id, self._unit.module.parameters()))
+        if id(self.shard) in listed or id(heir) not in listed:
+            raise RuntimeError(
+                f"A new parameter shares the memory of '{self.name}', which is sharded. Make it from a "
+                "`.clone()`, tie the two by assigning the parameter itself, or use `strategy='ldp_ddp'`."
+            )
+        heir._local_tensor = self.shard._local_tensor
+        self.param.sharded_param = heir
+        if isinstance(self.whole, Gathered):
+            vars(self.whole)["_successor"] = heir
+
+    def free(self) -> None:
+        if self._unit.is_pinned:
+            return
+        if isinstance(self.whole, Gathered) and self.whole._aliases:
+            references = [weakref.ref(alias) for alias, _ in self.whole._aliases]
+            self.whole._aliases.clear()
+            for kept in (alias for reference in references if (alias := reference()) is not None):
+                kept.data = kept.clone()
+        self._free()
+
+    def is_edited(self) -> bool:
+        whole = self.whole
+        return isinstance(whole, Gathered) and (
+            whole._version != self._version or any(alias._version != seen for alias, seen in whole._aliases)
+        )
+
+    @torch.no_grad()
+    def keep_edits(self, is_gathered: bool) -> None:
+        """Store what forwards wrote to the gathered copies. Call it on all ranks, after a meeting.
+
+        Each rank may have changed other elements, as an embedding with `max_norm` does.
+        """
+        spread = self.shard._spread
+        values = spread.collect()
+        own = Tensor.data.__get__(self.whole) if is_gathered else values  # type: ignore[attr-defined]
+        changed = own != values.to(own.dtype)
+        wide = (
+            torch.promote_types(values.dtype, torch.float32) if values.is_floating_point() else torch.float64
+        )
+        total, share = self._team.average(torch.stack([own.where(changed, 0).to(wide), changed.to(wide)]))
+        mean = total / share
+        values = values.where(share == 0, (mean if values.is_floating_point() else mean.round()).to(values))
+        spread.store(values)
+        self._team.changes += 1
+        if is_gathered:
+            own.copy_(values)
+            self._version = self.whole._version
+            self.whole._aliases[:] = [(alias, alias._version) for alias, _ in self.whole._aliases]
+
+    def divert_gradients(self, accumulator: Any) -> None:
+        """Autograd would store a whole gradient on the shard."""
+        if accumulator is not self._accumulator:
+            self._accumulator = accumulator
+            accumulator.register_prehook(self._take_stray)
+
+    def _take_stray(self, gradients: tuple[Tensor | None]) -> tuple[None] | None:
+        (gradient,) = gradients
+        if gradient is None or isinstance(gradient, DTensor):
+            return None
+        part = self.shard._spread.tensor_parallel_part(gradient).to(self._team.settings.device)
+        self.stray = part if self.stray is None else self.stray + part
+        self._unit.on_stray_gradient()
+        return (None,)
+
+    def _adopt_gradient(self, local: Tensor) -> Shard:
+        return adopt(self._wrap_gradient(local), self._team, is_gradient=True)
+
+    def _is_it(self, param: Tensor | None) -> bool:
+        return param is not None and (param is self.param.sharded_param or param is self.whole)
