@@ -11,9 +11,11 @@ from torch import nn
 from torch.distributed.fsdp import wrap
 
 from lightning_dp import BucketedDDPStrategy, ZeROStrategy
+from lightning_dp.compression import FP8, Int4, PowerSGD
 from lightning_dp.strategies.policies import select_modules
 from tests.support.ranks import RankError, run_ranks
 from tests.support.training import Case, fit
+from tests.test_codecs import Rounding
 
 
 @pytest.mark.parametrize(
@@ -35,6 +37,10 @@ from tests.support.training import Case, fit
         ({"start_method": "thread"}, "'popen', 'spawn', 'fork'"),
         ({"process_group_backend": "glue"}, "'glue'.*'gloo'"),
         ({"compression": "zip"}, "`compression='zip'`"),
+        ({"stage": 3, "compression": "powersgd"}, "residual.*stage 3 would save little.*'int4'"),
+        ({"weight_compression": "int8"}, "`weight_compression` needs `stage=3`"),
+        ({"stage": 3, "weight_compression": "topk"}, "`weight_compression='topk'`.*every weight"),
+        ({"stage": 3, "weight_compression": "zip"}, "`weight_compression='zip'`"),
         ({"optimizer_sharding": "rows"}, "'auto', 'elementwise', 'per_tensor'"),
         ({"activation_checkpointing_policy": [3]}, "module classes"),
         ({"bucket_cap": 5}, "no argument `bucket_cap`. Did you mean `bucket_cap_mb`.*stage.*transport"),
@@ -91,6 +97,24 @@ def test_yaml_survives_being_saved_and_read_again(timeout, policy):
     strategy = from_yaml(parser().dump(parser().parse_string(text), skip_none=False))
     assert (strategy.stage, strategy._timeout) == (1, timedelta(seconds=90))
     assert len(select_modules("policy", strategy._recompute_policy, Case())) == 7
+
+
+@pytest.mark.parametrize(
+    ("written", "codec"),
+    [
+        ("fp8", FP8()),
+        ("{class_path: lightning_dp.compression.FP8}", FP8()),
+        ("{class_path: Int4, init_args: {block_size: 32}}", Int4(32)),
+        ("{class_path: lightning_dp.compression.PowerSGD, init_args: {rank: 2}}", PowerSGD(2)),
+        ("{class_path: tests.test_codecs.Rounding}", Rounding()),
+    ],
+)
+def test_codecs_can_be_written_in_yaml(written, codec):
+    text = (
+        f"strategy: {{class_path: lightning_dp.BucketedDDPStrategy, init_args: {{compression: {written}}}}}"
+    )
+    strategy = from_yaml(parser().dump(parser().parse_string(text), skip_none=False))
+    assert repr(strategy._config.codec) == repr(codec)
 
 
 @pytest.mark.parametrize(

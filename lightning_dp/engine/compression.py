@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -83,7 +84,9 @@ class Compression:
         return any(link.sent_momentum and link.optimizer is optimizer for link in self._momentum_links)
 
     def local_extras(self) -> dict[str, Any]:
-        """Each tensor is saved with one row for each rank."""
+        """Each tensor is saved with one row for each rank, so a rank that is left alone saves none."""
+        if not dist.is_initialized():
+            return {}
         rank, world_size = self._transport.rank, self._transport.world_size
         rows = {
             name: {

@@ -3,6 +3,8 @@
 import os
 from dataclasses import dataclass
 
+from lightning_dp.comm.codecs import Codec
+
 
 @dataclass(frozen=True)
 class EngineConfig:
@@ -10,6 +12,7 @@ class EngineConfig:
     """What is sharded: nothing (DDP), from 1 on optimizer state, from 2 on gradients, at 3 parameters."""
     bucket_cap_bytes: int = 25 * 2**20
     overlap: bool = True
+    codec: Codec | None = None
     fp32_gradients: bool = False
     optimizer_sharding: str = "auto"
     sync_buffers: bool = True

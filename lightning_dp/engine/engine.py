@@ -15,6 +15,7 @@ from lightning_dp.comm.control import Intent, Request
 from lightning_dp.engine.arrival import ArrivalOrder
 from lightning_dp.engine.bucket import Bucket
 from lightning_dp.engine.buffers import BufferSync
+from lightning_dp.engine.compression import Compression
 from lightning_dp.engine.config import EngineConfig
 from lightning_dp.engine.families import FamilyRules
 from lightning_dp.engine.gatherer import Gatherer
@@ -58,6 +59,7 @@ class Engine:
         self._order = ArrivalOrder(control)
         self._rules = FamilyRules(module, config, transport.device)
         self.store = Store(self._registry, control, transport, config, homes, pager)
+        self.compression = Compression(config.codec, config.stage, transport, pager.read_piece)
         self._gatherer = Gatherer(transport, config.overlap)
         self._reducer = Reducer(control, config, self._learn_order)
         self._buffers = BufferSync(module, control, transport.device, config.sync_buffers)
@@ -97,7 +99,8 @@ class Engine:
         """Optional around a backward: with it, a rank whose graph reaches no parameter takes part at once."""
         self._reducer.end()
         self._begin_backward()
-        yield
+        with self._pager.training():
+            yield
         self._reducer.end()
 
     @contextmanager
@@ -113,7 +116,9 @@ class Engine:
         self._finish_gradients()
         self._control.meet(Intent.USE_GRADIENTS)
         params = [e.param for e in self._registry.entries] if optimizer is None else parameters_of(optimizer)
-        return self.store.gradients.local(params)
+        gradients = self.store.gradients.local(params)
+        gradients.may_clip = optimizer is None or not self.compression.hides_gradients(optimizer)
+        return gradients
 
     def sync_buffers(self) -> None:
         self._meet_and_sync(Intent.SYNC_BUFFERS)
@@ -133,6 +138,7 @@ class Engine:
             stepper.retire()
         self._reducer.use([])
         self.store.close()
+        self.compression.close()
         for intent in (Intent.CHANGE_LAYOUT, Intent.BACKWARD, Intent.READ_GRADIENTS):
             self._control.services.pop(intent, None)
 
@@ -168,7 +174,8 @@ class Engine:
 
     def local_extras(self) -> dict[str, Any]:
         """What an exact resume needs beyond weights and optimizer state."""
-        return {"arrival_order": self._order.state_dict(), "masters": self.store.masters()}
+        extras = {"arrival_order": self._order.state_dict(), "masters": self.store.masters()}
+        return extras | self.compression.local_extras()
 
     def load_extras(self, extras: Mapping[str, Any]) -> None:
         self.refresh()
@@ -179,6 +186,7 @@ class Engine:
         masters = extras.get("masters", {})
         by_id = {id(entry.param): masters[entry.name] for entry in self._families if entry.name in masters}
         self.store.load_masters(by_id)
+        self.compression.load_extras(extras)
 
     def _meet_and_sync(self, intent: Intent, subject: int = 0) -> None:
         """Make the ranks agree on what their forwards have written."""
@@ -295,6 +303,7 @@ class Engine:
             for stepper in self._steppers.values():
                 stepper.use([])
             self.store.move_to(plans)
+        self.compression.use(self.store.buckets, self._optimizers)
         self._reducer.use(self.store.buckets)
         for stepper in self._steppers.values():
             own = [b for b in self.store.buckets if stepper.state.number in b.plan.family.optimizers]

@@ -23,6 +23,7 @@ from lightning_dp.comm.transport import Pending, Transport
 from lightning_dp.engine.homes import Home
 from lightning_dp.engine.layout import BucketPlan
 from lightning_dp.engine.lent_view import LentView
+from lightning_dp.engine.links import Link
 from lightning_dp.engine.sharded_grad import ShardedGrad
 from lightning_dp.engine.slots import Slot
 from lightning_dp.engine.swap import transfer, trim
@@ -37,6 +38,7 @@ class Gradients(ABC):
         self.plan = plan
         self.slots = slots
         self.transport = transport
+        self.link = Link(transport)
         self.span = plan.span(transport.rank)
         self.dirty = False
         """Whether a gradient has arrived since the last launch."""
@@ -66,6 +68,7 @@ class Gradients(ABC):
 
     def close(self, present: Sequence[int]) -> None:
         """After the reduction, show the results of the parameters that any rank had a gradient for."""
+        self.link.settle(present)
         for slot in compress(self.slots, present):
             self.show(slot)
 
@@ -128,7 +131,7 @@ class ReplicatedGradients(_Resident):
     @override
     def launch(self) -> Pending:
         self._pack()
-        return self.transport.all_reduce(self.buffer)
+        return self.link.all_reduce(self.buffer, self.contributed)
 
     @override
     def show(self, slot: Slot) -> None:
@@ -244,7 +247,7 @@ class ResidentShards(_Resident, ShardedGradients):
     @override
     def launch(self) -> Pending:
         self._pack()
-        return self.transport.reduce_scatter(self.buffer, self.plan.bounds, self.shard)
+        return self.link.reduce_scatter(self.buffer, self.plan.bounds, self.shard, self.contributed)
 
     @override
     def _whole_gradient(self, slot: Slot) -> Tensor:
@@ -328,7 +331,9 @@ class StagedShards(ShardedGradients):
         if self._is_away:
             pending = self._reduce_and_offload(add)
         else:
-            pending = self.transport.reduce_scatter(self._buffer, self.plan.bounds, self.shard, add)
+            pending = self.link.reduce_scatter(
+                self._buffer, self.plan.bounds, self.shard, self.contributed, add
+            )
         self._staging.in_flight = pending
         return pending
 
@@ -342,7 +347,8 @@ class StagedShards(ShardedGradients):
             else:
                 transfer(self.shard, own)
 
-        return self.transport.reduce_scatter(self._buffer, self.plan.bounds, own).followed_by(offload)
+        pending = self.link.reduce_scatter(self._buffer, self.plan.bounds, own, self.contributed)
+        return pending.followed_by(offload)
 
     @override
     def _room_for_whole(self) -> Tensor:

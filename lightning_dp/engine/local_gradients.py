@@ -1,6 +1,7 @@
 """Norms, clipping and unscaling of gradients that may be spread over the ranks."""
 
 import math
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -23,6 +24,7 @@ class LocalGradients:
     replicated: list[Tensor] = field(default_factory=list)
     copies: list[Tensor] = field(default_factory=list)
     """Other ranks' pieces, gathered for user code. They follow every change but do not count."""
+    may_clip: bool = True
 
     @torch.no_grad()
     def norm(self, order: float = 2.0) -> Tensor:
@@ -33,6 +35,8 @@ class LocalGradients:
 
     @torch.no_grad()
     def clip_by_norm(self, limit: float) -> None:
+        if not self.may_clip:
+            return _warn_of_no_clip()
         scale = (limit / (self.norm() + 1e-6)).clamp_(max=1.0)
         if scale.is_cpu and scale == 1:  # a GPU would have to be waited for
             return
@@ -41,6 +45,8 @@ class LocalGradients:
 
     @torch.no_grad()
     def clip_by_value(self, limit: float) -> None:
+        if not self.may_clip:
+            return _warn_of_no_clip()
         for tensors in _by_kind(self._all()):
             torch._foreach_clamp_min_(tensors, -limit)
             torch._foreach_clamp_max_(tensors, limit)
@@ -66,6 +72,14 @@ class LocalGradients:
         for kind in _by_kind(tensors):
             norms.append(torch.stack(torch._foreach_norm(kind, order, dtype=_wide(kind[0]))).to(norms[0]))
         return torch.linalg.vector_norm(torch.cat(norms), order)
+
+
+def _warn_of_no_clip() -> None:
+    warnings.warn(
+        "OneBitAdam's warm-up is over, and with it clipping: the ranks now share their momentum, so there "
+        "is no averaged gradient to clip. `OneBitAdam(max_update=...)` bounds the steps from here on.",
+        stacklevel=1,
+    )
 
 
 def _wide(tensor: Tensor) -> torch.dtype:

@@ -13,12 +13,13 @@ from torch.utils._pytree import tree_leaves
 
 from lightning_dp.engine.layout import Split
 from lightning_dp.engine.registry import parameters_of
+from lightning_dp.optim.onebit_adam import OneBitAdam
 
 DECLARED_SPLITS = {"elementwise": Split.EVEN, "per_tensor": Split.WHOLE_TENSORS}
 
 _ELEMENTWISE = (
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
-    *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD),
+    *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD, OneBitAdam),
 )
 # By exact class: a subclass may do anything in its `step`.
 KNOWN_SPLITS: dict[type, Split] = {

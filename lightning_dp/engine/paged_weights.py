@@ -8,10 +8,14 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_dp.comm.codecs import Codec
+from lightning_dp.comm.codecs.block_channel import BlockChannel
+from lightning_dp.comm.codecs.wire import Wire
 from lightning_dp.comm.transport import Pending, Transport
 from lightning_dp.engine.guard import Keeper, guard, is_guarded, lift_guard, unguard
 from lightning_dp.engine.homes import Home
 from lightning_dp.engine.layout import BucketPlan
+from lightning_dp.engine.links import segments_of
 from lightning_dp.engine.slots import Slot
 from lightning_dp.engine.swap import is_swapped, transfer
 from lightning_dp.engine.weights import Weights, adopt, changed_error, fits, poison_for, references_to
@@ -48,6 +52,8 @@ class PagedWeights(Weights):
         self.may_be_written = False
         self._departed: Slot | None = None
         self._transport = transport
+        self._segments = segments_of(slots)
+        self._channel: BlockChannel | None = None
         self._views: dict[Slot, Tensor] = {}
         self._pending: Pending | None = None
         self._shown = False
@@ -65,18 +71,24 @@ class PagedWeights(Weights):
         self._point_at(self._poison)
         self.guard()
 
-    def gather_into(self, room: Tensor) -> Pending:
+    def gather_into(self, room: Tensor, codec: Codec | None) -> Pending:
         """Start to fill `room`, a buffer of bytes. Every rank must call it."""
         full = room[: self.nbytes].view(self.dtype)
+        if codec is not None and codec.applies_to(self.dtype):
+            if self._channel is None:
+                self._channel = BlockChannel(
+                    Wire(codec), self._transport, self.plan.numel, self._segments, False
+                )
+            return self._channel.all_gather(full, self.plan.bounds, self._read_shard)
         own = full[self.span.start : self.span.stop]
         return self._transport.all_gather(full, self.plan.bounds, first=lambda: self._read_shard(own))
 
-    def start_gather(self, room: Tensor) -> None:
+    def start_gather(self, room: Tensor, codec: Codec | None) -> None:
         if self.full is None:
             self.full = room[: self.nbytes].view(self.dtype)
             self._views = {slot: slot.whole_in(self.full) for slot in self.slots}
             self._own_references = references_to(self.full) + len(self.slots)
-        self._pending = self.gather_into(room)
+        self._pending = self.gather_into(room, codec)
 
     def finish_gather(self) -> None:
         if self._pending is not None:

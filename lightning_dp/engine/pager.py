@@ -12,10 +12,16 @@ Note [Edits]
 A hook that changes weights must not run ahead of a rank that is still reading them, which would gather
 them half new. So an edit reaches the shard only at a meeting at which nobody asks for a gather, and a
 gather between ranks that have made different numbers of edits is an error.
+
+Note [Rounded weights]
+
+With a codec, only training's forward and backward see rounded weights, and only in other ranks' chunks.
+So what a rank writes back to its shard has never been rounded. Any other read gathers the unit exactly.
 """
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from itertools import count
 
@@ -23,6 +29,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_dp.comm.codecs import Codec
 from lightning_dp.comm.control import ControlPlane, Intent, PeersLostError, Request
 from lightning_dp.comm.lanes import drain
 from lightning_dp.comm.transport import Transport
@@ -43,6 +50,8 @@ class Pager:
         self.control = control
         self.transport = transport
         self.trace = Trace()
+        self.codec: Codec | None = None
+        self._may_round = False
         self.rank_zero_decides = False
         """Set while the model is built, when ranks may write different values."""
         self.check_rebinding: Callable[[Tensor], None] = lambda _: None
@@ -71,15 +80,26 @@ class Pager:
             self._copies_to_host |= weights.shard.device != device
         return unit
 
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """Around a forward or a backward whose weights may be rounded."""
+        before, self._may_round = self._may_round, self.codec is not None
+        try:
+            yield
+        finally:
+            self._may_round = before
+
     @torch.no_grad()
-    def need(self, unit: Unit) -> None:
+    def need(self, unit: Unit, exact: bool = False) -> None:
+        if unit.is_rounded and unit in self._present and (exact or not self._may_round):
+            self._gather_exactly(unit)
         if unit is self._last_needed:
             return
         following = self._units.get(self.trace.record(unit.number)) if self._prefetch else None
         self._release([other for other in self._present if other not in (unit, following)], announce=True)
         for wanted in (unit, following):
             if wanted is not None and wanted not in self._present:
-                self._request(wanted)
+                self._request(wanted, rounded=self._may_round and not (exact and wanted is unit))
         for weights in unit.buckets:
             weights.finish_gather()
         self._last_needed = unit
@@ -122,7 +142,7 @@ class Pager:
         for weights in outdated:
             weights.may_be_written = False  # or a gather would first write the old values back
         for unit in list(self._present):
-            self._request(unit)
+            self._request(unit, rounded=False)
             for weights in unit.buckets:
                 weights.forget_rebinding()
                 weights.finish_gather()
@@ -134,10 +154,17 @@ class Pager:
     def free_buffers(self) -> None:
         self._free.clear()
 
-    def _request(self, unit: Unit) -> None:
+    def _gather_exactly(self, unit: Unit) -> None:
+        for weights in unit.buckets:  # it may have been prefetched
+            weights.finish_gather()
+        self._request(unit, rounded=False)
+        for weights in unit.buckets:
+            weights.finish_gather()
+
+    def _request(self, unit: Unit, rounded: bool) -> None:
         usual, self.control.patience = self.control.patience, self.patience or self.control.patience
         try:
-            requests = self.control.meet(Intent.GATHER_WEIGHTS, unit.number, unit.edits)
+            requests = self.control.meet(Intent.GATHER_WEIGHTS, unit.number, 2 * unit.edits + rounded)
         except PeersLostError as error:
             raise PeersLostError(
                 f"'{unit.name}' is sharded, and no other rank came to gather it. "
@@ -152,17 +179,20 @@ class Pager:
     def _gather(self, requests: list[Request]) -> None:
         wanted = {request.subject for request in requests if request.rank == self.control.rank}
         for unit in (self._units[number] for number in sorted({request.subject for request in requests})):
-            self._catch_up(unit, {request.detail for request in requests if request.subject == unit.number})
+            asked = [divmod(request.detail, 2) for request in requests if request.subject == unit.number]
+            self._catch_up(unit, {edits for edits, _ in asked})
+            codec = self.codec if all(rounded for _, rounded in asked) else None
             if unit.number in wanted:
+                unit.is_rounded = codec is not None
                 if unit not in self._present:
                     self._present[unit] = [self._take_room(weights.nbytes) for weights in unit.buckets]
                 for weights, room in zip(unit.buckets, self._present[unit], strict=True):
                     self._by_storage[room.untyped_storage()._cdata] = weights
-                    weights.start_gather(room)
+                    weights.start_gather(room, codec)
                 continue
             for weights in unit.buckets:  # only for the sake of the ranks that asked
                 room = self._take_room(weights.nbytes)
-                weights.gather_into(room).wait()
+                weights.gather_into(room, codec).wait()
                 self._free.append(room)
 
     def _catch_up(self, unit: Unit, edits: set[int]) -> None:

@@ -31,6 +31,8 @@ class Unit(Keeper):
             id(slot.param): (weights, slot) for weights in buckets for slot in weights.slots
         }
         self.users = 0
+        self.is_rounded = False
+        """Whether its last gather went through a codec; see Note [Rounded weights] in `pager.py`."""
         self.edits = 0
         """How often it has been changed from outside its modules; see Note [Edits] in `pager.py`."""
         self.unedited: list[int] | None = None
@@ -75,7 +77,7 @@ class Unit(Keeper):
 
     @contextmanager
     def present(self, watch: bool = True) -> Iterator[None]:
-        self.pager.need(self)
+        self.pager.need(self, exact=watch)
         if watch and self.unedited is None and not self.pager.rank_zero_decides:
             self.unedited = self.fingerprints()
         self.users += 1

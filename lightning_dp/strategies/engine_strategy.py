@@ -12,6 +12,7 @@ from typing_extensions import override
 
 from lightning_dp.checkpoint.names import plain_name
 from lightning_dp.checkpoint.reading import read_piece
+from lightning_dp.comm.codecs import Codec, resolve_codec
 from lightning_dp.engine.config import EngineConfig
 from lightning_dp.engine.engine import Engine
 from lightning_dp.engine.homes import Homes
@@ -25,7 +26,7 @@ from lightning_dp.strategies._lightning import Trainer, TrainerFn, optimizers_to
 from lightning_dp.strategies.blocks import find_blocks
 from lightning_dp.strategies.checkpointing import CheckpointingStrategy
 from lightning_dp.strategies.policies import Policy
-from lightning_dp.strategies.precision import adapt_precision, unwrap
+from lightning_dp.strategies.precision import adapt_precision, unwrap, watch_loss_scale
 
 
 class EngineStrategy(CheckpointingStrategy):
@@ -33,7 +34,8 @@ class EngineStrategy(CheckpointingStrategy):
     Args:
         bucket_cap_mb: The size of a bucket, in MiB. A larger tensor gets a bucket of its own.
         overlap: Whether to reduce gradients during backward, and to gather weights during the next forward.
-        compression: How gradients are encoded on the wire. Only None, uncompressed, exists.
+        compression: How gradients are encoded on the wire: "bf16", "fp16", "fp8", "int8", "int4", "topk",
+            "powersgd" or a `lightning_dp.compression.Codec`. None sends them as they are.
         fp32_gradients: Whether to accumulate and send the gradients of 16-bit parameters in fp32.
         broadcast_buffers: Whether rank 0's buffers replace the others' at the start and at every step.
         forward_sync_buffers: If given, it decides about every step, as in torch's DDP.
@@ -44,14 +46,13 @@ class EngineStrategy(CheckpointingStrategy):
         *,
         bucket_cap_mb: float | None = 25,
         overlap: bool = True,
-        compression: str | None = None,
+        compression: Codec | str | None = None,
         fp32_gradients: bool = False,
         broadcast_buffers: bool | None = True,
         forward_sync_buffers: bool | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        arguments.one_of("compression", compression, [None])
         cap = 25 if bucket_cap_mb is None else arguments.positive("bucket_cap_mb", bucket_cap_mb, "MiB")
         arguments.one_of("broadcast_buffers", broadcast_buffers, (True, False, None))
         arguments.one_of("forward_sync_buffers", forward_sync_buffers, (True, False, None))
@@ -59,6 +60,7 @@ class EngineStrategy(CheckpointingStrategy):
         self._config = EngineConfig(
             bucket_cap_bytes=int(cap * 2**20),
             overlap=arguments.flag("overlap", overlap),
+            codec=resolve_codec(compression),
             fp32_gradients=arguments.flag("fp32_gradients", fp32_gradients),
             sync_buffers=self._share_buffers_at_start and forward_sync_buffers is not False,
         )
@@ -90,6 +92,10 @@ class EngineStrategy(CheckpointingStrategy):
             self._pager = Pager(self._control, self._transport, read_piece, prefetch=self._config.overlap)
 
     @override
+    def _common_settings(self, trainer: Trainer) -> dict[str, Any]:
+        return super()._common_settings(trainer) | {"compression": repr(self._config.codec)}
+
+    @override
     def _set_up_model(self, trainer: Trainer, model: nn.Module) -> None:
         with without_lazy_tensors(model):
             self._share_model(model)
@@ -106,6 +112,7 @@ class EngineStrategy(CheckpointingStrategy):
         self._engine.is_manual = not self._module.automatic_optimization
         self._engine.store.load_masters(unrounded)
         adapt_precision(self.precision_plugin, self._engine.local_gradients, self._undo)
+        watch_loss_scale(self.precision_plugin, self._engine.compression.follow_loss_scale, self._undo)
 
     def _share_model(self, model: nn.Module) -> None:
         """Give every rank the values that rank 0 has."""

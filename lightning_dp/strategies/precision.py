@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import MethodType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,26 @@ from lightning_dp.strategies.patches import override_on
 
 def unwrap(optimizer: Optimizer) -> Optimizer:
     return optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
+
+
+def watch_loss_scale(
+    plugin: Precision, listener: Callable[[Callable[[], float]], None], undo: ExitStack
+) -> None:
+    """Tell `listener` how to read the loss scale, now and whenever it may have changed."""
+    scaler = getattr(plugin, "scaler", None)
+    if not isinstance(scaler, torch.amp.GradScaler):
+        return
+
+    def reporting(method: Callable[..., None]) -> Callable[..., None]:
+        def call(*args: Any, **kwargs: Any) -> None:
+            method(*args, **kwargs)
+            listener(scaler.get_scale)
+
+        return call
+
+    listener(scaler.get_scale)
+    for name in ("update", "load_state_dict"):
+        override_on(scaler, name, reporting(getattr(scaler, name)), undo)
 
 
 def adapt_precision(

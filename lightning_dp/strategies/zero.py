@@ -10,10 +10,13 @@ from typing import Any
 from torch import nn
 from typing_extensions import override
 
+from lightning_dp.comm.codecs import Codec, resolve_weight_codec
+from lightning_dp.engine.compression import codec_for_stage
 from lightning_dp.engine.construction import Sharder
 from lightning_dp.engine.optimizer_rules import DECLARED_SPLITS
 from lightning_dp.engine.paged_module import gathered
 from lightning_dp.strategies import arguments, meta
+from lightning_dp.strategies._lightning import Trainer
 from lightning_dp.strategies.engine_strategy import EngineStrategy
 from lightning_dp.strategies.patches import override_on
 from lightning_dp.strategies.policies import Policy, check_policy
@@ -34,6 +37,8 @@ class ZeROStrategy(EngineStrategy):
         auto_wrap_policy: The blocks that stage 3 gathers at a time: classes, class names, or one of torch's
             FSDP wrap policies. By default they are the model's repeated layers.
         persistence_threshold: At stage 3, parameters with fewer elements stay whole.
+        weight_compression: At stage 3, how weights are rounded when training gathers them: "int8", "fp8",
+            "int4", "bf16", "fp16" or a codec. Shards, evaluation and checkpoints stay exact.
         optimizer_sharding: How an optimizer that is not from `torch.optim` may be divided: "elementwise"
             into even slices, "per_tensor" into whole tensors. "auto" tries it out on a few tensors.
     """
@@ -49,6 +54,7 @@ class ZeROStrategy(EngineStrategy):
         offload_dir: str | Path | None = None,
         auto_wrap_policy: Policy = None,
         persistence_threshold: int = 4096,
+        weight_compression: Codec | str | None = None,
         optimizer_sharding: str = "auto",
         **kwargs: Any,
     ) -> None:
@@ -57,9 +63,11 @@ class ZeROStrategy(EngineStrategy):
         self._pages_weights = self._shards_weights = stage == 3
         check_policy("auto_wrap_policy", auto_wrap_policy)
         self._wrap_policy = auto_wrap_policy
+        self._weight_codec = resolve_weight_codec(weight_compression)
         config = self._config = replace(
             self._config,
             stage=stage,
+            codec=codec_for_stage(self._config.codec, stage),
             offload_optimizer=_offload("offload_optimizer", offload_optimizer),
             offload_parameters=_offload("offload_parameters", offload_parameters),
             offload_dir=offload_dir or "",
@@ -71,6 +79,7 @@ class ZeROStrategy(EngineStrategy):
         for name, value in (
             ("offload_parameters", offload_parameters),
             ("auto_wrap_policy", auto_wrap_policy),
+            ("weight_compression", weight_compression),
         ):
             if value and stage < 3:
                 raise ValueError(
@@ -103,6 +112,11 @@ class ZeROStrategy(EngineStrategy):
         super().setup_distributed()
         assert self._pager is not None
         self._pager.patience = None
+        self._pager.codec = self._weight_codec
+
+    @override
+    def _common_settings(self, trainer: Trainer) -> dict[str, Any]:
+        return super()._common_settings(trainer) | {"weight_compression": repr(self._weight_codec)}
 
     @override
     @contextmanager
@@ -130,7 +144,8 @@ class ZeROStrategy(EngineStrategy):
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         self._begin_pass("train")
-        return super().training_step(*args, **kwargs)
+        with self._pager.training() if self._pager is not None else nullcontext():
+            return super().training_step(*args, **kwargs)
 
     @override
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:

@@ -63,7 +63,9 @@ class Codec:
             Wire(self)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in vars(self).items())})"
+        """Ranks compare it, so it shows only plain, public settings."""
+        plain = {k: v for k, v in vars(self).items() if isinstance(v, int | float | str) and k[0] != "_"}
+        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in plain.items())})"
 
 
 def whole_number(name: str, value: int) -> int:
