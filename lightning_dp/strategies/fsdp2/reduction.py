@@ -27,7 +27,9 @@ class Reduction:
 
     def reduce_leftovers(self) -> None:
         """Those that came after the unit's own backward, or without one."""
-        self._reduce_now(self._agree(self._take()))
+        for weight in self._weights:
+            if weight.stray is not None or (weight.whole is not None and weight.whole.grad is not None):
+                return self._reduce_now(self._agree(self._take()))
 
     def serve(self, requests: list[Request]) -> None:
         """Add zeros. This rank's own gradients may be half done, and will have their turn."""
@@ -82,7 +84,8 @@ class Reduction:
         for param, gradient, wanted in zip(group.fsdp_params, gradients, anywhere, strict=True):
             dtype = group.mp_policy.reduce_dtype or param.orig_dtype
             if gradient is not None:
-                completed[param] = gradient.to_dense().to(group.device, dtype)
+                is_ready = gradient.dtype == dtype and not gradient.is_sparse
+                completed[param] = gradient if is_ready else gradient.to_dense().to(dtype)
             elif wanted:
                 completed[param] = torch.zeros(param._orig_size, dtype=dtype, device=group.device)
         return completed

@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from lightning_dp.comm.broadcast import broadcast_tensors
 from lightning_dp.comm.control import Intent, Request
 from lightning_dp.engine.registry import describe, require_same, sharing_memory
 from lightning_dp.strategies.fsdp2.agreement import Job, fingerprint
-from lightning_dp.strategies.fsdp2.shard import current
+from lightning_dp.strategies.fsdp2.shard import Shard, current
 from lightning_dp.strategies.fsdp2.spread import Team
 
 
@@ -54,7 +53,9 @@ class Replicated:
 
     def discover(self, candidates: Iterable[Tensor]) -> None:
         """Add those that are new, with rank 0's values."""
-        plain = (param for param in candidates if not isinstance(current(param), DTensor))
+        plain = (
+            param for param in candidates if type(param) is not Shard and type(current(param)) is not Shard
+        )
         new = list({id(param): param for param in plain if id(param) not in self._averaged}.values())
         if new:
             control = self._team.agreement.control

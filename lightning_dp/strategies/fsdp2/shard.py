@@ -25,6 +25,7 @@ from lightning_dp.strategies.fsdp2.spread import READINGS, Spread, Team
 
 bare = torch._C.DisableTorchFunctionSubclass
 """In this context a shard is a DTensor like any other."""
+_GRAD: Any = Tensor.grad
 
 
 class _StandIn:
@@ -47,6 +48,23 @@ class _StandIn:
 class Shard(_StandIn, DTensor):
     __slots__ = ()
     _spread: Spread
+
+    @property
+    def grad(self) -> Any:
+        """Not through `__torch_function__`, which is slower, since each step goes over it several times."""
+        with bare():
+            return _GRAD.__get__(self)
+
+    @grad.setter
+    def grad(self, gradient: Tensor | None) -> None:
+        if gradient is not None and type(gradient) is not Shard:
+            gradient = _averaged_part(gradient, self)
+        with bare():
+            _GRAD.__set__(self, gradient)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
 
     def full_tensor(self, **_: Any) -> Tensor:
         with bare():
@@ -121,7 +139,7 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
     if any(type(operand) is Former for operand in operands):
         args, kwargs = tree_map_only(Former, current, (args, kwargs))
-        return func(*args, **kwargs)
+        return setattr(args[0], "grad", args[1]) if classify(func).name == "grad=" else func(*args, **kwargs)
     operation, first = classify(func), args[0] if args else None
     if operation.kind is Kind.DIFFERENTIATE:  # hooks run inside, so shards must stay what they are
         with bare():
@@ -152,8 +170,6 @@ def _without_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     spread: Spread = shard._spread
     if operation.kind is Kind.ALIAS:
         return _attach(DTensor(spread.local, spread.spec, requires_grad=False), spread)
-    if operation.name == "grad=":
-        return _assign_gradient(shard, *rest)
     if operation.kind is Kind.TEMPLATE and not (operation.elementwise and spread.team.is_stepping):
         return func(spread.local.new_empty(()).expand(shard.shape), *rest, **kwargs)
     if operation.kind is Kind.CONVERT:
@@ -274,13 +290,14 @@ def _replace_values(shard: Shard, values: Tensor) -> None:
     new.local.copy_(part.detach())
 
 
-def _assign_gradient(shard: Shard, gradient: Tensor | None) -> None:
-    """A whole one may be this rank's own, from `torch.autograd.grad`, so it is averaged."""
-    if gradient is not None and not isinstance(gradient, Shard) and gradient.shape == shard.shape:
-        shard._spread.before_write()
-        mean = shard._spread.team.average(gradient.detach().to_dense().to(shard.dtype))
-        gradient = part_as_shard(mean, shard, is_gradient=True)
-    shard.grad = gradient
+@torch.compiler.disable
+def _averaged_part(gradient: Tensor, shard: Shard) -> Tensor:
+    """A whole gradient may be this rank's own, from `torch.autograd.grad`."""
+    if isinstance(gradient, DTensor) or gradient.shape != shard.shape:
+        return gradient
+    own = gradient.detach().to_dense().to(shard.dtype, copy=True)
+    shard._spread.before_write()
+    return part_as_shard(shard._spread.team.average(own), shard, is_gradient=True)
 
 
 def _needs_graph(tensor: Tensor) -> bool:

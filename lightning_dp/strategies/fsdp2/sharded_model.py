@@ -114,7 +114,7 @@ class ShardedModel:
         self.release()
         plain = []
         for param in self._model.parameters():
-            if isinstance(param, Shard):
+            if type(param) is Shard:
                 if (weight := param._spread.owner) is not None and weight.shard is not param:
                     weight.pass_on_to(param)
             elif param.requires_grad:

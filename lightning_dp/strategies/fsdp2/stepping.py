@@ -24,6 +24,7 @@ class Stepping:
         self._undo = undo
         self._watched: list[Optimizer] = []
         self._bared: list[Tensor] = []
+        self._known_states = 0
         undo.callback(self._leave)
 
     def watch(self, optimizers: list[Optimizer]) -> None:
@@ -34,15 +35,15 @@ class Stepping:
             if optimizer not in self._watched:
                 limits.check_optimizer(optimizer)
                 self._watched.append(optimizer)
-                self.shard_state(optimizer)
+                self._shard_state(optimizer)
                 self._undo.enter_context(optimizer.register_step_pre_hook(self._before_step))
                 after = self._undo.enter_context(optimizer.register_step_post_hook(self._after_step))
                 optimizer._optimizer_step_post_hooks.move_to_end(after.id, last=False)  # type: ignore[attr-defined]
         self._sharded.discover(param for optimizer in optimizers for param in parameters_of(optimizer))
 
-    def shard_state(self, optimizer: Optimizer) -> None:
-        """State that was made or loaded outside a step is whole."""
-        for param in (param for param in parameters_of(optimizer) if isinstance(param, Shard)):
+    def _shard_state(self, optimizer: Optimizer) -> None:
+        """State that was made outside a step is whole, and state that was loaded is bare."""
+        for param in (param for param in parameters_of(optimizer) if type(param) is Shard):
             state = optimizer.state.get(param, {})
             for key, value in state.items() if isinstance(state, dict) else ():
                 if type(value) is Tensor and value.ndim and value.shape == param.shape:
@@ -73,9 +74,11 @@ class Stepping:
         self._sharded.settle_gradients(params)
         control, has_loss = self._team.agreement.control, isinstance(loss, Tensor | float)
         requests = control.meet(Intent.OPTIMIZER_STEP, self._watched.index(optimizer), has_loss)
+        self._shard_state(optimizer)
+        self._known_states = len(optimizer.state)
         self._team.is_stepping = True
         self._team.changes += 1
-        if _knows_dtensors(optimizer) and all(isinstance(param, Shard) for param in params):
+        if _knows_dtensors(optimizer) and all(type(param) is Shard for param in params):
             self._bare(optimizer, params)
         elif any(request.detail for request in requests):  # a line search must go the same way on all ranks
             own = torch.as_tensor(loss if has_loss else 0.0, device=self._team.settings.device).detach()
@@ -84,7 +87,6 @@ class Stepping:
         return loss
 
     def _bare(self, optimizer: Optimizer, params: list[Tensor]) -> None:
-        self.shard_state(optimizer)
         with bare():
             states = (value for param in params for value in optimizer.state.get(param, {}).values())
             tensors: Iterable[Any] = (*params, *(param.grad for param in params), *states)
@@ -94,10 +96,9 @@ class Stepping:
 
     @torch.compiler.disable
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
-        was_bare = bool(self._bared)
         self._leave()
-        if was_bare:
-            self.shard_state(optimizer)
+        if len(optimizer.state) != self._known_states:
+            self._shard_state(optimizer)
         self._sharded.after_step()
 
     def _leave(self) -> None:

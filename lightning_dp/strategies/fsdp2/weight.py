@@ -50,6 +50,8 @@ class Weight:
         self.release: Callable[[], None] = unit.release_unless_running
         self.stray: Tensor | None = None
         """The gradient from uses outside its unit's call."""
+        self.whole: Any = None
+        """The gathered parameter, once there has been a gather. Its memory comes and goes."""
         self._team = team
         self._unit = unit
         self._accumulator: Any = None
@@ -60,7 +62,7 @@ class Weight:
         owners, names = [info.module, *info.shared_modules], [info.param_name, *info.shared_param_names]
         self._places = list(zip(owners, names, strict=True))
         adopt(param.sharded_param, team)._spread.owner = self
-        self._wrap_gradient, param.to_sharded_dtensor = param.to_sharded_dtensor, self._adopt_gradient
+        param.to_sharded_dtensor = self._adopt_gradient
         self._free, param.free_unsharded_param = param.free_unsharded_param, self.free
         param._setattr_on_modules = self.put_on_modules
         param.reset_sharded_param = lambda: None  # neither loading nor `to` replaces the shard's memory
@@ -69,23 +71,22 @@ class Weight:
     def shard(self) -> Shard:
         return self.param.sharded_param
 
-    @property
-    def whole(self) -> Any:
-        """The gathered parameter, once there has been a gather. Its memory comes and goes."""
-        return getattr(self.param, "_unsharded_param", None)
-
     def put_on_modules(self, value: Any) -> None:
         """Where it is now: pruning and parametrizations move it, and `functional_call` puts another there."""
-        if type(value) is nn.Parameter:
-            value.__class__ = Gathered
-            vars(value).update(_aliases=[], _successor=self.shard)
-        if value is not self.shard:
-            self._version, self._trains = value._version, value.requires_grad
+        shard = self.param.sharded_param
+        if value is not shard:
+            if type(value) is nn.Parameter:
+                value.__class__ = Gathered
+                vars(value).update(_aliases=[], _successor=shard)
+            self.whole, self._version, self._trains = value, value._version, value.requires_grad
         elif self._trains is not None:
             if self.whole.requires_grad != self._trains:  # a forward has frozen or thawed it
-                value.requires_grad_(self.whole.requires_grad)
+                shard.requires_grad_(self.whole.requires_grad)
             self._trains = None
-        if not self._places or not all(self._is_it(m._parameters.get(name)) for m, name in self._places):
+        is_in_place = bool(self._places)
+        for module, name in self._places:
+            is_in_place &= self._is_it(module._parameters.get(name))
+        if not is_in_place:
             modules = self._unit.module.modules()
             self._places = [(m, name) for m in modules for name, p in m._parameters.items() if self._is_it(p)]
         for module, name in self._places:
@@ -104,13 +105,13 @@ class Weight:
             )
         heir._local_tensor = self.shard._local_tensor
         self.param.sharded_param = heir
-        if isinstance(self.whole, Gathered):
+        if type(self.whole) is Gathered:
             vars(self.whole)["_successor"] = heir
 
     def free(self) -> None:
         if self._unit.is_pinned:
             return
-        if isinstance(self.whole, Gathered) and self.whole._aliases:
+        if type(self.whole) is Gathered and self.whole._aliases:
             references = [weakref.ref(alias) for alias, _ in self.whole._aliases]
             self.whole._aliases.clear()
             for kept in (alias for reference in references if (alias := reference()) is not None):
@@ -119,9 +120,10 @@ class Weight:
 
     def is_edited(self) -> bool:
         whole = self.whole
-        return isinstance(whole, Gathered) and (
-            whole._version != self._version or any(alias._version != seen for alias, seen in whole._aliases)
-        )
+        if type(whole) is not Gathered:
+            return False
+        aliases = whole._aliases
+        return whole._version != self._version or bool(aliases and any(a._version != v for a, v in aliases))
 
     @torch.no_grad()
     def keep_edits(self, is_gathered: bool) -> None:
@@ -162,7 +164,8 @@ class Weight:
         return (None,)
 
     def _adopt_gradient(self, local: Tensor) -> Shard:
-        return adopt(self._wrap_gradient(local), self._team, is_gradient=True)
+        gradient = DTensor(local, self.param._sharding_spec, requires_grad=False)
+        return adopt(gradient, self._team, is_gradient=True)
 
     def _is_it(self, param: Tensor | None) -> bool:
         return param is not None and (param is self.param.sharded_param or param is self.whole)
