@@ -21,6 +21,7 @@ from benchmarks.settings import Settings
 from benchmarks.team import run_once
 from benchmarks.workload import build_batches
 from lightning_dp.comm.control import Request
+from lightning_dp.comm.routine import Routine
 from lightning_dp.strategies.lockstep import keep_in_step
 
 _HOST_READS = ("item", "tolist", "cpu", "numpy", "__bool__", "__int__", "__float__", "__index__")
@@ -97,17 +98,23 @@ class _Alternation(Callback):
             with _stopwatch(seconds):
                 return exchange(*args, **kwargs)
 
-        timers = {name: partial(timed, getattr(self._control, name)) for name in ("meet", "maximum")}
+        timers = {name: partial(timed, getattr(self._control, name)) for name in ("_roll_call", "maximum")}
         with self._untimed(), patch.multiple(self._control, **timers), _stopwatch(self.findings.steps):
             yield
         self.findings.exchange_seconds.append(seconds)
 
     @contextmanager
     def _bare(self) -> Iterator[None]:
-        def meet(_: object, subject: int = 0, detail: int = 0) -> list[Request]:
+        def meet(_: object, subject: int = 0, detail: int = 0, *_instead: object) -> list[Request]:
             return [Request(rank, subject, detail) for rank in range(self._control.world_size)]
 
-        with patch.multiple(self._control, meet=meet, maximum=list), _stopwatch(self.findings.bare_steps):
+        stubs: dict[str, Any] = {
+            "meet": meet,
+            "meet_routinely": meet,
+            "maximum": list,
+            "routine": Routine(int),
+        }
+        with patch.multiple(self._control, **stubs), _stopwatch(self.findings.bare_steps):
             yield
 
     @contextmanager

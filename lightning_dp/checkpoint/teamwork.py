@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from lightning_dp.checkpoint.format import CheckpointError
 from lightning_dp.comm.control import ControlPlane
+from lightning_dp.comm.routine import Routine
 
 _T = TypeVar("_T")
 
@@ -19,6 +20,7 @@ class Alone(ControlPlane):
         self.services = {}
         self.notices = self.agreed_notices = self.meetings = self.milestones = 0
         self.patience = None
+        self.routine = Routine(int)
 
 
 def together(control: ControlPlane, doing: str, action: Callable[[], _T]) -> _T:

@@ -5,13 +5,14 @@ from datetime import timedelta
 from enum import IntEnum, IntFlag, auto
 from functools import reduce
 from operator import or_
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from lightning_dp.comm import messages
+from lightning_dp.comm.routine import Errand, Routine
 
 
 class Intent(IntEnum):
@@ -72,6 +73,7 @@ class _Row(NamedTuple):
     detail: int
     notices: int
     milestones: int
+    forecast: int
 
 
 class PeersLostError(RuntimeError):
@@ -114,17 +116,32 @@ class ControlPlane:
         self.meetings = 0
         """How many this rank has come to, which after a failure shows who was behind."""
         self.milestones = 0
+        self.routine = Routine(lambda: cast(Any, self.device_group)._get_sequence_number_for_group())
         self.idle = False
         """Whether this rank has no batch of its own in the current step."""
 
     def meet(self, intent: Intent, subject: int = 0, detail: int = 0) -> list[Request]:
         """Wait until all ranks will do `intent`; return the requests of those that asked for it."""
+        self.routine.note_break()
         requests = self._attend(intent, subject, detail)
+        assert requests is not None
+        return requests
+
+    def meet_routinely(
+        self, intent: Intent, subject: int, detail: int, instead: Callable[[], object]
+    ) -> list[Request]:
+        """Like `meet`, but with no message if the ranks have promised this. See Note [Routine]."""
+        errand = Errand((intent, subject, detail), intent == Intent.REDUCE_GRADIENTS, instead)
+        self.routine.note(errand)
+        if self.routine.take(errand):
+            return [Request(rank, subject, detail) for rank in range(self.world_size)]
+        requests = self._attend(intent, subject, detail, self.routine.forecast(errand))
         assert requests is not None
         return requests
 
     def unanimous(self, milestone: Intent, condition: bool) -> bool:
         """Whether `condition` holds on all ranks. All must call it, but only those where it holds wait."""
+        self.routine.note_break()
         holds = condition and self._attend(milestone, 0, 0) is not None
         self.milestones += 1
         return holds
@@ -165,10 +182,16 @@ class ControlPlane:
             known += self.exchange({behind: known[: self.world_size - distance]}, [ahead])[ahead]
         return known[-self.rank :] + known[: -self.rank]
 
-    def _attend(self, intent: Intent, subject: int, detail: int) -> list[Request] | None:
+    def _attend(
+        self, intent: Intent, subject: int, detail: int, forecast: Sequence[Errand] = ()
+    ) -> list[Request] | None:
         """The requests for `intent` once it is its turn, or None if a rank has passed this milestone."""
+        self.routine.keep_promises()
+        digest = hash(tuple(errand.key for errand in forecast))
         while True:
-            rows = self._roll_call(_Row(intent, subject, detail, self.notices, self.milestones))
+            rows = self._roll_call(_Row(intent, subject, detail, self.notices, self.milestones, digest))
+            if forecast and len({row._replace(notices=0) for row in rows}) == 1:
+                self.routine.promise(forecast)
             front = max(row.milestones for row in rows)
             passed = [row.intent >= Intent.END_OF_DATA and row.milestones < front for row in rows]
             if passed[self.rank]:

@@ -37,6 +37,8 @@ def _forward(norm: nn.SyncBatchNorm, input: Tensor) -> Tensor:
     norm._check_input_dim(input)
     others = [0, *range(2, input.ndim)]
     channels = [1, -1, *[1] * (input.ndim - 2)]
+    # First, so that these gradients arrive after backward's sum: one of them may start a meeting.
+    weight, bias = (None if param is None else param.view(channels) for param in (norm.weight, norm.bias))
     precise = input.double()  # the variance is a difference of large sums
     count = precise.new_full((input.shape[1],), input.numel() // input.shape[1])
     sums = torch.stack([precise.sum(others), precise.square().sum(others), count])
@@ -45,10 +47,10 @@ def _forward(norm: nn.SyncBatchNorm, input: Tensor) -> Tensor:
     variance = (squares / count - mean.square()).clamp(min=0)
     _track(norm, mean.detach(), (variance * count / (count - 1)).detach())
     output = (precise - mean.view(channels)) * (variance + norm.eps).rsqrt().view(channels)
-    if norm.weight is not None:
-        output = output * norm.weight.view(channels)
-    if norm.bias is not None:
-        output = output + norm.bias.view(channels)
+    if weight is not None:
+        output = output * weight
+    if bias is not None:
+        output = output + bias
     return output.to(input.dtype)
 
 
