@@ -95,6 +95,10 @@ def test_copies_and_checkpoints_of_a_trained_model_are_ordinary():
         assert type(copies[0].blocks[0]) is nn.Sequential
         with torch.no_grad():
             assert torch.equal(copies[0](INPUT), model.to("cpu", torch.float32)(INPUT))
+        with torch.inference_mode():
+            before, model.head.weight.data = model.head.weight.data, torch.ones(3, WIDTH)
+            model.head.weight.data[0].zero_()
+            assert model.head.weight.sum() == 2 * WIDTH and torch.equal(before, copies[0].head.weight)
         with pytest.raises(RuntimeError, match=r"'blocks.0.0.weight' is sharded.*deepcopy"):
             model.half()
 

@@ -263,6 +263,8 @@ def _plain_copy(tensor: Shard | View, for_computing: bool) -> Tensor:
     return param
 
 
+@torch.inference_mode(False)
+@torch.no_grad()
 def _replace_values(shard: Shard, values: Tensor) -> None:
     """`shard.data = values`. Earlier aliases keep the old values, so that these can be put back."""
     old = shard._spread
