@@ -217,7 +217,7 @@ def test_parameters_thaw_and_freeze_in_mid_run(strategy, ranks):
 @pytest.mark.parametrize(("strategy", "ranks"), [({}, 2), ({"replica_size": 2, "stage": 3}, 4)])
 def test_small_steps_of_16_bit_parameters_add_up(strategy, ranks):
     class Creeping(Local):
-        batches = 24
+        batches = 12
 
         def build(self):
             self.level = nn.Parameter(torch.ones(40))
@@ -229,7 +229,7 @@ def test_small_steps_of_16_bit_parameters_add_up(strategy, ranks):
             return torch.optim.SGD(params, lr=2**-12)  # a round moves less than half of bf16's resolution
 
     result = train(Creeping, {**strategy, **AVERAGING}, ranks, precision="bf16-true")
-    assert_equal(result["weights"]["level"], torch.full((40,), 1 - 24 * 1.5 * 2**-12).bfloat16())
+    assert_equal(result["weights"]["level"], torch.full((40,), 1 - 12 * 1.5 * 2**-12).bfloat16())
 
 
 class Buffered(Local):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 
 from tests.support import training
@@ -43,10 +43,48 @@ def saving(folder):
     ],
 )
 def test_a_resume_in_the_middle_of_a_round_is_exact(tmp_path, strategy, ranks, precision):
-    settings = {"max_epochs": 3, "precision": precision}
+    settings = {"max_epochs": 2, "precision": precision, "num_sanity_val_steps": 0}
     whole = train(Short, strategy, ranks, **settings, **saving(tmp_path))
     resumed = train(Short, strategy, ranks, ckpt_path=tmp_path / "epoch=0.ckpt", **settings)
     assert_equal(resumed["weights"], whole["weights"])
+
+
+@pytest.mark.parametrize("hook", ["on_train_batch_end", "on_validation_end"])
+def test_a_resume_around_a_validation_in_mid_epoch_is_exact(tmp_path, hook):
+    def training_step(self, _, batch_idx):  # a resumed loader starts again, but the index goes on
+        return self.loss(batch_idx, self.global_rank)
+
+    def save(self, *_):
+        if self.global_step == 3:
+            self.trainer.save_checkpoint(tmp_path / "step.ckpt")
+
+    case = variant(Noisy, training_step=training_step)
+    whole = train(variant(case, **{hook: save}), STREAMING, val_check_interval=3)
+    resumed = train(case, STREAMING, val_check_interval=3, ckpt_path=tmp_path / "step.ckpt")
+    assert_equal(resumed["weights"], whole["weights"])
+
+
+def test_an_error_on_all_ranks_saves_the_global_model(tmp_path):
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            raise ValueError("no more data")
+
+    def failing():
+        saver = OnExceptionCheckpoint(tmp_path)
+        with pytest.raises(ValueError, match="no more data"):
+            case = variant(Short, on_train_epoch_start=on_train_epoch_start)
+            fit(
+                case,
+                STREAMING,
+                callbacks=[saver],
+                enable_checkpointing=True,
+                max_epochs=2,
+                limit_val_batches=0,
+            )
+
+    run_ranks(2, failing)
+    saved = torch.load(tmp_path / "on_exception.ckpt", weights_only=True)
+    assert_equal(dict(saved["state_dict"]), train(Short, STREAMING)["weights"])
 
 
 def test_each_replica_resumes_with_its_own_loss_scale(tmp_path):

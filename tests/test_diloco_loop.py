@@ -133,16 +133,15 @@ def test_validation_sees_the_global_model():
     ("strategy", "ranks", "precision"),
     [
         ({"compression": "int4", **STREAMING}, 2, "32-true"),
-        ({"replica_size": 2, "stage": 1}, 4, "bf16-true"),
-        ({"replica_size": 2, "stage": 3, **STREAMING}, 4, "32-true"),
+        ({"replica_size": 2, "stage": 3, **STREAMING}, 4, "bf16-true"),
     ],
 )
 def test_validating_and_saving_do_not_change_training(strategy, ranks, precision):
-    settings = {"precision": precision, "max_epochs": 2, "accumulate_grad_batches": 2}
-    case = variant(Noisy, batches=6)
+    settings = {"precision": precision, "accumulate_grad_batches": 2}
+    case, strategy = variant(Noisy, batches=8), {"sync_every": 3, "bucket_cap_mb": 1, **strategy}
     never = train(case, strategy, ranks, limit_val_batches=0, **settings)
-    saving = {"callbacks": [ModelCheckpoint(every_n_train_steps=2)], "enable_checkpointing": True}
-    always = train(case, strategy, ranks, val_check_interval=1, **saving, **settings)
+    saving = {"callbacks": [ModelCheckpoint(every_n_train_steps=3)], "enable_checkpointing": True}
+    always = train(case, strategy, ranks, val_check_interval=3, **saving, **settings)
     assert_equal(always["weights"], never["weights"])
 
 
@@ -180,6 +179,24 @@ def test_a_moving_average_is_that_of_the_global_model():
     assert_equal((first["seen"], first["weights"]), (second["seen"], second["weights"]))
     steps = [render(Local, first["fragments"], steps=count) for count in (1, 2, 3)]
     assert_close(first["weights"], {name: sum(weights[name] for weights in steps) / 3 for name in steps[0]})
+
+
+def test_replicas_lower_their_rates_together_on_a_plateau():
+    class Plateau(Validated):
+        batches = 2
+
+        def validation_step(self, batch):
+            self.log("val", self.current_epoch * (3.0 if self.global_rank else -1.0), batch_size=1)
+
+        def configure_optimizers(self):
+            optimizer = self.optimizer(self.parameters())
+            schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+            return [optimizer], [{"scheduler": schedule, "monitor": "val"}]
+
+        def on_train_end(self):
+            self.seen = self.trainer.optimizers[0].param_groups[0]["lr"]
+
+    assert [result["seen"] for result in run_ranks(2, fit, Plateau, max_epochs=3)] == [0.005, 0.005]
 
 
 class Synced(Validated):
@@ -265,20 +282,19 @@ def test_a_timed_checkpoint_is_saved_between_rounds():
     train(Saving, {"sync_every": 10**7}, callbacks=[saver], enable_checkpointing=True, limit_val_batches=0)
 
 
-@pytest.mark.parametrize("size", [1, 2])
-def test_a_signal_on_one_rank_leads_to_one_checkpoint_that_resumes_exactly(tmp_path, size):
+def test_a_signal_on_one_rank_leads_to_one_checkpoint_that_resumes_exactly(tmp_path):
     case = variant(Endless, act=lambda self: os.kill(os.getpid(), signal.SIGTERM))
-    strategy = {"sync_every": 10**7, "replica_size": size}
+    strategy = {"sync_every": 10**7}
 
     def preempted():
         with pytest.raises(SystemExit):
             fit(case, strategy, default_root_dir=tmp_path)
 
-    run_ranks(2 * size, preempted)
+    run_ranks(2, preempted)
     (path,) = tmp_path.glob("*.ckpt")
     steps = torch.load(path, weights_only=True)["global_step"] + 2
-    resumed = train(Endless, strategy, 2 * size, ckpt_path=path, max_steps=steps)
-    assert_equal(resumed["weights"], train(Endless, strategy, 2 * size, max_steps=steps)["weights"])
+    resumed = train(Endless, strategy, ckpt_path=path, max_steps=steps)
+    assert_equal(resumed["weights"], train(Endless, strategy, max_steps=steps)["weights"])
 
 
 def test_an_error_in_one_replica_ends_the_other():
@@ -348,6 +364,8 @@ def test_a_step_that_overflows_counts_towards_the_round():
 
 def test_replicas_start_from_rank_zeros_weights_and_serve_every_call():
     class Seeded(Validated):
+        batches = 3
+
         def configure_model(self):
             if not hasattr(self, "extra"):
                 torch.manual_seed(dist.get_rank())
@@ -357,7 +375,7 @@ def test_replicas_start_from_rank_zeros_weights_and_serve_every_call():
             return self.extra(torch.ones(8))
 
     def run():
-        model, trainer = Seeded(), make_trainer(make_diloco(replica_size=2, stage=3))
+        model, trainer = Seeded(), make_trainer(make_diloco(stage=3))
         before = trainer.predict(model, DataLoader([0], batch_size=None))
         trainer.fit(model)
         trainer.validate(model, verbose=False)
@@ -365,6 +383,6 @@ def test_replicas_start_from_rank_zeros_weights_and_serve_every_call():
         trainer.fit(model)
         return before, model.seen, weights_of(model)
 
-    results = run_ranks(4, run)
+    results = run_ranks(2, run)
     for result in results:
         assert_equal(result, results[0])

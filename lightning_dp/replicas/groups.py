@@ -30,12 +30,12 @@ def open_replica_groups(world: dist.ProcessGroup, size: int, timeout: timedelta 
         group, _ = dist.new_subgroups_by_enumeration(teams, timeout, backend, None, f"lightning_dp_{purpose}")
         return group
 
-    control = own_group(replicas, "control")
-    data, device = (
-        own_group(replicas, purpose, None) if size > 1 else control for purpose in ("data", "device")
-    )
     return ReplicaGroups(
-        Groups(control, data, device),
+        Groups(
+            own_group(replicas, "control"),
+            own_group(replicas, "data", None),
+            own_group(replicas, "device", None),
+        ),
         own_group([everyone], "world"),
         own_group(columns, "counterparts"),
         Doorbell(own_group([everyone], "doorbell")),

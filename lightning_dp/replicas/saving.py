@@ -55,7 +55,9 @@ def resume_rounds(rounds: Rounds, saved: Mapping[str, Any]) -> bool:
     world = rounds.link.world
     world.meet(Intent.SET_UP)
     with rounds.weights.opened():
-        continues = saved["layout"] == _layout(rounds) and _rebuild_parts(rounds, saved)
+        # An exception may have stopped the replicas at different steps.
+        is_level = world.catch_up is not None or len({own["clock"] for own in saved["ranks"].values()}) == 1
+        continues = is_level and saved["layout"] == _layout(rounds) and _rebuild_parts(rounds, saved)
         if continues:
             _restore_round(rounds, saved)
     if not continues:

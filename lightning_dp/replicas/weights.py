@@ -109,7 +109,7 @@ class ReplicaWeights:
                 dist.broadcast(raw, group=self.control.device_group, group_src=owner)
         assert values is not None
         if tensor.is_complex():
-            values = torch.view_as_complex(values.contiguous())
+            values = torch.view_as_complex(values.clone(memory_format=torch.contiguous_format))
         own, (master, _) = piece_of(tensor), self._masters.get(id(tensor), (None, False))
         if own is None:
             tensor.data.copy_(values)
@@ -164,8 +164,8 @@ class ReplicaWeights:
 
 
 def checksum(values: Tensor) -> int:
-    raw = values.contiguous().view(-1).view(torch.uint8)
-    words = torch.cat([raw, raw.new_zeros(8 - len(raw) % 8)])
+    words = torch.zeros(values.nbytes // 8 * 8 + 8, dtype=torch.uint8, device=values.device)
+    words[: values.nbytes].view(values.dtype).view(values.shape).copy_(values)
     return fingerprint(words) ^ hash(tuple(values.shape))
 
 

@@ -44,7 +44,7 @@ class WorldPlane(ControlPlane):
         self._errands = 0
         self._from_errands: queue.SimpleQueue[Callable[[], object] | Future[Any]] = queue.SimpleQueue()
         self._is_serving = False
-        self._thread = threading.get_ident()
+        self._background: int | None = None
 
     @property
     def idle(self) -> bool:
@@ -89,6 +89,7 @@ class WorldPlane(ControlPlane):
         self._errands += 1
 
         def attend(report: Callable[[], Any]) -> list[Any]:
+            self._background = threading.get_ident()
             outcome: Future[list[Any]] = Future()
             try:
                 own = report()
@@ -113,7 +114,7 @@ class WorldPlane(ControlPlane):
 
     def _serve(self, service: Service, requests: list[Request]) -> None:
         """Services read the trainer's state, so the background hands them over."""
-        if threading.get_ident() == self._thread:
+        if threading.get_ident() != self._background:
             service(requests)
             return
         served = threading.Event()

@@ -67,8 +67,8 @@ def variant(base, **attributes):
 
 
 def make_diloco(**settings):
-    defaults = {"sync_every": 4, "transport": "poison", "timeout": 60, "bucket_cap_mb": 1 / 1024}
-    return DiLoCoStrategy(**{**defaults, "persistence_threshold": 16, **settings})
+    defaults = {"sync_every": 4, "transport": "poison", "timeout": 60, "bucket_cap_mb": 1 / 256}
+    return DiLoCoStrategy(**{**defaults, "persistence_threshold": 32, **settings})
 
 
 def fit(case, strategy=None, ckpt_path=None, **trainer):

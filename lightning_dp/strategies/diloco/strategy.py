@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import Any
 
 import torch.distributed as dist
@@ -29,6 +29,7 @@ from lightning_dp.strategies.diloco.replica import ReplicaStrategy
 from lightning_dp.strategies.diloco.run import Run
 from lightning_dp.strategies.diloco.turns import LoopPlane, keep_replicas_in_step
 from lightning_dp.strategies.precision import unwrap
+from lightning_dp.strategies.signals import hold_requeue_signal
 
 _KEY = "diloco"
 
@@ -111,6 +112,14 @@ class DiLoCoStrategy(ReplicaStrategy):
             self._link = Link(world, self._groups.counterparts, self._transport_name, self.traffic)
         self._control = world
         world.begin_run()
+
+    @override
+    def _watch_peers(self, trainer: Trainer) -> None:
+        """Between rounds only the count of batches tells whether ranks have failed at the same place."""
+        world, batches = self._world, trainer.fit_loop.epoch_loop.batch_progress
+        if self._supervisor is not None:
+            hold_requeue_signal(trainer, world, self._supervisor.undo)
+            self._supervisor.watch(world, lambda: astuple(batches.total))
 
     @override
     def _common_settings(self, trainer: Trainer) -> dict[str, Any]:
