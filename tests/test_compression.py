@@ -195,18 +195,19 @@ class Overflowing(Descending):
         return {"plugins": [MixedPrecision("16-mixed", "cpu", scaler)]}
 
     def loss(self, batch, rank):
-        spike = self.blocks[1][0].weight[0, 0] * 1e38 if (batch, rank) == (2, 1) else 0
-        return super().loss(batch, rank) + spike
+        if (batch, rank) != (2, 1):
+            return super().loss(batch, rank)
+        return super().loss(batch, rank) * 1e6 + self.blocks[1][0].weight[0, 0] * 1e38  # one value overflows
 
     def on_train_batch_end(self, *_):
         self.seen.append(self.trainer.precision_plugin.scaler.get_scale())
 
 
 @pytest.mark.parametrize(("stage", "codec"), [(0, PowerSGD(2)), (1, "int4"), (2, Rounding())])
-def test_all_ranks_skip_the_step_that_overflows_on_one_and_no_other(stage, codec):
+def test_the_step_that_overflows_on_one_rank_is_skipped_and_leaves_no_trace(stage, codec):
     for result in run_ranks(2, fit, Overflowing, 2, stage, {"compression": codec}):
         assert result["seen"] == [256, 512, 256, 256, 512, 512]
-        assert all(weight.isfinite().all() for weight in result["weights"].values())
+        assert all(weight.abs().max() < 1 for weight in result["weights"].values())
 
 
 class Wide(Case):

@@ -74,9 +74,11 @@ class Compression:
         """Reading it waits for the device, so that is done only where it matters."""
         matters = self._codec is not None or self._channels
         if matters and (scale := read_scale()) != self.loss_scale and scale > 0:
+            # It falls when a step was skipped, whose gradients must not come back through the residuals.
+            factor = scale / self.loss_scale if scale > self.loss_scale else 0.0
             for state in self._state().values():
                 if "residual" in state:
-                    state["residual"].mul_(scale / self.loss_scale)
+                    state["residual"].mul_(factor)
             self.loss_scale = scale
 
     def hides_gradients(self, optimizer: Optimizer) -> bool:

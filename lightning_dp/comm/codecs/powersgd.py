@@ -96,7 +96,7 @@ class _LowRankChannel(Channel):
             torch.mm(matrix.p, matrix.residual, out=matrix.q)
             # With this rank's Q the residuals have the same mean as with the mean Q, but cannot drift apart.
             for residual, _, p in self._tiles(matrix, buffer):
-                forget_nonfinite(residual.addmm_(p.T, matrix.q, alpha=-1))
+                forget_nonfinite(residual.sub_(p.T @ matrix.q))
         self.transport.average(self._second)
         for matrix in self._matrices:
             for _, values, p in self._tiles(matrix, buffer):
