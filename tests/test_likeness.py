@@ -27,6 +27,13 @@ class ConfiguredShape(Case):
         self.extra = nn.Linear(8, 8 + is_odd())
 
 
+class ConfiguredLarge(Case):
+    message = r"rank 0 has 'extra.2.weight'.*\[40, 40\].*rank 2 has .*\[41, 40\]"
+
+    def configure_model(self):
+        self.extra = nn.ModuleList(nn.Linear(40, 40 + (n == 2 and is_odd())) for n in range(6))
+
+
 class ExtraLayer(Case):
     message = r"different models: where rank 0 has nothing, rank 2 has 'extra.weight'"
 
@@ -77,7 +84,17 @@ class Schedule(Case):
 @pytest.mark.parametrize("stage", STRATEGIES)
 def test_different_models_and_optimizers(stage):
     def try_all():
-        for case in (Shape, ConfiguredShape, ExtraLayer, Membership, Rate, Kind, Count, Schedule):
+        for case in (
+            Shape,
+            ConfiguredShape,
+            ConfiguredLarge,
+            ExtraLayer,
+            Membership,
+            Rate,
+            Kind,
+            Count,
+            Schedule,
+        ):
             with pytest.raises(RuntimeError, match=case.message):
                 fit(case, 3, stage)
 

@@ -13,8 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from tests.support.ranks import RankError, run_ranks
-from tests.support.training import STAGES as STRATEGIES
-from tests.support.training import WIDTH, Case, assert_same, fit, one_process
+from tests.support.training import STRATEGIES, WIDTH, Case, assert_same, fit, one_process
 
 
 class Stream(IterableDataset):

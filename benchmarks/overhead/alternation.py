@@ -105,7 +105,7 @@ class _Alternation(Callback):
 
     @contextmanager
     def _bare(self) -> Iterator[None]:
-        def meet(_: object, subject: int = 0, detail: int = 0, *_instead: object) -> list[Request]:
+        def meet(_: object, subject: int = 0, detail: int = 0, *_instead: Any, **_kind: Any) -> list[Request]:
             return [Request(rank, subject, detail) for rank in range(self._control.world_size)]
 
         stubs: dict[str, Any] = {

@@ -128,10 +128,10 @@ class ControlPlane:
         return requests
 
     def meet_routinely(
-        self, intent: Intent, subject: int, detail: int, instead: Callable[[], object]
+        self, intent: Intent, subject: int, detail: int, instead: Callable[[], object], reduces: bool = False
     ) -> list[Request]:
         """Like `meet`, but with no message if the ranks have promised this. See Note [Routine]."""
-        errand = Errand((intent, subject, detail), intent == Intent.REDUCE_GRADIENTS, instead)
+        errand = Errand((intent, subject, detail), reduces, instead)
         self.routine.note(errand)
         if self.routine.take(errand):
             return [Request(rank, subject, detail) for rank in range(self.world_size)]

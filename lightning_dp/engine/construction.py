@@ -13,7 +13,7 @@ from torch.nn.modules.module import (
 )
 
 from lightning_dp.comm.broadcast import broadcast_tensors
-from lightning_dp.comm.control import Intent
+from lightning_dp.comm.control import Intent, RanksDisagreeError
 from lightning_dp.engine.config import EngineConfig
 from lightning_dp.engine.guard import keeper_of
 from lightning_dp.engine.homes import Home
@@ -40,6 +40,7 @@ class Sharder:
         self._home = home
         self._config = config
         self._units: list[Unit] = []  # a slower rank may still ask for one whose parameter is gone here
+        self._in_step = True
         self._waiting: deque[Tensor] = deque()
         self._offered: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
@@ -66,7 +67,7 @@ class Sharder:
                 if viewed is not None and any(id(slot.param) in in_model for slot in viewed.slots):
                     raise ValueError(_TIE_THROUGH_DATA)
             self._pager.flush(even_if_viewed=True)
-            self._pager.control.meet(Intent.SET_UP)
+            self._meet_in_step(Intent.SET_UP)
         finally:
             self._pager.rank_zero_decides, self._pager.check_rebinding = False, usual_check
             self._waiting.clear()
@@ -77,7 +78,11 @@ class Sharder:
             while sum(waiting.nbytes for waiting in self._waiting) > self._config.bucket_cap_bytes:
                 oldest = self._waiting.popleft()
                 # Another view, beyond the two that this check makes, would miss later writes.
-                if self._is_wanted(oldest) and references_to(oldest) <= 2:
+                if (
+                    self._is_wanted(oldest)
+                    and references_to(oldest) <= 2
+                    and self._meet_in_step(Intent.SHARD_PARAMETER, oldest.numel())
+                ):
                     self._share(oldest)
                     self._shard(oldest)
             self._waiting.append(param)
@@ -96,8 +101,16 @@ class Sharder:
         if (viewed is not None and viewed.slots[0].param is not param) or any(map(param.is_set_to, whole)):
             raise ValueError(_TIE_THROUGH_DATA)
 
+    def _meet_in_step(self, intent: Intent, subject: int = 0) -> bool:
+        """Ranks that build different models finish them unsharded, so that set-up can name the difference."""
+        if self._in_step:
+            try:
+                self._pager.control.meet(intent, subject)
+            except RanksDisagreeError:
+                self._in_step = False
+        return self._in_step
+
     def _share(self, param: Tensor) -> None:
-        self._pager.control.meet(Intent.SHARD_PARAMETER, param.numel())
         broadcast_tensors([param], self._pager.control.device_group, self._pager.transport.device)
 
     @torch.no_grad()

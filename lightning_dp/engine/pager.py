@@ -23,6 +23,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from itertools import count
 
 import torch
@@ -38,6 +39,8 @@ from lightning_dp.engine.movement import PieceReader
 from lightning_dp.engine.paged_weights import PagedWeights
 from lightning_dp.engine.trace import Trace
 from lightning_dp.engine.unit import Unit, unit_of
+
+_ANOTHER_RANK = -1
 
 
 class Pager:
@@ -109,6 +112,7 @@ class Pager:
         self._pinned.update(unit for unit in self._present if unit.users)
 
     def begin_pass(self, kind: str | None) -> None:
+        self.control.routine.begin(kind)
         self._pinned.clear()
         self.trace.begin(kind)
 
@@ -164,7 +168,9 @@ class Pager:
     def _request(self, unit: Unit, rounded: bool) -> None:
         usual, self.control.patience = self.control.patience, self.patience or self.control.patience
         try:
-            requests = self.control.meet(Intent.GATHER_WEIGHTS, unit.number, 2 * unit.edits + rounded)
+            wish = (unit.number, 2 * unit.edits + rounded)
+            serve = partial(self._gather, [Request(_ANOTHER_RANK, *wish)])
+            requests = self.control.meet_routinely(Intent.GATHER_WEIGHTS, *wish, serve)
         except PeersLostError as error:
             raise PeersLostError(
                 f"'{unit.name}' is sharded, and no other rank came to gather it. "

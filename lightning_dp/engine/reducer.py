@@ -146,14 +146,20 @@ class Reducer:
             return
         # A rank that waited here would add nothing to the statistics that a rank with another graph asks
         # for first. Once its own backward is over, that is right.
-        if Intent.SYNC_BATCH_NORM in self._control.services:
+        if self._takes_turns() and self._syncs_statistics():
             return
         # A bucket that lacks a gradient is given up on before those behind it pile up.
         while self._queue and (self._missing[self._queue[0]] <= 0 or len(self._waiting) > self._families):
             self._launch_next()
 
     def _launch_next(self) -> None:
-        self._wait_for_gathers()
+        if self._takes_turns():
+            self._control.meet_routinely(Intent.REDUCE_GRADIENTS, 0, 0, self._launch_first, reduces=True)
+        self._launch_first()
+
+    def _launch_first(self) -> None:
+        if not self._queue:  # a promise from a longer round
+            return
         bucket = self._queue.popleft()
         del self._missing[bucket]
         self._waiting.discard(bucket)
@@ -177,7 +183,8 @@ class Reducer:
         """Launch the rest, wait, and return the buckets that need another round."""
         while self._queue:
             self._launch_next()
-        self._wait_for_gathers()
+        if self._takes_turns() or self._syncs_statistics():
+            self._control.meet(Intent.REDUCE_GRADIENTS)
         launched, self._launched = self._launched, {}
         flags = [bool(self.hooks.due), *(bucket.gradients.dirty for bucket in self._buckets)]
         for bucket in launched:
@@ -190,10 +197,13 @@ class Reducer:
             bucket.gradients.close(list(islice(agreed, len(bucket.slots))))
         return dirty
 
-    def _wait_for_gathers(self) -> None:
-        """Where backward also gathers weights or syncs statistics, each takes its turn at a meeting."""
-        if self._config.stage == 3 or Intent.SYNC_BATCH_NORM in self._control.services:
-            self._control.meet(Intent.REDUCE_GRADIENTS)
+    def _takes_turns(self) -> bool:
+        """Whether a launch needs a meeting: it must not cross a gather, or block a rank's statistics."""
+        stage = self._config.stage
+        return stage == 3 or (self._syncs_statistics() and (stage == 2 or not self._config.overlap))
+
+    def _syncs_statistics(self) -> bool:
+        return Intent.SYNC_BATCH_NORM in self._control.services
 
     def _queue_end(self, *_: object) -> None:
         torch.autograd.Variable._execution_engine.queue_callback(self._on_graph_done)

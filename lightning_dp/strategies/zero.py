@@ -1,9 +1,10 @@
 """Data parallelism with sharded optimizer state, gradients and parameters."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -149,18 +150,22 @@ class ZeROStrategy(EngineStrategy):
 
     @override
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        self._begin_pass("validate")
-        return super().validation_step(*args, **kwargs)
+        return self._evaluate("validate", partial(super().validation_step, *args, **kwargs))
 
     @override
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        self._begin_pass("test")
-        return super().test_step(*args, **kwargs)
+        return self._evaluate("test", partial(super().test_step, *args, **kwargs))
 
     @override
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        self._begin_pass("predict")
-        return super().predict_step(*args, **kwargs)
+        return self._evaluate("predict", partial(super().predict_step, *args, **kwargs))
+
+    def _evaluate(self, kind: str, step: Callable[[], Any]) -> Any:
+        self._begin_pass(kind)
+        output = step()
+        if self._control is not None:
+            self._control.routine.begin(None)  # no meeting need follow, so promises are kept now
+        return output
 
     def _begin_pass(self, kind: str) -> None:
         if self._pages_weights and self._pager is not None:
@@ -175,6 +180,7 @@ class ZeROStrategy(EngineStrategy):
                 and self._pager is not None
                 and (module := self.lightning_module) is not None
             ):
+                self._pager.control.routine.forget()  # or a failed rank would try to keep its promises
                 self._pager.begin_pass(None)
                 self._pager.patience = min(_PATIENCE_BETWEEN_RUNS, self._timeout or _PATIENCE_BETWEEN_RUNS)
                 override_on(module, "cpu", lambda: module, undo)  # moving the model would gather all of it
