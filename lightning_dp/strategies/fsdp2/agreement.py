@@ -34,13 +34,23 @@ class Agreement:
         """How this rank helps with a job that only other ranks have asked for, given the job's number."""
         control.services[Intent.GATHER_WEIGHTS] = control.services[Intent.REDUCE_GRADIENTS] = self._serve
 
-    def ask(self, job: Job, number: int = 0, detail: int = 0) -> list[Request]:
-        """Return once all ranks will do this job, having helped with what others wanted first."""
+    def ask(
+        self, job: Job, number: int = 0, detail: int = 0, instead: Callable[[], object] | None = None
+    ) -> list[Request]:
+        """Return once all ranks will do this job, having helped with what others wanted first.
+
+        A job that comes with `instead` may become part of a routine; see Note [Routine].
+        """
         # What a rank needs on its way to a SyncBatchNorm layer goes before that layer's turn.
         intent = Intent.GATHER_WEIGHTS if job <= Job.REDUCE else Intent.REDUCE_GRADIENTS
         subject = job << _NUMBER_BITS | number
-        while (first := _most_urgent(self.control.meet(intent, subject, detail)))[0].subject != subject:
+        if instead is None:
+            requests = self.control.meet(intent, subject, detail)
+        else:
+            requests = self.control.meet_routinely(intent, subject, detail, instead, job is Job.REDUCE)
+        while (first := _most_urgent(requests))[0].subject != subject:
             self._serve(first)
+            requests = self.control.meet(intent, subject, detail)
         return first
 
     def union(self, flags: list[bool], requests: list[Request]) -> list[bool]:

@@ -1,5 +1,6 @@
 """Reduce one unit's gradients, whichever of them each rank has. A missing gradient counts as zero."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,7 +34,10 @@ class Reduction:
 
     def serve(self, requests: list[Request]) -> None:
         """Add zeros. This rank's own gradients may be half done, and will have their turn."""
-        self._reduce_now(self._completed([None] * len(self._group.fsdp_params), requests))
+        self._add_zeros(self._team.agreement.union([False] * len(self._weights), requests))
+
+    def _add_zeros(self, used: list[bool]) -> None:
+        self._reduce_now(self._completed([None] * len(used), used))
 
     def _after_backward(self, *_: Any) -> None:
         gradients = self._agree(self._take())
@@ -74,13 +78,14 @@ class Reduction:
         used = [gradient is not None for gradient in gradients]
         if not any(used):
             return {}
-        return self._completed(gradients, self._team.agreement.ask(Job.REDUCE, self._turn, fingerprint(used)))
+        agreement = self._team.agreement
+        requests = agreement.ask(Job.REDUCE, self._turn, fingerprint(used), partial(self._add_zeros, used))
+        return self._completed(gradients, agreement.union(used, requests))
 
-    def _completed(self, gradients: list[Tensor | None], requests: list[Request]) -> dict[Any, Tensor]:
+    def _completed(self, gradients: list[Tensor | None], anywhere: list[bool]) -> dict[Any, Tensor]:
         """By parameter, for those that have a gradient on any rank, in the dtype that travels."""
         group, completed = self._group, {}
         self._team.changes += 1
-        anywhere = self._team.agreement.union([gradient is not None for gradient in gradients], requests)
         for param, gradient, wanted in zip(group.fsdp_params, gradients, anywhere, strict=True):
             dtype = group.mp_policy.reduce_dtype or param.orig_dtype
             if gradient is not None:

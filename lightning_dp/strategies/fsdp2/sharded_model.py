@@ -85,6 +85,7 @@ class ShardedModel:
 
     def training_step(self, step: Callable[[], _T], automatic: bool) -> _T:
         self._in_training_step = True
+        self.team.agreement.control.routine.begin("train")
         try:
             # A manual step also clips and steps, for which the modules must hold their shards.
             return self._enter(step) if automatic else step()
@@ -92,8 +93,12 @@ class ShardedModel:
             self._in_training_step = False
 
     def evaluation_step(self, step: Callable[[], _T]) -> _T:
+        routine = self.team.agreement.control.routine
+        routine.begin("evaluate")
         try:
-            return self._enter(step)
+            output = self._enter(step)
+            routine.begin(None)
+            return output
         finally:
             self.release()
             self._tidy()

@@ -264,6 +264,8 @@ class FSDP2Strategy(DTensorCheckpointing):
         if not self._failed:
             self.barrier()  # ranks that have more batches still need this one's shards
             sharded.release()
+        if self._control is not None:
+            self._control.routine.forget()
         sharded.free_buffers()
         # Lightning would move the shards off their mesh's device, and replace SyncBatchNorm modules.
         with ExitStack() as undo:

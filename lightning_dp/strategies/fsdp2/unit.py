@@ -129,7 +129,7 @@ class Unit:
         is_needed = group._all_gather_result is None and not group.is_unsharded
         with torch._C._DisableFuncTorch():
             if is_needed and self._team.settings.mesh.shard > 1:
-                self._team.agreement.ask(Job.GATHER, self._number)
+                self._team.agreement.ask(Job.GATHER, self._number, instead=self.serve_gather)
             if self._shows_shards:
                 self._shows_shards = False
                 for weight in self.weights:
