@@ -3,9 +3,10 @@
 import pytest
 import torch
 
+from tests.support.compatibility import kind_of
 from tests.support.ranks import run_ranks
 from tests.support.scenarios import SCENARIOS
-from tests.support.training import STAGES, assert_same, fit, one_process
+from tests.support.training import STAGES, STRATEGIES, assert_same, fit, one_process
 from tests.test_equivalence import TwentySteps
 from tests.test_offload import offloading
 
@@ -46,7 +47,8 @@ def test_offload(stage, where):
     assert_matches_on_gpus(TwentySteps, stage, offload=offloading(where, where if stage == 3 else None))
 
 
-@pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("case", SCENARIOS, ids=lambda case: case.__name__)
-def test_scenario(case, stage):
-    assert_matches_on_gpus(case, stage)
+def test_scenario(case):
+    for strategy in STRATEGIES:
+        if strategy not in kind_of(case).refused:
+            assert_matches_on_gpus(case, strategy)

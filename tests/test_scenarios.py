@@ -17,19 +17,23 @@ def name_of(value):
     return NAMES.get(value) or value.__name__
 
 
+def accepting(case):
+    return [strategy for strategy in STRATEGIES if strategy not in kind_of(case).refused]
+
+
 @pytest.mark.parametrize("case", SCENARIOS, ids=name_of)
 def test_scenario(case):
     """The world sizes take turns, so that each strategy meets both often."""
-    strategies = [strategy for strategy in STRATEGIES if strategy not in kind_of(case).refused]
+    strategies = accepting(case)
     sizes = getattr(case, "world_sizes", (2, 3))
     for turn, world_size in enumerate(sizes, SCENARIOS.index(case)):
         assert_all_match_one_process(case, strategies[turn % len(sizes) :: len(sizes)], world_size)
 
 
-@pytest.mark.parametrize("case", [c for c in BREADTH if "fsdp2" not in kind_of(c).refused], ids=name_of)
-def test_breadth_under_fsdp2(case):
-    """test_breadth.py has the other strategies."""
-    assert_all_match_one_process(case, ["fsdp2"])
+@pytest.mark.parametrize("case", BREADTH, ids=name_of)
+def test_breadth(case):
+    """Layer types, autograd, optimizers, callbacks and Hugging Face models."""
+    assert_all_match_one_process(case, accepting(case))
 
 
 @pytest.mark.parametrize(("case", "strategy"), REFUSED, ids=name_of)

@@ -112,6 +112,7 @@ class _Learner(LightningModule):
         self._mark()
 
     def on_validation_model_eval(self) -> None:
+        self.trainer.strategy.barrier()  # so that all that was sent has left
         self._seconds += time.perf_counter() - self._clock
         self._bytes += network.bytes_sent() - self._counter
         super().on_validation_model_eval()
