@@ -203,3 +203,14 @@ def test_an_error_after_training_reaches_ranks_that_have_gone_on():
 def test_the_first_cause_is_found(reports, age, expected):
     verdict = judge({rank: Report(*report) for rank, report in reports.items()}, range(3), age)
     assert (verdict and verdict[:2]) == expected
+
+
+def test_the_process_that_forked_the_ranks_can_save_their_weights():
+    def fit_and_save():
+        model, trainer = Case(2), make_trainer(make_strategy(3, start_method="fork"), devices=2)
+        trainer.fit(model)
+        trainer.save_checkpoint("parent.ckpt")
+        return dict(torch.load("parent.ckpt")["state_dict"])
+
+    (saved,) = run_ranks(None, fit_and_save)
+    torch.testing.assert_close(saved, one_process(Case, 2)["weights"])

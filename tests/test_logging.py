@@ -1,10 +1,13 @@
 """Logged values are reduced by key, and evaluation can count each sample once."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from lightning.pytorch.callbacks import Callback, EarlyStopping, ModelCheckpoint
 from torch.utils.data import DataLoader
-from torchmetrics import CatMetric, MeanMetric
+from torchmetrics import AUROC, CatMetric, MeanMetric, MetricCollection, SumMetric
+from torchmetrics.retrieval import RetrievalMAP
 
 from tests.support.ranks import RankError, run_ranks
 from tests.support.training import STRATEGIES, Case, make_strategy, make_trainer
@@ -156,3 +159,77 @@ def test_a_metric_that_one_rank_alone_computes_is_named():
 
     with pytest.raises(RankError, match=r"ranks \[1\] are at 'compute metric'"):
         run_ranks(2, train, Lonely, 0)
+
+
+class UnevenlyValidated(Case):
+    """One process validates on all ranks' batches."""
+
+    batches = 2
+    shares = (3, 0, 1)
+
+    def val_dataloader(self):
+        ranks = range(len(self.shares)) if self.trainer.world_size == 1 else [self.global_rank]
+        return DataLoader([(b, rank) for rank in ranks for b in range(self.shares[rank])], batch_size=None)
+
+
+def test_list_states_of_different_lengths_are_gathered():
+    class Listed(UnevenlyValidated):
+        def build(self):
+            self.joined, self.itemised = AUROC("multiclass", num_classes=3), RetrievalMAP()
+
+        def validation_step(self, batch):
+            x, y = self.data(*batch)
+            self.joined.update(x[:, :3], y.argmax(1))
+            self.itemised.update(x[:, 0], y[:, 0] > 0, torch.arange(4) % 2)
+            self.log_dict({"joined": self.joined, "itemised": self.itemised})
+
+    def validate(strategy):
+        return make_trainer(strategy).validate(Listed(), verbose=False)[0]
+
+    expected = numbers(run_ranks(None, validate, "auto")[0])
+    assert run_ranks(3, lambda: validate(make_strategy(0))) == [expected] * 3
+
+
+def test_callbacks_monitor_the_mean_of_a_metric_that_was_not_synced():
+    class Unsynced(UnevenlyValidated):
+        def validation_step(self, batch):
+            self.log("score", 1.0 + self.global_rank + self.current_epoch, batch_size=1)
+
+    def run():
+        saver, stopper = ModelCheckpoint(".", "{score:.1f}", "score"), EarlyStopping("score", patience=1)
+        settings = {"callbacks": [saver, stopper], "enable_checkpointing": True, "max_epochs": 5}
+        trainer, model = make_trainer(make_strategy(0), **settings), Unsynced(3)
+        trainer.fit(model)
+        own = {key: float(value) for key, value in trainer.callback_metrics.items()}
+        trainer.validate(model, ckpt_path="best", verbose=False)
+        return Path(saver.best_model_path).name, float(stopper.best_score), own
+
+    assert run_ranks(3, run) == [("score=2.0.ckpt", 2, own) for own in ({"score": 2}, {}, {"score": 4})]
+
+
+@pytest.mark.parametrize("automatic", [True, False])
+def test_a_batch_that_an_idle_rank_sees_again_is_counted_once(automatic):
+    class Counting(Case):
+        def build(self):
+            self.automatic_optimization = automatic
+            self.in_hook, self.since_reset = MetricCollection({"total": SumMetric()}), SumMetric()
+
+        def train_dataloader(self):
+            return DataLoader(range(1, 3 + 2 * self.global_rank), batch_size=None)
+
+        def training_step(self, batch, index):
+            if index == 2 and not automatic:
+                self.since_reset.reset()
+            self.since_reset(batch)
+            return super().training_step(batch) if automatic else None
+
+        def on_train_batch_end(self, outputs, batch, index):
+            self.in_hook.update(batch)
+            self.log("mean", float(batch), sync_dist=True, on_epoch=True, batch_size=1)
+
+        def on_train_epoch_end(self):
+            self.log_dict({**self.in_hook.compute(), "since_reset": self.since_reset.compute()})
+
+    for _, final in run_ranks(2, train, Counting, 0):
+        assert (final["total"], final["mean_epoch"], final["mean_step"]) == (13, 13 / 6, 4)
+        assert final["since_reset"] == (13 if automatic else 7)

@@ -8,12 +8,22 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from tests.support.ranks import RankError, run_ranks
-from tests.support.training import STRATEGIES, WIDTH, Case, assert_same, fit, one_process
+from tests.support.training import (
+    STRATEGIES,
+    WIDTH,
+    Case,
+    assert_same,
+    fit,
+    make_strategy,
+    make_trainer,
+    one_process,
+)
 
 
 class Stream(IterableDataset):
@@ -346,3 +356,33 @@ def test_a_rank_that_alone_leaves_the_epoch_is_named():
 
     with pytest.raises(RankError, match=r"ranks \[1\] are at 'end of epoch'"):
         run_ranks(2, fit, Leaving, 2, 2)
+
+
+@pytest.mark.parametrize(("strategy", "counts"), [(3, (3, 1)), ("fsdp2", (0, 2))], ids=["short", "empty"])
+def test_a_rank_that_has_predicted_its_share_waits_for_the_others(strategy, counts):
+    class Predicting(Case):
+        def predict_step(self, batch):
+            return self(self.data(batch, 0)[0])
+
+    def predict():
+        loader = DataLoader(range(counts[dist.get_rank()]), batch_size=None)
+        return make_trainer(make_strategy(strategy)).predict(Predicting(), loader)
+
+    def expected():
+        return make_trainer().predict(Predicting(), DataLoader(range(3), batch_size=None))
+
+    (everything,) = run_ranks(None, expected)
+    torch.testing.assert_close(run_ranks(2, predict), [everything[:count] for count in counts])
+
+
+def test_the_tuner_follows_the_mean_loss():
+    class Tuned(Uneven):
+        counts = (2, 5)
+
+    def losses(strategy):
+        tuner = Tuner(make_trainer(strategy))
+        return tuner.lr_find(Tuned(2), num_training=5, early_stop_threshold=None, update_attr=False).results
+
+    (expected,) = run_ranks(None, losses, "auto")
+    for results in run_ranks(2, lambda: losses(make_strategy(0))):
+        assert results["loss"] == pytest.approx(expected["loss"], rel=1e-4)

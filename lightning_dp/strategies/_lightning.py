@@ -7,6 +7,7 @@ from lightning.fabric.utilities.types import _PATH as Path
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.callbacks import (
+    EarlyStopping,
     ModelCheckpoint,
     OnExceptionCheckpoint,
     StochasticWeightAveraging,
@@ -21,6 +22,7 @@ from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher as MultiProcessingLauncher
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher as SubprocessScriptLauncher
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.tuner.lr_finder import _LRCallback as LRFinderCallback
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.exceptions import _TunerExitException as TunerExitException
 
@@ -31,6 +33,8 @@ __all__ = [
     "ClusterEnvironment",
     "DDPStrategy",
     "DataLoaderIterDataFetcher",
+    "EarlyStopping",
+    "LRFinderCallback",
     "LightningModule",
     "LightningOptimizer",
     "MixedPrecision",

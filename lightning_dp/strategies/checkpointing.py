@@ -183,6 +183,7 @@ class CheckpointingStrategy(BaseStrategy):
         if storage_options is not None and not is_custom(self.checkpoint_io):
             raise TypeError("`storage_options` needs a custom `CheckpointIO`, which says what they mean.")
         control, module = self._meeting(Intent.SAVE_CHECKPOINT), self._module
+        trainer = module._trainer  # None in a process that has only started the ranks
         self._store.wait()
         private: dict[str, Any] = {"format_version": FORMAT_VERSION, "omitted": self._omitted}
         extras, preempted = {}, bool(control.agreed_notices & PREEMPTION)
@@ -191,14 +192,14 @@ class CheckpointingStrategy(BaseStrategy):
             private[names.OPTIMIZED_NAMES] = [
                 names.optimized_names(module, unwrap(o)) for o in self.optimizers
             ]
-            if control.world_size == self.world_size:
-                own = capture_rank(module.trainer, checkpoint)
+            if trainer is not None and control.world_size == self.world_size:
+                own = capture_rank(trainer, checkpoint)
                 if preempted and self._replay is not None:
                     own["replay"] = self._replay.state_dict()
                 private["ranks"] = collect(control, own)
         checkpoint[PRIVATE_KEY] = private
         # After an error or a signal the process may end at any moment.
-        url, now = control.share((str(filepath), module.trainer.interrupted or preempted))
+        url, now = control.share((str(filepath), preempted or (trainer is not None and trainer.interrupted)))
         if self._saves_folders:
             self._store.save_folder(checkpoint, extras, url, control, now)
         else:

@@ -15,6 +15,7 @@ from lightning_dp.strategies.lockstep.evaluation import align_evaluation
 from lightning_dp.strategies.lockstep.layers import meet_before_metrics_sync, serve_sync_batchnorm
 from lightning_dp.strategies.lockstep.lengths import agree_on_epoch_length
 from lightning_dp.strategies.lockstep.logs import KeyedLogs
+from lightning_dp.strategies.lockstep.monitors import agree_on_monitors
 from lightning_dp.strategies.lockstep.steps import EvenSteps
 
 __all__ = ["agree_on_epoch_length", "keep_in_step"]
@@ -26,6 +27,7 @@ def keep_in_step(trainer: Trainer, control: ControlPlane, exact_evaluation: bool
     if control.world_size > 1:
         KeyedLogs(trainer, control, undo)
         prevent_drift(trainer, control, undo)
+        agree_on_monitors(trainer, control, undo)
         align_evaluation(trainer, control, exact_evaluation, undo)
         meet_before_metrics_sync(control, undo)
         serve_sync_batchnorm(trainer.lightning_module, control, trainer.strategy.root_device, undo)

@@ -8,6 +8,7 @@ from torch import Tensor
 from lightning_dp.checkpoint.trees import is_plain, leaves
 from lightning_dp.comm.control import ControlPlane, Intent, Request
 from lightning_dp.strategies._lightning import DataLoaderIterDataFetcher, Trainer
+from lightning_dp.strategies.lockstep.repeats import discard_metric_updates
 from lightning_dp.strategies.lockstep.services import offer
 from lightning_dp.strategies.patches import override_on
 
@@ -22,7 +23,8 @@ class EvenBatches:
         self.is_own_last = False
         """Whether the current batch is this rank's last, while others have more."""
         self.latest: Any = NO_BATCH
-        self._control = control
+        self._control, self._module = control, trainer.lightning_module
+        self._during_batch = ExitStack()
         self._advance_loop = trainer.fit_loop.epoch_loop.advance
         override_on(trainer.fit_loop.epoch_loop, "advance", self._advance, undo)
         offer(control, Intent.BORROW_BATCH, self._lend, undo)
@@ -30,7 +32,8 @@ class EvenBatches:
     def _advance(self, fetcher: Any) -> None:
         self._fetcher = fetcher
         # With `training_step(dataloader_iter)`, the module decides what a batch is.
-        self._advance_loop(fetcher if isinstance(fetcher, DataLoaderIterDataFetcher) else self)  # type: ignore[arg-type]
+        with self._during_batch:
+            self._advance_loop(fetcher if isinstance(fetcher, DataLoaderIterDataFetcher) else self)  # type: ignore[arg-type]
 
     def __next__(self) -> tuple[Any, int, int]:
         control, fetcher = self._control, self._fetcher
@@ -47,6 +50,8 @@ class EvenBatches:
         control.idle = batch is None and not all_skip
         self.done = control.unanimous(Intent.LAST_BATCH, item is None or fetcher.done)
         self.is_own_last = batch is not None and fetcher.done and not self.done
+        if control.idle:
+            discard_metric_updates(self._module, self._during_batch)
         if control.idle and self.latest is NO_BATCH:
             self._lend(control.meet(Intent.BORROW_BATCH))
         return (None if all_skip else self.latest), 0, 0

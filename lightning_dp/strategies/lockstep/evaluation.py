@@ -1,6 +1,8 @@
-"""Validation and test on ranks with different numbers of batches, down to none."""
+"""Validation, test and prediction on ranks with different numbers of batches, down to none."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from torch.utils.data import DistributedSampler
@@ -13,6 +15,7 @@ from lightning_dp.strategies.patches import override_on
 def align_evaluation(trainer: Trainer, control: ControlPlane, exact: bool, undo: ExitStack) -> None:
     for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
         _Alignment(loop, control, undo)
+    _align_prediction(trainer.predict_loop, control, undo)
     if exact:
         _stop_padding(trainer, undo)
 
@@ -32,15 +35,7 @@ class _Alignment:
         override_on(loop, "on_run_end", self._on_end, undo)
 
     def _set_up_data(self) -> None:
-        loop, limits = self._loop, self._loop._max_batches
-        with ExitStack() as meanwhile:
-            module = loop.trainer.lightning_module
-            override_on(module, "allow_zero_length_dataloader_with_multiple_devices", True, meanwhile)
-            self._set_up()
-        if loop._max_batches is not limits:
-            self._control.meet(Intent.SET_UP, len(loop._max_batches))
-            anywhere = self._control.maximum([limit > 0 for limit in loop._max_batches])
-            loop._max_batches = list(map(max, loop._max_batches, anywhere))
+        _set_up_data(self._loop, self._set_up, "_max_batches", self._control)
 
     def _on_start(self) -> None:
         self._ended = 0
@@ -61,6 +56,32 @@ class _Alignment:
                 loop._results.dataloader_idx = self._ended
             self._end_loader()
             self._ended += 1
+
+
+def _align_prediction(loop: Any, control: ControlPlane, undo: ExitStack) -> None:
+    end = loop.on_run_end
+
+    def wait_and_end() -> Any:
+        control.meet(Intent.END_OF_EPOCH)  # the others may still need this rank's share of the weights
+        return end()
+
+    override_on(
+        loop, "setup_data", partial(_set_up_data, loop, loop.setup_data, "max_batches", control), undo
+    )
+    override_on(loop, "on_run_end", wait_and_end, undo)
+
+
+def _set_up_data(loop: Any, set_up: Callable[[], None], limits_name: str, control: ControlPlane) -> None:
+    """Keep Lightning from refusing, or skipping, a loader of which only other ranks have a share."""
+    before = getattr(loop, limits_name)
+    with ExitStack() as meanwhile:
+        module = loop.trainer.lightning_module
+        override_on(module, "allow_zero_length_dataloader_with_multiple_devices", True, meanwhile)
+        set_up()
+    if (limits := getattr(loop, limits_name)) is not before:
+        control.meet(Intent.SET_UP, len(limits))
+        anywhere = control.maximum([limit > 0 for limit in limits])
+        setattr(loop, limits_name, list(map(max, limits, anywhere)))
 
 
 def _stop_padding(trainer: Trainer, undo: ExitStack) -> None:

@@ -12,19 +12,24 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torchmetrics import Metric
+from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_dp.comm.control import ControlPlane, Intent, Request
 from lightning_dp.engine.guard import LeftBehindByCopies
+from lightning_dp.strategies.lockstep.list_states import Gather, even_out_lists
 from lightning_dp.strategies.lockstep.services import offer
 
 
 def meet_before_metrics_sync(control: ControlPlane, undo: ExitStack) -> None:
     sync = Metric._sync_dist
 
-    def meet_and_sync(metric: Metric, *args: Any, **kwargs: Any) -> None:
-        if (kwargs.get("process_group") or metric.process_group) is None:
+    def meet_and_sync(
+        metric: Metric, dist_sync_fn: Gather = gather_all_tensors, process_group: Any = None
+    ) -> None:
+        if (process_group or metric.process_group) is None:
             control.meet(Intent.COMPUTE_METRIC, zlib.crc32(type(metric).__name__.encode()))
-        sync(metric, *args, **kwargs)
+            dist_sync_fn = even_out_lists(metric, control, dist_sync_fn)
+        sync(metric, dist_sync_fn, process_group)
 
     # On the class, since metrics are also made in mid-run and kept outside the model.
     Metric._sync_dist = meet_and_sync  # type: ignore[assignment]

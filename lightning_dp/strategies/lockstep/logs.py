@@ -21,6 +21,7 @@ from lightning_dp.strategies.lockstep.services import offer
 from lightning_dp.strategies.patches import override_on
 
 _NEUTRAL = {"mean": 0.0, "sum": 0.0, "max": -math.inf, "min": math.inf}
+_BATCH_HOOKS = ("on_train_batch_start", "on_before_backward", "on_train_batch_end")
 _WHOLE_EPOCH = 2**32 - 1
 
 
@@ -74,6 +75,11 @@ class KeyedLogs:
         if not is_ours or options["rank_zero_only"]:
             self._plain_log[collection](fx, name, value, **options)
             return
+        is_repeat = is_tensor and self._control.idle and fx in _BATCH_HOOKS
+        if is_repeat:  # logged with no weight, so that this rank still asks for the others' value
+            reduce_fx = options["reduce_fx"]
+            neutral = _NEUTRAL.get(getattr(reduce_fx, "__name__", reduce_fx).lower(), 0.0)
+            value, options = torch.full((), neutral, device=value.device), options | {"batch_size": 0}
         self._plain_log[collection](fx, name, value, **{**options, "sync_dist_fn": None})
         index = results.dataloader_idx
         key = f"{fx}.{name}" + (f".{index}" if options["add_dataloader_idx"] and index is not None else "")
@@ -82,7 +88,8 @@ class KeyedLogs:
             reduction = results[key].meta.reduce_fx.__name__
             self._calls[key] = _Call(collection, index, is_tensor, reduction, fx, name, plain)
         if is_tensor and options["on_step"]:
-            self._step_values[key] = results[key]._forward_cache
+            if not is_repeat:
+                self._step_values[key] = results[key]._forward_cache
             self._due.add(key)
 
     @torch.compiler.disable

@@ -1,13 +1,11 @@
 """The training step of a rank that has no loss, or no batch: it adds zero to the gradients."""
 
-import copy
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchmetrics import Metric
 
 from lightning_dp.comm.control import ControlPlane, Intent
 from lightning_dp.engine.registry import parameters_of
@@ -88,9 +86,7 @@ class EvenSteps:
             )
         with ExitStack() as undo:
             for module in self._module.modules():
-                if isinstance(module, Metric):
-                    undo.enter_context(_unchanged(module))
-                elif isinstance(module, nn.SyncBatchNorm):
+                if isinstance(module, nn.SyncBatchNorm):
                     override_on(module, "training", False, undo)
             if not self._module.automatic_optimization:
                 optimized = (p for optimizer in self._trainer.optimizers for p in parameters_of(optimizer))
@@ -104,11 +100,3 @@ def _silence(param: Tensor, undo: ExitStack) -> None:
         required = param.requires_grad  # the step may thaw it
         undo.enter_context(param.requires_grad_().register_hook(torch.zeros_like))
         param.requires_grad_(required)
-
-
-@contextmanager
-def _unchanged(metric: Metric) -> Iterator[None]:
-    saved = {name: copy.deepcopy(getattr(metric, name)) for name in (*metric._defaults, "_update_count")}
-    yield
-    for name, value in saved.items():
-        setattr(metric, name, value)
