@@ -46,5 +46,6 @@ def test_convergence_plots_loss_against_time_and_bytes(tmp_path):
     curves = json.loads((tmp_path / "curves.json").read_text())["curves"]
     (ddp,), (diloco,) = curves["ddp"], curves["diloco"]
     assert ddp["losses"][1] < ddp["losses"][0]
-    assert ddp["bytes_sent"][1] / diloco["bytes_sent"][1] == pytest.approx(5, rel=0.05)
+    steady = [curve["bytes_sent"][1] - curve["bytes_sent"][0] for curve in (ddp, diloco)]
+    assert steady[0] / steady[1] == pytest.approx(5, rel=0.02)
     assert (tmp_path / "convergence.png").stat().st_size

@@ -14,7 +14,7 @@ MODEL = partial(Settings, width=160, blocks=2, heads=4, batch_size=4, sequence_l
 class Recipe:
     steps: int = 800
     validations: int = 8
-    lr: float = 4e-3
+    lr: float = 3e-3
     sync_every: int = 20
     outer_lr: float = 0.7
     outer_momentum: float = 0.6
