@@ -386,3 +386,46 @@ def test_the_tuner_follows_the_mean_loss():
     (expected,) = run_ranks(None, losses, "auto")
     for results in run_ranks(2, lambda: losses(make_strategy(0))):
         assert results["loss"] == pytest.approx(expected["loss"], rel=1e-4)
+
+
+def test_an_idle_rank_follows_buffers_under_fsdp2():
+    class Annealed(Uneven):
+        counts = (2, 5)
+
+        def build(self):
+            self.register_buffer("weight", torch.ones(()))
+
+        def training_step(self, batch):
+            return super().training_step(batch) * self.weight.mul_(0.9).clone()
+
+    assert_same(run_ranks(2, fit, Annealed, 2, "fsdp2"), one_process(Annealed, 2))
+
+
+def test_a_step_that_broadcasts_is_replayed():
+    class Broadcasting(Uneven):
+        counts = (2, 3)
+
+        def training_step(self, batch):
+            return super().training_step(batch) * self.trainer.strategy.broadcast(0.5)
+
+    assert_same(run_ranks(2, fit, Broadcasting, 2, 0), one_process(Broadcasting, 2))
+
+
+def test_an_attribute_that_an_idle_rank_stops_changing_is_reported():
+    class Annealed(Uneven):
+        counts = (2, 3)
+
+        def build(self):
+            self.temperature = 1.0
+
+        def training_step(self, batch):
+            self.temperature *= 0.9
+            return super().training_step(batch)
+
+    def warned():
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            fit(Annealed, 2, 0)
+        return any("changes ['temperature']" in str(warning.message) for warning in caught)
+
+    assert run_ranks(2, warned) == [True, False]

@@ -115,6 +115,8 @@ class ControlPlane:
         """How long to wait for a peer, if not for the group's timeout."""
         self.meetings = 0
         """How many this rank has come to, which after a failure shows who was behind."""
+        self.joint_calls = 0
+        """How many meetings were for calls that all ranks must make, and that no backend counts."""
         self.milestones = 0
         self.routine = Routine(lambda: cast(Any, self.device_group)._get_sequence_number_for_group())
         self.idle = False
@@ -123,6 +125,7 @@ class ControlPlane:
     def meet(self, intent: Intent, subject: int = 0, detail: int = 0) -> list[Request]:
         """Wait until all ranks will do `intent`; return the requests of those that asked for it."""
         self.routine.note_break()
+        self.joint_calls += intent in (Intent.BARRIER, Intent.BROADCAST)
         requests = self._attend(intent, subject, detail)
         assert requests is not None
         return requests

@@ -81,7 +81,7 @@ def _means(
     for key in keys:
         values = [theirs[key] for theirs in everyones if key in theirs]
         if not all(torch.equal(value, values[0]) for value in values):
-            means[key] = (sum(value.double() for value in values) / len(values)).to(device, torch.float32)
+            means[key] = torch.stack([value.double() for value in values]).mean(0).to(device, torch.float32)
         elif values and key not in own:
             means[key] = values[0].to(device)
     return means

@@ -1,5 +1,6 @@
 """What a `training_step` may do besides returning a loss, which a rank that skips it would miss."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
+from torchmetrics import Metric
 
 from lightning_dp.checkpoint.trees import is_plain, leaves
 from lightning_dp.comm.broadcast import broadcast_tensors
@@ -39,11 +41,25 @@ class SideEffects:
                 [unit.edits + unit.is_edited() for unit in paged],
                 repr(self._settings()),
                 world._get_sequence_number_for_group(),
+                self._control.joint_calls,
             )
 
-        before, changed = look(), list[bool]()
+        before, numbers, changed = look(), _numbers(self._trainer.lightning_module), list[bool]()
         yield changed
         changed += [old != new for old, new in zip(before, look(), strict=True)]
+        if not any(changed):
+            self._warn_of_counters(numbers)
+
+    def _warn_of_counters(self, before: dict[str, str]) -> None:
+        """A schedule must go on and a tally must not, and only the user can tell which this is."""
+        now = _numbers(self._trainer.lightning_module)
+        if names := [name for name, value in before.items() if now.get(name, value) != value]:
+            warnings.warn(
+                f"`training_step` changes {names}, and rank {self._trainer.global_rank} has run out of "
+                "batches, so it skips that step until the epoch ends. If the ranks must agree on the value, "
+                "derive it from `global_step`, change it in a batch hook, or make it a buffer.",
+                stacklevel=1,
+            )
 
     def catch_up(self, _: list[Request]) -> None:
         """For effects that only some steps have: copy a busy rank's rates and whole weights."""
@@ -59,6 +75,23 @@ class SideEffects:
         behind = control.maximum([control.idle and own.get(n, sum_) != sum_ for n, sum_ in theirs.items()])
         changed = [whole[name] for name, differs in zip(theirs, behind, strict=True) if differs]
         broadcast_tensors(changed, control.device_group, trainer.strategy.root_device, busy)
+        if any(isinstance(param, DTensor) for param in trainer.lightning_module.parameters()):
+            self._follow_buffers(busy)
+
+    def _follow_buffers(self, busy: int) -> None:
+        """The engine syncs buffers at every step, but FSDP2 only before validation."""
+        control, buffers = self._control, _saved_buffers(self._trainer.lightning_module)
+        own = {name: repr(checksum(buffer)) for name, buffer in buffers.items()}
+        theirs = control.share(own, busy)
+        behind = control.maximum([control.idle and own.get(n, sum_) != sum_ for n, sum_ in theirs.items()])
+        changed = {
+            name: buffers[name].detach().cpu() if control.rank == busy else None
+            for name, differs in zip(theirs, behind, strict=True)
+            if differs
+        }
+        for name, values in control.share(changed, busy).items():
+            if control.idle and name in buffers:  # a busy rank's backward may still need its own
+                buffers[name].data = values.to(buffers[name].device)
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
@@ -71,6 +104,27 @@ class SideEffects:
             {key: v for key, v in group.items() if key != "params" and is_setting(v)}
             for group in self._groups()
         ]
+
+
+def _numbers(root: nn.Module) -> dict[str, str]:
+    """The modules' numeric attributes. As text, NaN equals itself."""
+    return {
+        f"{prefix}.{name}".lstrip("."): repr(value)
+        for prefix, module in root.named_modules()
+        for name, value in vars(module).items()
+        if type(value) in (int, float) and not isinstance(module, Metric)
+    }
+
+
+def _saved_buffers(root: nn.Module) -> dict[str, Tensor]:
+    local = getattr(root, "_ddp_params_and_buffers_to_ignore", ())
+    return {
+        full_name: buffer
+        for prefix, module in root.named_modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set
+        and (full_name := f"{prefix}.{name}".lstrip(".")) not in local
+    }
 
 
 def whole_parameters(module: nn.Module) -> dict[str, Tensor]:
