@@ -181,9 +181,16 @@ def test_a_moving_average_is_that_of_the_global_model():
     assert_close(first["weights"], {name: sum(weights[name] for weights in steps) / 3 for name in steps[0]})
 
 
-def test_replicas_lower_their_rates_together_on_a_plateau():
+@pytest.mark.parametrize(
+    "settings", [{}, {"val_check_interval": 2}, {"limit_val_batches": 0}], ids=["end", "middle", "never"]
+)
+def test_replicas_lower_their_rates_together_on_a_plateau(settings):
     class Plateau(Validated):
-        batches = 2
+        batches = 3
+
+        def on_train_epoch_end(self):
+            if not self.trainer.enable_validation:
+                self.validation_step(None)
 
         def validation_step(self, batch):
             self.log("val", self.current_epoch * (3.0 if self.global_rank else -1.0), batch_size=1)
@@ -196,7 +203,8 @@ def test_replicas_lower_their_rates_together_on_a_plateau():
         def on_train_end(self):
             self.seen = self.trainer.optimizers[0].param_groups[0]["lr"]
 
-    assert [result["seen"] for result in run_ranks(2, fit, Plateau, max_epochs=3)] == [0.005, 0.005]
+    results = run_ranks(2, fit, Plateau, max_epochs=3, **settings)
+    assert [result["seen"] for result in results] == [0.005, 0.005]
 
 
 class Synced(Validated):

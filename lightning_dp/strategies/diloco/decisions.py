@@ -116,9 +116,10 @@ class Decisions:
         return run()
 
     def _monitor_value(self, key: str) -> Any:
-        """After a validation, all replicas' `ReduceLROnPlateau` get one value, however it was logged."""
-        own = self._monitored(key)
-        if self._validated_batch != self._trainer.fit_loop.epoch_loop.total_batch_idx:
+        """All replicas' `ReduceLROnPlateau` get one value, unless that would take a meeting in every step."""
+        trainer, own = self._trainer, self._monitored(key)
+        is_frequent = any(c.monitor == key and c.interval == "step" for c in trainer.lr_scheduler_configs)
+        if is_frequent and self._validated_batch != trainer.fit_loop.epoch_loop.total_batch_idx:
             return own
         self._world.meet(Intent.REDUCE)
         values = [v for v in self._world.share_all(None if own is None else float(own)) if v is not None]
