@@ -263,6 +263,15 @@ def test_buffers_are_averaged_without_momentum(sync_batchnorm):
     assert result["seen"] == [6]
 
 
+def test_a_buffer_that_overflows_in_one_replica_is_left_out():
+    class Overflowing(Buffered):
+        def on_train_batch_end(self, *_):
+            if self.global_rank == 1:
+                self.norm.running_var[0] = torch.inf
+
+    assert train(Overflowing)["weights"]["norm.running_var"].isfinite().all()
+
+
 class Diverging(Local):
     batches = 12
 

@@ -40,16 +40,22 @@ def merged(
     for batch in _batches(weights, present):
         read = ((name, weights.read(name)) for name in batch)
         own = {name: values.to(HOST, copy=True).contiguous() for name, values in read if values is not None}
-        reports = link.world.share_all([name for name, values in own.items() if values.isnan().any()])
-        _merge(own, link, work, [set(mates[0]) for mates in link.by_replica(reports)])
+        reports = link.world.share_all({name: _damage(values) for name, values in own.items()})
+        _merge(own, link, work, [mates[0] for mates in link.by_replica(reports)])
         yield from ((name, own.get(name)) for name in batch)
 
 
-def _merge(own: dict[str, Tensor], link: Link, work: Sequence[int], spoilt: Sequence[set[str]]) -> None:
+def _damage(values: Tensor) -> int:
+    """Infinities may be meant, as in a mask, so they count only against a replica that has none."""
+    return 2 if values.isnan().any() else int(values.isinf().any())
+
+
+def _merge(own: dict[str, Tensor], link: Link, work: Sequence[int], damage: Sequence[dict[str, int]]) -> None:
     averaged: dict[torch.dtype, list[Tensor]] = {}
     copied: dict[int, list[Tensor]] = {}
     for name, values in own.items():
-        shares = shares_of(work, [name not in names for names in spoilt])
+        levels = [replica[name] for replica in damage]
+        shares = shares_of(work, [level == min(levels) for level in levels])
         if values.is_floating_point() and sum(map(bool, shares)) > 1:
             averaged.setdefault(values.dtype, []).append(link.scale(values, shares).view(-1))
         else:
