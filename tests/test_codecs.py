@@ -299,3 +299,19 @@ def test_a_bad_codec_is_refused_at_once(make, message):
 def test_codecs_survive_pickling():
     for codec in (Int4(32, False), TopK(0.5), PowerSGD(2), Rounding(10)):
         assert repr(pickle.loads(pickle.dumps(codec))) == repr(codec) != repr(type(codec)())
+
+
+def test_powersgd_leaves_rows_without_a_gradient_at_zero_and_finds_columns_that_wake():
+    def run():
+        matrix = SEGMENTS[2]
+        channel, results = PowerSGD(4).open(connect(), NUMEL, [matrix]), []
+        for step, columns in enumerate([slice(24, None)] * 3 + [slice(24)] * 3):
+            buffer = values(dist.get_rank(), step, [matrix])
+            matrix.within(buffer)[0] = matrix.within(buffer)[:, columns] = 0
+            channel.forget([matrix.name])
+            results.append(matrix.within(reduced(channel, buffer)))
+        return torch.stack(results)
+
+    results, _ = run_ranks(2, run)
+    assert not results[:, 0].any()
+    assert results[3:, 1:, 24:].all()

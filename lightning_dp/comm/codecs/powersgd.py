@@ -13,6 +13,9 @@ from lightning_dp.comm.codecs.channel import Channel, Segment, State, forget_non
 from lightning_dp.comm.codecs.codec import Codec, whole_number
 from lightning_dp.comm.transport import Bounds, Transport
 
+# In place of a zero in Q, which would hide a column that has a gradient only now and then.
+_FAINT = 1e-8
+
 
 class PowerSGD(Codec):
     """Sends each matrix as two thin factors, and keeps what they miss in the residual.
@@ -92,11 +95,14 @@ class _LowRankChannel(Channel):
         if not self._matrices:
             return
         for matrix in self._matrices:
-            matrix.p.copy_(torch.linalg.qr(matrix.p.T).Q.T)
+            # QR's rounding would reach rows with no gradient, such as a `padding_idx`, and Adam magnifies it.
+            torch.mul(torch.linalg.qr(matrix.p.T).Q.T, matrix.p.any(0), out=matrix.p)
             torch.mm(matrix.p, matrix.residual, out=matrix.q)
             # With this rank's Q the residuals have the same mean as with the mean Q, but cannot drift apart.
             for residual, _, p in self._tiles(matrix, buffer):
-                forget_nonfinite(residual.sub_(p.T @ matrix.q))
+                residual.addmm_(p.T, matrix.q, alpha=-1)
+            if _may_have_overflowed(matrix.q):
+                forget_nonfinite(matrix.residual)
         self.transport.average(self._second)
         for matrix in self._matrices:
             for _, values, p in self._tiles(matrix, buffer):
@@ -105,6 +111,7 @@ class _LowRankChannel(Channel):
                 else:
                     values.copy_(p.T @ matrix.q)
             unit = matrix.q / matrix.q.norm(dim=1, keepdim=True)
+            unit.masked_fill_(unit == 0, _FAINT)
             # After a zero or an overflow the iteration goes on from where it was.
             torch.where(unit.isfinite().all(1, keepdim=True), unit, matrix.start, out=matrix.start)
 
@@ -122,6 +129,11 @@ class _LowRankChannel(Channel):
         rows = max(1, piece_numel(buffer.device) // matrix.residual.shape[1])
         values = matrix.segment.within(buffer).view_as(matrix.residual)
         return zip(matrix.residual.split(rows), values.split(rows), matrix.p.split(rows, dim=1), strict=True)
+
+
+def _may_have_overflowed(q: Tensor) -> bool:
+    """A CPU looks, which spares a pass over the matrix. Another device would have to be waited for."""
+    return q.device.type != "cpu" or not math.isfinite(q.sum())
 
 
 def _as_matrix(shape: Sequence[int]) -> tuple[int, int]:
