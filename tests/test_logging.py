@@ -233,3 +233,19 @@ def test_a_batch_that_an_idle_rank_sees_again_is_counted_once(automatic):
     for _, final in run_ranks(2, train, Counting, 0):
         assert (final["total"], final["mean_epoch"], final["mean_step"]) == (13, 13 / 6, 4)
         assert final["since_reset"] == (13 if automatic else 7)
+
+
+def test_a_rank_can_log_a_key_that_it_first_got_from_others():
+    class TakingTurns(Case):
+        batches = 1
+
+        def training_step(self, batch):
+            if self.global_rank == self.current_epoch:
+                for reduction in ("mean", "sum", torch.max):
+                    name = getattr(reduction, "__name__", reduction)
+                    options = {"reduce_fx": reduction, "on_epoch": True, "sync_dist": True, "batch_size": 1}
+                    self.log(name, 1.0 + self.global_rank, **options)
+            return super().training_step(batch)
+
+    for _, final in run_ranks(2, train, TakingTurns, 0, max_epochs=2):
+        assert [final[f"{name}_epoch"] for name in ("mean", "sum", "max")] == [2, 2, 2]

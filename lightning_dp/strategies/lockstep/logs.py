@@ -218,6 +218,7 @@ class KeyedLogs:
                 nothing if metric is None else metric,
                 reduce_fx=call.reduction,
                 batch_size=0,
+                sync_dist_fn=None,  # as in `_log`, or Lightning would refuse this rank's own call later
                 **call.options,
             )
         self._calls[key] = call
