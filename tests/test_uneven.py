@@ -429,3 +429,18 @@ def test_an_attribute_that_an_idle_rank_stops_changing_is_reported():
         return any("changes ['temperature']" in str(warning.message) for warning in caught)
 
     assert run_ranks(2, warned) == [True, False]
+
+
+def test_a_step_that_reads_a_synced_log_is_not_replayed():
+    class Reading(Uneven):
+        counts = (2, 4)
+
+        def training_step(self, batch):
+            self.log("batch", float(batch), sync_dist=True)
+            assert self.trainer.callback_metrics["batch"] == batch
+            return super().training_step(batch)
+
+        def features(self, x, batch=0, rank=0):
+            return self.blocks[batch % 3](x)
+
+    assert_same(run_ranks(2, fit, Reading, 2, 0), one_process(Reading, 2))

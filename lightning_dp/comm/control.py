@@ -117,6 +117,8 @@ class ControlPlane:
         """How many this rank has come to, which after a failure shows who was behind."""
         self.joint_calls = 0
         """How many meetings were for calls that all ranks must make, and that no backend counts."""
+        self.log_collectives = 0
+        """How many collectives reduced logged values, which a rank can serve from anywhere."""
         self.milestones = 0
         self.routine = Routine(lambda: cast(Any, self.device_group)._get_sequence_number_for_group())
         self.idle = False

@@ -192,6 +192,7 @@ class KeyedLogs:
         )
         everyone = own.new_empty(self._control.world_size * len(own))
         all_gather_single(everyone, own, self._control.device_group)
+        self._control.log_collectives += 1
         values, weights = everyone.view(-1, len(shares), 2).unbind(2)
         totals = {"sum": values.sum(0), "max": values.amax(0), "min": values.amin(0)}
         totals["mean"] = totals["sum"] / weights.sum(0)

@@ -35,12 +35,13 @@ class SideEffects:
 
         def look() -> tuple[Any, ...]:
             world: Any = dist.group.WORLD
+            own_collectives = self._control.log_collectives if self._control.device_group is world else 0
             paged = [unit for unit in dict.fromkeys(map(unit_of, params)) if unit is not None]
             return (
                 repr([checksum(param) for param in params if unit_of(param) is None]),
                 [unit.edits + unit.is_edited() for unit in paged],
                 repr(self._settings()),
-                world._get_sequence_number_for_group(),
+                world._get_sequence_number_for_group() - own_collectives,
                 self._control.joint_calls,
             )
 
