@@ -315,3 +315,8 @@ def test_nccl_gives_what_gloo_does(codec, stage):
     for result in results:
         assert distance(result["weights"], results[0]["weights"]) == 0
         assert distance(result["weights"], expected["weights"]) < 0.02 * distance(start, expected["weights"])
+
+
+def test_fsdp2_points_to_the_strategy_that_has_codecs():
+    with pytest.raises(ValueError, match=r"ZeROStrategy\(stage=3, compression"):
+        make_strategy("fsdp2", compression="fp8")

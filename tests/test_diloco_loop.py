@@ -394,3 +394,16 @@ def test_replicas_start_from_rank_zeros_weights_and_serve_every_call():
     results = run_ranks(2, run)
     for result in results:
         assert_equal(result, results[0])
+
+
+def test_replicas_agree_on_the_best_checkpoint_of_a_metric_that_was_not_synced():
+    class Unsynced(Validated):
+        def on_validation_epoch_end(self):
+            self.log("score", float(self.global_rank))
+
+    def best_path():
+        saver = ModelCheckpoint("best", "{score}", monitor="score")
+        fit(Unsynced, callbacks=[saver], enable_checkpointing=True)
+        return Path(saver.best_model_path).name
+
+    assert run_ranks(2, best_path) == ["score=0.5.ckpt"] * 2

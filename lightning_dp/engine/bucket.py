@@ -8,14 +8,8 @@ import torch
 from lightning_dp.comm.control import ControlPlane
 from lightning_dp.comm.transport import Transport
 from lightning_dp.engine.config import EngineConfig
-from lightning_dp.engine.gradients import (
-    Gradients,
-    ReplicatedGradients,
-    ResidentShards,
-    ShardedGradients,
-    StagedShards,
-    Staging,
-)
+from lightning_dp.engine.gradient_shards import ResidentShards, ShardedGradients, StagedShards, Staging
+from lightning_dp.engine.gradients import Gradients, ReplicatedGradients
 from lightning_dp.engine.homes import Home, Homes
 from lightning_dp.engine.layout import BucketPlan
 from lightning_dp.engine.paged_weights import PagedWeights

@@ -10,7 +10,8 @@ from lightning_dp.comm.broadcast import broadcast_tensors
 from lightning_dp.comm.control import ControlPlane, Intent, Request
 from lightning_dp.comm.transport import Transport
 from lightning_dp.engine.bucket import Bucket
-from lightning_dp.engine.gradients import ReplicatedGradients, ShardedGradients
+from lightning_dp.engine.gradient_shards import ShardedGradients
+from lightning_dp.engine.gradients import ReplicatedGradients
 from lightning_dp.engine.local_gradients import LocalGradients
 
 

@@ -11,7 +11,7 @@ from lightning_dp.comm.transport import Transport
 from lightning_dp.engine.bucket import Bucket, BucketFactory
 from lightning_dp.engine.config import EngineConfig
 from lightning_dp.engine.gradient_access import GradientAccess
-from lightning_dp.engine.gradients import ShardedGradients
+from lightning_dp.engine.gradient_shards import ShardedGradients
 from lightning_dp.engine.guard import unguard
 from lightning_dp.engine.homes import Homes
 from lightning_dp.engine.layout import BucketPlan, Holders

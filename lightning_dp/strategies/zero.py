@@ -83,9 +83,7 @@ class ZeROStrategy(EngineStrategy):
             ("weight_compression", weight_compression),
         ):
             if value and stage < 3:
-                raise ValueError(
-                    f"`{name}` needs `stage=3`: at stage {stage} the parameters are not sharded."
-                )
+                raise ValueError(f"`{name}` needs `stage=3`: below it the parameters are not sharded.")
         if "nvme" in (config.offload_optimizer, config.offload_parameters) and not (
             offload_dir and isinstance(offload_dir, str | Path)
         ):

@@ -21,6 +21,7 @@ from lightning_dp.strategies.lockstep.drift import prevent_drift
 from lightning_dp.strategies.lockstep.evaluation import align_evaluation
 from lightning_dp.strategies.lockstep.layers import meet_before_metrics_sync, serve_sync_batchnorm
 from lightning_dp.strategies.lockstep.logs import KeyedLogs
+from lightning_dp.strategies.lockstep.monitors import agree_on_monitors
 from lightning_dp.strategies.lockstep.steps import EvenSteps
 from lightning_dp.strategies.patches import override_on
 
@@ -80,6 +81,7 @@ def keep_replicas_in_step(
     if world.world_size == 1:
         return
     _Logs(trainer, world, undo)
+    agree_on_monitors(trainer, world, undo)
     align_evaluation(trainer, world, exact_evaluation, undo)
     meet_before_metrics_sync(world, undo)
     _confine_batchnorm(trainer, replica, undo)

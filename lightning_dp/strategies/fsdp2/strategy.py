@@ -86,6 +86,8 @@ class FSDP2Strategy(DTensorCheckpointing):
             param_init_fn=param_init_fn,
             device_id=device_id,
         )
+        if kwargs.pop("compression", None) is not None:
+            raise ValueError("FSDP2Strategy has no codecs. Use `ZeROStrategy(stage=3, compression=...)`.")
         if activation_checkpointing is not None:
             if kwargs.get("activation_checkpointing_policy") is not None:
                 raise ValueError("Give `activation_checkpointing_policy` alone, without its older name.")
