@@ -15,7 +15,7 @@ SHARDED = (3, "fsdp2")
 class Surprises(Case):
     """After three steps that are all alike, something new happens: on one rank, and later on all."""
 
-    TURNS = ("skip", "repeat", "reverse", "detach", "side", "no loss")
+    TURNS = ("skip", "repeat", "reverse", "detach", "side", "freeze", "no loss")
     batches = 8 * len(TURNS)
 
     def build(self):
@@ -32,6 +32,9 @@ class Surprises(Case):
         for position in order:
             x = x + self.blocks[position](x.detach() if turn == "detach" else x)
         return x
+
+    def on_train_batch_start(self, batch, index):
+        self.blocks[1].requires_grad_(self.turn(batch, 0) != "freeze")
 
     def loss(self, batch, rank):
         return None if self.turn(batch, rank) == "no loss" else super().loss(batch, rank)
@@ -70,4 +73,4 @@ class Counting(Case):
 @pytest.mark.parametrize("stage", SHARDED)
 def test_a_steady_step_has_few_meetings(stage):
     seen = run_ranks(2, fit, Counting, 2, stage)[0]["seen"]
-    assert seen[4] - seen[3] <= 6 < seen[1] - seen[0]
+    assert seen[4] - seen[3] <= 8 < seen[1] - seen[0]

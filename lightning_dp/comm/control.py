@@ -133,7 +133,12 @@ class ControlPlane:
         return requests
 
     def meet_routinely(
-        self, intent: Intent, subject: int, detail: int, instead: Callable[[], object], reduces: bool = False
+        self,
+        intent: Intent,
+        subject: int,
+        detail: int,
+        instead: Callable[[], object] | None,
+        reduces: bool = False,
     ) -> list[Request]:
         """Like `meet`, but with no message if the ranks have promised this. See Note [Routine]."""
         errand = Errand((intent, subject, detail), reduces, instead)

@@ -22,8 +22,12 @@ _MOST_REDUCTIONS = 12
 class Errand:
     key: tuple[int, ...]
     is_reduction: bool
-    instead: Callable[[], object] = field(compare=False)
-    """How to take part in it for the others' sake. It must not meet."""
+    instead: Callable[[], object] | None = field(compare=False)
+    """How to take part in it for the others' sake, without meeting. With None it is never promised."""
+
+    def stand_in(self) -> None:
+        assert self.instead is not None
+        self.instead()
 
 
 class _Break(Enum):
@@ -79,12 +83,12 @@ class Routine:
         if errand not in self._promised:
             return False
         while (earlier := self._promised.popleft()) != errand:
-            earlier.instead()
+            earlier.stand_in()
         return True
 
     def keep_promises(self) -> None:
         while self._promised:
-            self._promised.popleft().instead()
+            self._promised.popleft().stand_in()
 
     def forecast(self, errand: Errand) -> list[Errand]:
         """What usually follows the errand that was just noted.
@@ -96,7 +100,7 @@ class Routine:
         for following in self._usual[len(self._current or ()) :]:
             if not isinstance(following, Errand):
                 return run if following is _Break.MEETING else []
-            if (reductions := reductions - following.is_reduction) < 0:
+            if following.instead is None or (reductions := reductions - following.is_reduction) < 0:
                 break
             run.append(following)
         return run

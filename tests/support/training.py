@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 
@@ -160,7 +161,7 @@ def assert_all_match_one_process(case, strategies, world_size=2):
 
 
 def assert_trained(case, world_size, result):
-    start = weights_of(case(world_size))
+    start = {name: value for name, value in case(world_size).state_dict().items() if not is_lazy(value)}
     end = result["weights"]
     assert any(
         name not in end or not torch.allclose(start[name].float(), end[name].float()) for name in start

@@ -39,15 +39,13 @@ class Agreement:
     ) -> list[Request]:
         """Return once all ranks will do this job, having helped with what others wanted first.
 
-        A job that comes with `instead` may become part of a routine; see Note [Routine].
+        A job that comes with `instead` may be promised; see Note [Routine]. A reduction may not: if no rank
+        then had the gradient, it would be zero where it must be None.
         """
         # What a rank needs on its way to a SyncBatchNorm layer goes before that layer's turn.
         intent = Intent.GATHER_WEIGHTS if job <= Job.REDUCE else Intent.REDUCE_GRADIENTS
         subject = job << _NUMBER_BITS | number
-        if instead is None:
-            requests = self.control.meet(intent, subject, detail)
-        else:
-            requests = self.control.meet_routinely(intent, subject, detail, instead, job is Job.REDUCE)
+        requests = self.control.meet_routinely(intent, subject, detail, instead)
         while (first := _most_urgent(requests))[0].subject != subject:
             self._serve(first)
             requests = self.control.meet(intent, subject, detail)

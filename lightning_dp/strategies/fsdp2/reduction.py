@@ -1,6 +1,5 @@
 """Reduce one unit's gradients, whichever of them each rank has. A missing gradient counts as zero."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -34,9 +33,7 @@ class Reduction:
 
     def serve(self, requests: list[Request]) -> None:
         """Add zeros. This rank's own gradients may be half done, and will have their turn."""
-        self._add_zeros(self._team.agreement.union([False] * len(self._weights), requests))
-
-    def _add_zeros(self, used: list[bool]) -> None:
+        used = self._team.agreement.union([False] * len(self._weights), requests)
         self._reduce_now(self._completed([None] * len(used), used))
 
     def _after_backward(self, *_: Any) -> None:
@@ -79,7 +76,7 @@ class Reduction:
         if not any(used):
             return {}
         agreement = self._team.agreement
-        requests = agreement.ask(Job.REDUCE, self._turn, fingerprint(used), partial(self._add_zeros, used))
+        requests = agreement.ask(Job.REDUCE, self._turn, fingerprint(used))
         return self._completed(gradients, agreement.union(used, requests))
 
     def _completed(self, gradients: list[Tensor | None], anywhere: list[bool]) -> dict[Any, Tensor]:
