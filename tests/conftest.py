@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch._dynamo  # imported once here, so that forked ranks start at once
 
+from lightning_dp.comm import shared_memory
 from lightning_dp.comm.groups import TRANSPORTS
 from tests.support.poison import PoisonTransport
 
@@ -15,7 +16,15 @@ os.environ["OMP_NUM_THREADS"] = "1"  # or Lightning raises the count again in ea
 torch.set_num_threads(1)  # a thread pool does not survive a fork
 for name in ("lightning.pytorch", "lightning.fabric"):
     logging.getLogger(name).setLevel(logging.WARNING)
-TRANSPORTS["poison"] = PoisonTransport
+shared_memory._SMALLEST_BYTES = 1  # or the tests' buckets would all travel by `p2p`
+
+
+def pytest_addoption(parser):
+    parser.addoption("--transport", choices=list(TRANSPORTS), help="run on it in place of the poisoning one")
+
+
+def pytest_configure(config):
+    TRANSPORTS["poison"] = TRANSPORTS.get(config.getoption("transport"), PoisonTransport)
 
 
 def pytest_runtest_setup(item):

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lightning_dp.comm import p2p
+from lightning_dp.comm import p2p, shared_memory
 from lightning_dp.comm.broadcast import broadcast_tensors
 from lightning_dp.comm.control import ControlPlane, Intent, RanksDisagreeError
 from lightning_dp.comm.groups import open_transport
@@ -14,11 +14,19 @@ from tests.support.ranks import run_ranks
 CPU = torch.device("cpu")
 
 
-def check_collectives(name):
+def check_collectives(name, sharing=()):
+    """The ranks in `sharing` use buffers that the transport has allocated."""
+    shared_memory._WINDOW_BYTES = shared_memory._OUTBOX_BYTES = 50_000
     p2p._PIECE_BYTES = 1  # the smallest pieces, so that a chunk takes several
     transport = open_transport(name, dist.group.WORLD, CPU, Traffic())
     rank, world = transport.rank, transport.world_size
-    even = range(0, 60_000 * world + 1, 60_000)
+
+    def placed(values):
+        if rank not in sharing:
+            return values.clone()
+        return transport.allocate_transient(len(values) + 3, values.dtype)[3:].copy_(values)
+
+    even = range(0, 90_000 * world + 1, 90_000)
     uneven = [0, *[7] * (world - 1), 100_001]
     for dtype in (torch.float32, torch.bfloat16, torch.complex64):
         for bounds in (even, uneven):
@@ -29,13 +37,13 @@ def check_collectives(name):
             own = slice(bounds[rank], bounds[rank + 1])
             tolerance = {"rtol": 0.02, "atol": 0.03} if dtype == torch.bfloat16 else {}
 
-            transport.all_reduce(buffer := inputs[rank].clone()).wait()
+            transport.all_reduce(buffer := placed(inputs[rank])).wait()
             torch.testing.assert_close(buffer, mean, **tolerance)
-            transport.reduce_scatter(buffer := inputs[rank].clone(), bounds, buffer[own]).wait()
+            transport.reduce_scatter(buffer := placed(inputs[rank]), bounds, buffer[own]).wait()
             torch.testing.assert_close(buffer[own], mean[own], **tolerance)
-            transport.reduce_scatter(inputs[rank].clone(), bounds, out := mean[own].clone(), add=True).wait()
+            transport.reduce_scatter(placed(inputs[rank]), bounds, out := mean[own].clone(), add=True).wait()
             torch.testing.assert_close(out, 2 * mean[own], **tolerance)
-            transport.all_gather(buffer := inputs[rank].clone(), bounds).wait()
+            transport.all_gather(buffer := placed(inputs[rank]), bounds).wait()
             assert torch.equal(
                 buffer, torch.cat([inputs[r][bounds[r] : bounds[r + 1]] for r in range(world)])
             )
@@ -48,6 +56,11 @@ def check_collectives(name):
 @pytest.mark.parametrize("name", ["native", "p2p", "poison"])
 def test_collectives(name, world_size):
     run_ranks(world_size, check_collectives, name)
+
+
+@pytest.mark.parametrize(("world_size", "sharing"), [(1, [0]), (2, [0, 1]), (3, [0, 1, 2]), (3, [1])])
+def test_collectives_in_shared_memory(world_size, sharing):
+    run_ranks(world_size, check_collectives, "shared_memory", sharing)
 
 
 @pytest.mark.parametrize("name", ["native", "p2p"])

@@ -1,10 +1,25 @@
 """The same weights as one process, over transports, world sizes and the Trainer's options."""
 
+from functools import cache
+
 import pytest
 import torch
 from torch import nn
 
-from tests.support.training import STAGES, WIDTH, Case, assert_matches_one_process
+from lightning_dp.comm.groups import TRANSPORTS
+from tests.support.ranks import run_ranks
+from tests.support.training import (
+    STAGES,
+    WIDTH,
+    Case,
+    assert_matches_one_process,
+    assert_same,
+    assert_trained,
+    fit,
+    one_process,
+)
+
+expected_of = cache(one_process)
 
 
 class TwentySteps(Case):
@@ -26,11 +41,17 @@ class TwentySteps(Case):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
 
-@pytest.mark.parametrize("transport", ["native", "p2p", "poison"])
 @pytest.mark.parametrize("world_size", [2, 3])
 @pytest.mark.parametrize("stage", STAGES)
-def test_twenty_steps_with_accumulation_and_clipping(stage, world_size, transport):
-    assert_matches_one_process(TwentySteps, stage, world_size, strategy={"transport": transport})
+def test_twenty_steps_with_accumulation_and_clipping(stage, world_size):
+    def fit_on_each():
+        return {name: fit(TwentySteps, world_size, stage, {"transport": name}) for name in TRANSPORTS}
+
+    expected, results = expected_of(TwentySteps, world_size), run_ranks(world_size, fit_on_each)
+    for name in TRANSPORTS:
+        assert_same([result[name] for result in results], expected)
+    assert_same([results[0]["shared_memory"]], results[0]["p2p"], tolerance=0)
+    assert_trained(TwentySteps, world_size, expected)
 
 
 @pytest.mark.parametrize("stage", STAGES)

@@ -88,7 +88,7 @@ def assert_only_the_last_good_checkpoint_is_left(folder, moment):
     [
         ("setup", 0, 0, "p2p"),
         ("optimizers", "fsdp2", 1, "p2p"),
-        ("forward", 3, 2, "p2p"),
+        ("forward", 3, 2, "shared_memory"),
         ("backward", 2, 0, "native"),
         ("validation", 1, 1, "p2p"),
         ("hook", "fsdp2", 2, "native"),
@@ -111,6 +111,7 @@ def test_all_ranks_end_with_the_first_traceback_though_its_process_lives_on(
     [
         ("loader", 1, 1, {}),
         ("backward", 0, 2, {"transport": "p2p"}),
+        ("backward", 2, 1, {"transport": "shared_memory"}),
         ("backward", "fsdp2", 0, {"transport": "native"}),
         ("step", 3, 0, {"offload_optimizer": "nvme", "offload_parameters": "nvme"}),
         ("writing", 2, 1, {}),

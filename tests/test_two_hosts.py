@@ -88,7 +88,7 @@ def on_two_hosts(train):
 
 
 def two_nodes(stage):
-    return make_trainer(make_strategy(stage, transport="p2p"), num_nodes=2, devices=1)
+    return make_trainer(make_strategy(stage, transport="auto"), num_nodes=2, devices=1)
 
 
 def test_training_across_two_hosts(tmp_path):

@@ -13,9 +13,14 @@ import torch.distributed as dist
 
 from lightning_dp.comm.native import NativeTransport
 from lightning_dp.comm.p2p import P2PTransport
+from lightning_dp.comm.shared_memory import AutomaticTransport, SharedMemoryTransport
 from lightning_dp.comm.transport import Traffic, Transport
 
-TRANSPORTS: dict[str, type[Transport]] = {"native": NativeTransport, "p2p": P2PTransport}
+TRANSPORTS: dict[str, type[Transport]] = {
+    "native": NativeTransport,
+    "p2p": P2PTransport,
+    "shared_memory": SharedMemoryTransport,
+}
 
 # NCCL's watchdog ends the process without a word about the cause, so a meeting must time out first.
 _WATCHDOG_MARGIN = timedelta(seconds=30)
@@ -42,7 +47,12 @@ def open_groups(world: dist.ProcessGroup, timeout: timedelta | None) -> Groups:
 
 def open_transport(name: str, group: dist.ProcessGroup, device: torch.device, traffic: Traffic) -> Transport:
     if name == "auto":
-        name = "p2p" if device.type == "cpu" else "native"
+        return (AutomaticTransport if device.type == "cpu" else NativeTransport)(group, device, traffic)
+    if name == "shared_memory" and device.type != "cpu":
+        raise ValueError(
+            f"`transport='shared_memory'` is for CPU ranks, and these are on {device.type}. "
+            "Use `transport='auto'`."
+        )
     if name == "p2p" and device.type != "cpu" and dist.get_backend(group) == "gloo":
         raise ValueError(
             f"`transport='p2p'` needs sends and receives, which Gloo lacks on {device.type}. "

@@ -67,6 +67,13 @@ class Transport(ABC):
         with torch.inference_mode(False):
             return torch.zeros(numel, dtype=dtype, device=self.device)
 
+    def allocate_transient(self, numel: int, dtype: torch.dtype) -> Tensor:
+        """Like `allocate`, for values that are replaced in each step. It may be faster to communicate.
+
+        Lasting values do not belong in it, since a forked process may share it and not get a copy.
+        """
+        return self.allocate(numel, dtype)
+
     def all_reduce(self, buffer: Tensor) -> Pending:
         """Replace `buffer` with its mean over the ranks."""
         sent = 2 * buffer.nbytes * (self.world_size - 1) // self.world_size

@@ -154,7 +154,7 @@ class Staging:
     """Room for one full-size bucket, which many take turns to use."""
 
     def __init__(self, nbytes: int, transport: Transport) -> None:
-        self.bytes = transport.allocate(nbytes, torch.uint8)
+        self.bytes = transport.allocate_transient(nbytes, torch.uint8)
         self.in_flight: Pending | None = None
 
 

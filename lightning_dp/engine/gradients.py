@@ -76,7 +76,7 @@ class Resident(Gradients):
     """Keeps a full-size buffer, in which micro-batches accumulate without traffic."""
 
     def _allocate(self, dtype: torch.dtype) -> None:
-        self.buffer = self.transport.allocate(self.plan.numel, dtype)
+        self.buffer = self.transport.allocate_transient(self.plan.numel, dtype)
         self.shard = self.buffer[self.span.start : self.span.stop]
         self.views = [slot.whole_in(self.buffer) for slot in self.slots]
         self.lent = [LentView(view) for view in self.views]

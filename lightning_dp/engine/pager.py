@@ -263,4 +263,4 @@ class Pager:
             if len(room) >= nbytes:
                 return self._free.pop(position)
         del self._free[-1:]  # a larger one takes its place
-        return self.transport.allocate(nbytes, torch.uint8)
+        return self.transport.allocate_transient(nbytes, torch.uint8)

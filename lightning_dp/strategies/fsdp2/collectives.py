@@ -1,7 +1,7 @@
 """`fully_shard`'s all-gather and reduce-scatter, over our transports."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from itertools import cycle
 from typing import Any
@@ -14,6 +14,8 @@ from typing_extensions import override
 
 from lightning_dp.comm.transport import Pending, Transport
 
+Allocate = Callable[[int, torch.dtype], Tensor]
+
 
 class BufferPool:
     """Reuses host memory, whose page faults cost more than the copy into it. GPUs have their own cache."""
@@ -21,7 +23,9 @@ class BufferPool:
     def __init__(self) -> None:
         self._storages: list[UntypedStorage] = []
 
-    def take(self, size: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    def take(
+        self, size: Sequence[int], dtype: torch.dtype, device: torch.device, allocate: Allocate
+    ) -> Tensor:
         if device.type != "cpu":
             return torch.empty(*size, dtype=dtype, device=device)
         numel = math.prod(size)
@@ -32,7 +36,7 @@ class BufferPool:
         if storage is None:
             if idle:  # replacing one bounds the pool by the number of buffers in use at once
                 self._storages.remove(idle[0])
-            storage = UntypedStorage(nbytes, device=device)
+            storage = allocate(nbytes, torch.uint8).untyped_storage()
             self._storages.append(storage)
         return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, (numel,), (1,)).view(*size)
 
@@ -47,7 +51,7 @@ class TransportAllGather(AllGather):
 
     @override
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:  # type: ignore[override]
-        return self._scratch.take(size, dtype, device)
+        return self._scratch.take(size, dtype, device, self._transport.allocate_transient)
 
     @override
     def __call__(
@@ -72,8 +76,8 @@ class TransportReduceScatter(ReduceScatter):
     @override
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:  # type: ignore[override]
         if not next(self._wants_input):  # it lives on as the gradients, and would tie up a scratch buffer
-            return self._gradients.take(size, dtype, device)
-        buffer = self._scratch.take(size, dtype, device)
+            return self._gradients.take(size, dtype, device, self._transport.allocate)
+        buffer = self._scratch.take(size, dtype, device, self._transport.allocate_transient)
         return buffer.as_subclass(_PackedInPlace) if buffer.is_cpu else buffer
 
     @override

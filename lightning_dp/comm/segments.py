@@ -1,0 +1,93 @@
+"""Memory that the other ranks of a host can read and write.
+
+A segment is a Linux memory file. It has no name in any folder, so nothing is left behind however a
+process ends, and the size of `/dev/shm` does not limit it. A peer opens it through `/proc`, which the
+kernel allows only to the same user.
+"""
+
+import mmap
+import os
+import secrets
+import weakref
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# A segment takes two descriptors, and most of a process's allowance must stay with the user.
+_DESCRIPTORS_PER_SEGMENT = 8
+
+
+class Address(NamedTuple):
+    pid: int = 0
+    """0 for memory that is not shared."""
+    descriptor: int = 0
+    token: int = 0
+    offset: int = 0
+
+
+_segments: dict[int, Address] = {}  # by the start of this process's mapping
+
+
+def create(nbytes: int) -> Tensor:
+    """Zeroed bytes that are reserved, so that no write can find memory short. Raises `OSError`."""
+    if not hasattr(os, "memfd_create"):
+        raise OSError("it needs Linux")
+    if len(_segments) * _DESCRIPTORS_PER_SEGMENT >= os.sysconf("SC_OPEN_MAX"):
+        raise OSError("the limit on open files is too low")
+    token = secrets.randbits(63)
+    descriptor = os.memfd_create(_name(token))
+    try:
+        os.fchmod(descriptor, 0o600)
+        os.posix_fallocate(descriptor, 0, nbytes)
+        mapped = mmap.mmap(descriptor, nbytes)
+    except OSError:
+        os.close(descriptor)
+        raise
+    with torch.inference_mode(False):
+        tensor = torch.frombuffer(mapped, dtype=torch.uint8)
+    address = _segments[tensor.data_ptr()] = Address(os.getpid(), descriptor, token)
+    weakref.finalize(mapped, _forget, tensor.data_ptr(), address).atexit = False
+    return tensor
+
+
+def locate(tensor: Tensor) -> Address:
+    start = tensor.untyped_storage().data_ptr()
+    address = _segments.get(start, Address())
+    if address.pid != os.getpid():  # a forked process has its parent's table
+        return Address()
+    return address._replace(offset=tensor.data_ptr() - start)
+
+
+class Remote:
+    """A peer's buffer. It is mapped a window at a time, so that it does not count as this rank's memory."""
+
+    def __init__(self, address: Address) -> None:
+        self._offset = address.offset
+        # The numbers may mean another file here, so look at it before it is opened for use.
+        handle = os.open(f"/proc/{address.pid}/fd/{address.descriptor}", os.O_PATH)
+        try:
+            path = f"/proc/self/fd/{handle}"
+            if not os.readlink(path).startswith(f"/memfd:{_name(address.token)} "):
+                raise FileNotFoundError(f"process {address.pid} does not have the segment")
+            self._descriptor = os.open(path, os.O_RDWR)
+        finally:
+            os.close(handle)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+
+    def window(self, start: int, numel: int, dtype: torch.dtype) -> Tensor:
+        position = self._offset + start * dtype.itemsize
+        slack = position % mmap.ALLOCATIONGRANULARITY
+        flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+        mapped = mmap.mmap(self._descriptor, slack + numel * dtype.itemsize, flags, offset=position - slack)
+        return torch.frombuffer(mapped, dtype=dtype, offset=slack)
+
+
+def _name(token: int) -> str:
+    return f"lightning_dp_{token:x}"
+
+
+def _forget(start: int, address: Address) -> None:
+    if _segments.get(start) is address:
+        del _segments[start]
+    os.close(address.descriptor)

@@ -1,0 +1,144 @@
+"""Collectives for CPU ranks on one host, which work in each other's buffers.
+
+Ranks tell each other over Gloo where a buffer is and when they are done with it. So a dead peer, a
+timeout and a severed group end a collective just as they end one of `p2p`, which also carries whatever
+is small or could not be shared. Both add in the same order, and give the same bits.
+"""
+
+import os
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_dp.comm import segments
+from lightning_dp.comm.control import PeersLostError
+from lightning_dp.comm.p2p import P2PTransport
+from lightning_dp.comm.segments import Address, Remote
+
+_SMALLEST_BYTES = 2**17  # below it, telling the peers costs as much as sending
+_WINDOW_BYTES = 2**21
+_OUTBOX_BYTES = 2**22
+
+
+class SharedMemoryTransport(P2PTransport):
+    was_asked_for = True
+    """Whether to tell the user if it gives way."""
+    _has_given_way = False
+
+    @override
+    def allocate_transient(self, numel: int, dtype: torch.dtype) -> Tensor:
+        nbytes = numel * dtype.itemsize
+        if nbytes >= _SMALLEST_BYTES and self.world_size > 1 and not self._has_given_way:
+            try:
+                with torch.inference_mode(False):
+                    return segments.create(nbytes).view(dtype)
+            except OSError as error:
+                self._warn(f"a buffer could not be shared: {error}")
+        return self.allocate(numel, dtype)
+
+    @override
+    def _all_reduce(self, buffer: Tensor) -> None:
+        chunks = buffer.tensor_split(self.world_size)
+        if not self._reduce(chunks, buffer, chunks[self.rank], add=False, hand_back=True):
+            super()._all_reduce(buffer)
+
+    @override
+    def _reduce_scatter(self, chunks: list[Tensor], buffer: Tensor, out: Tensor, add: bool) -> None:
+        if not self._reduce(chunks, buffer, out, add, hand_back=False):
+            super()._reduce_scatter(chunks, buffer, out, add)
+
+    @override
+    def _all_gather(self, chunks: list[Tensor], buffer: Tensor) -> None:
+        """A chunk in private memory passes through two outboxes: one fills while peers read the other."""
+        if not self._applies_to(buffer):
+            super()._all_gather(chunks, buffer)
+            return
+        rest = [chunk.view(torch.uint8) for chunk in chunks]
+        turn = 0
+        while any(map(len, rest)):
+            offer = rest[self.rank]
+            if not segments.locate(offer).pid:
+                outbox = self._outboxes[turn % 2]
+                offer = outbox[: len(offer)].copy_(offer[: len(outbox)])
+            rows = self._tell([len(offer), *segments.locate(offer)])
+            for rank, (length, *address) in enumerate(rows):
+                if rank != self.rank and length:
+                    remote = _open(rank, Address(*address))
+                    for index, piece in enumerate(rest[rank][:length].split(_WINDOW_BYTES)):
+                        piece.copy_(remote.window(index * _WINDOW_BYTES, len(piece), torch.uint8))
+                rest[rank] = rest[rank][length:]
+            turn += 1
+        self._tell([0])
+
+    def _reduce(
+        self, chunks: Sequence[Tensor], buffer: Tensor, out: Tensor, add: bool, hand_back: bool
+    ) -> bool:
+        """Average this rank's chunk of all buffers. Returns False if they are not all shared."""
+        if not self._applies_to(buffer):
+            return False
+        addresses = [Address(*row) for row in self._tell(segments.locate(buffer))]
+        if not all(address.pid for address in addresses):
+            return False
+        remotes = [_open(rank, address) for rank, address in enumerate(addresses) if rank != self.rank]
+        own, start = chunks[self.rank], [0, *accumulate(map(len, chunks))][self.rank]
+        size = max(_WINDOW_BYTES // len(remotes), 2**18) // own.itemsize
+        for offset in range(0, len(own), size):
+            piece, target = own[offset : offset + size], out[offset : offset + size]
+            others = [remote.window(start + offset, len(piece), own.dtype) for remote in remotes]
+            self._average(piece, others, target, add)
+            for other in others if hand_back else ():
+                other.copy_(target)
+        self._tell([0])
+        return True
+
+    def _applies_to(self, buffer: Tensor) -> bool:
+        return buffer.nbytes >= _SMALLEST_BYTES and self.world_size > 1 and bool(self._outboxes)
+
+    @cached_property
+    def _outboxes(self) -> Sequence[Tensor]:
+        """Empty unless each rank can open all the others'. The first large collective finds that out."""
+        outboxes: Sequence[Tensor] = ()
+        address, network, reason = Address(), 0, "the ranks are not on one host, or one has no shared memory"
+        try:
+            outboxes = segments.create(2 * _OUTBOX_BYTES).chunk(2)
+            address, network = segments.locate(outboxes[0]), os.stat("/proc/self/ns/net").st_ino
+        except OSError as error:
+            reason = str(error)
+        rows = self._tell([network, *address])
+        reaches_all = False
+        with suppress(OSError):
+            reaches_all = all(theirs == network != 0 and Remote(Address(*row)) for theirs, *row in rows)
+        if all(flag for (flag,) in self._tell([reaches_all])):
+            return outboxes
+        self._has_given_way = True
+        self._warn(reason)
+        return ()
+
+    def _tell(self, row: Sequence[int]) -> list[list[int]]:
+        """Every rank's `row`, once all have come here."""
+        rows = torch.tensor([row] * self.world_size, dtype=torch.int64, device="cpu")
+        by_rank = rows.unbind()
+        for work in self._post([by_rank[self.rank]] * self.world_size, by_rank):
+            work.wait()
+        return rows.tolist()
+
+    def _warn(self, reason: str) -> None:
+        if self.was_asked_for:
+            warnings.warn(f"`transport='shared_memory'` gives way to 'p2p': {reason}.", stacklevel=1)
+
+
+class AutomaticTransport(SharedMemoryTransport):
+    was_asked_for = False
+
+
+def _open(rank: int, address: Address) -> Remote:
+    try:
+        return Remote(address)
+    except (FileNotFoundError, PermissionError, ProcessLookupError) as error:
+        raise PeersLostError(f"Rank {rank} has gone in the middle of a collective.") from error

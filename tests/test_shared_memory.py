@@ -1,0 +1,136 @@
+"""What is particular to shared memory: who can reach it, what it leaves, and when it gives way."""
+
+import gc
+import os
+import resource
+import signal
+import stat
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from lightning_dp.comm import segments
+from lightning_dp.comm.groups import open_transport
+from lightning_dp.comm.p2p import P2PTransport
+from lightning_dp.comm.stacks import is_cut_off
+from lightning_dp.comm.transport import Traffic
+from tests.support.ranks import run_ranks
+from tests.support.training import (
+    STRATEGIES,
+    Case,
+    assert_same,
+    fit,
+    make_strategy,
+    make_trainer,
+    one_process,
+)
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs memory files")
+NOBODY = 65534
+
+
+def connect(name="shared_memory"):
+    return open_transport(name, dist.group.WORLD, torch.device("cpu"), Traffic())
+
+
+def test_auto_keeps_gradients_off_the_wire_and_weights_out_of_shared_memory():
+    def train():
+        post, largest, shared = P2PTransport._post, [], []
+
+        def watched(transport, outgoing, incoming):
+            largest.append(max(tensor.nbytes for tensor in outgoing))
+            return post(transport, outgoing, incoming)
+
+        P2PTransport._post = watched
+        for strategy in STRATEGIES:
+            make_trainer(make_strategy(strategy, transport="auto")).fit(model := Case(2))
+            lasting = [] if strategy == 3 else model.state_dict().values()  # stage 3 lends gathered copies
+            weights = [getattr(value, "_local_tensor", value) for value in lasting]
+            shared += [strategy for value in weights if segments.locate(value).pid]
+        return max(largest), shared
+
+    assert run_ranks(2, train) == [(40, [])] * 2  # five integers: a length and an address
+
+
+def test_a_segment_has_no_name_and_goes_with_its_last_view():
+    def create():
+        names, descriptors = os.listdir("/dev/shm"), os.listdir("/proc/self/fd")
+        view = segments.create(2**20)[8:]
+        address = segments.locate(view)
+        status = os.fstat(address.descriptor)
+        assert (status.st_nlink, stat.S_IMODE(status.st_mode), address.offset) == (0, 0o600, 8)
+        assert not [name for name in set(os.listdir("/dev/shm")) - set(names) if "lightning" in name]
+        with pytest.raises(FileNotFoundError):
+            segments.Remote(address._replace(token=address.token ^ 1))
+        del view
+        assert os.listdir("/proc/self/fd") == descriptors
+        assert "lightning_dp_" not in Path("/proc/self/maps").read_text()
+
+    run_ranks(None, create)
+
+
+@pytest.mark.skipif(sys.platform != "linux" or os.geteuid(), reason="only root can become another user")
+def test_another_user_cannot_open_a_segment():
+    def open_as_nobody():
+        os.seteuid(NOBODY)
+        with pytest.raises(PermissionError):
+            segments.Remote(address)
+        os.seteuid(0)
+
+    address = segments.locate(_kept := segments.create(4096))
+    run_ranks(None, open_as_nobody)
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+def test_runs_do_not_pile_up_segments(stage):
+    def count():
+        counts = []
+        for _ in range(3):
+            fit(Case, 2, stage, {"transport": "shared_memory"})
+            gc.collect()
+            counts.append(len(segments._segments))
+        return counts
+
+    for first, second, third in run_ranks(2, count):
+        assert third <= max(first, second)
+
+
+def test_a_peer_that_dies_in_a_collective_is_noticed():
+    def reduce():
+        transport = connect()
+        buffer = transport.allocate_transient(1000, torch.float32)
+        transport.all_reduce(buffer).wait()
+        if transport.rank == 1:
+            transport._average = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        with pytest.raises(RuntimeError) as caught:
+            transport.all_reduce(buffer).wait()
+        return is_cut_off(caught.value)
+
+    assert run_ranks(2, reduce, lost=[1]) == [True, None]
+
+
+@pytest.mark.parametrize("name", ["shared_memory", "auto"])
+def test_it_gives_way_when_one_rank_is_short_of_shared_memory(name):
+    def train():
+        if dist.get_rank() == 1:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            result = fit(Case, 2, 2, {"transport": name})
+        return result, any("gives way to 'p2p'" in str(warning.message) for warning in caught)
+
+    results, warned = zip(*run_ranks(2, train), strict=True)
+    assert_same(results, one_process(Case, 2))
+    assert warned == (name == "shared_memory",) * 2
+
+
+def test_it_is_refused_off_the_cpu():
+    def open_on_gpu():
+        with pytest.raises(ValueError, match="is for CPU ranks"):
+            open_transport("shared_memory", dist.group.WORLD, torch.device("cuda"), Traffic())
+
+    run_ranks(1, open_on_gpu)
