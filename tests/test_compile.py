@@ -3,6 +3,7 @@ from itertools import product
 
 import pytest
 import torch
+import torch._inductor.compile_fx  # or each forked rank would take seconds to import it
 from torch import nn
 
 from tests.support.ranks import run_ranks

@@ -4,9 +4,11 @@ import contextlib
 import math
 import os
 import re
+import runpy
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -17,6 +19,7 @@ from torch.utils.data import DistributedSampler
 from examples.gpt import GPT
 from examples.report import printable
 from examples.text_data import IGNORED, RandomStarts, TextData, Windows, read_text, validation_windows
+from tests.support.ranks import run_ranks
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 CONFIGS = sorted((EXAMPLES / "configs").glob("*.yaml"))
@@ -147,10 +150,25 @@ def run_example(folder, *arguments):
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 
 
-def train(text_file, steps, *arguments):
+def run_forked(folder, *arguments):
+    """As an external launcher would start it, but without each interpreter's start-up."""
+
+    def rank():
+        os.chdir(folder)
+        sys.path.insert(0, str(EXAMPLES))
+        sys.argv = [str(EXAMPLES / "train_gpt.py"), "fit", *TINY, *arguments]
+        with tempfile.TemporaryFile("w+") as stdout, contextlib.redirect_stdout(stdout):
+            runpy.run_path(sys.argv[0], run_name="__main__")
+            stdout.seek(0)
+            return stdout.read()
+
+    return subprocess.CompletedProcess(arguments, 0, "".join(run_ranks(2, rank)), "")
+
+
+def train(run, text_file, steps, *arguments):
     """Run the example, check what it reports, and return its perplexity and checkpoint."""
     folder = text_file.parent
-    result = run_example(folder, f"--data.path={text_file}", f"--trainer.max_steps={steps}", *arguments)
+    result = run(folder, f"--data.path={text_file}", f"--trainer.max_steps={steps}", *arguments)
     assert result.returncode == 0, result.stderr
     [perplexity] = map(float, re.findall(r"^Validation perplexity: (\S+)", result.stdout, re.MULTILINE))
     [checkpoint] = map(folder.joinpath, re.findall(r"^Checkpoint: (.+)", result.stdout, re.MULTILINE))
@@ -177,11 +195,14 @@ def perplexity_in_one_process(model, text_file):
 @pytest.mark.parametrize("config", CONFIGS, ids=lambda config: config.stem)
 def test_config_trains(config, text_file):
     # Six steps end in the middle of an epoch, where Lightning would not validate by itself.
-    perplexity, checkpoint = train(text_file, 6, f"--config={config}")
-    if config.stem == "zero2":
-        resumed, _ = train(text_file, 12, "--trainer.strategy=ldp_zero1", f"--ckpt_path={checkpoint}")
-        assert resumed < perplexity
-        assert checkpoint.exists()
+    train(run_forked, text_file, 6, f"--config={config}")
+
+
+def test_the_script_starts_its_own_ranks_and_resumes_under_another_strategy(text_file):
+    perplexity, checkpoint = train(run_example, text_file, 6, f"--config={EXAMPLES / 'configs/zero2.yaml'}")
+    resumed, _ = train(run_forked, text_file, 12, "--trainer.strategy=ldp_zero1", f"--ckpt_path={checkpoint}")
+    assert resumed < perplexity
+    assert checkpoint.exists()
 
 
 def test_bad_input_is_one_line_before_ranks_start(tmp_path):

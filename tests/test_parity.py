@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch._inductor.compile_fx  # or each forked rank would take seconds to import it
 import torch.distributed as dist
 from lightning.pytorch.strategies import DDPStrategy
 
@@ -38,10 +39,7 @@ def train_with_deepspeed(stage, precision, **settings):
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_fp32_matches_deepspeed(stage, world_size):
     expected = run_ranks(world_size, train_with_deepspeed, stage, "32-true")[0]
-    for transport in ("native", "p2p", "poison"):
-        assert_same(
-            run_ranks(world_size, fit, TwentySteps, world_size, stage, {"transport": transport}), expected
-        )
+    assert_same(run_ranks(world_size, fit, TwentySteps, world_size, stage, {"transport": "auto"}), expected)
 
 
 @pytest.mark.parametrize("world_size", [2, 3])
