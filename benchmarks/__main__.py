@@ -4,16 +4,20 @@ import dataclasses
 import json
 
 from benchmarks.process import main, prepare
-from benchmarks.settings import Settings, parse_settings
+from benchmarks.settings import BenchmarkError, Settings, parse_settings
 
 
 def run(settings: Settings) -> None:
     prepare(settings)
+    import torch
+
     from benchmarks import contenders, machine, measure, report, targets
 
+    if settings.device == "cuda" and (found := torch.cuda.device_count()) < settings.ranks:
+        raise BenchmarkError(f"{settings.ranks} ranks need as many GPUs, and there are {found}: see --ranks")
     results = measure.measure(contenders.load(settings.contenders), settings)
-    verdicts = targets.judge(results, settings.slow_link)
-    description = machine.describe()
+    verdicts = targets.judge(results, settings.link)
+    description = machine.describe(settings.device)
     print(report.render(settings, description, results, verdicts))
     if settings.json:
         record = {

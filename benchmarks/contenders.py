@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, SingleDeviceStrategy, Strategy
+import torch
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, DDPStrategy, ModelParallelStrategy, SingleDeviceStrategy, Strategy
 
 import lightning_dp
 from benchmarks.deepspeed_loop import DeepSpeedLoop
@@ -16,6 +17,8 @@ from benchmarks.lightning_loop import (
     PlainModule,
     ZeroRedundancyModule,
 )
+from benchmarks.other_models import Residual, TinyBlock
+from benchmarks.workload import Block
 from benchmarks.pacer import Pacer
 from benchmarks.settings import CODECS, BenchmarkError, Settings
 
@@ -31,7 +34,12 @@ class Contender:
 
 
 def _alone(settings: Settings) -> Strategy:
-    return SingleDeviceStrategy()
+    index = torch.cuda.current_device() if settings.device == "cuda" else None
+    return SingleDeviceStrategy(torch.device(settings.device, index))
+
+
+def _stock_fsdp(settings: Settings) -> Strategy:
+    return FSDPStrategy(auto_wrap_policy={Block, Residual, TinyBlock})
 
 
 def _model_parallel(settings: Settings) -> Strategy:
@@ -45,6 +53,13 @@ def _stock_ddp(module: type[PlainModule] = PlainModule, **arguments: Any) -> Lig
 def _deepspeed(stage: int) -> Contender:
     imports = ("benchmarks.deepspeed_engine",)
     return Contender(f"deepspeed{stage}", f"DeepSpeed stage {stage}", DeepSpeedLoop(stage), imports)
+
+
+def _lightnings_deepspeed(stage: int) -> Contender:
+    def strategy(settings: Settings) -> Strategy:
+        return DeepSpeedStrategy(stage=stage, logging_batch_size_per_gpu=settings.batch_size)
+
+    return Contender(f"deepspeed_stage_{stage}", f"Lightning's `DeepSpeedStrategy(stage={stage})`", LightningLoop(strategy))
 
 
 def _ours(
@@ -92,6 +107,9 @@ REFERENCE = (
 )
 CONTENDERS = (
     *REFERENCE,
+    # Lightning runs these on GPUs only.
+    Contender("fsdp", "Lightning's `FSDPStrategy`, by block", LightningLoop(_stock_fsdp)),
+    *map(_lightnings_deepspeed, (1, 2, 3)),
     *(_ours(f"ldp_{codec}", "BucketedDDPStrategy", compression=codec) for codec in CODECS),
     _ours("ldp_onebit", "BucketedDDPStrategy", module=OneBitModule),
     _ours("ldp_diloco", "DiLoCoStrategy", sync_every=100),

@@ -58,7 +58,7 @@ class _Pacing(Callback):
 
 def quiet_trainer(settings: Settings, strategy: Strategy, **arguments: Any) -> Trainer:
     return Trainer(
-        accelerator="cpu",
+        accelerator=settings.device,
         devices=1 if isinstance(strategy, SingleDeviceStrategy) else settings.ranks,
         strategy=strategy,
         precision=cast(Any, settings.precision),

@@ -7,8 +7,10 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
+import torch
 
-def describe() -> dict[str, str]:
+
+def describe(device: str = "cpu") -> dict[str, str]:
     model = re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     description = {
         "cpu": model[1] if model else platform.machine(),
@@ -17,6 +19,8 @@ def describe() -> dict[str, str]:
         "linux": platform.release(),
         "python": platform.python_version(),
     }
+    if device == "cuda":
+        description["gpus"] = f"{torch.cuda.device_count()} of {torch.cuda.get_device_name()}"
     for package in ("torch", "lightning", "deepspeed", "lightning-dp"):
         with suppress(metadata.PackageNotFoundError):
             description[package] = metadata.version(package)

@@ -1,6 +1,7 @@
 """The two passes: all contenders in turns for time and traffic, then one at a time for memory."""
 
 import sys
+import time
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -16,6 +17,7 @@ from benchmarks.workload import count_parameters
 class Result:
     description: str
     step_seconds: list[float] = field(default_factory=list)  # One a round, of the slowest rank.
+    start_seconds: float = 0.0  # Set-up and the warm-up steps.
     model_sizes_sent: float = 0.0  # A step, averaged over ranks.
     peak_bytes_per_parameter: float | None = None  # Of the largest rank.
     final_loss: float = 0.0  # Averaged over ranks.
@@ -30,7 +32,9 @@ class Result:
 
 
 def measure(contenders: list[Contender], settings: Settings) -> dict[str, Result]:
-    results = _take_turns(contenders, settings)
+    results: dict[str, Result] = {}
+    for together in [contenders] if settings.in_turns else [[contender] for contender in contenders]:
+        results |= _take_turns(together, settings)
     if settings.memory:
         for contender in contenders:
             results[contender.name].peak_bytes_per_parameter = _peak_bytes_per_parameter(contender, settings)
@@ -45,9 +49,11 @@ def _take_turns(contenders: list[Contender], settings: Settings) -> dict[str, Re
         teams: dict[str, Team] = {}
         for contender in contenders:
             _progress(f"warming up {contender.name}")
+            start = time.perf_counter()
             teams[contender.name] = stack.enter_context(
                 running(contender, settings, [WARM_UP_STEPS, *bursts])
             )
+            results[contender.name].start_seconds = time.perf_counter() - start
         sent_in_warm_up = {name: _bytes_sent(team) for name, team in teams.items()}
 
         names = list(teams)

@@ -1,7 +1,9 @@
-"""Peak resident memory of this process, above its size after imports."""
+"""Peak memory of this process: resident, above its size after imports, or on its GPU."""
 
 import ctypes
 from pathlib import Path
+
+import torch
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -20,6 +22,11 @@ class PeakMemory:
 
     def read(self) -> int:
         return peak_resident_bytes() - self._baseline
+
+
+class PeakDeviceMemory:
+    def read(self) -> int:
+        return torch.cuda.max_memory_allocated()
 
 
 def peak_resident_bytes() -> int:

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
+import torch
 from torch import Tensor
 
 from benchmarks import network
-from benchmarks.memory import PeakMemory
+from benchmarks.memory import PeakDeviceMemory, PeakMemory
 
 # The first burst sets up and warms up: reducers rebuild their buckets, optimizers allocate their state.
 WARM_UP_STEPS = 5
@@ -33,7 +34,7 @@ class Counters:
 class Pacer:
     """Times bursts from the end of one step to the end of a later one, so deferred work counts once."""
 
-    def __init__(self, orders: Connection, burst_lengths: list[int], memory: PeakMemory | None) -> None:
+    def __init__(self, orders: Connection, burst_lengths: list[int], memory: PeakMemory | PeakDeviceMemory | None) -> None:
         self.total_steps = sum(burst_lengths)
         self._orders = orders
         self._lengths = iter(burst_lengths)
@@ -48,6 +49,8 @@ class Pacer:
 
     def end_step(self, loss: Tensor, drain: Callable[[], None] | None = None) -> None:
         """Call after every step. `drain` must wait for all that the step left in flight."""
+        if loss.is_cuda and len(self._step_ends) + 1 in (LEAD_IN_STEPS, self._length):
+            torch.cuda.current_stream().synchronize()  # only at the two ends that are timed
         self._step_ends.append(time.perf_counter())
         if len(self._step_ends) < self._length:
             return

@@ -12,6 +12,7 @@ from benchmarks.settings import BenchmarkError, Settings
 def prepare(settings: Settings) -> None:
     """Call it before torch loads: it reads its thread count once, and threads prevent an unshare."""
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(NCCL_SOCKET_IFNAME="lo", PYTORCH_NVML_BASED_CUDA_CHECK="1")  # so that forks stay safe
     if settings.slow_link:
         enter_slow_link(settings.ranks)
 

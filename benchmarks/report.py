@@ -11,6 +11,7 @@ from benchmarks.workload import count_parameters
 _RESULT_COLUMNS = [
     "Contender",
     "What it is",
+    "Start, s",
     "Step, ms",
     "Step ÷ limit (range)",
     "Mean ÷ limit",
@@ -42,12 +43,21 @@ def machine_line(machine: dict[str, str]) -> str:
 
 def _workload(settings: Settings) -> str:
     link = "the slow link (1 Gbit/s a rank)" if settings.slow_link else "loopback"
+    ranks = "GPUs, whose bytes are not counted" if settings.device == "cuda" else f"ranks of one thread over {link}"
+    model, samples = {
+        "gpt": (
+            f"A GPT (width {settings.width}, {settings.blocks} blocks, {settings.heads} heads)",
+            f"sequences of {settings.sequence_length}",
+        ),
+        "convnet": ("ResNet-18", "images"),
+        "tiny": (f"A model of {settings.tensors} tiny tensors", "samples"),
+    }[settings.model]
     return (
-        f"A GPT of {count_parameters(settings) / 1e6:.3g}M parameters (width {settings.width}, "
-        f"{settings.blocks} blocks, {settings.heads} heads), {settings.precision}, fused AdamW. "
-        f"{settings.ranks} ranks of one thread over {link}, each with {settings.batch_size} sequences of "
-        f"{settings.sequence_length}. Ours use transport `{settings.transport}`. "
-        f"Medians of {settings.rounds} rounds of {settings.burst} timed steps."
+        f"{model} with {count_parameters(settings) / 1e6:.3g}M parameters, {settings.precision}, fused AdamW. "
+        f"{settings.ranks} {ranks}, each with {settings.batch_size} {samples}. "
+        f"Ours use transport `{settings.transport}`. "
+        f"Medians of {settings.rounds} rounds of {settings.burst} timed steps"
+        + ("." if settings.in_turns else ", one contender after the other.")
     )
 
 
@@ -56,6 +66,7 @@ def _result_row(name: str, result: Result, limit: Result | None) -> list[str]:
     return [
         name,
         result.description,
+        _number(result.start_seconds, 1),
         _number(1000 * median(result.step_seconds), 0),
         f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})" if ratios else "-",
         _number(result.mean_step_ratio(limit) if limit else None, 3),

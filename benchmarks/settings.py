@@ -12,13 +12,16 @@ class BenchmarkError(Exception):
 
 @dataclass(frozen=True)
 class Settings:
-    """The defaults are the reference benchmark."""
+    """The defaults are the reference workload, over the wire."""
 
     contenders: tuple[str, ...] = ()
+    device: str = "cpu"
     ranks: int = 2
     transport: str = "p2p"
     precision: str = "32-true"
     slow_link: bool = False
+    model: str = "gpt"
+    tensors: int = 5000
     width: int = 512
     blocks: int = 8
     heads: int = 8
@@ -26,6 +29,7 @@ class Settings:
     sequence_length: int = 64
     rounds: int = 9
     burst: int = 3
+    in_turns: bool = True
     memory: bool = True
     deadline: int = 300
     json: Path | None = None
@@ -33,15 +37,36 @@ class Settings:
     @property
     def is_reference(self) -> bool:
         """Whether this is the workload that the targets were set for."""
-        workload = "ranks transport precision width blocks heads batch_size sequence_length"
+        workload = "device ranks model precision width blocks heads batch_size sequence_length"
         return all(getattr(self, name) == getattr(Settings, name) for name in workload.split())
+
+    @property
+    def link(self) -> str:
+        if self.slow_link:
+            return "slow link"
+        return "one host" if self.transport in ("auto", "shared_memory") else "wire"
 
 
 CODECS = ("bf16", "fp16", "fp8", "int8", "int4", "topk", "powersgd")
+OURS = ("ldp_ddp", "ldp_zero1", "ldp_zero2", "ldp_zero3", "ldp_fsdp2")
 
+_LIGHTNINGS_DEEPSPEED = ("deepspeed_stage_1", "deepspeed_stage_2", "deepspeed_stage_3")
 _SLOW = {"slow_link": True, "memory": False}
 SUITES: dict[str, dict[str, Any]] = {
-    "reference": {},
+    "reference": {"transport": "auto"},
+    "wire": {},
+    "slow": {
+        **_SLOW,
+        "contenders": ["limit", "ddp_view", "deepspeed3", *OURS],
+        "rounds": 5,
+    },
+    "gpu": {
+        "device": "cuda",
+        "transport": "auto",
+        "contenders": ["limit", "ddp", "ddp_view", "fsdp", "fully_shard", *_LIGHTNINGS_DEEPSPEED, *OURS],
+        "precision": "bf16-mixed",
+        **{"width": 1024, "blocks": 12, "heads": 16, "batch_size": 4, "sequence_length": 512, "burst": 10},
+    },
     "compression": {
         **_SLOW,
         "contenders": ["limit", "ddp_view", *(f"ldp_{codec}" for codec in (*CODECS, "onebit"))],
@@ -58,10 +83,11 @@ SUITES: dict[str, dict[str, Any]] = {
 
 _COUNTS = {
     "ranks": "processes of each contender, one thread each",
+    "tensors": "parameter tensors of the tiny model",
     "width": "width of the GPT",
     "blocks": "transformer blocks",
     "heads": "attention heads",
-    "batch_size": "sequences a rank a step",
+    "batch_size": "samples a rank a step",
     "sequence_length": "bytes a sequence",
     "rounds": "turns that each contender takes",
     "burst": "timed steps a turn",
@@ -78,22 +104,26 @@ def positive(text: str) -> int:
 def parse_settings() -> Settings:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
-        description="Train one GPT under each contender; compare step time, bytes sent and peak memory.",
+        description="Train one model under each contender; compare step time, bytes sent and peak memory.",
         argument_default=argparse.SUPPRESS,
     )
     add = parser.add_argument
     add("--suite", choices=SUITES, help="a set of contenders and settings (default: reference)")
     add("--contenders", nargs="+", metavar="NAME", help="names from the table's first column")
-    add("--transport", help=f"transport of our strategies (default: {Settings.transport})")
+    add("--transport", help="of our strategies (default: auto, but p2p on the wire and the slow link)")
+    add("--model", choices=["gpt", "convnet", "tiny"], help=f"default: {Settings.model}")
     add("--precision", choices=["32-true", "bf16-mixed", "bf16-true"], help=f"default: {Settings.precision}")
     add("--slow-link", action="store_true", help="allow 1 Gbit/s a rank, in a private network namespace")
     for name, meaning in _COUNTS.items():
         flag = "--" + name.replace("_", "-")
         add(flag, type=positive, metavar="N", help=f"{meaning} (default: {getattr(Settings, name)})")
+    add("--one-at-a-time", dest="in_turns", action="store_false", help="for what does not fit together")
     add("--no-memory", dest="memory", action="store_false", help="skip the memory pass")
     add("--json", type=Path, metavar="FILE", help="also write every measurement to FILE")
 
     given = vars(parser.parse_args())
+    if given.get("slow_link"):
+        given.setdefault("transport", "p2p")
     given = SUITES[given.pop("suite", "reference")] | given
     settings = Settings(contenders=tuple(given.pop("contenders", ())), **given)
     if settings.width % settings.heads:

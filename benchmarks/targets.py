@@ -13,33 +13,39 @@ class Target:
     measure: Literal["step", "mean step", "sent", "memory"]
     at_most: float
     peers: tuple[str, ...] = ()  # The best of them counts. "sent" has none: its unit is the model's size.
-    slow_link: bool = False
+    links: tuple[str, ...] = ("one host", "wire")
 
 
 _STOCK_DDP = ("ddp", "ddp_view", "ddp_static")
+_ONE_HOST, _WIRE, _SLOW = ("one host",), ("wire",), ("slow link",)
 
 TARGETS = (
+    *(Target(name, "step", 1.12, ("limit",), _ONE_HOST) for name in ("ldp_ddp", "ldp_zero1", "ldp_zero2")),
+    Target("ldp_zero3", "step", 1.35, ("limit",), _ONE_HOST),
+    Target("ldp_fsdp2", "step", 0.8, ("fully_shard",), _ONE_HOST),
     Target("ldp_ddp", "step", 1.05, _STOCK_DDP),
     Target("ldp_zero1", "step", 0.65, ("deepspeed1",)),
     Target("ldp_zero2", "step", 0.65, ("deepspeed2",)),
     Target("ldp_zero3", "step", 0.75, ("deepspeed3",)),
-    Target("ldp_fsdp2", "step", 0.9, ("fully_shard",)),
-    Target("ldp_ddp", "sent", 1.02),
-    Target("ldp_zero1", "sent", 1.02),
-    Target("ldp_zero2", "sent", 1.02),
-    Target("ldp_zero3", "sent", 1.52),
-    Target("ldp_fsdp2", "sent", 1.52),
+    Target("ldp_fsdp2", "step", 0.9, ("fully_shard",), _WIRE),
+    Target("ldp_ddp", "sent", 1.02, links=_WIRE),
+    Target("ldp_zero1", "sent", 1.02, links=_WIRE),
+    Target("ldp_zero2", "sent", 1.02, links=_WIRE),
+    Target("ldp_zero3", "sent", 1.52, links=_WIRE),
+    Target("ldp_fsdp2", "sent", 1.52, links=_WIRE),
     Target("ldp_ddp", "memory", 1.0, _STOCK_DDP),
     Target("ldp_zero1", "memory", 0.85, ("deepspeed1",)),
     Target("ldp_zero2", "memory", 0.85, ("deepspeed2",)),
     Target("ldp_zero3", "memory", 1.0, ("fully_shard",)),
+    *(Target(name, "step", 0.95, _STOCK_DDP, _SLOW) for name in ("ldp_zero1", "ldp_zero2")),
+    Target("ldp_zero3", "step", 0.75, ("deepspeed3",), _SLOW),
     # DDP sends one model size a step.
-    Target("ldp_fp8", "sent", 1 / 3.7, slow_link=True),
-    *(Target(f"ldp_{codec}", "sent", 1 / 20, slow_link=True) for codec in ("powersgd", "topk", "onebit")),
-    Target("ldp_powersgd", "step", 0.6, _STOCK_DDP, slow_link=True),
-    Target("ldp_diloco", "sent", 1 / 99, slow_link=True),
-    Target("ldp_diloco_int4", "sent", 1 / 600, slow_link=True),
-    Target("ldp_streaming", "mean step", 1.05, ("limit",), slow_link=True),
+    Target("ldp_fp8", "sent", 1 / 3.7, links=_SLOW),
+    *(Target(f"ldp_{codec}", "sent", 1 / 20, links=_SLOW) for codec in ("powersgd", "topk", "onebit")),
+    Target("ldp_powersgd", "step", 0.6, _STOCK_DDP, links=_SLOW),
+    Target("ldp_diloco", "sent", 1 / 99, links=_SLOW),
+    Target("ldp_diloco_int4", "sent", 1 / 600, links=_SLOW),
+    Target("ldp_streaming", "mean step", 1.05, ("limit",), links=_SLOW),
 )
 
 
@@ -51,9 +57,9 @@ class Verdict:
     met: bool | None
 
 
-def judge(results: dict[str, Result], slow_link: bool) -> list[Verdict]:
+def judge(results: dict[str, Result], link: str) -> list[Verdict]:
     verdicts = []
-    for target in (target for target in TARGETS if target.slow_link == slow_link):
+    for target in (target for target in TARGETS if link in target.links):
         if ratios := _ratios(target, results):
             against = max(ratios, key=ratios.__getitem__)
             verdicts.append(Verdict(target, against, ratios[against], ratios[against] <= target.at_most))

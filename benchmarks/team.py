@@ -18,7 +18,7 @@ import torch
 import torch._dynamo  # Optimizers import it on first use, which would cost every rank seconds.
 
 from benchmarks.contenders import Contender
-from benchmarks.memory import PeakMemory
+from benchmarks.memory import PeakDeviceMemory, PeakMemory
 from benchmarks.pacer import COUNT, GO, Burst, Counters, Pacer
 from benchmarks.settings import BenchmarkError, Settings
 
@@ -100,13 +100,15 @@ class Team:
         faulthandler.enable()
         faulthandler.register(_DUMP_STACKS)
         torch.set_num_threads(1)
-        pacer = Pacer(orders, burst_lengths, PeakMemory() if watch_memory else None)
+        if on_gpu := self._settings.device == "cuda":
+            torch.cuda.set_device(rank)
+        pacer = Pacer(orders, burst_lengths, (PeakDeviceMemory if on_gpu else PeakMemory)() if watch_memory else None)
 
         # Lightning launches nothing when LOCAL_RANK is set, and adopts a group that exists.
         os.environ.update(LOCAL_RANK=str(rank), NODE_RANK="0")
         store = (self._folder / "store").as_uri()
         ranks = self._settings.ranks
-        torch.distributed.init_process_group("gloo", init_method=store, rank=rank, world_size=ranks)
+        torch.distributed.init_process_group("nccl" if on_gpu else "gloo", init_method=store, rank=rank, world_size=ranks)
         self._contender.train(self._settings, rank, pacer)
 
     def _order(self, order: str) -> None:

@@ -1,4 +1,4 @@
-"""What every contender trains: a byte-level GPT, its batches and its optimizer."""
+"""What every contender trains: a byte-level GPT by default, its batches and its optimizer."""
 
 from pydoc_data.topics import topics
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from benchmarks.other_models import IMAGE_SHAPE, TINY_WIDTH, ConvNet, TinyTensors
 from benchmarks.settings import Settings
 
 VOCABULARY = 256
@@ -51,20 +52,25 @@ class GPT(nn.Module):
         return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
 
 
-def build_model(settings: Settings) -> GPT:
+def build_model(settings: Settings) -> GPT | ConvNet | TinyTensors:
     """The same weights on every call."""
     torch.manual_seed(0)
-    return GPT(settings)
+    if settings.model == "convnet":
+        return ConvNet()
+    return TinyTensors(settings.tensors) if settings.model == "tiny" else GPT(settings)
 
 
 def count_parameters(settings: Settings) -> int:
     with torch.device("meta"):
-        return sum(parameter.numel() for parameter in GPT(settings).parameters())
+        return sum(parameter.numel() for parameter in build_model(settings).parameters())
 
 
 def build_batches(settings: Settings, rank: int, steps: int) -> list[Tensor]:
-    """One rank's batches, cut from the English text that ships with Python."""
-    windows = torch.frombuffer(_TEXT, dtype=torch.uint8).unfold(0, settings.sequence_length + 1, 1)
+    """One rank's batches. The GPT's are cut from the English text that ships with Python."""
     generator = torch.Generator().manual_seed(rank)
+    if settings.model != "gpt":
+        shape = IMAGE_SHAPE if settings.model == "convnet" else (TINY_WIDTH,)
+        return list(torch.randn(steps, settings.batch_size, *shape, generator=generator))
+    windows = torch.frombuffer(_TEXT, dtype=torch.uint8).unfold(0, settings.sequence_length + 1, 1)
     starts = torch.randint(len(windows), (steps, settings.batch_size), generator=generator)
     return list(windows[starts].long())

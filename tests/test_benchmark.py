@@ -23,7 +23,7 @@ def run(module, *arguments):
 def test_benchmark_counts_the_bytes_that_each_contender_sends(tmp_path):
     record = tmp_path / "results.json"
     tiny = ["--width=128", "--blocks=2", "--sequence-length=8", "--rounds=2", "--burst=1", "--deadline=60"]
-    table = run("benchmarks", *tiny, f"--json={record}", "--contenders", *SENT)
+    table = run("benchmarks", *tiny, "--suite=wire", f"--json={record}", "--contenders", *SENT)
 
     results = json.loads(record.read_text())["results"]
     for name, expected in SENT.items():
