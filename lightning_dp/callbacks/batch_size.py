@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from torch.utils.data import BatchSampler
 
 from lightning_dp.strategies._lightning import Trainer
@@ -32,6 +33,16 @@ def loader_batch_size(trainer: Trainer) -> int | None:
     combined = trainer.fit_loop._combined_loader
     sizes = [] if combined is None else [_batch_size(loader) for loader in combined.flattened]
     return sum(size for size in sizes if size) if sizes and all(sizes) else None
+
+
+def has_accumulation_schedule(trainer: Trainer) -> bool:
+    return any(isinstance(c, GradientAccumulationScheduler) for c in trainer.callbacks)  # type: ignore[attr-defined]
+
+
+def optional_size(name: str, value: int | None) -> int | None:
+    if value is not None and (type(value) is not int or value < 1):
+        raise ValueError(f"`{name}={value!r}` is not valid. Give a whole number of samples, one or more.")
+    return value
 
 
 def _batch_size(loader: Any) -> int | None:

@@ -111,6 +111,11 @@ class Engine:
         finally:
             self._reducer.accumulating = before
 
+    @property
+    def is_accumulating(self) -> bool:
+        """Whether this is inside `no_sync`."""
+        return self._reducer.accumulating
+
     def local_gradients(self, optimizer: Optimizer | None = None) -> LocalGradients:
         """The averaged gradients of one optimizer's parameters, or of all. All ranks must call it."""
         self._finish_gradients()

@@ -13,6 +13,8 @@ from torch.utils._pytree import tree_leaves
 
 from lightning_dp.engine.layout import Split
 from lightning_dp.engine.registry import parameters_of
+from lightning_dp.optim.lamb import LAMB
+from lightning_dp.optim.lars import LARS
 from lightning_dp.optim.onebit_adam import OneBitAdam
 
 DECLARED_SPLITS = {"elementwise": Split.EVEN, "per_tensor": Split.WHOLE_TENSORS}
@@ -24,7 +26,7 @@ _ELEMENTWISE = (
 # By exact class: a subclass may do anything in its `step`.
 KNOWN_SPLITS: dict[type, Split] = {
     **dict.fromkeys(_ELEMENTWISE, Split.EVEN),
-    **dict.fromkeys((optim.Adafactor, optim.Muon), Split.WHOLE_TENSORS),
+    **dict.fromkeys((optim.Adafactor, optim.Muon, LARS, LAMB), Split.WHOLE_TENSORS),
 }
 
 _TRIAL_STEPS = 4

@@ -12,6 +12,8 @@ from torch.optim import Optimizer
 
 from lightning_dp.comm.control import Intent
 from lightning_dp.engine.registry import parameters_of
+from lightning_dp.optim.lamb import LAMB
+from lightning_dp.optim.lars import LARS
 from lightning_dp.strategies.fsdp2 import limits
 from lightning_dp.strategies.fsdp2.shard import Shard, adopt, bare, current, part_as_shard
 from lightning_dp.strategies.fsdp2.sharded_model import ShardedModel
@@ -113,7 +115,7 @@ def _knows_dtensors(optimizer: Optimizer) -> bool:
     kind = type(optimizer)
     if kind is torch.optim.SGD:
         return not any(group.get("fused") for group in optimizer.param_groups)
-    return kind in (torch.optim.Adam, torch.optim.AdamW) or kind.__module__.startswith("torchao.")
+    return kind in (torch.optim.Adam, torch.optim.AdamW, LARS, LAMB) or kind.__module__.startswith("torchao.")
 
 
 def _is_like(state: DTensor, param: Shard) -> bool:

@@ -1,0 +1,201 @@
+"""The callback: it works out the factor, and tells the rates where Lightning's loop is."""
+
+import math
+import warnings
+from collections import Counter
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, Literal
+
+from lightning.pytorch.callbacks import LearningRateFinder
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from typing_extensions import override
+
+from lightning_dp.callbacks.batch_size import has_accumulation_schedule, optional_size
+from lightning_dp.callbacks.lr_scaling.global_batch import GlobalBatch
+from lightning_dp.callbacks.lr_scaling.rates import Rates, base_rates, is_scaled, unscale
+from lightning_dp.callbacks.lr_scaling.wrapping import wrap_callbacks, wrap_scheduler
+from lightning_dp.strategies import arguments
+from lightning_dp.strategies._lightning import Callback, LightningModule, Trainer
+from lightning_dp.strategies.precision import unwrap
+
+_LARGE_FACTOR = 8
+
+
+class LRScaling(Callback):
+    """Multiplies every learning rate by a factor that follows from the global batch.
+
+    The global batch is the loader's batch, times the ranks that a step averages, times accumulation.
+
+    Args:
+        base_batch_size: The global batch that your rates were tuned for. Without it nothing is scaled, and
+            the callback only applies `global_batch_size`.
+        rule: The factor is the ratio of the two batches ("linear"), or its square root ("sqrt").
+        warmup_steps: Over how many optimizer steps the factor goes from 1 to its value.
+        global_batch_size: If given, `accumulate_grad_batches` is set so that a step has this many samples.
+        batch_size: The samples in one batch on one rank, if the loader does not tell or tells wrong.
+    """
+
+    def __init__(
+        self,
+        base_batch_size: int | None = None,
+        rule: Literal["linear", "sqrt"] = "linear",
+        warmup_steps: int = 0,
+        *,
+        global_batch_size: int | None = None,
+        batch_size: int | None = None,
+    ) -> None:
+        if base_batch_size is None and global_batch_size is None:
+            raise ValueError("LRScaling needs `base_batch_size`, the global batch that your rates are for.")
+        self.base_batch_size = optional_size("base_batch_size", base_batch_size)
+        self.rule = arguments.one_of("rule", rule, ("linear", "sqrt"))
+        self.warmup_steps = arguments.count("warmup_steps", warmup_steps)
+        self._batch = GlobalBatch(
+            optional_size("batch_size", batch_size), optional_size("global_batch_size", global_batch_size)
+        )
+        self._steps: Counter[int] = Counter()
+        """By optimizer, the steps since scaling began. `global_step` lumps the optimizers together."""
+        self._stepping = 0
+        self._counted_until: int | None = None
+        self._announced: float | None = None
+        self._rates = Rates()
+        self._schedulers: list[Any] = []
+        self._undo = ExitStack()
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit":
+            return
+        self._stop()
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        if sum(isinstance(callback, LRScaling) for callback in callbacks) > 1:
+            raise ValueError("The Trainer has more than one LRScaling. Keep one.")
+        # An earlier `fit` leaves its rates in force, and `configure_optimizers` may reuse its optimizer.
+        self._rates.unscale()
+        for value in (*trainer.optimizers, *vars(pl_module).values()):
+            if isinstance(value, Optimizer):
+                unscale(unwrap(value))
+        if trainer.global_step == 0:  # a checkpoint is loaded later
+            self._steps.clear()
+        self._announced = None
+        self._batch.follow(trainer, self._undo)
+        if self.base_batch_size and any(isinstance(callback, LearningRateFinder) for callback in callbacks):
+            warnings.warn(
+                "The learning rate finder runs without LRScaling, so its suggestion is for this run's global "
+                "batch. Set `base_batch_size` to that batch, or the suggestion is scaled once more.",
+                stacklevel=1,
+            )
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._counted_until = trainer.global_step
+        self._follow_schedulers([v for v in vars(pl_module).values() if isinstance(v, LRScheduler)])
+        wrap_callbacks(trainer.callbacks, self._rates, partial(self._refresh, trainer), self._undo)  # type: ignore[attr-defined]
+        self._refresh(trainer)
+        if not has_accumulation_schedule(trainer):  # which has yet to set the first epoch's
+            self._announce(trainer)
+
+    @override
+    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self._refresh(trainer)
+        self._announce(trainer)
+
+    @override
+    def on_before_optimizer_step(self, trainer: Trainer, _: LightningModule, optimizer: Optimizer) -> None:
+        self._refresh(trainer)
+        self._stepping = next((n for n, o in enumerate(trainer.optimizers) if o is unwrap(optimizer)), 0)
+
+    @override
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self._refresh(trainer)
+
+    @override
+    def on_train_end(self, *_: Any) -> None:
+        self._stop()
+
+    @override
+    def on_exception(self, *_: Any) -> None:
+        self._stop()
+
+    @override
+    def teardown(self, *_: Any, **__: Any) -> None:
+        self._stop()
+
+    @override
+    def on_save_checkpoint(self, trainer: Trainer, _: LightningModule, checkpoint: dict[str, Any]) -> None:
+        """Save the schedule's rates, which are right at any world size, with this callback or without."""
+        self._count_steps(trainer)  # another callback may save before this one's turn
+        checkpoint["callbacks"][self.state_key] = self.state_dict()
+        states = checkpoint.get("optimizer_states", [])
+        for number, (optimizer, state) in enumerate(zip(trainer.optimizers, states, strict=False)):
+            if is_scaled(optimizer) and "param_groups" in state:  # Lightning's FSDP has them on rank 0 only
+                pairs = zip(state["param_groups"], base_rates(optimizer), strict=True)
+                states[number] = {**state, "param_groups": [{**group, "lr": lr} for group, lr in pairs]}
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": [self._steps[number] for number in range(max(self._steps, default=0) + 1)]}
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._steps = Counter(dict(enumerate(state_dict["steps"])))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_rates": Rates(), "_schedulers": [], "_undo": ExitStack()}
+
+    def _factor(self, trainer: Trainer) -> float:
+        ratio = self._batch.size(trainer) / self.base_batch_size if self.base_batch_size else 1.0
+        return ratio if self.rule == "linear" else math.sqrt(ratio)
+
+    def _count_steps(self, trainer: Trainer) -> None:
+        if self._counted_until is not None:
+            self._steps[self._stepping] += max(0, trainer.global_step - self._counted_until)
+            self._counted_until = trainer.global_step
+
+    def _refresh(self, trainer: Trainer) -> None:
+        self._count_steps(trainer)
+        if self.base_batch_size is None or trainer.fit_loop._skip_backward:  # SWA's pass for BatchNorm
+            return
+        self._follow_schedulers([config.scheduler for config in trainer.lr_scheduler_configs])
+        full, warmup = self._factor(trainer), self.warmup_steps
+        steps = (self._steps[number] for number in range(len(trainer.optimizers)))
+        factors = [full if step >= warmup else 1 + (full - 1) * step / warmup for step in steps]
+        self._rates.scale(trainer.optimizers, factors, getattr(trainer.strategy, "has_batch", True))
+
+    def _follow_schedulers(self, schedulers: list[Any]) -> None:
+        for scheduler in schedulers:
+            if scheduler not in self._schedulers:
+                self._schedulers.append(scheduler)
+                wrap_scheduler(scheduler, self._rates, self._undo)
+
+    def _stop(self) -> None:
+        self._undo.close()
+        self._schedulers, self._counted_until = [], None
+
+    def _announce(self, trainer: Trainer) -> None:
+        batch, size, factor = self._batch, self._batch.size(trainer), self._factor(trainer)
+        if size == self._announced or not trainer.is_global_zero or trainer.fit_loop._skip_backward:
+            return
+        self._announced = size
+        text = (
+            f"LRScaling: global batch {size:.0f} = {batch.per_rank:g} a rank x {batch.ranks} ranks x "
+            f"{trainer.accumulate_grad_batches} accumulated."
+        )
+        if self.base_batch_size is None:
+            return print(text)
+        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+        bases = [float(rate) for optimizer in trainer.optimizers for rate in base_rates(optimizer)]
+        # A schedule's own warm-up or decay hides the rate that the user knows.
+        peaks = [float(g.get("max_lr", g.get("initial_lr", b))) for g, b in zip(groups, bases, strict=True)]
+        changes = ", ".join(f"{peak:g} -> {peak * factor:g}" for peak in list(dict.fromkeys(peaks))[:4])
+        text += f" That is a factor of {factor:g} ({self.rule}, from {self.base_batch_size}): rate {changes}"
+        left = self.warmup_steps - self._steps[0]
+        print(f"{text}, after {left} steps of warm-up." if left > 0 else f"{text}.")
+        jumps = any(base * factor > _LARGE_FACTOR * peak for base, peak in zip(bases, peaks, strict=True))
+        if jumps and not self.warmup_steps:
+            warnings.warn(
+                f"LRScaling multiplies the learning rate by {factor:g} with no warm-up, which often "
+                "diverges. Set `warmup_steps`, for example to five epochs' steps.",
+                stacklevel=1,
+            )

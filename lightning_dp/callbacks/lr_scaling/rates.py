@@ -1,0 +1,131 @@
+"""Keep two rates for each parameter group: the schedule's, and the scaled one that is in force.
+
+`param_groups` hold the scaled rate. Schedulers run while they hold the schedule's, so each computes just
+what it would without scaling, whether from the last rate, from its base rates, or against a floor.
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+Rate = float | Tensor
+# On the optimizer, which may outlive the callback and come back in another `fit`.
+_RECORDS = "_lightning_dp_rates"
+
+
+@dataclass
+class _Record:
+    base: Rate
+    factor: float
+    written: Rate
+    version: int
+    is_replaced: bool = False
+
+    def is_untouched(self, rate: Rate) -> bool:
+        return rate is self.written and getattr(rate, "_version", 0) == self.version
+
+    def holds(self, rate: Rate) -> bool:
+        """Whether `rate` is what we wrote, or a copy. A tensor is read only if it has been written to."""
+        return not self.is_replaced and (self.is_untouched(rate) or bool(rate == self.base * self.factor))
+
+
+class Rates:
+    def __init__(self) -> None:
+        self._scaled: list[tuple[Optimizer, float]] = []
+        self._is_hand_written = self._has_warned = False
+
+    def scale(self, optimizers: Sequence[Optimizer], factors: Sequence[float], has_batch: bool) -> None:
+        """A rank without a batch is sent the others' rates, which are scaled already."""
+        self._scaled = list(zip(optimizers, factors, strict=True))
+        for optimizer, factor in self._scaled:
+            pairs = list(zip(optimizer.param_groups, _records(optimizer), strict=False))
+            # The next rate of a schedule that is written by hand may happen to equal the one in force.
+            for group, record in pairs if self._is_hand_written and has_batch else ():
+                record.is_replaced = not record.is_untouched(group["lr"])
+            is_edited = not all(record.holds(group["lr"]) for group, record in pairs)
+            self._is_hand_written |= is_edited
+            if is_edited and factor != 1:
+                self._warn_of_an_edit()
+            if is_edited or len(pairs) < len(optimizer.param_groups) or pairs[0][1].factor != factor:
+                _scale(optimizer, factor)
+
+    def unscale(self) -> None:
+        scaled, self._scaled = self._scaled, []
+        for optimizer, _ in scaled:
+            unscale(optimizer)
+
+    def call_unscaled(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        scaled = self._scaled
+        self.unscale()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._scaled = scaled
+            for optimizer, factor in scaled:
+                _scale(optimizer, factor)
+
+    def _warn_of_an_edit(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                "Your code has set a learning rate in `param_groups`. LRScaling takes it as a rate for "
+                "`base_batch_size`, and scales it. If it was computed from the rate in force, as in "
+                "`group['lr'] *= 0.5`, that scales it twice: use a scheduler, such as `MultiplicativeLR`.",
+                stacklevel=1,
+            )
+
+
+def base_rates(optimizer: Optimizer) -> list[Rate]:
+    """The schedule's rates. One that we did not write is such a rate itself."""
+    records, rates = _records(optimizer), [group.get("lr") for group in optimizer.param_groups]
+    if any(rate is None for rate in rates):
+        raise ValueError(
+            f"{type(optimizer).__name__} has a parameter group with no `lr`, so LRScaling has nothing to "
+            "scale. Give it a rate, or remove the callback."
+        )
+    shared = {id(record.written): record for record in records if isinstance(record.written, Tensor)}
+    bases = []
+    for position, rate in enumerate(rates):
+        # A new group that is given no rate gets the optimizer's default, which may be a tensor in use.
+        record = records[position] if position < len(records) else shared.get(id(rate))
+        if record is not None and record.holds(rate):
+            bases.append(record.base)
+        else:
+            bases.append(rate.detach().clone() if isinstance(rate, Tensor) else rate)
+    return bases
+
+
+def is_scaled(optimizer: Optimizer) -> bool:
+    return _RECORDS in vars(optimizer)
+
+
+def unscale(optimizer: Optimizer) -> None:
+    if is_scaled(optimizer):
+        _write(optimizer, base_rates(optimizer))
+        del vars(optimizer)[_RECORDS]
+
+
+def _scale(optimizer: Optimizer, factor: float) -> None:
+    bases = base_rates(optimizer)
+    _write(optimizer, [base * factor for base in bases])
+    vars(optimizer)[_RECORDS] = [
+        _Record(base, factor, group["lr"], getattr(group["lr"], "_version", 0))
+        for base, group in zip(bases, optimizer.param_groups, strict=True)
+    ]
+
+
+def _write(optimizer: Optimizer, rates: list[Rate]) -> None:
+    for group, rate in zip(optimizer.param_groups, rates, strict=True):
+        if isinstance(group["lr"], Tensor):  # in place, for compiled and captured steps
+            group["lr"].detach().copy_(torch.as_tensor(rate))
+        else:
+            group["lr"] = rate
+
+
+def _records(optimizer: Optimizer) -> list[_Record]:
+    return vars(optimizer).get(_RECORDS, [])

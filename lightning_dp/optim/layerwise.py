@@ -1,0 +1,125 @@
+"""What LARS and LAMB share: exclusions, and norms of whole tensors however they are sharded."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import Optimizer
+
+Rule = tuple[Callable[[Any], bool], str]
+NOT_NEGATIVE: Rule = (lambda value: value >= 0, "zero or more")
+POSITIVE: Rule = (lambda value: value > 0, "a positive number")
+
+
+class Layers:
+    """Parameters of one kind, as this rank's real-valued parts of them."""
+
+    def __init__(self, params: list[Tensor], excluded: bool) -> None:
+        self.params = params
+        self.excluded = excluded
+        self.weights = [local(param) for param in params]
+        self.gradients = [local(_gradient(param)) for param in params]
+
+    def norms(self, *lists: list[Tensor]) -> Tensor:
+        """A row for each list of parts, with the norms of the whole tensors."""
+        wide = torch.promote_types(self.weights[0].dtype, torch.float32)
+        parts = [part for tensors in lists for part in tensors]
+        norms = torch.stack(torch._foreach_norm(parts, 2, dtype=wide)).view(len(lists), -1)
+        if not isinstance(first := self.params[0], DTensor):
+            return norms
+        mesh = first.device_mesh
+        squares = norms.square().to(mesh.device_type)
+        for axis, placement in enumerate(first.placements):
+            if not placement.is_replicate() and mesh.size(axis) > 1:
+                dist.all_reduce(squares, group=mesh.get_group(axis))
+        return squares.sqrt().to(norms.device)
+
+    def descend(self, updates: list[Tensor], lr: float | Tensor) -> None:
+        if isinstance(lr, Tensor):
+            torch._foreach_sub_(
+                self.weights, torch._foreach_mul(updates, lr.reshape(()).to(updates[0].device))
+            )
+        else:
+            torch._foreach_add_(self.weights, updates, alpha=-lr)
+
+
+class LayerwiseOptimizer(Optimizer):
+    _rules: ClassVar[Mapping[str, Rule]] = {
+        "lr": NOT_NEGATIVE,
+        "weight_decay": NOT_NEGATIVE,
+        "exclude": (lambda value: value is None or isinstance(value, bool), "True, False or None"),
+    }
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        settings = {**self.defaults, **param_group}
+        for name, (is_valid, wanted) in self._rules.items():
+            if isinstance(settings[name], str) or not is_valid(settings[name]):
+                raise ValueError(
+                    f"`{name}={settings[name]!r}` is not valid for {type(self).__name__}. Give {wanted}."
+                )
+        super().add_param_group(param_group)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:  # the state may be SGD's or Adam's
+            for name, default in self.defaults.items():
+                group.setdefault(name, default)
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        for group in self.param_groups:
+            for layers in self._by_kind(group):
+                self._step_layers(layers, group)
+        return loss
+
+    def _step_layers(self, layers: Layers, group: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def _moments(self, layers: Layers, name: str) -> list[Tensor]:
+        for param in layers.params:
+            if self.state[param].get(name) is None:
+                self.state[param][name] = torch.zeros_like(param)
+        return [local(self.state[param][name]) for param in layers.params]
+
+    def _by_kind(self, group: dict[str, Any]) -> list[Layers]:
+        kinds = defaultdict(list)
+        for param in group["params"]:
+            if getattr(param, "_fsdp_flattened", False):
+                raise RuntimeError(
+                    f"{type(self).__name__} needs each tensor's norm, and `FSDPStrategy` flattens and cuts "
+                    "the tensors. Use `strategy='ldp_fsdp2'` or 'ldp_zero3'."
+                )
+            if param.grad is not None:
+                excluded = param.ndim < 2 if group["exclude"] is None else group["exclude"]
+                spread = isinstance(param, DTensor) and (param.device_mesh, param.placements)
+                kinds[excluded, param.device, param.dtype, spread].append(param)
+        return [Layers(params, kind[0]) for kind, params in kinds.items()]
+
+
+def scale_by_trust(updates: list[Tensor], above: Tensor, below: Tensor) -> None:
+    """Multiply each update by its ratio, or by 1 where a norm is zero, so that zero weights can move."""
+    ratios = torch.where((above > 0) & (below > 0), above / below, 1.0)
+    torch._foreach_mul_(updates, ratios.unbind())
+
+
+def local(tensor: Tensor) -> Tensor:
+    part = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    return torch.view_as_real(part) if part.is_complex() else part
+
+
+def _gradient(param: Tensor) -> Tensor:
+    gradient = param.grad
+    assert gradient is not None
+    if (
+        isinstance(gradient, DTensor)
+        and isinstance(param, DTensor)
+        and gradient.placements != param.placements
+    ):
+        return gradient.redistribute(placements=param.placements)  # a partial sum, from tensor parallelism
+    return gradient.to_dense() if gradient.is_sparse else gradient
