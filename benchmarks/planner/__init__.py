@@ -1,0 +1,1 @@
+"""Check `lightning-dp plan` against real runs of the reference workload."""

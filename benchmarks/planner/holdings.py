@@ -1,0 +1,40 @@
+"""What the planner says, and what a rank really holds."""
+
+import io
+import json
+from collections.abc import Iterable
+from contextlib import redirect_stdout
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_leaves
+
+from lightning_dp.cli import main
+from lightning_dp.engine.unit import unit_of
+
+
+def plan(*arguments: object) -> dict[str, Any]:
+    with redirect_stdout(io.StringIO()) as output:
+        main(["plan", *map(str, arguments), "--json"])
+    return json.loads(output.getvalue())
+
+
+def storage_bytes(tensors: Iterable[Tensor]) -> int:
+    storages = ((t._local_tensor if isinstance(t, DTensor) else t).untyped_storage() for t in tensors)
+    return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
+
+
+def model_state_bytes(trainer: Trainer) -> int:
+    """The memory behind weights, gradients, masters and optimizer state. Call it after a step."""
+    module, engine = trainer.lightning_module, getattr(trainer.strategy, "_engine", None)
+    tensors = [*module.buffers(), *tree_leaves([list(o.state.values()) for o in trainer.optimizers])]
+    for param in module.parameters():
+        if (unit := unit_of(param)) is not None:
+            tensors += [weights.shard for weights in unit.buckets]
+        else:
+            tensors += [param.detach(), None if engine else param.grad]
+    for bucket in engine.store.buckets if engine else ():
+        tensors += [bucket.gradients.shard, bucket.weights and bucket.weights.master]
+    return storage_bytes(tensor for tensor in tensors if isinstance(tensor, Tensor))

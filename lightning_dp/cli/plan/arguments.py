@@ -1,0 +1,182 @@
+"""The command line of `plan`. Values are read here, and not by argparse, so that an error is one line."""
+
+import re
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Collection
+from typing import TypeVar
+
+from torch import nn
+
+from lightning_dp.cli.plan import quantities
+from lightning_dp.cli.plan.optimizers import NAMED
+from lightning_dp.cli.plan.quantities import PlanError, bytes_a_second, memory_bytes, number, whole_number
+from lightning_dp.cli.plan.settings import PRECISIONS, Cluster, Job, compute_dtype
+from lightning_dp.cli.plan.sources import Source
+from lightning_dp.cli.plan.workload import TABLES
+from lightning_dp.comm.codecs.names import CODECS
+
+T = TypeVar("T")
+
+_OLD_PRECISIONS = {
+    "32": "32-true",
+    "64": "64-true",
+    "16": "16-mixed",
+    "bf16": "bf16-mixed",
+}  # as in Lightning
+_MOST_DEVICES_A_NODE = 8
+_NVLINK = 200e9
+_GPU_TFLOPS = {2: 400.0, 4: 50.0, 8: 30.0}  # by the size of a value: about what an H100 sustains
+_CPU_TFLOPS = 0.05
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.epilog = "Example: lightning-dp plan 7B --ranks 8 --device-memory 80GB --link-speed 100Gbit/s"
+    add = parser.add_argument_group("model").add_argument
+    add(
+        "model",
+        help="a parameter count (7B), an import path (package.module.Class, file.py:function), a "
+        "LightningCLI config, or a Hugging Face config (a file, a folder or a name on the Hub)",
+    )
+    add(
+        "--model-arg",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="an init argument or config field",
+    )
+    add("--config", metavar="FILE", help="a LightningCLI config with the init arguments of the model's class")
+    add = parser.add_argument_group("hardware").add_argument
+    add("--ranks", required=True, metavar="N", help="devices in all")
+    add("--device-memory", default="80GB", metavar="SIZE", help="of each device (default: 80GB)")
+    add(
+        "--link-speed",
+        metavar="SPEED",
+        help="out of a rank or, with --ranks-per-node, a node (default: 100Gbit/s)",
+    )
+    add("--ranks-per-node", metavar="N", help="devices that share a faster link")
+    add("--node-link-speed", metavar="SPEED", help="of that faster link (default: 200GB/s)")
+    add("--host-memory", metavar="SIZE", help="of each node (default: twice that of its devices)")
+    add("--accelerator", default="gpu", metavar="gpu|cpu", help="what the ranks run on (default: gpu)")
+    add = parser.add_argument_group("training").add_argument
+    add("--precision", help=f"{', '.join(PRECISIONS)} (default: 32-true for your own code, else bf16-true)")
+    add("--optimizer", help=f"{', '.join(NAMED)} or an import path (default: the module's own, else adamw)")
+    add("--batch-size", default="1", metavar="N", help="samples in a rank's batch (default: 1)")
+    add(
+        "--sequence-length",
+        metavar="N",
+        help="tokens in a sample (default: 2048 if the model has embeddings)",
+    )
+    add(
+        "--input-shape",
+        metavar="SHAPE",
+        help="of one sample, such as 3x224x224, for models of images or sound",
+    )
+    add("--accumulate-grad-batches", metavar="N", help="batches in a step (default: 1)")
+    add("--activation-checkpointing", nargs="?", const="on", default="auto", metavar="auto|on|off",
+        help="recompute the blocks in backward (default: auto, where memory is short)")  # fmt: skip
+    add("--activation-memory", metavar="SIZE", help="a batch's measured activations, without recomputation")
+    add("--step-time", metavar="TIME", help="one device's measured optimizer step, with all its batches")
+    add("--tflops", metavar="N", help="what a device sustains, without --step-time (default: 400 in 16 bits)")
+    add = parser.add_argument_group("strategies").add_argument
+    add(
+        "--auto-wrap-policy",
+        action="append",
+        metavar="CLASS",
+        help="the blocks (default: the repeated layers)",
+    )
+    add("--bucket-cap-mb", metavar="N", help="the size of a bucket in MiB (default: 25)")
+    add(
+        "--compression",
+        action="append",
+        metavar="CODEC",
+        help="a codec to compare (default: fp8 and powersgd)",
+    )
+    add("--sync-every", default="500", metavar="N", help="steps in a DiLoCo round (default: 500)")
+    output = parser.add_argument_group("output")
+    output.add_argument("--strategy", metavar="NAME", help="print this row's YAML, not the recommended one's")
+    add = output.add_mutually_exclusive_group().add_argument
+    add("--json", action="store_true", help="print the plan as JSON, in bytes and seconds")
+    add("--yaml", action="store_true", help="print only the YAML")
+
+
+def _read(given: Namespace, name: str, parse: Callable[[str, str], T]) -> T | None:
+    text = getattr(given, name)
+    return None if text is None else parse("--" + name.replace("_", "-"), text)
+
+
+def one_of(flag: str, text: str, choices: Collection[str]) -> str:
+    if (choice := text.strip().lower()) not in choices:
+        raise PlanError(f"{flag} {text!r} is not valid. Choose from: {', '.join(choices)}.")
+    return choice
+
+
+def read_cluster(given: Namespace) -> Cluster:
+    ranks = whole_number("--ranks", given.ranks)
+    if ranks > 2**20:
+        raise PlanError(f"--ranks {given.ranks!r} is more than the {2**20:,} that can be planned.")
+    device_memory = memory_bytes("--device-memory", given.device_memory)
+    link, node_link = (
+        _read(given, "link_speed", bytes_a_second),
+        _read(given, "node_link_speed", bytes_a_second),
+    )
+    per_node = _read(given, "ranks_per_node", whole_number)
+    if per_node is None:
+        per_node = max(count for count in range(1, _MOST_DEVICES_A_NODE + 1) if ranks % count == 0)
+        node_link = node_link or (_NVLINK if link is None and per_node > 1 else None)
+    elif ranks % (per_node := min(per_node, ranks)):
+        raise PlanError(f"--ranks-per-node {per_node} does not divide --ranks {ranks}.")
+    elif node_link is None and per_node > 1:  # a lone node has only one link to name
+        node_link = link if per_node == ranks and link is not None else _NVLINK
+    return Cluster(
+        ranks=ranks,
+        ranks_per_node=per_node,
+        device_memory=device_memory,
+        host_memory=_read(given, "host_memory", memory_bytes) or 2 * per_node * device_memory,
+        link_speed=link or 100e9 / 8,
+        node_link_speed=node_link,
+        accelerator=one_of("--accelerator", given.accelerator.replace("cuda", "gpu"), ("gpu", "cpu")),
+    )
+
+
+def read_precision(given: Namespace, source: Source) -> str:
+    text = given.precision or source.trainer_setting("precision")
+    if text is None:
+        return "32-true" if source.is_users_code else "bf16-true"
+    return one_of("--precision", _OLD_PRECISIONS.get(text.lower(), text), PRECISIONS)
+
+
+def read_input_shape(given: Namespace) -> list[int] | None:
+    if given.input_shape is None:
+        return None
+    if given.sequence_length is not None:
+        raise PlanError("--input-shape and --sequence-length both give the size of a sample. Drop one.")
+    return [
+        whole_number("--input-shape", side) for side in re.split("[x, ]+", given.input_shape.strip("()[] "))
+    ]
+
+
+def read_job(given: Namespace, source: Source, cluster: Cluster, precision: str, model: nn.Module) -> Job:
+    if given.step_time is not None and given.tflops is not None:
+        raise PlanError("--step-time and --tflops both give the compute time. Drop one.")
+    batches = given.accumulate_grad_batches or source.trainer_setting("accumulate_grad_batches") or "1"
+    context = getattr(getattr(model, "config", None), "max_position_embeddings", None) or 2048
+    has_tokens = any(isinstance(module, TABLES) for module in model.modules())
+    tflops = _CPU_TFLOPS if cluster.accelerator == "cpu" else _GPU_TFLOPS[compute_dtype(precision).itemsize]
+    codecs = [name for names in given.compression or ["fp8,powersgd"] for name in names.split(",")]
+    return Job(
+        precision=precision,
+        batch_size=whole_number("--batch-size", given.batch_size),
+        sequence_length=_read(given, "sequence_length", whole_number)
+        or (min(context if context > 0 else 2048, 2048) if has_tokens else 1),
+        accumulate_grad_batches=whole_number("--accumulate-grad-batches", batches),
+        activation_checkpointing=one_of(
+            "--activation-checkpointing", given.activation_checkpointing, ("auto", "on", "off")
+        ),
+        activation_memory=_read(given, "activation_memory", memory_bytes),
+        step_time=_read(given, "step_time", quantities.seconds),
+        tflops=_read(given, "tflops", number) or tflops,
+        auto_wrap_policy=given.auto_wrap_policy,
+        bucket_cap_mb=_read(given, "bucket_cap_mb", number),
+        compression=[one_of("--compression", name, CODECS) for name in codecs],
+        sync_every=whole_number("--sync-every", given.sync_every),
+    )

@@ -1,0 +1,201 @@
+"""Turn what the user names into a model on the meta device."""
+
+import importlib
+import pkgutil
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml  # type: ignore[import-untyped]
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from lightning_dp.cli.plan import hugging_face
+from lightning_dp.cli.plan.quantities import PlanError, first_line, parameter_count
+from lightning_dp.cli.plan.settings import weight_dtype
+from lightning_dp.cli.plan.transformer import AssumedTransformer
+from lightning_dp.strategies._lightning import LightningModule
+
+_COUNT = re.compile(r"\s*[-+]?[\d.][\d.,_ ]*([eEx][-+]?\d+)?\s*[A-Za-z]*\s*")
+_IMPORT_PATH = re.compile(r"[^\W\d]\w*([.:][^\W\d]\w*)+|.+\.py(:[\w.]+)?")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    arguments: dict[str, Any]
+    config: dict[str, Any] | None
+    """A LightningCLI config."""
+
+    @classmethod
+    def of(cls, name: str, config_file: str | None, assignments: list[str]) -> "Source":
+        arguments = dict(map(_assignment, assignments))
+        if config_file is None and name.lower().endswith((".yaml", ".yml")):
+            config_file, name = name, ""
+        if config_file is None:
+            return cls(name, arguments, None)
+        config = _read_config(config_file)
+        section = config["model"]
+        if not (name := name or section.get("class_path")):
+            raise PlanError(
+                f"The `model` section of {config_file!r} has no `class_path`. Name the class too: "
+                f"lightning-dp plan package.module.Class --config {config_file}"
+            )
+        saved = section.get("init_args") or {} if "class_path" in section else section
+        return cls(str(name), saved | section.get("dict_kwargs", {}) | arguments, config)
+
+    @property
+    def is_users_code(self) -> bool:
+        is_other_file = Path(self.name).exists() and not self.name.endswith(".py")
+        named = _IMPORT_PATH.fullmatch(self.name) and not self.name.endswith(".json")
+        return self.config is not None or bool(named and not is_other_file)
+
+    def trainer_setting(self, name: str) -> str | None:
+        trainer = (self.config or {}).get("trainer")
+        return None if not isinstance(trainer, dict) or trainer.get(name) is None else str(trainer[name])
+
+    def build(self, precision: str) -> tuple[nn.Module, str]:
+        """The model, and what to call it."""
+        try:
+            model, description = self._build(precision)
+        except PlanError:
+            raise
+        except (Exception, SystemExit) as error:
+            hint = " Give arguments as --model-arg NAME=VALUE." if isinstance(error, TypeError) else ""
+            raise PlanError(f"Cannot build {self.name!r} ({first_line(error)}).{hint}") from error
+        for name, param in model.named_parameters():
+            if nn.parameter.is_lazy(param):
+                raise PlanError(f"'{name}' is lazy and has no size yet. Use a layer with explicit sizes.")
+        if not any(param.requires_grad and param.numel() for param in model.parameters()):
+            raise PlanError(f"{self.name!r} has no trainable parameters.")
+        return model, description
+
+    def _build(self, precision: str) -> tuple[nn.Module, str]:
+        if self.is_users_code:
+            factory = _resolve(self.name)
+            model = _on_meta(lambda: self._construct(factory, precision))
+            return model, type(model).__name__
+        path = Path(self.name).expanduser()
+        if _COUNT.fullmatch(self.name) and not (path.is_file() or (path / "config.json").exists()):
+            if self.arguments:
+                raise PlanError("--model-arg needs an import path or a config, not a parameter count.")
+            with torch.device("meta"):
+                assumed = AssumedTransformer(parameter_count(self.name))
+            return assumed, f"an assumed transformer ({assumed.shape})"
+        if not path.exists() and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(?<!\.json)", self.name):
+            raise PlanError(f"There is no file or folder {self.name!r}.")
+        model = hugging_face.from_config(str(path) if path.exists() else self.name, self.arguments)
+        return model, type(model).__name__
+
+    def _construct(self, factory: Any, precision: str) -> nn.Module:
+        with hugging_face.without_pretrained_weights():
+            if isinstance(factory, nn.Module):
+                raise PlanError(
+                    f"{self.name!r} is a model that is built already. Name a class or a function."
+                )
+            model = factory(**(self.arguments if self.config is None else _typed(factory, self.arguments)))
+            if not isinstance(model, nn.Module):
+                raise PlanError(f"{self.name!r} gave a {type(model).__name__}, not a torch module.")
+            if isinstance(model, LightningModule):
+                model.trainer = _StandInTrainer()  # type: ignore[assignment]
+                with _default_dtype(weight_dtype(precision) or torch.float32):
+                    model.configure_model()
+        return model
+
+
+class _StandInTrainer:
+    """What `configure_model` and `configure_optimizers` commonly read. No size depends on it."""
+
+    estimated_stepping_batches = max_steps = max_epochs = 1000
+    world_size = num_devices = num_nodes = accumulate_grad_batches = 1
+    global_rank = local_rank = global_step = current_epoch = 0
+    is_global_zero = True
+
+
+def _assignment(text: str) -> tuple[str, Any]:
+    name, equals, value = (part.strip() for part in text.partition("="))
+    if not (equals and name.isidentifier()):
+        raise PlanError(f"--model-arg {text!r} is not valid. Write NAME=VALUE, such as depth=12.")
+    for read in (int, float, yaml.safe_load):  # to YAML, 1e-3 is a string
+        with suppress(ValueError, yaml.YAMLError):
+            return name, None if value == "None" else read(value)
+    return name, value
+
+
+def _read_config(file: str) -> dict[str, Any]:
+    try:
+        config = yaml.safe_load(Path(file).expanduser().read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise PlanError(f"Cannot read {file!r}: {' '.join(str(error).split())}") from None
+    config = config.get("fit", config) if isinstance(config, dict) else None
+    if not isinstance(config, dict) or not isinstance(config.get("model"), dict | str):
+        raise PlanError(f"{file!r} has no `model` section, so it is not a LightningCLI config of a model.")
+    return config | {"model": {"class_path": config["model"]}} if isinstance(config["model"], str) else config
+
+
+def _typed(factory: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    """As LightningCLI would pass them, with nested `class_path`s built."""
+    from jsonargparse import ArgumentParser
+
+    parser = ArgumentParser(exit_on_error=False)
+    add = parser.add_class_arguments if isinstance(factory, type) else parser.add_function_arguments
+    known = add(factory, fail_untyped=False)  # type: ignore[arg-type]
+    names = {name.partition(".")[0] for name in known}
+    parsed = parser.parse_object({name: value for name, value in arguments.items() if name in names})
+    return arguments | vars(parser.instantiate(parsed))
+
+
+def _resolve(name: str) -> Any:
+    file, _, attribute = name.rpartition(":") if ".py:" in name else (name, "", "")
+    if "" not in sys.path:
+        sys.path.insert(0, "")  # as under `python -m`, which an installed command is not
+    if not file.endswith(".py"):
+        target = pkgutil.resolve_name(name)
+    elif (path := Path(file).expanduser().resolve()).is_file():
+        sys.path.insert(0, str(path.parent))  # as when it runs as a script
+        target = importlib.import_module(path.stem)
+        if Path(target.__file__ or "").resolve() != path:
+            raise PlanError(f"{file!r} has the name of another module, {path.stem!r}. Rename it.")
+        for part in filter(None, attribute.split(".")):
+            target = getattr(target, part)
+    else:
+        raise PlanError(f"There is no file {file!r}.")
+    if not isinstance(target, type(sys)):
+        return target
+    classes = [c for c in vars(target).values() if isinstance(c, type) and issubclass(c, nn.Module)]
+    classes = [c for c in classes if not c.__module__.startswith(("torch.", "lightning."))]
+    classes = [c for c in classes if issubclass(c, LightningModule)] or classes
+    if len(classes) != 1:
+        found = f" It has: {', '.join(c.__name__ for c in classes)}." if classes else ""
+        raise PlanError(f"Say which class or function makes the model, as in {name}:Name.{found}")
+    return classes[0]
+
+
+def _on_meta(construct: Callable[[], nn.Module]) -> nn.Module:
+    def to_meta(_module: nn.Module, _name: str, param: nn.Parameter) -> nn.Parameter | None:
+        if param.is_meta or nn.parameter.is_lazy(param):
+            return None
+        return nn.Parameter(param.detach().to("meta"), param.requires_grad)
+
+    with register_module_parameter_registration_hook(to_meta):
+        try:
+            with torch.device("meta"):
+                return construct()
+        except RuntimeError:
+            # It reads a tensor's values. So only the parameters go to meta, each before it is initialised.
+            return construct()
+
+
+@contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)

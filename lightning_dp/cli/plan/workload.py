@@ -1,0 +1,185 @@
+"""A model as the strategies will meet it: layers in order, with their arithmetic and activations."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_dp.cli.plan.optimizers import Optimizers
+from lightning_dp.cli.plan.quantities import PlanError, first_line
+from lightning_dp.cli.plan.settings import Job, weight_dtype
+from lightning_dp.engine.registry import Entry, Registry
+from lightning_dp.engine.scopes import assign_units
+from lightning_dp.strategies.blocks import find_blocks
+
+TABLES = (nn.Embedding, nn.EmbeddingBag)
+CONVOLUTIONS = nn.modules.conv._ConvNd
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """A module with parameters of its own. Layers are taken to run once each, in the order of definition."""
+
+    params: list[nn.Parameter]
+    matrices: list[nn.Parameter]
+    block: nn.Module | None
+    forward: float
+    """FLOPs for one sample, like `backward`."""
+    backward: float
+    inputs: float
+    """Values for one sample, like `outputs`."""
+    outputs: float
+    has_backward: bool
+    reads_weights_in_backward: bool
+
+
+class Workload:
+    def __init__(
+        self, model: nn.Module, optimizers: Optimizers, job: Job, positions: dict[nn.Module, float]
+    ) -> None:
+        """Casts `model`. `positions` says how often a traced layer applies its weights to one sample."""
+        self.model, self.optimizers, self.job = model, optimizers, job
+        self.built_dtypes = {id(param): param.dtype for param in model.parameters()}
+        if (dtype := weight_dtype(job.precision)) is not None:
+            model.to(dtype)
+        try:
+            self.blocks = find_blocks(model, job.auto_wrap_policy)
+        except ValueError as error:
+            raise PlanError(str(error).replace("`auto_wrap_policy`", "--auto-wrap-policy")) from None
+        self.units = assign_units(model, self.blocks)
+        self.layers = self._find_layers(positions)
+        self.buffer_bytes = sum(buffer.nbytes for buffer in model.buffers())
+
+    @cached_property
+    def entries(self) -> list[Entry]:
+        entries = Registry(self.model).discover(self.optimizers.members)
+        for entry in entries:
+            entry.trainable = entry.param.requires_grad
+        return entries
+
+    def state_bytes(self, param: Tensor, elements: int) -> float:
+        """The optimizers' state for some of a parameter's elements, without a master."""
+        return self.optimizers.state.get(id(param), 0) * elements * max(param.itemsize / 4, 1)
+
+    @cached_property
+    def flops(self) -> float:
+        """For one sample."""
+        return sum(layer.forward + layer.backward for layer in self.layers)
+
+    @property
+    def compute_seconds(self) -> float:
+        """A whole step on one device, with no communication and no recomputation."""
+        samples = self.job.batch_size * self.job.accumulate_grad_batches
+        return self.job.step_time or samples * self.flops / (self.job.tflops * 1e12)
+
+    def seconds(self, flops: float) -> float:
+        """That part of one batch's time."""
+        return self.compute_seconds / self.job.accumulate_grad_batches * flops / self.flops
+
+    def backward_seconds(self, layer: Layer, recompute: bool) -> float:
+        again = recompute and layer.block is not None and layer.has_backward
+        return self.seconds(layer.backward + again * layer.forward)
+
+    def activation_bytes(self, recompute: bool) -> int:
+        """Backward needs about each matrix's inputs and outputs: 16 widths a token in a GPT block."""
+        kept: Counter[nn.Module | None] = Counter()
+        entering: dict[nn.Module | None, float] = {}
+        layers = [layer for layer in self.layers if layer.matrices and layer.has_backward]
+        for layer in layers:
+            kept[layer.block] += round(layer.inputs + layer.outputs)
+            entering.setdefault(layer.block, layer.inputs)
+        itemsize = self.job.compute_dtype.itemsize
+        loss = 2 * 4 * layers[-1].outputs if layers else 0  # a softmax in fp32, and its gradient
+        whole = itemsize * sum(kept.values()) + loss
+        needed = whole
+        if recompute:
+            blocks = [block for block in kept if block is not None]
+            stream = 4 if self.job.autocasts else itemsize  # autocast leaves the residual stream in fp32
+            needed = itemsize * (kept[None] + max((kept[block] for block in blocks), default=0)) + loss
+            needed = min(whole, needed + stream * sum(entering[block] for block in blocks))
+        if self.job.activation_memory is not None:
+            return round(self.job.activation_memory * (needed / whole if whole else 1))
+        return round(needed * self.job.batch_size)
+
+    def autocast_copies(self, recompute: bool, paged: bool) -> int:
+        """The bytes of the 16-bit copies of weights that backward keeps."""
+        copies: Counter[nn.Module | None] = Counter()
+        for layer in self.layers if self.job.autocasts else ():
+            for matrix in layer.matrices:
+                if matrix.itemsize > 2 and not (paged and matrix.requires_grad):
+                    copies[layer.block] += 2 * matrix.numel()
+        outside = copies.pop(None, 0)
+        return outside + (max(copies.values(), default=0) if recompute else sum(copies.values()))
+
+    def _find_layers(self, positions: dict[nn.Module, float]) -> list[Layer]:
+        innermost = {module: block for block in self.blocks for module in block.modules()}
+        count = next(iter(positions.values()), self.job.sequence_length)
+        layers, flows, chosen = [], False, None
+        for module in self.model.modules():
+            chosen = getattr(getattr(module, "config", None), "num_experts_per_tok", chosen)
+            if not (params := [param for param in module.parameters(recurse=False) if param.numel()]):
+                continue
+            count = positions.get(module, count)
+            trained = any(param.requires_grad for param in params)
+            # Tables are looked up, and tensors of shape (1, ...) are added: backward reads neither.
+            added = all(param.ndim > 2 and len(param) == 1 for param in params)
+            multiplies = not (isinstance(module, TABLES) or added)
+            matrices = [param for param in params if multiplies and param.ndim > 1]
+            shapes = [_as_matrices(module, matrix, chosen) for matrix in matrices]
+            forward = count * (2 * sum(map(math.prod, shapes)) or 1)
+            # A matrix product needs its weights only for the gradient of its input.
+            is_product = bool(matrices) and not isinstance(module, CONVOLUTIONS)
+            layers.append(
+                Layer(
+                    params=params,
+                    matrices=matrices,
+                    block=innermost.get(module),
+                    forward=forward,
+                    backward=forward * (flows + trained),
+                    inputs=count * sum(uses * inputs for uses, _, inputs, _ in shapes),
+                    outputs=count * sum(uses * outputs for uses, outputs, _, _ in shapes),
+                    has_backward=flows or trained,
+                    reads_weights_in_backward=multiplies and (flows or (trained and not is_product)),
+                )
+            )
+            flows |= trained
+        return layers
+
+
+def _as_matrices(module: nn.Module, weight: Tensor, chosen_experts: int | None) -> tuple[int, int, int, int]:
+    """How many matrices each position meets, their outputs and inputs, and the size of a kernel."""
+    if isinstance(module, CONVOLUTIONS):
+        return 1, weight.shape[0], weight.shape[1], math.prod(weight.shape[2:])
+    *stack, outputs, inputs = weight.shape
+    if type(module).__name__ == "Conv1D":  # Hugging Face's GPT-2 stores the transpose
+        outputs, inputs = inputs, outputs
+    return min(math.prod(stack), chosen_experts or math.prod(stack)), outputs, inputs, 1
+
+
+def trace_positions(model: nn.Module, input_shape: list[int]) -> dict[nn.Module, float]:
+    """Run one sample on the meta device, to see how many pixels or tokens reach each layer."""
+    positions: dict[nn.Module, float] = {}
+
+    def record(module: Any, _: object, output: Tensor) -> None:
+        channels = module.out_channels if isinstance(module, CONVOLUTIONS) else module.out_features
+        positions[module] = positions.get(module, 0) + output.numel() / channels
+
+    layers = [module for module in model.modules() if isinstance(module, CONVOLUTIONS | nn.Linear)]
+    hooks = [layer.register_forward_hook(record) for layer in layers]
+    try:
+        with torch.device("meta"), torch.no_grad():
+            buffers = {name: buffer.to("meta") for name, buffer in model.named_buffers()}
+            sample = torch.empty(1, *input_shape, dtype=next(model.parameters()).dtype)
+            torch.func.functional_call(model.eval(), buffers, (sample,))
+    except Exception as error:
+        raise PlanError(
+            f"The model cannot take --input-shape {input_shape} ({first_line(error)})."
+        ) from error
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return positions

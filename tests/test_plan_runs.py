@@ -1,0 +1,147 @@
+"""The planner's memory and traffic against ranks that really train."""
+
+import os
+
+import lightning.pytorch as pl
+import pytest
+import torch
+import yaml
+from torch import nn
+from torch.utils.data import DataLoader
+
+import lightning_dp
+from benchmarks.planner.holdings import model_state_bytes, plan, storage_bytes
+from tests.support.ranks import run_ranks
+from tests.support.training import make_trainer
+
+WIDTH, VOCABULARY, TOKENS = 80, 131, 8
+STEPS = 3
+EXACT = ["ldp_ddp", "ldp_zero1", "ldp_zero2", "ldp_zero3", "ldp_fsdp2"]
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(WIDTH)
+        self.up = nn.Linear(WIDTH, 3 * WIDTH + 1)
+        self.down = nn.Linear(3 * WIDTH + 1, WIDTH)
+
+    def forward(self, x):
+        return x + self.down(self.up(self.norm(x)).tanh())
+
+
+class LanguageModel(pl.LightningModule):
+    def __init__(self, tied: bool = False, frozen: int = 0, optimizer: str = "AdamW"):
+        super().__init__()
+        self.optimizer = optimizer
+        self.embedding = nn.Embedding(VOCABULARY, WIDTH)
+        self.blocks = nn.ModuleList(Block() for _ in range(4))
+        self.norm = nn.LayerNorm(WIDTH)
+        self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
+        if tied:
+            self.head.weight = self.embedding.weight
+        for module in [self.embedding, *self.blocks][:frozen]:
+            module.requires_grad_(False)
+
+    def training_step(self, batch):
+        x = self.embedding(tokens := torch.arange(TOKENS))
+        for block in self.blocks:
+            x = block(x)
+        return nn.functional.cross_entropy(self.head(self.norm(x)).float(), tokens)
+
+    def configure_optimizers(self):
+        return (getattr(torch.optim, self.optimizer, None) or lightning_dp.LAMB)(self.parameters(), lr=1e-3)
+
+
+class Perceptron(pl.LightningModule):
+    """Backward has no use for the first layer's weights."""
+
+    def __init__(self):
+        super().__init__()
+        sizes = [(300, 90), (90, 70), (70, 110), (110, 3)]
+        self.layers = nn.Sequential(*(part for size in sizes for part in (nn.Linear(*size), nn.Tanh())))
+
+    def training_step(self, batch):
+        return self.layers(torch.ones(2, 300)).sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1e-3, momentum=0.9)
+
+
+class Scales(pl.Callback):
+    def __init__(self):
+        self.sent = {}
+
+    def on_train_batch_end(self, trainer, *_):
+        strategy = trainer.strategy
+        counters = (strategy.traffic, getattr(strategy, "inner_traffic", None))
+        self.sent.setdefault(trainer.global_step, [c.bytes_sent if c else 0 for c in counters])
+        if trainer.global_step == STEPS:
+            self.state = model_state_bytes(trainer)
+            if isinstance(strategy, lightning_dp.DiLoCoStrategy):
+                parts = strategy._run.rounds.parts
+                self.state += storage_bytes(t for part in parts for t in (part.anchor, part.momentum))
+
+
+def train_as_planned(model, model_arguments, rows):
+    """Under each row's own YAML. Returns the model state, and the last step's traffic counters."""
+    results = {}
+    for name, row in rows.items():
+        settings = yaml.safe_load(row["yaml"])["trainer"]
+        per_node = settings["devices"]
+        node, local = divmod(torch.distributed.get_rank(), per_node)
+        os.environ.update(NODE_RANK=str(node), LOCAL_RANK=str(local))
+        chosen = settings.pop("strategy")
+        strategy_class = getattr(lightning_dp, chosen["class_path"].rpartition(".")[2])
+        strategy = strategy_class(transport="p2p", timeout=60, **chosen.get("init_args", {}))
+        trainer = make_trainer(strategy, **settings, max_steps=STEPS, callbacks=[scales := Scales()])
+        trainer.fit(model(**model_arguments), DataLoader(range(100), batch_size=None))
+        sent = [now - before for now, before in zip(scales.sent[STEPS], scales.sent[STEPS - 1], strict=True)]
+        results[name] = (scales.state, *sent)
+    return results
+
+
+def assert_as_planned(names, ranks, *options, model=LanguageModel, **model_arguments):
+    given = [part for name, value in model_arguments.items() for part in ("--model-arg", f"{name}={value}")]
+    rows = plan(f"{__name__}:{model.__name__}", *given, "--ranks", ranks, "--sync-every", 1, *options)
+    rows = {name: rows["strategies"][name] for name in names}
+    results = run_ranks(ranks, train_as_planned, model, model_arguments, rows)
+    planned, real = {}, {}
+    for name, row in rows.items():
+        state, sent, sent_inside = map(max, zip(*(result[name] for result in results), strict=True))
+        planned[name, "state"] = row["model_state"]["total"] + row["host_state"]["total"]
+        real[name, "state"] = state
+        planned[name, "sent"], real[name, "sent"] = row["bytes_sent"], sent + sent_inside
+        if "hybrid" in name:  # the backend's own all-reduce, which `traffic` does not count
+            planned[name, "sent"] -= row["bytes_sent_between_replicas"]
+        if "diloco" in name:
+            planned[name, "between"], real[name, "between"] = row["bytes_sent_between_replicas"], sent
+    assert planned == pytest.approx(real, rel=0.02)
+
+
+def test_every_strategy():
+    others = ["ldp_ddp+fp8", "ldp_zero3+fp8", "ldp_ddp+powersgd", "ldp_diloco", "ldp_diloco+int4"]
+    assert_as_planned([*EXACT, "ldp_zero3_offload", *others], 2)
+
+
+def test_masters_tied_weights_and_accumulation_on_three_ranks():
+    options = ["--precision", "bf16-true", "--accumulate-grad-batches", 3, "--bucket-cap-mb", 0.1]
+    assert_as_planned(EXACT, 3, *options, tied=True)
+
+
+@pytest.mark.parametrize("options", [("--precision", "bf16-mixed"), ("--activation-checkpointing",)])
+def test_frozen_layers(options):
+    assert_as_planned(["ldp_zero3", "ldp_fsdp2"], 2, *options, frozen=3)
+
+
+@pytest.mark.parametrize("optimizer", ["LAMB", "Adafactor"])
+def test_optimizers_that_take_whole_tensors(optimizer):
+    assert_as_planned(["ldp_zero2"], 3, optimizer=optimizer)
+
+
+def test_a_model_without_embeddings():
+    assert_as_planned(["ldp_zero3", "ldp_fsdp2"], 2, model=Perceptron)
+
+
+def test_replicas_of_two_ranks():
+    assert_as_planned(["ldp_fsdp2+hybrid", "ldp_diloco"], 4, "--ranks-per-node", 2)
