@@ -1,0 +1,146 @@
+"""Run a training script as replicas that outlive each other, and restart those that die."""
+
+import importlib.util
+import ipaddress
+import math
+import os
+import signal
+import sys
+from argparse import REMAINDER, ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from lightning_dp.cli.launch.job import Job, LaunchError, is_loopback, listen, resolve, say
+from lightning_dp.cli.launch.ranks import python
+from lightning_dp.cli.launch.replica import DEFAULT_RESTARTS, RESTARTS_AFTER_ERRORS
+from lightning_dp.cli.launch.store import Place, TcpPlace, parse_place
+from lightning_dp.cli.launch.supervisor import supervise
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] SCRIPT [its arguments ...]"
+    _make_strict(parser)
+    add = parser.add_argument
+    add("--replicas", type=_at_least(1), default=1, metavar="N", help="on this host (default: 1)")
+    add("--replica-size", type=_at_least(1), default=1, metavar="N", help="ranks in a replica (default: 1)")
+    add(
+        "--max-restarts",
+        type=_at_least(0),
+        metavar="N",
+        help=f"of each replica (default: {DEFAULT_RESTARTS}, but {RESTARTS_AFTER_ERRORS} after errors)",
+    )
+    add(
+        "--grace-period",
+        type=_seconds,
+        default=Job.grace_period,
+        metavar="SECONDS",
+        help="before a replica that is suspended, or does not stop, is killed (default: %(default)g)",
+    )
+    add("-m", "--module", action="store_true", help="SCRIPT is a module, as for `python -m`")
+    add("command", nargs=REMAINDER, metavar="SCRIPT", help="a Python file; all that follows is passed to it")
+    add = parser.add_argument_group("several hosts").add_argument
+    add("--num-nodes", type=_at_least(1), default=1, metavar="N", help="the most hosts that may take part")
+    add("--node-rank", type=_at_least(0), default=0, metavar="N", help="this host's number, from 0")
+    add("--address", default=Job.address, help="where this host's ranks listen (default: %(default)s)")
+    add("--store", help="HOST:PORT, which node 0 hosts, or file:///PATH (default: a free port at --address)")
+    add("--external-store", action="store_true", help="node 0 does not host the store either")
+    add("--store-only", action="store_true", help="host the store until the run is over, and run no script")
+
+
+def run(arguments: Namespace) -> None:
+    try:
+        job = _job(arguments)
+        place = _place(arguments, job)
+        is_host = isinstance(place, TcpPlace) and job.node_rank == 0 and not arguments.external_store
+        status = supervise(job, python(_command(arguments)), place, is_host)
+    except (LaunchError, OSError) as error:
+        sys.exit(f"lightning-dp launch: {error}")
+    except KeyboardInterrupt:  # while waiting for the store
+        status = 128 + signal.SIGINT
+    if status:
+        sys.exit(status)
+
+
+def _job(arguments: Namespace) -> Job:
+    if arguments.store_only:
+        return Job(replicas=0, grace_period=arguments.grace_period)
+    if arguments.node_rank >= arguments.num_nodes:
+        raise LaunchError(f"--node-rank must be less than --num-nodes, which is {arguments.num_nodes}.")
+    address = resolve(arguments.address)
+    if ipaddress.ip_address(address).is_unspecified:
+        raise LaunchError(f"--address must be one at which other hosts reach this one, not {address}.")
+    try:
+        listen(address, 0).close()
+    except OSError as error:
+        raise LaunchError(f"--address {arguments.address} is not an address of this host.") from error
+    names = ("replicas", "replica_size", "num_nodes", "node_rank", "max_restarts", "grace_period")
+    return Job(address=address, **{name: getattr(arguments, name) for name in names})
+
+
+def _place(arguments: Namespace, job: Job) -> Place:
+    place = None if arguments.store is None else parse_place(arguments.store)
+    if arguments.store_only and (arguments.external_store or not isinstance(place, TcpPlace)):
+        raise LaunchError("--store-only needs --store HOST:PORT, and no --external-store.")
+    if place is None and (job.num_nodes > 1 or arguments.external_store):
+        raise LaunchError("name the store that all hosts share, with --store HOST:PORT or file:///PATH.")
+    if job.num_nodes > 1 and isinstance(place, TcpPlace):
+        if is_loopback(job.address) and not is_loopback(place.address):
+            raise LaunchError(f"other hosts cannot reach {job.address}. Give this host's IP as --address.")
+        if is_loopback(place.address) and not is_loopback(job.address):
+            raise LaunchError(f"other hosts cannot reach {place}. Give the IP of its host in --store.")
+    return place or TcpPlace(job.address, 0)
+
+
+def _command(arguments: Namespace) -> list[str]:
+    """Python's arguments. One `--`, before or right after the script, is ours."""
+    words = list(arguments.command)
+    if "--" in words[:2]:
+        words.remove("--")
+    if arguments.store_only:
+        if words:
+            raise LaunchError("--store-only runs no script.")
+        return []
+    if not words:
+        raise LaunchError("name the script to run, as in `lightning-dp launch --replicas 4 train.py`.")
+    if arguments.module:
+        sys.path.insert(0, os.getcwd())  # as `python -m` does
+        package = words[0].partition(".")[0]
+        if not package or importlib.util.find_spec(package) is None:
+            raise LaunchError(f"there is no module named '{words[0]}'.")
+        return ["-m", *words]
+    if not os.path.isfile(words[0]):
+        raise LaunchError(f"there is no file '{words[0]}'. Name a Python script, or a module after -m.")
+    return ["--", *words]
+
+
+def _make_strict(parser: Any) -> None:
+    """Errors take one line, and none of the script's flags is taken for the start of one of ours."""
+    parse = parser.parse_known_args
+
+    def fail(message: str) -> NoReturn:
+        say(f"{message} (see --help)")
+        sys.exit(2)
+
+    def parse_all(*args: Any) -> Any:
+        parsed, unknown = parse(*args)
+        return fail(f"unknown option {unknown[0]}") if unknown else (parsed, unknown)
+
+    parser.allow_abbrev, parser.error, parser.parse_known_args = False, fail, parse_all
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise ArgumentTypeError(f"expected a whole number of at least {least}, not '{text}'")
+        return int(text)
+
+    return count
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise ArgumentTypeError(f"expected a positive number of seconds, not '{text}'")
