@@ -6,7 +6,14 @@ from importlib import import_module
 from typing import Any
 
 import torch
-from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, DDPStrategy, ModelParallelStrategy, SingleDeviceStrategy, Strategy
+from lightning.pytorch.strategies import (
+    DDPStrategy,
+    DeepSpeedStrategy,
+    FSDPStrategy,
+    ModelParallelStrategy,
+    SingleDeviceStrategy,
+    Strategy,
+)
 
 import lightning_dp
 from benchmarks.deepspeed_loop import DeepSpeedLoop
@@ -18,9 +25,9 @@ from benchmarks.lightning_loop import (
     ZeroRedundancyModule,
 )
 from benchmarks.other_models import Residual, TinyBlock
-from benchmarks.workload import Block
 from benchmarks.pacer import Pacer
 from benchmarks.settings import CODECS, BenchmarkError, Settings
+from benchmarks.workload import Block
 
 LIMIT = "limit"
 
@@ -59,7 +66,9 @@ def _lightnings_deepspeed(stage: int) -> Contender:
     def strategy(settings: Settings) -> Strategy:
         return DeepSpeedStrategy(stage=stage, logging_batch_size_per_gpu=settings.batch_size)
 
-    return Contender(f"deepspeed_stage_{stage}", f"Lightning's `DeepSpeedStrategy(stage={stage})`", LightningLoop(strategy))
+    return Contender(
+        f"deepspeed_stage_{stage}", f"Lightning's `DeepSpeedStrategy(stage={stage})`", LightningLoop(strategy)
+    )
 
 
 def _ours(

@@ -34,7 +34,9 @@ class Counters:
 class Pacer:
     """Times bursts from the end of one step to the end of a later one, so deferred work counts once."""
 
-    def __init__(self, orders: Connection, burst_lengths: list[int], memory: PeakMemory | PeakDeviceMemory | None) -> None:
+    def __init__(
+        self, orders: Connection, burst_lengths: list[int], memory: PeakMemory | PeakDeviceMemory | None
+    ) -> None:
         self.total_steps = sum(burst_lengths)
         self._orders = orders
         self._lengths = iter(burst_lengths)

@@ -43,7 +43,11 @@ def machine_line(machine: dict[str, str]) -> str:
 
 def _workload(settings: Settings) -> str:
     link = "the slow link (1 Gbit/s a rank)" if settings.slow_link else "loopback"
-    ranks = "GPUs, whose bytes are not counted" if settings.device == "cuda" else f"ranks of one thread over {link}"
+    ranks = (
+        "GPUs, whose bytes are not counted"
+        if settings.device == "cuda"
+        else f"ranks of one thread over {link}"
+    )
     model, samples = {
         "gpt": (
             f"A GPT (width {settings.width}, {settings.blocks} blocks, {settings.heads} heads)",
@@ -53,8 +57,8 @@ def _workload(settings: Settings) -> str:
         "tiny": (f"A model of {settings.tensors} tiny tensors", "samples"),
     }[settings.model]
     return (
-        f"{model} with {count_parameters(settings) / 1e6:.3g}M parameters, {settings.precision}, fused AdamW. "
-        f"{settings.ranks} {ranks}, each with {settings.batch_size} {samples}. "
+        f"{model} with {count_parameters(settings) / 1e6:.3g}M parameters, {settings.precision}, "
+        f"fused AdamW. {settings.ranks} {ranks}, each with {settings.batch_size} {samples}. "
         f"Ours use transport `{settings.transport}`. "
         f"Medians of {settings.rounds} rounds of {settings.burst} timed steps"
         + ("." if settings.in_turns else ", one contender after the other.")

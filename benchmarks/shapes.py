@@ -40,8 +40,12 @@ def run() -> None:
         stock = results[_STOCK]
         ratios = {name: median(results[name].step_ratios(stock)) for name in options.strategies}
         cells = [f"{ratio:.2f} ({results[name].start_seconds:.1f} s)" for name, ratio in ratios.items()]
-        outcome = "not run" if "ldp_ddp" not in ratios else "met" if ratios["ldp_ddp"] <= TARGET else "**missed**"
-        rows.append([shape, f"{1000 * median(stock.step_seconds):.0f} ({stock.start_seconds:.1f} s)", *cells, outcome])
+        outcome = (
+            "not run" if "ldp_ddp" not in ratios else "met" if ratios["ldp_ddp"] <= TARGET else "**missed**"
+        )
+        rows.append(
+            [shape, f"{1000 * median(stock.step_seconds):.0f} ({stock.start_seconds:.1f} s)", *cells, outcome]
+        )
     header = ["Shape", "Stock DDP, ms", *options.strategies, f"DDP at most {TARGET}"]
     note = "Step ÷ stock DDP's step, and in brackets the time of set-up and warm-up."
     print(report.machine_line(machine.describe()), report.table(header, rows), note, sep="\n\n")

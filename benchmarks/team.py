@@ -102,13 +102,17 @@ class Team:
         torch.set_num_threads(1)
         if on_gpu := self._settings.device == "cuda":
             torch.cuda.set_device(rank)
-        pacer = Pacer(orders, burst_lengths, (PeakDeviceMemory if on_gpu else PeakMemory)() if watch_memory else None)
+        pacer = Pacer(
+            orders, burst_lengths, (PeakDeviceMemory if on_gpu else PeakMemory)() if watch_memory else None
+        )
 
         # Lightning launches nothing when LOCAL_RANK is set, and adopts a group that exists.
         os.environ.update(LOCAL_RANK=str(rank), NODE_RANK="0")
         store = (self._folder / "store").as_uri()
         ranks = self._settings.ranks
-        torch.distributed.init_process_group("nccl" if on_gpu else "gloo", init_method=store, rank=rank, world_size=ranks)
+        torch.distributed.init_process_group(
+            "nccl" if on_gpu else "gloo", init_method=store, rank=rank, world_size=ranks
+        )
         self._contender.train(self._settings, rank, pacer)
 
     def _order(self, order: str) -> None:

@@ -12,6 +12,7 @@ A result that user code has taken out of `.grad` and kept gets memory of its own
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import compress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -94,18 +95,21 @@ class Resident(Gradients):
 
     @override
     def take(self, slots: Sequence[Slot]) -> None:
-        moved = [slot for slot in slots if slot.param.grad is not None and not self._is_in_place(slot)]
-        copy_gradients([self.views[slot.position] for slot in moved], moved)
-        for slot in moved:
+        for slot in self._copy_in(slots):
             self.lent[slot.position].put_in(slot.param)
 
     def _pack(self) -> None:
-        self.take(self.slots)
         self.contributed = [slot.param.grad is not None for slot in self.slots]
+        self._copy_in(self.slots)
         for slot, view, contributed in zip(self.slots, self.views, self.contributed, strict=True):
             slot.param.grad = None
             if not contributed:
                 view.zero_()
+
+    def _copy_in(self, slots: Sequence[Slot]) -> list[Slot]:
+        moved = [slot for slot in slots if slot.param.grad is not None and not self._is_in_place(slot)]
+        copy_gradients([self.views[slot.position] for slot in moved], moved)
+        return moved
 
 
 class ReplicatedGradients(Resident):
@@ -138,5 +142,7 @@ class ReplicatedGradients(Resident):
 
 def copy_gradients(targets: list[Tensor], slots: list[Slot]) -> None:
     if targets:
-        sources = [slot.param.grad.to_dense() for slot in slots]  # type: ignore[union-attr]
-        torch._foreach_copy_(targets, sources)
+        sources: list[Any] = [slot.param.grad for slot in slots]
+        torch._foreach_copy_(
+            targets, [source.to_dense() if source.is_sparse else source for source in sources]
+        )

@@ -55,8 +55,10 @@ class Reducer:
 
     def use(self, buckets: list[Bucket]) -> None:
         self._buckets = buckets
-        self._places: dict[int, tuple[Bucket, Slot]] = {
-            id(slot.param): (bucket, slot) for bucket in buckets for slot in bucket.slots
+        self._places: dict[int, tuple[Bucket, Slot, bool]] = {
+            id(slot.param): (bucket, slot, len(slot.geometry.everything) >= _EAGER_NUMEL)
+            for bucket in buckets
+            for slot in bucket.slots
         }
         self._families = len({replace(bucket.plan.family, unit=None) for bucket in buckets})
 
@@ -74,24 +76,29 @@ class Reducer:
             self._start_round(self._requested(self._control.meet(Intent.BACKWARD, detail=expected)))
         self.in_backward = True
 
-    @torch.no_grad()
     def on_gradient(self, param: Tensor) -> None:
+        """It runs for every parameter, so for most it only counts."""
         if not self._end_is_queued:
             self._end_is_queued = True
             self._queue_end()
-        bucket, slot = self._places[id(param)]
+        bucket, slot, large = self._places[id(param)]
         bucket.gradients.dirty = True
-        large = len(slot.geometry.everything) >= _EAGER_NUMEL
         if not self._reducing:
-            bucket.gradients.open()
-            if large:
-                bucket.gradients.take([slot])
+            with torch.no_grad():
+                bucket.gradients.open()
+                if large:
+                    bucket.gradients.take([slot])
             return
         arrivals = self._arrivals[slot.index] = self._arrivals.pop(slot.index, 0) + 1
         if bucket not in self._missing:
             return
         if arrivals == self._usual_arrivals.get(slot.index, 1):
             self._missing[bucket] -= 1
+        if large or self._missing[self._queue[0]] <= 0:
+            self._advance(bucket, slot, large)
+
+    @torch.no_grad()
+    def _advance(self, bucket: Bucket, slot: Slot, large: bool) -> None:
         if large:
             # At stage 2 only the next bucket has room to take a gradient.
             if self._config.stage < 2 or bucket is self._queue[0]:

@@ -103,7 +103,7 @@ def adopt(tensor: DTensor, team: Team, is_gradient: bool = False) -> Shard:
 def part_as_shard(whole: Tensor, like: Shard, is_gradient: bool = False) -> Shard:
     spread = like._spread
     local = spread.part_of(whole).to(spread.local.device, copy=True, memory_format=torch.contiguous_format)
-    return _wrap(local, spread, is_gradient)
+    return wrap(local, spread, is_gradient)
 
 
 def retire(param: nn.Parameter, successor: Any) -> None:
@@ -156,7 +156,7 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             view._copy.refresh()
         result = _without_values(func, args, kwargs) if isinstance(first, Shard) else NotImplemented
         if result is NotImplemented and operation.elementwise and _may_skip_the_gather(args, operands):
-            result = elementwise.run(func, args, kwargs, _wrap)
+            result = elementwise.run(func, args, kwargs, wrap)
         return _on_wholes(func, args, kwargs, operands) if result is NotImplemented else result
 
 
@@ -306,7 +306,7 @@ def _needs_graph(tensor: Tensor) -> bool:
     return tensor.requires_grad and torch.is_grad_enabled()
 
 
-def _wrap(local: Tensor, like: Spread, is_gradient: bool = False) -> Shard:
+def wrap(local: Tensor, like: Spread, is_gradient: bool = False) -> Shard:
     spec = like.spec
     if local.dtype != spec.tensor_meta.dtype:
         spec = replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=local.dtype))

@@ -15,6 +15,7 @@ from lightning_dp.engine.registry import parameters_of
 from lightning_dp.optim.lamb import LAMB
 from lightning_dp.optim.lars import LARS
 from lightning_dp.strategies.fsdp2 import limits
+from lightning_dp.strategies.fsdp2.local_step import can_step_locally, local_parts
 from lightning_dp.strategies.fsdp2.shard import Shard, adopt, bare, current, part_as_shard
 from lightning_dp.strategies.fsdp2.sharded_model import ShardedModel
 
@@ -25,7 +26,7 @@ class Stepping:
         self._team = sharded.team
         self._undo = undo
         self._watched: list[Optimizer] = []
-        self._bared: list[Tensor] = []
+        self._during_step = ExitStack()
         self._known_states = 0
         undo.callback(self._leave)
 
@@ -80,7 +81,9 @@ class Stepping:
         self._known_states = len(optimizer.state)
         self._team.is_stepping = True
         self._team.changes += 1
-        if _knows_dtensors(optimizer) and all(type(param) is Shard for param in params):
+        if can_step_locally(optimizer, params):
+            self._during_step.enter_context(local_parts(optimizer))
+        elif _knows_dtensors(optimizer) and all(type(param) is Shard for param in params):
             self._bare(optimizer, params)
         elif any(request.detail for request in requests):  # a line search must go the same way on all ranks
             own = torch.as_tensor(loss if has_loss else 0.0, device=self._team.settings.device).detach()
@@ -92,9 +95,9 @@ class Stepping:
         with bare():
             states = (value for param in params for value in optimizer.state.get(param, {}).values())
             tensors: Iterable[Any] = (*params, *(param.grad for param in params), *states)
-            self._bared = [tensor for tensor in tensors if type(tensor) is Shard]
-        for tensor in self._bared:
-            tensor.__class__ = DTensor
+            shards = [tensor for tensor in tensors if type(tensor) is Shard]
+        _become(DTensor, shards)
+        self._during_step.callback(_become, Shard, shards)
 
     @torch.compiler.disable
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
@@ -104,18 +107,19 @@ class Stepping:
         self._sharded.after_step()
 
     def _leave(self) -> None:
-        for tensor in self._bared:
-            tensor.__class__ = Shard
-        self._bared = []
+        self._during_step.close()
         self._team.is_stepping = False
+
+
+def _become(kind: type, tensors: list[Any]) -> None:
+    for tensor in tensors:
+        tensor.__class__ = kind
 
 
 def _knows_dtensors(optimizer: Optimizer) -> bool:
     """These need no help, and so run at DTensor's own speed, and can be compiled."""
     kind = type(optimizer)
-    if kind is torch.optim.SGD:
-        return not any(group.get("fused") for group in optimizer.param_groups)
-    return kind in (torch.optim.Adam, torch.optim.AdamW, LARS, LAMB) or kind.__module__.startswith("torchao.")
+    return kind in (LARS, LAMB) or kind.__module__.startswith("torchao.")
 
 
 def _is_like(state: DTensor, param: Shard) -> bool:
