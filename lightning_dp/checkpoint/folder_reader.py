@@ -48,6 +48,11 @@ class _Folder:
     def __init__(self, url: str) -> None:
         self.url, self.location = url, Location.of(url)
         index_file = self.location / format.INDEX_FILE
+        if not index_file.exists and (self.location / "zero_to_fp32.py").exists:
+            raise CheckpointError(
+                f"'{url}' is a DeepSpeed checkpoint. Convert it with Lightning's "
+                "`convert_zero_checkpoint_to_fp32_state_dict`, and start from those weights."
+            )
         if not index_file.exists:
             raise CheckpointError(
                 f"The folder '{url}' has no '{format.INDEX_FILE}': it is not a checkpoint, or its save "

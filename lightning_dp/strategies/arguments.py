@@ -7,26 +7,7 @@ from collections.abc import Collection, Set
 from datetime import timedelta
 from typing import Any
 
-_NO_HOOKS = "gradients are always averaged by the strategy's `transport`"
-_FROM_TRAINER = "choose devices with `Trainer(devices=...)`"
-_WHOLE_WORLD = "all ranks form one data-parallel group"
-_NOT_NEEDED = "buckets follow the order in which gradients arrive; size them with `bucket_cap_mb`"
-_REPLACEMENTS = {
-    "ddp_comm_state": _NO_HOOKS,
-    "ddp_comm_hook": _NO_HOOKS,
-    "ddp_comm_wrapper": _NO_HOOKS,
-    "model_averaging_period": "every step is synchronous; raise `accumulate_grad_batches` to send less",
-    "device_ids": _FROM_TRAINER,
-    "output_device": _FROM_TRAINER,
-    "dim": "each rank gets whole batches from its own data loader",
-    "init_sync": "rank 0's weights are always broadcast at the start",
-    "process_group": _WHOLE_WORLD,
-    "device_mesh": _WHOLE_WORLD,
-    "mixed_precision": "use `Trainer(precision=...)`",
-    "delay_all_reduce_named_params": _NOT_NEEDED,
-    "param_to_hook_all_reduce": _NOT_NEEDED,
-    "bucket_cap_mb_list": _NOT_NEEDED,
-}
+from lightning_dp.strategies import replacements
 
 
 def check_stock_arguments(
@@ -58,7 +39,7 @@ def check_stock_arguments(
     """
     given = locals()
     defaults = inspect.signature(check_stock_arguments).parameters
-    for name, replacement in _REPLACEMENTS.items():
+    for name, replacement in replacements.OF_DDP.items():
         if given[name] != defaults[name].default:
             raise ValueError(f"`{name}={given[name]!r}` is not supported: {replacement}.")
 
@@ -70,6 +51,8 @@ def reject_unknown(strategy: type, given: Set[str]) -> None:
     own = {name: None for init in constructors for name in inspect.signature(init).parameters}
     valid = [name for name in own if name not in ("self", "kwargs")]
     for name in given - inspect.signature(check_stock_arguments).parameters.keys():
+        if advice := replacements.OF_OTHERS.get(name):
+            raise TypeError(f"{strategy.__name__} has no argument `{name}`: {advice}.")
         hint = "".join(f" Did you mean `{close}`?" for close in difflib.get_close_matches(name, valid, 1))
         raise TypeError(f"{strategy.__name__} has no argument `{name}`.{hint} It takes: {', '.join(valid)}.")
 
