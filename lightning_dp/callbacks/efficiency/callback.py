@@ -1,0 +1,238 @@
+"""The `ScalingEfficiency` callback: its arguments, its hooks and where its report goes."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_dp.callbacks.batch_size import data_parallel_ranks, ranks_per_step
+from lightning_dp.callbacks.efficiency import text
+from lightning_dp.callbacks.efficiency.baseline import FORMAT, Baseline, check_report, read_json
+from lightning_dp.callbacks.efficiency.outputs import log, write_json
+from lightning_dp.callbacks.efficiency.recorder import Recorder
+from lightning_dp.callbacks.efficiency.report import FIGURES, summarise
+from lightning_dp.callbacks.efficiency.stopwatch import OPTIMIZER
+from lightning_dp.callbacks.efficiency.tally import Tally, gather
+from lightning_dp.strategies import arguments
+from lightning_dp.strategies._lightning import Callback, LightningModule, Trainer
+from lightning_dp.strategies.asynchronous import AsyncDPStrategy
+from lightning_dp.strategies.diloco import DiLoCoStrategy
+
+_SHORTEST_DEFAULT_INTERVAL = 10
+
+
+class ScalingEfficiency(Callback):
+    """Measures throughput, efficiency and where a step's time goes, and names a straggler.
+
+    Args:
+        baseline: The samples a second of one rank alone, or the JSON file of an earlier run on any number
+            of ranks. By default it is estimated from this run's steps without their waits.
+        scaling: "weak" if the baseline has the same batch on a rank, "strong" if the same global batch.
+            The batches in a JSON file decide by themselves.
+        warmup_steps: How many optimizer steps are left out at the start of each `fit`.
+        json_path: Where rank 0 writes the report. By default it is `scaling_efficiency.json` in the first
+            logger's `log_dir`, and nowhere if there is none.
+        log_every_n_steps: The steps between logs; 0 logs only at the end. By default it is the Trainer's,
+            but at least 10.
+        batch_size: The samples in a rank's batch, or a function from a batch to that. By default they are
+            read off the batch and the loader.
+        tokens_per_sample: The tokens in each sample. By default they are read off `input_ids`, or off a
+            first tensor of integers.
+        count_tokens: A function from a batch to its tokens, as a number or a tensor on any device.
+        verbose: Whether to print the table at the end.
+    """
+
+    def __init__(
+        self,
+        baseline: float | str | Path | None = None,
+        *,
+        scaling: Literal["weak", "strong"] = "weak",
+        warmup_steps: int = 5,
+        json_path: str | Path | None = None,
+        log_every_n_steps: int | None = None,
+        batch_size: int | Callable[[Any], int] | None = None,
+        tokens_per_sample: int | None = None,
+        count_tokens: Callable[[Any], Any] | None = None,
+        verbose: bool = True,
+    ) -> None:
+        self._baseline: Baseline | None = None
+        if isinstance(baseline, str | os.PathLike):
+            self._baseline = Baseline.of(check_report(read_json(baseline), baseline))
+        elif baseline is not None:
+            self._baseline = Baseline(arguments.positive("baseline", baseline, "samples a second, or a path"))
+        for name, value in {"batch_size": batch_size, "tokens_per_sample": tokens_per_sample}.items():
+            is_function = callable(value) and name == "batch_size"
+            if value is not None and not is_function and (type(value) is not int or value < 1):
+                raise ValueError(f"`{name}={value!r}` is not valid. Give a whole number above zero.")
+        if count_tokens is not None and (tokens_per_sample is not None or not callable(count_tokens)):
+            raise ValueError("`count_tokens` takes a function of the batch, in place of `tokens_per_sample`.")
+        if json_path is not None and (
+            not isinstance(json_path, str | os.PathLike) or os.path.isdir(json_path)
+        ):
+            raise ValueError(f"`json_path={json_path!r}` is not valid. Name a file, such as 'run.json'.")
+        if log_every_n_steps is not None:
+            arguments.count("log_every_n_steps", log_every_n_steps)
+        self.report: dict[str, Any] | None = None
+        """What the JSON file holds, on every rank, once training has ended."""
+        self._scaling = arguments.one_of("scaling", scaling, ("weak", "strong"))
+        self._warmup_steps = arguments.count("warmup_steps", warmup_steps)
+        self._verbose = arguments.flag("verbose", verbose)
+        self._json_path, self._log_every_n_steps = json_path, log_every_n_steps
+        self._counting = (batch_size, tokens_per_sample, count_tokens)
+        self._recorder: Recorder | None = None
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if sum(isinstance(c, ScalingEfficiency) for c in trainer.callbacks) > 1:  # type: ignore[attr-defined]
+            raise ValueError("The Trainer has several `ScalingEfficiency` callbacks. Keep one.")
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._stop()
+        self.report, self._recorder = None, Recorder(trainer, self._warmup_steps, *self._counting)
+
+    @override
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._recorder is not None:
+            self._recorder.begin_epoch()
+
+    @override
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        if self._recorder is not None:
+            self._recorder.begin_batch(batch)
+
+    @override
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        if self._recorder is not None:
+            self._recorder.timeline.begin_backward(loss)
+
+    @override
+    @torch.compiler.disable
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
+        if self._recorder is not None:
+            self._recorder.timeline.watch.switch(OPTIMIZER)
+            self._recorder.note_rate()
+
+    @override
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        recorder = self._recorder
+        if recorder is None or not recorder.end_batch(batch):
+            return
+        interval = self._interval(trainer)
+        if interval and recorder.steps % interval == 0:
+            self._log_window(trainer, recorder)
+
+    @override
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._recorder is not None:
+            self._recorder.timeline.pause()
+
+    @override
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._recorder is not None:
+            self._recorder.timeline.pause()
+
+    @override
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if (recorder := self._recorder) is None:
+            return
+        self._stop()
+        recorder.read(wait=True)
+        tallies = gather(trainer, recorder.total.finished(trainer.strategy.root_device))
+        self.report = report = {
+            "format": FORMAT,
+            "strategy": _name_of(trainer.strategy),
+            "device": trainer.strategy.root_device.type,
+            "threads": torch.get_num_threads(),
+            "nodes": trainer.num_nodes,
+            "warmup_steps": self._warmup_steps,
+            "learning_rate": recorder.learning_rate,
+            **self._summarise(trainer, recorder, tallies, set()),
+        }
+        report["findings"] += self._caveats(trainer, recorder, report)
+        log(trainer, report, "scaling_summary")
+        if trainer.is_global_zero:
+            if self._verbose:
+                print(f"\n{text.table(report)}", flush=True)
+            write_json(trainer, report, self._json_path)
+
+    @override
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._stop()
+
+    @override
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._stop()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_recorder": None}
+
+    def _stop(self) -> None:
+        recorder, self._recorder = self._recorder, None
+        if recorder is not None:
+            recorder.timeline.pause()
+            recorder.undo.close()
+
+    def _interval(self, trainer: Trainer) -> int:
+        if self._log_every_n_steps is not None:
+            return self._log_every_n_steps
+        return trainer.log_every_n_steps and max(trainer.log_every_n_steps, _SHORTEST_DEFAULT_INTERVAL)
+
+    def _log_window(self, trainer: Trainer, recorder: Recorder) -> None:
+        own = recorder.take_window().finished(trainer.strategy.root_device)
+        is_alone = trainer.world_size > 1 and isinstance(trainer.strategy, DiLoCoStrategy | AsyncDPStrategy)
+        if is_alone:
+            # These ranks must not meet between their rounds, so each takes the others to be like itself.
+            tallies = [replace(own, rank=rank) for rank in range(trainer.world_size)]
+            estimates = set(FIGURES)
+        else:
+            tallies, estimates = gather(trainer, own), set()
+        log(trainer, self._summarise(trainer, recorder, tallies, estimates), "scaling", not is_alone)
+
+    def _summarise(
+        self, trainer: Trainer, recorder: Recorder, tallies: list[Tally], estimates: set[str]
+    ) -> dict[str, Any]:
+        guessed = {"samples_per_second", "global_batch"} if recorder.counts_batches else set()
+        return summarise(
+            tallies,
+            ranks_per_batch=max(1, trainer.world_size // data_parallel_ranks(trainer)),
+            ranks_per_step=ranks_per_step(trainer),
+            baseline=self._baseline,
+            scaling=self._scaling,
+            estimates=estimates | guessed | recorder.timeline.estimates,
+            knows_bytes=recorder.timeline.knows_bytes,
+        )
+
+    def _caveats(self, trainer: Trainer, recorder: Recorder, report: dict[str, Any]) -> list[str]:
+        if not report["steps"]:
+            return [
+                f"No step was measured: the run had {text.count(recorder.steps, 'step')}, and "
+                f"`warmup_steps={self._warmup_steps}`. Train for longer, or lower that."
+            ]
+        caveats = []
+        if recorder.counts_batches:
+            caveats.append("A batch has counted as one sample, since its size is unknown. Give `batch_size`.")
+        if report["ranks"] < trainer.world_size:
+            caveats.append(f"This covers one replica: {report['ranks']} of the {trainer.world_size} ranks.")
+        if isinstance(trainer.strategy, DiLoCoStrategy) and trainer.world_size > 1:
+            period = trainer.strategy.settings.sync_every
+            if report["steps"] < period:
+                caveats.append(
+                    f"The measured steps are less than DiLoCo's round of {period}, so they misstate its "
+                    "communication. Measure whole rounds."
+                )
+        return caveats
+
+
+def _name_of(strategy: Any) -> str:
+    stage = getattr(strategy, "stage", None)
+    return type(strategy).__name__ + (f"(stage={stage})" if stage else "")

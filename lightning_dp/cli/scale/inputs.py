@@ -1,0 +1,91 @@
+"""Check what the user has named before any run starts: the script, its configs and the strategies."""
+
+import difflib
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml  # type: ignore[import-untyped]
+
+from lightning_dp.strategies._lightning import StrategyRegistry
+
+_CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
+
+
+def read_command(words: list[str], configs: list[str], is_module: bool) -> tuple[str | None, list[str], bool]:
+    """The script, its arguments, and whether `fit` may have to come before them."""
+    script, *own = (words[1:] if words[:1] == ["--"] else words) or [""]
+    own = own[1:] if own[:1] == ["--"] else own
+    if script.lower().endswith(_CONFIG_SUFFIXES):
+        script, configs = "", [*configs, script]
+    if not script and not configs:
+        raise ValueError("Name a script or a config to run, or results to --merge.")
+    if script and not is_module and not Path(script).is_file():
+        hint = " Separate device counts by commas: --devices 1,2,4." if script.isdigit() else ""
+        raise ValueError(f"There is no script '{script}'.{hint}")
+    before: list[str] = []  # a config with a section for each subcommand
+    after: list[str] = []
+    for config in configs:
+        (before if "fit" in _read_config(config) else after).extend(["--config", config])
+    if "fit" in own:
+        split = own.index("fit") + 1
+        return script or None, [*before, *own[:split], *after, *own[split:]], False
+    if before:
+        return script or None, [*before, "fit", *after, *own], False
+    return script or None, [*after, *own], not (script and own)
+
+
+def read_strategies(words: list[str]) -> dict[str, str | dict[str, Any]]:
+    """By label: a name, or what a config file says of its strategy."""
+    strategies: dict[str, str | dict[str, Any]] = {}
+    for word in words:
+        if word.lower().endswith(_CONFIG_SUFFIXES):
+            is_unique = len({other for other in words if Path(other).stem == Path(word).stem}) == 1
+            strategies[Path(word).stem if is_unique else word] = _strategy_in(word)
+        else:
+            strategies[word] = _known_name(word)
+    return strategies
+
+
+def _known_name(name: str) -> str:
+    known = ["auto", *StrategyRegistry.available_strategies()]
+    if name not in known:
+        hint = "".join(f" Did you mean '{close}'?" for close in difflib.get_close_matches(name, known, 1))
+        raise ValueError(
+            f"'{name}' is neither a strategy's name nor a YAML file.{hint} "
+            f"Some names: {', '.join(n for n in known if n.startswith('ldp_'))}, ddp, fsdp."
+        )
+    return name
+
+
+def _strategy_in(path: str) -> str | dict[str, Any]:
+    strategy: Any = _read_config(path)
+    ignored: list[str] = []
+    for section in ("fit", "trainer", "strategy"):
+        if isinstance(strategy, dict) and section in strategy:
+            ignored += [str(key) for key in strategy if key != section]
+            strategy = strategy[section]
+    if not isinstance(strategy, str) and not (isinstance(strategy, dict) and "class_path" in strategy):
+        raise ValueError(f"'{path}' names no strategy. It needs `trainer.strategy`, or a `class_path`.")
+    if ignored:
+        print(f"Warning: only the strategy of '{path}' is used, not: {', '.join(ignored)}.", file=sys.stderr)
+    return strategy if isinstance(strategy, str) else json.loads(json.dumps(strategy, default=str))
+
+
+def _read_config(path: str) -> dict[str, Any]:
+    try:
+        config = yaml.safe_load(Path(path).read_bytes())
+    except OSError as error:
+        raise ValueError(f"Cannot read '{path}': {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        raise ValueError(f"'{path}' is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(config, dict):
+        raise ValueError(f"'{path}' holds no settings.")
+    return config
+
+
+def listed(values: list[str] | None) -> Iterator[str]:
+    """Of an option that may be repeated, and takes items separated by commas."""
+    return (item.strip() for value in values or () for item in value.split(",") if item.strip())

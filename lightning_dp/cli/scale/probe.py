@@ -1,0 +1,66 @@
+"""The callback that measures a run for the command, and keeps it from saving."""
+
+import math
+import sys
+import time
+from typing import Any
+
+from typing_extensions import override
+
+from lightning_dp.callbacks.efficiency import ScalingEfficiency
+from lightning_dp.cli.scale.job import Job
+from lightning_dp.strategies._lightning import EarlyStopping, LightningModule, ModelCheckpoint, Trainer
+
+_SECONDS_BETWEEN_NEWS = 0.5
+
+
+class Probe(ScalingEfficiency):
+    def __init__(self, job: Job) -> None:
+        super().__init__(
+            scaling=job.scaling,  # type: ignore[arg-type]
+            warmup_steps=job.warmup_steps,
+            json_path=job.report_file,
+            log_every_n_steps=0,
+        )
+        self._job = job
+        self._last_news = -math.inf
+
+    def join(self, trainer: Any) -> None:
+        """Take the place of the user's `ScalingEfficiency`, and count samples and tokens as it would."""
+        others = []
+        for callback in trainer.callbacks:
+            if isinstance(callback, ScalingEfficiency):
+                self._counting = callback._counting if callback is not self else self._counting
+                continue
+            others.append(callback)
+            if isinstance(callback, ModelCheckpoint):
+                callback.dirpath, callback.save_top_k, callback.save_last = self._job.scratch, 0, False
+            elif isinstance(callback, EarlyStopping):
+                callback.patience = sys.maxsize
+        trainer.callbacks = [self, *others]
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.join(trainer)  # again, for those from `configure_callbacks`
+        vars(trainer)["save_checkpoint"] = _save_nothing
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_train_start(trainer, pl_module)
+        if not pl_module.automatic_optimization:  # `global_step` then counts each optimizer, or none
+            trainer.fit_loop.epoch_loop.max_steps *= max(1, len(trainer.optimizers))
+
+    @override
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:  # type: ignore[override]
+        super().on_train_batch_end(trainer, pl_module, *args)
+        assert self._recorder is not None
+        steps = trainer.global_step if pl_module.automatic_optimization else self._recorder.steps
+        if not pl_module.automatic_optimization and steps >= self._job.warmup_steps + self._job.steps:
+            trainer.should_stop = True
+        if trainer.local_rank == 0 and time.monotonic() - self._last_news > _SECONDS_BETWEEN_NEWS:
+            self._job.progress_file.write_text(str(steps))
+            self._last_news = time.monotonic()
+
+
+def _save_nothing(*_: Any, **__: Any) -> None:
+    pass
