@@ -171,6 +171,14 @@ def test_the_step_on_a_slow_link_and_what_is_recommended():
     assert slow["recommended"] == "ldp_ddp+fp8" and "other weights" in slow["reason"]
     assert plan_reference("--link-speed=10Mbit/s")["recommended"] == "ldp_diloco+int4"
     assert plan_reference("--link-speed=100Gbit/s")["recommended"] == "ldp_ddp"
+    assert plan("125M", "--ranks=8", "--link-speed=100Gbit/s")["recommended"] == "ldp_ddp"
+    two_nodes = plan("1B", "--ranks=16", "--ranks-per-node=8", "--link-speed=100Gbit/s")
+    assert two_nodes["recommended"] == "ldp_fsdp2+hybrid"
+
+
+def test_an_optimizer_that_zero_refuses_leaves_it_out():
+    rows = plan("1M", "--ranks=2", "--optimizer=lightning_dp.OneBitAdam")["strategies"]
+    assert list(rows) == ["ldp_ddp", "ldp_diloco", "ldp_diloco+int4"]
 
 
 def test_the_activation_estimate_is_near_what_autograd_saves():

@@ -13,6 +13,8 @@ from lightning_dp.cli.plan.workload import Workload
 from lightning_dp.comm.codecs.names import CODECS
 
 _SPEED_UP = 1.5  # from which a riskier algorithm is worth it
+_SLOW_LINK = 25e9 / 8  # above it, ordinary batches can hide the traffic
+_DEFAULT_TIMEOUT = 1800
 _MOST_RANKS = 2**15
 _ROOM = 1.005 / USABLE_MEMORY  # so that a size is enough when it is rounded to three digits
 
@@ -22,40 +24,47 @@ def recommend(estimates: list[Estimate], cluster: Cluster) -> tuple[Estimate, st
     exact = [estimate for estimate in fitting if estimate.exact]
     if not exact:
         return None
-    best = simplest_of_the_fastest(exact)
+    best = simplest_of_the_fastest(_frugal(exact))
     # Codecs that hold most of the gradient back cost loss, so they are shown but never recommended.
-    lossy = [e for e in fitting if not e.exact and not _holds_back(e)]
+    lossy = [estimate for estimate in fitting if not (estimate.exact or _holds_back(estimate))]
     other = best
     for is_diloco in (False, True):
-        kind = [estimate for estimate in lossy if (estimate.strategy == "DiLoCoStrategy") == is_diloco]
-        if faster := [
-            estimate for estimate in kind if _SPEED_UP * estimate.step_seconds < other.step_seconds
-        ]:
+        kind = _frugal([e for e in lossy if (e.strategy == "DiLoCoStrategy") == is_diloco])
+        if faster := [e for e in kind if _SPEED_UP * e.step_seconds < other.step_seconds]:
             other = simplest_of_the_fastest(faster)
-    if other is not best:
+    waiting = min(best.waiting_seconds / best.step_seconds, 0.99)
+    waits = f"waits for the link during {waiting:.0%} of a {show_seconds(best.step_seconds)} step"
+    alternative = f"{other.name} takes {show_seconds(other.step_seconds)}, but trains to other weights"
+    if other is not best and cluster.link_speed <= _SLOW_LINK:
         return other, (
-            f"The link is the limit: {best.name}, the best strategy that gives one process's weights, waits "
-            f"for it during {_waiting(best):.0%} of a {show_seconds(best.step_seconds)} step. {other.name} "
-            f"takes {show_seconds(other.step_seconds)}, but trains to other weights, so compare its loss "
-            f"first. --strategy {best.name} prints the exact one's YAML."
+            f"The link is the limit: {best.name}, the best strategy that gives one process's weights, "
+            f"{waits}. {alternative}, so compare its loss first. --strategy {best.name} prints the exact "
+            "one's YAML."
         )
     reason = (
         f"It needs {show_bytes(best.device_bytes)} of {show_bytes(cluster.device_memory)}"
-        f"{' with activations recomputed' if best.recompute else ''}, and no exact strategy that fits is "
-        f"over {AS_FAST - 1:.0%} faster."
+        f"{' with activations recomputed' if best.recompute else ''}, and is the simplest exact strategy "
+        "that fits and is about as fast as any."
     )
     simpler = estimates[: estimates.index(best)]
     if too_large := [estimate.name for estimate in simpler if not fits(estimate, cluster)]:
         reason += f" Too large: {', '.join(too_large)}."
-    if _waiting(best) > 0.2:
-        reason += (
-            f" It waits for the link during {_waiting(best):.0%} of a step; larger batches would hide more."
+    if waiting > 0.2:
+        reason += f" It {waits}; a larger --batch-size would hide more of that."
+    return best, reason if other is best else f"{reason} {alternative}."
+
+
+def _frugal(estimates: list[Estimate]) -> list[Estimate]:
+    """Drop those that send more than a simpler one and save no work. Any lead of theirs is finer overlap."""
+    return [
+        estimate
+        for position, estimate in enumerate(estimates)
+        if not any(
+            (estimate.sent_between or estimate.sent) > AS_FAST * simpler.sent
+            and estimate.recompute >= simpler.recompute
+            for simpler in estimates[:position]
         )
-    return best, reason
-
-
-def _waiting(estimate: Estimate) -> float:
-    return estimate.waiting_seconds / estimate.step_seconds
+    ]
 
 
 def _holds_back(estimate: Estimate) -> bool:
@@ -100,11 +109,13 @@ def _ways_out(least: Estimate, estimates: list[Estimate], work: Workload, cluste
             yield f"--batch-size 1, with samples that are {math.ceil(10 * excess) / 10} times smaller."
     if work.blocks and not least.recompute and left > work.activation_bytes(True):
         yield "--activation-checkpointing on."
+    has_wide_weights = next(work.model.parameters()).itemsize > 2 and least.name != "ldp_fsdp2"
+    if has_wide_weights and least.device_bytes - least.working / 2 < usable:
+        yield "--precision bf16-true, which halves the working buffers."
     if unshardable >= usable:
-        halves = "" if least.working < usable or job.precision == "bf16-true" else "--precision bf16-true, "
         yield (
             "No number of ranks is enough, since buffers and activations are not sharded. They shrink with "
-            f"{halves}smaller blocks (--auto-wrap-policy), tensor parallelism (FSDP2Strategy's "
+            "smaller blocks (--auto-wrap-policy), tensor parallelism (FSDP2Strategy's "
             "`tensor_parallel_size`) or pipeline parallelism, which lightning_dp does not offer."
         )
 
@@ -125,6 +136,9 @@ def trainer_config(estimate: Estimate, work: Workload, cluster: Cluster, assumed
     )
     if (stage or is_fsdp2) and checkpoint > cluster.host_memory / 4:  # a full one passes through one host
         arguments["state_dict_type"] = "sharded"
+    a_round = arguments.get("sync_every", 0) * estimate.step_seconds
+    if 2 * a_round > _DEFAULT_TIMEOUT:  # a replica may have to wait for a whole round
+        arguments["timeout"] = math.ceil(2 * a_round)
     strategy = {"class_path": f"lightning_dp.{estimate.strategy}"}
     trainer = {
         **({"accelerator": "cpu"} if cluster.accelerator == "cpu" else {}),

@@ -51,7 +51,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "--link-speed",
         metavar="SPEED",
-        help="out of a rank or, with --ranks-per-node, a node (default: 100Gbit/s)",
+        help="out of a rank or, with --ranks-per-node, a node (default: 400Gbit/s)",
     )
     add("--ranks-per-node", metavar="N", help="devices that share a faster link")
     add("--node-link-speed", metavar="SPEED", help="of that faster link (default: 200GB/s)")
@@ -132,7 +132,7 @@ def read_cluster(given: Namespace) -> Cluster:
         ranks_per_node=per_node,
         device_memory=device_memory,
         host_memory=_read(given, "host_memory", memory_bytes) or 2 * per_node * device_memory,
-        link_speed=link or 100e9 / 8,
+        link_speed=link or 400e9 / 8,
         node_link_speed=node_link,
         accelerator=one_of("--accelerator", given.accelerator.replace("cuda", "gpu"), ("gpu", "cpu")),
     )

@@ -50,7 +50,10 @@ def estimate_all(work: Workload, cluster: Cluster) -> list[Estimate]:
 def most_sharded(work: Workload, cluster: Cluster) -> Estimate:
     """The strategy that needs least memory without offload."""
     name = "ldp_zero3" if work.optimizers.sharding else "ldp_ddp"
-    return _settle(name, EngineCosts(work, cluster, cluster.ranks, _ENGINE[name]), work, cluster)
+    estimates = list(_on_the_engine({name: _ENGINE[name]}, work, cluster))
+    if work.optimizers.sharding:
+        estimates.append(_settle("ldp_fsdp2", FSDP2Costs(work, cluster, "FULL_SHARD"), work, cluster))
+    return min(estimates, key=lambda estimate: estimate.device_bytes)
 
 
 def _settle(name: str, costs: EngineCosts | FSDP2Costs, work: Workload, cluster: Cluster) -> Estimate:
@@ -79,11 +82,13 @@ def _exact(work: Workload, cluster: Cluster) -> Iterator[Estimate]:
 def _lossy(work: Workload, cluster: Cluster) -> Iterator[Estimate]:
     dtypes = {param.dtype for param in work.model.parameters() if param.requires_grad}
     rows: dict[str, dict[str, Any]] = {}
-    for name in (name for name in work.job.compression if any(map(CODECS[name]().applies_to, dtypes))):
+    codecs = [] if work.optimizers.compresses else work.job.compression
+    for name in (name for name in codecs if any(map(CODECS[name]().applies_to, dtypes))):
         rows[f"ldp_ddp+{name}"] = {"compression": name}
         if not CODECS[name].sends_a_part:
             rows[f"ldp_zero2+{name}"] = {"stage": 2, "compression": name}
-            rows[f"ldp_zero3+{name}"] = {"stage": 3, "compression": name, "weight_compression": "int8"}
+            weights = name if name.endswith("16") else "int8"
+            rows[f"ldp_zero3+{name}"] = {"stage": 3, "compression": name, "weight_compression": weights}
     yield from _on_the_engine(rows, work, cluster)
 
     size = cluster.replica_size

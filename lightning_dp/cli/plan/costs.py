@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from lightning_dp.cli.plan.settings import CPU_SOCKET_SPEED
+
 
 @dataclass
 class State:
@@ -68,7 +70,8 @@ class Transfer(NamedTuple):
 class Timeline:
     """A device that computes, and a link that carries one collective after the other."""
 
-    def __init__(self) -> None:
+    def __init__(self, accelerator: str) -> None:
+        self._seconds_a_byte = 1 / CPU_SOCKET_SPEED if accelerator == "cpu" else 0
         self.now = self.waited = self.link_free = 0.0
         self.sent = 0
 
@@ -80,6 +83,7 @@ class Timeline:
         self.now += transfer.codec_seconds
         self.sent += transfer.sent
         self.link_free = max(self.link_free, self.now) + transfer.seconds
+        self.now += transfer.sent * self._seconds_a_byte
         return self.link_free
 
     def wait(self, until: float) -> None:

@@ -160,7 +160,7 @@ class EngineCosts:
 
     def _play(self, recompute: bool, first: bool, last: bool) -> Timeline:
         """One batch. The first of a step follows the optimizer, and the last leads to it."""
-        work, line = self._work, Timeline()
+        work, line = self._work, Timeline(self._cluster.accelerator)
         stepped = [b for b in reversed(self._trained) if first and b.plan.sharded and not self._is_paged(b)]
         arrivals = {bucket: line.start(self._gathers[bucket]) for bucket in stepped}
         forward = [self._units_of(layer.params) for layer in work.layers]

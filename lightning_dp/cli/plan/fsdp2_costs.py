@@ -81,7 +81,8 @@ class FSDP2Costs:
 
     def _play(self, recompute: bool) -> Timeline:
         """One batch. On a CPU, which has no streams, only backward's gathers overlap with anything."""
-        work, line, streams = self._work, Timeline(), self._cluster.accelerator != "cpu"
+        work, line = self._work, Timeline(self._cluster.accelerator)
+        streams = self._cluster.accelerator != "cpu"
         root, *blocks = self._units.values()
         layers: dict[nn.Module | None, list[Layer]] = {block: [] for block in (*work.blocks, None)}
         for layer in work.layers:
@@ -101,13 +102,13 @@ class FSDP2Costs:
             return done
 
         line.wait(line.start(self._transfer(root.gathered)))
-        upcoming = gather(0) if streams else 0
+        upcoming = gather(0) if streams else 0.0
         for position, members in enumerate(by_block):
             line.wait(upcoming if streams else gather(position))
             upcoming = gather(position + 1) if streams else 0
             line.compute(sum(work.seconds(layer.forward) for layer in members))
         line.compute(sum(work.seconds(layer.forward + layer.backward) for layer in outside))
-        upcoming = reduced = 0  # the last block has stayed gathered
+        upcoming = reduced = 0.0  # the last block has stayed gathered
         for position, members in reversed(list(enumerate(by_block))):
             if not any(layer.has_backward for layer in members):
                 break

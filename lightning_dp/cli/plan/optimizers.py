@@ -18,6 +18,7 @@ from lightning_dp.engine.layout import Split
 from lightning_dp.engine.optimizer_rules import KNOWN_SPLITS, choose_split
 from lightning_dp.optim.lamb import LAMB
 from lightning_dp.optim.lars import LARS
+from lightning_dp.optim.onebit_adam import OneBitAdam
 from lightning_dp.strategies._lightning import LightningModule
 
 NAMED: dict[str, Callable[..., Any]] = {
@@ -43,6 +44,10 @@ class Optimizers:
     """By parameter id, the bytes of state for each element, when it is stepped in fp32."""
     sharding: str | None
     """`optimizer_sharding` for the engine's rules, or None if ZeRO would refuse."""
+
+    @property
+    def compresses(self) -> bool:
+        return any(isinstance(optimizer, OneBitAdam) for optimizer in self.members)
 
 
 def choose_optimizers(model: nn.Module, name: str | None, notes: list[str]) -> Optimizers:
@@ -102,7 +107,9 @@ def _probe(original: Optimizer, group: dict[str, Any], ndim: int) -> tuple[list[
     optimizer.step(lambda: torch.ones(()))  # type: ignore[arg-type, return-value]
     tensors = [leaf for leaf in tree_leaves(optimizer.state[param]) if isinstance(leaf, Tensor) and leaf.ndim]
     try:
-        return tensors, choose_split(optimizer, "auto")
+        return tensors, Split.REPLICATED if isinstance(optimizer, OneBitAdam) else choose_split(
+            optimizer, "auto"
+        )
     except ValueError:
         return tensors, Split.REPLICATED
 

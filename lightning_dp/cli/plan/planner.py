@@ -102,6 +102,8 @@ def _notes(
         yield "Sparse embeddings are counted as if every row had a gradient, so their traffic is overstated."
     if work.optimizers.sharding is None:
         yield f"{work.optimizers.description} cannot be sharded, so ZeRO and FSDP2 are left out."
+    if work.optimizers.compresses:
+        yield "The traffic is that of OneBitAdam's warm-up, after which it sends 1.125 bits a value."
     if not work.blocks:
         yield "No repeated blocks were found, to gather or recompute one at a time. See --auto-wrap-policy."
     too_large = any(row.name == "ldp_diloco" and not fits(row, cluster) for row in rows)

@@ -119,4 +119,6 @@ def show_seconds(value: float) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}".rstrip(".: ")
+    """One that ends in a colon is joined to the next."""
+    line = re.sub(r":\s*\n\s*", ": ", str(error).strip()).partition("\n")[0]
+    return f"{type(error).__name__}: {line}".rstrip(".: ")

@@ -10,6 +10,8 @@ HOST_LINK = 25e9
 """Bytes a second between a GPU and its host: PCIe 4.0 x16."""
 HOST_BANDWIDTH = 20e9
 """Bytes a second at which a rank's share of the CPUs streams through offloaded state."""
+CPU_SOCKET_SPEED = 1e9
+"""Bytes a second that a core exchanges over TCP, and cannot train meanwhile."""
 GPU_CODEC_SPEED = 40e9
 """Values a second that a GPU encodes and decodes: some 50 bytes of memory traffic each, at 2 TB/s."""
 

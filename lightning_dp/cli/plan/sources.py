@@ -67,6 +67,8 @@ class Source:
             raise
         except (Exception, SystemExit) as error:
             hint = " Give arguments as --model-arg NAME=VALUE." if isinstance(error, TypeError) else ""
+            if hint and (empty := [name for name, value in self.arguments.items() if value is None]):
+                hint += f" These have no value: {', '.join(empty)}."
             raise PlanError(f"Cannot build {self.name!r} ({first_line(error)}).{hint}") from error
         for name, param in model.named_parameters():
             if nn.parameter.is_lazy(param):
@@ -144,7 +146,7 @@ def _typed(factory: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, 
 
     parser = ArgumentParser(exit_on_error=False)
     add = parser.add_class_arguments if isinstance(factory, type) else parser.add_function_arguments
-    known = add(factory, fail_untyped=False)  # type: ignore[arg-type]
+    known = add(factory, fail_untyped=False)
     names = {name.partition(".")[0] for name in known}
     parsed = parser.parse_object({name: value for name, value in arguments.items() if name in names})
     return arguments | vars(parser.instantiate(parsed))
@@ -182,7 +184,7 @@ def _on_meta(construct: Callable[[], nn.Module]) -> nn.Module:
             return None
         return nn.Parameter(param.detach().to("meta"), param.requires_grad)
 
-    with register_module_parameter_registration_hook(to_meta):
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         try:
             with torch.device("meta"):
                 return construct()

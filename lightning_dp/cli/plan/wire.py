@@ -25,7 +25,7 @@ class DryTransport(Transport):
     def __init__(self, world_size: int, rank: int = 0, device: torch.device = META) -> None:
         self.world_size, self.rank, self.device = world_size, rank, device
         self.traffic = Traffic()
-        self.last_job: Job = tuple  # type: ignore[assignment]
+        self.last_job: Job = tuple
 
     def sent_by(self, collective: Callable[..., object], *arguments: Any) -> int:
         before = self.traffic.bytes_sent
