@@ -24,9 +24,17 @@ def init_on_unused_keys(
     backend: str, *, rank: int, world_size: int, timeout: timedelta | None, **kwargs: Any
 ) -> None:
     """`init_process_group`, in a part of the store that no earlier attempt has written to."""
+    store, _, _ = next(
+        dist.rendezvous("env://", rank, world_size, timeout=timeout or dist.default_pg_timeout)
+    )
+    own = dist.PrefixStore("lightning_dp", store)
+    init_in_store(own, backend, rank=rank, world_size=world_size, timeout=timeout, **kwargs)
+
+
+def init_in_store(
+    store: dist.Store, backend: str, *, rank: int, world_size: int, timeout: timedelta | None, **kwargs: Any
+) -> None:
     patience = timeout or dist.default_pg_timeout
-    store, _, _ = next(dist.rendezvous("env://", rank, world_size, timeout=patience))
-    store = dist.PrefixStore("lightning_dp", store)
     prefix = _announce_prefix(store, world_size, patience) if rank == 0 else _ask_for_prefix(store)
     dist.distributed_c10d.init_process_group(
         backend,

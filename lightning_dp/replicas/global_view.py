@@ -15,22 +15,25 @@ from lightning_dp.replicas import followers
 from lightning_dp.replicas.link import HOST, shares_of
 from lightning_dp.replicas.outer import squared_norm
 from lightning_dp.replicas.rounds import Rounds, warn_of_rejection
+from lightning_dp.replicas.weights import ReplicaWeights
 
 
-class GlobalView:
-    """Opened by its construction, on all ranks. It changes nothing of `rounds`."""
+class Replacements:
+    """Values that stand in for a replica's own until `close`."""
 
-    def __init__(self, rounds: Rounds) -> None:
+    def __init__(self, weights: ReplicaWeights) -> None:
         self.local: dict[str, Tensor] = {}
         """The replica's own values of the tensors that were replaced, on their owners."""
         self.shown: dict[str, Tensor] = {}
         self.owners: dict[str, int] = {}
-        self._rounds, self._weights, self._link = rounds, rounds.weights, rounds.link
-        with self._link.blocking():
-            self._link.world.meet(Intent.SYNC_BUFFERS)
-        rounds.wait()
-        with self._weights.opened(), self._link.blocking():
-            self._show()
+        self._weights = weights
+
+    def replace(self, name: str, owner: int, own: Tensor | None, shown: Tensor | None) -> None:
+        self.owners[name] = owner
+        self._weights.write(name, shown, owner)
+        rounded = self._weights.read(name, owner)  # a 16-bit tensor may have no master
+        if own is not None and shown is not None and rounded is not None:
+            self.local[name], self.shown[name] = own, shown.copy_(rounded)
 
     def close(self) -> None:
         """What user code has changed meanwhile is added to the replica's own values."""
@@ -44,6 +47,19 @@ class GlobalView:
                         else _carry_over(values.to(HOST), self.shown[name], self.local[name])
                     )
                     self._weights.write(name, own, owner)
+
+
+class GlobalView(Replacements):
+    """Opened by its construction, on all ranks. It changes nothing of `rounds`."""
+
+    def __init__(self, rounds: Rounds) -> None:
+        super().__init__(rounds.weights)
+        self._rounds, self._link = rounds, rounds.link
+        with self._link.blocking():
+            self._link.world.meet(Intent.SYNC_BUFFERS)
+        rounds.wait()
+        with self._weights.opened(), self._link.blocking():
+            self._show()
 
     def _show(self) -> None:
         rounds, link = self._rounds, self._link
@@ -68,18 +84,11 @@ class GlobalView:
                 link.average(delta := link.scale(deltas[part], shares))
                 own, shown = part.views(local[part]), part.views(torch.sub(part.anchor, delta, out=delta))
                 for name, owner in part.owners.items():
-                    self._replace(name, owner, own.get(name), shown.get(name))
+                    self.replace(name, owner, own.get(name), shown.get(name))
         differing = followers.differing([mates[0]["checksums"] for mates in replicas])
         for name, values in followers.merged(self._weights, link, differing, shares):
             before = self._weights.read(name)
-            self._replace(name, 0, None if before is None else before.to(HOST, copy=True), values)
-
-    def _replace(self, name: str, owner: int, own: Tensor | None, shown: Tensor | None) -> None:
-        self.owners[name] = owner
-        self._weights.write(name, shown, owner)
-        rounded = self._weights.read(name, owner)  # a 16-bit tensor may have no master
-        if own is not None and shown is not None and rounded is not None:
-            self.local[name], self.shown[name] = own, shown.copy_(rounded)
+            self.replace(name, 0, None if before is None else before.to(HOST, copy=True), values)
 
 
 def _carry_over(present: Tensor, shown: Tensor, own: Tensor) -> Tensor:

@@ -57,14 +57,14 @@ def resume_rounds(rounds: Rounds, saved: Mapping[str, Any]) -> bool:
     with rounds.weights.opened():
         # An exception may have stopped the replicas at different steps.
         is_level = world.catch_up is not None or len({own["clock"] for own in saved["ranks"].values()}) == 1
-        continues = is_level and saved["layout"] == _layout(rounds) and _rebuild_parts(rounds, saved)
+        continues = is_level and saved.get("layout") == _layout(rounds) and _rebuild_parts(rounds, saved)
         if continues:
             _restore_round(rounds, saved)
     if not continues:
         rounds.start(saved["ranks"][0]["clock"])
     for part in rounds.parts:
         if part.momentum is not None:
-            _fill(part.views(part.momentum), saved["momentum"])
+            _fill(part.views(part.momentum), saved.get("momentum", {}))
     return continues
 
 

@@ -5,7 +5,7 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -31,13 +31,27 @@ class _Supervised:
 
 
 class ScriptLauncher(_Supervised, SubprocessScriptLauncher):
+    spares_survivors = False
+    """If so, Lightning's observer gets no children, since it kills all ranks when one has died."""
+    _unobserved: Sequence["subprocess.Popen[bytes]"] = ()
+
     @override
     def _call_children_scripts(self) -> None:
         os.environ[_PARENT] = str(os.getpid())
         super()._call_children_scripts()
+        if self.spares_survivors:
+            self._unobserved, self.procs = self.procs, []
+
+    @override
+    def kill(self, signum: Any) -> None:
+        super().kill(signum)
+        for child in self._unobserved:
+            child.send_signal(signum)
 
     @override
     def clean_up_after(self, verdict: Verdict, rank: int) -> None:
+        if self.spares_survivors:
+            return
         silent = verdict.ranks if verdict.cause == "silent" else ()
         # Lightning's observer shares this list, and would kill this rank before it has said what happened.
         children, self.procs[:] = list(self.procs), []

@@ -37,7 +37,7 @@ def preempt(trainer: Trainer, control: ControlPlane, notice: Notice) -> None:
     stop = SIGTERMException()
     if TorchElasticEnvironment.detect() or isinstance(trainer.strategy.launcher, MultiProcessingLauncher):
         stop.code = 128 + signal.SIGTERM  # these take Lightning's status of 0 for a finished run
-    path = _save(trainer, stop)
+    path = save_for_resume(trainer, stop)
     if trainer.is_global_zero:
         _log.warning("Preempted after step %d, which is saved as '%s'.", trainer.global_step, path)
     if requeue_signal(trainer) is not None:
@@ -81,7 +81,7 @@ def _modified(path: Any) -> float:
     return float("inf")  # a folder on an object store has no time; the first of equals wins
 
 
-def _save(trainer: Trainer, stop: BaseException) -> str:
+def save_for_resume(trainer: Trainer, stop: BaseException) -> str:
     """Save where the next run will look."""
     for callback in trainer.checkpoint_callbacks if requeue_signal(trainer) is None else ():
         if isinstance(callback, OnExceptionCheckpoint):

@@ -33,6 +33,12 @@ def hold_requeue_signal(trainer: Trainer, control: ControlPlane, undo: ExitStack
 
 
 def defer_signals(trainer: Trainer, control: ControlPlane, undo: ExitStack) -> None:
+    note_signals(trainer, control, undo)
+    if trainer.state.fn == TrainerFn.FITTING:
+        _Boundaries(trainer, control, undo)
+
+
+def note_signals(trainer: Trainer, control: ControlPlane, undo: ExitStack) -> None:
     connector = trainer._signal_connector
 
     def on_sigterm(number: int, _: FrameType | None) -> None:
@@ -45,8 +51,6 @@ def defer_signals(trainer: Trainer, control: ControlPlane, undo: ExitStack) -> N
     override_on(connector, "_sigterm_notifier_fn", on_sigterm, undo)
     override_on(connector, "_slurm_sigusr_handler_fn", lambda *_: _note_requeue(trainer, control), undo)
     override_on(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda: None, undo)
-    if trainer.state.fn == TrainerFn.FITTING:
-        _Boundaries(trainer, control, undo)
 
 
 def _note_requeue(trainer: Trainer, control: ControlPlane) -> None:

@@ -55,8 +55,10 @@ class Supervisor:
                     self._blame(verdict, error)
                 raise
 
-    def watch(self, control: ControlPlane, counts: Callable[[], Sequence[int]]) -> None:
-        """All ranks of `control` must call it."""
+    def watch(
+        self, control: ControlPlane, counts: Callable[[], Sequence[int]], address: str | None = None
+    ) -> None:
+        """All ranks of `control` must call it. `address` is the one to listen on, if it is prescribed."""
         if control.world_size == 1 or self._watch is not None:
             return
         trainer = self._trainer
@@ -64,7 +66,9 @@ class Supervisor:
         if (key := (dist.group.WORLD, ranks)) not in _watches:
             control.meet(Intent.SET_UP)
             environment = trainer._accelerator_connector.cluster_environment
-            star = Star.connect(control, environment.main_address if trainer.num_nodes > 1 else None)
+            star = Star.connect(
+                control, address or (environment.main_address if trainer.num_nodes > 1 else None)
+            )
             if star is None:
                 _log.warning(
                     "The ranks cannot connect to rank %d, so errors won't name a failed rank.", ranks[0]

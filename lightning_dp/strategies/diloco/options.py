@@ -1,9 +1,12 @@
 """Checks of DiLoCo's arguments."""
 
+from datetime import timedelta
 from typing import Any
 
 from lightning_dp.comm.codecs import Codec, resolve_codec
+from lightning_dp.replicas.elastic.ledger import Terms
 from lightning_dp.replicas.outer import Settings
+from lightning_dp.strategies import arguments
 
 
 def check_settings(
@@ -35,6 +38,30 @@ def check_settings(
             raise ValueError(f"`{name}={value!r}` is not valid. Give a number from 0 up to, but not, 1.")
     codec = resolve_codec(compression)
     return Settings(sync_every, outer_lr, outer_momentum, fragments, overlap_steps, local_share, codec)
+
+
+def check_terms(
+    settings: Settings,
+    min_replicas: int | None,
+    asynchronous: bool,
+    grace_period: float | timedelta,
+    heartbeat_timeout: float | timedelta,
+    timeout: timedelta | None,
+) -> Terms | None:
+    """None for DiLoCo in lockstep."""
+    grace = arguments.duration("grace_period", grace_period).total_seconds()
+    heartbeat = arguments.duration("heartbeat_timeout", heartbeat_timeout).total_seconds()
+    if not arguments.flag("asynchronous", asynchronous) and min_replicas is None:
+        return None
+    least = 1 if min_replicas is None else whole_number("min_replicas", min_replicas, 1)
+    for name, default in (("fragments", 1), ("overlap_steps", 0), ("local_share", 0)):
+        if (value := getattr(settings, name)) != default:
+            raise ValueError(
+                f"`{name}={value}` cannot be combined with `min_replicas` or `asynchronous=True`, under which "
+                "the whole model is merged at the end of a round. To send less, use `compression`."
+            )
+    seconds = 1800.0 if timeout is None else timeout.total_seconds()
+    return Terms(least, asynchronous, grace, heartbeat, seconds, patience=min(3 * heartbeat, seconds))
 
 
 def whole_number(name: str, value: Any, least: int) -> int:

@@ -1,33 +1,34 @@
 """One `fit`: tell the rounds where Lightning's loop is, and show the global model where it is looked at."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch.optim import Optimizer
 
 from lightning_dp.checkpoint import random_state
-from lightning_dp.replicas.global_view import GlobalView
+from lightning_dp.comm.transport import Traffic
+from lightning_dp.replicas.global_view import GlobalView, Replacements
 from lightning_dp.replicas.rounds import Rounds
 from lightning_dp.strategies._lightning import Trainer
 from lightning_dp.strategies.diloco.turns import LoopPlane
 from lightning_dp.strategies.patches import override_on
 from lightning_dp.strategies.precision import unwrap
 
+_R = TypeVar("_R")
+_V = TypeVar("_V", bound=Replacements)
 
-class Run:
-    """It outlives `fit`, with the view left open, so that a later checkpoint can still resume the round."""
 
-    def __init__(
-        self, trainer: Trainer, world: LoopPlane, new_rounds: Callable[[], Rounds], undo: ExitStack
-    ) -> None:
+class BaseRun(ABC, Generic[_R, _V]):
+    def __init__(self, trainer: Trainer, new_rounds: Callable[[], _R], undo: ExitStack) -> None:
         self.rounds = new_rounds()
-        self.view: GlobalView | None = None
+        self.view: _V | None = None
         self.has_loss = False
         """Set by the strategy when this rank's `training_step` returns one."""
-        self._trainer, self._world, self._new_rounds, self._undo = trainer, world, new_rounds, undo
+        self._trainer, self._new_rounds, self._undo = trainer, new_rounds, undo
         self._has_stepped = False
         self._watched: set[Optimizer] = set()
         self._generators: dict[str, Any] | None = None
@@ -38,20 +39,25 @@ class Run:
         override_on(trainer, "save_checkpoint", partial(self._save, trainer.save_checkpoint), undo)
         override_on(fit_loop, "on_run_end", partial(self._end_training, fit_loop.on_run_end), undo)
         override_on(fit_loop, "run", partial(self._fit, fit_loop.run), undo)
-        if not trainer.lightning_module.automatic_optimization:
-            world.catch_up = lambda clock: self.rounds.catch_up(clock)
 
-    def start(self) -> None:
-        self._close_view()
-        if not self.rounds.is_started:
-            # So that rounds end where `every_n_train_steps` and the like do.
-            is_automatic = self._trainer.lightning_module.automatic_optimization
-            self.rounds.start(self._trainer.global_step if is_automatic else 0)
+    @abstractmethod
+    def start(self) -> None: ...
 
-    def forget(self) -> None:
-        """The model has been loaded from a checkpoint."""
-        self.rounds.wait()
-        self.rounds, self.view = self._new_rounds(), None
+    @abstractmethod
+    def _open_view(self) -> _V: ...
+
+    @abstractmethod
+    def _after_batch(self, has_learnt: bool, has_stepped: bool) -> None: ...
+
+    @abstractmethod
+    def _end_training(self, call_hooks: Callable[[], None]) -> None: ...
+
+    @abstractmethod
+    def _fit(self, run: Callable[[], None]) -> None: ...
+
+    def _first_clock(self) -> int:
+        """So that rounds end where `every_n_train_steps` and the like do."""
+        return self._trainer.global_step if self._trainer.lightning_module.automatic_optimization else 0
 
     @contextmanager
     def global_model(self) -> Iterator[None]:
@@ -59,7 +65,7 @@ class Run:
         if self.view is not None:
             yield
             return
-        self.view = GlobalView(self.rounds)
+        self.view = self._open_view()
         yield
         self._close_view()
 
@@ -76,10 +82,7 @@ class Run:
         step, self.has_loss, self._has_stepped = trainer.global_step, False, False
         outputs = run(*args)
         has_stepped = self._has_stepped or trainer.global_step != step
-        if not self._world.idle and (self.has_loss if is_automatic else has_stepped):
-            self.rounds.add_work()
-        if has_stepped and self.rounds.tick():
-            self._log()
+        self._after_batch(self.has_loss if is_automatic else has_stepped, has_stepped)
         return outputs
 
     def _watch_optimizers(self) -> None:
@@ -92,13 +95,13 @@ class Run:
     def _note_step(self, *_: Any) -> None:
         self._has_stepped = True
 
-    def _log(self) -> None:
-        trainer, traffic = self._trainer, self.rounds.link.traffic
-        metrics = {
-            "diloco/bytes_sent": float(traffic.bytes_sent),
-            "diloco/seconds_blocked": traffic.seconds_blocked,
-            "diloco/replica_drift": self.rounds.drift,
-        }
+    def _log(self, traffic: Traffic, others: dict[str, float]) -> None:
+        trainer = self._trainer
+        values = {
+            "bytes_sent": float(traffic.bytes_sent),
+            "seconds_blocked": traffic.seconds_blocked,
+        } | others
+        metrics = {f"diloco/{name}": value for name, value in values.items()}
         tensors = {name: torch.tensor(v, dtype=torch.float64, device="cpu") for name, v in metrics.items()}
         trainer._logger_connector._callback_metrics.update(tensors)
         trainer._logger_connector._logged_metrics.update(tensors)
@@ -124,6 +127,37 @@ class Run:
                 random_state.restore(self._generators, device)
             with self.global_model():
                 save(*args, **kwargs)
+
+
+class Run(BaseRun[Rounds, GlobalView]):
+    """It outlives `fit`, with the view left open, so that a later checkpoint can still resume the round."""
+
+    def __init__(
+        self, trainer: Trainer, world: LoopPlane, new_rounds: Callable[[], Rounds], undo: ExitStack
+    ) -> None:
+        super().__init__(trainer, new_rounds, undo)
+        self._world = world
+        if not trainer.lightning_module.automatic_optimization:
+            world.catch_up = lambda clock: self.rounds.catch_up(clock)
+
+    def start(self) -> None:
+        self._close_view()
+        if not self.rounds.is_started:
+            self.rounds.start(self._first_clock())
+
+    def forget(self) -> None:
+        """The model has been loaded from a checkpoint."""
+        self.rounds.wait()
+        self.rounds, self.view = self._new_rounds(), None
+
+    def _open_view(self) -> GlobalView:
+        return GlobalView(self.rounds)
+
+    def _after_batch(self, has_learnt: bool, has_stepped: bool) -> None:
+        if has_learnt and not self._world.idle:
+            self.rounds.add_work()
+        if has_stepped and self.rounds.tick():
+            self._log(self.rounds.link.traffic, {"replica_drift": self.rounds.drift})
 
     def _end_training(self, call_hooks: Callable[[], None]) -> None:
         self.view = self.view or GlobalView(self.rounds)

@@ -1,0 +1,92 @@
+"""One replica's view of the store: the record, the others' beats, and who is alive."""
+
+import json
+import time
+from dataclasses import replace
+from typing import Any
+
+import torch.distributed as dist
+
+from lightning_dp.replicas.elastic.ledger import Beat, Record, slot_of, spell
+from lightning_dp.replicas.elastic.store import Line
+
+PREFIX = "lightning_dp/elastic/"
+_OUTCOME = "lightning_dp/outcome"
+_RECORD, _NOTES = PREFIX + "record", PREFIX + "notes"
+_BLANK = "{}"
+
+
+class Roll:
+    """A replica is alive while its beat changes, so no two hosts' clocks are compared."""
+
+    def __init__(self, line: Line, slots: int, heartbeat_timeout: float) -> None:
+        self.line, self.slots = line, slots
+        self.record = Record()
+        self.beats: dict[str, Beat] = {}
+        self.pulsing: set[str] = set()
+        """Those whose beats have been seen to change. Another may be left from an earlier job."""
+        self.notes = _BLANK
+        self.now = 0.0
+        """Counts only time in which this process ran and the store answered."""
+        self._timeout = heartbeat_timeout
+        self._keys = [_RECORD, _NOTES, *(f"{PREFIX}beat/{slot}" for slot in range(slots))]
+        self._texts = [""] * len(self._keys)
+        self._heard = [0.0] * slots
+        self._by_slot = [Beat() for _ in range(slots)]
+        self._read_at = self._written_at = time.monotonic()
+        self._written = Beat()
+        self._prepared: dist.Store | None = None
+
+    def read(self) -> None:
+        texts = [value.decode() for value in self.line.call(self._read)]
+        now = time.monotonic()
+        self.now, self._read_at = self.now + min(now - self._read_at, self._timeout / 8), now
+        if texts[0] != self._texts[0]:
+            self.record = Record.parse(texts[0])
+        for slot, (text, before) in enumerate(zip(texts[2:], self._texts[2:], strict=True)):
+            if text != before:
+                self._by_slot[slot], self._heard[slot] = Beat(**json.loads(text)), self.now
+                if before:
+                    self.pulsing.add(self._by_slot[slot].token)
+        self.beats = {beat.token: beat for beat in self._by_slot if beat.token}
+        self.notes, self._texts = texts[1], texts
+
+    def is_alive(self, token: str, seconds: float | None = None) -> bool:
+        beat = self.beats.get(token)
+        silence = self.now - self._heard[slot_of(token)]
+        return beat is not None and not beat.gone and silence <= (seconds or self._timeout)
+
+    def living(self) -> dict[str, Beat]:
+        return {token: beat for token, beat in self.beats.items() if self.is_alive(token)}
+
+    def write(self, beat: Beat) -> None:
+        """News goes out at once, and progress with the next pulse."""
+        old, now = self._written, time.monotonic()
+        same = replace(beat, pulse=old.pulse, step=old.step, global_step=old.global_step, speed=old.speed)
+        if same != old or now - self._written_at > min(self._timeout / 20, 0.5):
+            new = replace(beat, pulse=old.pulse + 1)
+            self.line.call(lambda store: store.set(self._keys[2 + slot_of(new.token)], spell(new)))
+            self._written, self._written_at = new, now
+
+    def amend(self, record: Record) -> None:
+        """Unless another replica has been quicker."""
+        old = self._texts[0]
+        self.line.call(lambda store: store.compare_set(_RECORD, old, spell(record)))
+
+    def post_notes(self, notes: str) -> None:
+        self.line.call(lambda store: store.set(_NOTES, notes))
+
+    def tell_launcher(self, outcome: str, incarnation: str) -> None:
+        """With no outcome, a new run has begun."""
+        if not outcome:
+            self.line.call(lambda store: store.delete_key(_OUTCOME))
+            return
+        self.line.call(lambda store: store.set(f"lightning_dp/ended/{incarnation}", "1"))
+        self.line.call(lambda store: store.set(_OUTCOME, outcome))
+
+    def _read(self, store: Any) -> list[bytes]:
+        if store is not self._prepared:  # a read of a missing key would wait
+            for key in self._keys:
+                store.compare_set(key, "", _BLANK)
+            self._prepared = store
+        return store.multi_get(self._keys)

@@ -1,0 +1,301 @@
+"""The side of a replica that trains: count steps, ask the keeper, and land its answers in the model.
+
+The first rank has the keeper and the host copies. It decides, and tells its mates.
+"""
+
+import math
+import queue
+import time
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from lightning_dp.comm.control import Intent
+from lightning_dp.comm.transport import Traffic
+from lightning_dp.engine.registry import describe
+from lightning_dp.replicas import followers
+from lightning_dp.replicas.elastic.keeper import Answer, Keeper
+from lightning_dp.replicas.elastic.ledger import Ask, Terms, slot_of
+from lightning_dp.replicas.elastic.merge import Wish
+from lightning_dp.replicas.elastic.state import GlobalState, Offer, Tensors
+from lightning_dp.replicas.global_view import Replacements
+from lightning_dp.replicas.link import HOST
+from lightning_dp.replicas.outer import Settings, squared_norm
+from lightning_dp.replicas.rounds import warn_of_rejection
+from lightning_dp.replicas.weights import ReplicaWeights
+
+_SECONDS_BETWEEN_NEWS = 1.0
+
+
+class Training(Protocol):
+    """What the rounds need of the loop. All ranks of the replica make the same calls."""
+
+    def capture(self) -> Any:
+        """The inner optimizer's state and the like, for a joiner, on the first rank."""
+
+    def on_joined(self, captured: Any) -> None: ...
+
+    def on_diverged(self) -> None: ...
+
+    def on_news(self, news: "News") -> None: ...
+
+
+@dataclass
+class News:
+    """What all ranks of the replica know after an answer."""
+
+    step: int = 0
+    global_step: int = 0
+    """Where the run is. A replica that is behind skips the steps up to there."""
+    replicas: int = 1
+    is_writer: bool = False
+    drift: float = 0.0
+    outcome: str = ""
+    exit: tuple[str, str] | None = None
+
+
+class ElasticRounds:
+    def __init__(
+        self,
+        weights: ReplicaWeights,
+        settings: Settings,
+        terms: Terms,
+        traffic: Traffic,
+        training: Training,
+    ) -> None:
+        self.weights, self.traffic = weights, traffic
+        self.keeper: Keeper | None = None
+        self.clock = self.work = 0
+        self.news = News()
+        self.is_started = self.has_joined = False
+        self._resumed: Mapping[str, Any] = {}
+        """The outer optimizer's state from a checkpoint."""
+        self._settings, self._terms, self._training, self._control = (
+            settings,
+            terms,
+            training,
+            weights.control,
+        )
+        self._base = GlobalState()
+        """What the replica took last."""
+        self._checksums: dict[str, int] = {}
+        """Of its followers then."""
+        self._stepped: list[str] = []
+        self._shown: Tensors | None = None
+        self._steps, self._seconds = 0, 0.0
+
+    @property
+    def is_behind(self) -> bool:
+        return self.clock < self.news.step
+
+    @property
+    def is_over(self) -> bool:
+        return bool(self.news.outcome or self.news.exit)
+
+    def start(self, clock: int, global_step: int, description: list[str]) -> None:
+        self.clock, self.is_started, weights = clock, True, self.weights
+        self.report_progress(global_step)
+        with weights.opened():
+            tensors = {n: t for n, t in weights.tensors.items() if n not in weights.derived}
+            self._stepped = [name for name in tensors if weights.is_trained(name)]
+            buffers = [
+                n for n, t in tensors.items() if not isinstance(t, nn.Parameter) and n not in self._stepped
+            ]
+            self._base = GlobalState(self._read(self._stepped), self._read(buffers))
+            self._checksums = followers.checksums(weights, self._followers())
+        if self.keeper is not None:
+            saved = {kind: self._fitting(self._resumed.get(kind, {})) for kind in ("momentum", "pending")}
+            self._base = replace(self._base, arrivals=self._resumed.get("arrivals", 0), **saved)  # type: ignore[arg-type]
+            parameters = [describe(n, t) for n, t in tensors.items() if isinstance(t, nn.Parameter)]
+            self.keeper.member.description, self.keeper.member.state = description + parameters, self._base
+        self._resumed = {}
+        self.has_joined = self.attend(Ask.JOIN)
+
+    def resume(self, saved: Mapping[str, Any]) -> None:
+        """Call it before `start`. The round begins anew, from the model's weights."""
+        self._resumed, self.clock = saved, saved["ranks"][0]["clock"] if saved else 0
+
+    def report_progress(self, global_step: int) -> None:
+        if self.keeper is not None:
+            self.keeper.beat.step, self.keeper.beat.global_step = self.clock, global_step
+
+    def note_batch(self, seconds: float, has_learnt: bool) -> None:
+        self.work, self._seconds, self._shown = self.work + has_learnt, self._seconds + seconds, None
+
+    def tick(self, global_step: int) -> bool:
+        """Call it after each inner step. Returns whether the replica has taken the global weights."""
+        self.clock, self._steps = self.clock + 1, self._steps + 1
+        self.report_progress(global_step)
+        if self.keeper is not None and self._seconds:
+            self.keeper.beat.speed = self._steps / self._seconds
+        has_landed = False
+        while ask := Ask(self.agree(self._due())):
+            has_landed |= self.attend(ask)
+        return has_landed
+
+    def agree(self, choice: int) -> int:
+        """The first rank's."""
+        return self._control.meet(Intent.SYNC_BUFFERS, detail=choice)[0].detail
+
+    def outer_state(self) -> dict[str, Any]:
+        state = self._base if self.keeper is None else self.keeper.member.state
+        return {"momentum": state.momentum, "pending": state.pending, "arrivals": state.arrivals}
+
+    def view(self) -> Replacements:
+        """Show the global model. Until the next batch, another look asks nobody."""
+        has_worked = any(
+            request.detail for request in self._control.meet(Intent.SYNC_BUFFERS, detail=self.work)
+        )
+        if has_worked and self._shown is None and not self.is_over:
+            self.attend(Ask.LOOK)
+        view, shown = Replacements(self.weights), self._shown or {}
+        with self.weights.opened():
+            for name in self._control.share([name for name in shown if name in self.weights.tensors]):
+                own = self._read([name]).get(name)
+                view.replace(name, 0, own, None if own is None else shown[name].clone())
+        return view
+
+    def attend(self, ask: Ask) -> bool:
+        """Returns whether the replica has taken the global weights."""
+        start, keeper, control = time.perf_counter(), self.keeper, self._control
+        with self.weights.opened():
+            offer = self._offer(ask)
+        if keeper is not None:
+            keeper.ask(ask, offer)
+        answer = self._await_answer()
+        lands, has_joined, news = control.share(
+            answer and (answer.lands, bool(answer.handover), self._news(answer))
+        )
+        self.news, self._shown = News(**news), {}
+        if lands:
+            self._land(answer, offer)
+        elif answer is not None and answer.shown is not None:
+            changed = {
+                n: t for n, t in answer.shown.followers.items() if t is not self._base.followers.get(n)
+            }
+            self._shown = answer.shown.weights | changed
+        self._training.on_news(self.news)
+        if has_joined:
+            self._training.on_joined(answer and answer.handover and answer.handover["training"])
+        self.traffic.seconds_blocked += time.perf_counter() - start
+        return lands
+
+    def _due(self) -> Ask:
+        keeper, period = self.keeper, self._settings.sync_every
+        if keeper is None or self.news.exit:
+            return Ask.NOTHING
+        if self.news.outcome:  # steps that it takes on its way to the end must not count
+            return Ask.ANSWER if self._steps else Ask.NOTHING
+        if keeper.exit or keeper.record.calling or not keeper.is_member:
+            return Ask.ANSWER
+        if self._terms.asynchronous:
+            speeds = [beat.speed for beat in keeper.roll.living().values() if beat.token != keeper.token]
+            share = keeper.beat.speed / max(keeper.beat.speed, *speeds, 1e-9)
+            is_due = self._steps >= max(1, math.floor(period * share))
+        else:
+            is_due = self.clock % period == 0 and self.clock > self.news.step
+            is_due |= keeper.member.state.rounds != self._base.rounds
+        return Ask.ROUND if is_due else Ask.LEAVE if keeper.signal() else Ask.NOTHING
+
+    def _followers(self) -> list[str]:
+        stepped = set(self._stepped)
+        return [name for name in self.weights.tensors if name not in stepped]
+
+    def _read(self, names: Iterable[str]) -> Tensors:
+        read = ((name, self.weights.read(name)) for name in names)
+        contiguous = torch.contiguous_format
+        return {n: t.to(HOST, copy=True, memory_format=contiguous) for n, t in read if t is not None}
+
+    def _fitting(self, saved: Mapping[str, Any]) -> Tensors:
+        alike = ((n, t) for n, t in self._base.weights.items() if n in saved and saved[n].shape == t.shape)
+        return {name: saved[name].to(HOST, like.dtype, copy=True) for name, like in alike}
+
+    def _offer(self, ask: Ask) -> Offer:
+        weights, control, names = self.weights, self._control, self._followers()
+        offer = Offer(self._base.rounds, sum(control.share_all(self.work)))
+        if ask == Ask.JOIN:
+            return replace(offer, checksums=self._checksums)
+        offer.checksums = followers.checksums(weights, names)
+        offer.thawed = [name for name in names if weights.is_trained(name)]
+        changed = [
+            n for n, value in offer.checksums.items() if value != self._checksums.get(n) or n in offer.thawed
+        ]
+        changed = [name for name in changed if ask != Ask.ROUND or name not in weights.derived]
+        offer.followers = {n: t for n, t in self._read(control.share(changed)).items() if not t.isnan().any()}
+        for name, values in self._read(self._stepped).items():
+            if values.shape != self._base.weights[name].shape:
+                raise RuntimeError(f"Parameter '{name}' changed its shape during training.")
+            offer.deltas[name] = delta = torch.sub(self._base.weights[name], values, out=values)
+            offer.squares += squared_norm(delta.view(-1))
+            if not weights.is_trained(name):
+                offer.frozen[name] = bool(delta.any())
+        if not control.share(math.isfinite(offer.squares)):
+            if self.keeper is not None:
+                warn_of_rejection(
+                    [slot_of(self.keeper.token)], self.clock, "They restart from the global weights."
+                )
+            if ask != Ask.LOOK:
+                self._training.on_diverged()
+            return Offer(offer.rounds, checksums=offer.checksums, frozen=dict.fromkeys(offer.frozen, False))
+        return offer if offer.work or offer.squares else replace(offer, deltas={})
+
+    def _await_answer(self) -> Answer | None:
+        """The mates hear from the first rank every second, so that their wait has no limit of its own."""
+        while True:
+            reply: Any = None
+            if self.keeper is not None:
+                with suppress(queue.Empty):
+                    reply = self.keeper.replies.get(timeout=_SECONDS_BETWEEN_NEWS)
+            self._control.meet(Intent.SYNC_BUFFERS)
+            is_answer, wish = self._control.share(
+                (isinstance(reply, Answer), isinstance(reply, tuple) and reply[0])
+            )
+            if is_answer:
+                return reply
+            if wish:
+                self._grant(Wish(*wish), reply and reply[1])
+
+    def _grant(self, wish: Wish, granted: Future[Any] | None) -> None:
+        with self.weights.opened():
+            tensors = self._read(wish.tensors)
+        training = self._training.capture() if wish.training else None
+        if granted is not None:
+            granted.set_result({"tensors": tensors, "training": training})
+
+    def _news(self, answer: Answer) -> dict[str, Any]:
+        assert self.keeper is not None
+        record, exit_ = answer.record, answer.exit
+        news = replace(self.news, outcome=record.outcome, exit=exit_)
+        if exit_ is None:
+            news.replicas, news.is_writer = len(record.members), record.members[0] == self.keeper.token
+        if answer.lands:
+            news.step, news.global_step, news.drift = record.step, record.global_step, answer.state.drift
+        return vars(news)
+
+    def _land(self, answer: Answer | None, offer: Offer) -> None:
+        weights = self.weights
+        values: Tensors = {}
+        if answer is not None:
+            old, new = self._base, answer.state
+            values = dict(answer.handover["tensors"]) if answer.handover else {}
+            for name, tensor in new.followers.items():
+                if tensor is not old.followers.get(name) or offer.checksums.get(name) != self._checksums.get(
+                    name
+                ):
+                    values[name] = tensor
+            values |= new.weights
+            self._base = new
+        with weights.opened():
+            names, self._stepped = self._control.share((list(values), list(self._base.weights)))
+            values_named = set(names)
+            for name in (name for name in names if name in weights.tensors):
+                weights.write(name, values.get(name))
+            written = [name for name in self._followers() if name in values_named]
+            kept = {n: value for n, value in offer.checksums.items() if n not in weights.derived}
+            self._checksums |= kept | followers.checksums(weights, written)
+        self.work, self._steps, self._seconds = 0, 0, 0.0

@@ -1,0 +1,192 @@
+"""What happens next, given the record and the beats. Every replica applies the same rules."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from lightning_dp.replicas.elastic.ledger import FINISHED, REQUEUED, Ask, Plan, Record, Terms, slot_of
+from lightning_dp.replicas.elastic.roll import Roll
+
+
+class Rules:
+    def __init__(self, roll: Roll, terms: Terms, token: str, fit: int) -> None:
+        self._roll, self._terms, self._token, self._fit = roll, terms, token, fit
+        self._since: dict[str, float] = {}
+        self._commits = 0
+
+    def next_record(self) -> Record | None:
+        roll, record = self._roll, self._roll.record
+        if record.commits != self._commits:
+            self._commits, self._since = (
+                record.commits,
+                {k: v for k, v in self._since.items() if k in ("dip", "outside")},
+            )
+        if record.plan is not None:
+            return self._settle(record.plan)
+        members = self.members()
+        if not members:
+            return self._begin()
+        if self._token not in members:
+            return None
+        if members != record.members:
+            return replace(record, members=members)
+        beats = (roll.beats[token] for token in members)
+        asks = {beat.token: beat.ask for beat in beats if beat.ask and beat.commits == record.commits}
+        if record.calling:
+            return self._answer_call(asks)
+        if reason := self._reason_to_stop(asks):
+            return replace(record, calling=reason)
+        if len(members) + len(self._joiners()) < self._terms.min_replicas:
+            return self._look(asks)
+        if self._is_ending(asks):
+            return self._end(asks)
+        return self._look(asks) if Ask.LOOK in asks.values() else self._round(asks)
+
+    def members(self) -> list[str]:
+        """After a failed exchange a shorter silence is proof enough."""
+        record = self._roll.record
+        seconds = self._terms.heartbeat_timeout / (3 if record.failures else 1)
+        return [] if record.outcome else [t for t in record.members if self._roll.is_alive(t, seconds)]
+
+    def can_spare_signalled(self) -> bool:
+        return sum(not self._roll.beats[t].signal for t in self.members()) >= self._terms.min_replicas
+
+    def waited(self, what: str, condition: bool) -> float:
+        """For how long `condition` has held, or -1."""
+        if not condition:
+            self._since.pop(what, None)
+            return -1.0
+        return self._roll.now - self._since.setdefault(what, self._roll.now)
+
+    def _joiners(self) -> list[str]:
+        members, living = self.members(), self._roll.living().values()
+        asking = (b for b in living if b.ask == Ask.JOIN and b.fit == self._fit and not b.signal)
+        return [beat.token for beat in asking if beat.token not in members]
+
+    def _settle(self, plan: Plan) -> Record | None:
+        roll, record = self._roll, self._roll.record
+        beats = [roll.beats.get(token) for token in plan.members]
+        if all(beat is not None and beat.holds == plan.number for beat in beats):
+            return self._commit(plan) if self._token in plan.members else None
+        if not all(map(roll.is_alive, plan.members)):
+            return replace(record, plan=None)
+        if any(beat is not None and beat.failed == plan.number for beat in beats):
+            return replace(record, plan=None, failures=record.failures + 1)
+        return None
+
+    def _commit(self, plan: Plan) -> Record:
+        old, beats = self._roll.record, self._roll.beats
+        if plan.kind == Ask.JOIN:
+            old = Record(self._fit, plan.number, old.plans, old.commits)
+        new = replace(old, plan=None, commits=old.commits + 1, committed=plan.number, failures=0)
+        new.members, new.outcome, new.is_merged = list(plan.members), plan.outcome, plan.kind == Ask.STOP
+        if plan.kind == Ask.LOOK:
+            new.looked = plan.step
+        else:
+            new.step, new.global_step = max(old.step, plan.step), max(old.global_step, plan.global_step)
+        if self._terms.asynchronous and plan.kind == Ask.ROUND:
+            return new
+        new.absent = {t: beats[t].step for t in plan.members if not beats[t].ask}
+        # A writer that is late or has no more data would miss checkpoints.
+        away = (Ask.NOTHING,) if plan.outcome else (Ask.NOTHING, Ask.DONE)
+        new.members.sort(key=lambda token: beats[token].ask in away)
+        return new
+
+    def _plan(self, kind: Ask, askers: Sequence[str], outcome: str = "") -> Record:
+        record, beats = self._roll.record, self._roll.beats
+        joiners = [] if kind == Ask.LOOK else [t for t in self._joiners() if t not in askers]
+        members = list(askers) if kind == Ask.JOIN else record.members
+        is_arrival = self._terms.asynchronous and kind == Ask.ROUND
+        front = max((beats[t] for t in (members if is_arrival else askers)), key=lambda beat: beat.step)
+        number = record.plans + 1
+        plan = Plan(
+            number, kind, members + joiners, [*askers], joiners, front.step, front.global_step, outcome
+        )
+        return replace(record, plans=number, plan=plan)
+
+    def _begin(self) -> Record | None:
+        """From the replica that has resumed the latest step, or else the first."""
+        roll, terms, joiners = self._roll, self._terms, self._joiners()
+        waited = self.waited("begin", len(joiners) >= terms.min_replicas)
+        are_coming = any(token not in joiners for token in roll.living())
+        limit = terms.timeout if are_coming else min(3 * terms.heartbeat_timeout, terms.timeout)
+        if self._token not in joiners or (len(joiners) < roll.slots and waited < limit):
+            return None
+        return self._plan(Ask.JOIN, [min(joiners, key=lambda t: (-roll.beats[t].step, slot_of(t)))])
+
+    def _reason_to_stop(self, asks: dict[str, int]) -> str:
+        roll, terms, members = self._roll, self._terms, self._roll.record.members
+        signals = [roll.beats[token].signal for token in members if roll.beats[token].signal]
+        if REQUEUED in signals or (signals and not self.can_spare_signalled()):
+            return REQUEUED if REQUEUED in signals else signals[0]
+        present = len(members) + len(self._joiners())
+        is_restarting = sum(beat.fit <= self._fit for beat in roll.living().values()) >= terms.min_replicas
+        dip = self.waited("dip", present < terms.min_replicas)
+        if dip > (terms.timeout if is_restarting else terms.patience):
+            return (
+                f"stopped: only {present} of {roll.slots} replicas {'is' if present == 1 else 'are'} left, "
+                f"fewer than `min_replicas={terms.min_replicas}`, and none has joined in {dip:.0f} s"
+            )
+        if self.waited("quorum", Ask.ROUND in asks.values()) > terms.timeout:
+            return (
+                f"stopped: fewer than `min_replicas={terms.min_replicas}` replicas have ended their round "
+                f"within the timeout of {terms.timeout:.0f} s"
+            )
+        return ""
+
+    def _awaited(self, asks: dict[str, int]) -> list[str]:
+        """Not those that have made no step since they missed the last merge."""
+        record, beats = self._roll.record, self._roll.beats
+        return [t for t in record.members if t not in asks and record.absent.get(t) != beats[t].step]
+
+    def _answer_call(self, asks: dict[str, int]) -> Record | None:
+        record, terms = self._roll.record, self._terms
+        is_overdue = self.waited("call", True) > max(terms.grace_period, terms.heartbeat_timeout)
+        if asks and (is_overdue or not self._awaited(asks)):
+            return self._plan(Ask.STOP, list(asks), record.calling)
+        return None
+
+    def _is_ending(self, asks: dict[str, int]) -> bool:
+        """Not while a replica with more data trains on."""
+        beats = self._roll.beats
+        done = [beats[token] for token, ask in asks.items() if ask == Ask.DONE]
+        if Ask.STOP in asks.values() or not done:
+            return Ask.STOP in asks.values()
+        step, batches = max(beat.step for beat in done), max(beat.batches for beat in done)
+        others = (beats[token] for token in self._roll.record.members if asks.get(token) != Ask.DONE)
+        return not any(beat.step > step or beat.batches > batches for beat in others)
+
+    def _end(self, asks: dict[str, int]) -> Record | None:
+        terms = self._terms
+        has_quorum = Ask.STOP in asks.values() or len(asks) + len(self._joiners()) >= terms.min_replicas
+        is_overdue = self.waited("end", has_quorum) > terms.grace_period
+        is_overdue |= self.waited("quorum at the end", True) > terms.timeout
+        if terms.asynchronous or is_overdue or not self._awaited(asks):
+            return replace(self._roll.record, calling=FINISHED)
+        return None
+
+    def _look(self, asks: dict[str, int]) -> Record | None:
+        beats = self._roll.beats
+        steps = {token: beats[token].step for token, ask in asks.items() if ask == Ask.LOOK}
+        if not steps:
+            return None
+        step = min(steps.values())
+        is_complete = not any(beats[token].step <= step for token in self._awaited(asks))
+        if is_complete or self.waited("look", True) > self._terms.grace_period:
+            return self._plan(Ask.LOOK, [token for token in steps if steps[token] == step])
+        return None
+
+    def _round(self, asks: dict[str, int]) -> Record | None:
+        terms = self._terms
+        askers = [token for token, ask in asks.items() if ask == Ask.ROUND]
+        if not askers:
+            return None
+        others = [token for token, ask in asks.items() if ask == Ask.DONE]
+        if terms.asynchronous:  # in turns, so that none is passed over for ever
+            return self._plan(Ask.ROUND, [askers[self._commits % len(askers)]])
+        has_quorum = len(askers) + len(others) + len(self._joiners()) >= terms.min_replicas
+        is_overdue = self.waited("round", has_quorum) > terms.grace_period
+        return (
+            self._plan(Ask.ROUND, askers + others)
+            if is_overdue or (has_quorum and not self._awaited(asks))
+            else None
+        )

@@ -1,0 +1,1 @@
+"""The glue between Lightning's loops and `lightning_dp.replicas.elastic`."""

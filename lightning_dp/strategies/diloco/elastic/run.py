@@ -1,0 +1,266 @@
+"""One elastic `fit`: join, train, and end together with whoever is left."""
+
+import logging
+import math
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from lightning_dp.comm.control import ControlPlane, Intent, Notice, PeersLostError
+from lightning_dp.replicas.elastic.ledger import FINISHED, REQUEUED, SIGNALLED, Ask
+from lightning_dp.replicas.elastic.rounds import ElasticRounds, News
+from lightning_dp.replicas.global_view import Replacements
+from lightning_dp.strategies._lightning import SIGTERMException, Trainer
+from lightning_dp.strategies.diloco.elastic import handover, office
+from lightning_dp.strategies.diloco.elastic.skipping import Skipping
+from lightning_dp.strategies.diloco.run import BaseRun
+from lightning_dp.strategies.patches import override_on
+from lightning_dp.strategies.preemption import preempt, replace_saves_on_exception, save_for_resume
+
+if TYPE_CHECKING:
+    from lightning_dp.strategies.diloco.elastic.strategy import ElasticStrategy
+
+_log = logging.getLogger(__name__)
+
+
+class ElasticRun(BaseRun[ElasticRounds, Replacements]):
+    def __init__(self, trainer: Trainer, strategy: "ElasticStrategy", undo: ExitStack) -> None:
+        assert strategy._control is not None
+        self._strategy = strategy
+        self._control: ControlPlane = strategy._control
+        self._saves: list[Any] = []
+        self._saves_anyway = False
+        self._batch_began = 0.0
+        super().__init__(trainer, partial(strategy._new_elastic_rounds, self), undo)
+        self.skipping = Skipping(trainer, self._control, lambda: self.rounds, undo)
+        fit_loop, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+        override_on(loop, "advance", partial(self._advance, loop.advance), undo)
+        override_on(loop, "on_advance_end", partial(self._end_batch, loop.on_advance_end), undo)
+        override_on(fit_loop, "on_advance_end", partial(self._end_epoch, fit_loop.on_advance_end), undo)
+
+    @property
+    def writes(self) -> bool:
+        return self._saves_anyway or self._strategy._venue.is_writer
+
+    def start(self) -> None:
+        trainer = self._trainer
+        self._close_view()
+        if self.rounds.is_started:  # the loop is run again, as after `lr_find`
+            self.forget()
+        self.rounds.keeper = keeper = self._strategy._keeper_for_a_new_run()
+        if keeper is not None and (batches := trainer.fit_loop.max_batches) < math.inf:
+            keeper.beat.batches = int(batches)
+        self._saves = []
+        self.rounds.start(
+            self.rounds.clock or self._first_clock(), trainer.global_step, self._strategy._describe(trainer)
+        )
+        if self.rounds.news.exit:
+            self._stop()
+        self._note_saves()
+
+    def forget(self) -> None:
+        self.rounds, self.view = self._new_rounds(), None
+
+    # What the rounds call
+
+    def capture(self) -> Any:
+        return handover.capture(self._trainer, self._strategy._whole_optimizer_state)
+
+    def on_joined(self, captured: Any) -> None:
+        captured, load = self._control.share(captured), self._strategy._load_optimizer_state
+        if captured is not None and self.rounds.is_behind:
+            self.skipping.on_arrival = partial(handover.restore, self._trainer, captured, load)
+
+    def on_diverged(self) -> None:
+        self._strategy._clean_optimizers()
+
+    def on_news(self, news: News) -> None:
+        trainer, venue = self._trainer, self._strategy._venue
+        if news.is_writer != venue.is_writer:
+            venue.is_writer = news.is_writer
+            office.tell_lightning(trainer)
+            if news.is_writer:
+                self._adopt_notes()
+                office.keep_earlier_logs(trainer)
+
+    # Training
+
+    def _advance(self, advance: Callable[[Any], None], fetcher: Any) -> None:
+        self._batch_began = time.perf_counter()
+        advance(fetcher)
+
+    def _after_batch(self, has_learnt: bool, has_stepped: bool) -> None:
+        trainer, rounds = self._trainer, self.rounds
+        rounds.note_batch(time.perf_counter() - self._batch_began, has_learnt and not self._control.idle)
+        self.skipping.has_stepped_in_epoch |= has_stepped
+        if has_stepped and rounds.tick(trainer.global_step):
+            self._log_round()
+        if self._is_last_batch():  # before its hooks, so that they validate and save the final model
+            self._finish(Ask.DONE)
+
+    def _log_round(self) -> None:
+        news = self.rounds.news
+        self._log(self.rounds.traffic, {"replica_drift": news.drift, "replicas": float(news.replicas)})
+
+    def _is_last_batch(self) -> bool:
+        trainer, loop = self._trainer, self._trainer.fit_loop
+        is_last_epoch = 0 <= (loop.max_epochs or 0) <= loop.epoch_progress.current.processed + 1
+        return self._has_reached_max_steps() or (
+            is_last_epoch and trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+        )
+
+    def _has_reached_max_steps(self) -> bool:
+        return 0 <= self._trainer.max_steps <= self._trainer.global_step
+
+    def _wants_to_stop(self) -> bool:
+        return self._trainer.should_stop and self._trainer.fit_loop._can_stop_early
+
+    def _finish(self, ask: Ask) -> None:
+        rounds = self.rounds
+        if rounds.keeper is not None and self._has_reached_max_steps():
+            rounds.keeper.beat.batches = sys.maxsize  # no replica goes on, whatever data it has
+        while rounds.is_started and not rounds.is_over:
+            if rounds.attend(ask):
+                self._log_round()
+
+    def _open_view(self) -> Replacements:
+        if self.rounds.agree(self._wants_to_stop() and not self._trainer.interrupted):
+            self._finish(Ask.STOP)
+        return self.rounds.view()
+
+    @contextmanager
+    def global_model(self) -> Iterator[None]:
+        if self._trainer.interrupted or not self.rounds.is_started:  # the keeper has left, or has yet to join
+            yield
+            return
+        with super().global_model():
+            yield
+
+    def _save(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        super()._save(lambda: save(*args, **kwargs) if self.writes else None)
+
+    def _note_saves(self) -> None:
+        keeper, saves = self.rounds.keeper, [self.writes, *office.saves_so_far(self._trainer)]
+        if keeper is not None and saves != self._saves:
+            self._saves, keeper.notes = saves, office.write_notes(self._trainer) if self.writes else None
+
+    def _adopt_notes(self) -> None:
+        keeper = self.rounds.keeper
+        self._control.meet(Intent.SYNC_BUFFERS)
+        office.adopt_notes(self._trainer, self._control.share(keeper and keeper.read_notes()))
+
+    # The end
+
+    def _end_batch(self, end: Callable[[Any], None], fetcher: Any) -> None:
+        end(fetcher)
+        loop = self._trainer.fit_loop
+        self._at_boundary(not loop._should_accumulate() and not loop.epoch_loop.done)
+
+    def _end_epoch(self, end: Callable[[], None]) -> None:
+        end()
+        self._at_boundary(True)
+
+    def _at_boundary(self, can_resume_from_here: bool) -> None:
+        self._note_saves()
+        rounds = self.rounds
+        if can_resume_from_here and rounds.is_over and (rounds.news.exit or not rounds.is_behind):
+            self._stop()
+
+    def _end_training(self, call_hooks: Callable[[], None]) -> None:
+        self._close_view()
+        self._finish(Ask.STOP if self.rounds.agree(self._wants_to_stop()) else Ask.DONE)
+        self._stop()
+        call_hooks()
+        self._say_farewell()
+
+    def _fit(self, run: Callable[[], None]) -> None:
+        try:
+            run()
+        except _Passed:
+            self._trainer.fit_loop._restarting = False
+
+    def _say_farewell(self) -> None:
+        """All replicas go on with the writer's files in place, and know their names."""
+        self._strategy._store.wait()
+        self._note_saves()
+        self._await_others()
+        if not self.writes:
+            self._adopt_notes()
+        self._strategy._close_keeper()
+        self._strategy._venue.fits += 1
+
+    def _await_others(self) -> None:
+        keeper, venue = self.rounds.keeper, self._strategy._venue
+        if keeper is not None:
+            keeper.await_farewell()
+        self._control.meet(Intent.SYNC_BUFFERS)
+        venue.run, venue.saves = self._control.share(keeper and keeper.record.members[0]), 0
+
+    def _stop(self) -> None:
+        """Act on the run's outcome. It returns only if that is a normal end."""
+        trainer, news = self._trainer, self.rounds.news
+        if news.exit:
+            self._exit(*news.exit)
+        elif news.outcome == FINISHED:
+            trainer.should_stop |= not trainer.fit_loop.done
+        elif news.outcome not in (SIGNALLED, REQUEUED):
+            path = save_for_resume(trainer, PeersLostError(news.outcome))
+            saved = f"as '{path}'" if self.writes else "by the replica that writes checkpoints"
+            self._say_farewell()
+            self._raise(
+                PeersLostError(f"The run has {news.outcome}. Step {trainer.global_step} is saved {saved}.")
+            )
+        elif not trainer.fit_loop.done:
+            self._control.agreed_notices |= (
+                notice := Notice.TERMINATE if news.outcome == SIGNALLED else Notice.REQUEUE
+            )
+            try:
+                preempt(trainer, self._control, notice)
+            except SIGTERMException:
+                self._say_farewell()
+                raise
+            self._say_farewell()
+            self._raise(SIGTERMException())
+
+    def _exit(self, how: str, text: str) -> NoReturn:
+        trainer, venue = self._trainer, self._strategy._venue
+        name = f"Replica {venue.slot}"
+        if how == "cut off" and self.rounds.has_joined:
+            # It cannot know whether the others go on, so it must not overwrite their files.
+            file = f"replica_{venue.slot}_step_{trainer.global_step}.ckpt"
+            path, self._saves_anyway = os.path.join(trainer.default_root_dir, file), True
+            trainer.save_checkpoint(path)
+            self._strategy._store.wait()
+            self._raise(PeersLostError(f"{name} stops, since {text}. Its model is saved as '{path}'."))
+        if how == "cut off":
+            self._raise(PeersLostError(f"{name} cannot join the others, since {text}."))
+        if how == "left":
+            _log.warning("%s leaves after a signal. %s", name, text)
+            stop = SIGTERMException()
+            stop.code = 128 + signal.SIGTERM  # a status of 0 would say that the run has finished
+            self._raise(stop)
+        if how == "passed" and not self.rounds.has_joined:
+            _log.warning("%s skips a call of `fit`. %s", name, text)
+            self._strategy._close_keeper()
+            venue.fits += 1
+            raise _Passed
+        if how == "missed" and not text:
+            # If `fit` returned, the script would go on with a model that is not the run's.
+            _log.warning("%s exits: the run has finished without it.", name)
+            self._raise(SystemExit(0))
+        self._raise(
+            PeersLostError(f"{name} cannot take part: the run has {text}." if how == "missed" else text)
+        )
+
+    def _raise(self, error: BaseException) -> NoReturn:
+        replace_saves_on_exception(self._trainer, lambda *_: None, self._undo)
+        raise error
+
+
+class _Passed(Exception):
+    """The others have finished this call of `fit`, and a later one will bring their weights."""
