@@ -2,8 +2,10 @@ import os
 import signal
 import socket
 import sys
+from pathlib import Path
 
 import pytest
+import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
@@ -20,6 +22,19 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's lo
 def stage(tmp_path):
     yield (stage := Stage(tmp_path))
     stage.close()
+
+
+def test_a_killed_replica_rejoins_a_real_run(stage):
+    launcher = stage.launch("--replicas 2", str(Path(__file__).parent / "support" / "rejoining_script.py"))
+    markers = [stage.folder / f"{rank}.pid" for rank in range(2)]
+    wait_until(lambda: all(map(Path.exists, markers)) or not launcher.process.is_alive(), 400)
+    assert launcher.process.is_alive() and launcher.listeners() == {"127.0.0.1"}, launcher.output
+    os.kill(int(markers[0].read_text()), signal.SIGKILL)
+    assert launcher.status(400) == 0, launcher.output
+    assert launcher.output.count(" is down") == 1, launcher.output
+    (rejoined, resumed_at), (survived, _) = (torch.load(stage.folder / f"{rank}.pt") for rank in range(2))
+    torch.testing.assert_close(rejoined, survived, rtol=0, atol=0)
+    assert resumed_at > 10
 
 
 def test_a_replica_restarts_whole_and_alone(stage, monkeypatch):

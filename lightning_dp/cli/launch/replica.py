@@ -20,13 +20,17 @@ class Replica:
         self.ranks: list[Rank] = []
         self.incarnation = ""
         self.due: float | None = 0.0
-        """When it starts next, if it is to."""
+        """When it starts next, once that is planned."""
         self.failure: str | None = "it never started"
         """Why its last life ended, unless all its ranks exited with status 0."""
         self._restarts = self._errors_in_a_row = 0
         self._started = 0.0
         self._suspended_since: float | None = None
-        self._was_error = False
+        self._was_error = self._is_given_up = False
+
+    @property
+    def needs_start(self) -> bool:
+        return not self.ranks and self.failure is not None and not self._is_given_up
 
     def start(self) -> None:
         self.incarnation, self.due = secrets.token_hex(8), None
@@ -67,6 +71,7 @@ class Replica:
         hopeless = limit is None and self._errors_in_a_row > RESTARTS_AFTER_ERRORS
         if hopeless or self._restarts >= (DEFAULT_RESTARTS if limit is None else limit):
             say(f"replica {self.number} is given up after {self._restarts} restarts: {self.failure}.")
+            self._is_given_up = True
             return
         delay = min(_FIRST_DELAY * 2 ** min(max(self._errors_in_a_row - 1, 0), 10), _LONGEST_DELAY)
         self._restarts += 1

@@ -52,9 +52,7 @@ class _Supervisor:
             undo.callback(self._kill_all)
             numbers = ", ".join(map(str, self._job.numbers))
             say(f"the store is at {self._board.place}." + (numbers and f" Starting replicas {numbers}."))
-            while (
-                any(replica.ranks or replica.due is not None for replica in self.replicas) and self._pause()
-            ):
+            while any(map(self._is_active, self.replicas)) and self._pause():
                 for replica in self.replicas:
                     self._tend(replica)
             self._board.refresh()
@@ -94,12 +92,16 @@ class _Supervisor:
             for rank in replica.ranks:
                 rank.send(signal.SIGTERM if number == signal.SIGHUP else number)
 
+    def _is_active(self, replica: Replica) -> bool:
+        """One that is down when the run ends may still be needed: a second `fit` withdraws the outcome."""
+        return bool(replica.ranks) or (replica.needs_start and not self._is_ending)
+
     def _tend(self, replica: Replica) -> None:
         if replica.ranks:
             self._check(replica)
-        elif self._is_ending:
-            replica.due = None
-        elif replica.due is not None and time.monotonic() >= replica.due:
+        elif self._is_active(replica) and replica.due is None:
+            replica.plan_restart()
+        elif self._is_active(replica) and time.monotonic() >= (replica.due or 0):
             replica.start()
 
     def _check(self, replica: Replica) -> None:
@@ -108,8 +110,6 @@ class _Supervisor:
         # A rank that has stopped on a signal must not cut short the save of its mate.
         if replica.has_ended(patience, wait_for_mates=self._stop_signal is not None):
             self._board.refresh()
-            if replica.failure and not self._is_ending:
-                replica.plan_restart()
         elif (
             self._over_since is not None
             and time.monotonic() - self._over_since > grace
