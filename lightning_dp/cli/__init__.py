@@ -3,13 +3,13 @@
 import argparse
 from collections.abc import Sequence
 
-from lightning_dp.cli import export
+from lightning_dp.cli import export, launch, plan, scale
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="lightning-dp")
     subcommands = parser.add_subparsers(required=True, dest="subcommand")
-    for module in (export,):
+    for module in (plan, scale, export, launch):
         subparser = subcommands.add_parser(
             module.__name__.rpartition(".")[2], help=module.__doc__, description=module.__doc__
         )

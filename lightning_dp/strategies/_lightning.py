@@ -4,7 +4,7 @@ from lightning.fabric.plugins import CheckpointIO, ClusterEnvironment, TorchChec
 from lightning.fabric.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 from lightning.fabric.utilities.optimizer import _optimizers_to_device as optimizers_to_device
 from lightning.fabric.utilities.types import _PATH as Path
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.callbacks import (
     EarlyStopping,
@@ -28,6 +28,7 @@ from lightning.pytorch.utilities.exceptions import _TunerExitException as TunerE
 
 __all__ = [
     "Accelerator",
+    "Callback",
     "CheckpointIO",
     "ClosureResult",
     "ClusterEnvironment",

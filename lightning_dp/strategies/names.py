@@ -3,6 +3,7 @@
 from typing import Any
 
 from lightning_dp.strategies._lightning import StrategyRegistry
+from lightning_dp.strategies.asynchronous import AsyncDPStrategy
 from lightning_dp.strategies.ddp import BucketedDDPStrategy
 from lightning_dp.strategies.diloco import DiLoCoStrategy
 from lightning_dp.strategies.fsdp2 import FSDP2Strategy
@@ -15,6 +16,7 @@ _NAMES: dict[str, tuple[type, str, dict[str, Any]]] = {
     "ldp_fsdp2": (FSDP2Strategy, "torch's `fully_shard`, on DTensors", {}),
     "ldp_zero3": (ZeROStrategy, "ZeRO with sharded optimizer state, gradients and parameters", {"stage": 3}),
     "ldp_diloco": (DiLoCoStrategy, "Replicas that merge their progress once a round, for slow links", {}),
+    "ldp_async": (AsyncDPStrategy, "Updates from whichever ranks bring gradients, for stragglers", {}),
     "ldp_zero2_offload": (
         ZeROStrategy,
         "ZeRO-2 with the optimizer on the CPU",

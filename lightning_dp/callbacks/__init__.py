@@ -1,0 +1,1 @@
+"""Callbacks for scaling up, which work under Lightning's own strategies too."""
