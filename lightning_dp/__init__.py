@@ -1,5 +1,6 @@
 """Data-parallel training strategies for PyTorch Lightning. Importing this registers the `ldp_*` names."""
 
+from lightning_dp._namespaces import serve_pytorch_lightning
 from lightning_dp.callbacks.efficiency import ScalingEfficiency
 from lightning_dp.callbacks.lr_scaling import LRScaling
 from lightning_dp.callbacks.noise_scale import GradientNoiseScale
@@ -30,3 +31,4 @@ __all__ = [
 ]
 
 register_names()
+serve_pytorch_lightning()

@@ -121,4 +121,6 @@ def _prefixes_with_own_rules(root: nn.Module) -> tuple[str, ...]:
 
 def _is_from_sharding(hook: Any) -> bool:
     origin = getattr(getattr(hook, "hook", hook), "__module__", None) or ""
-    return origin.startswith(("lightning_dp.", "torch.distributed.", "lightning.", "functools"))
+    return origin.startswith(
+        ("lightning_dp.", "torch.distributed.", "lightning.", "pytorch_lightning.", "functools")
+    )

@@ -15,7 +15,10 @@ from lightning_dp.comm.verdict import Report
 _COMMUNICATING = (os.path.dirname(__file__) + os.sep, dist.distributed_c10d.__file__)
 _LIBRARIES = (
     *(os.path.dirname(path) + os.sep for path in (os.path.dirname(__file__), os.__file__, torch.__file__)),
-    os.path.join(os.path.dirname(os.path.dirname(torch.__file__)), "lightning", ""),
+    *(
+        os.path.join(os.path.dirname(os.path.dirname(torch.__file__)), package, "")
+        for package in ("lightning", "pytorch_lightning", "lightning_fabric")
+    ),
 )
 _FROM_GLOO = re.compile(r"gloo[/\\]transport|pair closure")
 _LONGEST_TEXT = 12_000  # so that a report fits into a socket's buffer

@@ -18,7 +18,7 @@ from lightning_dp.comm.transport import Traffic, Transport
 from lightning_dp.engine.paged_module import make_whole
 from lightning_dp.engine.registry import describe, require_same, shared_tensors
 from lightning_dp.engine.unit import unit_of
-from lightning_dp.strategies import arguments, likeness
+from lightning_dp.strategies import arguments, likeness, namespace
 from lightning_dp.strategies._lightning import (
     Accelerator,
     CheckpointIO,
@@ -293,6 +293,10 @@ class BaseStrategy(DDPStrategy):
         if self._control is not None:
             interrupted = trainer is not None and trainer.interrupted
             self._control.patience = _PATIENCE_AFTER_AN_ERROR if interrupted else None
+
+    def __repr__(self) -> str:
+        """It is all that a Trainer of the other namespace shows when it rejects us."""
+        return f"<{namespace.advice(self)}>"
 
     def __getstate__(self) -> dict[str, Any]:
         """Process groups and threads stay behind; `setup` makes new ones."""

@@ -22,6 +22,7 @@ from lightning_dp.strategies import arguments
 from lightning_dp.strategies._lightning import Callback, LightningModule, Trainer
 from lightning_dp.strategies.asynchronous import AsyncDPStrategy
 from lightning_dp.strategies.diloco import DiLoCoStrategy
+from lightning_dp.strategies.namespace import require_own_trainer
 
 _SHORTEST_DEFAULT_INTERVAL = 10
 
@@ -88,6 +89,7 @@ class ScalingEfficiency(Callback):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        require_own_trainer(self, trainer)
         if sum(isinstance(c, ScalingEfficiency) for c in trainer.callbacks) > 1:  # type: ignore[attr-defined]
             raise ValueError("The Trainer has several `ScalingEfficiency` callbacks. Keep one.")
 

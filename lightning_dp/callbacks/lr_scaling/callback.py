@@ -18,6 +18,7 @@ from lightning_dp.callbacks.lr_scaling.rates import Rates, base_rates, is_scaled
 from lightning_dp.callbacks.lr_scaling.wrapping import wrap_callbacks, wrap_scheduler
 from lightning_dp.strategies import arguments
 from lightning_dp.strategies._lightning import Callback, LightningModule, Trainer
+from lightning_dp.strategies.namespace import require_own_trainer
 from lightning_dp.strategies.precision import unwrap
 
 _LARGE_FACTOR = 8
@@ -65,6 +66,7 @@ class LRScaling(Callback):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        require_own_trainer(self, trainer)
         if stage != "fit":
             return
         self._stop()

@@ -10,6 +10,7 @@ from typing_extensions import override
 from lightning_dp.callbacks.batch_size import optional_size
 from lightning_dp.callbacks.noise_scale.window import Window
 from lightning_dp.strategies._lightning import Callback, LightningModule, Trainer
+from lightning_dp.strategies.namespace import require_own_trainer
 
 
 class GradientNoiseScale(Callback):
@@ -42,6 +43,7 @@ class GradientNoiseScale(Callback):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        require_own_trainer(self, trainer)
         if stage == "fit" and trainer.global_step == 0:  # a checkpoint is loaded later
             self._averages = _nothing()
 

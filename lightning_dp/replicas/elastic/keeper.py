@@ -222,7 +222,13 @@ class Keeper:
     def _take_part(self, plan: Plan) -> None:
         if (merge := self._merge) is None:
             team = self._team
-            if team is None or team.is_broken or set(team.members) != set(plan.members) or plan.joiners or self.roll.record.committed != plan.number - 1:
+            if (
+                team is None
+                or team.is_broken
+                or set(team.members) != set(plan.members)
+                or plan.joiners
+                or self.roll.record.committed != plan.number - 1
+            ):
                 team = None
             self._team = team or Team(plan.members, self.token, 3 * self.terms.heartbeat_timeout)
             offer = None if self._question is None else self._question.offer
