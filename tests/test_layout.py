@@ -40,3 +40,10 @@ def test_whole_tensors_are_balanced_over_the_ranks():
     plans = plan_buckets([TensorSpec(i, size, family) for i, size in enumerate(sizes)], 8, 50_000)
     loads = [sum(len(plan.span(rank)) for plan in plans) for rank in range(8)]
     assert max(loads) - min(loads) <= min(sizes)
+
+
+def test_whole_tensors_are_balanced_across_the_blocks_of_stage_3():
+    families = [Family(torch.float32, Split.WHOLE_TENSORS, unit=unit) for unit in range(16)]
+    sizes = [(size, family) for family in families for size in (4096, 1024)]
+    plans = plan_buckets([TensorSpec(index, *size) for index, size in enumerate(sizes)], 8, 50_000)
+    assert {sum(len(plan.span(rank)) for plan in plans) for rank in range(8)} == {2 * (4096 + 1024)}

@@ -18,7 +18,7 @@ from lightning_dp.engine.sparse import SparseGradients
 from lightning_dp.engine.swap import transfer
 from lightning_dp.engine.weights import ResidentWeights, Weights, needs_master
 
-_STAGING_BUFFERS = 2  # one fills while the other is in flight
+STAGING_BUFFERS = 2  # one fills while the other is in flight
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,8 +47,8 @@ class BucketFactory:
         self._request_gather = request_gather
         staged = [plan for plan in plans if plan.sharded and config.stage >= 2]
         self._staging: dict[int, Staging] = {}
-        for turn in range(min(_STAGING_BUFFERS, len(staged))):
-            users = staged[turn::_STAGING_BUFFERS]
+        for turn in range(min(STAGING_BUFFERS, len(staged))):
+            users = staged[turn::STAGING_BUFFERS]
             room = Staging(max(plan.numel * self._gradient_dtype(plan).itemsize for plan in users), transport)
             self._staging.update((id(plan), room) for plan in users)
 

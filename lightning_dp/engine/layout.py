@@ -88,8 +88,13 @@ def plan_buckets(tensors: Sequence[TensorSpec], world_size: int, cap_bytes: int)
     """Bucket `tensors`, given in the order in which their gradients arrive, in the order that they fill."""
     arrival = {tensor.index: position for position, tensor in enumerate(tensors)}
     families: dict[Family, list[TensorSpec]] = {}
+    by_optimizer: dict[tuple[int, ...], list[TensorSpec]] = {}
     for tensor in tensors:
         families.setdefault(tensor.family, []).append(tensor)
+        if tensor.family.split is Split.WHOLE_TENSORS:
+            by_optimizer.setdefault(tensor.family.optimizers, []).append(tensor)
+    # Across families, or at stage 3 the largest tensor of every block would go to rank 0.
+    owners = {key: _balance(members, world_size) for key, members in by_optimizer.items()}
     plans = []
     for family, members in families.items():
         cap = cap_bytes
@@ -98,7 +103,7 @@ def plan_buckets(tensors: Sequence[TensorSpec], world_size: int, cap_bytes: int)
             # In thirds, gradients in flight take less room than the gathered block does.
             third = sum(map(_padded, members)) * family.dtype.itemsize // 3
             cap = min(cap, max(third, cap // 8))
-        ranks = _balance(members, world_size) if family.split is Split.WHOLE_TENSORS else None
+        ranks = owners[family.optimizers] if family.split is Split.WHOLE_TENSORS else None
         plans += [_arrange(run, world_size, ranks) for run in _runs(members, cap)]
     return sorted(plans, key=lambda plan: max(arrival[tensor.index] for tensor in plan.tensors))
 

@@ -12,7 +12,7 @@ from lightning_dp.cli.plan.wire import META, DryTransport
 from lightning_dp.cli.plan.workload import Layer, Workload
 from lightning_dp.strategies.fsdp2.replicated import unshardable
 from lightning_dp.strategies.fsdp2.settings import Settings, choose_mesh
-from lightning_dp.strategies.fsdp2.sharding import _assign, _autocast_rounds, _precision_policy
+from lightning_dp.strategies.fsdp2.sharding import assign_parameters, autocast_rounds, precision_policy
 
 
 @dataclass
@@ -32,19 +32,19 @@ class FSDP2Costs:
         self._state = State(weights=work.buffer_bytes)
         self._units: dict[nn.Module, _Unit] = {}
         settings = Settings(self._mesh, META, work.job.precision, True, cpu_offload=False, float8=False)
-        reduce_dtype = _precision_policy(settings).reduce_dtype
+        reduce_dtype = precision_policy(settings).reduce_dtype
         plain = unshardable(work.model)
         for param in plain:
             self._hold(param, param.numel(), param.dtype)
         self._plain_bytes = sum(param.nbytes for param in plain if param.requires_grad)
-        for module, parameters in _assign(work.model, work.blocks, set(plain))[0].items():
+        for module, parameters in assign_parameters(work.model, work.blocks, set(plain))[0].items():
             unit = self._units[module] = _Unit()
             for places in parameters:
                 param = places[0].parameter(work.model)
                 stored = param.dtype
                 if settings.low_dtype is not None:  # the model is not cast, and what trains is kept in fp32
                     stored = torch.float32 if param.requires_grad else work.built_dtypes[id(param)]
-                rounds = not settings.autocasts or all(_autocast_rounds(p.owner(work.model)) for p in places)
+                rounds = not settings.autocasts or all(autocast_rounds(p.owner(work.model)) for p in places)
                 whole = settings.low_dtype if settings.low_dtype is not None and rounds else stored
                 shard = math.ceil(len(param) / self._mesh.shard) * (param.numel() // len(param))
                 self._hold(param, shard, stored)

@@ -57,7 +57,7 @@ def _shard_model(
 ) -> ShardedModel:
     plain = unshardable(model)
     blocks = [block for block in blocks if not isinstance(block, torch.jit.ScriptModule)]
-    members, tied = _assign(model, blocks, set(plain))
+    members, tied = assign_parameters(model, blocks, set(plain))
     sharder = _Sharder(model, styles, settings)
     if settings.float8:
         untied = [places[0] for block in blocks for places in members[block] if len(places) == 1]
@@ -130,7 +130,7 @@ class _Sharder:
             module,
             mesh=self.mesh["replicate", "shard"] if settings.mesh.replicate > 1 else self.mesh["shard"],
             reshard_after_forward=reshard,
-            mp_policy=_precision_policy(settings),
+            mp_policy=precision_policy(settings),
             offload_policy=offload if settings.cpu_offload else OffloadPolicy(),
             ignored_params=others or None,
         )
@@ -142,7 +142,7 @@ class _Sharder:
                 getattr(shard, register)(hook)
             if (original := self._originals.pop(places[0])()) is not None:
                 retire(original, shard)
-            if settings.autocasts and not all(_autocast_rounds(place.owner(model)) for place in places):
+            if settings.autocasts and not all(autocast_rounds(place.owner(model)) for place in places):
                 full_precision.add(id(shard))
         return Unit(number, module, full_precision, self.team)
 
@@ -155,7 +155,7 @@ def _hooks_of(param: nn.Parameter) -> list[tuple[str, Any]]:
     return [(register, hook) for register, hooks in kinds.items() for hook in (hooks or {}).values()]
 
 
-def _assign(
+def assign_parameters(
     model: nn.Module, blocks: list[nn.Module], plain: set[nn.Parameter]
 ) -> tuple[dict[nn.Module, list[Places]], list[Places]]:
     """Each unit's parameters, and those that several units share, which go to the root."""
@@ -210,7 +210,7 @@ def _place_plain(params: list[nn.Parameter], settings: Settings) -> None:
     broadcast_tensors(params, dist.group.WORLD, settings.device)
 
 
-def _precision_policy(settings: Settings) -> MixedPrecisionPolicy:
+def precision_policy(settings: Settings) -> MixedPrecisionPolicy:
     if settings.low_dtype is None:
         return MixedPrecisionPolicy()
     reduce_dtype = torch.bfloat16 if settings.precision == "bf16-true" else torch.float32
@@ -218,7 +218,7 @@ def _precision_policy(settings: Settings) -> MixedPrecisionPolicy:
     return MixedPrecisionPolicy(settings.low_dtype, reduce_dtype, cast_forward_inputs=False)
 
 
-def _autocast_rounds(module: nn.Module) -> bool:
+def autocast_rounds(module: nn.Module) -> bool:
     """Whether autocast would cast the module's weights anyway, and keep the copies until backward."""
     matrix_layers = (nn.Linear, nn.modules.conv._ConvNd, nn.MultiheadAttention)
     return isinstance(module, matrix_layers) or type(module).__name__ == "Conv1D"  # Hugging Face's GPT-2
