@@ -14,7 +14,17 @@ from lightning_dp.replicas.elastic.merge import Merge
 from lightning_dp.replicas.elastic.team import Team
 from tests.support import diloco
 from tests.support.diloco import Local, assert_close, assert_equal, variant
-from tests.support.elastic import Scripted, after, die, fit, freeze, host_store, job_of, wait_until
+from tests.support.elastic import (
+    Scripted,
+    after,
+    assert_agree,
+    die,
+    fit,
+    freeze,
+    host_store,
+    job_of,
+    wait_until,
+)
 
 QUICK = {"min_replicas": 2, "heartbeat_timeout": 4}
 
@@ -27,11 +37,6 @@ def without_replica(lost, from_batch):
     """The weights of plain DiLoCo in which one of three replicas stops learning."""
     case = variant(Local, batches=12, skipped=[(batch, lost) for batch in range(from_batch, 12)])
     return diloco.render(case, [[name for name, _ in case().named_parameters()]], 3, outer_momentum=0.9)
-
-
-def assert_agree(results):
-    for result in results:
-        assert_equal(result["weights"], results[0]["weights"])
 
 
 def in_the_exchange(fail):
@@ -78,6 +83,11 @@ def test_survivors_lose_no_work(tmp_path, fault):
 
 
 def test_another_replica_writes_checkpoints_and_logs_when_the_first_is_lost(tmp_path):
+    def die_after_telling_of_the_save():
+        keeper = Scripted.keeper()
+        wait_until(lambda: "step=4" in str(keeper.roll.notes_of(keeper.record.run)))
+        die()
+
     def train():
         saver = ModelCheckpoint(every_n_train_steps=4, save_last=True)
         settings = {
@@ -86,7 +96,7 @@ def test_another_replica_writes_checkpoints_and_logs_when_the_first_is_lost(tmp_
             "logger": CSVLogger("logs", version=0),
         }
         settings["logger"]._flush_logs_every_n_steps = 1
-        return fit(scripted({(0, 6): die}), QUICK, **settings)
+        return fit(scripted({(0, 6): die_after_telling_of_the_save}), QUICK, **settings)
 
     with job_of(tmp_path, 3) as job:
         job.start(range(3), train)
@@ -218,7 +228,8 @@ def test_without_the_store_every_replica_saves_and_stops(tmp_path):
 
 def test_sigterm_to_one_replica_ends_only_that_one_and_to_all_saves_once(tmp_path):
     terminate = partial(signal.raise_signal, signal.SIGTERM)
-    script = {(2, 1): terminate, (0, 9): terminate, (1, 9): terminate}
+    script = {(2, 1): terminate, (0, 8): after("2.result"), (0, 9): terminate, (1, 9): terminate}
+    script[1, 8] = script[0, 8]
     with job_of(tmp_path, 3) as job:
         job.start(range(3), fit, scripted(script), {"min_replicas": 2})
         outcomes = [job.outcome(rank) for rank in range(3)]

@@ -15,10 +15,12 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from tests.support.diloco import Local, make_diloco
+from tests.support.diloco import Local, assert_equal, make_diloco
 from tests.support.training import make_trainer, weights_of
 
 DEADLINE = 150
+PATIENT = {"grace_period": 100, "heartbeat_timeout": 40, "timeout": 140}
+"""So that no replica is late or dead by accident."""
 
 
 def wait_until(condition):
@@ -148,14 +150,18 @@ class Scripted(Local):
         Path(f"{self.global_rank}.at{self.global_step}").touch()
 
 
+def assert_agree(results):
+    for result in results:
+        assert_equal(result["weights"], results[0]["weights"])
+
+
 def after(name):
     return lambda: wait_until(Path(name).exists)
 
 
 def fit(case, strategy, ckpt_path=None, **settings):
-    """Nobody is late or dead by accident, unless `strategy` shortens the waits."""
     model = case()
-    chosen = make_diloco(**{"grace_period": 100, "heartbeat_timeout": 40, "timeout": 140, **strategy})
+    chosen = make_diloco(**{**PATIENT, **strategy})
     settings = {"devices": int(os.environ["DEVICES"]), **case.trainer_settings(), **settings}
     trainer = make_trainer(chosen, **settings)
     trainer.fit(model, ckpt_path=ckpt_path)

@@ -11,6 +11,7 @@ and only then does the result count. If one fails first, the plan is withdrawn, 
 import json
 from dataclasses import asdict, dataclass, field
 from enum import IntEnum, auto
+from typing import Any
 
 FINISHED = "finished"
 SIGNALLED = "stopped: SIGTERM"
@@ -28,6 +29,8 @@ class Terms:
     """How long a run waits for a replica or a store of which there is no sign."""
     incarnation: str = ""
     """Set under `lightning-dp launch`, whose store serves one job only."""
+    address: str | None = None
+    """The one to listen on. With None, Gloo chooses."""
 
 
 class Ask(IntEnum):
@@ -68,7 +71,10 @@ class Beat:
     speed: float = 0.0
     holds: int = 0
     failed: int = 0
-    """Both are numbers of plans."""
+    knocked: int = -1
+    """These three are numbers of plans."""
+    door: list[Any] = field(default_factory=list)
+    unreachable: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -88,8 +94,8 @@ class Plan:
 @dataclass
 class Record:
     fit: int = -1
-    began: int = 0
-    """The number of the plan that began the run."""
+    run: str = ""
+    """The token of the replica that began it."""
     plans: int = 0
     commits: int = 0
     committed: int = 0
@@ -105,8 +111,6 @@ class Record:
     looked: int = -1
     calling: str = ""
     outcome: str = ""
-    is_merged: bool = False
-    """Whether a last merge has led to the outcome."""
 
     @classmethod
     def parse(cls, text: str) -> "Record":
@@ -117,6 +121,13 @@ class Record:
 
 def spell(entry: Beat | Record) -> str:
     return json.dumps(asdict(entry))
+
+
+def describe_change(before: list[str], now: list[str], slots: int) -> str:
+    lost = sorted(slot_of(token) for token in before if token not in now)
+    joined = sorted(slot_of(token) for token in now if token not in before and before)
+    changes = "".join(f"; {which} {verb}" for verb, which in (("lost", lost), ("joined", joined)) if which)
+    return f"DiLoCo has {len(now)} of {slots} replicas: {sorted(map(slot_of, now))}{changes}."
 
 
 def slot_of(token: str) -> int:

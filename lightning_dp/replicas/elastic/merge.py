@@ -1,7 +1,6 @@
 """One member's part in one plan: it works out the result, and changes nothing. See Note [Merges]."""
 
 import math
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, zip_longest
@@ -53,8 +52,6 @@ class Merge:
         self.late = [] if plan.kind == Ask.LOOK else list(member.late)
         self.handover: dict[str, Any] | None = None
         self.bytes_sent = 0
-        self.error: BaseException | None = None
-        self.is_over = threading.Event()
         self._fetch = fetch
         self._is_joining = member.token in plan.joiners
         self._fresh = offer if member.token in plan.askers and plan.kind != Ask.JOIN else None

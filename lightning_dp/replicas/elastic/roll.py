@@ -25,7 +25,6 @@ class Roll:
         self.beats: dict[str, Beat] = {}
         self.pulsing: set[str] = set()
         """Those whose beats have been seen to change. Another may be left from an earlier job."""
-        self.notes = _BLANK
         self.now = 0.0
         """Counts only time in which this process ran and the store answered."""
         self._timeout = heartbeat_timeout
@@ -49,12 +48,13 @@ class Roll:
                 if before:
                     self.pulsing.add(self._by_slot[slot].token)
         self.beats = {beat.token: beat for beat in self._by_slot if beat.token}
-        self.notes, self._texts = texts[1], texts
+        self._texts = texts
 
     def is_alive(self, token: str, seconds: float | None = None) -> bool:
         beat = self.beats.get(token)
-        silence = self.now - self._heard[slot_of(token)]
-        return beat is not None and not beat.gone and silence <= (seconds or self._timeout)
+        if beat is None or beat.gone:
+            return False
+        return self.now - self._heard[slot_of(token)] <= (seconds or self._timeout)
 
     def living(self) -> dict[str, Beat]:
         return {token: beat for token, beat in self.beats.items() if self.is_alive(token)}
@@ -73,8 +73,11 @@ class Roll:
         old = self._texts[0]
         self.line.call(lambda store: store.compare_set(_RECORD, old, spell(record)))
 
-    def post_notes(self, notes: str) -> None:
-        self.line.call(lambda store: store.set(_NOTES, notes))
+    def post_notes(self, run: str, notes: Any) -> None:
+        self.line.call(lambda store: store.set(_NOTES, json.dumps({run: notes}, default=str)))
+
+    def notes_of(self, run: str) -> Any:
+        return json.loads(self._texts[1] or _BLANK).get(run)
 
     def tell_launcher(self, outcome: str, incarnation: str) -> None:
         """With no outcome, a new run has begun."""

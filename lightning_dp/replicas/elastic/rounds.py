@@ -30,6 +30,7 @@ from lightning_dp.replicas.rounds import warn_of_rejection
 from lightning_dp.replicas.weights import ReplicaWeights
 
 _SECONDS_BETWEEN_NEWS = 1.0
+_STEPS_TO_AVERAGE = 20
 
 
 class Training(Protocol):
@@ -87,7 +88,13 @@ class ElasticRounds:
         """Of its followers then."""
         self._stepped: list[str] = []
         self._shown: Tensors | None = None
-        self._steps, self._seconds = 0, 0.0
+        self._steps = 0
+        self._pace: tuple[float, float] | None = None
+        """Recent steps and their seconds. None in the first step, which is slow."""
+
+    @property
+    def stepped(self) -> list[str]:
+        return self._stepped
 
     @property
     def is_behind(self) -> bool:
@@ -124,15 +131,14 @@ class ElasticRounds:
         if self.keeper is not None:
             self.keeper.beat.step, self.keeper.beat.global_step = self.clock, global_step
 
-    def note_batch(self, seconds: float, has_learnt: bool) -> None:
-        self.work, self._seconds, self._shown = self.work + has_learnt, self._seconds + seconds, None
+    def note_batch(self, has_learnt: bool) -> None:
+        self.work, self._shown = self.work + has_learnt, None
 
-    def tick(self, global_step: int) -> bool:
+    def tick(self, global_step: int, seconds: float) -> bool:
         """Call it after each inner step. Returns whether the replica has taken the global weights."""
         self.clock, self._steps = self.clock + 1, self._steps + 1
         self.report_progress(global_step)
-        if self.keeper is not None and self._seconds:
-            self.keeper.beat.speed = self._steps / self._seconds
+        self._measure(seconds)
         has_landed = False
         while ask := Ask(self.agree(self._due())):
             has_landed |= self.attend(ask)
@@ -185,6 +191,14 @@ class ElasticRounds:
         self.traffic.seconds_blocked += time.perf_counter() - start
         return lands
 
+    def _measure(self, seconds: float) -> None:
+        if self._pace is None or self.keeper is None:
+            self._pace = (0.0, 0.0)
+            return
+        decay = 1 - 1 / max(self._settings.sync_every, _STEPS_TO_AVERAGE)
+        self._pace = steps, seconds = self._pace[0] * decay + 1, self._pace[1] * decay + seconds
+        self.keeper.beat.speed = steps / seconds
+
     def _due(self) -> Ask:
         keeper, period = self.keeper, self._settings.sync_every
         if keeper is None or self.news.exit:
@@ -194,9 +208,8 @@ class ElasticRounds:
         if keeper.exit or keeper.record.calling or not keeper.is_member:
             return Ask.ANSWER
         if self._terms.asynchronous:
-            speeds = [beat.speed for beat in keeper.roll.living().values() if beat.token != keeper.token]
-            share = keeper.beat.speed / max(keeper.beat.speed, *speeds, 1e-9)
-            is_due = self._steps >= max(1, math.floor(period * share))
+            others = [beat.speed for beat in keeper.roll.living().values() if beat.token != keeper.token]
+            is_due = self._steps >= steps_in_round(period, keeper.beat.speed, others)
         else:
             is_due = self.clock % period == 0 and self.clock > self.news.step
             is_due |= keeper.member.state.rounds != self._base.rounds
@@ -296,6 +309,10 @@ class ElasticRounds:
             for name in (name for name in names if name in weights.tensors):
                 weights.write(name, values.get(name))
             written = [name for name in self._followers() if name in values_named]
-            kept = {n: value for n, value in offer.checksums.items() if n not in weights.derived}
-            self._checksums |= kept | followers.checksums(weights, written)
-        self.work, self._steps, self._seconds = 0, 0, 0.0
+            self._checksums |= followers.checksums(weights, written)
+        self.work = self._steps = 0
+
+
+def steps_in_round(period: int, speed: float, others: Iterable[float]) -> int:
+    """So that all replicas' rounds take as long as the fastest one's. A speed of 0 is not yet known."""
+    return max(1, math.floor(period * (speed / max([speed, *others])))) if speed else period

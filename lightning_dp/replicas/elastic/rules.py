@@ -6,6 +6,8 @@ from dataclasses import replace
 from lightning_dp.replicas.elastic.ledger import FINISHED, REQUEUED, Ask, Plan, Record, Terms, slot_of
 from lightning_dp.replicas.elastic.roll import Roll
 
+_ACROSS_MERGES = ("dip", "outside", "signal")
+
 
 class Rules:
     def __init__(self, roll: Roll, terms: Terms, token: str, fit: int) -> None:
@@ -16,10 +18,8 @@ class Rules:
     def next_record(self) -> Record | None:
         roll, record = self._roll, self._roll.record
         if record.commits != self._commits:
-            self._commits, self._since = (
-                record.commits,
-                {k: v for k, v in self._since.items() if k in ("dip", "outside")},
-            )
+            self._commits = record.commits
+            self._since = {what: since for what, since in self._since.items() if what in _ACROSS_MERGES}
         if record.plan is not None:
             return self._settle(record.plan)
         members = self.members()
@@ -29,6 +29,8 @@ class Rules:
             return None
         if members != record.members:
             return replace(record, members=members)
+        if record.failures and (connected := self._connected()) != members:
+            return None if connected is None else replace(record, members=connected)
         beats = (roll.beats[token] for token in members)
         asks = {beat.token: beat.ask for beat in beats if beat.ask and beat.commits == record.commits}
         if record.calling:
@@ -60,7 +62,24 @@ class Rules:
     def _joiners(self) -> list[str]:
         members, living = self.members(), self._roll.living().values()
         asking = (b for b in living if b.ask == Ask.JOIN and b.fit == self._fit and not b.signal)
-        return [beat.token for beat in asking if beat.token not in members]
+        ready = (b for b in asking if not members or (b.knocked >= 0 and not {*b.unreachable} & {*members}))
+        return [beat.token for beat in ready if beat.token not in members]
+
+    def _connected(self) -> list[str] | None:
+        """The members, less the one that lacks the most connections. None until they have reported."""
+        record, beats = self._roll.record, self._roll.beats
+        reported = [token for token in record.members if beats[token].knocked == record.plans]
+        cuts = {
+            frozenset((t, o))
+            for t in reported
+            for o in beats[t].unreachable
+            if o in record.members and o != t
+        }
+        lacks = {token: sum(token in cut for cut in cuts) for token in record.members}
+        if any(token not in reported and not lacks[token] for token in lacks):
+            return None
+        worst = max(reversed(record.members), key=lambda token: (lacks[token], token not in reported))
+        return [token for token in record.members if token != worst or not cuts]
 
     def _settle(self, plan: Plan) -> Record | None:
         roll, record = self._roll, self._roll.record
@@ -76,9 +95,9 @@ class Rules:
     def _commit(self, plan: Plan) -> Record:
         old, beats = self._roll.record, self._roll.beats
         if plan.kind == Ask.JOIN:
-            old = Record(self._fit, plan.number, old.plans, old.commits)
+            old = Record(self._fit, plan.askers[0], old.plans, old.commits)
         new = replace(old, plan=None, commits=old.commits + 1, committed=plan.number, failures=0)
-        new.members, new.outcome, new.is_merged = list(plan.members), plan.outcome, plan.kind == Ask.STOP
+        new.members, new.outcome = list(plan.members), plan.outcome
         if plan.kind == Ask.LOOK:
             new.looked = plan.step
         else:
@@ -94,6 +113,8 @@ class Rules:
     def _plan(self, kind: Ask, askers: Sequence[str], outcome: str = "") -> Record:
         record, beats = self._roll.record, self._roll.beats
         joiners = [] if kind == Ask.LOOK else [t for t in self._joiners() if t not in askers]
+        if record.failures > 1 and kind != Ask.JOIN and len(record.members) >= self._terms.min_replicas:
+            joiners = []  # one of them may be the cause
         members = list(askers) if kind == Ask.JOIN else record.members
         is_arrival = self._terms.asynchronous and kind == Ask.ROUND
         front = max((beats[t] for t in (members if is_arrival else askers)), key=lambda beat: beat.step)
@@ -107,8 +128,7 @@ class Rules:
         """From the replica that has resumed the latest step, or else the first."""
         roll, terms, joiners = self._roll, self._terms, self._joiners()
         waited = self.waited("begin", len(joiners) >= terms.min_replicas)
-        are_coming = any(token not in joiners for token in roll.living())
-        limit = terms.timeout if are_coming else min(3 * terms.heartbeat_timeout, terms.timeout)
+        limit = min(3 * terms.heartbeat_timeout, terms.timeout)
         if self._token not in joiners or (len(joiners) < roll.slots and waited < limit):
             return None
         return self._plan(Ask.JOIN, [min(joiners, key=lambda t: (-roll.beats[t].step, slot_of(t)))])

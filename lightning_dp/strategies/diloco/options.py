@@ -57,8 +57,8 @@ def check_terms(
     for name, default in (("fragments", 1), ("overlap_steps", 0), ("local_share", 0)):
         if (value := getattr(settings, name)) != default:
             raise ValueError(
-                f"`{name}={value}` cannot be combined with `min_replicas` or `asynchronous=True`, under which "
-                "the whole model is merged at the end of a round. To send less, use `compression`."
+                f"`{name}={value}` cannot be combined with `min_replicas` or `asynchronous=True`, under "
+                "which the whole model is merged at the end of a round. Use `compression` to send less."
             )
     seconds = 1800.0 if timeout is None else timeout.total_seconds()
     return Terms(least, asynchronous, grace, heartbeat, seconds, patience=min(3 * heartbeat, seconds))

@@ -1,7 +1,5 @@
 """One replica writes checkpoints and logs, and another takes over if it is lost."""
 
-import json
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -45,21 +43,21 @@ def saves_so_far(trainer: Trainer) -> list[Any]:
     return [(c._last_global_step_saved, c.best_model_path, c.last_model_path) for c in _savers(trainer)]
 
 
-def write_notes(trainer: Trainer) -> str:
+def write_notes(trainer: Trainer) -> list[Any]:
     def plain(_: Any, leaf: Any) -> Any:
         return float(leaf) if isinstance(leaf, Tensor) else leaf
 
     states = [{name: getattr(saver, name) for name in _OF_CHECKPOINTS} for saver in _savers(trainer)]
-    return json.dumps({"checkpoints": map_leaves(plain, states)}, default=str)
+    return map_leaves(plain, states)
 
 
-def adopt_notes(trainer: Trainer, notes: Mapping[str, Any]) -> None:
+def adopt_notes(trainer: Trainer, notes: list[Any] | None) -> None:
     """Only the writer knows which files exist."""
 
     def scored(_: Any, leaf: Any) -> Any:
         return torch.tensor(leaf, device=trainer.strategy.root_device) if isinstance(leaf, float) else leaf
 
-    for saver, state in zip(_savers(trainer), notes.get("checkpoints", []), strict=False):
+    for saver, state in zip(_savers(trainer), notes or [], strict=False):
         for name in _OF_CHECKPOINTS:
             setattr(saver, name, map_leaves(scored, state[name]))
 

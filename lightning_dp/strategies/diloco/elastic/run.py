@@ -35,7 +35,9 @@ class ElasticRun(BaseRun[ElasticRounds, Replacements]):
         self._control: ControlPlane = strategy._control
         self._saves: list[Any] = []
         self._saves_anyway = False
-        self._batch_began = 0.0
+        self._has_trained = False
+        self._logged_at = -1
+        self._mark = self._seconds = 0.0
         super().__init__(trainer, partial(strategy._new_elastic_rounds, self), undo)
         self.skipping = Skipping(trainer, self._control, lambda: self.rounds, undo)
         fit_loop, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
@@ -91,28 +93,40 @@ class ElasticRun(BaseRun[ElasticRounds, Replacements]):
     # Training
 
     def _advance(self, advance: Callable[[Any], None], fetcher: Any) -> None:
-        self._batch_began = time.perf_counter()
+        self._mark, self._has_trained = self._working_time(), False
         advance(fetcher)
+        self._seconds += (self._working_time() - self._mark) * self._has_trained
+
+    def _working_time(self) -> float:
+        return time.perf_counter() - self.rounds.traffic.seconds_blocked
 
     def _after_batch(self, has_learnt: bool, has_stepped: bool) -> None:
-        trainer, rounds = self._trainer, self.rounds
-        rounds.note_batch(time.perf_counter() - self._batch_began, has_learnt and not self._control.idle)
-        self.skipping.has_stepped_in_epoch |= has_stepped
-        if has_stepped and rounds.tick(trainer.global_step):
-            self._log_round()
-        if self._is_last_batch():  # before its hooks, so that they validate and save the final model
-            self._finish(Ask.DONE)
+        rounds, self._has_trained = self.rounds, True
+        rounds.note_batch(has_learnt and not self._control.idle)
+        if has_stepped:
+            now, self.skipping.has_stepped_in_epoch = self._working_time(), True
+            seconds, self._seconds, self._mark = self._seconds + now - self._mark, 0.0, now
+            if rounds.tick(self._trainer.global_step, seconds):
+                self._log_round()
 
     def _log_round(self) -> None:
-        news = self.rounds.news
-        self._log(self.rounds.traffic, {"replica_drift": news.drift, "replicas": float(news.replicas)})
-
-    def _is_last_batch(self) -> bool:
-        trainer, loop = self._trainer, self._trainer.fit_loop
-        is_last_epoch = 0 <= (loop.max_epochs or 0) <= loop.epoch_progress.current.processed + 1
-        return self._has_reached_max_steps() or (
-            is_last_epoch and trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+        news, is_repeat, self._logged_at = (
+            self.rounds.news,
+            self._logged_at == self.rounds.clock,
+            self.rounds.clock,
         )
+        if not is_repeat:
+            self._log(self.rounds.traffic, {"replica_drift": news.drift, "replicas": float(news.replicas)})
+
+    def _is_done(self) -> bool:
+        """Whether the last batch has been trained, though its hooks may be yet to come."""
+        fit_loop: Any = self._trainer.fit_loop
+        batches = fit_loop.epoch_loop.batch_progress.current
+        is_last_epoch = 0 <= fit_loop.max_epochs <= fit_loop.epoch_progress.current.started
+        is_last_batch = (
+            fit_loop.epoch_loop._num_ready_batches_reached() and batches.processed == batches.ready
+        )
+        return self._has_reached_max_steps() or (is_last_epoch and is_last_batch)
 
     def _has_reached_max_steps(self) -> bool:
         return 0 <= self._trainer.max_steps <= self._trainer.global_step
@@ -120,17 +134,20 @@ class ElasticRun(BaseRun[ElasticRounds, Replacements]):
     def _wants_to_stop(self) -> bool:
         return self._trainer.should_stop and self._trainer.fit_loop._can_stop_early
 
-    def _finish(self, ask: Ask) -> None:
+    def _finish_if_due(self, otherwise: Ask = Ask.NOTHING) -> None:
+        """Before the last validation and checkpoint, so that they have the final model."""
         rounds = self.rounds
+        ask = Ask(
+            rounds.agree(Ask.DONE if self._is_done() else Ask.STOP if self._wants_to_stop() else otherwise)
+        )
         if rounds.keeper is not None and self._has_reached_max_steps():
             rounds.keeper.beat.batches = sys.maxsize  # no replica goes on, whatever data it has
-        while rounds.is_started and not rounds.is_over:
+        while ask and not rounds.is_over:
             if rounds.attend(ask):
                 self._log_round()
 
     def _open_view(self) -> Replacements:
-        if self.rounds.agree(self._wants_to_stop() and not self._trainer.interrupted):
-            self._finish(Ask.STOP)
+        self._finish_if_due()
         return self.rounds.view()
 
     @contextmanager
@@ -147,18 +164,27 @@ class ElasticRun(BaseRun[ElasticRounds, Replacements]):
     def _note_saves(self) -> None:
         keeper, saves = self.rounds.keeper, [self.writes, *office.saves_so_far(self._trainer)]
         if keeper is not None and saves != self._saves:
-            self._saves, keeper.notes = saves, office.write_notes(self._trainer) if self.writes else None
+            self._saves = saves
+            keeper.leave_notes(office.write_notes(self._trainer) if self.writes else None)
 
     def _adopt_notes(self) -> None:
         keeper = self.rounds.keeper
         self._control.meet(Intent.SYNC_BUFFERS)
-        office.adopt_notes(self._trainer, self._control.share(keeper and keeper.read_notes()))
+        office.adopt_notes(
+            self._trainer, self._control.share(keeper and keeper.roll.notes_of(keeper.record.run))
+        )
 
     # The end
 
     def _end_batch(self, end: Callable[[Any], None], fetcher: Any) -> None:
+        rounds, loop = self.rounds, self._trainer.fit_loop
+        if rounds.news.outcome and self._has_trained:  # the batch's hooks may have moved the final model
+            rounds.attend(Ask.ANSWER)
+        if self._is_done():
+            self._finish_if_due()
+        elif rounds.news.outcome == FINISHED and not rounds.is_behind:
+            self._trainer.should_stop = True
         end(fetcher)
-        loop = self._trainer.fit_loop
         self._at_boundary(not loop._should_accumulate() and not loop.epoch_loop.done)
 
     def _end_epoch(self, end: Callable[[], None]) -> None:
@@ -173,7 +199,7 @@ class ElasticRun(BaseRun[ElasticRounds, Replacements]):
 
     def _end_training(self, call_hooks: Callable[[], None]) -> None:
         self._close_view()
-        self._finish(Ask.STOP if self.rounds.agree(self._wants_to_stop()) else Ask.DONE)
+        self._finish_if_due(otherwise=Ask.DONE)
         self._stop()
         call_hooks()
         self._say_farewell()
@@ -199,23 +225,21 @@ class ElasticRun(BaseRun[ElasticRounds, Replacements]):
         if keeper is not None:
             keeper.await_farewell()
         self._control.meet(Intent.SYNC_BUFFERS)
-        venue.run, venue.saves = self._control.share(keeper and keeper.record.members[0]), 0
+        venue.run, venue.saves = self._control.share(keeper and keeper.record.run), 0
 
     def _stop(self) -> None:
         """Act on the run's outcome. It returns only if that is a normal end."""
         trainer, news = self._trainer, self.rounds.news
         if news.exit:
             self._exit(*news.exit)
-        elif news.outcome == FINISHED:
-            trainer.should_stop |= not trainer.fit_loop.done
-        elif news.outcome not in (SIGNALLED, REQUEUED):
+        elif news.outcome not in (FINISHED, SIGNALLED, REQUEUED):
             path = save_for_resume(trainer, PeersLostError(news.outcome))
             saved = f"as '{path}'" if self.writes else "by the replica that writes checkpoints"
             self._say_farewell()
             self._raise(
                 PeersLostError(f"The run has {news.outcome}. Step {trainer.global_step} is saved {saved}.")
             )
-        elif not trainer.fit_loop.done:
+        elif news.outcome != FINISHED and not trainer.fit_loop.done:
             self._control.agreed_notices |= (
                 notice := Notice.TERMINATE if news.outcome == SIGNALLED else Notice.REQUEUE
             )

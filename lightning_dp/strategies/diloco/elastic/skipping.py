@@ -26,7 +26,6 @@ class Skipping:
         """Whether a resumed loader is at its beginning, and not where the checkpoint left it."""
         self._trainer, self._control, self._rounds = trainer, control, rounds
         self._is_silent = False
-        self._has_trained_in_epoch = True
         fit_loop, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._train, self._start_epoch = loop.advance, loop.on_run_start
         self._end_batch, self._end_epoch = loop.on_advance_end, fit_loop.on_advance_end
@@ -42,7 +41,6 @@ class Skipping:
             for _ in range(done):
                 fetcher.fetched -= next(fetcher, None) is not None  # Lightning is about to add them
         self.rereads = self.has_stepped_in_epoch = False
-        self._has_trained_in_epoch = self.on_arrival is None
         self._start_epoch(fetcher)
 
     def _advance(self, fetcher: Any) -> None:
@@ -51,7 +49,6 @@ class Skipping:
             self._skip(fetcher)
         else:
             self._train(fetcher)
-            self._has_trained_in_epoch = True
 
     def _skip(self, fetcher: Any) -> None:
         trainer = self._trainer
@@ -119,9 +116,10 @@ class Skipping:
 
     def _on_epoch_end(self) -> None:
         """Hooks and callbacks would miss the epoch's outputs and metrics."""
-        if self._has_trained_in_epoch:
+        if not self._is_silent:
             self._end_epoch()
             return
+        self._trainer._logger_connector.reset_results()
         progress = self._trainer.fit_loop.epoch_progress
         progress.increment_processed()
         progress.increment_completed()

@@ -76,6 +76,13 @@ class ElasticStrategy(SteadyStrategy):
             return {"num_replicas": self.replica_size, "rank": self._venue.position}
         return super().distributed_sampler_kwargs
 
+    @property
+    @override
+    def fragment_parameters(self) -> list[list[str]]:
+        return (
+            super().fragment_parameters if self._elastic_run is None else [self._elastic_run.rounds.stepped]
+        )
+
     # Set-up
 
     @override
@@ -113,8 +120,8 @@ class ElasticStrategy(SteadyStrategy):
         self._require_whole_replicas()
         if terms.min_replicas > (slots := self.world_size // self.replica_size):
             raise ValueError(
-                f"`min_replicas={terms.min_replicas}` is more than the {slots} replicas that this run has room "
-                "for. Lower it, or raise `Trainer(devices=..., num_nodes=...)`."
+                f"`min_replicas={terms.min_replicas}` is more than the {slots} replicas of this run. "
+                "Lower it, or raise `Trainer(devices=..., num_nodes=...)`."
             )
         ends_all = isinstance(self.launcher, MultiProcessingLauncher) or TorchElasticEnvironment.detect()
         if ends_all and terms.min_replicas < slots and not terms.asynchronous and self.global_rank == 0:
@@ -146,15 +153,13 @@ class ElasticStrategy(SteadyStrategy):
         assert self._terms is not None and self._control is not None
         venue, control = self._venue, self._control
         if self._keeper is None and venue.position == 0:
-            terms = self._terms
+            terms = replace(self._terms, address=venue.address)
             if INCARNATION in os.environ:  # a restart is to be expected
                 terms = replace(terms, incarnation=os.environ[INCARNATION])
                 terms = replace(terms, patience=min(2 * terms.patience, terms.timeout))
             line = venue.line(terms.heartbeat_timeout)
             roll = Roll(line, self.world_size // self.replica_size, terms.heartbeat_timeout)
-            self._keeper = Keeper(
-                roll, venue.slot, venue.fits, self.settings, terms, venue.address, self.traffic
-            )
+            self._keeper = Keeper(roll, venue.slot, venue.fits, self.settings, terms, self.traffic)
             self._keeper.signal = lambda: _outcome_of(control.notices | control.agreed_notices)
         return self._keeper
 

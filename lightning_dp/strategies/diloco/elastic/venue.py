@@ -147,10 +147,10 @@ _venues: dict[tuple[Any, ...], Venue] = {}
 
 
 def _name_of_job(environment: ClusterEnvironment) -> str:
-    """The port, by which a rank that is started again finds the job too."""
+    """The port, by which a restarted rank finds the job too, unless the script has made its own group."""
     if not dist.is_initialized():
         return str(environment.main_port)
-    name = os.environ.get("MASTER_PORT") or secrets.token_hex(8)
+    name = secrets.token_hex(8)
     return distributed_c10d._get_default_store().compare_set("lightning_dp/job", "", name).decode()
 
 
