@@ -19,9 +19,10 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_dp import DiLoCoStrategy, ScalingEfficiency
+from lightning_dp import AsyncDPStrategy, DiLoCoStrategy, FSDP2Strategy, ScalingEfficiency
 from lightning_dp.callbacks.efficiency import counting, stopwatch, timeline
 from lightning_dp.callbacks.efficiency.diagnosis import diagnose
 from lightning_dp.callbacks.efficiency.stopwatch import PHASES
@@ -93,6 +94,9 @@ def measure(model, strategy="auto", trainer=None, ckpt_path=None, **settings):
 
 
 def strategy_of(name):
+    if name == "tensor parallel":
+        plan = {"blocks.0": ColwiseParallel(), "blocks.1": RowwiseParallel()}
+        return FSDP2Strategy(tensor_parallel_size=2, tensor_parallel_plan=plan, timeout=60)
     if name == "diloco":
         return DiLoCoStrategy(sync_every=2, timeout=60)
     return DDPStrategy() if name == "stock" else make_strategy(name, transport="auto")
@@ -272,6 +276,7 @@ def test_device_events_are_read_later_and_never_waited_for_in_a_step():
         (2, "data", 0, True),
         (3, "other", 1, False),
         ("fsdp2", "compute", 0, False),
+        ("tensor parallel", "compute", 1, False),
         ("diloco", "compute", 1, False),
         ("stock", "compute", 1, False),
         ("stock", "compute", 0, True),
@@ -286,13 +291,15 @@ def test_names_the_straggler_and_not_those_who_wait(name, place, slow, sync_dist
 
     report, other = run_ranks(2, fit)
     assert report == other
-    assert (report["straggler_rank"], report["straggler_cause"], report["bottleneck"]) == (slow, place, place)
+    assert (report["straggler_rank"], report["straggler_cause"]) == (slow, place)
+    assert report["bottleneck"] == max(PHASES, key=lambda phase: report["per_rank"][slow][f"{phase}_seconds"])
     assert f"Rank {slow} is a straggler" in report["findings"][0]
     assert (f"data loader is slow on rank {slow}" in str(report["findings"])) == (place == "data")
     assert report["per_rank"][slow][f"{place}_seconds"] >= DELAY
     assert report["per_rank"][1 - slow]["communication_seconds"] > DELAY / 2
     assert report["efficiency"] < 0.6 and "efficiency" in report["estimates"]
-    assert ("communication_seconds" in report["estimates"]) == (name == "stock")
+    assert ("communication_seconds" in report["estimates"]) == (name in ("stock", "tensor parallel"))
+    assert report["global_batch"] == (BATCH if name in ("diloco", "tensor parallel") else 2 * BATCH)
 
 
 def test_a_loader_that_is_slow_everywhere_is_named_and_no_rank_is(capfd):
@@ -359,6 +366,27 @@ def test_logging_makes_no_diloco_replica_wait(tmp_path):
     assert "less than DiLoCo's round of 50" in report["findings"][-1]
     assert all(name.endswith("_estimate") for name in metrics if name.startswith("scaling/"))
     assert {"scaling/samples_per_second_estimate", "scaling_summary/samples_per_second"} < metrics.keys()
+
+
+def test_async_ranks_are_compared_batch_by_batch():
+    def fit():
+        model = Model(24, compute=DELAY if dist.get_rank() else DELAY / 3)
+        return measure(model, AsyncDPStrategy(max_staleness=8, timeout=60), log_every_n_steps=2)
+
+    report, _ = run_ranks(2, fit)
+    assert (report["straggler_rank"], report["global_batch"]) == (1, 2 * BATCH)
+
+
+def test_an_elastic_replica_estimates_the_whole():
+    def fit():
+        strategy = DiLoCoStrategy(sync_every=2, asynchronous=True, start_method="fork", timeout=60)
+        measure(Model(24, compute=0.01), strategy, {"devices": 2}, json_path="run.json", log_every_n_steps=2)
+        return json.loads(Path("run.json").read_text())
+
+    (report,) = run_ranks(None, fit)
+    (own,) = report["per_rank"]
+    assert report["ranks"] == 2 and report["samples_per_second"] == 2 * own["samples_per_second"]
+    assert "samples_per_second" in report["estimates"] and "Only this replica" in str(report["findings"])
 
 
 def test_an_exception_on_one_rank_ends_the_run_and_leaves_no_patch():

@@ -242,7 +242,7 @@ def report_of(ranks, seconds, batch=8):
     return (
         known
         | {"learning_rate": 0.1}
-        | summarise(tallies, ranks_per_batch=1, ranks_per_step=ranks, **settings)
+        | summarise(tallies, ranks=ranks, ranks_per_batch=1, ranks_per_step=ranks, **settings)
     )
 
 
@@ -298,7 +298,7 @@ def test_jobs_merge_and_their_text_stays_text():
     [
         ("S", ([], True)),
         ("S --steps 3 -o x", (["--steps", "3", "-o", "x"], False)),
-        ("-- S -- fit", (["fit"], False)),
+        ("-- python S -- fit", (["fit"], False)),
         ("flat.yaml --model.x=1", (["--config", "flat.yaml", "--model.x=1"], True)),
         ("flat.yaml fit --model.x=1", (["fit", "--config", "flat.yaml", "--model.x=1"], False)),
         ("sections.yaml", (["--config", "sections.yaml", "fit"], False)),

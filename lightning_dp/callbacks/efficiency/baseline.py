@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-import fsspec
+import fsspec  # type: ignore[import-untyped]
 
 FORMAT = "lightning_dp.ScalingEfficiency"
 
@@ -68,7 +68,7 @@ def check_report(report: Any, source: object) -> dict[str, Any]:
     if report.get("steps") == 0:
         raise ValueError(f"'{source}' is of a run that ended during its warm-up. Repeat it with more steps.")
     for name in _NEEDED:
-        if not is_number(value := report.get(name)) or value <= 0:
+        if not is_number(value := report.get(name)) or report[name] <= 0:
             raise ValueError(f"'{source}' has {name}={value!r}, which is not a positive number.")
     for name in ("estimates", "findings"):
         if not isinstance(value := report.get(name), list) or not all(isinstance(v, str) for v in value):

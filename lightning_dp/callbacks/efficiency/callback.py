@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,7 +14,7 @@ from lightning_dp.callbacks.efficiency import text
 from lightning_dp.callbacks.efficiency.baseline import FORMAT, Baseline, check_report, read_json
 from lightning_dp.callbacks.efficiency.outputs import log, write_json
 from lightning_dp.callbacks.efficiency.recorder import Recorder
-from lightning_dp.callbacks.efficiency.report import FIGURES, summarise
+from lightning_dp.callbacks.efficiency.report import knows_all_ranks, summarise
 from lightning_dp.callbacks.efficiency.stopwatch import OPTIMIZER
 from lightning_dp.callbacks.efficiency.tally import Tally, gather
 from lightning_dp.strategies import arguments
@@ -156,7 +155,7 @@ class ScalingEfficiency(Callback):
             "nodes": trainer.num_nodes,
             "warmup_steps": self._warmup_steps,
             "learning_rate": recorder.learning_rate,
-            **self._summarise(trainer, recorder, tallies, set()),
+            **self._summarise(trainer, recorder, tallies),
         }
         report["findings"] += self._caveats(trainer, recorder, report)
         log(trainer, report, "scaling_summary")
@@ -185,30 +184,25 @@ class ScalingEfficiency(Callback):
     def _interval(self, trainer: Trainer) -> int:
         if self._log_every_n_steps is not None:
             return self._log_every_n_steps
-        return trainer.log_every_n_steps and max(trainer.log_every_n_steps, _SHORTEST_DEFAULT_INTERVAL)
+        usual = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        return usual and max(usual, _SHORTEST_DEFAULT_INTERVAL)
 
     def _log_window(self, trainer: Trainer, recorder: Recorder) -> None:
         own = recorder.take_window().finished(trainer.strategy.root_device)
-        is_alone = trainer.world_size > 1 and isinstance(trainer.strategy, DiLoCoStrategy | AsyncDPStrategy)
-        if is_alone:
-            # These ranks must not meet between their rounds, so each takes the others to be like itself.
-            tallies = [replace(own, rank=rank) for rank in range(trainer.world_size)]
-            estimates = set(FIGURES)
-        else:
-            tallies, estimates = gather(trainer, own), set()
-        log(trainer, self._summarise(trainer, recorder, tallies, estimates), "scaling", not is_alone)
+        must_not_meet = isinstance(trainer.strategy, DiLoCoStrategy | AsyncDPStrategy)
+        tallies = [own] if must_not_meet else gather(trainer, own)
+        log(trainer, self._summarise(trainer, recorder, tallies), "scaling")
 
-    def _summarise(
-        self, trainer: Trainer, recorder: Recorder, tallies: list[Tally], estimates: set[str]
-    ) -> dict[str, Any]:
+    def _summarise(self, trainer: Trainer, recorder: Recorder, tallies: list[Tally]) -> dict[str, Any]:
         guessed = {"samples_per_second", "global_batch"} if recorder.counts_batches else set()
         return summarise(
             tallies,
+            ranks=trainer.world_size,
             ranks_per_batch=max(1, trainer.world_size // data_parallel_ranks(trainer)),
             ranks_per_step=ranks_per_step(trainer),
             baseline=self._baseline,
             scaling=self._scaling,
-            estimates=estimates | guessed | recorder.timeline.estimates,
+            estimates=guessed | recorder.timeline.estimates,
             knows_bytes=recorder.timeline.knows_bytes,
         )
 
@@ -221,8 +215,8 @@ class ScalingEfficiency(Callback):
         caveats = []
         if recorder.counts_batches:
             caveats.append("A batch has counted as one sample, since its size is unknown. Give `batch_size`.")
-        if report["ranks"] < trainer.world_size:
-            caveats.append(f"This covers one replica: {report['ranks']} of the {trainer.world_size} ranks.")
+        if not knows_all_ranks(report):
+            caveats.append("Only this replica was measured. The others are taken to be there, and like it.")
         if isinstance(trainer.strategy, DiLoCoStrategy) and trainer.world_size > 1:
             period = trainer.strategy.settings.sync_every
             if report["steps"] < period:

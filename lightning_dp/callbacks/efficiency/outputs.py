@@ -6,21 +6,21 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-import fsspec
+import fsspec  # type: ignore[import-untyped]
 import torch
 
-from lightning_dp.callbacks.efficiency.report import FIGURES
+from lightning_dp.callbacks.efficiency.report import FIGURES, knows_all_ranks
 from lightning_dp.strategies._lightning import Trainer
 
 FILE_NAME = "scaling_efficiency.json"
 
 
-def log(trainer: Trainer, report: dict[str, Any], prefix: str, knows_all_ranks: bool = True) -> None:
+def log(trainer: Trainer, report: dict[str, Any], prefix: str) -> None:
     """Not through `self.log`, which `on_train_end` may not call, and which would repeat old values."""
     if not report["steps"]:
         return
     values = {name: report[name] for name in FIGURES}
-    if knows_all_ranks and report["straggler_rank"] is None:
+    if knows_all_ranks(report) and report["straggler_rank"] is None:
         values["straggler_rank"] = -1
     metrics = {
         f"{prefix}/{name}{'_estimate' * (name in report['estimates'])}": float(value)

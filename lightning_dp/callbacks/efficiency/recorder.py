@@ -1,5 +1,6 @@
 """One rank's measurements during one `fit`. Nothing here communicates or waits for a device in a step."""
 
+import math
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -33,13 +34,12 @@ class Recorder:
         self.counts_batches = False
         """Whether a batch's size was unknown, so that it counted as one sample."""
         self.total, self._window = Tally(trainer.global_rank), Tally(trainer.global_rank)
-        self._trainer, self._warmup_steps, self._first_step = trainer, warmup_steps, trainer.global_step
+        self._trainer, self._warmup_steps = trainer, warmup_steps
         self._batch_size, self._tokens_per_sample = batch_size, tokens_per_sample
         self._count_tokens = count_tokens or counting.count_tokens
-        self._samples, self._tokens = 0, 0
-        self._unread: deque[tuple[list[Mark], int, Any]] = deque()
+        self._batches = self._samples = self._tokens = 0
+        self._unread: deque[tuple[list[Mark], int, Any, int]] = deque()
         self._peak_rate: Any = None
-        self._is_warm = warmup_steps == 0
         self.begin_epoch()
 
     @property
@@ -71,15 +71,12 @@ class Recorder:
         if trainer.fit_loop._should_accumulate():
             return False
         marks = timeline.watch.lap()
-        if self._is_warm and not timeline.is_spoilt:
-            self._unread.append((marks, self._samples, self._tokens))
-        self._samples, self._tokens, timeline.is_spoilt = 0, 0, False
+        if self.steps >= self._warmup_steps and not timeline.is_spoilt:
+            gradients = math.ceil(self._batches / trainer.accumulate_grad_batches)
+            self._unread.append((marks, self._samples, self._tokens, gradients))
+        self._batches = self._samples = self._tokens = 0
+        timeline.is_spoilt = False
         self.steps += 1
-        # Under `ldp_async`, a slow rank takes fewer steps than the run does.
-        of_run = (
-            trainer.global_step - self._first_step if trainer.lightning_module.automatic_optimization else 0
-        )
-        self._is_warm = max(self.steps, of_run) >= self._warmup_steps
         self.read(wait=False)
         return True
 
@@ -87,11 +84,11 @@ class Recorder:
         """Tally the steps that the device has finished, or all."""
         watch = self.timeline.watch
         while self._unread and (wait or watch.clock.has_passed(self._unread[0][0][-1][0])):
-            marks, samples, tokens = self._unread.popleft()
+            marks, *counts = self._unread.popleft()
             seconds, sent = watch.read(marks)
             if any(seconds.values()):
-                self.total.add(seconds, sent, samples, tokens)
-                self._window.add(seconds, sent, samples, tokens)
+                self.total.add(seconds, sent, *counts)
+                self._window.add(seconds, sent, *counts)
 
     def take_window(self) -> Tally:
         """The steps since the last call."""
@@ -114,5 +111,6 @@ class Recorder:
         else:
             samples, self.counts_batches = 1, True
         tokens = samples * self._tokens_per_sample if self._tokens_per_sample else self._count_tokens(batch)
+        self._batches += 1
         self._samples += times * samples
         self._tokens = self._tokens + times * tokens

@@ -34,6 +34,7 @@ _DETAILS = (
 def summarise(
     tallies: list[Tally],
     *,
+    ranks: int,
     ranks_per_batch: int,
     ranks_per_step: int,
     baseline: Baseline | None,
@@ -41,10 +42,12 @@ def summarise(
     estimates: set[str],
     knows_bytes: bool,
 ) -> dict[str, Any]:
-    """`ranks_per_batch` ranks read the same data, as under tensor parallelism."""
+    """Ranks without a tally are taken to be like the others. `ranks_per_batch` of them read the same data."""
+    if len(tallies) < ranks:
+        estimates = estimates | set(FIGURES) - {"straggler_rank"}
     report: dict[str, Any] = {
-        "ranks": len(tallies),
-        "data_parallel_ranks": max(1, len(tallies) // ranks_per_batch),
+        "ranks": ranks,
+        "data_parallel_ranks": ranks // ranks_per_batch,
         "steps": max(tally.steps for tally in tallies),
         **dict.fromkeys((*FIGURES, *_DETAILS)),
         "peak_memory_bytes": max(tally.peak_memory for tally in tallies) or None,
@@ -57,7 +60,7 @@ def summarise(
         return {**report, "steps": 0}
     rows = report["per_rank"] = [_of_rank(tally, knows_bytes) for tally in measured]
     for name in ("samples_per_second", "tokens_per_second"):
-        report[name] = sum(row[name] or 0 for row in rows) / ranks_per_batch or None
+        report[name] = sum(row[name] or 0 for row in rows) * ranks / len(tallies) / ranks_per_batch or None
     for name in ("step_seconds", *(f"{phase}_seconds" for phase in PHASES)):
         report[name] = fmean(row[name] for row in rows)
     if knows_bytes:
@@ -80,9 +83,13 @@ def summarise(
             "Neither the batch of a rank nor that of all ranks is the baseline's, so the efficiency is "
             "neither weak nor strong."
         )
-    if silent := [tally.rank for tally in tallies if not tally.steps]:
-        report["findings"].append(f"Ranks {silent} never got past the warm-up, and count as idle.")
+    if idle := [tally.rank for tally in tallies if not tally.busy_steps]:
+        report["findings"].append(f"Ranks {idle} trained on no batch in the measured steps.")
     return report
+
+
+def knows_all_ranks(report: dict[str, Any]) -> bool:
+    return len(report["per_rank"]) == report["ranks"]
 
 
 def _of_rank(tally: Tally, knows_bytes: bool) -> dict[str, Any]:
@@ -108,4 +115,4 @@ def _without_waits(busy: list[Tally], readers: int, ranks_per_batch: int, scalin
         return batches * tally.samples / tally.busy_steps / seconds / ranks_per_batch
 
     typical = median_high(map(rate, busy))
-    return Baseline(typical, is_estimate=len(busy) > 1 or readers > 1)
+    return Baseline(typical, is_estimate=readers * ranks_per_batch > 1)

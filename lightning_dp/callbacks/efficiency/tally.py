@@ -18,7 +18,7 @@ class Tally:
     rank: int
     steps: int = 0
     busy_steps: int = 0
-    """Those in which the rank had data. Only they say how fast it is."""
+    """Those in which it had data, which alone say how fast it is. Under `ldp_async`, its gradients."""
     samples: int = 0
     largest_step: int = 0
     tokens: Any = 0
@@ -29,17 +29,19 @@ class Tally:
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
     own_seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(OWN_PHASES, 0.0))
 
-    def add(self, seconds: dict[str, float], sent: int, samples: int, tokens: Any) -> None:
+    def add(
+        self, seconds: dict[str, float], sent: int, samples: int, tokens: Any, gradients: int = 1
+    ) -> None:
         self.steps += 1
         self.bytes_sent += sent
         for phase in PHASES:
             self.seconds[phase] += seconds[phase]
         if samples:
-            self.busy_steps += 1
+            self.busy_steps += gradients
             self.samples += samples
             self.tokens = self.tokens + tokens
-            self.largest_step = max(self.largest_step, samples)
-            self.own_squares += (sum(seconds.values()) - seconds[COMMUNICATION]) ** 2
+            self.largest_step = max(self.largest_step, samples // gradients)
+            self.own_squares += (sum(seconds.values()) - seconds[COMMUNICATION]) ** 2 / gradients
             for phase in OWN_PHASES:
                 self.own_seconds[phase] += seconds[phase]
 

@@ -51,7 +51,7 @@ def table(report: dict[str, Any]) -> str:
     add("Sent a step, by a rank", "bytes_sent_per_step", size)
     add("Peak memory of a rank", "peak_memory_bytes", size)
     add("Bottleneck", "bottleneck", str)
-    if report["ranks"] > 1:
+    if len(report["per_rank"]) > 1:
         straggler = report["straggler_rank"]
         rows.append(("Straggler", "none" if straggler is None else f"rank {straggler}", ""))
     labels, values = (max(len(row[column]) for row in rows) for column in (0, 1))

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_dp.callbacks.batch_size import data_parallel_ranks
 from lightning_dp.callbacks.efficiency.stopwatch import (
     COMMUNICATION,
     COMPUTE,
@@ -22,6 +24,8 @@ from lightning_dp.callbacks.efficiency.stopwatch import (
 from lightning_dp.comm.transport import Traffic
 from lightning_dp.strategies._lightning import Trainer
 from lightning_dp.strategies.patches import override_on
+
+_after_backward = torch.autograd.Variable._execution_engine.queue_callback
 
 
 class Timeline:
@@ -42,8 +46,9 @@ class Timeline:
         self._ddp = strategy.model if isinstance(strategy.model, DistributedDataParallel) else None
         self._ddp_traffic, self._ddp_bytes = Traffic(), _all_reduce_bytes(self._ddp)
         self.knows_bytes = not self._hides_waits or self._ddp_bytes is not None
-        self.estimates = {"bytes_sent_per_step"} if self._hides_waits else set()
-        if self._hides_waits or (trainer.world_size > 1 and strategy.root_device.type != "cpu"):
+        is_partly_seen = self._hides_waits or data_parallel_ranks(trainer) < trainer.world_size
+        self.estimates = {"bytes_sent_per_step"} if is_partly_seen else set()
+        if is_partly_seen or (trainer.world_size > 1 and strategy.root_device.type != "cpu"):
             self.estimates |= {"compute_seconds", "communication_seconds"}
         self.watch = Stopwatch(open_clock(strategy.root_device), own or [self._ddp_traffic])
         self.fetches = 0
@@ -68,6 +73,8 @@ class Timeline:
             around(self._ddp, "_sync_buffers", self._wait)
         if trainer.world_size > 1:
             _around_method(dist.Work, "wait", self._wait, undo)
+            for name in ("wait", "trigger_wait"):  # DTensor's collectives
+                _around_method(AsyncCollectiveTensor, name, self._wait, undo)
             if isinstance(clock := self.watch.clock, EventClock):
                 _around_method(type(clock.stream), "wait_event", self._wait_on_stream, undo)
 
@@ -85,13 +92,16 @@ class Timeline:
             return
         if self._ddp is not None and self._ddp.require_backward_grad_sync:
             self._ddp_traffic.bytes_sent += self._ddp_bytes or 0
-        queue = torch.autograd.Variable._execution_engine.queue_callback
+        loss.register_hook(self._at_first_gradient)
 
-        def after_last_gradient() -> None:  # queued before torch's callback, and its follow-up after
-            queue(partial(self.watch.switch, self.watch.phase))
-            self.watch.switch(COMMUNICATION)
+    @torch.compiler.disable
+    def _at_first_gradient(self, _: Tensor) -> None:
+        _after_backward(self._at_last_gradient)  # first in the queue, and so before torch's own
 
-        loss.register_hook(lambda _: queue(after_last_gradient))
+    @torch.compiler.disable
+    def _at_last_gradient(self) -> None:
+        _after_backward(self._resume_computing)
+        self.watch.switch(COMMUNICATION)
 
     def _before_fetch(self, hook: Callable[[], None]) -> None:
         self.watch.start(DATA)

@@ -4,6 +4,7 @@ import difflib
 import json
 import sys
 from collections.abc import Iterator
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 
 def read_command(words: list[str], configs: list[str], is_module: bool) -> tuple[str | None, list[str], bool]:
     """The script, its arguments, and whether `fit` may have to come before them."""
-    script, *own = (words[1:] if words[:1] == ["--"] else words) or [""]
+    script, *own = list(dropwhile(("--", "python", "python3").__contains__, words)) or [""]
     own = own[1:] if own[:1] == ["--"] else own
     if script.lower().endswith(_CONFIG_SUFFIXES):
         script, configs = "", [*configs, script]

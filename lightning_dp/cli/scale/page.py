@@ -19,7 +19,7 @@ th:first-child, td:first-child, td.failed { text-align: left; }
 td.failed { color: #d43c2c; white-space: normal; overflow-wrap: anywhere; }
 li { overflow-wrap: anywhere; }
 .plots { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(420px, 100%), 1fr)); gap: 1.5rem; }
-figure { margin: 0; } figcaption { font-weight: 600; margin-bottom: .4rem; }
+figure { margin: 0 0 1.2rem; } figcaption { font-weight: 600; margin-bottom: .4rem; }
 svg { width: 100%; font-size: 12px; } svg text { fill: currentColor; } svg line { stroke: var(--rule); }
 .scroll svg { min-width: 760px; }
 .legend span { margin-right: 1.1rem; display: inline-block; }

@@ -3,6 +3,8 @@
 import math
 import sys
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from typing_extensions import override
@@ -42,7 +44,7 @@ class Probe(ScalingEfficiency):
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.join(trainer)  # again, for those from `configure_callbacks`
-        vars(trainer)["save_checkpoint"] = _save_nothing
+        vars(trainer)["save_checkpoint"] = partial(self._save_in_scratch, trainer.save_checkpoint)
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -51,7 +53,7 @@ class Probe(ScalingEfficiency):
             trainer.fit_loop.epoch_loop.max_steps *= max(1, len(trainer.optimizers))
 
     @override
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:  # type: ignore[override]
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
         super().on_train_batch_end(trainer, pl_module, *args)
         assert self._recorder is not None
         steps = trainer.global_step if pl_module.automatic_optimization else self._recorder.steps
@@ -61,6 +63,7 @@ class Probe(ScalingEfficiency):
             self._job.progress_file.write_text(str(steps))
             self._last_news = time.monotonic()
 
-
-def _save_nothing(*_: Any, **__: Any) -> None:
-    pass
+    def _save_in_scratch(self, save: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
+        """Lightning's tuners read back what they save there. Any other place is the user's."""
+        if str(filepath).startswith(self._job.scratch):
+            save(filepath, *args, **kwargs)

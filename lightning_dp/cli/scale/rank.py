@@ -68,6 +68,8 @@ def _take_over_trainer(job: Job) -> None:
 
     @wraps(fit)
     def fit_and_exit(trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        if any(getattr(c, "_early_exit", False) for c in trainer.callbacks):  # type: ignore[attr-defined]
+            return fit(trainer, *args, **kwargs)  # for a `Tuner`; the real one comes later
         Probe(job).join(trainer)
         kwargs.pop("ckpt_path", None)  # its step count would end the run at once
         fit(trainer, *args[:4], **kwargs)

@@ -10,6 +10,7 @@ from argparse import Namespace
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -61,7 +62,8 @@ def _sweep(arguments: Namespace) -> int:
             is_interrupted = True
             print(f"\nInterrupted after {len(new)} of {len(jobs)} runs.", file=sys.stderr)
     if is_first_node and runs + new:
-        table = _write(runs + new, output).encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding)
+        encoding = sys.stdout.encoding or "utf-8"
+        table = _write(runs + new, output).encode(encoding, "replace").decode(encoding)
         print(f"\n{table}\nWrote table.txt, results.csv, {results.FILE_NAME} and report.html to {output}")
     return 130 if is_interrupted else int(bool(new) and all(run.error is not None for run in new))
 
@@ -82,14 +84,14 @@ def _jobs(arguments: Namespace, scaling: str) -> list[tuple[str, Job]]:
         raise ValueError("--nodes needs MASTER_ADDR, the first node's address, and NODE_RANK on each node.")
     if any(os.environ.get(name, "0") != "0" for name in ("LOCAL_RANK", "SLURM_LOCALID")):
         raise ValueError("Start the command once on each node. It starts the ranks by itself.")
-    strategies = inputs.read_strategies(list(inputs.listed(arguments.strategies))) or {_OWN_STRATEGY: None}
+    strategies = inputs.read_strategies(list(inputs.listed(arguments.strategies)))
     most = torch.cuda.device_count() or min(4, runner.cores())
     counts = sorted(set(arguments.devices or (2**power for power in range(most.bit_length()))))
     settings = ("nodes", "steps", "warmup_steps", "global_batch", "batch_option")
-    common = {name: getattr(arguments, name) for name in settings} | {"scaling": scaling}
+    common: dict[str, Any] = {name: getattr(arguments, name) for name in settings} | {"scaling": scaling}
     return [
         (label, Job(script, arguments.module, own, implies_fit, strategy, devices, **common))
-        for label, strategy in strategies.items()
+        for label, strategy in strategies.items() or [(_OWN_STRATEGY, None)]
         for devices in counts
     ]
 

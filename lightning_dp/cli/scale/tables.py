@@ -22,7 +22,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "efficiency": ("Efficiency", "{:.0%}".format),
     "scaling": ("Scaling", str),
     "step_seconds": ("Step", text.milliseconds),
-    "communication_seconds": ("Waiting", text.milliseconds),
+    "communication_seconds": ("Exposed comm.", text.milliseconds),
     "bytes_sent_per_step": ("Sent a step", text.size),
     "peak_memory_bytes": ("Peak memory", text.size),
 }
