@@ -1,4 +1,5 @@
 import copy
+import runpy
 
 import pytest
 import torch
@@ -200,5 +201,25 @@ def test_bf16_steps_the_masters_and_a_checkpoint_changes_strategy():
 
 
 def test_flat_shards_are_refused():
-    with pytest.raises(RankError, match="LARS needs each tensor's norm.*ldp_fsdp2"):
+    with pytest.raises(RankError, match=r"LARS needs each tensor's norm.*ldp_fsdp2"):
         run_ranks(2, train, "flat_fsdp")
+    optimizer, flat = LAMB(parameters()), torch.ones(10, requires_grad=True)
+    optimizer.param_groups[0]["params"] = [flat]  # as DeepSpeed does
+    with pytest.raises(RuntimeError, match="flattened"):
+        take_steps(optimizer, [flat], [0])
+    take_steps(LAMB([flat]), [flat], [0])
+    assert (flat != 1).all()
+
+
+def test_scaling_beats_no_scaling_in_the_example(pytestconfig):
+    example = runpy.run_path(str(pytestconfig.rootpath / "examples/large_batch.py"))
+    training, _, test = example["load_data"]()
+
+    def accuracy(name):
+        recipe = example["RECIPES"][name]
+        assert recipe.batch == 32 * example["BASE_BATCH"]
+        model = example["train"](recipe, example["BASE_RATES"][recipe.optimizer], training, 25, 0)
+        return example["evaluate"](model, test)[1]
+
+    scaled = [accuracy(f"{optimizer}, linear, warm-up") for optimizer in ("SGD", "LAMB")]
+    assert min(scaled) > max(94, accuracy("SGD, not scaled") + 3)

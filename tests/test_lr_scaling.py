@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import SGD, lr_scheduler
 from torch.utils.data import BatchSampler, DataLoader
 
-from lightning_dp import DiLoCoStrategy, LRScaling
+from lightning_dp import AsyncDPStrategy, DiLoCoStrategy, LRScaling
 from tests.support.ranks import run_ranks
 from tests.support.stock import TENSOR_PARALLEL, ShardsItself, any_strategy
 from tests.support.training import Case, make_trainer
@@ -290,9 +290,9 @@ def test_refusals():
     for arguments in ({"rule": "cubic"}, {"warmup_steps": -1}, {"global_batch_size": 0}, {"batch_size": "8"}):
         with pytest.raises(ValueError, match=next(iter(arguments))):
             LRScaling(32, **arguments)
-    with pytest.raises(ValueError, match="not a multiple of 8.* Use 96 or 104"):
+    with pytest.raises(ValueError, match=r"not a multiple of 8.* Use 96 or 104"):
         fit(Probe(), LRScaling(global_batch_size=100))
-    with pytest.raises(ValueError, match="needs 4 accumulated.*`accumulate_grad_batches=2`"):
+    with pytest.raises(ValueError, match=r"needs 4 accumulated.*`accumulate_grad_batches=2`"):
         fit(Probe(), LRScaling(global_batch_size=32), accumulate_grad_batches=2)
     with pytest.raises(ValueError, match="both set the accumulation"):
         fit(Probe(), LRScaling(global_batch_size=32), callbacks.GradientAccumulationScheduler({0: 2}))
@@ -350,6 +350,9 @@ def test_strategies_count_their_data_parallel_ranks_and_a_resume_rescales(tmp_pa
         }
         ones = [fit(Ranked(2), LRScaling(4), strategy=strategy).seen for strategy in alone.values()]
         replica = fit(Ranked(2), LRScaling(4), strategy=DiLoCoStrategy(2, replica_size=2)).seen
+        for backups in (0, 1):
+            model = fit(Probe(batches=8), LRScaling(4), strategy=AsyncDPStrategy(backup_workers=backups))
+            assert model.shown[-1][0] == pytest.approx(0.2 * (2 - backups))
         unequal = Ranked(2)
         unequal.sizes, unequal.batches = (2, 6), 4 - 2 * torch.distributed.get_rank()
         fit(unequal, LRScaling(4, global_batch_size=16), strategy=any_strategy(1))

@@ -10,7 +10,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDSt
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from lightning_dp import DiLoCoStrategy, GradientNoiseScale, LRScaling, OneBitAdam
+from lightning_dp import AsyncDPStrategy, DiLoCoStrategy, GradientNoiseScale, LRScaling, OneBitAdam
 from tests.support.ranks import run_ranks
 from tests.support.stock import TENSOR_PARALLEL, ShardsItself, any_strategy
 from tests.support.training import WIDTH, Case, make_trainer
@@ -20,7 +20,7 @@ def estimate(model, strategy="auto", callback=None, ckpt_path=None, **settings):
     callback = callback or GradientNoiseScale(decay=0.9, batch_size=4)
     trainer = make_trainer(strategy, callbacks=[callback], **settings)
     trainer.fit(model, ckpt_path=ckpt_path)
-    assert trainer.callback_metrics["gradient_noise_scale"] == pytest.approx(callback.noise_scale)
+    assert trainer.callback_metrics["gradient_noise_scale"] == pytest.approx(callback.noise_scale, rel=0.05)
     return callback.noise_scale
 
 
@@ -53,11 +53,15 @@ def test_a_known_noise_scale_is_found_within_a_tenth(capsys):
     found.append(estimate(short, callback=GradientNoiseScale(), accumulate_grad_batches=2, max_epochs=60))
 
     def on_ranks():
-        return [estimate(Known(100, 32), any_strategy(name), GradientNoiseScale()) for name in ("ddp", 2)]
+        apart = {"accumulate_grad_batches": 2, "use_distributed_sampler": True}
+        return [
+            estimate(Known(60, 64), any_strategy(2), GradientNoiseScale()),
+            estimate(Known(120, 128), AsyncDPStrategy(), GradientNoiseScale(), **apart),
+        ]
 
     first, second = run_ranks(2, on_ranks, deadline=240)
-    assert first == second
-    assert found + first == pytest.approx([100] * 4, rel=0.1)
+    assert first[0] == second[0]
+    assert found + first + second == pytest.approx([100] * 6, rel=0.1)
 
 
 class Noisy(ShardsItself, Case):

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import Optimizer
 
@@ -53,6 +53,7 @@ class LayerwiseOptimizer(Optimizer):
         "weight_decay": NOT_NEGATIVE,
         "exclude": (lambda value: value is None or isinstance(value, bool), "True, False or None"),
     }
+    _was_given_plain_tensors = False
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         settings = {**self.defaults, **param_group}
@@ -62,12 +63,18 @@ class LayerwiseOptimizer(Optimizer):
                     f"`{name}={settings[name]!r}` is not valid for {type(self).__name__}. Give {wanted}."
                 )
         super().add_param_group(param_group)
+        self._note_plain_tensors()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         for group in self.param_groups:  # the state may be SGD's or Adam's
             for name, default in self.defaults.items():
                 group.setdefault(name, default)
+        self._note_plain_tensors()
+
+    def _note_plain_tensors(self) -> None:
+        params = (param for group in self.param_groups for param in group["params"])
+        self._was_given_plain_tensors = not all(isinstance(param, nn.Parameter) for param in params)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -90,10 +97,12 @@ class LayerwiseOptimizer(Optimizer):
     def _by_kind(self, group: dict[str, Any]) -> list[Layers]:
         kinds = defaultdict(list)
         for param in group["params"]:
-            if getattr(param, "_fsdp_flattened", False):
+            # DeepSpeed puts a flat tensor in the place of a group's parameters.
+            is_swapped = not (isinstance(param, nn.Parameter) or self._was_given_plain_tensors)
+            if getattr(param, "_fsdp_flattened", False) or (is_swapped and param.ndim == 1):
                 raise RuntimeError(
-                    f"{type(self).__name__} needs each tensor's norm, and `FSDPStrategy` flattens and cuts "
-                    "the tensors. Use `strategy='ldp_fsdp2'` or 'ldp_zero3'."
+                    f"{type(self).__name__} needs each tensor's norm, and the strategy has flattened the "
+                    "tensors, as `FSDPStrategy` and DeepSpeed do. Use `strategy='ldp_fsdp2'` or 'ldp_zero3'."
                 )
             if param.grad is not None:
                 excluded = param.ndim < 2 if group["exclude"] is None else group["exclude"]

@@ -90,8 +90,10 @@ class LRScaling(Callback):
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._counted_until = trainer.global_step
-        self._follow_schedulers([v for v in vars(pl_module).values() if isinstance(v, LRScheduler)])
-        wrap_callbacks(trainer.callbacks, self._rates, partial(self._refresh, trainer), self._undo)  # type: ignore[attr-defined]
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        kept = (value for owner in (pl_module, *callbacks) for value in vars(owner).values())
+        self._follow_schedulers([value for value in kept if isinstance(value, LRScheduler)])
+        wrap_callbacks(callbacks, self._rates, partial(self._refresh, trainer), self._undo)
         self._refresh(trainer)
         if not has_accumulation_schedule(trainer):  # which has yet to set the first epoch's
             self._announce(trainer)

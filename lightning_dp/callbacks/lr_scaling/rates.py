@@ -82,7 +82,8 @@ class Rates:
 
 def base_rates(optimizer: Optimizer) -> list[Rate]:
     """The schedule's rates. One that we did not write is such a rate itself."""
-    records, rates = _records(optimizer), [group.get("lr") for group in optimizer.param_groups]
+    records = _records(optimizer)
+    rates: list[Any] = [group.get("lr") for group in optimizer.param_groups]
     if any(rate is None for rate in rates):
         raise ValueError(
             f"{type(optimizer).__name__} has a parameter group with no `lr`, so LRScaling has nothing to "

@@ -47,9 +47,7 @@ class GradientNoiseScale(Callback):
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._window = Window(trainer, self.batch_size)
-        if not pl_module.automatic_optimization:
-            self._window.open()
+        self._window = Window(trainer, self.batch_size, self.every_n_steps)
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, *_: Any) -> None:
@@ -57,8 +55,8 @@ class GradientNoiseScale(Callback):
             self._window.start_batch(batch)
 
     @override
-    def on_before_zero_grad(self, trainer: Trainer, *_: Any) -> None:
-        if self._window is not None and trainer.global_step % self.every_n_steps == 0:
+    def on_before_zero_grad(self, *_: Any) -> None:
+        if self._window is not None:
             self._window.open()
 
     @override
@@ -73,17 +71,13 @@ class GradientNoiseScale(Callback):
             self._window.after_backward()
 
     @override
-    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        if self._window is None:
-            return
-        if (estimate := self._window.close()) is not None:
+    def on_before_optimizer_step(self, *_: Any) -> None:
+        if self._window is not None and (estimate := self._window.close()) is not None:
             averages = self._averages.to(estimate)
             # An overflow, or a step with one gradient, leaves the averages as they are.
             self._averages = averages.lerp(estimate, 1 - self.decay).where(
                 estimate.isfinite().all(), averages
             )
-        if not pl_module.automatic_optimization and (trainer.global_step + 1) % self.every_n_steps == 0:
-            self._window.open()
 
     @override
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:

@@ -42,7 +42,7 @@ def require_two_gradients(count: int) -> None:
         refuse(
             "it compares two or more gradients at the same weights, and a step here has one",
             "Accumulate gradients, as with `accumulate_grad_batches=2`, or average them over two ranks or "
-            "more in every step (under DiLoCo, `replica_size=2`)",
+            "more with a synchronous strategy (under DiLoCo, `replica_size=2`)",
         )
 
 

@@ -26,11 +26,13 @@ class Averaging:
         self._trainer = trainer
         self._strategy: Any = trainer.strategy
         self._is_ours = isinstance(trainer.strategy, BaseStrategy)
-        # The asynchronous strategy's gradients meet only after the rank has sent them off.
-        self.ranks = 1 if hasattr(trainer.strategy, "gradients_per_step") else ranks_per_step(trainer)
+        self.is_asynchronous = hasattr(trainer.strategy, "gradients_per_step")
+        """If so, the ranks' gradients may be of different weights, and each rank is on its own here."""
+        self.ranks = 1 if self.is_asynchronous else ranks_per_step(trainer)
         self.tensor_parallel_ranks = trainer.world_size // data_parallel_ranks(trainer)
         self._processes = self.ranks * self.tensor_parallel_ranks
-        units: list[Any] = FullyShardedDataParallel.fsdp_modules(self._strategy.model)
+        model: Any = trainer.model
+        units: list[Any] = FullyShardedDataParallel.fsdp_modules(model)
         self._flat_units = [unit for unit in units if unit._flat_param is not None]
 
     def leaves(self) -> list[Tensor]:

@@ -23,12 +23,12 @@ from lightning_dp.strategies._lightning import Trainer
 
 
 class Window:
-    def __init__(self, trainer: Trainer, batch_size: int | None) -> None:
+    def __init__(self, trainer: Trainer, batch_size: int | None, every_n_steps: int) -> None:
         self.own = OwnGradients(trainer.strategy.root_device)
         self._trainer = trainer
         self._averaging = Averaging(trainer)
         self._is_manual = not trainer.lightning_module.automatic_optimization
-        self._given_size = batch_size
+        self._given_size, self._every_n_steps = batch_size, every_n_steps
         self._samples = self._full_size()
         self._leads_with_samples: bool | None = None
         self._sums: Tensor | None = None
@@ -37,9 +37,14 @@ class Window:
         self._backwards = self._backwards_in_batch = 0
         self._is_first_step = True
         limits.check_setup(trainer, self._averaging.ranks)
+        if self._is_manual:
+            self.open()
 
-    def open(self) -> None:
-        self._sums = torch.zeros(3, dtype=torch.float32, device=self._trainer.strategy.root_device)
+    def open(self, steps_ahead: int = 0) -> None:
+        """Call it when the gradients start from zero."""
+        self._sums, self._backwards = None, 0
+        if (self._trainer.global_step + steps_ahead) % self._every_n_steps == 0:
+            self._sums = torch.zeros(3, dtype=torch.float32, device=self._trainer.strategy.root_device)
 
     def start_batch(self, batch: Any) -> None:
         """An epoch's last batch may be short. The first tells whether lengths count samples at all."""
@@ -51,11 +56,14 @@ class Window:
             self._samples = length
 
     def before_backward(self) -> None:
+        averaging = self._averaging
+        if averaging.is_asynchronous and all(leaf.grad is None for leaf in averaging.leaves()):
+            self.open()  # a fast rank starts several gradients in one step
         self._backwards, self._backwards_in_batch = self._backwards + 1, self._backwards_in_batch + 1
         if self._is_manual and self._backwards_in_batch > 1:
             limits.refuse("a batch has several backwards, whose losses may differ", "Run one a batch")
         if self._sums is not None:
-            self.own.watch(self._averaging.leaves())
+            self.own.watch(averaging.leaves())
 
     @torch.no_grad()
     def after_backward(self) -> None:
@@ -67,7 +75,7 @@ class Window:
             sums[1] += 1
             sums[2] += 1 / self._samples
         self._estimate = None
-        if averaging.is_deferred() if self._is_manual else trainer.fit_loop._should_accumulate():
+        if not self._may_be_complete():
             return
         totals, square_of_sum = averaging.totals(sums)
         squares, count, inverse_sizes = totals / averaging.tensor_parallel_ranks
@@ -83,7 +91,16 @@ class Window:
                 limits.refuse("it does not see a plain `backward()`", "Call `self.manual_backward(loss)`")
             limits.require_two_gradients(self._backwards * self._averaging.ranks)
         estimate, self._estimate, self._sums, self._is_first_step = self._estimate, None, None, False
+        if self._is_manual:
+            self.open(steps_ahead=1)
         return estimate
+
+    def _may_be_complete(self) -> bool:
+        if self._averaging.is_asynchronous:
+            return self._backwards == self._trainer.accumulate_grad_batches
+        if self._is_manual:
+            return not self._averaging.is_deferred()
+        return not self._trainer.fit_loop._should_accumulate()
 
     def _loss_factor(self, like: Tensor) -> Tensor:
         """What Lightning has multiplied the loss by, which may change from step to step."""
