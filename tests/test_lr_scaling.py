@@ -1,3 +1,4 @@
+import copy
 import pickle
 import warnings
 
@@ -13,6 +14,7 @@ from torch.optim import SGD, lr_scheduler
 from torch.utils.data import BatchSampler, DataLoader
 
 from lightning_dp import AsyncDPStrategy, DiLoCoStrategy, LRScaling
+from lightning_dp.strategies.diloco.elastic import handover
 from tests.support.ranks import run_ranks
 from tests.support.stock import TENSOR_PARALLEL, ShardsItself, any_strategy
 from tests.support.training import Case, make_trainer
@@ -219,6 +221,24 @@ def test_new_groups_are_scaled_once(rate_type):
 
     model = fit(Grows(lr=rate_type(0.1)), LRScaling(2), Thaws(), max_epochs=2)
     assert model.shown[-1] == pytest.approx([0.4, 0.04, 0.4, 0.12])
+
+
+@pytest.mark.filterwarnings("error:Your code")
+def test_a_replica_that_joins_takes_a_peers_scaled_rates_for_what_they_are():
+    class HandsOver(Probe):
+        def on_train_batch_end(self, *_):
+            super().on_train_batch_end()
+            if self.global_step == 2 and captured:
+                handover.restore(self.trainer, captured[0], SGD.load_state_dict)
+            elif self.global_step == 2:
+                captured.append(copy.deepcopy(handover.capture(self.trainer, SGD.state_dict)))
+
+    captured = []
+    peer, joiner = (
+        fit(HandsOver(lambda o: lr_scheduler.ExponentialLR(o, 0.5), lr=lr), LRScaling(2, warmup_steps=5))
+        for lr in (0.1, 0.7)
+    )
+    assert joiner.used[2:] == pytest.approx(peer.used[2:])
 
 
 def test_a_schedule_written_by_hand_is_scaled():

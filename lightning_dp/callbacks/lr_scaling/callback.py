@@ -137,11 +137,15 @@ class LRScaling(Callback):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return {"steps": [self._steps[number] for number in range(max(self._steps, default=0) + 1)]}
+        steps = [self._steps[number] for number in range(max(self._steps, default=0) + 1)]
+        return {"steps": steps, "counted_until": self._counted_until, "rates": self._rates.state()}
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._steps = Counter(dict(enumerate(state_dict["steps"])))
+        if self._counted_until is not None and state_dict["counted_until"] is not None:  # in mid-run
+            self._counted_until = state_dict["counted_until"]
+            self._rates.adopt(state_dict["rates"])
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_rates": Rates(), "_schedulers": [], "_undo": ExitStack()}

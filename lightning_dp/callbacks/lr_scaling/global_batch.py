@@ -55,8 +55,9 @@ class GlobalBatch:
     def _mean_batch_size(self, trainer: Trainer) -> float:
         size = loader_batch_size(trainer) or math.nan
         if self.ranks > 1:  # ranks whose loaders differ must still get one rate
-            own = torch.tensor(size, dtype=torch.float32, device=trainer.strategy.root_device)
-            size = float(trainer.strategy.reduce(own, reduce_op="sum")) / trainer.world_size
+            own = torch.tensor([size, 1], dtype=torch.float32, device=trainer.strategy.root_device)
+            total, count = trainer.strategy.reduce(own, reduce_op="sum").tolist()
+            size = total / count
         if math.isnan(size):
             raise ValueError(
                 "LRScaling cannot tell the batch size from the training data loader. Pass "

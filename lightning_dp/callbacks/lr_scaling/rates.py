@@ -4,6 +4,7 @@
 what it would without scaling, whether from the last rate, from its base rates, or against a floor.
 """
 
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -69,6 +70,21 @@ class Rates:
             for optimizer, factor in scaled:
                 _scale(optimizer, factor)
 
+    def state(self) -> list[tuple[float, list[float]]]:
+        """Each optimizer's factor and base rates."""
+        return [(factor, list(map(float, base_rates(optimizer)))) for optimizer, factor in self._scaled]
+
+    def adopt(self, state: list[tuple[float, list[float]]]) -> None:
+        """Recognise the rates that a peer has scaled, which a DiLoCo replica gets when it joins."""
+        for number, ((optimizer, _), (factor, bases)) in enumerate(zip(self._scaled, state, strict=False)):
+            rates = [float(group["lr"]) for group in optimizer.param_groups]
+            pairs = zip(rates, bases, strict=False)
+            if len(rates) == len(bases) and all(math.isclose(r, b * factor, rel_tol=1e-6) for r, b in pairs):
+                _write(optimizer, bases)
+                vars(optimizer).pop(_RECORDS, None)
+                _scale(optimizer, factor)
+                self._scaled[number] = optimizer, factor
+
     def _warn_of_an_edit(self) -> None:
         if not self._has_warned:
             self._has_warned = True
@@ -120,10 +136,10 @@ def _scale(optimizer: Optimizer, factor: float) -> None:
     ]
 
 
-def _write(optimizer: Optimizer, rates: list[Rate]) -> None:
+def _write(optimizer: Optimizer, rates: Sequence[Rate]) -> None:
     for group, rate in zip(optimizer.param_groups, rates, strict=True):
         if isinstance(group["lr"], Tensor):  # in place, for compiled and captured steps
-            group["lr"].detach().copy_(torch.as_tensor(rate))
+            group["lr"].detach().copy_(torch.as_tensor(rate, dtype=group["lr"].dtype))
         else:
             group["lr"] = rate
 

@@ -29,7 +29,7 @@ class Averaging:
         self.is_asynchronous = hasattr(trainer.strategy, "gradients_per_step")
         """If so, the ranks' gradients may be of different weights, and each rank is on its own here."""
         self.ranks = 1 if self.is_asynchronous else ranks_per_step(trainer)
-        self.tensor_parallel_ranks = trainer.world_size // data_parallel_ranks(trainer)
+        self.tensor_parallel_ranks = max(1, trainer.world_size // data_parallel_ranks(trainer))
         self._processes = self.ranks * self.tensor_parallel_ranks
         model: Any = trainer.model
         units: list[Any] = FullyShardedDataParallel.fsdp_modules(model)
