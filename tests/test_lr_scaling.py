@@ -1,3 +1,4 @@
+import copy
 import pickle
 import warnings
 
@@ -12,7 +13,8 @@ from torch import nn
 from torch.optim import SGD, lr_scheduler
 from torch.utils.data import BatchSampler, DataLoader
 
-from lightning_dp import DiLoCoStrategy, LRScaling
+from lightning_dp import AsyncDPStrategy, DiLoCoStrategy, LRScaling
+from lightning_dp.strategies.diloco.elastic import handover
 from tests.support.ranks import run_ranks
 from tests.support.stock import TENSOR_PARALLEL, ShardsItself, any_strategy
 from tests.support.training import Case, make_trainer
@@ -221,6 +223,24 @@ def test_new_groups_are_scaled_once(rate_type):
     assert model.shown[-1] == pytest.approx([0.4, 0.04, 0.4, 0.12])
 
 
+@pytest.mark.filterwarnings("error:Your code")
+def test_a_replica_that_joins_takes_a_peers_scaled_rates_for_what_they_are():
+    class HandsOver(Probe):
+        def on_train_batch_end(self, *_):
+            super().on_train_batch_end()
+            if self.global_step == 2 and captured:
+                handover.restore(self.trainer, captured[0], SGD.load_state_dict)
+            elif self.global_step == 2:
+                captured.append(copy.deepcopy(handover.capture(self.trainer, SGD.state_dict)))
+
+    captured = []
+    peer, joiner = (
+        fit(HandsOver(lambda o: lr_scheduler.ExponentialLR(o, 0.5), lr=lr), LRScaling(2, warmup_steps=5))
+        for lr in (0.1, 0.7)
+    )
+    assert joiner.used[2:] == pytest.approx(peer.used[2:])
+
+
 def test_a_schedule_written_by_hand_is_scaled():
     class ByHand(Probe):
         def optimizer_step(self, epoch, batch_idx, optimizer, closure):
@@ -290,9 +310,9 @@ def test_refusals():
     for arguments in ({"rule": "cubic"}, {"warmup_steps": -1}, {"global_batch_size": 0}, {"batch_size": "8"}):
         with pytest.raises(ValueError, match=next(iter(arguments))):
             LRScaling(32, **arguments)
-    with pytest.raises(ValueError, match="not a multiple of 8.* Use 96 or 104"):
+    with pytest.raises(ValueError, match=r"not a multiple of 8.* Use 96 or 104"):
         fit(Probe(), LRScaling(global_batch_size=100))
-    with pytest.raises(ValueError, match="needs 4 accumulated.*`accumulate_grad_batches=2`"):
+    with pytest.raises(ValueError, match=r"needs 4 accumulated.*`accumulate_grad_batches=2`"):
         fit(Probe(), LRScaling(global_batch_size=32), accumulate_grad_batches=2)
     with pytest.raises(ValueError, match="both set the accumulation"):
         fit(Probe(), LRScaling(global_batch_size=32), callbacks.GradientAccumulationScheduler({0: 2}))
@@ -350,6 +370,9 @@ def test_strategies_count_their_data_parallel_ranks_and_a_resume_rescales(tmp_pa
         }
         ones = [fit(Ranked(2), LRScaling(4), strategy=strategy).seen for strategy in alone.values()]
         replica = fit(Ranked(2), LRScaling(4), strategy=DiLoCoStrategy(2, replica_size=2)).seen
+        for backups in (0, 1):
+            model = fit(Probe(batches=8), LRScaling(4), strategy=AsyncDPStrategy(backup_workers=backups))
+            assert model.shown[-1][0] == pytest.approx(0.2 * (2 - backups))
         unequal = Ranked(2)
         unequal.sizes, unequal.batches = (2, 6), 4 - 2 * torch.distributed.get_rank()
         fit(unequal, LRScaling(4, global_batch_size=16), strategy=any_strategy(1))

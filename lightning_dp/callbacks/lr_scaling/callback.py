@@ -92,8 +92,10 @@ class LRScaling(Callback):
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._counted_until = trainer.global_step
-        self._follow_schedulers([v for v in vars(pl_module).values() if isinstance(v, LRScheduler)])
-        wrap_callbacks(trainer.callbacks, self._rates, partial(self._refresh, trainer), self._undo)  # type: ignore[attr-defined]
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        kept = (value for owner in (pl_module, *callbacks) for value in vars(owner).values())
+        self._follow_schedulers([value for value in kept if isinstance(value, LRScheduler)])
+        wrap_callbacks(callbacks, self._rates, partial(self._refresh, trainer), self._undo)
         self._refresh(trainer)
         if not has_accumulation_schedule(trainer):  # which has yet to set the first epoch's
             self._announce(trainer)
@@ -137,11 +139,15 @@ class LRScaling(Callback):
 
     @override
     def state_dict(self) -> dict[str, Any]:
-        return {"steps": [self._steps[number] for number in range(max(self._steps, default=0) + 1)]}
+        steps = [self._steps[number] for number in range(max(self._steps, default=0) + 1)]
+        return {"steps": steps, "counted_until": self._counted_until, "rates": self._rates.state()}
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._steps = Counter(dict(enumerate(state_dict["steps"])))
+        if self._counted_until is not None and state_dict["counted_until"] is not None:  # in mid-run
+            self._counted_until = state_dict["counted_until"]
+            self._rates.adopt(state_dict["rates"])
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_rates": Rates(), "_schedulers": [], "_undo": ExitStack()}
