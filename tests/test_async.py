@@ -88,6 +88,10 @@ class BusyHooks(Tally):
     def on_train_batch_end(self, outputs, batch, batch_idx):
         super().on_train_batch_end(outputs, batch, batch_idx)
         self.ticks.data += 1
+        assert self.by_sample.grad is not None
+        if batch_idx % 2:
+            self.by_version.data[-1] += 1
+            self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.5
         if batch_idx % 5 == 4:
             self.seen.append(self.all_gather(torch.tensor(self.global_step)).tolist())
 
@@ -149,6 +153,12 @@ def under_zero():
     return trainer.global_step
 
 
+def cut_short():
+    settings = saving("short", every_n_train_steps=7)
+    fit_async(Tally(), {"state_dict_type": "sharded", **BACKUP}, max_steps=9, **settings)
+    return fit_async(Tally(), BACKUP, ckpt_path="short/step=7.ckpt")
+
+
 def on_the_clock():
     settings = saving("clock", train_time_interval=timedelta(milliseconds=100), save_top_k=-1)
     model = Validated()
@@ -184,6 +194,7 @@ RUNS = {
     "scheduled, backup": run_of(Scheduled, BACKUP, accumulate_grad_batches=3),
     "validated": validated,
     "resumed": run_of(Tally, ckpt_path="validated/step=10.ckpt"),
+    "cut short": cut_short,
     "under zero": under_zero,
     "from zero": run_of(Tally, ckpt_path="zero.ckpt", max_epochs=-1, max_steps=40),
     "hooks": run_of(BusyHooks),
@@ -265,6 +276,10 @@ def test_validation_and_logs_are_those_of_one_model(runs):
     assert "async/staleness" in first["csv"]
 
 
+def test_a_folder_from_mid_epoch_resumes_with_the_unused_samples(runs):
+    assert set(uses(runs["cut short"][0], RANKS - 1)) == {1}
+
+
 def test_checkpoints_move_between_strategies(runs):
     assert runs["under zero"] == [32] * RANKS
     assert runs["from zero"][0]["step"] == 40 and len(runs["from zero"][0]["steps"]) == 8
@@ -274,7 +289,7 @@ def test_batch_hooks_see_every_batch_and_change_the_model_once_a_step(runs):
     assert max(len(result["trained"]) for result in runs["hooks"]) > 16
     for result in runs["hooks"]:
         assert result["hooked"] == result["trained"]
-        assert result["weights"]["ticks"] == 16
+        assert result["weights"]["ticks"] == 16 and result["weights"]["by_version"][-1] == 8
         assert result["seen"] == [[step] * RANKS for step in (5, 10, 15)]
 
 

@@ -175,7 +175,9 @@ def test_without_staleness_it_trains_as_one_process(runs, in_one_process, case):
 def test_buffers_and_traffic_are_those_of_ddp(runs):
     for ours, ddp in zip(runs[Normalised], runs["ddp"], strict=True):
         torch.testing.assert_close(ours["weights"], ddp["weights"])
-        assert ours["bytes"] == pytest.approx(ddp["bytes"], rel=0.05)
+        assert (
+            Case.batches * sum(p.nbytes for p in Normalised().parameters()) <= ours["bytes"] <= ddp["bytes"]
+        )
 
 
 def test_validate_test_and_predict(runs):

@@ -57,7 +57,7 @@ class Tally(pl.LightningModule):
                 _fast_batches.value += 1
         self.trained.append(batch.tolist())
         self.norm(torch.stack([batch.sum(), batch.max() + 1]).float().view(2, 1))
-        return self.by_sample[batch].sum() + self.by_version[self.global_step]
+        return self.by_sample[batch].sum() + self.by_version[self.global_step % 200]
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=1)

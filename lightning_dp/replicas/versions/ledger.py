@@ -12,12 +12,14 @@ dropped.
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, NamedTuple
 
 from lightning_dp.replicas.versions.supply import Supply
+
+_LEFT_BEHIND = 0.75  # a rank that has brought fewer gradients an update
 
 
 @dataclass(frozen=True)
@@ -96,13 +98,14 @@ class Ledger:
         self._free = dict.fromkeys(range(rules.world_size), 0)
         """The ranks without a ticket, the longest waiting first, with the updates that each has received."""
         self._resting: list[int] = []
-        self._late: set[int] = set()
+        self._handed_in: Counter[int] = Counter()
         self._dropped = 0
         self._is_over = False
 
     def hand_in(self, rank: int, report: Report) -> None:
         ticket = self._tickets.pop(rank)
         self._deadlines[ticket.base + self._rules.window] -= 1
+        self._handed_in[rank] += 1
         if not report.has_more:
             self._supply.end(rank)
         allowed = range(self._open, report.base + self._rules.window + 1) if report.numel else ()
@@ -111,7 +114,6 @@ class Ledger:
             self._entries[update].append(_Entry(rank, ticket.portion, report))
         elif report.numel:
             self._supply.put_back(ticket.portion)
-            self._late.add(rank)
             self._dropped += 1
         if update is None or self._rules.window:
             self._free[rank] = report.received
@@ -134,6 +136,10 @@ class Ledger:
                     self._end()
                     return
             self._close_update()
+
+    def awaited(self) -> tuple[int, Iterable[int]]:
+        """How many gradients the open update lacks, and the ranks that are computing one."""
+        return self._room(self._open), self._tickets.keys()
 
     def _room(self, update: int) -> int:
         if update >= self._limit or self._is_over:
@@ -195,8 +201,8 @@ class Ledger:
     def _is_out_of_data(self) -> bool:
         """An epoch of unknown length does not wait for the data of ranks that it has left behind."""
         holders = self._supply.holders() | self._tickets.keys()
-        if self._updates == math.inf and holders <= self._late and len(holders) <= self._rules.backup_workers:
-            holders = set()
+        if self._updates == math.inf and len(holders) <= self._rules.backup_workers:
+            holders = {rank for rank in holders if self._handed_in[rank] >= _LEFT_BEHIND * self._open}
         return not holders and not any(self._entries.values())
 
     def _end(self) -> None:

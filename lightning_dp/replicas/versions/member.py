@@ -1,5 +1,6 @@
 """One rank's part in an epoch. Its threads join each update's all-reduce, whatever its main thread does."""
 
+import math
 import queue
 import threading
 import time
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from lightning_dp.comm.control import PeersLostError, RanksDisagreeError
 from lightning_dp.comm.transport import Transport
+from lightning_dp.replicas.versions.freshness import Allowance
 from lightning_dp.replicas.versions.ledger import Ledger, Report, Ticket, Update
 from lightning_dp.replicas.versions.lines import Line
 from lightning_dp.replicas.versions.packing import Packing
@@ -51,11 +53,13 @@ class Member:
         self._closed = 0
         self._to_reduce: queue.SimpleQueue[tuple[Update, Tensor | None] | str] = queue.SimpleQueue()
         self._arrivals: deque[Arrival | None] = deque()
+        self._allowance = Allowance()
         self._outcome: bool | None = None
         self._failure: BaseException | None = None
         self._threads: list[threading.Thread] = []
         self._lines = [Line(group, peer) for peer in (range(1, group.size()) if ledger else [0])]
-        self._sequencer = ledger and Sequencer(ledger, [self._deliver, *(line.send for line in self._lines)])
+        senders = [self._deliver, *(line.send for line in self._lines)]
+        self._sequencer = None if ledger is None else Sequencer(ledger, senders)
         self._spawn(self._reduce)
         if self._sequencer is None:
             self._spawn(self._listen)
@@ -72,6 +76,8 @@ class Member:
         `eager` takes a ticket though an update has arrived.
         """
 
+        allowance = self._allowance
+
         def is_usable() -> bool:
             return self._ticket is not None and self._ticket.base <= self.applied
 
@@ -81,14 +87,19 @@ class Member:
 
         with self._changed:
             self._wait(is_decided, "an update")
+            if is_usable() and allowance.covers(is_closed=self._closed > self.applied):
+                allowance.seconds -= self._wait_at_most(allowance.seconds, lambda: bool(self._arrivals))
+            allowance.until_closed = math.inf
             if not is_usable() or (self._arrivals and not eager):
                 return None
+            allowance.start_gradient()
             ticket, self._ticket = self._ticket, None
             return ticket
 
     def hand_in(self, gradient: Tensor | None, has_more: bool, logs: dict[str, Any]) -> None:
         with self._changed:
             self._offered.append(gradient)
+            self._allowance.end_gradient()
             received = self.applied + sum(arrival is not None for arrival in self._arrivals)
         numel = 0 if gradient is None else len(gradient)
         self._say("gradient", Report(self.applied, received, numel, has_more, logs))
@@ -123,6 +134,10 @@ class Member:
         end = None if seconds is None else time.monotonic() + seconds
         for thread in self._threads:
             thread.join(None if end is None else max(0, end - time.monotonic()))
+        if self._failure is None and not any(thread.is_alive() for thread in self._threads):
+            with suppress(RuntimeError):
+                for line in self._lines:
+                    line.flush()  # a send is lost with its buffer
 
     def check(self) -> None:
         if isinstance(self._failure, RanksDisagreeError):
@@ -142,12 +157,17 @@ class Member:
             self._sequencer.handle(0, kind, self._position(), content)
 
     def _wait(self, condition: Callable[[], bool], what: str) -> None:
-        start = time.perf_counter()
-        in_time = self._changed.wait_for(lambda: self._failure is not None or condition(), self._seconds)
-        self._transport.traffic.seconds_blocked += time.perf_counter() - start
-        self.check()
-        if not in_time:
+        self._wait_at_most(self._seconds, condition)
+        if not condition():
             raise PeersLostError(f"Rank {self._transport.rank} has waited {self._seconds} s for {what}.")
+
+    def _wait_at_most(self, seconds: float | None, condition: Callable[[], bool]) -> float:
+        """Returns how long it took."""
+        start = time.perf_counter()
+        self._changed.wait_for(lambda: self._failure is not None or condition(), seconds)
+        self._transport.traffic.seconds_blocked += (waited := time.perf_counter() - start)
+        self.check()
+        return waited
 
     # The threads
 
@@ -190,6 +210,8 @@ class Member:
                     self._closed += 1
                 elif kind == "ticket":
                     self._ticket = Ticket(*content)
+                elif kind == "forecast":
+                    self._allowance.until_closed = content
                 elif kind == "started":
                     self._is_started = True
                 elif kind == "outcome":
@@ -201,20 +223,22 @@ class Member:
             self._changed.notify_all()
 
     def _reduce(self) -> None:
-        transport, traffic = self._transport, self._transport.traffic
         while (item := self._to_reduce.get()) != "closed":
             arrival = None
             if not isinstance(item, str):
                 with self._changed:
                     self._changed.wait_for(lambda: len(self._arrivals) < self._backlog or self._has_left)
                 arrival = Arrival(item[0], self.packing.padded(item[1], item[0].numel))
-                if transport.world_size > 1:
-                    transport.average(arrival.mean)
-                traffic.bytes_sent += (
-                    2 * arrival.mean.nbytes * (transport.world_size - 1) // transport.world_size
-                )
-                traffic.collectives += 1
+                self._average(arrival.mean)
             with self._changed:
                 self._arrivals.append(arrival)
                 self._changed.notify_all()
             del item, arrival  # or this thread would keep a gradient's memory
+
+    def _average(self, flat: Tensor) -> None:
+        transport, start = self._transport, time.perf_counter()
+        if transport.world_size > 1:
+            transport.average(flat)
+        self._allowance.note_reduction(time.perf_counter() - start)
+        transport.traffic.bytes_sent += 2 * flat.nbytes * (transport.world_size - 1) // transport.world_size
+        transport.traffic.collectives += 1

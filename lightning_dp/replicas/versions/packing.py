@@ -18,10 +18,10 @@ class Packing:
     """
 
     def __init__(
-        self, params: Sequence[Tensor], trainable: Sequence[int], known: set[int], device: torch.device
+        self, params: Sequence[Tensor], trainable: Sequence[int], known: set[Tensor], device: torch.device
     ) -> None:
         self.known = known
-        """The ids of `params`, and of the parameters that are left out on purpose."""
+        """`params`, and the parameters that are left out on purpose."""
         order = sorted(range(len(params)), key=lambda index: not trainable[index])
         self.params = [params[index] for index in order]
         self._device = device
@@ -39,7 +39,7 @@ class Packing:
 
     @torch.no_grad()
     def pack(self, loss: Tensor | None, scale: float) -> Tensor:
-        """Take the gradients out of `.grad`, without the loss `scale`, which may change before they count."""
+        """Copy the gradients, without the loss `scale`, which may change before they count."""
         grads = [param.grad for param in self.params]
         present = {index: grad for index, grad in enumerate(grads) if grad is not None}
         flat = self.padded(None, self._bounds[max(present, default=-1) + 1])
@@ -56,7 +56,6 @@ class Packing:
         drain(self._device)
         if scale != 1:
             flat[self._head :].div_(scale)
-        self.clear()
         return flat
 
     @torch.no_grad()

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from lightning_dp.replicas.versions.freshness import Forecast
 from lightning_dp.replicas.versions.ledger import Ledger, Report
 
 Events = list[tuple[str, Any]]
@@ -37,6 +38,7 @@ class Sequencer:
         self._meeting: _Seen | None = None
         self._votes: dict[int, float] = {}
         self._gone: set[int] = set()
+        self._forecast = Forecast()
         ledger.tell = self._tell
 
     def start(self) -> None:
@@ -51,7 +53,7 @@ class Sequencer:
                 self._gone.add(rank)
                 if len(self._gone) == len(self._senders):
                     self._tell(None, "closed", None)
-            elif not self._gone or kind == "vote":
+            elif not self._gone:
                 self._serve(rank, kind, Position(*position), content)
             self._send()
 
@@ -62,6 +64,8 @@ class Sequencer:
             self._front = seen
         if kind == "gradient":
             self._ledger.hand_in(rank, Report(*content))
+            self._forecast.note_gradient(rank)
+            self._tell(rank, "forecast", self._forecast.seconds_until(*self._ledger.awaited()))
         elif kind == "vote":
             self._votes[rank] = seen.place
         else:

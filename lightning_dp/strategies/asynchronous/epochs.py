@@ -42,7 +42,7 @@ class Epochs:
                 self._survey()
 
         override_on(loop, "setup_data", set_up_data, undo)
-        undo.callback(lambda: self._member and self._member.join(_SECONDS_TO_JOIN))
+        undo.callback(self._join, _SECONDS_TO_JOIN)
 
     def serve(self, new_member: Callable[[Ledger | None], Member]) -> None:
         """Call it last: other overrides of the epoch's start must see this rank's own place in its data."""
@@ -58,10 +58,9 @@ class Epochs:
                 override_on(place, "ready", taken, meanwhile)
                 start(fetcher)
             self.portions.start_epoch(taken)
+            self._join()
             ledger = self._new_ledger(fetcher, saved)
-            if self._member is not None:
-                self._member.join()
-            self._plane.member = self._member = new_member(ledger if self._plane.rank == 0 else None)
+            self._plane.member = self._member = new_member(ledger)
 
         def run_epoch(fetcher: Any) -> None:
             try:
@@ -80,16 +79,20 @@ class Epochs:
         override_on(loop, "run", run_epoch, self._undo)
 
     def note(self, update: Update) -> None:
-        for portion in update.portions:
+        for portion in update.portions if self._used else ():
             self._used[portion] = 1
 
     def state_dict(self) -> dict[str, Any]:
         """Call it on all ranks, after a meeting."""
-        taken = self._plane.share_all(self.portions.taken)
-        if self._rules.is_synchronous or self._loop._data_fetcher is None:
+        if self._rules.is_synchronous:
             return {}
+        place = {"of": self._identity(), "taken": self._plane.share_all(self.portions.taken)}
         used = self._used.translate(bytes.maketrans(b"\0\1", b"01")).decode()
-        return {"of": self._identity(), "taken": taken, "used": used}
+        return place | {"used": used} if self._plane.rank == 0 else place
+
+    def _join(self, seconds: float | None = None) -> None:
+        if self._member is not None:
+            self._member.join(seconds)
 
     def _identity(self) -> str:
         trainer = self._trainer
@@ -113,12 +116,15 @@ class Epochs:
         fetcher: Any = self._loop._data_fetcher
         return self._rules.world_size * math.ceil(fetcher.length / self._trainer.accumulate_grad_batches)
 
-    def _new_ledger(self, fetcher: Any, saved: Mapping[str, Any]) -> Ledger:
+    def _new_ledger(self, fetcher: Any, saved: Mapping[str, Any]) -> Ledger | None:
+        """Rank 0 has it, and the record of the portions that have been used."""
         trainer, rules = self._trainer, self._rules
         size, ready = trainer.accumulate_grad_batches, self._loop.epoch_loop.batch_progress.current.ready
         length = self._loop.max_batches
         updates = length if length == math.inf else max(0, math.ceil(length / size) - ready // size)
         limit = math.inf if trainer.max_steps < 0 else trainer.max_steps - trainer.global_step
+        if self._is_shared and not trainer.is_global_zero:
+            return None
         if self._is_shared:
             total = self._portions_in_all()
             self._used = bytearray(portion < ready // size * rules.quorum for portion in range(total))
@@ -133,6 +139,8 @@ class Epochs:
         )
         self._plane.meet(Intent.SET_UP)
         counts = [math.inf if count is None else count for count in self._plane.share_all(own)]
-        if rules.window and updates <= limit and updates < math.inf and trainer.is_global_zero:
+        if not trainer.is_global_zero:
+            return None
+        if rules.window and updates <= limit and updates < math.inf:
             limits.warn_of_private_data()
         return Ledger(rules, OwnData(counts), updates, sum(counts) if rules.window else math.inf, limit)

@@ -71,7 +71,7 @@ def new_parameters() -> Exception:
 
 def unrepeatable_write(hook: str) -> Exception:
     return RuntimeError(
-        f"`{hook}` has changed weights for a batch that only this rank had, so the ranks' models would "
+        f"`{hook}` has changed frozen weights for a batch that only this rank had, so the models would "
         "differ. Under `AsyncDPStrategy`, make such a change in `on_before_optimizer_step` or "
         "`optimizer_step`, which all ranks run once a step."
     )

@@ -50,9 +50,10 @@ class CarriedLogs(KeyedLogs):
         tensors = {name: torch.tensor(value, device="cpu") for name, value in latest.items()}
         connector._callback_metrics.update(tensors)
         connector._logged_metrics.update(tensors)
-        if connector.should_update_logs or not trainer.log_every_n_steps:
+        logs_at_all = trainer.log_every_n_steps > 0  # type: ignore[attr-defined]
+        if connector.should_update_logs or not logs_at_all:
             metrics, self._staleness = self._measure(self._staleness), []
-            for logger in trainer.loggers if trainer.log_every_n_steps else ():
+            for logger in trainer.loggers if logs_at_all else ():
                 logger.log_metrics(metrics, trainer.fit_loop.epoch_loop._batches_that_stepped)
 
     def _measure(self, staleness: list[int]) -> dict[str, float]:

@@ -71,6 +71,7 @@ class Steps:
             self._repeats = False
             with self._during_batch, self._during_start:
                 self._advance_loop(self)  # type: ignore[arg-type]
+            self._plane.idle = False
             if not self._repeats:
                 return
             self._loop.batch_progress.increment_by(-1)
@@ -138,7 +139,7 @@ class Steps:
             self.computed += 1
         if not self._is_repeat and (zero_grad := loop._make_zero_grad_fn(batch_idx, optimizer)):
             zero_grad()
-        if self._has_ticket and self._batches == 1:
+        if self._has_ticket and self._loss is None:  # of what the last update has left
             self._member.packing.clear()
         if result.loss is not None:
             if backward := loop._make_backward_fn(optimizer):
@@ -152,7 +153,7 @@ class Steps:
 
     def _apply(self, arrival: Arrival, optimizer: Optimizer, batch_idx: int) -> None:
         update, packing, rules = arrival.update, self._member.packing, self._rules
-        if not packing.known.issuperset(map(id, parameters_of(optimizer))):
+        if not packing.known.issuperset(parameters_of(optimizer)):
             raise limits.new_parameters()
         self._plane.agreed_notices |= update.notices
         self._loop.batch_progress.is_last_batch |= update.is_last

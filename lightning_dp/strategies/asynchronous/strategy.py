@@ -73,8 +73,8 @@ class AsyncDPStrategy(CheckpointingStrategy):
         self._epochs: Epochs | None = None
         self._steps: Steps | None = None
         self._place: dict[str, Any] = {}
-        self._shared: set[int] = set()
-        """The ids of the parameters that all ranks have got from rank 0."""
+        self._shared: set[Tensor] = set()
+        """The parameters that all ranks have got from rank 0."""
 
     @property
     def gradients_per_step(self) -> int:
@@ -119,7 +119,7 @@ class AsyncDPStrategy(CheckpointingStrategy):
     @override
     def setup_environment(self) -> None:
         super().setup_environment()
-        trainer, self._place = self._module.trainer, {}
+        trainer = self._module.trainer
         if trainer.state.fn == TrainerFn.FITTING:
             self._epochs = Epochs(trainer, self._plane, self._rules, self._undo)
             self._undo.callback(setattr, self, "_epochs", None)
@@ -151,7 +151,7 @@ class AsyncDPStrategy(CheckpointingStrategy):
         self._broadcast_model(model, self._shares_buffers)
         self.precision_plugin.convert_module(model)
         self.model_to_device()
-        self._shared = set(map(id, model.parameters()))
+        self._shared = set(model.parameters())
         if is_fitting:
             self.setup_optimizers(trainer)
             limits.check_optimizer(trainer)
@@ -210,10 +210,8 @@ class AsyncDPStrategy(CheckpointingStrategy):
         require_same(
             plane, "models", [describe(named.get(p, "a tensor outside the model"), p) for p in params]
         )
-        broadcast_tensors(
-            [p for p in params if id(p) not in self._shared], plane.device_group, self.root_device
-        )
-        self._shared = set(map(id, [*params, *optimized, *module.parameters()]))
+        broadcast_tensors([p for p in params if p not in self._shared], plane.device_group, self.root_device)
+        self._shared = {*optimized, *module.parameters()}
         trainable = plane.maximum([param.requires_grad for param in params])
         return Packing(params, trainable, self._shared, self.root_device)
 
@@ -234,6 +232,7 @@ class AsyncDPStrategy(CheckpointingStrategy):
 
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
+        self._place = {}
         if self._epochs is not None:
             self._meeting(Intent.SAVE_CHECKPOINT)
             self._place = self._epochs.state_dict()
@@ -242,7 +241,7 @@ class AsyncDPStrategy(CheckpointingStrategy):
 
     @override
     def _local_extras(self) -> dict[str, Any]:
-        return {_KEY: self._place} if self._place and self._epochs is not None else {}
+        return {_KEY: self._place} if self._place else {}
 
     @override
     def _load_extras(self, extras: dict[str, Any]) -> None:
@@ -250,4 +249,4 @@ class AsyncDPStrategy(CheckpointingStrategy):
             self._epochs.saved = extras.get(_KEY, {})
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), **dict.fromkeys(("_link", "_epochs", "_steps"))}
+        return {**super().__getstate__(), **dict.fromkeys(("_link", "_epochs", "_steps")), "_shared": set()}
