@@ -7,6 +7,11 @@ from lightning_dp.cli import export, launch, plan, scale
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    arguments = build_parser().parse_args(argv)
+    arguments.run(arguments)
+
+
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="lightning-dp")
     subcommands = parser.add_subparsers(required=True, dest="subcommand")
     for module in (plan, scale, export, launch):
@@ -15,5 +20,4 @@ def main(argv: Sequence[str] | None = None) -> None:
         )
         module.add_arguments(subparser)
         subparser.set_defaults(run=module.run)
-    arguments = parser.parse_args(argv)
-    arguments.run(arguments)
+    return parser
