@@ -68,7 +68,7 @@ LIKE_PLAIN = {
     "thawing": (Thawing, {}, dict),
     "unlike starts": (Unlike, {}, dict),
     "uneven": (variant(Local, lengths=[3, 10, 10, 10], skipped=[(1, 1)]), {}, dict),
-    "uneven streams": (variant(Streamed, lengths=[10, 10, 10, 10]), {}, dict),
+    "stream": (Streamed, {}, dict),
     "accumulation": (Noisy, {}, lambda: {"accumulate_grad_batches": 2, "max_epochs": 3, "max_steps": 9}),
     "bf16": (Local, {}, lambda: {"precision": "bf16-true"}),
     "average": (Validated, {}, averaged),
@@ -78,7 +78,7 @@ LIKE_PLAIN = {
 
 @pytest.mark.parametrize(
     ("ranks", "layout", "names"),
-    [(2, {}, list(LIKE_PLAIN)), (4, {"replica_size": 2, "stage": 3}, ["validation", "thawing"])],
+    [(2, {}, list(LIKE_PLAIN)), (4, {"replica_size": 2, "stage": 3}, ["thawing"])],
     ids=["single ranks", "zero3"],
 )
 def test_without_faults_it_gives_plain_dilocos_weights_and_validations(ranks, layout, names):

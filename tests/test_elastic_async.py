@@ -10,7 +10,7 @@ from lightning_dp.replicas.elastic import rounds
 from lightning_dp.replicas.elastic.keeper import Keeper
 from lightning_dp.replicas.elastic.ledger import Ask, slot_of
 from tests.support.diloco import assert_close, assert_equal, variant
-from tests.support.elastic import Scripted, assert_agree, die, fit, job_of, wait_until
+from tests.support.elastic import Scripted, assert_agree, die, fit, job_of, wait_for_a_joiner, wait_until
 from tests.support.ranks import run_ranks
 from tests.support.training import weights_of
 
@@ -129,13 +129,10 @@ def test_a_slow_replica_takes_fewer_steps_and_still_saves_the_final_model(tmp_pa
 
 @pytest.mark.parametrize("compression", [None, "int8"])
 def test_it_survives_a_death_and_admits_a_joiner(tmp_path, compression):
-    def wait_for_the_joiner():
-        wait_until(lambda: any(beat.ask == Ask.JOIN for beat in Scripted.keeper().roll.living().values()))
-
     def wait_for_its_first_step():
         wait_until(lambda: any(tmp_path.glob("0.at1?")))
 
-    script = {(0, 1): die, (1, 9): wait_for_the_joiner, (1, 14): wait_for_its_first_step}
+    script = {(0, 1): die, (1, 9): wait_for_a_joiner, (1, 14): wait_for_its_first_step}
     strategy = {**ASYNC, "heartbeat_timeout": 4, "compression": compression}
     with job_of(tmp_path, 2) as job:
         job.start(range(2), fit, variant(Scripted, script=script, batches=18), strategy)

@@ -2,19 +2,27 @@
 
 import os
 import signal
+import socket
+import time
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 
+from lightning_dp.replicas.elastic.door import Door
+from lightning_dp.replicas.elastic.folder_store import FolderStore
+from lightning_dp.replicas.elastic.ledger import slot_of
 from lightning_dp.replicas.elastic.merge import Merge
 from lightning_dp.replicas.elastic.team import Team
 from tests.support import diloco
 from tests.support.diloco import Local, assert_close, assert_equal, variant
 from tests.support.elastic import (
+    PATIENT,
     Scripted,
     after,
     assert_agree,
@@ -23,8 +31,10 @@ from tests.support.elastic import (
     freeze,
     host_store,
     job_of,
+    wait_for_a_joiner,
     wait_until,
 )
+from tests.support.ranks import run_ranks
 
 QUICK = {"min_replicas": 2, "heartbeat_timeout": 4}
 
@@ -153,11 +163,7 @@ def test_a_restarted_replica_takes_up_the_run_where_it_is(tmp_path, size):
 
 
 def test_a_frozen_replica_is_dropped_and_joins_again_when_it_thaws(tmp_path):
-    def wait_for_the_thawed_one():
-        wait_until(lambda: Scripted.keeper().roll.beats and len(Scripted.keeper().roll.living()) == 3)
-        wait_until(lambda: any(beat.ask for beat in Scripted.keeper().roll.living().values()))
-
-    script = {(2, 5): freeze, (0, 9): wait_for_the_thawed_one}
+    script = {(2, 5): freeze, (0, 9): wait_for_a_joiner}
     with job_of(tmp_path, 3) as job:
         job.start(range(3), fit, scripted(script, batches=16), QUICK)
         job.await_file("1.at9")
@@ -255,13 +261,99 @@ def test_under_the_launcher_it_tells_the_outcome_and_a_latecomer_exits(tmp_path)
 
 
 def test_a_joiner_with_other_settings_is_refused_and_the_run_goes_on(tmp_path):
-    def wait_for_the_joiner():
-        wait_until(lambda: any(beat.ask for beat in Scripted.keeper().roll.living().values()))
-
     strategy = {"min_replicas": 1, "heartbeat_timeout": 1}
     with job_of(tmp_path, 2) as job:
-        job.start([0], fit, scripted({(0, 2): wait_for_the_joiner}), strategy)
+        job.start([0], fit, scripted({(0, 2): wait_for_a_joiner}), strategy)
         job.await_file("0.at1")
         job.start([1], fit, Scripted, {**strategy, "outer_lr": 0.5})
         assert "replica 0 has outer_lr=0.7, replica 1 has outer_lr=0.5" in job.outcome(1)["text"]
         assert job.results([0])[0]["steps"] == list(range(12))
+
+
+def test_a_replica_that_only_reaches_the_store_is_dropped_and_joins_when_the_network_heals(tmp_path):
+    """The first replica, so that it is not merely the newest that goes."""
+
+    def cut_links(rank):
+        send, opens = Team.send, Door._opens
+
+        def is_cut(token):
+            return (rank == 0) != (slot_of(token) == 0) and not Path("1.at9").exists()
+
+        def send_unless_cut(team, tensors, peer, tag):
+            if is_cut(team.members[peer]):
+                raise RuntimeError("no route")
+            return send(team, tensors, peer, tag)
+
+        Team.send, Door._opens = send_unless_cut, lambda door, b: not is_cut(b.token) and opens(door, b)
+
+    script = {(rank, 5): partial(cut_links, rank) for rank in range(3)} | {(1, 10): wait_for_a_joiner}
+    with job_of(tmp_path, 3) as job:
+        job.start(range(3), fit, scripted(script, batches=16), {"min_replicas": 2})
+        results = job.results(range(3))
+    assert_agree(results)
+    assert results[1]["replicas"][3::4] == [3, 2, 3, 3] and results[1]["writes"]
+
+
+def test_a_brief_loss_of_the_store_costs_nothing(tmp_path):
+    with job_of(tmp_path, 3) as job:
+        host_store(job)
+        job.start(range(3), fit, scripted({(0, 5): after("lost")}), QUICK)
+        for rank in range(3):
+            job.await_file(f"{rank}.at5")
+        job.send("store", signal.SIGSTOP)
+        (tmp_path / "lost").touch()
+        time.sleep(1.25 * QUICK["heartbeat_timeout"])
+        job.send("store", signal.SIGCONT)
+        results = job.results(range(3))
+    assert_agree(results)
+    assert_close(results[0]["weights"], without_replica(0, 12))
+
+
+def test_a_diverged_replica_is_left_out_and_starts_again_from_the_global_weights():
+    def diverge():
+        Scripted.strategy.lightning_module.head.weight.data.fill_(torch.nan)
+
+    def train():
+        with pytest.warns(RuntimeWarning, match="non-finite") if dist.get_rank() else nullcontext():
+            return diloco.fit(scripted({(1, 2): diverge}), {**PATIENT, "min_replicas": 2})
+
+    results = run_ranks(2, train)
+    assert_agree(results)
+    assert_close(results[0]["weights"], diloco.train(scripted({(1, 2): diverge}))["weights"])
+
+
+def test_the_first_rank_of_a_group_that_the_script_has_made_may_die():
+    results = run_ranks(3, diloco.fit, scripted({(0, 6): die}), {**PATIENT, **QUICK}, lost=[0])[1:]
+    assert_agree(results)
+    assert_close(results[0]["weights"], without_replica(0, 4))
+
+
+def test_on_several_hosts_the_store_outlives_the_first_replica_and_ends_with_the_job(tmp_path):
+    def train(case):
+        os.environ.update(NODE_RANK=os.environ["LOCAL_RANK"], LOCAL_RANK="0")
+        return fit(case, {"min_replicas": 2}, devices=1, num_nodes=2)
+
+    def is_held():
+        with socket.socket() as probe:
+            return not probe.connect_ex(("127.0.0.2", int(job.environment["MASTER_PORT"])))
+
+    with job_of(tmp_path, 2, MASTER_ADDR="127.0.0.2") as job:
+        job.start(range(2), train, scripted({(0, 6): die}))
+        job.await_exit(0)
+        job.start([0], train, Scripted)
+        results = job.results(range(2))
+    assert_agree(results)
+    assert results[0]["steps"] == [8, 9, 10, 11]
+    wait_until(lambda: not is_held())
+
+
+def test_the_folder_store_loses_no_update(tmp_path):
+    def count():
+        store, own = FolderStore(tmp_path), dist.get_rank()
+        for _ in range(40):
+            before = store.get("tally").count(str(own).encode())
+            while (tally := store.get("tally").decode()).count(str(own)) == before:
+                store.compare_set("tally", tally, tally + str(own))
+
+    run_ranks(3, count)
+    assert sorted(FolderStore(tmp_path).get("tally").decode()) == sorted("012" * 40)

@@ -33,19 +33,19 @@ class _Supervised:
 class ScriptLauncher(_Supervised, SubprocessScriptLauncher):
     spares_survivors = False
     """If so, Lightning's observer gets no children, since it kills all ranks when one has died."""
-    _unobserved: Sequence["subprocess.Popen[bytes]"] = ()
+    unobserved: Sequence["subprocess.Popen[bytes]"] = ()
 
     @override
     def _call_children_scripts(self) -> None:
         os.environ[_PARENT] = str(os.getpid())
         super()._call_children_scripts()
         if self.spares_survivors:
-            self._unobserved, self.procs = self.procs, []
+            self.unobserved, self.procs = self.procs, []
 
     @override
     def kill(self, signum: Any) -> None:
         super().kill(signum)
-        for child in self._unobserved:
+        for child in self.unobserved:
             child.send_signal(signum)
 
     @override

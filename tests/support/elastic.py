@@ -155,6 +155,10 @@ def assert_agree(results):
         assert_equal(result["weights"], results[0]["weights"])
 
 
+def wait_for_a_joiner():
+    wait_until(Scripted.keeper()._rules._joiners)
+
+
 def after(name):
     return lambda: wait_until(Path(name).exists)
 

@@ -35,7 +35,8 @@ class Outsider:
             return Exit("passed", "The other replicas have finished this run, and are in the next.")
         if is_in_plan:
             return None
-        if is_over and (not self._may_be_stale or waited > terms.patience):
+        are_coming = sum(other.fit == beat.fit for other in roll.living().values()) >= terms.min_replicas
+        if is_over and (not self._may_be_stale or (waited > terms.patience and not are_coming)):
             return Exit("missed", "" if roll.record.outcome == FINISHED else roll.record.outcome)
         if is_asking and beat.signal:
             return Exit("left", "It had not yet joined the others.")

@@ -16,6 +16,10 @@ _RECORD, _NOTES = PREFIX + "record", PREFIX + "notes"
 _BLANK = "{}"
 
 
+def beat_keys(slots: int) -> list[str]:
+    return [f"{PREFIX}beat/{slot}" for slot in range(slots)]
+
+
 class Roll:
     """A replica is alive while its beat changes, so no two hosts' clocks are compared."""
 
@@ -28,7 +32,7 @@ class Roll:
         self.now = 0.0
         """Counts only time in which this process ran and the store answered."""
         self._timeout = heartbeat_timeout
-        self._keys = [_RECORD, _NOTES, *(f"{PREFIX}beat/{slot}" for slot in range(slots))]
+        self._keys = [_RECORD, _NOTES, *beat_keys(slots)]
         self._texts = [""] * len(self._keys)
         self._heard = [0.0] * slots
         self._by_slot = [Beat() for _ in range(slots)]

@@ -51,13 +51,9 @@ class ElasticRun(BaseRun[ElasticRounds, Replacements]):
 
     def start(self) -> None:
         trainer = self._trainer
-        self._close_view()
-        if self.rounds.is_started:  # the loop is run again, as after `lr_find`
-            self.forget()
-        self.rounds.keeper = keeper = self._strategy._keeper_for_a_new_run()
+        self.rounds.keeper = keeper = self._strategy._keeper
         if keeper is not None and (batches := trainer.fit_loop.max_batches) < math.inf:
             keeper.beat.batches = int(batches)
-        self._saves = []
         self.rounds.start(
             self.rounds.clock or self._first_clock(), trainer.global_step, self._strategy._describe(trainer)
         )
@@ -217,6 +213,7 @@ class ElasticRun(BaseRun[ElasticRounds, Replacements]):
         self._await_others()
         if not self.writes:
             self._adopt_notes()
+        self._strategy._dismiss_lost_children()
         self._strategy._close_keeper()
         self._strategy._venue.fits += 1
 

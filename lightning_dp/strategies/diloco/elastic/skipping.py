@@ -25,7 +25,7 @@ class Skipping:
         self.rereads = False
         """Whether a resumed loader is at its beginning, and not where the checkpoint left it."""
         self._trainer, self._control, self._rounds = trainer, control, rounds
-        self._is_silent = False
+        self._is_silent = self._has_just_arrived = False
         fit_loop, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._train, self._start_epoch = loop.advance, loop.on_run_start
         self._end_batch, self._end_epoch = loop.on_advance_end, fit_loop.on_advance_end
@@ -44,7 +44,7 @@ class Skipping:
         self._start_epoch(fetcher)
 
     def _advance(self, fetcher: Any) -> None:
-        self._is_silent = self.on_arrival is not None
+        self._is_silent, self._has_just_arrived = self.on_arrival is not None, False
         if self._rounds().is_behind and (self._is_silent or self.has_stepped_in_epoch):
             self._skip(fetcher)
         else:
@@ -64,6 +64,7 @@ class Skipping:
         if self.on_arrival is not None and not self._rounds().is_behind:
             arrive, self.on_arrival = self.on_arrival, None
             arrive()
+            self._has_just_arrived = True
         progress.increment_processed()
         loop.update_lr_schedulers("step", update_plateau_schedulers=False)
         if loop._num_ready_batches_reached():
@@ -109,7 +110,7 @@ class Skipping:
 
     def _on_batch_end(self, fetcher: Any) -> None:
         loop = self._trainer.fit_loop.epoch_loop
-        if self._is_silent:
+        if self._is_silent and not self._has_just_arrived:
             loop._batches_that_stepped += not loop._should_accumulate()
         else:
             self._end_batch(fetcher)
@@ -119,7 +120,11 @@ class Skipping:
         if not self._is_silent:
             self._end_epoch()
             return
-        self._trainer._logger_connector.reset_results()
-        progress = self._trainer.fit_loop.epoch_progress
+        trainer = self._trainer
+        monitors = {config.monitor for config in trainer.lr_scheduler_configs if config.reduce_on_plateau}
+        if self._has_just_arrived and monitors <= trainer.callback_metrics.keys():  # as its peer is about to
+            trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+        trainer._logger_connector.reset_results()
+        progress = trainer.fit_loop.epoch_progress
         progress.increment_processed()
         progress.increment_completed()

@@ -4,6 +4,7 @@ Process groups, the control plane and the watch span one replica. Only the keepe
 Without `terms`, every method here leaves the work to DiLoCo in lockstep.
 """
 
+import atexit
 import os
 import time
 import warnings
@@ -14,6 +15,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
+from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.data import DistributedSampler
@@ -23,7 +25,7 @@ from lightning_dp.checkpoint.format import PRIVATE_KEY
 from lightning_dp.comm.control import ControlPlane, Intent, Notice
 from lightning_dp.comm.groups import Groups
 from lightning_dp.replicas.elastic.keeper import Keeper
-from lightning_dp.replicas.elastic.ledger import REQUEUED, SIGNALLED, Terms
+from lightning_dp.replicas.elastic.ledger import REQUEUED, SIGNALLED, Terms, slot_of
 from lightning_dp.replicas.elastic.roll import Roll
 from lightning_dp.replicas.elastic.rounds import ElasticRounds
 from lightning_dp.replicas.elastic.store import StoreUnreachableError
@@ -98,7 +100,7 @@ class ElasticStrategy(SteadyStrategy):
         assert self.cluster_environment is not None and self._supervisor is not None
         trainer, undo = self._module.trainer, self._supervisor.undo
         self.set_world_ranks()
-        self._check_world(self._terms)
+        self._check_job(trainer, self._terms)
         venue = self._known_venue = venue_of(self.cluster_environment, self.num_nodes, self.replica_size)
         undo.enter_context(venue.within_replica())
         device = None if self.root_device.type == "cpu" else self.root_device
@@ -108,7 +110,7 @@ class ElasticStrategy(SteadyStrategy):
         self._transport.traffic = self.inner_traffic
         if trainer.state.fn == TrainerFn.FITTING:
             undo.callback(self._close_keeper)
-            keeper = self._keeper_for_a_new_run()  # from now on the others know that this replica is coming
+            keeper = self._start_keeper()  # from now on the others know that this replica is coming
             self._control.meet(Intent.SET_UP)
             if self._control.share(keeper and keeper.finds_a_run_under_way()):
                 venue.is_writer = False
@@ -116,8 +118,13 @@ class ElasticStrategy(SteadyStrategy):
             override_on(trainer._data_connector, "_prepare_dataloader", prepare, undo)
         office.tell_lightning(trainer)
 
-    def _check_world(self, terms: Terms) -> None:
+    def _check_job(self, trainer: Trainer, terms: Terms) -> None:
         self._require_whole_replicas()
+        if any(isinstance(c, LearningRateFinder | BatchSizeFinder) for c in trainer.callbacks):  # type: ignore[attr-defined]
+            raise ValueError(
+                "The tuner cannot be combined with `min_replicas` or `asynchronous=True`, since each replica "
+                "would find a value of its own. Tune without them."
+            )
         if terms.min_replicas > (slots := self.world_size // self.replica_size):
             raise ValueError(
                 f"`min_replicas={terms.min_replicas}` is more than the {slots} replicas of this run. "
@@ -149,10 +156,10 @@ class ElasticStrategy(SteadyStrategy):
                 DistributedSampler.__init__(sampler, sampler.dataset, *options)
         return loader
 
-    def _keeper_for_a_new_run(self) -> Keeper | None:
+    def _start_keeper(self) -> Keeper | None:
         assert self._terms is not None and self._control is not None
         venue, control = self._venue, self._control
-        if self._keeper is None and venue.position == 0:
+        if venue.position == 0:
             terms = replace(self._terms, address=venue.address)
             if INCARNATION in os.environ:  # a restart is to be expected
                 terms = replace(terms, incarnation=os.environ[INCARNATION])
@@ -167,6 +174,16 @@ class ElasticStrategy(SteadyStrategy):
         keeper, self._keeper = self._keeper, None
         if keeper is not None:
             keeper.close()
+
+    def _dismiss_lost_children(self) -> None:
+        """One that is frozen would outlive the job."""
+        if self._keeper is not None and isinstance(self._launcher, ScriptLauncher):
+            present = {
+                slot_of(token) for token in (*self._keeper.record.members, *self._keeper.roll.living())
+            }
+            for rank, child in enumerate(self._launcher.unobserved, self.global_rank + 1):
+                if rank // self.replica_size not in present:
+                    atexit.register(child.kill)
 
     def _describe(self, trainer: Trainer) -> list[str]:
         """What must be alike in all replicas."""

@@ -1,10 +1,9 @@
 """Where a process finds the other replicas, and the process group of its own replica."""
 
+import errno
 import os
 import secrets
 import socket
-import tempfile
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
@@ -16,6 +15,9 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from lightning_dp.comm.restarts import init_in_store, store_outlives_ranks
+from lightning_dp.replicas.elastic.folder_store import FolderStore, folder_for
+from lightning_dp.replicas.elastic.holder import hold_store
+from lightning_dp.replicas.elastic.roll import beat_keys
 from lightning_dp.replicas.elastic.store import Line
 from lightning_dp.replicas.elastic.team import gloo_options
 from lightning_dp.strategies._lightning import ClusterEnvironment
@@ -25,6 +27,7 @@ INCARNATION = "LIGHTNING_DP_INCARNATION"
 _STORE, _ADDRESS = "LIGHTNING_DP_STORE", "LIGHTNING_DP_ADDRESS"
 _LOOPBACK = "127.0.0.1"
 _CONNECT = timedelta(seconds=10)
+_SECONDS_OF_SILENCE = 60.0
 
 
 class Venue:
@@ -43,15 +46,18 @@ class Venue:
         self._group: dist.ProcessGroup | None = None
         self._held: dist.Store | None = None
         self._path: str | None = None
+        self._folder: Path | None = None
         self._host = ("", 0)
         if place := os.environ.get(_STORE):
             self._use(place)
         elif num_nodes == 1 or os.environ.get("MASTER_ADDR", "") in (_LOOPBACK, "localhost", "::1"):
-            self._use(f"file://{_private_folder() / _name_of_job(environment)}")
+            self._folder, self.address = folder_for(_name_of_job(environment)), self.address or _LOOPBACK
         else:
             self._use_main_host(environment)
 
-    def connect(self) -> dist.Store:
+    def connect(self) -> Any:
+        if self._folder is not None:
+            return FolderStore(self._folder)
         if self._path is not None:
             open(self._path, "ab").close()  # torch would wait for minutes for a folder that is missing
             return dist.FileStore(self._path, -1)
@@ -80,18 +86,22 @@ class Venue:
         """Call it `within_replica`."""
         if self._group is not None:
             return
-        size, store = self.replica_size, dist.HashStore()
+        size, shared = self.replica_size, self._await_store(timeout or dist.default_pg_timeout)
         if size == 1:
-            dist.init_process_group(backend, store=store, rank=0, world_size=1, timeout=timeout, **kwargs)
+            dist.init_process_group(
+                backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout, **kwargs
+            )
         else:
-            shared = self._await_store(timeout or dist.default_pg_timeout)
             prefix = f"lightning_dp/replica/{self.slot}/{os.environ.get(INCARNATION, '')}"
             own = dist.PrefixStore(prefix, shared)
             init_in_store(own, backend, rank=self.position, world_size=size, timeout=timeout, **kwargs)
         self._group = dist.group.WORLD
 
     def _await_store(self, timeout: timedelta) -> dist.Store:
+        """Hosts may start in any order."""
         store = dist.TCPStore(*self._host, timeout=timeout) if self._host[0] else self.connect()
+        if self._folder is not None:
+            store = dist.FileStore(str(self._folder / f"replica-{self.slot}"), -1)
         store.set_timeout(timeout)
         return store
 
@@ -112,16 +122,14 @@ class Venue:
             return
         self._host = (environment.main_address, environment.main_port)
         if environment.global_rank() == 0 and not store_outlives_ranks():
-            warnings.warn(
-                "Rank 0 holds the rendezvous store, so its loss would stop the run. Start the replicas with "
-                f"`lightning-dp launch`, or set `{_STORE}` to a file:// path that all hosts share.",
-                stacklevel=1,
-            )
             family, *_, address = socket.getaddrinfo(self.address or self._host[0], self._host[1])[0]
-            listener = socket.create_server(address[:2], family=family, backlog=socket.SOMAXCONN)  # type: ignore[arg-type]
-            self._held = dist.TCPStore(
-                *self._host, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-            )
+            slots = environment.world_size() // self.replica_size
+            try:
+                with socket.create_server(address[:2], family=family, backlog=socket.SOMAXCONN) as listener:
+                    hold_store(listener, beat_keys(slots), _SECONDS_OF_SILENCE)
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:  # or this rank has been restarted, and the store is there
+                    raise
 
 
 def venue_of(environment: ClusterEnvironment, num_nodes: int, replica_size: int) -> Venue:
@@ -152,16 +160,6 @@ def _name_of_job(environment: ClusterEnvironment) -> str:
         return str(environment.main_port)
     name = secrets.token_hex(8)
     return distributed_c10d._get_default_store().compare_set("lightning_dp/job", "", name).decode()
-
-
-def _private_folder() -> Path:
-    folder = Path(tempfile.gettempdir(), f"lightning_dp-{os.getuid()}")
-    folder.mkdir(0o700, exist_ok=True)
-    if folder.lstat().st_uid != os.getuid():
-        raise PermissionError(
-            f"'{folder}' belongs to another user. Set `{_STORE}=file:///path`, or `TMPDIR`."
-        )
-    return folder
 
 
 @lru_cache
