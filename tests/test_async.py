@@ -6,6 +6,7 @@ import time
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ from torch.utils.data import DataLoader, SubsetRandomSampler
 from torchmetrics import SumMetric
 
 from tests.support.ranks import run_ranks
-from tests.support.stragglers import Stream, Tally, assert_one_model, fit_async, run_each, run_of, uses
+from tests.support.stragglers import Stream, Tally, assert_one_model, fit_async, lag, run_each, run_of, uses
 from tests.support.training import make_strategy, make_trainer
 
 RANKS = 3
@@ -131,6 +132,17 @@ class Frozen(Tally):
         return super().training_step(batch)
 
 
+class FarBehind(Tally):
+    def on_after_backward(self):
+        if self.global_rank == 0:
+            self.seen.append(lag(100))
+
+
+def with_little_memory():
+    with mock.patch("lightning_dp.strategies.asynchronous.strategy._BACKLOG_BYTES", 0):
+        return fit_async(FarBehind(lag_batches=0), BACKUP, max_steps=9)
+
+
 def saving(folder, **settings):
     return {"enable_checkpointing": True, "callbacks": [ModelCheckpoint(folder, "{step}", **settings)]}
 
@@ -190,6 +202,7 @@ RUNS = {
     "backup, private": run_of(PrivateData, BACKUP, use_distributed_sampler=False),
     "backup, stream": run_of(Streaming, BACKUP),
     "frozen": frozen,
+    "little memory": with_little_memory,
     "scheduled": run_of(Scheduled, accumulate_grad_batches=3, gradient_clip_val=0.1),
     "scheduled, backup": run_of(Scheduled, BACKUP, accumulate_grad_batches=3),
     "validated": validated,
@@ -261,6 +274,10 @@ def test_backup_workers_lose_the_late_batches_of_private_data(runs):
 
 def test_no_step_waits_for_a_backup_worker(runs):
     assert runs["frozen"][0]["step"] == 24
+
+
+def test_the_updates_that_a_late_rank_keeps_are_bounded(runs):
+    assert max(runs["little memory"][0]["seen"]) <= 3 * (RANKS - 1)
 
 
 @pytest.mark.parametrize(("name", "steps"), [("scheduled", 6), ("scheduled, backup", 9)])

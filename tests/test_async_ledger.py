@@ -1,12 +1,18 @@
-"""The rules for versions, under any order in which the ranks finish."""
+"""The rules for versions, under any order in which the ranks finish, and the parts around them."""
 
 import math
+from types import SimpleNamespace
 
+import pytest
+import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lightning_dp.replicas.versions import freshness
 from lightning_dp.replicas.versions.ledger import Ledger, Report, Rules
+from lightning_dp.replicas.versions.lines import Line
 from lightning_dp.replicas.versions.supply import SharedData
+from tests.support.ranks import run_ranks
 
 
 @settings(derandomize=True, max_examples=200, deadline=None, database=None)
@@ -47,3 +53,37 @@ def test_every_portion_enters_once_within_the_bound(world_size, staleness, backu
     assert max(age for update in updates for age in update.staleness) <= rules.window
     assert all(len(update.portions) <= rules.quorum for update in updates)
     assert rules.backup_workers or not any(update.dropped for update in updates)
+
+
+def test_a_rank_waits_only_for_an_update_that_is_about_to_arrive(monkeypatch):
+    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr(freshness, "time", clock)
+    forecast, allowance = freshness.Forecast(), freshness.Allowance()
+    for clock.now, rank in [(0, 0), (0.1, 1), (0.1, 2), (1, 0), (1.1, 1), (2, 0), (2.1, 1), (2.9, 2)]:
+        forecast.note_gradient(rank)
+    clock.now = 2
+    allowance.start_gradient()
+    clock.now = 3
+    allowance.end_gradient()
+
+    waits = [forecast.seconds_until(count, [1, 2, 3]) for count in (1, 2, 3)]
+    assert waits == pytest.approx([0.1, 2.7, math.inf])
+    for allowance.until_closed, expected in zip(waits, (True, False, False), strict=True):
+        assert allowance.covers(is_closed=False) == expected
+    assert allowance.covers(is_closed=True)
+    allowance.note_reduction(1)
+    assert not allowance.covers(is_closed=True)
+
+
+def test_a_line_carries_messages_of_any_length():
+    messages = ["a\nb", list(range(20_000)), "x" * (2**14 - 2), "x" * (2**14 - 3), None]
+
+    def talk():
+        line = Line(dist.group.WORLD, 1 - dist.get_rank())
+        if dist.get_rank():
+            return [line.receive() for _ in messages]
+        for message in messages:
+            line.send(message)
+        return line.flush()
+
+    assert run_ranks(2, talk)[1] == messages

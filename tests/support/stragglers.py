@@ -16,13 +16,14 @@ _fast_batches = multiprocessing.get_context("fork").Value("i", 0)
 
 
 def lag(batches, patience=0.3):
-    """Wait until the other ranks have trained on so many more batches, or seem to be waiting."""
+    """Wait until the other ranks have trained on so many more batches, or seem to be waiting. Count them."""
     seen = start = _fast_batches.value
     end = time.monotonic() + patience
     while seen < start + batches and time.monotonic() < end:
         time.sleep(0.002)
         if _fast_batches.value != seen:
             seen, end = _fast_batches.value, time.monotonic() + patience
+    return seen - start
 
 
 class Stream(IterableDataset):
