@@ -126,6 +126,7 @@ def test_a_step_reads_no_device_tensor_on_the_host(kind):
         (LARS, {"trust_coefficient": 0}),
         (LAMB, {"lr": "1e-3"}),
         (LAMB, {"betas": (0.9,)}),
+        (LAMB, {"betas": 0.9}),
         (LAMB, {"exclude": ["bias"]}),
     ],
 )

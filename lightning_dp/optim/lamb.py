@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lightning_dp.optim.layerwise import POSITIVE, Layers, LayerwiseOptimizer, Rule, scale_by_trust
+from lightning_dp.optim.layerwise import Layers, LayerwiseOptimizer, scale_by_trust
+from lightning_dp.optim.settings import BETAS, POSITIVE, Rule
 
 
 class LAMB(LayerwiseOptimizer):
@@ -20,11 +21,7 @@ class LAMB(LayerwiseOptimizer):
             than two dimensions: biases and norms. True means all, and False none.
     """
 
-    _rules: ClassVar[Mapping[str, Rule]] = {
-        **LayerwiseOptimizer._rules,
-        "betas": (lambda betas: len(betas) == 2 and all(0 <= b < 1 for b in betas), "two numbers in [0, 1)"),
-        "eps": POSITIVE,
-    }
+    _rules: ClassVar[Mapping[str, Rule]] = {**LayerwiseOptimizer._rules, "betas": BETAS, "eps": POSITIVE}
 
     def __init__(
         self,

@@ -7,14 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lightning_dp.optim.layerwise import (
-    NOT_NEGATIVE,
-    POSITIVE,
-    Layers,
-    LayerwiseOptimizer,
-    Rule,
-    scale_by_trust,
-)
+from lightning_dp.optim.layerwise import Layers, LayerwiseOptimizer, scale_by_trust
+from lightning_dp.optim.settings import NOT_NEGATIVE, POSITIVE, Rule
 
 
 class LARS(LayerwiseOptimizer):

@@ -10,9 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import Optimizer
 
-Rule = tuple[Callable[[Any], bool], str]
-NOT_NEGATIVE: Rule = (lambda value: value >= 0, "zero or more")
-POSITIVE: Rule = (lambda value: value > 0, "a positive number")
+from lightning_dp.optim.settings import NOT_NEGATIVE, Rule, check_group
 
 
 class Layers:
@@ -56,12 +54,7 @@ class LayerwiseOptimizer(Optimizer):
     _was_given_plain_tensors = False
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        settings = {**self.defaults, **param_group}
-        for name, (is_valid, wanted) in self._rules.items():
-            if isinstance(settings[name], str) or not is_valid(settings[name]):
-                raise ValueError(
-                    f"`{name}={settings[name]!r}` is not valid for {type(self).__name__}. Give {wanted}."
-                )
+        check_group(self, param_group, self._rules)
         super().add_param_group(param_group)
         self._note_plain_tensors()
 

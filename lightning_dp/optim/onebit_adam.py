@@ -19,6 +19,17 @@ from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.optimizer import Optimizer, ParamsT
 
+from lightning_dp.optim.settings import BETAS, NOT_NEGATIVE, POSITIVE, Rule, check_group
+
+_RULES: dict[str, Rule] = {
+    "lr": NOT_NEGATIVE,
+    "betas": BETAS,
+    "eps": POSITIVE,
+    "weight_decay": NOT_NEGATIVE,
+    "warmup_steps": (lambda steps: type(steps) is int and steps > 0, "a whole number, one or more"),
+    "max_update": POSITIVE,
+}
+
 
 class OneBitAdam(Optimizer):
     """AdamW until `warmup_steps`. Then the variance is frozen, and DDP sends one bit for each parameter.
@@ -47,7 +58,7 @@ class OneBitAdam(Optimizer):
         super().__init__(params, {**settings, "warmup_steps": warmup_steps, "max_update": max_update})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        _check({**self.defaults, **param_group})
+        check_group(self, param_group, _RULES)
         super().add_param_group(param_group)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -133,17 +144,3 @@ class OneBitAdam(Optimizer):
                 "Here it sends as much as AdamW, which trains better.",
                 stacklevel=1,
             )
-
-
-def _check(group: dict[str, Any]) -> None:
-    rules: dict[str, tuple[Callable[[Any], bool], str]] = {
-        "lr": (lambda lr: lr >= 0, "zero or more"),
-        "betas": (lambda betas: len(betas) == 2 and all(0 <= b < 1 for b in betas), "two numbers in [0, 1)"),
-        "eps": (lambda eps: eps > 0, "a positive number"),
-        "weight_decay": (lambda decay: decay >= 0, "zero or more"),
-        "warmup_steps": (lambda steps: type(steps) is int and steps > 0, "a whole number, one or more"),
-        "max_update": (lambda bound: bound > 0, "a positive number"),
-    }
-    for name, (is_valid, wanted) in rules.items():
-        if not is_valid(group[name]):
-            raise ValueError(f"`{name}={group[name]!r}` is not valid for OneBitAdam. Give {wanted}.")
