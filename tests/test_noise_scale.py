@@ -207,6 +207,69 @@ def test_an_overflow_is_left_out_and_the_averages_are_saved(tmp_path):
     assert run(max_epochs=2, ckpt_path=tmp_path / "first.ckpt")[0] == run(max_epochs=2)[0] > 0
 
 
+class TwoOptimizers(Noisy):
+    automatic_optimization = False
+
+    def training_step(self, batch):
+        self.manual_backward(super().training_step(batch))
+        for optimizer in self.optimizers():
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def configure_optimizers(self):
+        if self._trainer is None:
+            return super().configure_optimizers()
+        return [self.optimizer(part.parameters()) for part in (self.blocks, self.head)]
+
+
+def test_several_optimizers_count_if_they_step_together():
+    class TakeTurns(TwoOptimizers):
+        def training_step(self, batch):
+            with (optimizer := self.optimizers()[batch % 2]).toggle_model():
+                self.manual_backward(Noisy.training_step(self, batch))
+                optimizer.step()
+                optimizer.zero_grad()
+
+    def runs():
+        callback = GradientNoiseScale(batch_size=4)
+        with pytest.warns(UserWarning, match="only some of the optimizers"):
+            make_trainer(any_strategy(2), callbacks=[callback]).fit(TakeTurns(2))
+        assert callback.noise_scale is None
+        return [estimate(TwoOptimizers(2), any_strategy(name)) for name in ("ddp", 3, "fsdp2")]
+
+    assert run_ranks(2, runs, deadline=240) == [[by_definition(Noisy, 1)] * 3] * 2
+
+
+def test_a_step_that_cannot_be_estimated_is_left_out_and_the_run_goes_on():
+    class Irregular(Noisy):
+        """Its first step has one gradient, and its last two a second loss."""
+
+        automatic_optimization, batches = False, 9
+
+        def training_step(self, batch):
+            for _ in range(1 + (batch > 5)):
+                self.manual_backward(self.loss(batch, 0))
+            if batch % 2 == 0:
+                self.optimizers().step()
+                self.zero_grad()
+
+    class LosesItsSize(Known):
+        def train_dataloader(self):
+            return [torch.zeros(3)] * 4 if self.current_epoch else super().train_dataloader()
+
+    with pytest.warns(UserWarning, match="leaves out"):
+        expected = estimate(Irregular(), max_steps=3)
+    with pytest.warns(UserWarning, match="leaves out") as caught:
+        found = estimate(model := Irregular())
+        settings = {"accumulate_grad_batches": 4, "reload_dataloaders_every_n_epochs": 1}
+        two, one = (
+            estimate(LosesItsSize(8), callback=GradientNoiseScale(), max_epochs=n, **settings) for n in (2, 1)
+        )
+    causes = [str(warning.message) for warning in caught if "leaves out" in str(warning.message)]
+    assert len(causes) == 3 and "several backwards" in causes[1] and "batch_size=" in causes[2]
+    assert model.global_step == 5 and found == expected and one == two
+
+
 def refusal(model, strategy="auto", **settings):
     with pytest.raises(ValueError, match="GradientNoiseScale cannot") as error:
         estimate(model, strategy, **settings)
@@ -218,17 +281,12 @@ def test_what_cannot_be_estimated_is_refused():
         def optimizer(self, params):
             return OneBitAdam(params)
 
-    class Twice(Manual):
-        def training_step(self, batch):
-            for _ in range(2):
-                self.manual_backward(self.loss(batch, 0))
-
     assert "accumulate_grad_batches=2" in refusal(Noisy())
     assert "(batch_size=...)" in refusal(Noisy(), callback=GradientNoiseScale(), accumulate_grad_batches=2)
-    assert "several backwards" in refusal(Twice())
 
     def on_ranks():
         hooked = any_strategy("ddp", ddp_comm_hook=powerSGD_hook, ddp_comm_state=PowerSGDState(None))
+        estimate(Momentum(2), any_strategy("ddp"))  # which does not compress
         return [
             "adds noise" in refusal(Noisy(2), any_strategy(0, compression="int4")),
             "OneBitAdam" in refusal(Momentum(2), any_strategy(0)),

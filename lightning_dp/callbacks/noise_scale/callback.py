@@ -52,6 +52,11 @@ class GradientNoiseScale(Callback):
         self._window = Window(trainer, self.batch_size, self.every_n_steps)
 
     @override
+    def on_train_epoch_start(self, *_: Any) -> None:
+        if self._window is not None:
+            self._window.start_epoch()
+
+    @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, *_: Any) -> None:
         if self._window is not None:
             self._window.start_batch(batch)

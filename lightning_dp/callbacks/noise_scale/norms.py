@@ -37,13 +37,13 @@ class Averaging:
 
     def leaves(self) -> list[Tensor]:
         """The tensors that autograd hands this rank's own gradients to. Call it after the forward."""
-        params = parameters_of(self._trainer.optimizers[0])
+        params = self._parameters()
         if self._flat_units:
             params = [unit._flat_param for unit in self._flat_units]
         elif not self._is_ours:  # `fully_shard` computes with gathered copies, and ignores the shards' hooks
             gathered = _gathered_copies(self._trainer.lightning_module)
             params = [gathered.get(id(param), param) for param in params]
-        return [p for p in {id(p): p for p in params}.values() if not is_lazy(p) and p.requires_grad]
+        return [p for p in params if not is_lazy(p) and p.requires_grad]
 
     def is_deferred(self) -> bool:
         """Whether this backward ran under `no_sync`."""
@@ -53,24 +53,27 @@ class Averaging:
 
     def totals(self, own: Tensor) -> tuple[Tensor, Tensor]:
         """The sum of the vector `own` over the ranks, and the squared norm of the sum of their gradients."""
-        strategy, optimizer = self._strategy, self._trainer.optimizers[0]
+        strategy, optimizers = self._strategy, self._trainer.optimizers
         if self._is_ours and (self._processes > 1 or getattr(strategy, "_engine", None) is not None):
-            square = strategy.gradient_norm(optimizer).square()  # a meeting, as the transport needs
+            norms = [strategy.gradient_norm(o) for o in optimizers]  # a meeting, as the transport needs
             if self._processes > 1:
                 own = strategy._transport.allocate(len(own), own.dtype).copy_(own)
                 strategy._transport.all_reduce(own).wait()
-            return own * self._processes, square * self.ranks**2
+            return own * self._processes, _sum_of_squares(norms, own.device) * self.ranks**2
         square = _sum_of_squares([_norm(*part) for part in self._averaged_gradients()], own.device)
         both = torch.cat([own, square.view(1) / self._processes])
         if self._processes > 1:
             dist.all_reduce(both)
         return both[:-1], both[-1] * self.ranks**2
 
+    def _parameters(self) -> list[Tensor]:
+        return list({id(p): p for o in self._trainer.optimizers for p in parameters_of(o)}.values())
+
     def _averaged_gradients(self) -> Iterable[tuple[Tensor, int]]:
         for unit in self._flat_units:
             if unit._flat_param.grad is not None:
                 yield unit._flat_param.grad, unit.world_size if unit._handle.uses_sharded_strategy else 1
-        for param in () if self._flat_units else dict.fromkeys(parameters_of(self._trainer.optimizers[0])):
+        for param in () if self._flat_units else self._parameters():
             if param.grad is not None:
                 yield _local_part(param.grad)
 

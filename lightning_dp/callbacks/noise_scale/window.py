@@ -10,6 +10,8 @@ are independent, with mean G and a covariance whose trace is S / b_i. So, withou
 For equal batches these are the usual formulas, with a local batch b and a global one of n·b.
 """
 
+import math
+import warnings
 from typing import Any
 
 import torch
@@ -17,9 +19,14 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from lightning_dp.callbacks.batch_size import loader_batch_size
-from lightning_dp.callbacks.noise_scale import limits
+from lightning_dp.callbacks.noise_scale.limits import check_setup
 from lightning_dp.callbacks.noise_scale.norms import Averaging, OwnGradients
 from lightning_dp.strategies._lightning import Trainer
+
+_NO_SIZE = (
+    "cannot tell the batch size from the training data loader. Pass `GradientNoiseScale(batch_size=...)`, "
+    "the samples in one batch on one rank"
+)
 
 
 class Window:
@@ -29,30 +36,40 @@ class Window:
         self._averaging = Averaging(trainer)
         self._is_manual = not trainer.lightning_module.automatic_optimization
         self._given_size, self._every_n_steps = batch_size, every_n_steps
-        self._samples = self._full_size()
+        if (size := batch_size or loader_batch_size(trainer)) is None:
+            raise ValueError(f"GradientNoiseScale {_NO_SIZE}.")
+        self._full_size = self._samples = float(size)
         self._leads_with_samples: bool | None = None
         self._sums: Tensor | None = None
         """While it is open, this rank's Σ |g_i|², n and Σ (1 / b_i)."""
         self._estimate: Tensor | None = None
-        self._backwards = self._backwards_in_batch = 0
+        self._backwards = self._backwards_in_batch = self._optimizers_stepped = 0
         self._is_first_step = True
-        limits.check_setup(trainer, self._averaging.ranks)
+        self._warned: set[str] = set()
+        check_setup(trainer, self._averaging.ranks)
         if self._is_manual:
             self.open()
 
     def open(self, steps_ahead: int = 0) -> None:
         """Call it when the gradients start from zero."""
         self._sums, self._backwards = None, 0
-        if (self._trainer.global_step + steps_ahead) % self._every_n_steps == 0:
+        step = (self._trainer.global_step + steps_ahead) // len(self._trainer.optimizers)
+        if step % self._every_n_steps == 0:
             self._sums = torch.zeros(3, dtype=torch.float32, device=self._trainer.strategy.root_device)
+
+    def start_epoch(self) -> None:
+        """The loader may be a new one."""
+        self._full_size = self._given_size or loader_batch_size(self._trainer) or math.nan
+        if math.isnan(self._full_size):
+            self._warn(f"it {_NO_SIZE}")
 
     def start_batch(self, batch: Any) -> None:
         """An epoch's last batch may be short. The first tells whether lengths count samples at all."""
-        self._backwards_in_batch, self._samples = 0, self._full_size()
+        self._backwards_in_batch, self._samples = 0, self._full_size
         length = next((len(x) for x in tree_leaves(batch) if isinstance(x, Tensor) and x.ndim), None)
         if self._leads_with_samples is None:
             self._leads_with_samples = length == self._samples
-        if self._leads_with_samples and length:
+        if self._leads_with_samples and length and not math.isnan(self._full_size):
             self._samples = length
 
     def before_backward(self) -> None:
@@ -60,10 +77,15 @@ class Window:
         if averaging.is_asynchronous and all(leaf.grad is None for leaf in averaging.leaves()):
             self.open()  # a fast rank starts several gradients in one step
         self._backwards, self._backwards_in_batch = self._backwards + 1, self._backwards_in_batch + 1
+        if self._optimizers_stepped:
+            self._warn("only some of the optimizers have stepped, so the losses may differ")
+            self._sums, self._estimate, self._optimizers_stepped = None, None, 0
+        if self._sums is None:
+            return
         if self._is_manual and self._backwards_in_batch > 1:
-            limits.refuse("a batch has several backwards, whose losses may differ", "Run one a batch")
-        if self._sums is not None:
-            self.own.watch(averaging.leaves())
+            self._warn("a batch has several backwards, whose losses may differ")
+            self._sums.fill_(math.nan)  # still sent, since another rank may have had only one
+        self.own.watch(averaging.leaves())
 
     @torch.no_grad()
     def after_backward(self) -> None:
@@ -85,11 +107,12 @@ class Window:
         self._estimate = torch.stack([noise, signal]) / self._loss_factor(sums).square()
 
     def close(self) -> Tensor | None:
-        """Estimates of S and |G|², which are not finite if they are of no use."""
-        if self._is_manual and self._is_first_step:
-            if not self._backwards:
-                limits.refuse("it does not see a plain `backward()`", "Call `self.manual_backward(loss)`")
-            limits.require_two_gradients(self._backwards * self._averaging.ranks)
+        """At the last optimizer's step, estimates of S and |G|². They are not finite if of no use."""
+        self._optimizers_stepped = (self._optimizers_stepped + 1) % len(self._trainer.optimizers)
+        if self._optimizers_stepped:
+            return None
+        if self._is_manual and self._is_first_step and self._backwards * self._averaging.ranks < 2:
+            self._warn("it needs two or more gradients from `manual_backward`, over ranks or batches")
         estimate, self._estimate, self._sums, self._is_first_step = self._estimate, None, None, False
         if self._is_manual:
             self.open(steps_ahead=1)
@@ -108,10 +131,8 @@ class Window:
         scaler = getattr(self._trainer.precision_plugin, "scaler", None)
         return factor if scaler is None else scaler.scale(factor)
 
-    def _full_size(self) -> int:
-        if (size := self._given_size or loader_batch_size(self._trainer)) is None:
-            raise ValueError(
-                "GradientNoiseScale cannot tell the batch size from the training data loader. Pass "
-                "`GradientNoiseScale(batch_size=...)`, the samples in one batch on one rank."
-            )
-        return size
+    def _warn(self, cause: str) -> None:
+        """What shows only in mid-run costs estimates, and must not cost the run."""
+        if cause not in self._warned:
+            self._warned.add(cause)
+            warnings.warn(f"GradientNoiseScale leaves out this step and any like it: {cause}.", stacklevel=1)
