@@ -37,6 +37,17 @@ class Tower(LightningModule):
         assert self.trainer.estimated_stepping_batches
         return [torch.optim.SGD(self.parameters(), lr=self.rate * 2, momentum=0.9)], []
 
+class Late(LightningModule):
+    def setup(self, stage):
+        self.layer = nn.Linear(100, 10)
+
+    def configure_optimizers(self):
+        self.print("noise")
+        return torch.optim.SGD(self.trainer.model.parameters())
+
+class Plain(torch.optim.SGD):
+    pass
+
 def convolutions():
     return nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.Conv2d(8, 4, 2, stride=2))
 """
@@ -56,7 +67,8 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     yield tmp_path
-    sys.modules.pop("my_models", None)
+    for name in ("my_models", "tower"):
+        sys.modules.pop(name, None)
 
 
 def refusal(*arguments):
@@ -218,9 +230,9 @@ def test_a_users_class_is_built_without_weights(folder):
     given = ["--model-arg", f"width={width}", "--model-arg", "rate=1e-3"]
     ways = [["run.yaml"], ["my_models.Tower", "--config=flat.yaml"]]
     ways += [
-        [name, *given]
-        for name in ("my_models.Tower", "my_models:Tower", "my_models.py", "my_models.py:Tower")
+        [name, *given] for name in ("my_models.Tower", "my_models:Tower", "tower.py", "my_models.py:Tower")
     ]
+    (folder / "tower.py").write_text("from my_models import Tower")
     for way in ways:
         result = plan(*way, "--ranks=1")
         assert (result["model"]["parameters"], result["model"]["trainable"]) == (2 * width**2, width**2)
@@ -235,6 +247,25 @@ def test_a_config_gives_nested_modules_and_the_trainers_settings(folder):
     result = plan("run.yaml", "--model-arg=width=10", "--ranks=2")
     assert result["model"]["parameters"] == 240
     assert trainer.items() <= result["job"].items()
+
+
+def test_the_optimizer_that_would_train_is_the_one_planned(folder):
+    def moments(*arguments):
+        state = plan(*arguments, "--ranks=1")["strategies"]["ldp_ddp"]["model_state"]
+        return state["optimizer"] // 4040
+
+    assert moments("1M", "--optimizer=my_models.Plain") == moments("my_models.Late") == 0
+    sections = {
+        "{class_path: SGD, init_args: {lr: 1e-3, momentum: 0.9}}": 1,
+        "{class_path: lightning_dp.LAMB, init_args: {betas: [0.9, 0.99]}}": 2,
+        "Adam": 2,
+        "null": 0,
+    }
+    for section, count in sections.items():
+        (folder / "run.yaml").write_text(f"model: my_models.Late\noptimizer: {section}")
+        assert moments("run.yaml") == count, section
+    (folder / "run.yaml").write_text("model: my_models.Late\noptimizer: Adamz")
+    assert "Adamz" in refusal("run.yaml") and moments("run.yaml", "--optimizer=adam") == 2
 
 
 def test_convolutions_are_traced(folder):

@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
@@ -14,6 +13,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
 from lightning_dp.cli.plan.quantities import PlanError, first_line
+from lightning_dp.cli.plan.sources import Source, imported
 from lightning_dp.engine.layout import Split
 from lightning_dp.engine.optimizer_rules import KNOWN_SPLITS, choose_split
 from lightning_dp.optim.lamb import LAMB
@@ -50,7 +50,14 @@ class Optimizers:
         return any(isinstance(optimizer, OneBitAdam) for optimizer in self.members)
 
 
-def choose_optimizers(model: nn.Module, name: str | None, notes: list[str]) -> Optimizers:
+def choose_optimizers(model: nn.Module, name: str | None, source: Source, notes: list[str]) -> Optimizers:
+    try:
+        if name is None and (factory := source.optimizer()) is not None:
+            return _measured([factory(model.parameters())], " from the config")
+    except Exception as error:
+        raise PlanError(
+            f"The config's `optimizer` cannot be built ({first_line(error)}). Name one with --optimizer."
+        ) from error
     configure = getattr(type(model), "configure_optimizers", LightningModule.configure_optimizers)
     if name is None and configure is not LightningModule.configure_optimizers:
         try:
@@ -72,7 +79,7 @@ def choose_optimizers(model: nn.Module, name: str | None, notes: list[str]) -> O
 
 
 def _named(model: nn.Module, name: str) -> list[Optimizer]:
-    factory = NAMED.get(name.lower().replace("_", "-")) or pkgutil.resolve_name(name)
+    factory = NAMED.get(name.lower().replace("_", "-")) or imported(name)
     params = [param for param in model.parameters() if param.requires_grad]
     if factory is not optim.Muon:
         return [factory(params, lr=1e-3)]
@@ -106,10 +113,10 @@ def _probe(original: Optimizer, group: dict[str, Any], ndim: int) -> tuple[list[
     optimizer = type(original)([param], **{key: value for key, value in group.items() if key in accepted})
     optimizer.step(lambda: torch.ones(()))  # type: ignore[arg-type, return-value]
     tensors = [leaf for leaf in tree_leaves(optimizer.state[param]) if isinstance(leaf, Tensor) and leaf.ndim]
+    if isinstance(optimizer, OneBitAdam):
+        return tensors, Split.REPLICATED
     try:
-        return tensors, Split.REPLICATED if isinstance(optimizer, OneBitAdam) else choose_split(
-            optimizer, "auto"
-        )
+        return tensors, choose_split(optimizer, "auto")
     except ValueError:
         return tensors, Split.REPLICATED
 

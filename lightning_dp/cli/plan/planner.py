@@ -17,6 +17,7 @@ from lightning_dp.cli.plan.settings import Cluster
 from lightning_dp.cli.plan.sources import Source
 from lightning_dp.cli.plan.transformer import AssumedTransformer
 from lightning_dp.cli.plan.workload import CONVOLUTIONS, TABLES, Workload, trace_positions
+from lightning_dp.strategies._lightning import LightningModule
 
 
 def make_plan(given: Namespace) -> dict[str, Any]:
@@ -26,7 +27,7 @@ def make_plan(given: Namespace) -> dict[str, Any]:
     model, description = source.build(precision)
     job = arguments.read_job(given, source, cluster, precision, model)
     notes: list[str] = []
-    optimizers = choose_optimizers(model, given.optimizer, notes)
+    optimizers = choose_optimizers(model, given.optimizer, source, notes)
     work = Workload(model, optimizers, job, trace_positions(model, input_shape) if input_shape else {})
 
     estimates = estimate_all(work, cluster)
@@ -98,6 +99,8 @@ def _notes(
             )
         elif given.sequence_length is None and not any(isinstance(module, TABLES) for module in modules):
             yield "A sample is taken to be one vector. If it is a sequence, give --sequence-length."
+    if isinstance(work.model, LightningModule) and type(work.model).setup is not LightningModule.setup:
+        yield "Layers that `setup` adds to a model's others are not counted. Make them in `configure_model`."
     if any(isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse for module in modules):
         yield "Sparse embeddings are counted as if every row had a gradient, so their traffic is overstated."
     if work.optimizers.sharding is None:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +60,16 @@ class Source:
         trainer = (self.config or {}).get("trainer")
         return None if not isinstance(trainer, dict) or trainer.get(name) is None else str(trainer[name])
 
+    def optimizer(self) -> Callable[..., Any] | None:
+        """That of the config's `optimizer` section, which LightningCLI puts in the place of the module's."""
+        if not (section := (self.config or {}).get("optimizer")):
+            return None
+        section = {"class_path": section} if isinstance(section, str) else section
+        name = section["class_path"]
+        factory = getattr(torch.optim, name, None) or imported(name)
+        given = (section.get("init_args") or {}) | section.get("dict_kwargs", {})
+        return partial(factory, **_typed(factory, given, skip={1}))
+
     def build(self, precision: str) -> tuple[nn.Module, str]:
         """The model, and what to call it."""
         try:
@@ -104,19 +115,26 @@ class Source:
             if not isinstance(model, nn.Module):
                 raise PlanError(f"{self.name!r} gave a {type(model).__name__}, not a torch module.")
             if isinstance(model, LightningModule):
-                model.trainer = _StandInTrainer()  # type: ignore[assignment]
+                model.trainer = _StandInTrainer(model)  # type: ignore[assignment]
+                if type(model).configure_model is LightningModule.configure_model and not [
+                    *model.parameters()
+                ]:
+                    model.setup("fit")  # only as a last resort, since it often loads data
                 with _default_dtype(weight_dtype(precision) or torch.float32):
                     model.configure_model()
         return model
 
 
+@dataclass
 class _StandInTrainer:
     """What `configure_model` and `configure_optimizers` commonly read. No size depends on it."""
 
+    model: nn.Module
     estimated_stepping_batches = max_steps = max_epochs = 1000
     world_size = num_devices = num_nodes = accumulate_grad_batches = 1
     global_rank = local_rank = global_step = current_epoch = 0
     is_global_zero = True
+    progress_bar_callback = None
 
 
 def _assignment(text: str) -> tuple[str, Any]:
@@ -140,26 +158,30 @@ def _read_config(file: str) -> dict[str, Any]:
     return config | {"model": {"class_path": config["model"]}} if isinstance(config["model"], str) else config
 
 
-def _typed(factory: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
-    """As LightningCLI would pass them, with nested `class_path`s built."""
+def _typed(factory: Callable[..., Any], arguments: dict[str, Any], skip: Any = None) -> dict[str, Any]:
+    """As LightningCLI would pass them, with nested `class_path`s built. `skip={1}` leaves out the first."""
     from jsonargparse import ArgumentParser
 
     parser = ArgumentParser(exit_on_error=False)
     add = parser.add_class_arguments if isinstance(factory, type) else parser.add_function_arguments
-    known = add(factory, fail_untyped=False)
+    known = add(factory, skip=skip, fail_untyped=False)
     names = {name.partition(".")[0] for name in known}
     parsed = parser.parse_object({name: value for name, value in arguments.items() if name in names})
     return arguments | vars(parser.instantiate(parsed))
 
 
-def _resolve(name: str) -> Any:
-    file, _, attribute = name.rpartition(":") if ".py:" in name else (name, "", "")
+def imported(name: str) -> Any:
     if "" not in sys.path:
         sys.path.insert(0, "")  # as under `python -m`, which an installed command is not
+    return pkgutil.resolve_name(name)
+
+
+def _resolve(name: str) -> Any:
+    file, _, attribute = name.rpartition(":") if ".py:" in name else (name, "", "")
     if not file.endswith(".py"):
-        target = pkgutil.resolve_name(name)
+        target = imported(name)
     elif (path := Path(file).expanduser().resolve()).is_file():
-        sys.path.insert(0, str(path.parent))  # as when it runs as a script
+        sys.path[:0] = str(path.parent), ""  # as when it runs as a script, and the working directory
         target = importlib.import_module(path.stem)
         if Path(target.__file__ or "").resolve() != path:
             raise PlanError(f"{file!r} has the name of another module, {path.stem!r}. Rename it.")
