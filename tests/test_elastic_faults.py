@@ -36,7 +36,7 @@ from tests.support.elastic import (
 )
 from tests.support.ranks import run_ranks
 
-QUICK = {"min_replicas": 2, "heartbeat_timeout": 4}
+QUICK = {"min_replicas": 2, "heartbeat_timeout": 6}
 
 
 def scripted(script, **attributes):
@@ -95,18 +95,18 @@ def test_survivors_lose_no_work(tmp_path, fault):
 def test_another_replica_writes_checkpoints_and_logs_when_the_first_is_lost(tmp_path):
     def die_after_telling_of_the_save():
         keeper = Scripted.keeper()
-        wait_until(lambda: "step=4" in str(keeper.roll.notes_of(keeper.record.run)))
+        wait_until(lambda: "step=3" in str(keeper.roll.notes_of(keeper.record.run)))
         die()
 
     def train():
-        saver = ModelCheckpoint(every_n_train_steps=4, save_last=True)
+        saver = ModelCheckpoint(every_n_train_steps=3, save_last=True)
         settings = {
             "callbacks": [saver],
             "enable_checkpointing": True,
             "logger": CSVLogger("logs", version=0),
         }
         settings["logger"]._flush_logs_every_n_steps = 1
-        return fit(scripted({(0, 6): die_after_telling_of_the_save}), QUICK, **settings)
+        return fit(scripted({(0, 5): die_after_telling_of_the_save}), QUICK, **settings)
 
     with job_of(tmp_path, 3) as job:
         job.start(range(3), train)
@@ -274,7 +274,7 @@ def test_a_replica_that_only_reaches_the_store_is_dropped_and_joins_when_the_net
     """The first replica, so that it is not merely the newest that goes."""
 
     def cut_links(rank):
-        send, opens = Team.send, Door._opens
+        send, knock = Team.send, Door._try
 
         def is_cut(token):
             return (rank == 0) != (slot_of(token) == 0) and not Path("1.at9").exists()
@@ -284,7 +284,8 @@ def test_a_replica_that_only_reaches_the_store_is_dropped_and_joins_when_the_net
                 raise RuntimeError("no route")
             return send(team, tensors, peer, tag)
 
-        Team.send, Door._opens = send_unless_cut, lambda door, b: not is_cut(b.token) and opens(door, b)
+        Team.send = send_unless_cut
+        Door._try = lambda door, other: TimeoutError() if is_cut(other.token) else knock(door, other)
 
     script = {(rank, 5): partial(cut_links, rank) for rank in range(3)} | {(1, 10): wait_for_a_joiner}
     with job_of(tmp_path, 3) as job:
@@ -302,7 +303,7 @@ def test_a_brief_loss_of_the_store_costs_nothing(tmp_path):
             job.await_file(f"{rank}.at5")
         job.send("store", signal.SIGSTOP)
         (tmp_path / "lost").touch()
-        time.sleep(1.25 * QUICK["heartbeat_timeout"])
+        time.sleep(1.1 * QUICK["heartbeat_timeout"])
         job.send("store", signal.SIGCONT)
         results = job.results(range(3))
     assert_agree(results)

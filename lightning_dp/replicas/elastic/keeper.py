@@ -155,6 +155,7 @@ class Keeper:
             self._active = self._reached
         if not self._is_complete:
             self._follow(roll.record)
+        self._door.look_after(roll.silent(), roll.dead)
         question, merge = self._question, self._exchanges.merge
         if not self.is_member:
             self.exit = self.exit or self._outsider.check(question is not None, merge is not None)

@@ -104,6 +104,8 @@ class Record:
     plan: Plan | None = None
     members: list[str] = field(default_factory=list)
     """Those that hold the global state. The first writes checkpoints and logs."""
+    overtaken: int = 0
+    """When asynchronous: how many have arrived since the writer last did."""
     absent: dict[str, int] = field(default_factory=dict)
     """The members that missed the last merge, and their steps then."""
     step: int = 0

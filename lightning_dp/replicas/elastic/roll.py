@@ -29,10 +29,12 @@ class Roll:
         self.beats: dict[str, Beat] = {}
         self.pulsing: set[str] = set()
         """Those whose beats have been seen to change. Another may be left from an earlier job."""
+        self.dead: set[str] = set()
+        """Known to be by other means, until they beat again."""
         self.now = 0.0
         """Counts only time in which this process ran and the store answered."""
-        self._timeout = heartbeat_timeout
-        self._keys = [_RECORD, _NOTES, *beat_keys(slots)]
+        self._timeout, self._pulse_seconds = heartbeat_timeout, min(heartbeat_timeout / 20, 0.5)
+        self._keys = [_RECORD, *beat_keys(slots), _NOTES]  # the order matters where a read is not atomic
         self._texts = [""] * len(self._keys)
         self._heard = [0.0] * slots
         self._by_slot = [Beat() for _ in range(slots)]
@@ -44,21 +46,29 @@ class Roll:
         texts = [value.decode() for value in self.line.call(self._read)]
         now = time.monotonic()
         self.now, self._read_at = self.now + min(now - self._read_at, self._timeout / 8), now
-        if texts[0] != self._texts[0]:
+        old, self._texts = self._texts, texts
+        if texts[0] != old[0]:
             self.record = Record.parse(texts[0])
-        for slot, (text, before) in enumerate(zip(texts[2:], self._texts[2:], strict=True)):
+        for slot, (text, before) in enumerate(zip(texts[1:-1], old[1:-1], strict=True)):
             if text != before:
                 self._by_slot[slot], self._heard[slot] = Beat(**json.loads(text)), self.now
+                self.dead.discard(self._by_slot[slot].token)
                 if before:
                     self.pulsing.add(self._by_slot[slot].token)
         self.beats = {beat.token: beat for beat in self._by_slot if beat.token}
-        self._texts = texts
 
-    def is_alive(self, token: str, seconds: float | None = None) -> bool:
+    def silent(self) -> list[Beat]:
+        """Those that count as alive, but have missed a pulse."""
+        living = self.living().values()
+        return [
+            beat for beat in living if self.now - self._heard[slot_of(beat.token)] > 2 * self._pulse_seconds
+        ]
+
+    def is_alive(self, token: str) -> bool:
         beat = self.beats.get(token)
-        if beat is None or beat.gone:
+        if beat is None or beat.gone or token in self.dead:
             return False
-        return self.now - self._heard[slot_of(token)] <= (seconds or self._timeout)
+        return self.now - self._heard[slot_of(token)] <= self._timeout
 
     def living(self) -> dict[str, Beat]:
         return {token: beat for token, beat in self.beats.items() if self.is_alive(token)}
@@ -67,9 +77,9 @@ class Roll:
         """News goes out at once, and progress with the next pulse."""
         old, now = self._written, time.monotonic()
         same = replace(beat, pulse=old.pulse, step=old.step, global_step=old.global_step, speed=old.speed)
-        if same != old or now - self._written_at > min(self._timeout / 20, 0.5):
+        if same != old or now - self._written_at > self._pulse_seconds:
             new = replace(beat, pulse=old.pulse + 1)
-            self.line.call(lambda store: store.set(self._keys[2 + slot_of(new.token)], spell(new)))
+            self.line.call(lambda store: store.set(self._keys[1 + slot_of(new.token)], spell(new)))
             self._written, self._written_at = new, now
 
     def amend(self, record: Record) -> None:
@@ -81,7 +91,7 @@ class Roll:
         self.line.call(lambda store: store.set(_NOTES, json.dumps({run: notes}, default=str)))
 
     def notes_of(self, run: str) -> Any:
-        return json.loads(self._texts[1] or _BLANK).get(run)
+        return json.loads(self._texts[-1] or _BLANK).get(run)
 
     def tell_launcher(self, outcome: str, incarnation: str) -> None:
         """With no outcome, a new run has begun."""

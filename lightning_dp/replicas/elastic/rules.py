@@ -7,6 +7,7 @@ from lightning_dp.replicas.elastic.ledger import FINISHED, REQUEUED, Ask, Plan, 
 from lightning_dp.replicas.elastic.roll import Roll
 
 _ACROSS_MERGES = ("dip", "outside", "signal")
+_ROUNDS_FOR_THE_WRITER = 4
 
 
 class Rules:
@@ -44,10 +45,8 @@ class Rules:
         return self._look(asks) if Ask.LOOK in asks.values() else self._round(asks)
 
     def members(self) -> list[str]:
-        """After a failed exchange a shorter silence is proof enough."""
         record = self._roll.record
-        seconds = self._terms.heartbeat_timeout / (3 if record.failures else 1)
-        return [] if record.outcome else [t for t in record.members if self._roll.is_alive(t, seconds)]
+        return [] if record.outcome else [t for t in record.members if self._roll.is_alive(t)]
 
     def can_spare_signalled(self) -> bool:
         return sum(not self._roll.beats[t].signal for t in self.members()) >= self._terms.min_replicas
@@ -103,6 +102,10 @@ class Rules:
         else:
             new.step, new.global_step = max(old.step, plan.step), max(old.global_step, plan.global_step)
         if self._terms.asynchronous and plan.kind == Ask.ROUND:
+            new.overtaken = 0 if plan.askers[0] == new.members[0] else old.overtaken + 1
+            if new.overtaken > _ROUNDS_FOR_THE_WRITER * len(new.members):
+                new.members.sort(key=lambda token: token != plan.askers[0])
+                new.overtaken = 0
             return new
         new.absent = {t: beats[t].step for t in plan.members if not beats[t].ask}
         # A writer that is late or has no more data would miss checkpoints.
@@ -146,7 +149,8 @@ class Rules:
                 f"stopped: only {present} of {roll.slots} replicas {'is' if present == 1 else 'are'} left, "
                 f"fewer than `min_replicas={terms.min_replicas}`, and none has joined in {dip:.0f} s"
             )
-        if self.waited("quorum", Ask.ROUND in asks.values()) > terms.timeout:
+        is_short = len(asks) + len(self._joiners()) < terms.min_replicas and not terms.asynchronous
+        if self.waited("quorum", is_short and Ask.ROUND in asks.values() and dip < 0) > terms.timeout:
             return (
                 f"stopped: fewer than `min_replicas={terms.min_replicas}` replicas have ended their round "
                 f"within the timeout of {terms.timeout:.0f} s"

@@ -61,6 +61,7 @@ def check_terms(
                 "which the whole model is merged at the end of a round. Use `compression` to send less."
             )
     seconds = 1800.0 if timeout is None else timeout.total_seconds()
+    grace, heartbeat = min(grace, seconds), min(heartbeat, seconds)
     return Terms(least, asynchronous, grace, heartbeat, seconds, patience=min(3 * heartbeat, seconds))
 
 

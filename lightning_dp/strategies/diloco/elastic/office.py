@@ -40,14 +40,14 @@ def keep_earlier_logs(trainer: Trainer) -> None:
 
 def saves_so_far(trainer: Trainer) -> list[Any]:
     """It changes whenever the notes do, and reads no device."""
-    return [(c._last_global_step_saved, c.best_model_path, c.last_model_path) for c in _savers(trainer)]
+    return [(c._last_global_step_saved, c.best_model_path, c.last_model_path) for c in savers(trainer)]
 
 
 def write_notes(trainer: Trainer) -> list[Any]:
     def plain(_: Any, leaf: Any) -> Any:
         return float(leaf) if isinstance(leaf, Tensor) else leaf
 
-    states = [{name: getattr(saver, name) for name in _OF_CHECKPOINTS} for saver in _savers(trainer)]
+    states = [{name: getattr(saver, name) for name in _OF_CHECKPOINTS} for saver in savers(trainer)]
     return map_leaves(plain, states)
 
 
@@ -57,10 +57,10 @@ def adopt_notes(trainer: Trainer, notes: list[Any] | None) -> None:
     def scored(_: Any, leaf: Any) -> Any:
         return torch.tensor(leaf, device=trainer.strategy.root_device) if isinstance(leaf, float) else leaf
 
-    for saver, state in zip(_savers(trainer), notes or [], strict=False):
+    for saver, state in zip(savers(trainer), notes or [], strict=False):
         for name in _OF_CHECKPOINTS:
             setattr(saver, name, map_leaves(scored, state[name]))
 
 
-def _savers(trainer: Trainer) -> list[ModelCheckpoint]:
+def savers(trainer: Trainer) -> list[ModelCheckpoint]:
     return [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, ModelCheckpoint)]

@@ -35,7 +35,7 @@ class ElasticRun(BaseRun[ElasticRounds, Replacements]):
         self._control: ControlPlane = strategy._control
         self._saves: list[Any] = []
         self._saves_anyway = False
-        self._has_trained = False
+        self._has_trained = self._is_last_epoch = False
         self._logged_at = -1
         self._mark = self._seconds = 0.0
         super().__init__(trainer, partial(strategy._new_elastic_rounds, self), undo)
@@ -44,6 +44,13 @@ class ElasticRun(BaseRun[ElasticRounds, Replacements]):
         override_on(loop, "advance", partial(self._advance, loop.advance), undo)
         override_on(loop, "on_advance_end", partial(self._end_batch, loop.on_advance_end), undo)
         override_on(fit_loop, "on_advance_end", partial(self._end_epoch, fit_loop.on_advance_end), undo)
+        for saver in office.savers(trainer):
+            for name, saves in (
+                ("_save_topk_checkpoint", saver.save_top_k),
+                ("_save_last_checkpoint", saver.save_last),
+            ):
+                if saves:
+                    override_on(saver, name, partial(self._in_view, getattr(saver, name)), undo)
 
     @property
     def writes(self) -> bool:
@@ -89,6 +96,8 @@ class ElasticRun(BaseRun[ElasticRounds, Replacements]):
     # Training
 
     def _advance(self, advance: Callable[[Any], None], fetcher: Any) -> None:
+        loop: Any = self._trainer.fit_loop
+        self._is_last_epoch = 0 <= loop.max_epochs <= loop.epoch_progress.current.processed + 1
         self._mark, self._has_trained = self._working_time(), False
         advance(fetcher)
         self._seconds += (self._working_time() - self._mark) * self._has_trained
@@ -118,11 +127,10 @@ class ElasticRun(BaseRun[ElasticRounds, Replacements]):
         """Whether the last batch has been trained, though its hooks may be yet to come."""
         fit_loop: Any = self._trainer.fit_loop
         batches = fit_loop.epoch_loop.batch_progress.current
-        is_last_epoch = 0 <= fit_loop.max_epochs <= fit_loop.epoch_progress.current.started
         is_last_batch = (
             fit_loop.epoch_loop._num_ready_batches_reached() and batches.processed == batches.ready
         )
-        return self._has_reached_max_steps() or (is_last_epoch and is_last_batch)
+        return self._has_reached_max_steps() or (self._is_last_epoch and is_last_batch)
 
     def _has_reached_max_steps(self) -> bool:
         return 0 <= self._trainer.max_steps <= self._trainer.global_step
@@ -156,6 +164,11 @@ class ElasticRun(BaseRun[ElasticRounds, Replacements]):
 
     def _save(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         super()._save(lambda: save(*args, **kwargs) if self.writes else None)
+
+    def _in_view(self, choose_and_save: Callable[..., None], *args: Any) -> None:
+        """A look may make this replica the writer, which a callback must know before it names a file."""
+        with self.global_model():
+            choose_and_save(*args)
 
     def _note_saves(self) -> None:
         keeper, saves = self.rounds.keeper, [self.writes, *office.saves_so_far(self._trainer)]

@@ -65,6 +65,7 @@ class Skipping:
             arrive, self.on_arrival = self.on_arrival, None
             arrive()
             self._has_just_arrived = True
+            trainer.fit_loop._restarting = False  # or a plateau scheduler would miss this epoch
         progress.increment_processed()
         loop.update_lr_schedulers("step", update_plateau_schedulers=False)
         if loop._num_ready_batches_reached():

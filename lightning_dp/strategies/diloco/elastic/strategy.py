@@ -259,6 +259,8 @@ class ElasticStrategy(SteadyStrategy):
 
     @override
     def broadcast(self, obj: _T, src: int = 0) -> _T:
+        if self._terms is not None and self.replica_size == 1:
+            return obj
         with self._within_replica():
             return super().broadcast(obj, src)
 
