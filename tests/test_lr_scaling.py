@@ -85,7 +85,7 @@ def test_the_rate_table(batch, rule, rate, capsys):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "LRScaling|Your code")
         fit(model, LRScaling(32, rule, warmup_steps=2), accumulate_grad_batches=4)
-    assert model.used == pytest.approx([1e-4, (1e-4 + rate) / 2, rate])
+    assert model.used == pytest.approx([1e-4, (1e-4 + rate) / 2, rate] if rate > 1e-4 else [rate] * 3)
     printed = capsys.readouterr().out
     assert f"global batch {batch} " in printed and f"0.0001 -> {rate:g}" in printed
 
@@ -189,10 +189,12 @@ def test_manual_optimizers_warm_up_by_their_own_steps():
                 self.manual_backward(super().training_step(batch))
                 optimizer.step()
             self.own_schedule.step()
+            self.listed[0].step()
 
         def configure_optimizers(self):
             optimizers = [SGD(layer.parameters(), lr=0.1) for layer in (self.first, self.second)]
-            self.own_schedule = lr_scheduler.ExponentialLR(optimizers[0], 0.5)
+            self.own_schedule = lr_scheduler.ExponentialLR(optimizers[0], 0.25)
+            self.listed = [lr_scheduler.ExponentialLR(optimizers[0], 2)]
             return optimizers
 
     model = fit(Two(batches=6), LRScaling(2, warmup_steps=3))
@@ -301,6 +303,12 @@ def test_accumulation_is_derived_before_the_schedule_is_made_and_follows_a_new_l
     assert (model.planned, model.trainer.accumulate_grad_batches) == (4, 2)
     assert model.used == pytest.approx([0.2] * (2 + 4))
     assert fit(Probe(), LRScaling(global_batch_size=16)).used == pytest.approx([0.1] * 2)
+
+
+def test_a_module_without_an_optimizer_runs():
+    model = Probe()
+    model.configure_optimizers = lambda: None
+    assert fit(model, LRScaling(2)).used == [0] * 4
 
 
 def test_refusals():

@@ -9,13 +9,12 @@ from typing import Any, Literal
 
 from lightning.pytorch.callbacks import LearningRateFinder
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 from typing_extensions import override
 
 from lightning_dp.callbacks.batch_size import has_accumulation_schedule, optional_size
 from lightning_dp.callbacks.lr_scaling.global_batch import GlobalBatch
 from lightning_dp.callbacks.lr_scaling.rates import Rates, base_rates, is_scaled, unscale
-from lightning_dp.callbacks.lr_scaling.wrapping import wrap_callbacks, wrap_scheduler
+from lightning_dp.callbacks.lr_scaling.wrapping import kept_schedulers, wrap_callbacks, wrap_scheduler
 from lightning_dp.strategies import arguments
 from lightning_dp.strategies._lightning import Callback, LightningModule, Trainer
 from lightning_dp.strategies.namespace import require_own_trainer
@@ -33,7 +32,7 @@ class LRScaling(Callback):
         base_batch_size: The global batch that your rates were tuned for. Without it nothing is scaled, and
             the callback only applies `global_batch_size`.
         rule: The factor is the ratio of the two batches ("linear"), or its square root ("sqrt").
-        warmup_steps: Over how many optimizer steps the factor goes from 1 to its value.
+        warmup_steps: Over how many optimizer steps the factor rises from 1 to its value.
         global_batch_size: If given, `accumulate_grad_batches` is set so that a step has this many samples.
         batch_size: The samples in one batch on one rank, if the loader does not tell or tells wrong.
     """
@@ -93,8 +92,7 @@ class LRScaling(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._counted_until = trainer.global_step
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
-        kept = (value for owner in (pl_module, *callbacks) for value in vars(owner).values())
-        self._follow_schedulers([value for value in kept if isinstance(value, LRScheduler)])
+        self._follow_schedulers(kept_schedulers([pl_module, *callbacks]))
         wrap_callbacks(callbacks, self._rates, partial(self._refresh, trainer), self._undo)
         self._refresh(trainer)
         if not has_accumulation_schedule(trainer):  # which has yet to set the first epoch's
@@ -168,7 +166,7 @@ class LRScaling(Callback):
         self._follow_schedulers([config.scheduler for config in trainer.lr_scheduler_configs])
         full, warmup = self._factor(trainer), self.warmup_steps
         steps = (self._steps[number] for number in range(len(trainer.optimizers)))
-        factors = [full if step >= warmup else 1 + (full - 1) * step / warmup for step in steps]
+        factors = [full if step >= warmup else min(full, 1 + (full - 1) * step / warmup) for step in steps]
         self._rates.scale(trainer.optimizers, factors, getattr(trainer.strategy, "has_batch", True))
 
     def _follow_schedulers(self, schedulers: list[Any]) -> None:
@@ -199,7 +197,7 @@ class LRScaling(Callback):
         changes = ", ".join(f"{peak:g} -> {peak * factor:g}" for peak in list(dict.fromkeys(peaks))[:4])
         text += f" That is a factor of {factor:g} ({self.rule}, from {self.base_batch_size}): rate {changes}"
         left = self.warmup_steps - self._steps[0]
-        print(f"{text}, after {left} steps of warm-up." if left > 0 else f"{text}.")
+        print(f"{text}, after {left} steps of warm-up." if left > 0 and factor > 1 else f"{text}.")
         jumps = any(base * factor > _LARGE_FACTOR * peak for base, peak in zip(bases, peaks, strict=True))
         if jumps and not self.warmup_steps:
             warnings.warn(

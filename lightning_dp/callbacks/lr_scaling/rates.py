@@ -52,7 +52,7 @@ class Rates:
             self._is_hand_written |= is_edited
             if is_edited and factor != 1:
                 self._warn_of_an_edit()
-            if is_edited or len(pairs) < len(optimizer.param_groups) or pairs[0][1].factor != factor:
+            if is_edited or [record.factor for _, record in pairs] != [factor] * len(optimizer.param_groups):
                 _scale(optimizer, factor)
 
     def unscale(self) -> None:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from lightning.pytorch.callbacks import BaseFinetuning, LearningRateMonitor
+from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_dp.callbacks.lr_scaling.rates import Rates
 from lightning_dp.strategies._lightning import Callback, StochasticWeightAveraging
@@ -25,6 +26,15 @@ def wrap(instance: object, name: str, around: Callable[..., Any], undo: ExitStac
             del fields[name]
             if before is not None:
                 fields[name] = before
+
+
+def kept_schedulers(owners: Iterable[object]) -> list[LRScheduler]:
+    """Those that the user keeps in an attribute, alone or in a container, to step them by hand."""
+    found = []
+    for value in (value for owner in owners for value in vars(owner).values()):
+        items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+        found += [item for item in items if isinstance(item, LRScheduler)]
+    return found
 
 
 def wrap_scheduler(scheduler: Any, rates: Rates, undo: ExitStack) -> None:
