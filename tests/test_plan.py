@@ -45,6 +45,9 @@ class Late(LightningModule):
         self.print("noise")
         return torch.optim.SGD(self.trainer.model.parameters())
 
+def compiled():
+    return torch.compile(Late(), backend="eager")
+
 class Plain(torch.optim.SGD):
     pass
 
@@ -255,6 +258,7 @@ def test_the_optimizer_that_would_train_is_the_one_planned(folder):
         return state["optimizer"] // 4040
 
     assert moments("1M", "--optimizer=my_models.Plain") == moments("my_models.Late") == 0
+    assert moments("my_models.compiled", "--precision=fp32") == 0
     sections = {
         "{class_path: SGD, init_args: {lr: 1e-3, momentum: 0.9}}": 1,
         "{class_path: lightning_dp.LAMB, init_args: {betas: [0.9, 0.99]}}": 2,

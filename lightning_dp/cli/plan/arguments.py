@@ -17,12 +17,14 @@ from lightning_dp.comm.codecs.names import CODECS
 
 T = TypeVar("T")
 
-_OLD_PRECISIONS = {
+# A bare "16" or "bf16" means mixed precision, as in Lightning.
+_SHORT_PRECISIONS = {
     "32": "32-true",
+    "fp32": "32-true",
     "64": "64-true",
     "16": "16-mixed",
     "bf16": "bf16-mixed",
-}  # as in Lightning
+}
 _MOST_DEVICES_A_NODE = 8
 _NVLINK = 200e9
 _GPU_TFLOPS = {2: 400.0, 4: 50.0, 8: 30.0}  # by the size of a value: about what an H100 sustains
@@ -142,7 +144,7 @@ def read_precision(given: Namespace, source: Source) -> str:
     text = given.precision or source.trainer_setting("precision")
     if text is None:
         return "32-true" if source.is_users_code else "bf16-true"
-    return one_of("--precision", _OLD_PRECISIONS.get(text.lower(), text), PRECISIONS)
+    return one_of("--precision", _SHORT_PRECISIONS.get(text.lower(), text), PRECISIONS)
 
 
 def read_input_shape(given: Namespace) -> list[int] | None:

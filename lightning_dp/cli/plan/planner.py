@@ -100,7 +100,7 @@ def _notes(
         elif given.sequence_length is None and not any(isinstance(module, TABLES) for module in modules):
             yield "A sample is taken to be one vector. If it is a sequence, give --sequence-length."
     if isinstance(work.model, LightningModule) and type(work.model).setup is not LightningModule.setup:
-        yield "Layers that `setup` adds to a model's others are not counted. Make them in `configure_model`."
+        yield "`setup` is run only if the model is empty without it. Make any layers in `configure_model`."
     if any(isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse for module in modules):
         yield "Sparse embeddings are counted as if every row had a gradient, so their traffic is overstated."
     if work.optimizers.sharding is None:

@@ -114,6 +114,7 @@ class Source:
             model = factory(**(self.arguments if self.config is None else _typed(factory, self.arguments)))
             if not isinstance(model, nn.Module):
                 raise PlanError(f"{self.name!r} gave a {type(model).__name__}, not a torch module.")
+            model = getattr(model, "_orig_mod", model)  # from inside `torch.compile`
             if isinstance(model, LightningModule):
                 model.trainer = _StandInTrainer(model)  # type: ignore[assignment]
                 if type(model).configure_model is LightningModule.configure_model and not [
