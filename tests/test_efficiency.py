@@ -3,6 +3,8 @@
 import csv
 import json
 import pickle
+import resource
+import sys
 import time
 from collections import UserDict
 from dataclasses import dataclass
@@ -210,6 +212,16 @@ def test_manual_optimization_short_runs_and_baselines(tmp_path, capfd):
         partial_batch = fit(3.5, count_tokens=lambda batch: (batch["label"] >= 0).sum())
         assert partial_batch["samples_per_second"] == partial_batch["tokens_per_second"] == 6 / 4
         assert fit(batch_size=10, tokens_per_sample=3)["tokens_per_second"] == 15
+
+        halves = fit(40, count_tokens=lambda _: torch.full((2,), 129, dtype=torch.bfloat16))
+        assert halves["tokens_per_second"] == 129
+
+        class Refusing(Model):
+            def on_train_batch_start(self, _, index):
+                return -1 if index == 3 else None
+
+        refusing = measure(Refusing(sleep=clock.sleep, compute=2), trainer={"max_epochs": 2})
+        assert refusing["samples_per_second"] == BATCH / 2
 
         short = fit(2, verbose=True, json_path="short.json")
         assert short["steps"] == 0 and short["samples_per_second"] is None
@@ -455,6 +467,7 @@ IDS = torch.zeros(4, 7, dtype=torch.int64)
         ({"text": ["a", "b", "c"], "weight": torch.tensor(1.0)}, None, 3, 0),
         (Pair(IDS, "name"), None, 4, 28),
         (IDS.T, 4, 4, 28),
+        ((IDS, IDS[0]), 7, 7, 28),
         (([torch.zeros(3, n, n) for n in range(5)], [{}] * 5), 5, 5, 0),
         (object(), 9, 9, 0),
         (3, None, None, 0),
@@ -462,6 +475,12 @@ IDS = torch.zeros(4, 7, dtype=torch.int64)
 )
 def test_counts_what_a_batch_holds(batch, loader_size, samples, tokens):
     assert (counting.count_samples(batch, loader_size), counting.count_tokens(batch)) == (samples, tokens)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there does a process inherit `ru_maxrss`")
+def test_peak_memory_is_not_that_of_the_parent_process():
+    with patch.object(resource, "getrusage", return_value=SimpleNamespace(ru_maxrss=2**40)):
+        assert 2**20 < Tally(0).finished(torch.device("cpu")).peak_memory < 2**40
 
 
 @pytest.mark.parametrize(

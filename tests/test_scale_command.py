@@ -22,8 +22,8 @@ from lightning_dp.callbacks.efficiency.baseline import FORMAT
 from lightning_dp.callbacks.efficiency.report import summarise
 from lightning_dp.callbacks.efficiency.stopwatch import PHASES
 from lightning_dp.callbacks.efficiency.tally import Tally
-from lightning_dp.cli import main
-from lightning_dp.cli.scale import rank, runner
+from lightning_dp.cli import build_parser, main
+from lightning_dp.cli.scale import options, rank, runner
 from lightning_dp.cli.scale.inputs import read_command
 from tests.support.jobs import run_job
 from tests.support.ranks import run_ranks
@@ -62,6 +62,8 @@ class Forked(psutil.Process):
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         os.environ.clear()
         os.environ.update(env)
+        for name in [n for n in sys.modules if n.startswith(("pytorch_lightning", "lightning_dp.pl"))]:
+            del sys.modules[name]  # other tests have imported them
         sys.stdout = sys.stderr = open(stdout.fileno(), "w", buffering=1)  # noqa: SIM115
         try:
             rank.main(command[3])
@@ -173,6 +175,25 @@ def test_strong_scaling_of_a_config_with_no_script(forked):
     assert "perhaps: data.batch_size" in rows()[0]["error"]
 
 
+def test_projects_that_import_pytorch_lightning(forked, monkeypatch):
+    monkeypatch.syspath_prepend(".")
+    Path("old.py").write_text(Path(SCRIPT).read_text().replace("lightning.pytorch", "pytorch_lightning"))
+    Path("zero.yaml").write_text(FORKING_ZERO.replace("lightning_dp", "lightning_dp.pl"))
+    Path("base.yaml").write_text(
+        USERS_CONFIG.replace("lightning_dp", "lightning_dp.pl").replace("tests.support.scaled_script", "old")
+    )
+    assert scale("old.py", "-c", "base.yaml", *SHORT, "--devices=2", "--strategies=zero.yaml") == 0
+    assert columns("ranks", "global_batch", "learning_rate") == [("2", "16", "0.02")]
+    assert Path("witness").read_text().startswith("ZeROStrategy")
+    assert not Path("mine").exists() and not Path("model.pt").exists()
+
+    Path("all.yaml").write_text(
+        "{model: {class_path: old.Model}, data: old.Data, trainer: {accelerator: cpu}}"
+    )
+    assert scale(*SHORT, "--devices=1", "--strategies=ldp_ddp", "--global-batch=4", "all.yaml") == 0
+    assert columns("global_batch", "error") == [("4", "")]
+
+
 def test_a_failed_run_is_a_row_with_its_cause(forked):
     sweep = (*SHORT, "--strategies=ddp_fork")
     assert scale(*sweep, "--devices=1,2", SCRIPT, "fit", "--model.fault=raise", "--model.note=<b>no way") == 0
@@ -183,7 +204,6 @@ def test_a_failed_run_is_a_row_with_its_cause(forked):
     assert "depth" in rows()[0]["error"]
     scripts = {
         "print('hello')": "without calling `Trainer.fit`",
-        "import pytorch_lightning": "must use `lightning.pytorch`",
         "import os; os.kill(os.getpid(), 9)": "lack of memory",
     }
     for source, cause in scripts.items():
@@ -289,7 +309,7 @@ def test_jobs_merge_and_their_text_stays_text():
     assert name in page.text and "failed: @<img src=x>" in page.text
     assert "\x1b" not in Path("out/table.txt").read_text()
 
-    assert scale("--merge", "out", "-o", "again") == 0
+    assert scale("--merge", "out/results.csv", "-o", "again") == 0
     assert rows("again") == rows()
 
 
@@ -297,7 +317,8 @@ def test_jobs_merge_and_their_text_stays_text():
     ("words", "expected"),
     [
         ("S", ([], True)),
-        ("S --steps 3 -o x", (["--steps", "3", "-o", "x"], False)),
+        ("S --steps 3 -o x", (["--steps", "3", "-o", "x"], True)),
+        ("S --config=sections.yaml", (["--config=sections.yaml"], False)),
         ("-- python S -- fit", (["fit"], False)),
         ("flat.yaml --model.x=1", (["--config", "flat.yaml", "--model.x=1"], True)),
         ("flat.yaml fit --model.x=1", (["fit", "--config", "flat.yaml", "--model.x=1"], False)),
@@ -312,11 +333,25 @@ def test_what_the_script_is_given(words, expected):
 
 
 @pytest.mark.parametrize(
+    ("words", "command"),
+    [
+        ("--devices 1 2 --strategies ddp ldp_ddp --steps 3 S fit --steps 9", "S fit --steps 9"),
+        ("S fit -c a.yaml --devices 1 2 --x 4 --strategies ddp ldp_ddp --steps=3", "S fit -c a.yaml --x 4"),
+        ("--steps 3 S --strategies=ddp,ldp_ddp --devices 1,2 -- fit --steps 9", "S fit --steps 9"),
+    ],
+)
+def test_lists_take_spaces_and_the_options_may_all_follow_the_script(words, command):
+    given = build_parser().parse_args(["scale", *words.split()])
+    options.settle(given)
+    assert (given.devices, ",".join(given.strategies), given.steps) == ([1, 2], "ddp,ldp_ddp", 3)
+    assert given.command == command.split()
+
+
+@pytest.mark.parametrize(
     ("words", "message"),
     [
         ("", "Name a script"),
-        ("--devices 1 2 S", "Separate device counts by commas"),
-        ("S --devices 1,2", "Put --devices before the script"),
+        ("--devices 1 2 missing.py", "no script 'missing.py'"),
         ("--strategies ldp_zero S", "Did you mean 'ldp_zero"),
         ("--strategies other.json S", "names no strategy"),
         ("broken.yaml", "not valid YAML"),

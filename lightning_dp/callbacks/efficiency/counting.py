@@ -14,8 +14,10 @@ def count_samples(batch: Any, full: int | None) -> int | None:
     found = _length(first)
     if full is None or found is None:
         return full if found is None else found
-    if found < full and any(isinstance(part, list | tuple) and len(part) == full for part in _below(batch)):
-        return full  # samples of unequal shapes, in a list
+    if found < full and any(
+        (len(part) if isinstance(part, list | tuple) else _length(part)) == full for part in _below(batch)
+    ):
+        return full  # samples of unequal shapes in a list, or time first and a label for each sample
     return min(found, full)
 
 

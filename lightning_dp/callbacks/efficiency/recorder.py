@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lightning_dp.callbacks.batch_size import loader_batch_size
@@ -51,6 +52,9 @@ class Recorder:
         loaders = self._trainer.fit_loop._combined_loader
         self._full_batch = loader_batch_size(self._trainer)
         self._is_combined = loaders is not None and len(loaders.flattened) > 1
+        if self._batches:  # `on_train_batch_start` has ended the epoch, and refused a batch that was counted
+            self._batches = self._samples = self._tokens = 0
+            self.timeline.is_spoilt = self._trainer.accumulate_grad_batches > 1
 
     def begin_batch(self, batch: Any) -> None:
         self.timeline.begin_batch()
@@ -111,6 +115,8 @@ class Recorder:
         else:
             samples, self.counts_batches = 1, True
         tokens = samples * self._tokens_per_sample if self._tokens_per_sample else self._count_tokens(batch)
+        if isinstance(tokens, Tensor):
+            tokens = tokens.sum(dtype=torch.int64)  # a total in half precision would soon stop growing
         self._batches += 1
         self._samples += times * samples
         self._tokens = self._tokens + times * tokens

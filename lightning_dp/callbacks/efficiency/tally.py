@@ -1,8 +1,10 @@
 """One rank's totals over some steps, and their way to the other ranks."""
 
 import math
+import re
 import sys
 from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -89,8 +91,10 @@ def _peak_memory(device: torch.device) -> int:
     """Of the whole process so far: resetting a device's peak would disturb others who read it."""
     if device.type in ("cuda", "xpu"):
         return torch.get_device_module(device).max_memory_allocated(device)
-    if sys.platform == "win32":
-        return 0
-    import resource
+    if sys.platform == "linux":  # where `ru_maxrss` begins at the peak of the process that started this one
+        return 1024 * sum(map(int, re.findall(rb"VmHWM:\s*(\d+)", Path("/proc/self/status").read_bytes())))
+    if sys.platform == "darwin":
+        import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return 0

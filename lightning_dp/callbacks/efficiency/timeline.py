@@ -54,7 +54,7 @@ class Timeline:
         self.fetches = 0
         """Batches that `training_step(dataloader_iter)` has asked for."""
         self.is_spoilt = False
-        """Whether a checkpoint was saved in the middle of the current step."""
+        """Whether the current step is left out, as when a checkpoint was saved in the middle of it."""
         self._in_batch = False
 
         def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:

@@ -22,12 +22,10 @@ class RunError(Exception):
 
 
 def note_error(job: Job, error: BaseException) -> None:
-    is_old_name = isinstance(error, ImportError) and "pytorch_lightning" in str(error)
-    hint = "The script must use `lightning.pytorch`, not `pytorch_lightning`."
     cause = f"{type(error).__name__}: {error}"
     if isinstance(error, ProcessRaisedException):  # it holds the whole traceback of a spawned rank
         cause = _AFTER_TRACEBACK.split(str(error))[-1]
-    note_cause(job, hint if is_old_name else cause)
+    note_cause(job, cause)
 
 
 def note_cause(job: Job, cause: str) -> None:

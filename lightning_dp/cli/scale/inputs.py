@@ -4,7 +4,8 @@ import difflib
 import json
 import sys
 from collections.abc import Iterator
-from itertools import dropwhile
+from contextlib import suppress
+from itertools import dropwhile, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +25,7 @@ def read_command(words: list[str], configs: list[str], is_module: bool) -> tuple
     if not script and not configs:
         raise ValueError("Name a script or a config to run, or results to --merge.")
     if script and not is_module and not Path(script).is_file():
-        hint = " Separate device counts by commas: --devices 1,2,4." if script.isdigit() else ""
-        raise ValueError(f"There is no script '{script}'.{hint}")
+        raise ValueError(f"There is no script '{script}'.")
     before: list[str] = []  # a config with a section for each subcommand
     after: list[str] = []
     for config in configs:
@@ -35,7 +35,27 @@ def read_command(words: list[str], configs: list[str], is_module: bool) -> tuple
         return script or None, [*before, *own[:split], *after, *own[split:]], False
     if before:
         return script or None, [*before, "fit", *after, *own], False
-    return script or None, [*after, *own], not (script and own)
+    return script or None, [*after, *own], not any(map(_names_sections, own))
+
+
+def _names_sections(word: str) -> bool:
+    """Whether it names a config with a section for `fit`, from which LightningCLI takes the subcommand."""
+    path = word.removeprefix("--config=")
+    with suppress(ValueError):  # the script will say what is wrong with its own argument
+        return path.lower().endswith(_CONFIG_SUFFIXES) and "fit" in _read_config(path)
+    return False
+
+
+def model_class_path(arguments: list[str]) -> str | None:
+    """The last that the configs among `arguments`, or a `--model` there, give."""
+    found = None
+    for option, value in pairwise(part for word in arguments for part in word.split("=", 1)):
+        model: Any = value if option in ("--model", "--model.class_path") else None
+        if option in ("--config", "-c"):
+            config = _read_config(value)
+            model = (config.get("fit") or config).get("model")
+        found = (model.get("class_path") if isinstance(model, dict) else model) or found
+    return found
 
 
 def read_strategies(words: list[str]) -> dict[str, str | dict[str, Any]]:
@@ -50,9 +70,12 @@ def read_strategies(words: list[str]) -> dict[str, str | dict[str, Any]]:
     return strategies
 
 
+def strategy_names() -> list[str]:
+    return ["auto", *StrategyRegistry.available_strategies()]
+
+
 def _known_name(name: str) -> str:
-    known = ["auto", *StrategyRegistry.available_strategies()]
-    if name not in known:
+    if name not in (known := strategy_names()):
         hint = "".join(f" Did you mean '{close}'?" for close in difflib.get_close_matches(name, known, 1))
         raise ValueError(
             f"'{name}' is neither a strategy's name nor a YAML file.{hint} "

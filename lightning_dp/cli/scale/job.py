@@ -13,7 +13,7 @@ class Job:
     is_module: bool
     arguments: list[str]
     implies_fit: bool
-    """Whether `arguments` are ours, and lack the subcommand that most scripts need."""
+    """Whether `arguments` may lack the subcommand that most scripts need."""
     strategy: str | dict[str, Any] | None
     """A name, or a class path with arguments. None keeps the script's own."""
     devices: int

@@ -1,10 +1,11 @@
 """The command's options."""
 
 import math
-from argparse import REMAINDER, ArgumentParser, ArgumentTypeError
+from argparse import REMAINDER, ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
 from pathlib import Path
 
-from lightning_dp.cli.scale.inputs import listed
+from lightning_dp.cli.scale.inputs import listed, strategy_names
 
 _EXAMPLE = (
     "Example: lightning-dp scale --devices 1,2,4 --strategies ldp_ddp,ldp_zero2 train.py fit -c base.yaml"
@@ -23,6 +24,37 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add("-m", "--module", action="store_true", help="SCRIPT is a module's name, as for python -m")
     add("-c", "--config", action="append", default=[], metavar="FILE", help="a config to pass to the script")
+    _add_movable(parser)
+
+
+def settle(arguments: Namespace) -> None:
+    """Take in what argparse has left for the script: lists with spaces, and options that all follow it."""
+    while arguments.command and (option := _option_of(arguments.command[0])) and vars(arguments)[option[2:]]:
+        _parser(add_arguments).parse_args([option, *arguments.command], arguments)
+    words = arguments.command
+    end = words.index("--", 1) if "--" in words[1:] else len(words)
+    follows = {word.partition("=")[0] for word in words[:end]} & {"--devices", "--strategies"}
+    if follows and not (arguments.devices or arguments.strategies):
+        spelt_out: list[str] = []
+        for word in words[:end]:
+            option = _option_of(word)
+            spelt_out += [option, word] if option and spelt_out[-2:-1] == [option] else [word]
+        _, rest = _parser(_add_movable).parse_known_args(spelt_out, arguments)
+        arguments.command = [*rest, *words[end + 1 :]]
+
+
+def _option_of(word: str) -> str | None:
+    return "--devices" if word.isdecimal() else "--strategies" if word in strategy_names() else None
+
+
+def _parser(add: Callable[[ArgumentParser], None]) -> ArgumentParser:
+    parser = ArgumentParser("lightning-dp scale", allow_abbrev=False)
+    add(parser)
+    return parser
+
+
+def _add_movable(parser: ArgumentParser) -> None:
+    add = parser.add_argument
     add(
         "--devices",
         type=_counts,

@@ -5,25 +5,23 @@ The script gets its own arguments only. The job's settings go straight into the 
 
 import json
 import os
+import pydoc
 import runpy
 import signal
 import sys
 import threading
-from functools import wraps
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from importlib.machinery import ModuleSpec
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from lightning.pytorch import cli as lightning_cli
-from lightning.pytorch.strategies import Strategy
-from lightning.pytorch.strategies.launchers import subprocess_script
-
-from lightning_dp.cli.scale.batches import divide_batch
 from lightning_dp.cli.scale.causes import note_cause, note_error
+from lightning_dp.cli.scale.inputs import model_class_path
 from lightning_dp.cli.scale.job import Job
-from lightning_dp.cli.scale.probe import Probe
-from lightning_dp.strategies._lightning import Trainer
-
-_VALIDATION_BATCHES = 2  # not none, since schedulers and callbacks may monitor what they log
+from lightning_dp.cli.scale.takeover import FIRST, SECOND, take_over
 
 
 def main(job_file: str, lifeline: str | None = None) -> None:
@@ -31,11 +29,11 @@ def main(job_file: str, lifeline: str | None = None) -> None:
     if lifeline is not None:
         threading.Thread(target=_end_with_the_command, args=(int(lifeline),), daemon=True).start()
     other_ranks = [sys.executable, "-m", "lightning_dp.cli.scale.rank", job_file]
-    vars(subprocess_script)["_basic_subprocess_cmd"] = lambda: other_ranks
-    _take_over_trainer(job)
-    _take_over_parsing(job)
-    # Its Trainer is another class, which would train in full, and into the user's folders.
-    sys.modules["pytorch_lightning"] = None  # type: ignore[assignment]
+    take_over(FIRST, job, other_ranks)
+    if SECOND in sys.modules:
+        take_over(SECOND, job, other_ranks)
+    else:  # importing it for all would add to their memory, and it may be of a version that does not load
+        sys.meta_path.insert(0, _AfterImport(SECOND, partial(take_over, SECOND, job, other_ranks)))
     try:
         _run_script(job)
     except SystemExit as request:
@@ -48,10 +46,26 @@ def main(job_file: str, lifeline: str | None = None) -> None:
     note_cause(job, "The script ended without calling `Trainer.fit`.")
 
 
+class _AfterImport:
+    def __init__(self, name: str, then: Callable[[], None]) -> None:
+        self._name, self._then = name, then
+
+    def find_spec(self, name: str, path: Any, target: object = None) -> ModuleSpec | None:
+        finders = [finder for finder in sys.meta_path if finder is not self and name == self._name]
+        spec = next(filter(None, (finder.find_spec(name, path) for finder in finders)), None)
+        if spec is not None and spec.loader is not None:
+            vars(spec.loader)["exec_module"] = partial(self._load, spec.loader.exec_module)
+        return spec
+
+    def _load(self, load: Callable[[ModuleType], None], module: ModuleType) -> None:
+        load(module)
+        self._then()
+
+
 def _run_script(job: Job) -> None:
     sys.argv = [job.script or "lightning-dp", *job.arguments]
     if job.script is None:
-        lightning_cli.LightningCLI()
+        import_module(f"{_namespace_of_model(job)}.cli").LightningCLI()
     elif job.is_module:
         runpy.run_module(job.script, run_name="__main__", alter_sys=True)
     else:
@@ -59,62 +73,10 @@ def _run_script(job: Job) -> None:
         runpy.run_path(os.path.abspath(job.script), run_name="__main__")
 
 
-def _take_over_trainer(job: Job) -> None:
-    construct, fit = Trainer.__init__, Trainer.fit
-
-    @wraps(construct)  # LightningCLI reads the signature
-    def construct_for_job(trainer: Trainer, **given: Any) -> None:
-        construct(trainer, **given | _settings(job, given))
-
-    @wraps(fit)
-    def fit_and_exit(trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-        if any(getattr(c, "_early_exit", False) for c in trainer.callbacks):  # type: ignore[attr-defined]
-            return fit(trainer, *args, **kwargs)  # for a `Tuner`; the real one comes later
-        Probe(job).join(trainer)
-        kwargs.pop("ckpt_path", None)  # its step count would end the run at once
-        fit(trainer, *args[:4], **kwargs)
-        sys.exit(0)  # before the script tests a model of a few steps, or saves it over a real one
-
-    Trainer.__init__, Trainer.fit = construct_for_job, fit_and_exit  # type: ignore[method-assign, assignment]
-
-
-def _settings(job: Job, given: dict[str, Any]) -> dict[str, Any]:
-    steps, chosen, epochs = job.warmup_steps + job.steps, given.get("devices"), given.get("max_epochs")
-    names_enough = isinstance(chosen, list | tuple) and len(chosen) >= job.devices
-    settings = {
-        "devices": list(chosen[: job.devices]) if names_enough and chosen else job.devices,
-        "num_nodes": job.nodes,
-        "max_steps": steps,
-        "max_epochs": epochs if epochs in (None, -1) else max(epochs, steps),
-        "limit_val_batches": 0 if given.get("limit_val_batches") == 0 else _VALIDATION_BATCHES,
-        "num_sanity_val_steps": 0,
-        "default_root_dir": job.scratch,
-        "logger": given.get("logger") is not False and not given.get("barebones"),
-        "fast_dev_run": False,
-        **dict.fromkeys(("min_steps", "min_epochs", "max_time", "profiler")),
-    }
-    if job.strategy is not None:
-        settings["strategy"] = job.strategy if isinstance(job.strategy, str) else _build(job.strategy)
-    return settings
-
-
-def _build(strategy: dict[str, Any]) -> Strategy:
-    parser = lightning_cli.LightningArgumentParser(exit_on_error=False)
-    parser.add_argument("--strategy", type=Strategy)
-    return parser.instantiate_classes(parser.parse_object({"strategy": strategy})).strategy
-
-
-def _take_over_parsing(job: Job) -> None:
-    parse = lightning_cli.LightningCLI.parse_arguments
-
-    def parse_for_job(cli: Any, parser: Any, args: Any) -> None:
-        if job.implies_fit and args is None and hasattr(cli, "_subcommand_method_arguments"):
-            sys.argv.insert(1, "fit")
-        parse(cli, parser, args)
-        if job.scaling == "strong":
-            divide_batch(cli.config.get(str(cli.config.get("subcommand")), cli.config), job)
-
-    lightning_cli.LightningCLI.parse_arguments = parse_for_job  # type: ignore[method-assign, assignment]
+def _namespace_of_model(job: Job) -> str:
+    model = pydoc.locate(str(model_class_path(job.arguments)))
+    is_second = any(base.__module__.startswith(f"{SECOND}.") for base in getattr(model, "__mro__", ()))
+    return SECOND if is_second else FIRST
 
 
 def _end_with_the_command(lifeline: int) -> None:

@@ -9,7 +9,7 @@ from lightning_dp.callbacks.efficiency.baseline import Baseline, check_report, i
 from lightning_dp.callbacks.efficiency.report import FIGURES
 
 FORMAT = "lightning-dp scale"
-FILE_NAME = "results.json"
+FILE_NAME, CSV_NAME = "results.json", "results.csv"
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,8 @@ def to_json(runs: list[Run]) -> dict[str, Any]:
 
 
 def read_runs(path: Path, scaling: str) -> list[Run]:
-    """From an output folder, its results file, or a report of `ScalingEfficiency`."""
+    """From an output folder, either of its results files, or a report of `ScalingEfficiency`."""
+    path = path.parent if path.name == CSV_NAME else path
     path = path / FILE_NAME if path.is_dir() else path
     content = read_json(path)
     kind = content.get("format") if isinstance(content, dict) else None

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from lightning_dp.callbacks.efficiency import text
-from lightning_dp.cli.scale import inputs, page, results, runner, tables
+from lightning_dp.cli.scale import inputs, options, page, results, runner, tables
 from lightning_dp.cli.scale.causes import RunError
 from lightning_dp.cli.scale.job import Job
 from lightning_dp.cli.scale.results import Run
@@ -34,6 +34,7 @@ def run(arguments: Namespace) -> None:
 
 
 def _sweep(arguments: Namespace) -> int:
+    options.settle(arguments)
     scaling = _scaling(arguments)
     runs = [run for path in arguments.merge for run in results.read_runs(path, scaling)]
     only_merges = arguments.merge and not (arguments.command or arguments.config)
@@ -64,7 +65,7 @@ def _sweep(arguments: Namespace) -> int:
     if is_first_node and runs + new:
         encoding = sys.stdout.encoding or "utf-8"
         table = _write(runs + new, output).encode(encoding, "replace").decode(encoding)
-        print(f"\n{table}\nWrote table.txt, results.csv, {results.FILE_NAME} and report.html to {output}")
+        print(f"\n{table}\nWrote table.txt, results.csv, results.json and report.html to {output}")
     return 130 if is_interrupted else int(bool(new) and all(run.error is not None for run in new))
 
 
@@ -77,9 +78,6 @@ def _scaling(arguments: Namespace) -> str:
 
 def _jobs(arguments: Namespace, scaling: str) -> list[tuple[str, Job]]:
     script, own, implies_fit = inputs.read_command(arguments.command, arguments.config, arguments.module)
-    if not (arguments.devices or arguments.strategies):
-        for option in {word.partition("=")[0] for word in own} & {"--devices", "--strategies"}:
-            raise ValueError(f"Put {option} before the script. All that follows it is the script's own.")
     if arguments.nodes > 1 and (runner.node_rank() is None or "MASTER_ADDR" not in os.environ):
         raise ValueError("--nodes needs MASTER_ADDR, the first node's address, and NODE_RANK on each node.")
     if any(os.environ.get(name, "0") != "0" for name in ("LOCAL_RANK", "SLURM_LOCALID")):
@@ -143,7 +141,7 @@ def _write(runs: list[Run], output: Path) -> str:
     files = {
         results.FILE_NAME: json.dumps(results.to_json(runs), indent=1),
         "table.txt": tables.as_text(rows),
-        "results.csv": tables.as_csv(rows),
+        results.CSV_NAME: tables.as_csv(rows),
         "report.html": page.as_html(rows),
     }
     for name, content in files.items():

@@ -1,30 +1,28 @@
-"""The callback that measures a run for the command, and keeps it from saving."""
+"""The callback that measures a run for `lightning-dp scale`, and keeps it from saving.
+
+It lives among the callbacks, which are served to both of Lightning's namespaces.
+"""
 
 import math
 import sys
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from typing_extensions import override
 
-from lightning_dp.callbacks.efficiency import ScalingEfficiency
-from lightning_dp.cli.scale.job import Job
+from lightning_dp.callbacks.efficiency.callback import ScalingEfficiency
 from lightning_dp.strategies._lightning import EarlyStopping, LightningModule, ModelCheckpoint, Trainer
 
 _SECONDS_BETWEEN_NEWS = 0.5
 
 
 class Probe(ScalingEfficiency):
-    def __init__(self, job: Job) -> None:
-        super().__init__(
-            scaling=job.scaling,  # type: ignore[arg-type]
-            warmup_steps=job.warmup_steps,
-            json_path=job.report_file,
-            log_every_n_steps=0,
-        )
-        self._job = job
+    def __init__(self, steps: int, scratch: str, progress_file: Path, **settings: Any) -> None:
+        super().__init__(log_every_n_steps=0, **settings)
+        self._steps, self._scratch, self._progress_file = steps, scratch, progress_file
         self._last_news = -math.inf
 
     def join(self, trainer: Any) -> None:
@@ -36,7 +34,7 @@ class Probe(ScalingEfficiency):
                 continue
             others.append(callback)
             if isinstance(callback, ModelCheckpoint):
-                callback.dirpath, callback.save_top_k, callback.save_last = self._job.scratch, 0, False
+                callback.dirpath, callback.save_top_k, callback.save_last = self._scratch, 0, False
             elif isinstance(callback, EarlyStopping):
                 callback.patience = sys.maxsize
         trainer.callbacks = [self, *others]
@@ -57,13 +55,13 @@ class Probe(ScalingEfficiency):
         super().on_train_batch_end(trainer, pl_module, *args)
         assert self._recorder is not None
         steps = trainer.global_step if pl_module.automatic_optimization else self._recorder.steps
-        if not pl_module.automatic_optimization and steps >= self._job.warmup_steps + self._job.steps:
+        if not pl_module.automatic_optimization and steps >= self._warmup_steps + self._steps:
             trainer.should_stop = True
         if trainer.local_rank == 0 and time.monotonic() - self._last_news > _SECONDS_BETWEEN_NEWS:
-            self._job.progress_file.write_text(str(steps))
+            self._progress_file.write_text(str(steps))
             self._last_news = time.monotonic()
 
     def _save_in_scratch(self, save: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
         """Lightning's tuners read back what they save there. Any other place is the user's."""
-        if str(filepath).startswith(self._job.scratch):
+        if str(filepath).startswith(self._scratch):
             save(filepath, *args, **kwargs)
