@@ -14,7 +14,7 @@ from lightning_dp.cli.plan.settings import HOST_BANDWIDTH, HOST_LINK, Cluster
 from lightning_dp.cli.plan.wire import META, DryTransport, codec_speed, encoded_bytes
 from lightning_dp.cli.plan.workload import Layer, Workload
 from lightning_dp.comm.codecs import resolve_codec
-from lightning_dp.engine.bucket import STAGING_BUFFERS as STAGING_BUFFERS
+from lightning_dp.engine.bucket import STAGING_BUFFERS
 from lightning_dp.engine.config import EngineConfig
 from lightning_dp.engine.families import FamilyRules
 from lightning_dp.engine.layout import BucketPlan, Split, TensorSpec, plan_buckets

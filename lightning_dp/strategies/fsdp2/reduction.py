@@ -98,8 +98,8 @@ class Reduction:
             return
         group = self._group
         stream = group.device_handle.current_stream()
-        for event in group.comm_ctx._last_post_reduce_events.values():
-            stream.wait_event(event)
+        stream.wait_stream(group.comm_ctx.reduce_scatter_stream)
+        stream.wait_stream(group.comm_ctx.all_reduce_stream)
         replicas = group._all_reduce_process_group if isinstance(group.mesh_info, DDPMeshInfo) else None
         for dtype in dict.fromkeys(param.orig_dtype for param in gradients):
             params = [param for param in gradients if param.orig_dtype == dtype]
@@ -139,5 +139,5 @@ def _whole_exists(param: Any) -> bool:
 
 def _as_gathered(param: Any, gradient: Tensor) -> Tensor:
     """Under tensor parallelism a gathered weight is still a DTensor, and so is its gradient."""
-    spec = param._unsharded_dtensor_spec
-    return gradient if spec is None else DTensor(gradient, spec, requires_grad=False)
+    whole = param._unsharded_param
+    return DTensor(gradient, whole._spec, requires_grad=False) if isinstance(whole, DTensor) else gradient
