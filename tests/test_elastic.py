@@ -1,6 +1,6 @@
 """`min_replicas` without faults: plain DiLoCo's results, checkpoints, and Lightning's other features."""
 
-import os
+import warnings
 from datetime import timedelta
 from pathlib import Path
 
@@ -173,12 +173,18 @@ def test_replicas_share_the_training_data_and_each_evaluates_on_all(tmp_path):
 
 def test_forked_ranks_give_their_parent_the_final_model_and_a_warning():
     def train():
-        os.environ["DEVICES"] = "2"
+        warnings.simplefilter("always")
+        warnings.showwarning = lambda text, *_: (
+            "This launcher ends all" in str(text) and Path("warned").touch()
+        )
         case = variant(
             Local, on_train_end=lambda self: torch.save(weights_of(self), f"{self.global_rank}.pt")
         )
-        weights = diloco.fit(case, {**ELASTIC, "start_method": "fork"}, devices=2)["weights"]
+        weights = diloco.fit(case, {**PATIENT, "min_replicas": 1, "start_method": "fork"}, devices=2)[
+            "weights"
+        ]
         assert_equal([torch.load(Path(f"{rank}.pt")) for rank in range(2)], [weights] * 2)
+        assert Path("warned").exists()
 
     run_ranks(None, train)
 

@@ -3,6 +3,8 @@
 import os
 import signal
 import socket
+import subprocess
+import sys
 import time
 from contextlib import nullcontext
 from functools import partial
@@ -11,8 +13,9 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, EMAWeightAveraging, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
+from torch.utils.data import DataLoader
 
 from lightning_dp.replicas.elastic.door import Door
 from lightning_dp.replicas.elastic.folder_store import FolderStore
@@ -188,10 +191,13 @@ class Sloped(Scripted):
 
 
 def test_a_late_replicas_work_counts_in_the_next_round(tmp_path):
+    def miss_the_round():
+        wait_until(lambda: Scripted.keeper().member.state.rounds)
+
     def wait_for_it_to_catch_up():
         wait_until(Path("2.at7").exists)
 
-    script = {(2, 2): after("0.at4"), (0, 4): wait_for_it_to_catch_up}
+    script = {(2, 2): miss_the_round, (0, 4): wait_for_it_to_catch_up}
     strategy = {"min_replicas": 2, "grace_period": 3, "outer_lr": 1, "outer_momentum": 0}
     with job_of(tmp_path, 3) as job:
         job.start(
@@ -358,3 +364,52 @@ def test_the_folder_store_loses_no_update(tmp_path):
 
     run_ranks(3, count)
     assert sorted(FolderStore(tmp_path).get("tally").decode()) == sorted("012" * 40)
+
+
+class Monitored(Scripted):
+    batches = 7
+
+    def val_dataloader(self):
+        return DataLoader([50], batch_size=None)
+
+    def validation_step(self, batch):
+        self.log("val", self.loss(batch, 0), batch_size=1, sync_dist=True)
+
+    def configure_optimizers(self):
+        optimizer = self.optimizer(self.parameters())
+        schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(
+            optimizer, factor=0.5, patience=0, threshold=0.9
+        )
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "monitor": "val"}}
+
+
+def test_a_replica_that_restarts_during_a_second_fit_follows_monitors_and_checkpoints(tmp_path):
+    def train(case):
+        fit(Scripted, {"min_replicas": 2})
+        callbacks = [
+            ModelCheckpoint(monitor="val"),
+            EarlyStopping("val", patience=9),
+            EMAWeightAveraging(decay=0.5),
+        ]
+        settings = {"callbacks": callbacks, "enable_checkpointing": True, "logger": CSVLogger("logs")}
+        return fit(case, {"min_replicas": 2}, max_epochs=5, accumulate_grad_batches=2, **settings)
+
+    with job_of(tmp_path, 2) as job:
+        job.start(range(2), train, variant(Monitored, script={(0, 9): die}))
+        job.await_exit(0)
+        job.start([0], train, Monitored)
+        joiner, survivor = job.results(range(2))
+    assert_agree([joiner, survivor])
+    assert joiner["steps"] == [step for step in survivor["steps"] if step >= 12]
+    assert joiner["lr"] == survivor["lr"] < 0.02 and joiner["best"] == survivor["best"]
+    assert [str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*.ckpt")] == [joiner["best"]]
+
+
+def test_lightnings_own_launcher_lets_the_survivors_go_on(tmp_path, pytestconfig):
+    environment = {**os.environ, "TMPDIR": str(tmp_path), "PYTHONPATH": str(pytestconfig.rootpath)}
+    command = [sys.executable, "-m", "tests.support.elastic"]
+    result = subprocess.run(
+        command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=200
+    )
+    assert (result.returncode, result.stdout.splitlines()[-1:]) == (0, ["1 left"]), result.stderr
+    assert "DiLoCo has 1 of 2 replicas: [0]; [1] lost." in result.stderr

@@ -181,3 +181,18 @@ def fit(case, strategy, ckpt_path=None, **settings):
         "best": trainer.checkpoint_callback and trainer.checkpoint_callback.best_model_path,
         "sent": chosen.traffic.bytes_sent,
     }
+
+
+def main():
+    """Under Lightning's own launcher, whose observer looks at the children every 5 s."""
+
+    def outlast_the_observer():
+        Scripted.strategy.launcher.unobserved[0].wait()
+        time.sleep(6)
+
+    os.environ["DEVICES"], Scripted.script = "2", {(1, 1): die, (0, 2): outlast_the_observer}
+    print(fit(Scripted, {"min_replicas": 1, "transport": "auto"})["replicas"][-1], "left")
+
+
+if __name__ == "__main__":
+    main()

@@ -12,20 +12,15 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-import torch
-from torch import nn
-
 from lightning_dp.comm.control import Intent
 from lightning_dp.comm.transport import Traffic
-from lightning_dp.engine.registry import describe
-from lightning_dp.replicas import followers
 from lightning_dp.replicas.elastic.keeper import Answer, Keeper
 from lightning_dp.replicas.elastic.ledger import Ask, Terms, slot_of
 from lightning_dp.replicas.elastic.merge import Wish
-from lightning_dp.replicas.elastic.state import GlobalState, Offer, Tensors
+from lightning_dp.replicas.elastic.mirror import Mirror
+from lightning_dp.replicas.elastic.state import Offer, Tensors
 from lightning_dp.replicas.global_view import Replacements
-from lightning_dp.replicas.link import HOST
-from lightning_dp.replicas.outer import Settings, squared_norm
+from lightning_dp.replicas.outer import Settings
 from lightning_dp.replicas.rounds import warn_of_rejection
 from lightning_dp.replicas.weights import ReplicaWeights
 
@@ -82,19 +77,11 @@ class ElasticRounds:
             training,
             weights.control,
         )
-        self._base = GlobalState()
-        """What the replica took last."""
-        self._checksums: dict[str, int] = {}
-        """Of its followers then."""
-        self._stepped: list[str] = []
+        self.model = Mirror(weights)
         self._shown: Tensors | None = None
         self._steps = 0
         self._pace: tuple[float, float] | None = None
         """Recent steps and their seconds. None in the first step, which is slow."""
-
-    @property
-    def stepped(self) -> list[str]:
-        return self._stepped
 
     @property
     def is_behind(self) -> bool:
@@ -105,21 +92,14 @@ class ElasticRounds:
         return bool(self.news.outcome or self.news.exit)
 
     def start(self, clock: int, global_step: int, description: list[str]) -> None:
-        self.clock, self.is_started, weights = clock, True, self.weights
+        self.clock, self.is_started = clock, True
         self.report_progress(global_step)
-        with weights.opened():
-            tensors = {n: t for n, t in weights.tensors.items() if n not in weights.derived}
-            self._stepped = [name for name in tensors if weights.is_trained(name)]
-            buffers = [
-                n for n, t in tensors.items() if not isinstance(t, nn.Parameter) and n not in self._stepped
-            ]
-            self._base = GlobalState(self._read(self._stepped), self._read(buffers))
-            self._checksums = followers.checksums(weights, self._followers())
+        parameters = self.model.begin(self._resumed)
         if self.keeper is not None:
-            saved = {kind: self._fitting(self._resumed.get(kind, {})) for kind in ("momentum", "pending")}
-            self._base = replace(self._base, arrivals=self._resumed.get("arrivals", 0), **saved)  # type: ignore[arg-type]
-            parameters = [describe(n, t) for n, t in tensors.items() if isinstance(t, nn.Parameter)]
-            self.keeper.member.description, self.keeper.member.state = description + parameters, self._base
+            self.keeper.member.description, self.keeper.member.state = (
+                description + parameters,
+                self.model.base,
+            )
         self._resumed = {}
         self.has_joined = self.attend(Ask.JOIN)
 
@@ -149,7 +129,7 @@ class ElasticRounds:
         return self._control.meet(Intent.SYNC_BUFFERS, detail=choice)[0].detail
 
     def outer_state(self) -> dict[str, Any]:
-        state = self._base if self.keeper is None else self.keeper.member.state
+        state = self.model.base if self.keeper is None else self.keeper.member.state
         return {"momentum": state.momentum, "pending": state.pending, "arrivals": state.arrivals}
 
     def view(self) -> Replacements:
@@ -162,15 +142,14 @@ class ElasticRounds:
         view, shown = Replacements(self.weights), self._shown or {}
         with self.weights.opened():
             for name in self._control.share([name for name in shown if name in self.weights.tensors]):
-                own = self._read([name]).get(name)
+                own = self.model.read([name]).get(name)
                 view.replace(name, 0, own, None if own is None else shown[name].clone())
         return view
 
     def attend(self, ask: Ask) -> bool:
         """Returns whether the replica has taken the global weights."""
         start, keeper, control = time.perf_counter(), self.keeper, self._control
-        with self.weights.opened():
-            offer = self._offer(ask)
+        offer = self._offer(ask)
         if keeper is not None:
             keeper.ask(ask, offer)
         answer = self._await_answer()
@@ -179,10 +158,12 @@ class ElasticRounds:
         )
         self.news, self._shown = News(**news), {}
         if lands:
-            self._land(answer, offer)
+            handed = answer.handover["tensors"] if answer and answer.handover else {}
+            self.model.land(answer and answer.state, handed, offer)
+            self.work = self._steps = 0
         elif answer is not None and answer.shown is not None:
             changed = {
-                n: t for n, t in answer.shown.followers.items() if t is not self._base.followers.get(n)
+                n: t for n, t in answer.shown.followers.items() if t is not self.model.base.followers.get(n)
             }
             self._shown = answer.shown.weights | changed
         self._training.on_news(self.news)
@@ -212,50 +193,20 @@ class ElasticRounds:
             is_due = self._steps >= steps_in_round(period, keeper.beat.speed, others)
         else:
             is_due = self.clock % period == 0 and self.clock > self.news.step
-            is_due |= keeper.member.state.rounds != self._base.rounds
+            is_due |= keeper.member.state.rounds != self.model.base.rounds
         return Ask.ROUND if is_due else Ask.LEAVE if keeper.signal() else Ask.NOTHING
 
-    def _followers(self) -> list[str]:
-        stepped = set(self._stepped)
-        return [name for name in self.weights.tensors if name not in stepped]
-
-    def _read(self, names: Iterable[str]) -> Tensors:
-        read = ((name, self.weights.read(name)) for name in names)
-        contiguous = torch.contiguous_format
-        return {n: t.to(HOST, copy=True, memory_format=contiguous) for n, t in read if t is not None}
-
-    def _fitting(self, saved: Mapping[str, Any]) -> Tensors:
-        alike = ((n, t) for n, t in self._base.weights.items() if n in saved and saved[n].shape == t.shape)
-        return {name: saved[name].to(HOST, like.dtype, copy=True) for name, like in alike}
-
     def _offer(self, ask: Ask) -> Offer:
-        weights, control, names = self.weights, self._control, self._followers()
-        offer = Offer(self._base.rounds, sum(control.share_all(self.work)))
-        if ask == Ask.JOIN:
-            return replace(offer, checksums=self._checksums)
-        offer.checksums = followers.checksums(weights, names)
-        offer.thawed = [name for name in names if weights.is_trained(name)]
-        changed = [
-            n for n, value in offer.checksums.items() if value != self._checksums.get(n) or n in offer.thawed
-        ]
-        changed = [name for name in changed if ask != Ask.ROUND or name not in weights.derived]
-        offer.followers = {n: t for n, t in self._read(control.share(changed)).items() if not t.isnan().any()}
-        for name, values in self._read(self._stepped).items():
-            if values.shape != self._base.weights[name].shape:
-                raise RuntimeError(f"Parameter '{name}' changed its shape during training.")
-            offer.deltas[name] = delta = torch.sub(self._base.weights[name], values, out=values)
-            offer.squares += squared_norm(delta.view(-1))
-            if not weights.is_trained(name):
-                offer.frozen[name] = bool(delta.any())
-        if not control.share(math.isfinite(offer.squares)):
-            if self.keeper is not None:
-                warn_of_rejection(
-                    [slot_of(self.keeper.token)], self.clock, "They restart from the global weights."
-                )
-            if ask != Ask.LOOK:
-                self._training.on_diverged()
-            return Offer(offer.rounds, checksums=offer.checksums, frozen=dict.fromkeys(offer.frozen, False))
-        return offer if offer.work or offer.squares else replace(offer, deltas={})
+        offer = self.model.offer(ask, self.work)
+        if self._control.share(math.isfinite(offer.squares)):
+            return offer
+        if self.keeper is not None:
+            warn_of_rejection(
+                [slot_of(self.keeper.token)], self.clock, "They restart from the global weights."
+            )
+        if ask != Ask.LOOK:
+            self._training.on_diverged()
+        return Offer(offer.rounds, checksums=offer.checksums, frozen=dict.fromkeys(offer.frozen, False))
 
     def _await_answer(self) -> Answer | None:
         """The mates hear from the first rank every second, so that their wait has no limit of its own."""
@@ -275,7 +226,7 @@ class ElasticRounds:
 
     def _grant(self, wish: Wish, granted: Future[Any] | None) -> None:
         with self.weights.opened():
-            tensors = self._read(wish.tensors)
+            tensors = self.model.read(wish.tensors)
         training = self._training.capture() if wish.training else None
         if granted is not None:
             granted.set_result({"tensors": tensors, "training": training})
@@ -289,28 +240,6 @@ class ElasticRounds:
         if answer.lands:
             news.step, news.global_step, news.drift = record.step, record.global_step, answer.state.drift
         return vars(news)
-
-    def _land(self, answer: Answer | None, offer: Offer) -> None:
-        weights = self.weights
-        values: Tensors = {}
-        if answer is not None:
-            old, new = self._base, answer.state
-            values = dict(answer.handover["tensors"]) if answer.handover else {}
-            for name, tensor in new.followers.items():
-                if tensor is not old.followers.get(name) or offer.checksums.get(name) != self._checksums.get(
-                    name
-                ):
-                    values[name] = tensor
-            values |= new.weights
-            self._base = new
-        with weights.opened():
-            names, self._stepped = self._control.share((list(values), list(self._base.weights)))
-            values_named = set(names)
-            for name in (name for name in names if name in weights.tensors):
-                weights.write(name, values.get(name))
-            written = [name for name in self._followers() if name in values_named]
-            self._checksums |= followers.checksums(weights, written)
-        self.work = self._steps = 0
 
 
 def steps_in_round(period: int, speed: float, others: Iterable[float]) -> int:

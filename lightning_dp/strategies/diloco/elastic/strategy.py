@@ -9,20 +9,17 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
-import torch
 from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
-from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils.data import DistributedSampler
 from typing_extensions import override
 
 from lightning_dp.checkpoint.format import PRIVATE_KEY
-from lightning_dp.comm.control import ControlPlane, Intent, Notice
+from lightning_dp.comm.control import Intent, Notice
 from lightning_dp.comm.groups import Groups
 from lightning_dp.replicas.elastic.keeper import Keeper
 from lightning_dp.replicas.elastic.ledger import REQUEUED, SIGNALLED, Terms, slot_of
@@ -38,51 +35,28 @@ from lightning_dp.strategies._lightning import (
     TrainerFn,
 )
 from lightning_dp.strategies.diloco.elastic import office
+from lightning_dp.strategies.diloco.elastic.confined import ConfinedStrategy
 from lightning_dp.strategies.diloco.elastic.run import ElasticRun
-from lightning_dp.strategies.diloco.elastic.venue import INCARNATION, Venue, venue_of
+from lightning_dp.strategies.diloco.elastic.venue import INCARNATION, venue_of
 from lightning_dp.strategies.diloco.replica import ReplicaStrategy
-from lightning_dp.strategies.diloco.steady import KEY, SteadyStrategy
+from lightning_dp.strategies.diloco.steady import KEY
 from lightning_dp.strategies.launchers import ScriptLauncher
 from lightning_dp.strategies.patches import override_on
 from lightning_dp.strategies.resuming import capture_rank
 from lightning_dp.strategies.signals import hold_requeue_signal, note_signals
 
-_T = TypeVar("_T")
 
-
-class ElasticStrategy(SteadyStrategy):
-    _terms: Terms | None = None
-    _known_venue: Venue | None = None
+class ElasticStrategy(ConfinedStrategy):
     _keeper: Keeper | None = None
     _elastic_run: ElasticRun | None = None
-
-    @property
-    def _venue(self) -> Venue:
-        assert self._known_venue is not None
-        return self._known_venue
-
-    @property
-    @override
-    def is_global_zero(self) -> bool:
-        """Without lockstep: the first rank of the replica that writes checkpoints and logs at present."""
-        if self._known_venue is None:
-            return super().is_global_zero
-        return self._venue.is_writer and self._venue.position == 0
-
-    @property
-    @override
-    def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        """Metrics are reduced within a replica, so each must evaluate on all the data."""
-        trainer = self.lightning_module and self.lightning_module._trainer
-        if self._known_venue is not None and trainer and (trainer.evaluating or trainer.sanity_checking):
-            return {"num_replicas": self.replica_size, "rank": self._venue.position}
-        return super().distributed_sampler_kwargs
 
     @property
     @override
     def fragment_parameters(self) -> list[list[str]]:
         return (
-            super().fragment_parameters if self._elastic_run is None else [self._elastic_run.rounds.stepped]
+            super().fragment_parameters
+            if self._elastic_run is None
+            else [self._elastic_run.rounds.model.stepped]
         )
 
     # Set-up
@@ -137,24 +111,6 @@ class ElasticStrategy(SteadyStrategy):
                 "slow or frozen. `lightning-dp launch` lets the others go on, and restarts the dead one.",
                 stacklevel=1,
             )
-
-    def _prepare_loader(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """A sampler that has asked `torch.distributed` would give all replicas the same training data."""
-        loader, own = prepare(*args, **kwargs), (self.replica_size, self._venue.position)
-        for holder in (
-            (loader, getattr(loader, "batch_sampler", None)) if self._module.trainer.training else ()
-        ):
-            sampler = getattr(holder, "sampler", None)
-            if isinstance(sampler, DistributedSampler) and (sampler.num_replicas, sampler.rank) == own:
-                options = (
-                    self.world_size,
-                    self.global_rank,
-                    sampler.shuffle,
-                    sampler.seed,
-                    sampler.drop_last,
-                )
-                DistributedSampler.__init__(sampler, sampler.dataset, *options)
-        return loader
 
     def _start_keeper(self) -> Keeper | None:
         assert self._terms is not None and self._control is not None
@@ -242,49 +198,6 @@ class ElasticStrategy(SteadyStrategy):
         if self._terms is None:
             return super().optimizer_step(optimizer, closure, *args, **kwargs)
         return ReplicaStrategy.optimizer_step(self, optimizer, closure, *args, **kwargs)
-
-    # Lightning's collectives stay within the replica, also between runs.
-
-    def _within_replica(self) -> AbstractContextManager[None]:
-        return (
-            nullcontext()
-            if self._known_venue is None or self._control is None
-            else self._venue.within_replica()
-        )
-
-    @override
-    def barrier(self, *args: Any, **kwargs: Any) -> None:
-        with self._within_replica():
-            super().barrier(*args, **kwargs)
-
-    @override
-    def broadcast(self, obj: _T, src: int = 0) -> _T:
-        if self._terms is not None and self.replica_size == 1:
-            return obj
-        with self._within_replica():
-            return super().broadcast(obj, src)
-
-    @override
-    def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
-        with self._within_replica():
-            return super().reduce(tensor, group, reduce_op)
-
-    @override
-    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        with self._within_replica():
-            return super().all_gather(tensor, group, sync_grads)
-
-    @override
-    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        if self._terms is None:
-            return super().reduce_boolean_decision(decision, all)
-        votes = int(self.reduce(torch.tensor(int(decision), device=self.root_device), reduce_op="sum"))
-        return votes == self.replica_size if all else votes > 0
-
-    @override
-    def _meeting(self, intent: Intent) -> ControlPlane:
-        with self._within_replica():
-            return super()._meeting(intent)
 
     # Checkpoints. The writer's replica takes them alone, while its module holds the global model.
 
