@@ -322,6 +322,7 @@ def test_jobs_merge_and_their_text_stays_text():
         ("-- python S -- fit", (["fit"], False)),
         ("flat.yaml --model.x=1", (["--config", "flat.yaml", "--model.x=1"], True)),
         ("flat.yaml fit --model.x=1", (["fit", "--config", "flat.yaml", "--model.x=1"], False)),
+        ("fit -c flat.yaml", (["fit", "-c", "flat.yaml"], False)),
         ("sections.yaml", (["--config", "sections.yaml", "fit"], False)),
     ],
 )
@@ -337,10 +338,10 @@ def test_what_the_script_is_given(words, expected):
     [
         ("--devices 1 2 --strategies ddp ldp_ddp --steps 3 S fit --steps 9", "S fit --steps 9"),
         ("S fit -c a.yaml --devices 1 2 --x 4 --strategies ddp ldp_ddp --steps=3", "S fit -c a.yaml --x 4"),
-        ("--steps 3 S --strategies=ddp,ldp_ddp --devices 1,2 -- fit --steps 9", "S fit --steps 9"),
+        ("--steps 3 --strategies=ddp,ldp_ddp S --devices 1,2 -- fit --steps 9", "S fit --steps 9"),
     ],
 )
-def test_lists_take_spaces_and_the_options_may_all_follow_the_script(words, command):
+def test_lists_take_spaces_and_the_options_may_follow_the_script(words, command):
     given = build_parser().parse_args(["scale", *words.split()])
     options.settle(given)
     assert (given.devices, ",".join(given.strategies), given.steps) == ([1, 2], "ddp,ldp_ddp", 3)

@@ -38,7 +38,8 @@ class Recorder:
         self._trainer, self._warmup_steps = trainer, warmup_steps
         self._batch_size, self._tokens_per_sample = batch_size, tokens_per_sample
         self._count_tokens = count_tokens or counting.count_tokens
-        self._batches = self._samples = self._tokens = 0
+        self._batches = self._samples = 0
+        self._tokens: Any = 0
         self._unread: deque[tuple[list[Mark], int, Any, int]] = deque()
         self._peak_rate: Any = None
         self.begin_epoch()

@@ -17,6 +17,7 @@ from lightning_dp.callbacks.efficiency.stopwatch import (
     COMPUTE,
     DATA,
     OTHER,
+    PHASES,
     EventClock,
     Stopwatch,
     open_clock,
@@ -33,7 +34,7 @@ class Timeline:
 
     A rank that waits for a straggler must not look busy, wherever it waits: at a meeting of the control
     plane, in `self.log(sync_dist=True)`, in a collective of the user's or in Lightning's own broadcast. On
-    the host all of these end in `Work.wait`, and on a GPU in `Stream.wait_event`, so those two are timed.
+    the host all of these end in `Work.wait`, and on a GPU most in `Stream.wait_event`, so both are timed.
     Our transports wait on a thread, and count that in `traffic`. torch's DDP waits in C++, in a callback
     that runs once backward has computed its last gradient.
     """
@@ -51,6 +52,8 @@ class Timeline:
         if is_partly_seen or (trainer.world_size > 1 and strategy.root_device.type != "cpu"):
             self.estimates |= {"compute_seconds", "communication_seconds"}
         self.watch = Stopwatch(open_clock(strategy.root_device), own or [self._ddp_traffic])
+        if strategy.root_device.type != "cpu" and not isinstance(self.watch.clock, EventClock):
+            self.estimates |= {f"{phase}_seconds" for phase in PHASES}  # the host runs ahead of the device
         self.fetches = 0
         """Batches that `training_step(dataloader_iter)` has asked for."""
         self.is_spoilt = False
@@ -71,6 +74,8 @@ class Timeline:
             around(strategy, "optimizer_step", self._step_by_hand)
         if self._ddp is not None:
             around(self._ddp, "_sync_buffers", self._wait)
+        if self._hides_waits:  # NCCL runs it on the compute stream, without a `Work.wait`
+            around(loop, "_broadcast_sigterm_tensor", self._wait)
         if trainer.world_size > 1:
             _around_method(dist.Work, "wait", self._wait, undo)
             for name in ("wait", "trigger_wait"):  # DTensor's collectives

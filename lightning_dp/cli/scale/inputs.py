@@ -22,7 +22,9 @@ def read_command(words: list[str], configs: list[str], is_module: bool) -> tuple
     own = own[1:] if own[:1] == ["--"] else own
     if script.lower().endswith(_CONFIG_SUFFIXES):
         script, configs = "", [*configs, script]
-    if not script and not configs:
+    elif script == "fit" or script.startswith("-"):  # LightningCLI's arguments, with no script before them
+        script, own = "", [script, *own]
+    if not (script or configs or own):
         raise ValueError("Name a script or a config to run, or results to --merge.")
     if script and not is_module and not Path(script).is_file():
         raise ValueError(f"There is no script '{script}'.")

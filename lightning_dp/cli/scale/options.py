@@ -28,13 +28,13 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def settle(arguments: Namespace) -> None:
-    """Take in what argparse has left for the script: lists with spaces, and options that all follow it."""
+    """Take in what argparse has left for the script: lists with spaces, and options that follow it."""
     while arguments.command and (option := _option_of(arguments.command[0])) and vars(arguments)[option[2:]]:
         _parser(add_arguments).parse_args([option, *arguments.command], arguments)
     words = arguments.command
     end = words.index("--", 1) if "--" in words[1:] else len(words)
     follows = {word.partition("=")[0] for word in words[:end]} & {"--devices", "--strategies"}
-    if follows and not (arguments.devices or arguments.strategies):
+    if any(not vars(arguments)[option[2:]] for option in follows):
         spelt_out: list[str] = []
         for word in words[:end]:
             option = _option_of(word)
