@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from torch.utils.data import BatchSampler
 
-from lightning_dp.strategies._lightning import Trainer
+from lightning_dp.strategies._lightning import GradientAccumulationScheduler, Trainer
 
 
 def data_parallel_ranks(trainer: Trainer) -> int:

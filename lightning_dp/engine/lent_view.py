@@ -27,10 +27,12 @@ class LentView:
 
     def part_if_kept(self) -> None:
         """Leave a copy to whoever still holds the tensor or a view of it, since the bucket is reused."""
-        if self._can_part and self._references() > self._own_references:
-            if self.tensor.data_ptr() == self._address:
+        if not self._view.is_meta and self._references() > self._own_references:
+            if self.tensor.data_ptr() == self._address and self._can_part:
                 storage = self.tensor.untyped_storage()
                 storage._swap_data_ptr_(storage.clone())  # type: ignore[attr-defined]
+            elif self.tensor.data_ptr() == self._address:  # before torch 2.13 its views cannot follow
+                self.tensor.data = self.tensor.clone()
             self._renew()
 
     def _renew(self) -> None:

@@ -2,12 +2,19 @@
 
 from lightning.fabric.plugins import CheckpointIO, ClusterEnvironment, TorchCheckpointIO
 from lightning.fabric.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.fabric.utilities.optimizer import _optimizers_to_device as optimizers_to_device
+from lightning.fabric.utilities.rank_zero import rank_zero_only
 from lightning.fabric.utilities.types import _PATH as Path
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.callbacks import (
+    BaseFinetuning,
+    BatchSizeFinder,
     EarlyStopping,
+    GradientAccumulationScheduler,
+    LearningRateFinder,
+    LearningRateMonitor,
     ModelCheckpoint,
     OnExceptionCheckpoint,
     StochasticWeightAveraging,
@@ -15,12 +22,14 @@ from lightning.pytorch.callbacks import (
     WeightAveraging,
 )
 from lightning.pytorch.core.optimizer import LightningOptimizer
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.loops.fetchers import _DataLoaderIterDataFetcher as DataLoaderIterDataFetcher
 from lightning.pytorch.loops.optimization.automatic import ClosureResult
 from lightning.pytorch.plugins import MixedPrecision, Precision
 from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher as MultiProcessingLauncher
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher as SubprocessScriptLauncher
+from lightning.pytorch.trainer.call import _call_strategy_hook as call_strategy_hook
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.tuner.lr_finder import _LRCallback as LRFinderCallback
 from lightning.pytorch.utilities.exceptions import SIGTERMException
@@ -28,14 +37,21 @@ from lightning.pytorch.utilities.exceptions import _TunerExitException as TunerE
 
 __all__ = [
     "Accelerator",
+    "BaseFinetuning",
+    "BatchSizeFinder",
+    "CSVLogger",
     "Callback",
     "CheckpointIO",
     "ClosureResult",
     "ClusterEnvironment",
     "DDPStrategy",
     "DataLoaderIterDataFetcher",
+    "DistributedSamplerWrapper",
     "EarlyStopping",
+    "GradientAccumulationScheduler",
     "LRFinderCallback",
+    "LearningRateFinder",
+    "LearningRateMonitor",
     "LightningModule",
     "LightningOptimizer",
     "MixedPrecision",
@@ -56,5 +72,7 @@ __all__ = [
     "TrainerFn",
     "TunerExitException",
     "WeightAveraging",
+    "call_strategy_hook",
     "optimizers_to_device",
+    "rank_zero_only",
 ]

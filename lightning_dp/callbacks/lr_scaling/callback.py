@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, Literal
 
-from lightning.pytorch.callbacks import LearningRateFinder
 from torch.optim import Optimizer
 from typing_extensions import override
 
@@ -16,7 +15,7 @@ from lightning_dp.callbacks.lr_scaling.global_batch import GlobalBatch
 from lightning_dp.callbacks.lr_scaling.rates import Rates, base_rates, is_scaled, unscale
 from lightning_dp.callbacks.lr_scaling.wrapping import kept_schedulers, wrap_callbacks, wrap_scheduler
 from lightning_dp.strategies import arguments
-from lightning_dp.strategies._lightning import Callback, LightningModule, Trainer
+from lightning_dp.strategies._lightning import Callback, LearningRateFinder, LightningModule, Trainer
 from lightning_dp.strategies.namespace import require_own_trainer
 from lightning_dp.strategies.precision import unwrap
 

@@ -5,11 +5,15 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from lightning.pytorch.callbacks import BaseFinetuning, LearningRateMonitor
 from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_dp.callbacks.lr_scaling.rates import Rates
-from lightning_dp.strategies._lightning import Callback, StochasticWeightAveraging
+from lightning_dp.strategies._lightning import (
+    BaseFinetuning,
+    Callback,
+    LearningRateMonitor,
+    StochasticWeightAveraging,
+)
 
 _STEPS = ("step", "step_update")  # timm's schedulers have both
 

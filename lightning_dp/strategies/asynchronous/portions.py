@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from torch.utils._pytree import tree_unflatten
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from lightning_dp.replicas.versions.ledger import Ticket
-from lightning_dp.strategies._lightning import Trainer
+from lightning_dp.strategies._lightning import DistributedSamplerWrapper, Trainer
 
 
 class Portions:

@@ -12,7 +12,6 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from lightning.pytorch.trainer.call import _call_strategy_hook as call_strategy_hook
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -20,7 +19,7 @@ from lightning_dp.engine.registry import parameters_of
 from lightning_dp.replicas.versions.ledger import Rules
 from lightning_dp.replicas.versions.member import Arrival, Member
 from lightning_dp.replicas.versions.plane import VersionPlane
-from lightning_dp.strategies._lightning import ClosureResult, Trainer
+from lightning_dp.strategies._lightning import ClosureResult, Trainer, call_strategy_hook
 from lightning_dp.strategies.asynchronous import limits
 from lightning_dp.strategies.asynchronous.epochs import Epochs
 from lightning_dp.strategies.asynchronous.extra_hooks import ExtraHook

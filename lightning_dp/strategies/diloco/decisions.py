@@ -15,6 +15,7 @@ from lightning_dp.comm.control import Intent
 from lightning_dp.replicas.doorbell import Doorbell
 from lightning_dp.replicas.world import WorldPlane
 from lightning_dp.strategies._lightning import ModelCheckpoint, Timer, Trainer
+from lightning_dp.strategies.lockstep.drift import mean_over_ranks
 from lightning_dp.strategies.patches import override_on
 
 _STOP, _VALIDATE = "stop", "validate"
@@ -121,6 +122,4 @@ class Decisions:
         is_frequent = any(c.monitor == key and c.interval == "step" for c in trainer.lr_scheduler_configs)
         if is_frequent and self._validated_batch != trainer.fit_loop.epoch_loop.total_batch_idx:
             return own
-        self._world.meet(Intent.REDUCE)
-        values = [v for v in self._world.share_all(None if own is None else float(own)) if v is not None]
-        return sum(values) / len(values) if values else None
+        return mean_over_ranks(self._world, own)

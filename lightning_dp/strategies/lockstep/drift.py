@@ -17,11 +17,7 @@ def prevent_drift(trainer: Trainer, control: ControlPlane, undo: ExitStack) -> N
 
     def mean_value(key: str) -> float | None:
         """For `ReduceLROnPlateau`, whose metric is often logged without `sync_dist`."""
-        own = own_value(key)
-        control.meet(Intent.REDUCE)
-        everyones = control.share_all(None if own is None else float(own))
-        values = [value for value in everyones if value is not None]
-        return sum(values) / len(values) if values else None
+        return mean_over_ranks(control, own_value(key))
 
     def on_epoch_end() -> None:
         end_epoch()
@@ -31,6 +27,13 @@ def prevent_drift(trainer: Trainer, control: ControlPlane, undo: ExitStack) -> N
 
     override_on(loop.epoch_loop, "_get_monitor_value", mean_value, undo)
     override_on(loop, "on_advance_end", on_epoch_end, undo)
+
+
+def mean_over_ranks(control: ControlPlane, own: Any) -> float | None:
+    """Over those that have a value."""
+    control.meet(Intent.REDUCE)
+    values = [value for value in control.share_all(None if own is None else float(own)) if value is not None]
+    return sum(values) / len(values) if values else None
 
 
 def _require_equal_rates(trainer: Trainer, control: ControlPlane) -> None:

@@ -14,7 +14,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
 from torch.optim import Optimizer
 from typing_extensions import override
 
@@ -28,6 +27,8 @@ from lightning_dp.replicas.elastic.rounds import ElasticRounds
 from lightning_dp.replicas.elastic.store import StoreUnreachableError
 from lightning_dp.strategies import likeness
 from lightning_dp.strategies._lightning import (
+    BatchSizeFinder,
+    LearningRateFinder,
     MultiProcessingLauncher,
     Path,
     TorchElasticEnvironment,
