@@ -227,6 +227,7 @@ class Keeper:
         """What needs no merge."""
         record, state, offer = self.record, self.member.state, question.offer
         is_late = offer.rounds != state.rounds
+        looks_alone = self.terms.asynchronous or self.beat.step <= max(record.looked, record.step)
         can_leave = self.beat.signal != REQUEUED and self._rules.can_spare_signalled()
         signalled = self._rules.waited("signal", bool(self.beat.signal) and can_leave and not record.calling)
         if record.outcome:
@@ -237,11 +238,10 @@ class Keeper:
             if state.rounds - offer.rounds <= _ROUNDS_TO_KEEP_LATE_WORK and offer.work:
                 self.member.late = [*self.member.late, offer]
             self._reply()
-        elif question.ask == Ask.LOOK and not record.calling:
-            if is_late:
-                self._reply(lands=False, shown=GlobalState(state.moved(offer.deltas).weights))
-            elif self.terms.asynchronous or self.beat.step <= max(record.looked, record.step):
-                self._reply(lands=False)
+        elif question.ask == Ask.LOOK and looks_alone and not record.calling:
+            is_in_module = offer.deltas and not is_late
+            shown = None if is_in_module else GlobalState(state.moved(offer.deltas).weights)
+            self._reply(lands=False, shown=shown)
 
     def _publish(self) -> None:
         record, notes = self.record, self._notes

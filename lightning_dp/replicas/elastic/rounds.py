@@ -159,7 +159,7 @@ class ElasticRounds:
         self.news, self._shown = News(**news), {}
         if lands:
             handed = answer.handover["tensors"] if answer and answer.handover else {}
-            self.model.land(answer and answer.state, handed, offer)
+            self.model.land(answer.state if answer else None, handed, offer)
             self.work = self._steps = 0
         elif answer is not None and answer.shown is not None:
             changed = {
