@@ -6,6 +6,7 @@ import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
+from types import MethodType
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from lightning.fabric.plugins.environments.lightning import find_free_network_po
 
 from tests.support import faults
 from tests.support.jobs import run_job
-from tests.support.training import Case, assert_same, one_process
+from tests.support.training import Case, assert_same, make_strategy, make_trainer, one_process
 
 ROOT = Path(__file__).parent.parent
 SCRIPT = str(ROOT / "tests/support/launched.py")
@@ -73,3 +74,10 @@ def test_lightnings_launcher_leaves_no_process(tmp_path, capfd, failures, status
 
     assert run_job(rank_0) == [status]
     assert f"PeersLostError: {message}" in capfd.readouterr().err
+
+
+def test_spawn_refuses_to_lose_the_optimizer_of_lightning_cli():
+    model = Case(2)
+    model.configure_optimizers = MethodType(Case.configure_optimizers, model)  # as LightningCLI sets it
+    with pytest.raises(ValueError, match="would lose LightningCLI's `optimizer`"):
+        make_trainer(make_strategy(0, start_method="spawn"), devices=2).fit(model)

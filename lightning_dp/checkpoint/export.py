@@ -12,7 +12,7 @@ from lightning_dp.checkpoint.full_file import write_file
 from lightning_dp.checkpoint.names import plain_name
 from lightning_dp.checkpoint.reading import StoredTensor, read_box
 from lightning_dp.checkpoint.storage import Location
-from lightning_dp.checkpoint.trees import Path, map_leaves
+from lightning_dp.comm.trees import Path, map_leaves
 
 _SAFETENSORS_DTYPES = {
     torch.bool: "BOOL",

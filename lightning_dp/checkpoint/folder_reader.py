@@ -19,7 +19,7 @@ from lightning_dp.checkpoint.full_file import read_file
 from lightning_dp.checkpoint.names import number_optimizers
 from lightning_dp.checkpoint.reading import StoredTensor, read_box
 from lightning_dp.checkpoint.storage import Location, verify_archive
-from lightning_dp.checkpoint.trees import Path, dotted, map_leaves
+from lightning_dp.comm.trees import Path, dotted, map_leaves
 
 
 def read_folder(url: str, weights_only: bool | None, share: slice) -> dict[str, Any]:

@@ -22,8 +22,8 @@ from lightning_dp.checkpoint.full_file import save_to
 from lightning_dp.checkpoint.storage import Location
 from lightning_dp.checkpoint.survey import take_survey
 from lightning_dp.checkpoint.teamwork import collect, on_rank_zero, together
-from lightning_dp.checkpoint.trees import dotted
 from lightning_dp.comm.control import ControlPlane
+from lightning_dp.comm.trees import dotted
 
 _Span = tuple[int, int]  # offset and length in a file
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from lightning_dp.checkpoint import boxes
 from lightning_dp.checkpoint.survey import Entry, Survey, take_survey
 from lightning_dp.checkpoint.teamwork import on_rank_zero
-from lightning_dp.checkpoint.trees import Path, leaves, map_leaves
 from lightning_dp.comm.control import ControlPlane
+from lightning_dp.comm.trees import Path, leaves, map_leaves
 
 
 @torch.no_grad()

@@ -8,7 +8,7 @@ from lightning_dp.checkpoint.folder_reader import read_folder
 from lightning_dp.checkpoint.format import PRIVATE_KEY, require_readable
 from lightning_dp.checkpoint.full_file import read_file
 from lightning_dp.checkpoint.storage import Location
-from lightning_dp.checkpoint.trees import Path, map_leaves
+from lightning_dp.comm.trees import Path, map_leaves
 
 _LARGE = ("state_dict", "current_model_state", "optimizer_states", PRIVATE_KEY)
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from lightning_dp.checkpoint.boxes import Box, dtype_of, is_divisible, local_parts, shape_of
 from lightning_dp.checkpoint.format import CheckpointError
 from lightning_dp.checkpoint.teamwork import collect, on_rank_zero, together
-from lightning_dp.checkpoint.trees import Path, dotted, is_plain, leaves, map_leaves, merge
 from lightning_dp.comm.control import ControlPlane
+from lightning_dp.comm.trees import Path, dotted, is_plain, leaves, map_leaves, merge
 
 _UNSENDABLE = "\0unsendable"
 

@@ -20,8 +20,8 @@ from lightning_dp.checkpoint.names import name_optimizers
 from lightning_dp.checkpoint.opening import open_checkpoint
 from lightning_dp.checkpoint.storage import Location
 from lightning_dp.checkpoint.teamwork import on_rank_zero, together
-from lightning_dp.checkpoint.trees import leaves
 from lightning_dp.comm.control import ControlPlane
+from lightning_dp.comm.trees import leaves
 from lightning_dp.strategies._lightning import CheckpointIO, ModelCheckpoint, TorchCheckpointIO, Trainer
 from lightning_dp.strategies.patches import override_on
 

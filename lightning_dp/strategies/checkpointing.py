@@ -15,8 +15,8 @@ from lightning_dp.checkpoint import frozen, memory, names
 from lightning_dp.checkpoint.format import FORMAT_VERSION, PRIVATE_KEY, CheckpointError
 from lightning_dp.checkpoint.matching import match_optimizer, match_weights
 from lightning_dp.checkpoint.teamwork import Alone, collect, together
-from lightning_dp.checkpoint.trees import map_leaves
 from lightning_dp.comm.control import ControlPlane, Intent
+from lightning_dp.comm.trees import map_leaves
 from lightning_dp.strategies import arguments, meta
 from lightning_dp.strategies._lightning import (
     LightningModule,

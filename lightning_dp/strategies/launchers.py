@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from types import MethodType
 from typing import Any
 
 from typing_extensions import override
@@ -69,6 +70,12 @@ class ProcessLauncher(_Supervised, MultiProcessingLauncher):
 
     @override
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
+        patched = None if trainer is None else vars(trainer.lightning_module).get("configure_optimizers")
+        if self._start_method != "fork" and isinstance(patched, MethodType):
+            raise ValueError(
+                f"`start_method={self._start_method!r}` would lose LightningCLI's `optimizer`, and use the "
+                "module's own. Use `start_method='popen'`, or choose it in `configure_optimizers`."
+            )
         try:
             return super().launch(function, *args, trainer=trainer, **kwargs)
         except BaseException:

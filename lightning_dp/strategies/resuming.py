@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from lightning_dp.checkpoint import random_state
-from lightning_dp.checkpoint.trees import dotted, is_plain, leaves, map_leaves
+from lightning_dp.comm.trees import dotted, is_plain, leaves, map_leaves
 from lightning_dp.strategies._lightning import Trainer
 from lightning_dp.strategies.patches import override_on
 

@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_dp.checkpoint.trees import leaves, map_leaves
 from lightning_dp.comm import messages
 from lightning_dp.comm.p2p import P2PTransport
 from lightning_dp.comm.transport import Traffic
+from lightning_dp.comm.trees import leaves, map_leaves
 from lightning_dp.replicas.elastic.roll import PREFIX
 from lightning_dp.replicas.elastic.store import Line
 from lightning_dp.replicas.link import HOST

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_dp.checkpoint.trees import is_plain, leaves, map_leaves
+from lightning_dp.comm.trees import is_plain, leaves, map_leaves
 from lightning_dp.engine.slots import Piece
 from lightning_dp.strategies._lightning import Trainer
 

@@ -13,10 +13,10 @@ from typing_extensions import override
 
 from lightning_dp.checkpoint.format import PRIVATE_KEY
 from lightning_dp.checkpoint.names import plain_name
-from lightning_dp.checkpoint.trees import leaves
 from lightning_dp.comm.control import ControlPlane
 from lightning_dp.comm.groups import Groups
 from lightning_dp.comm.transport import Traffic
+from lightning_dp.comm.trees import leaves
 from lightning_dp.replicas.groups import ReplicaGroups, open_replica_groups
 from lightning_dp.replicas.link import Link
 from lightning_dp.replicas.outer import Settings

@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_dp.checkpoint import names
-from lightning_dp.checkpoint.trees import leaves, map_leaves
 from lightning_dp.comm.control import Intent
+from lightning_dp.comm.trees import leaves, map_leaves
 from lightning_dp.engine.registry import parameters_of
 from lightning_dp.strategies._lightning import Path, Trainer, TrainerFn
 from lightning_dp.strategies.checkpointing import CheckpointingStrategy

@@ -25,9 +25,9 @@ def unshardable(model: nn.Module) -> list[nn.Parameter]:
         param
         for param in params
         if id(param) in shared
+        or not param.is_floating_point()
         or param.ndim == 0
         or param.numel() == 0
-        or param.is_complex()
         or param.layout != torch.strided
     ]
 

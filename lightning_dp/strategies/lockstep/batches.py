@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_dp.checkpoint.trees import is_plain, leaves
 from lightning_dp.comm.control import ControlPlane, Intent, Request
+from lightning_dp.comm.trees import is_plain, leaves
 from lightning_dp.strategies._lightning import DataLoaderIterDataFetcher, Trainer
 from lightning_dp.strategies.lockstep.repeats import discard_metric_updates
 from lightning_dp.strategies.lockstep.services import offer

@@ -12,9 +12,9 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 from torchmetrics import Metric
 
-from lightning_dp.checkpoint.trees import is_plain, leaves
 from lightning_dp.comm.broadcast import broadcast_tensors
 from lightning_dp.comm.control import ControlPlane, Request
+from lightning_dp.comm.trees import is_plain, leaves
 from lightning_dp.engine.unit import unit_of
 from lightning_dp.strategies._lightning import Trainer
 

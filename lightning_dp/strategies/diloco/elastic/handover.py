@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_dp.checkpoint.trees import is_plain
+from lightning_dp.comm.trees import is_plain
 from lightning_dp.strategies._lightning import ModelCheckpoint, Trainer
 from lightning_dp.strategies.precision import unwrap
 

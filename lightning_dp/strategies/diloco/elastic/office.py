@@ -6,7 +6,7 @@ import torch
 from lightning_utilities.core.rank_zero import rank_zero_only as utilities_rank_zero_only
 from torch import Tensor
 
-from lightning_dp.checkpoint.trees import map_leaves
+from lightning_dp.comm.trees import map_leaves
 from lightning_dp.strategies._lightning import CSVLogger, ModelCheckpoint, Trainer, rank_zero_only
 
 _OF_CHECKPOINTS = (
