@@ -96,11 +96,6 @@ def test_survivors_lose_no_work(tmp_path, fault):
 
 
 def test_another_replica_writes_checkpoints_and_logs_when_the_first_is_lost(tmp_path):
-    def die_after_telling_of_the_save():
-        keeper = Scripted.keeper()
-        wait_until(lambda: "step=3" in str(keeper.roll.notes_of(keeper.record.run)))
-        die()
-
     def train():
         saver = ModelCheckpoint(every_n_train_steps=3, save_last=True)
         settings = {
@@ -109,7 +104,7 @@ def test_another_replica_writes_checkpoints_and_logs_when_the_first_is_lost(tmp_
             "logger": CSVLogger("logs", version=0),
         }
         settings["logger"]._flush_logs_every_n_steps = 1
-        return fit(scripted({(0, 5): die_after_telling_of_the_save}), QUICK, **settings)
+        return fit(scripted({(0, 5): die}), QUICK, **settings)
 
     with job_of(tmp_path, 3) as job:
         job.start(range(3), train)

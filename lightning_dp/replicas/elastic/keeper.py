@@ -94,9 +94,11 @@ class Keeper:
         self._wake.set()
 
     def leave_notes(self, notes: Any) -> None:
-        """For the next writer."""
-        self._notes = notes
+        """For the next writer. It waits a little for the store, so that a death does not overtake them."""
+        self._notes, deadline = notes, time.monotonic() + self.terms.heartbeat_timeout / 4
         self._wake.set()
+        while self._notes and self.record.members[:1] == [self.token] and time.monotonic() < deadline:
+            time.sleep(_BUSY_SECONDS)
 
     def await_farewell(self) -> None:
         """Until the others know the outcome, and the writer has saved. One of them may hold the store."""
