@@ -6,7 +6,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_dp.replicas.elastic import rounds
+from lightning_dp.replicas.elastic import pace, rounds
 from lightning_dp.replicas.elastic.keeper import Keeper
 from lightning_dp.replicas.elastic.ledger import Ask, slot_of
 from tests.support.diloco import assert_close, assert_equal, variant
@@ -89,7 +89,7 @@ def test_it_follows_delayed_nesterov(tmp_path):
 
 
 def test_steps_in_a_round_fit_the_speed():
-    assert [rounds.steps_in_round(50, speed, [2.0, 6.0, 0.0]) for speed in (9, 6, 2, 0.01, 0)] == [
+    assert [pace.steps_in_round(50, speed, [2.0, 6.0, 0.0]) for speed in (9, 6, 2, 0.01, 0)] == [
         50,
         50,
         16,

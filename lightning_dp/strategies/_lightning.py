@@ -34,6 +34,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.tuner.lr_finder import _LRCallback as LRFinderCallback
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.exceptions import _TunerExitException as TunerExitException
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
 __all__ = [
     "Accelerator",
@@ -73,6 +74,7 @@ __all__ = [
     "TunerExitException",
     "WeightAveraging",
     "call_strategy_hook",
+    "is_overridden",
     "optimizers_to_device",
     "rank_zero_only",
 ]

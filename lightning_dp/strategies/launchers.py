@@ -60,7 +60,7 @@ class ScriptLauncher(_Supervised, SubprocessScriptLauncher):
             if child_rank in silent:
                 child.kill()
         if children:
-            atexit.register(_reap, children)
+            atexit.register(reap, children)
         elif rank - self.cluster_environment.local_rank() in silent:
             atexit.register(_kill_parent)
 
@@ -89,7 +89,7 @@ def _run_rank(trainer: Trainer, function: Callable[..., Any], /, *args: Any, **k
     return trainer.strategy._supervise(trainer, partial(function, *args, **kwargs))  # type: ignore[attr-defined]
 
 
-def _reap(children: list["subprocess.Popen[bytes]"]) -> None:
+def reap(children: list["subprocess.Popen[bytes]"]) -> None:
     deadline = time.monotonic() + _EXIT_SECONDS
     for child in children:
         with suppress(subprocess.TimeoutExpired):

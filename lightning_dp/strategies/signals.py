@@ -29,7 +29,7 @@ def handle(number: int, handler: Callable[..., Any], undo: ExitStack) -> None:
 def hold_requeue_signal(trainer: Trainer, control: ControlPlane, undo: ExitStack) -> None:
     """Until Lightning installs its handlers, after a set-up that may be long, the signal would be fatal."""
     if (number := requeue_signal(trainer)) is not None:
-        handle(number, lambda *_: _note_requeue(trainer, control), undo)
+        handle(number, lambda *_: note_requeue(trainer, control), undo)
 
 
 def defer_signals(trainer: Trainer, control: ControlPlane, undo: ExitStack) -> None:
@@ -49,11 +49,11 @@ def note_signals(trainer: Trainer, control: ControlPlane, undo: ExitStack) -> No
             connector.received_sigterm = True  # evaluation has no steps to agree on
 
     override_on(connector, "_sigterm_notifier_fn", on_sigterm, undo)
-    override_on(connector, "_slurm_sigusr_handler_fn", lambda *_: _note_requeue(trainer, control), undo)
+    override_on(connector, "_slurm_sigusr_handler_fn", lambda *_: note_requeue(trainer, control), undo)
     override_on(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda: None, undo)
 
 
-def _note_requeue(trainer: Trainer, control: ControlPlane) -> None:
+def note_requeue(trainer: Trainer, control: ControlPlane) -> None:
     if trainer.state.fn == TrainerFn.FITTING:  # an evaluation has nothing to save, and cannot resume
         control.notices |= Notice.REQUEUE
 

@@ -73,7 +73,7 @@ class Keeper:
         self._question: _Question | None = None
         self._notes: Any = None
         self._told: str | None = None
-        self._has_slot = False
+        self._has_slot = self._has_ended = False
         self._reached = self._active = time.monotonic()
         self._thread = threading.Thread(target=self._keep, name="lightning_dp_keeper", daemon=True)
         self._thread.start()
@@ -247,8 +247,11 @@ class Keeper:
 
     def _publish(self) -> None:
         record, notes = self.record, self._notes
+        if self._has_ended:
+            self.roll.tell_of_ending(self.terms.incarnation)
+            self._has_ended = False
         if self.is_member and record.outcome != self._told and self.roll.record.run == record.run:
-            self.roll.tell_launcher(record.outcome, self.terms.incarnation)
+            self.roll.tell_launcher(record.outcome)
             self._told = record.outcome
         if notes is not None and record.members[:1] == [self.token]:
             self.roll.post_notes(record.run, notes)
@@ -256,6 +259,7 @@ class Keeper:
 
     def _reply(self, **details: Any) -> None:
         self._question = None
+        self._has_ended |= self._is_complete  # only now, since training that is stuck never asks
         self.replies.put(Answer(self.member.state, self.record, **details))
 
     def _end(self, how: str, text: str) -> None:

@@ -69,6 +69,10 @@ class Beat:
     batches: int = 0
     """In an epoch, if that is known."""
     speed: float = 0.0
+    has_data: bool = False
+    """Whether it is past `prepare_data`."""
+    first_batch: int | None = None
+    """A checksum."""
     holds: int = 0
     failed: int = 0
     knocked: int = -1

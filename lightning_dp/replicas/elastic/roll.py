@@ -93,13 +93,13 @@ class Roll:
     def notes_of(self, run: str) -> Any:
         return json.loads(self._texts[-1] or _BLANK).get(run)
 
-    def tell_launcher(self, outcome: str, incarnation: str) -> None:
+    def tell_launcher(self, outcome: str) -> None:
         """With no outcome, a new run has begun."""
-        if not outcome:
-            self.line.call(lambda store: store.delete_key(_OUTCOME))
-            return
+        self.line.call(lambda store: store.set(_OUTCOME, outcome) if outcome else store.delete_key(_OUTCOME))
+
+    def tell_of_ending(self, incarnation: str) -> None:
+        """The launcher waits for this process from now on, however long its script goes on."""
         self.line.call(lambda store: store.set(f"lightning_dp/ended/{incarnation}", "1"))
-        self.line.call(lambda store: store.set(_OUTCOME, outcome))
 
     def _read(self, store: Any) -> list[bytes]:
         if store is not self._prepared:  # a read of a missing key would wait

@@ -4,11 +4,8 @@ The first rank has the keeper and the host copies. It decides, and tells its mat
 """
 
 import math
-import queue
 import time
-from collections.abc import Iterable, Mapping
-from concurrent.futures import Future
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -16,16 +13,14 @@ from lightning_dp.comm.control import Intent
 from lightning_dp.comm.transport import Traffic
 from lightning_dp.replicas.elastic.keeper import Answer, Keeper
 from lightning_dp.replicas.elastic.ledger import Ask, Terms, slot_of
-from lightning_dp.replicas.elastic.merge import Wish
 from lightning_dp.replicas.elastic.mirror import Mirror
+from lightning_dp.replicas.elastic.pace import Pace, steps_in_round
 from lightning_dp.replicas.elastic.state import Offer, Tensors
+from lightning_dp.replicas.elastic.waiting import await_answer
 from lightning_dp.replicas.global_view import Replacements
 from lightning_dp.replicas.outer import Settings
 from lightning_dp.replicas.rounds import warn_of_rejection
 from lightning_dp.replicas.weights import ReplicaWeights
-
-_SECONDS_BETWEEN_NEWS = 1.0
-_STEPS_TO_AVERAGE = 20
 
 
 class Training(Protocol):
@@ -79,9 +74,7 @@ class ElasticRounds:
         )
         self.model = Mirror(weights)
         self._shown: Tensors | None = None
-        self._steps = 0
-        self._pace: tuple[float, float] | None = None
-        """Recent steps and their seconds. None in the first step, which is slow."""
+        self._steps, self._pace = 0, Pace(settings.sync_every)
 
     @property
     def is_behind(self) -> bool:
@@ -118,7 +111,8 @@ class ElasticRounds:
         """Call it after each inner step. Returns whether the replica has taken the global weights."""
         self.clock, self._steps = self.clock + 1, self._steps + 1
         self.report_progress(global_step)
-        self._measure(seconds)
+        if self.keeper is not None:
+            self.keeper.beat.speed = self._pace.after_step(seconds)
         has_landed = False
         while ask := Ask(self.agree(self._due())):
             has_landed |= self.attend(ask)
@@ -152,7 +146,7 @@ class ElasticRounds:
         offer = self._offer(ask)
         if keeper is not None:
             keeper.ask(ask, offer)
-        answer = self._await_answer()
+        answer = await_answer(keeper, self.model, self._training.capture)
         lands, has_joined, news = control.share(
             answer and (answer.lands, bool(answer.handover), self._news(answer))
         )
@@ -171,14 +165,6 @@ class ElasticRounds:
             self._training.on_joined(answer and answer.handover and answer.handover["training"])
         self.traffic.seconds_blocked += time.perf_counter() - start
         return lands
-
-    def _measure(self, seconds: float) -> None:
-        if self._pace is None or self.keeper is None:
-            self._pace = (0.0, 0.0)
-            return
-        decay = 1 - 1 / max(self._settings.sync_every, _STEPS_TO_AVERAGE)
-        self._pace = steps, seconds = self._pace[0] * decay + 1, self._pace[1] * decay + seconds
-        self.keeper.beat.speed = steps / seconds
 
     def _due(self) -> Ask:
         keeper, period = self.keeper, self._settings.sync_every
@@ -208,29 +194,6 @@ class ElasticRounds:
             self._training.on_diverged()
         return Offer(offer.rounds, checksums=offer.checksums, frozen=dict.fromkeys(offer.frozen, False))
 
-    def _await_answer(self) -> Answer | None:
-        """The mates hear from the first rank every second, so that their wait has no limit of its own."""
-        while True:
-            reply: Any = None
-            if self.keeper is not None:
-                with suppress(queue.Empty):
-                    reply = self.keeper.replies.get(timeout=_SECONDS_BETWEEN_NEWS)
-            self._control.meet(Intent.SYNC_BUFFERS)
-            is_answer, wish = self._control.share(
-                (isinstance(reply, Answer), isinstance(reply, tuple) and reply[0])
-            )
-            if is_answer:
-                return reply
-            if wish:
-                self._grant(Wish(*wish), reply and reply[1])
-
-    def _grant(self, wish: Wish, granted: Future[Any] | None) -> None:
-        with self.weights.opened():
-            tensors = self.model.read(wish.tensors)
-        training = self._training.capture() if wish.training else None
-        if granted is not None:
-            granted.set_result({"tensors": tensors, "training": training})
-
     def _news(self, answer: Answer) -> dict[str, Any]:
         assert self.keeper is not None
         record, exit_ = answer.record, answer.exit
@@ -240,8 +203,3 @@ class ElasticRounds:
         if answer.lands:
             news.step, news.global_step, news.drift = record.step, record.global_step, answer.state.drift
         return vars(news)
-
-
-def steps_in_round(period: int, speed: float, others: Iterable[float]) -> int:
-    """So that all replicas' rounds take as long as the fastest one's. A speed of 0 is not yet known."""
-    return max(1, math.floor(period * (speed / max([speed, *others])))) if speed else period

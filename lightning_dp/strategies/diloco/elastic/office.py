@@ -27,6 +27,13 @@ def tell_lightning(trainer: Trainer) -> None:
     rank_zero_only.rank = utilities_rank_zero_only.rank = rank  # type: ignore[attr-defined]
 
 
+def note_saved_config(trainer: Trainer) -> None:
+    """`LightningCLI` tells only the writer's replica, and a later writer would find the file in its way."""
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if hasattr(callback, "save_config") and hasattr(callback, "already_saved"):
+            callback.already_saved = True
+
+
 def keep_earlier_logs(trainer: Trainer) -> None:
     """A `CSVLogger` that starts to write deletes the file of the replica that wrote before."""
     for logger in trainer.loggers:

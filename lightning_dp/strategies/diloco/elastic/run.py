@@ -1,31 +1,27 @@
 """One elastic `fit`: join, train, and end together with whoever is left."""
 
-import logging
 import math
-import os
-import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
-from lightning_dp.comm.control import ControlPlane, Intent, Notice, PeersLostError
-from lightning_dp.replicas.elastic.ledger import FINISHED, REQUEUED, SIGNALLED, Ask
+from lightning_dp.comm.control import ControlPlane, Intent
+from lightning_dp.replicas.elastic.ledger import FINISHED, Ask
 from lightning_dp.replicas.elastic.rounds import ElasticRounds, News
 from lightning_dp.replicas.global_view import Replacements
-from lightning_dp.strategies._lightning import SIGTERMException, Trainer
+from lightning_dp.strategies._lightning import Trainer
 from lightning_dp.strategies.diloco.elastic import handover, office
+from lightning_dp.strategies.diloco.elastic.data import TwinWatch
+from lightning_dp.strategies.diloco.elastic.ending import Ending, Passed
 from lightning_dp.strategies.diloco.elastic.skipping import Skipping
 from lightning_dp.strategies.diloco.run import BaseRun
 from lightning_dp.strategies.patches import override_on
-from lightning_dp.strategies.preemption import preempt, replace_saves_on_exception, save_for_resume
 
 if TYPE_CHECKING:
     from lightning_dp.strategies.diloco.elastic.strategy import ElasticStrategy
-
-_log = logging.getLogger(__name__)
 
 
 class ElasticRun(BaseRun[ElasticRounds, Replacements]):
@@ -34,9 +30,10 @@ class ElasticRun(BaseRun[ElasticRounds, Replacements]):
         self._strategy = strategy
         self._control: ControlPlane = strategy._control
         self._saves: list[Any] = []
-        self._saves_anyway = False
+        self._ending = Ending(trainer, strategy, self, undo)
         self._has_trained = self._is_last_epoch = False
         self._logged_at = -1
+        self.twins = TwinWatch()
         self._mark = self._seconds = 0.0
         super().__init__(trainer, partial(strategy._new_elastic_rounds, self), undo)
         self.skipping = Skipping(trainer, self._control, lambda: self.rounds, undo)
@@ -54,7 +51,7 @@ class ElasticRun(BaseRun[ElasticRounds, Replacements]):
 
     @property
     def writes(self) -> bool:
-        return self._saves_anyway or self._strategy._venue.is_writer
+        return self._ending.saves_alone or self._strategy._venue.is_writer
 
     def start(self) -> None:
         trainer = self._trainer
@@ -65,8 +62,8 @@ class ElasticRun(BaseRun[ElasticRounds, Replacements]):
             self.rounds.clock or self._first_clock(), trainer.global_step, self._strategy._describe(trainer)
         )
         if self.rounds.news.exit:
-            self._stop()
-        self._note_saves()
+            self._ending.stop()
+        self.note_saves()
 
     def forget(self) -> None:
         self.rounds, self.view = self._new_rounds(), None
@@ -86,11 +83,13 @@ class ElasticRun(BaseRun[ElasticRounds, Replacements]):
 
     def on_news(self, news: News) -> None:
         trainer, venue = self._trainer, self._strategy._venue
+        if self.rounds.keeper is not None:
+            self.twins.compare(self.rounds.keeper)
         if news.is_writer != venue.is_writer:
             venue.is_writer = news.is_writer
             office.tell_lightning(trainer)
             if news.is_writer:
-                self._adopt_notes()
+                self.adopt_notes()
                 office.keep_earlier_logs(trainer)
 
     # Training
@@ -115,12 +114,8 @@ class ElasticRun(BaseRun[ElasticRounds, Replacements]):
                 self._log_round()
 
     def _log_round(self) -> None:
-        news, is_repeat, self._logged_at = (
-            self.rounds.news,
-            self._logged_at == self.rounds.clock,
-            self.rounds.clock,
-        )
-        if not is_repeat:
+        if self._logged_at != self.rounds.clock:
+            news, self._logged_at = self.rounds.news, self.rounds.clock
             self._log(self.rounds.traffic, {"replica_drift": news.drift, "replicas": float(news.replicas)})
 
     def _is_done(self) -> bool:
@@ -170,13 +165,13 @@ class ElasticRun(BaseRun[ElasticRounds, Replacements]):
         with self.global_model():
             choose_and_save(*args)
 
-    def _note_saves(self) -> None:
+    def note_saves(self) -> None:
         keeper, saves = self.rounds.keeper, [self.writes, *office.saves_so_far(self._trainer)]
         if keeper is not None and saves != self._saves:
             self._saves = saves
             keeper.leave_notes(office.write_notes(self._trainer) if self.writes else None)
 
-    def _adopt_notes(self) -> None:
+    def adopt_notes(self) -> None:
         keeper = self.rounds.keeper
         self._control.meet(Intent.SYNC_BUFFERS)
         office.adopt_notes(
@@ -201,100 +196,22 @@ class ElasticRun(BaseRun[ElasticRounds, Replacements]):
         self._at_boundary(True)
 
     def _at_boundary(self, can_resume_from_here: bool) -> None:
-        self._note_saves()
+        self.note_saves()
         rounds = self.rounds
         if can_resume_from_here and rounds.is_over and (rounds.news.exit or not rounds.is_behind):
-            self._stop()
+            self._ending.stop()
 
     def _end_training(self, call_hooks: Callable[[], None]) -> None:
         self._close_view()
         self._finish_if_due(otherwise=Ask.DONE)
-        self._stop()
+        self._ending.stop()
         call_hooks()
-        self._say_farewell()
+        self._ending.say_farewell()
 
     def _fit(self, run: Callable[[], None]) -> None:
         try:
             run()
-        except _Passed:
+        except Passed:
             self._trainer.fit_loop._restarting = False
-
-    def _say_farewell(self) -> None:
-        """All replicas go on with the writer's files in place, and know their names."""
-        self._strategy._store.wait()
-        self._note_saves()
-        self._await_others()
-        if not self.writes:
-            self._adopt_notes()
-        self._strategy._dismiss_lost_children()
-        self._strategy._close_keeper()
-        self._strategy._venue.fits += 1
-
-    def _await_others(self) -> None:
-        keeper, venue = self.rounds.keeper, self._strategy._venue
-        if keeper is not None:
-            keeper.await_farewell()
-        self._control.meet(Intent.SYNC_BUFFERS)
-        venue.run, venue.saves = self._control.share(keeper and keeper.record.run), 0
-
-    def _stop(self) -> None:
-        """Act on the run's outcome. It returns only if that is a normal end."""
-        trainer, news = self._trainer, self.rounds.news
-        if news.exit:
-            self._exit(*news.exit)
-        elif news.outcome not in (FINISHED, SIGNALLED, REQUEUED):
-            path = save_for_resume(trainer, PeersLostError(news.outcome))
-            saved = f"as '{path}'" if self.writes else "by the replica that writes checkpoints"
-            self._say_farewell()
-            self._raise(
-                PeersLostError(f"The run has {news.outcome}. Step {trainer.global_step} is saved {saved}.")
-            )
-        elif news.outcome != FINISHED and not trainer.fit_loop.done:
-            self._control.agreed_notices |= (
-                notice := Notice.TERMINATE if news.outcome == SIGNALLED else Notice.REQUEUE
-            )
-            try:
-                preempt(trainer, self._control, notice)
-            except SIGTERMException:
-                self._say_farewell()
-                raise
-            self._say_farewell()
-            self._raise(SIGTERMException())
-
-    def _exit(self, how: str, text: str) -> NoReturn:
-        trainer, venue = self._trainer, self._strategy._venue
-        name = f"Replica {venue.slot}"
-        if how == "cut off" and self.rounds.has_joined:
-            # It cannot know whether the others go on, so it must not overwrite their files.
-            file = f"replica_{venue.slot}_step_{trainer.global_step}.ckpt"
-            path, self._saves_anyway = os.path.join(trainer.default_root_dir, file), True
-            trainer.save_checkpoint(path)
-            self._strategy._store.wait()
-            self._raise(PeersLostError(f"{name} stops, since {text}. Its model is saved as '{path}'."))
-        if how == "cut off":
-            self._raise(PeersLostError(f"{name} cannot join the others, since {text}."))
-        if how == "left":
-            _log.warning("%s leaves after a signal. %s", name, text)
-            stop = SIGTERMException()
-            stop.code = 128 + signal.SIGTERM  # a status of 0 would say that the run has finished
-            self._raise(stop)
-        if how == "passed" and not self.rounds.has_joined:
-            _log.warning("%s skips a call of `fit`. %s", name, text)
-            self._strategy._close_keeper()
-            venue.fits += 1
-            raise _Passed
-        if how == "missed" and not text:
-            # If `fit` returned, the script would go on with a model that is not the run's.
-            _log.warning("%s exits: the run has finished without it.", name)
-            self._raise(SystemExit(0))
-        self._raise(
-            PeersLostError(f"{name} cannot take part: the run has {text}." if how == "missed" else text)
-        )
-
-    def _raise(self, error: BaseException) -> NoReturn:
-        replace_saves_on_exception(self._trainer, lambda *_: None, self._undo)
-        raise error
-
-
-class _Passed(Exception):
-    """The others have finished this call of `fit`, and a later one will bring their weights."""
+        if not self.rounds.is_started:  # the checkpoint was complete, as it may be for a restarted replica
+            self._strategy._venue.fits += 1
