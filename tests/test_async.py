@@ -93,6 +93,9 @@ class BusyHooks(Tally):
         if batch_idx % 2:
             self.by_version.data[-1] += 1
             self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.5
+        if batch_idx % 3 == 2:
+            dist.all_reduce(steps := torch.tensor(self.global_step))
+            assert steps == RANKS * self.global_step
         if batch_idx % 5 == 4:
             self.seen.append(self.all_gather(torch.tensor(self.global_step)).tolist())
 
@@ -112,6 +115,15 @@ class Stopping(Tally):
     def on_train_batch_end(self, *_):
         if self.global_step == 3 and self.global_rank in self.stoppers:
             self.trainer.should_stop = True
+
+
+class StoppingWithTheLastData(Stopping):
+    """The others have run out of data, so no gradient tells that they have trained on."""
+
+    stoppers, slow_rank = [0], None
+
+    def train_dataloader(self):
+        return DataLoader(Stream(range(self.samples if self.global_rank == 0 else 2)), 2)
 
 
 class Terminated(Tally):
@@ -214,6 +226,7 @@ RUNS = {
     "thawed": run_of(Thawed),
     "all stop": run_of(Stopping),
     "one stops": run_of(partial(Stopping, stoppers=[1])),
+    "the last with data stops": run_of(StoppingWithTheLastData),
     "early stopping": run_of(Validated, val_check_interval=2, callbacks=[EarlyStopping("flat", patience=2)]),
     "clock": on_the_clock,
     "terminated": lambda: fit_async(Terminated(), **saving("terminated", save_last=True)),
@@ -317,6 +330,7 @@ def test_a_parameter_thawed_in_mid_epoch_is_trained(runs):
 def test_all_ranks_stop_together(runs):
     assert runs["all stop"][0]["step"] == 3
     assert 3 < runs["one stops"][0]["step"] < 16
+    assert 3 < runs["the last with data stops"][0]["step"] < 16
     assert runs["early stopping"][0]["step"] == 6
     assert runs["clock"][0]["files"]
     assert all(result.startswith("SIGTERMException") for result in runs["terminated"])

@@ -46,6 +46,7 @@ class Member:
         self._transport, self.packing, self._position, self._backlog = transport, packing, position, backlog
         self._seconds = None if timeout is None else timeout.total_seconds()
         self._changed = threading.Condition()
+        self._told: Position | None = None
         self._ticket: Ticket | None = None
         self._is_started = self._has_left = False
         self._offered: deque[Tensor | None] = deque()
@@ -75,7 +76,8 @@ class Member:
 
         `eager` takes a ticket though an update has arrived.
         """
-
+        if wait and not self._arrivals and self._position() != self._told:
+            self._say("waiting")  # the rank that it waits for may be in a vote that this one has passed
         allowance = self._allowance
 
         def is_usable() -> bool:
@@ -151,10 +153,11 @@ class Member:
         self._send(kind, content)
 
     def _send(self, kind: str, content: Any) -> None:
+        self._told = self._position()
         if self._sequencer is None:
-            self._lines[0].send((kind, self._position(), content))
+            self._lines[0].send((kind, self._told, content))
         else:
-            self._sequencer.handle(0, kind, self._position(), content)
+            self._sequencer.handle(0, kind, self._told, content)
 
     def _wait(self, condition: Callable[[], bool], what: str) -> None:
         self._wait_at_most(self._seconds, condition)

@@ -1,7 +1,8 @@
 """The control plane of ranks that run the same steps, but not at the same time."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch.distributed as dist
 from typing_extensions import override
@@ -11,6 +12,8 @@ from lightning_dp.replicas.versions.member import Member
 from lightning_dp.replicas.versions.sequencer import Position
 
 Refusal = Callable[[str], BaseException]
+_COLLECTIVES = ("all", "_all", "reduce", "_reduce", "broadcast", "barrier", "gather", "scatter")
+"""How the names of a process group's collectives begin."""
 
 
 class VersionPlane(ControlPlane):
@@ -30,12 +33,28 @@ class VersionPlane(ControlPlane):
 
     @contextmanager
     def alone(self, refusal: Refusal) -> Iterator[None]:
-        """For code that the other ranks do not run: a meeting raises `refusal(its name)` instead."""
+        """For code that the other ranks do not run: a call that needs them raises `refusal(its name)`."""
         self._refusal = refusal
         try:
             yield
         finally:
             self._refusal = None
+
+    def watch_default_group(self, undo: ExitStack) -> None:
+        """Have `alone` also refuse direct calls to `torch.distributed`, which would wait for ever."""
+
+        def watched(collective: Callable[..., Any]) -> Callable[..., Any]:
+            def call(group: dist.ProcessGroup, /, *args: Any, **kwargs: Any) -> Any:
+                if self._refusal is not None and group is dist.group.WORLD:
+                    raise self._refusal("torch.distributed")
+                return collective(group, *args, **kwargs)
+
+            return call
+
+        for name, method in list(vars(dist.ProcessGroup).items()):  # an instance takes no attributes
+            if name.startswith(_COLLECTIVES):
+                undo.callback(setattr, dist.ProcessGroup, name, method)
+                setattr(dist.ProcessGroup, name, watched(method))
 
     @override
     def unanimous(self, milestone: Intent, condition: bool) -> bool:

@@ -68,7 +68,7 @@ class Sequencer:
             self._tell(rank, "forecast", self._forecast.seconds_until(*self._ledger.awaited()))
         elif kind == "vote":
             self._votes[rank] = seen.place
-        else:
+        elif kind == "meeting":
             self._meeting = seen._replace(doing=content)
         self._count_votes()
         self._check_meeting()

@@ -17,6 +17,8 @@ from lightning_dp.strategies._lightning import ModelCheckpoint, Timer, Trainer
 from lightning_dp.strategies.asynchronous import limits
 from lightning_dp.strategies.patches import override_on
 
+_LIGHTNING = Trainer.__module__.partition(".")[0]
+
 
 class _CutShort(BaseException):
     """The hook has reached a call that needs all ranks. No `except Exception` may catch it."""
@@ -35,7 +37,7 @@ class ExtraHook:
         for owner in (*trainer.callbacks, trainer.lightning_module):  # type: ignore[attr-defined]
             hook = getattr(owner, name)
             package = str(getattr(hook, "__module__", "")).partition(".")[0]
-            if package == "lightning" or isinstance(owner, ModelCheckpoint | Timer):  # these count steps
+            if package == _LIGHTNING or isinstance(owner, ModelCheckpoint | Timer):  # these count steps
                 override_on(owner, name, lambda *_, **__: None, undo)
             else:
                 override_on(owner, name, partial(self._call, hook), undo)

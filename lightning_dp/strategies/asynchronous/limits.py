@@ -99,7 +99,7 @@ def on_one_rank(trainer: Trainer, plane: VersionPlane, rules: Rules) -> Iterator
     collectives, before = world._get_sequence_number_for_group(), settings()
     with plane.alone(_collective_in_a_step):
         yield
-    if world._get_sequence_number_for_group() != collectives:
+    if world._get_sequence_number_for_group() != collectives:  # one that was made from C++
         raise _collective_in_a_step("torch.distributed")
     if not rules.is_synchronous and settings() != before:
         raise RuntimeError(

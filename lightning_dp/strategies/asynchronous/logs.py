@@ -71,9 +71,7 @@ class CarriedLogs(KeyedLogs):
             self._due.clear()
             entry = self._collections[collection].get(f"{fx}.{name}")
             if self._control.idle and options["on_step"] and isinstance(value, Tensor) and entry is not None:
-                entry._forward_cache = value.detach().to(
-                    entry.value.dtype
-                )  # it was logged as a neutral value
+                entry._forward_cache = value.detach().to(entry.value.dtype)  # instead of a neutral value
 
     @override
     def _start_batch(self, start: Any, *args: Any, **kwargs: Any) -> None:

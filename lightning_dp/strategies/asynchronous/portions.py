@@ -36,7 +36,8 @@ class Portions:
         batches = loader.batch_sampler
         sampler = loader.sampler if batches is None else getattr(batches, "sampler", None)
         if (
-            (batches is not None and type(batches) is not BatchSampler)
+            not getattr(loader, "in_order", True)
+            or (batches is not None and type(batches) is not BatchSampler)
             or type(sampler) not in (DistributedSampler, DistributedSamplerWrapper)
             or (sampler.rank, sampler.num_replicas) != (trainer.global_rank, trainer.world_size)  # type: ignore[union-attr]
         ):
@@ -93,9 +94,7 @@ class Portions:
         sampler = copy.copy(loader.sampler if batches is None else batches.sampler)
         sampler.rank = rank
         indices = list(DistributedSampler.__iter__(sampler))
-        if isinstance(
-            sampler, DistributedSamplerWrapper
-        ):  # its own `iter` would draw the user's sampler anew
+        if isinstance(sampler, DistributedSamplerWrapper):  # its `iter` would draw the user's sampler anew
             indices = [sampler.dataset[index] for index in indices]
         return indices if batches is None else BatchSampler(indices, batches.batch_size, batches.drop_last)
 

@@ -167,6 +167,7 @@ class AsyncDPStrategy(CheckpointingStrategy):
         plane, undo = self._plane, self._undo
         plane.milestones, plane.idle = 0, False
         undo.callback(setattr, plane, "idle", False)
+        plane.watch_default_group(undo)
         self._steps = Steps(trainer, plane, self._rules, self._epochs, undo)
         undo.callback(setattr, self, "_steps", None)
         if plane.world_size > 1:
