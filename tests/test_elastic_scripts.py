@@ -156,3 +156,21 @@ def test_a_trainer_of_another_shape_than_the_launchers_is_refused(monkeypatch):
         monkeypatch.setenv(name, "1")
     with pytest.raises(ValueError, match="The Trainer has `devices=3"):
         make_trainer(make_diloco(min_replicas=1), devices=3)
+
+
+def test_the_last_checkpoint_is_written_though_the_writer_dies_after_the_last_merge(tmp_path):
+    def train():
+        case = variant(Validated, on_validation_start=lambda self: self.global_rank or die())
+        model, saver = case(), ModelCheckpoint("saved", monitor="val", save_last=True)
+        settings = {"callbacks": [saver], "enable_checkpointing": True, "num_sanity_val_steps": 0}
+        trainer = make_trainer(make_diloco(**PATIENT, min_replicas=2), devices=3, **settings)
+        trainer.fit(model)
+        trainer.save_checkpoint("final.ckpt")
+        return {"weights": weights_of(model), "best": saver.best_model_path, "writes": trainer.is_global_zero}
+
+    with job_of(tmp_path, 3) as job:
+        job.start(range(3), train)
+        results = job.results([1, 2])
+    assert sorted(result["writes"] for result in results) == [False, True]
+    for name in ("saved/last.ckpt", "final.ckpt", *(result["best"] for result in results)):
+        assert_agree([*results, {"weights": torch.load(tmp_path / name)["state_dict"]}])

@@ -84,6 +84,10 @@ class Keeper:
     def is_member(self) -> bool:
         return self.token in self.record.members
 
+    @property
+    def reaches_store(self) -> bool:
+        return time.monotonic() - self._reached < self.terms.heartbeat_timeout
+
     def finds_a_run_under_way(self) -> bool:
         self._has_read.wait(self.terms.heartbeat_timeout)
         return self.roll.record.fit >= self.beat.fit and bool(self._rules.members())
@@ -99,20 +103,6 @@ class Keeper:
         self._wake.set()
         while self._notes and self.record.members[:1] == [self.token] and time.monotonic() < deadline:
             time.sleep(_BUSY_SECONDS)
-
-    def await_farewell(self) -> None:
-        """Until the others know the outcome, and the writer has saved. One of them may hold the store."""
-        record, deadline = self.record, time.monotonic() + self.terms.timeout
-
-        def is_awaited(token: str) -> bool:
-            beat = self.roll.living().get(token)
-            return beat is not None and (token == record.members[0] or beat.commits < record.commits)
-
-        others = [token for token in record.members if token != self.token]
-        while any(map(is_awaited, others)) and time.monotonic() < deadline:
-            if time.monotonic() - self._reached > self.terms.heartbeat_timeout:
-                return
-            time.sleep(0.01)
 
     def close(self) -> None:
         self._closed.set()
@@ -267,7 +257,7 @@ class Keeper:
             self.exit = self.exit or Exit(how, text)
 
     def _leave(self) -> None:
-        if time.monotonic() - self._reached < self.terms.heartbeat_timeout or self.exit is None:
+        if self.reaches_store or self.exit is None:
             with suppress(StoreUnreachableError):
                 self._publish()
                 if self.token in self.roll.beats:

@@ -71,6 +71,8 @@ class Beat:
     speed: float = 0.0
     has_data: bool = False
     """Whether it is past `prepare_data`."""
+    has_saved: bool = False
+    """Whether it knows that the last checkpoint is written."""
     first_batch: int | None = None
     """A checksum."""
     holds: int = 0

@@ -4,11 +4,13 @@ import logging
 import os
 import signal
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from lightning_dp.comm.control import ControlPlane, Intent, Notice, PeersLostError
+from lightning_dp.replicas.elastic import farewell
 from lightning_dp.replicas.elastic.ledger import FINISHED, REQUEUED, SIGNALLED
 from lightning_dp.strategies._lightning import SIGTERMException, Trainer
+from lightning_dp.strategies.diloco.elastic import office
 from lightning_dp.strategies.preemption import preempt, replace_saves_on_exception, save_for_resume
 
 if TYPE_CHECKING:
@@ -28,23 +30,33 @@ class Ending:
         self.saves_alone = False
         """Whether this replica is cut off, and saves though it may not be the writer."""
 
-    def say_farewell(self) -> None:
+    def say_farewell(self, stop: BaseException | None = None) -> None:
         """All replicas go on with the writer's files in place, and know their names."""
-        self._strategy._store.wait()
-        self._run.note_saves()
-        self._await_others()
+        keeper, venue = self._run.rounds.keeper, self._strategy._venue
+        self._finish_saving()
+        if self._from_first_rank(keeper and farewell.await_writer(keeper)):
+            self._run.set_writer(True)
+            if stop is None:
+                office.save_again(self._trainer)
+            else:
+                save_for_resume(self._trainer, stop)
+            self._finish_saving()
+        if keeper is not None:
+            farewell.await_others(keeper)
+        venue.run, venue.saves = self._from_first_rank(keeper and keeper.record.run), 0
         if not self._run.writes:
             self._run.adopt_notes()
         self._strategy._dismiss_lost_children()
         self._strategy._close_keeper()
         self._strategy._venue.fits += 1
 
-    def _await_others(self) -> None:
-        keeper, venue = self._run.rounds.keeper, self._strategy._venue
-        if keeper is not None:
-            keeper.await_farewell()
+    def _finish_saving(self) -> None:
+        self._strategy._store.wait()
+        self._run.note_saves()
+
+    def _from_first_rank(self, value: Any) -> Any:
         self._control.meet(Intent.SYNC_BUFFERS)
-        venue.run, venue.saves = self._control.share(keeper and keeper.record.run), 0
+        return self._control.share(value)
 
     def stop(self) -> None:
         """Act on the run's outcome. It returns only if that is a normal end."""
@@ -52,9 +64,9 @@ class Ending:
         if news.exit:
             self._exit(*news.exit)
         elif news.outcome not in (FINISHED, SIGNALLED, REQUEUED):
-            path = save_for_resume(trainer, PeersLostError(news.outcome))
+            path = save_for_resume(trainer, stop := PeersLostError(news.outcome))
             saved = f"as '{path}'" if self._run.writes else "by the replica that writes checkpoints"
-            self.say_farewell()
+            self.say_farewell(stop)
             self._raise(
                 PeersLostError(f"The run has {news.outcome}. Step {trainer.global_step} is saved {saved}.")
             )
@@ -64,10 +76,10 @@ class Ending:
             )
             try:
                 preempt(trainer, self._control, notice)
-            except SIGTERMException:
-                self.say_farewell()
+            except SIGTERMException as termination:
+                self.say_farewell(termination)
                 raise
-            self.say_farewell()
+            self.say_farewell(SIGTERMException())
             self._raise(SIGTERMException())
 
     def _exit(self, how: str, text: str) -> NoReturn:

@@ -43,6 +43,15 @@ def keep_earlier_logs(trainer: Trainer) -> None:
                 logger._fs.mv(earlier, f"{logger.log_dir}/metrics_before_step_{trainer.global_step}.csv")
 
 
+def save_again(trainer: Trainer) -> None:
+    """What the writer may not have lived to save at this step."""
+    for saver in savers(trainer):
+        if saver._last_global_step_saved == trainer.global_step:
+            candidates = saver._monitor_candidates(trainer)
+            saver._save_topk_checkpoint(trainer, candidates)
+            saver._save_last_checkpoint(trainer, candidates)
+
+
 def saves_so_far(trainer: Trainer) -> list[Any]:
     """It changes whenever the notes do, and reads no device."""
     return [(c._last_global_step_saved, c.best_model_path, c.last_model_path) for c in savers(trainer)]

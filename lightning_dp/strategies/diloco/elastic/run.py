@@ -82,15 +82,17 @@ class ElasticRun(BaseRun[ElasticRounds, Replacements]):
         self._strategy._clean_optimizers()
 
     def on_news(self, news: News) -> None:
-        trainer, venue = self._trainer, self._strategy._venue
         if self.rounds.keeper is not None:
             self.twins.compare(self.rounds.keeper)
-        if news.is_writer != venue.is_writer:
-            venue.is_writer = news.is_writer
-            office.tell_lightning(trainer)
-            if news.is_writer:
-                self.adopt_notes()
-                office.keep_earlier_logs(trainer)
+        if news.is_writer != self._strategy._venue.is_writer:
+            self.set_writer(news.is_writer)
+
+    def set_writer(self, is_writer: bool) -> None:
+        self._strategy._venue.is_writer = is_writer
+        office.tell_lightning(self._trainer)
+        if is_writer:
+            self.adopt_notes()
+            office.keep_earlier_logs(self._trainer)
 
     # Training
 
