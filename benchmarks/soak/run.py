@@ -15,6 +15,7 @@ from benchmarks.soak.recipe import MIN_REPLICAS, Recipe
 from benchmarks.soak.training import TOKENS_A_BATCH, train
 
 _STEPS_A_LINE = 200
+_TOO_SHORT = "the run ended before all faults had come and gone, so it needs more --steps"
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,8 @@ def run_once(recipe: Recipe, with_faults: bool, folder: Path) -> Result:
             require(
                 idle < recipe.hang_seconds, f"a hang: nothing since step {journal.step}, {idle:.0f} s ago"
             )
-            if faults is not None and journal.step < recipe.steps:
+            if faults is not None and not faults.are_done:
+                require(journal.step < recipe.steps, _TOO_SHORT)
                 faults.advance()
                 brake.value = faults.are_behind
             if journal.step // _STEPS_A_LINE > lines:
@@ -58,7 +60,7 @@ def run_once(recipe: Recipe, with_faults: bool, folder: Path) -> Result:
     journal.read()
     require(not any(statuses), f"the store and the launchers exited with {statuses}")
     require(journal.step == recipe.steps, f"the run ended at step {journal.step}")
-    require(faults is None or faults.are_done, "the run ended before all faults had come and gone")
+    require(faults is None or faults.are_done, _TOO_SHORT)
     require(len(journal.results) >= MIN_REPLICAS, f"only {len(journal.results)} replicas finished")
     require(len({result["weights"] for result in journal.results}) == 1, "the survivors' weights differ")
     split = [number for number, checksums in journal.checksums.items() if len(checksums) > 1]
