@@ -100,6 +100,14 @@ class BusyHooks(Tally):
             self.seen.append(self.all_gather(torch.tensor(self.global_step)).tolist())
 
 
+class Unpacking(Tally):
+    def train_dataloader(self):
+        return DataLoader([{"index": index} for index in range(24)], 2)
+
+    def on_before_batch_transfer(self, batch, _):
+        return batch.pop("index")
+
+
 class Thawed(Tally):
     def __init__(self):
         super().__init__()
@@ -223,6 +231,7 @@ RUNS = {
     "under zero": under_zero,
     "from zero": run_of(Tally, ckpt_path="zero.ckpt", max_epochs=-1, max_steps=40),
     "hooks": run_of(BusyHooks),
+    "unpacking": run_of(Unpacking),
     "thawed": run_of(Thawed),
     "all stop": run_of(Stopping),
     "one stops": run_of(partial(Stopping, stoppers=[1])),

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_map
 
 from lightning_dp.engine.registry import parameters_of
 from lightning_dp.replicas.versions.ledger import Rules
@@ -93,7 +94,7 @@ class Steps:
         if self._is_repeat:
             self._extra_start.confine(self._during_start)
         self.done = self._loop.batch_progress.current.ready + 1 >= self._trainer.num_training_batches
-        return self._latest, 0, 0
+        return tree_map(lambda leaf: leaf, self._latest), 0, 0  # a hook may empty the containers that it gets
 
     def _take_ticket(self, wait: bool) -> bool:
         # Even a late rank takes its first, so that its hooks have a batch to see.
