@@ -17,7 +17,8 @@ _POLL_SECONDS = 0.02
 
 
 def preparers(trainer: Trainer) -> list[Any]:
-    return [h for h in (trainer.datamodule, trainer.lightning_module) if is_overridden("prepare_data", h)]
+    holders = (trainer.datamodule, trainer.lightning_module)  # type: ignore[attr-defined]
+    return [holder for holder in holders if is_overridden("prepare_data", holder)]
 
 
 def await_preparation(trainer: Trainer, keeper: Keeper, replica_size: int) -> None:
