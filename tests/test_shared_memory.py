@@ -7,6 +7,7 @@ import signal
 import stat
 import sys
 import warnings
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,8 @@ import torch
 import torch.distributed as dist
 
 from lightning_dp.comm import segments
-from lightning_dp.comm.groups import open_transport
+from lightning_dp.comm.control import PeersLostError
+from lightning_dp.comm.groups import _sever, open_transport
 from lightning_dp.comm.p2p import P2PTransport
 from lightning_dp.comm.stacks import is_cut_off
 from lightning_dp.comm.transport import Traffic
@@ -53,7 +55,7 @@ def test_auto_keeps_gradients_off_the_wire_and_weights_out_of_shared_memory():
             shared += [strategy for value in weights if segments.locate(value).pid]
         return max(largest), shared
 
-    assert run_ranks(2, train) == [(40, [])] * 2  # five integers: a length and an address
+    assert run_ranks(2, train) == [(72, [])] * 2  # nine integers, which say where to find a rank
 
 
 def test_a_segment_has_no_name_and_goes_with_its_last_view():
@@ -111,6 +113,26 @@ def test_a_peer_that_dies_in_a_collective_is_noticed():
         return is_cut_off(caught.value)
 
     assert run_ranks(2, reduce, lost=[1]) == [True, None]
+
+
+@pytest.mark.parametrize("cause", ["timeout", "has failed"])
+def test_waiting_for_a_peer_that_stays_away_ends(cause):
+    def reduce():
+        group = dist.new_group(timeout=timedelta(seconds=60))
+        if cause == "timeout":
+            group._get_backend(torch.device("cpu")).options._timeout = timedelta(seconds=3)
+        transport = open_transport("shared_memory", group, torch.device("cpu"), Traffic())
+        buffer = transport.allocate_transient(1000, torch.float32)
+        transport.all_reduce(buffer).wait()
+        if transport.rank == 0:
+            pending = transport.all_reduce(buffer)
+            if cause != "timeout":
+                _sever(group)
+            with pytest.raises(PeersLostError, match=cause):
+                pending.wait()
+        dist.barrier()
+
+    run_ranks(2, reduce)
 
 
 @pytest.mark.parametrize("name", ["shared_memory", "auto"])

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
+from lightning_dp.comm import pipes
 from lightning_dp.comm.native import NativeTransport
 from lightning_dp.comm.p2p import P2PTransport
 from lightning_dp.comm.shared_memory import AutomaticTransport, SharedMemoryTransport
@@ -78,6 +79,7 @@ def sever_groups(ranks: Collection[int]) -> None:
 
 
 def _sever(group: dist.ProcessGroup) -> None:
+    pipes.severed.add(group)
     if "gloo" in dist.get_backend_config(group):
         # Gloo has no abort, but a wait that times out closes all connections on the tag's interface.
         interfaces = len(os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))

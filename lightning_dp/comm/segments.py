@@ -64,15 +64,8 @@ class Remote:
 
     def __init__(self, address: Address) -> None:
         self._offset = address.offset
-        # The numbers may mean another file here, so look at it before it is opened for use.
-        handle = os.open(f"/proc/{address.pid}/fd/{address.descriptor}", os.O_PATH)
-        try:
-            path = f"/proc/self/fd/{handle}"
-            if not os.readlink(path).startswith(f"/memfd:{_name(address.token)} "):
-                raise FileNotFoundError(f"process {address.pid} does not have the segment")
-            self._descriptor = os.open(path, os.O_RDWR)
-        finally:
-            os.close(handle)
+        name = f"/memfd:{_name(address.token)} "
+        self._descriptor = open_peers_file(address.pid, address.descriptor, name, os.O_RDWR)
         weakref.finalize(self, os.close, self._descriptor).atexit = False
 
     def window(self, start: int, numel: int, dtype: torch.dtype) -> Tensor:
@@ -81,6 +74,17 @@ class Remote:
         flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
         mapped = mmap.mmap(self._descriptor, slack + numel * dtype.itemsize, flags, offset=position - slack)
         return torch.frombuffer(mapped, dtype=dtype, offset=slack)
+
+
+def open_peers_file(pid: int, descriptor: int, name: str, flags: int) -> int:
+    """The numbers may mean another file here, so it is opened for use only if it has that name."""
+    handle = os.open(f"/proc/{pid}/fd/{descriptor}", os.O_PATH)
+    try:
+        if not os.readlink(path := f"/proc/self/fd/{handle}").startswith(name):
+            raise FileNotFoundError(f"process {pid} does not have {name}")
+        return os.open(path, flags)
+    finally:
+        os.close(handle)
 
 
 def _name(token: int) -> str:

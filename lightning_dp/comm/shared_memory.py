@@ -1,16 +1,15 @@
 """Collectives for CPU ranks on one host, which work in each other's buffers.
 
-Ranks tell each other over Gloo where a buffer is and when they are done with it. So a dead peer, a
-timeout and a severed group end a collective just as they end one of `p2p`, which also carries whatever
-is small or could not be shared. Both add in the same order, and give the same bits.
+Ranks tell each other through pipes where a buffer is and when they are done with it. `p2p` carries
+whatever is small or could not be shared. Both add in the same order, and give the same bits.
 """
 
 import os
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cached_property
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,11 +18,17 @@ from typing_extensions import override
 from lightning_dp.comm import segments
 from lightning_dp.comm.control import PeersLostError
 from lightning_dp.comm.p2p import P2PTransport
+from lightning_dp.comm.pipes import Pipes
 from lightning_dp.comm.segments import Address, Remote
 
 _SMALLEST_BYTES = 2**17  # below it, telling the peers costs as much as sending
 _WINDOW_BYTES = 2**21
 _OUTBOX_BYTES = 2**22
+
+
+class _Connection(NamedTuple):
+    outboxes: Sequence[Tensor]
+    pipes: Pipes
 
 
 class SharedMemoryTransport(P2PTransport):
@@ -56,7 +61,7 @@ class SharedMemoryTransport(P2PTransport):
     @override
     def _all_gather(self, chunks: list[Tensor], buffer: Tensor) -> None:
         """A chunk in private memory passes through two outboxes: one fills while peers read the other."""
-        if not self._applies_to(buffer):
+        if (connection := self._connection_for(buffer)) is None:
             super()._all_gather(chunks, buffer)
             return
         rest = [chunk.view(torch.uint8) for chunk in chunks]
@@ -64,9 +69,9 @@ class SharedMemoryTransport(P2PTransport):
         while any(map(len, rest)):
             offer = rest[self.rank]
             if not segments.locate(offer).pid:
-                outbox = self._outboxes[turn % 2]
+                outbox = connection.outboxes[turn % 2]
                 offer = outbox[: len(offer)].copy_(offer[: len(outbox)])
-            rows = self._tell([len(offer), *segments.locate(offer)])
+            rows = connection.pipes.tell([len(offer), *segments.locate(offer)])
             for rank, (length, *address) in enumerate(rows):
                 if rank != self.rank and length:
                     remote = _open(rank, Address(*address))
@@ -74,15 +79,15 @@ class SharedMemoryTransport(P2PTransport):
                         piece.copy_(remote.window(index * _WINDOW_BYTES, len(piece), torch.uint8))
                 rest[rank] = rest[rank][length:]
             turn += 1
-        self._tell([0])
+        connection.pipes.tell([0])
 
     def _reduce(
         self, chunks: Sequence[Tensor], buffer: Tensor, out: Tensor, add: bool, hand_back: bool
     ) -> bool:
         """Average this rank's chunk of all buffers. Returns False if they are not all shared."""
-        if not self._applies_to(buffer):
+        if (connection := self._connection_for(buffer)) is None:
             return False
-        addresses = [Address(*row) for row in self._tell(segments.locate(buffer))]
+        addresses = [Address(*row) for row in connection.pipes.tell(segments.locate(buffer))]
         if not all(address.pid for address in addresses):
             return False
         remotes = [_open(rank, address) for rank, address in enumerate(addresses) if rank != self.rank]
@@ -94,34 +99,33 @@ class SharedMemoryTransport(P2PTransport):
             self._average(piece, others, target, add)
             for other in others if hand_back else ():
                 other.copy_(target)
-        self._tell([0])
+        connection.pipes.tell([0])
         return True
 
-    def _applies_to(self, buffer: Tensor) -> bool:
-        return buffer.nbytes >= _SMALLEST_BYTES and self.world_size > 1 and bool(self._outboxes)
+    def _connection_for(self, buffer: Tensor) -> _Connection | None:
+        return self._connection if buffer.nbytes >= _SMALLEST_BYTES and self.world_size > 1 else None
 
     @cached_property
-    def _outboxes(self) -> Sequence[Tensor]:
-        """Empty unless each rank can open all the others'. The first large collective finds that out."""
-        outboxes: Sequence[Tensor] = ()
-        address, network, reason = Address(), 0, "the ranks are not on one host, or one has no shared memory"
+    def _connection(self) -> _Connection | None:
+        """None unless each rank can reach all the others. The first large collective finds that out."""
+        own, reason = None, "the ranks are not on one host, or one has no shared memory"
+        row = [0] * (1 + len(Address._fields) + 2 * self.world_size)
         try:
-            outboxes = segments.create(2 * _OUTBOX_BYTES).chunk(2)
-            address, network = segments.locate(outboxes[0]), os.stat("/proc/self/ns/net").st_ino
+            own = _Connection(segments.create(2 * _OUTBOX_BYTES).chunk(2), Pipes(self.group))
+            network = os.stat("/proc/self/ns/net").st_ino
+            row = [network, *segments.locate(own.outboxes[0]), *own.pipes.description]
         except OSError as error:
-            reason = str(error)
-        rows = self._tell([network, *address])
-        reaches_all = False
-        with suppress(OSError):
-            reaches_all = all(theirs == network != 0 and Remote(Address(*row)) for theirs, *row in rows)
-        if all(flag for (flag,) in self._tell([reaches_all])):
-            return outboxes
+            own, reason = None, str(error)
+        rows = self._tell_over_gloo(row)
+        reaches_all = own is not None and all(theirs[0] == row[0] for theirs in rows) and _reach(own, rows)
+        if all(flag for (flag,) in self._tell_over_gloo([reaches_all])) and own is not None:
+            own.pipes.seal()
+            return own
         self._has_given_way = True
         self._warn(reason)
-        return ()
+        return None
 
-    def _tell(self, row: Sequence[int]) -> list[list[int]]:
-        """Every rank's `row`, once all have come here."""
+    def _tell_over_gloo(self, row: Sequence[int]) -> list[list[int]]:
         rows = torch.tensor([row] * self.world_size, dtype=torch.int64, device="cpu")
         by_rank = rows.unbind()
         for work in self._post([by_rank[self.rank]] * self.world_size, by_rank):
@@ -135,6 +139,16 @@ class SharedMemoryTransport(P2PTransport):
 
 class AutomaticTransport(SharedMemoryTransport):
     was_asked_for = False
+
+
+def _reach(own: _Connection, rows: Sequence[Sequence[int]]) -> bool:
+    try:
+        for _, pid, descriptor, token, offset, *description in rows:
+            Remote(Address(pid, descriptor, token, offset))
+            own.pipes.connect(pid, description)
+    except OSError:
+        return False
+    return True
 
 
 def _open(rank: int, address: Address) -> Remote:

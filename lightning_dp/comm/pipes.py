@@ -1,0 +1,81 @@
+"""Short messages between the ranks of a host.
+
+Gloo would pass each through a third thread, which spins whenever the ranks have no core to spare.
+"""
+
+import os
+import select
+import struct
+import time
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+
+from lightning_dp.comm.control import PeersLostError
+from lightning_dp.comm.segments import open_peers_file
+
+_GLANCE_MILLISECONDS = 200
+
+severed: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
+"""The groups whose collectives must fail."""
+
+
+class Pipes:
+    """They fail as the group does: when a peer has gone, after its timeout, or once it is severed."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group = group
+        self._timeout = cast(Any, group._get_backend(torch.device("cpu"))).options._timeout.total_seconds()
+        self._files, self._spare_ends = ExitStack(), ExitStack()
+        self._inboxes: dict[int, int] = {}
+        self._outboxes: list[int] = []
+        self.description: list[int] = []
+        """For each rank, the descriptor and the inode of the pipe that it writes to."""
+        weakref.finalize(self, self._files.close).atexit = False
+        self._files.push(self._spare_ends)
+        for rank in range(group.size()):
+            self._inboxes[rank], spare = os.pipe()
+            self._files.callback(os.close, self._inboxes[rank])
+            self._spare_ends.callback(os.close, spare)
+            self.description += [spare, os.fstat(spare).st_ino]
+
+    def connect(self, pid: int, description: Sequence[int]) -> None:
+        descriptor, inode = description[2 * self._group.rank() :][:2]
+        self._outboxes.append(open_peers_file(pid, descriptor, f"pipe:[{inode}]", os.O_WRONLY))
+        self._files.callback(os.close, self._outboxes[-1])
+
+    def seal(self) -> None:
+        """Once all have connected. From then on a pipe ends when its peer does."""
+        self._spare_ends.close()
+
+    def tell(self, row: Sequence[int]) -> list[tuple[int, ...]]:
+        """Every rank's `row`, once all have come here."""
+        form = struct.Struct(f"{len(row)}q")
+        try:
+            if not self._outboxes:
+                raise OSError("an earlier collective failed")
+            for outbox in self._outboxes:
+                os.write(outbox, form.pack(*row))
+            return [form.unpack(self._receive(rank, form.size)) for rank in range(len(self._inboxes))]
+        except OSError as error:
+            self._outboxes = []
+            self._files.close()
+            raise PeersLostError(
+                f"Rank {self._group.rank()} lost its peers in a collective: {error}."
+            ) from error
+
+    def _receive(self, rank: int, size: int) -> bytes:
+        waiting, deadline = select.poll(), time.monotonic() + self._timeout
+        waiting.register(self._inboxes[rank], select.POLLIN)
+        while self._group not in severed:
+            if waiting.poll(_GLANCE_MILLISECONDS):
+                if message := os.read(self._inboxes[rank], size):  # so short a write arrives whole
+                    return message
+                raise OSError(f"rank {rank} has gone")
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"rank {rank} did not come within the timeout")
+        raise OSError("another rank has failed")
