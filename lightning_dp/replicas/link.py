@@ -23,8 +23,9 @@ class Link:
         """`group` has this rank's counterparts."""
         self.world = world
         self.traffic = traffic
+        name = "p2p" if transport in ("auto", "shared_memory") else transport
         # With counters of its own: that a background thread waits for it blocks nobody.
-        self.transport = open_transport("p2p" if transport == "auto" else transport, group, HOST, Traffic())
+        self.transport = open_transport(name, group, HOST, Traffic())
 
     def by_replica(self, reports: Sequence[Any]) -> list[Sequence[Any]]:
         size = self.world.replica.world_size

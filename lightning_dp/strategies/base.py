@@ -47,8 +47,8 @@ class BaseStrategy(DDPStrategy):
     """Derives from `DDPStrategy`, which Lightning requires for samplers and compiled models.
 
     Args:
-        transport: How tensors travel: "native" uses the backend's collectives, "p2p" sends and receives.
-            "auto" is "p2p" on CPUs and "native" on GPUs.
+        transport: How tensors travel: "native" uses the backend's collectives, "p2p" sends and receives,
+            and "shared_memory" is for CPU ranks on one host. "auto" picks the fastest.
         activation_checkpointing_policy: The modules to recompute in backward: classes, class names, or
             one of torch's FSDP wrap policies.
         exact_evaluation: Whether validation and test count each sample once. Lightning's sampler repeats a
