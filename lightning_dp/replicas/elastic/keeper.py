@@ -73,7 +73,7 @@ class Keeper:
         self._question: _Question | None = None
         self._notes: Any = None
         self._told: str | None = None
-        self._has_slot = False
+        self._has_slot = self._has_ended = False
         self._reached = self._active = time.monotonic()
         self._thread = threading.Thread(target=self._keep, name="lightning_dp_keeper", daemon=True)
         self._thread.start()
@@ -83,6 +83,10 @@ class Keeper:
     @property
     def is_member(self) -> bool:
         return self.token in self.record.members
+
+    @property
+    def reaches_store(self) -> bool:
+        return time.monotonic() - self._reached < self.terms.heartbeat_timeout
 
     def finds_a_run_under_way(self) -> bool:
         self._has_read.wait(self.terms.heartbeat_timeout)
@@ -99,20 +103,6 @@ class Keeper:
         self._wake.set()
         while self._notes and self.record.members[:1] == [self.token] and time.monotonic() < deadline:
             time.sleep(_BUSY_SECONDS)
-
-    def await_farewell(self) -> None:
-        """Until the others know the outcome, and the writer has saved. One of them may hold the store."""
-        record, deadline = self.record, time.monotonic() + self.terms.timeout
-
-        def is_awaited(token: str) -> bool:
-            beat = self.roll.living().get(token)
-            return beat is not None and (token == record.members[0] or beat.commits < record.commits)
-
-        others = [token for token in record.members if token != self.token]
-        while any(map(is_awaited, others)) and time.monotonic() < deadline:
-            if time.monotonic() - self._reached > self.terms.heartbeat_timeout:
-                return
-            time.sleep(0.01)
 
     def close(self) -> None:
         self._closed.set()
@@ -247,8 +237,11 @@ class Keeper:
 
     def _publish(self) -> None:
         record, notes = self.record, self._notes
+        if self._has_ended:
+            self.roll.tell_of_ending(self.terms.incarnation)
+            self._has_ended = False
         if self.is_member and record.outcome != self._told and self.roll.record.run == record.run:
-            self.roll.tell_launcher(record.outcome, self.terms.incarnation)
+            self.roll.tell_launcher(record.outcome)
             self._told = record.outcome
         if notes is not None and record.members[:1] == [self.token]:
             self.roll.post_notes(record.run, notes)
@@ -256,6 +249,7 @@ class Keeper:
 
     def _reply(self, **details: Any) -> None:
         self._question = None
+        self._has_ended |= self._is_complete  # only now, since training that is stuck never asks
         self.replies.put(Answer(self.member.state, self.record, **details))
 
     def _end(self, how: str, text: str) -> None:
@@ -263,7 +257,7 @@ class Keeper:
             self.exit = self.exit or Exit(how, text)
 
     def _leave(self) -> None:
-        if time.monotonic() - self._reached < self.terms.heartbeat_timeout or self.exit is None:
+        if self.reaches_store or self.exit is None:
             with suppress(StoreUnreachableError):
                 self._publish()
                 if self.token in self.roll.beats:

@@ -27,6 +27,13 @@ def tell_lightning(trainer: Trainer) -> None:
     rank_zero_only.rank = utilities_rank_zero_only.rank = rank  # type: ignore[attr-defined]
 
 
+def note_saved_config(trainer: Trainer) -> None:
+    """`LightningCLI` tells only the writer's replica, and a later writer would find the file in its way."""
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if hasattr(callback, "save_config") and hasattr(callback, "already_saved"):
+            callback.already_saved = True
+
+
 def keep_earlier_logs(trainer: Trainer) -> None:
     """A `CSVLogger` that starts to write deletes the file of the replica that wrote before."""
     for logger in trainer.loggers:
@@ -34,6 +41,15 @@ def keep_earlier_logs(trainer: Trainer) -> None:
             earlier = f"{logger.log_dir}/metrics.csv"
             if logger._fs.exists(earlier):
                 logger._fs.mv(earlier, f"{logger.log_dir}/metrics_before_step_{trainer.global_step}.csv")
+
+
+def save_again(trainer: Trainer) -> None:
+    """What the writer may not have lived to save at this step."""
+    for saver in savers(trainer):
+        if saver._last_global_step_saved == trainer.global_step:
+            candidates = saver._monitor_candidates(trainer)
+            saver._save_topk_checkpoint(trainer, candidates)
+            saver._save_last_checkpoint(trainer, candidates)
 
 
 def saves_so_far(trainer: Trainer) -> list[Any]:
