@@ -90,7 +90,8 @@ def test_a_mix_names_the_import_to_use(namespace, wrong, right):
 
 def test_the_names_are_registered_when_pytorch_lightning_is_imported_later():
     script = (
-        "import sys, lightning_dp; assert 'pytorch_lightning' not in sys.modules; import pytorch_lightning as pl;"
+        "import sys, lightning_dp; assert 'pytorch_lightning' not in sys.modules;"
+        "import pytorch_lightning as pl;"
         "print(type(pl.Trainer(strategy='ldp_zero2', accelerator='cpu', logger=False).strategy).__module__)"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=240)
