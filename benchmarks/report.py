@@ -74,7 +74,7 @@ def _result_row(name: str, result: Result, limit: Result | None) -> list[str]:
         _number(1000 * median(result.step_seconds), 0),
         f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})" if ratios else "-",
         _number(result.mean_step_ratio(limit) if limit else None, 3),
-        f"{result.model_sizes_sent:.4g}",
+        _number(result.model_sizes_sent, 4),
         _number(result.peak_bytes_per_parameter, 1),
         _number(result.final_loss, 5),
     ]

@@ -67,7 +67,7 @@ def simulate(stage, world_size):
 
     buckets = engine.store.buckets
     in_flight = [b.gradients._staging.bytes for b in buckets if stage >= 2] + pager._free
-    in_flight.append(engine._steppers[id(optimizer)]._borrower._upcast_room)
+    in_flight.append(engine._steppers._by_id[id(optimizer)]._borrower._upcast_room)
     gc.collect()
     alive = [t for t in gc.get_objects() if type(t) in (torch.Tensor, nn.Parameter) and t.is_meta]
     return {

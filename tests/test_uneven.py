@@ -105,6 +105,16 @@ class LengthsThatPromiseTooMuch(Uneven):
         return DataLoader(self.Boastful(self.own_count), batch_size=None)
 
 
+class HookThatEmptiesTheBatch(Uneven):
+    counts = (0, 2, 4)
+
+    def train_dataloader(self):
+        return DataLoader([{"index": index} for index in range(self.own_count)], batch_size=None)
+
+    def on_before_batch_transfer(self, batch, _):
+        return batch.pop("index")
+
+
 class ManualWithTwoOptimizersAndAnEmptyRank(Uneven):
     counts = (0, 4, 2)
 
@@ -218,6 +228,7 @@ def assert_each_matches(case, strategies=STRATEGIES, oracle=None, **settings):
         SizedWithScheduleAndValidation,
         IterableWithAnEmptyRank,
         LengthsThatPromiseTooMuch,
+        HookThatEmptiesTheBatch,
         ManualWithTwoOptimizersAndAnEmptyRank,
         StepThatWritesWeights,
         StepThatCommunicates,

@@ -67,7 +67,7 @@ class Request(NamedTuple):
     detail: int
 
 
-class _Row(NamedTuple):
+class Row(NamedTuple):
     intent: int
     subject: int
     detail: int
@@ -199,7 +199,7 @@ class ControlPlane:
         self.routine.keep_promises()
         digest = hash(tuple(errand.key for errand in forecast))
         while True:
-            rows = self._roll_call(_Row(intent, subject, detail, self.notices, self.milestones, digest))
+            rows = self._roll_call(Row(intent, subject, detail, self.notices, self.milestones, digest))
             if forecast and len({row._replace(notices=0) for row in rows}) == 1:
                 self.routine.promise(forecast)
             front = max(row.milestones for row in rows)
@@ -223,10 +223,10 @@ class ControlPlane:
             assert first is not None
             self.services[Intent(first[1])](requests)
 
-    def _roll_call(self, own: _Row) -> list[_Row]:
+    def _roll_call(self, own: Row) -> list[Row]:
         self.meetings += 1
         try:
-            return [_Row(*row) for row in self._all_gather(list(own))]
+            return [Row(*row) for row in self._all_gather(list(own))]
         except RuntimeError as error:
             raise PeersLostError(
                 f"Rank {self.rank} lost its peers while waiting for them at {_spell(Intent(own.intent))}: "
@@ -255,7 +255,7 @@ class ControlPlane:
         return (2**step for step in range((self.world_size - 1).bit_length()))
 
     @staticmethod
-    def _require_unanimity(rows: list[_Row]) -> None:
+    def _require_unanimity(rows: list[Row]) -> None:
         camps: dict[tuple[int, int], list[int]] = {}
         for rank, (intent, subject, *_) in enumerate(rows):
             camps.setdefault((intent, subject), []).append(rank)

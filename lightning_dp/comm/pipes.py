@@ -33,6 +33,8 @@ class Pipes:
         self._files, self._spare_ends = ExitStack(), ExitStack()
         self._inboxes: dict[int, int] = {}
         self._outboxes: list[int] = []
+        self._arrivals = [select.poll() for _ in range(group.size())]
+        self._has_failed = False
         self.description: list[int] = []
         """For each rank, the descriptor and the inode of the pipe that it writes to."""
         weakref.finalize(self, self._files.close).atexit = False
@@ -41,6 +43,7 @@ class Pipes:
             self._inboxes[rank], spare = os.pipe()
             self._files.callback(os.close, self._inboxes[rank])
             self._spare_ends.callback(os.close, spare)
+            self._arrivals[rank].register(self._inboxes[rank], select.POLLIN)
             self.description += [spare, os.fstat(spare).st_ino]
 
     def connect(self, pid: int, description: Sequence[int]) -> None:
@@ -54,25 +57,28 @@ class Pipes:
 
     def tell(self, row: Sequence[int]) -> list[tuple[int, ...]]:
         """Every rank's `row`, once all have come here."""
-        form = struct.Struct(f"{len(row)}q")
+        form, own = struct.Struct(f"{len(row)}q"), self._group.rank()
+        message = form.pack(*row)
         try:
-            if not self._outboxes:
+            if self._has_failed:
                 raise OSError("an earlier collective failed")
             for outbox in self._outboxes:
-                os.write(outbox, form.pack(*row))
-            return [form.unpack(self._receive(rank, form.size)) for rank in range(len(self._inboxes))]
+                os.write(outbox, message)
+            return [
+                form.unpack(message if rank == own else self._receive(rank, form.size))
+                for rank in self._inboxes
+            ]
         except OSError as error:
-            self._outboxes = []
+            self._has_failed = True
             self._files.close()
             raise PeersLostError(
                 f"Rank {self._group.rank()} lost its peers in a collective: {error}."
             ) from error
 
     def _receive(self, rank: int, size: int) -> bytes:
-        waiting, deadline = select.poll(), time.monotonic() + self._timeout
-        waiting.register(self._inboxes[rank], select.POLLIN)
+        deadline = time.monotonic() + self._timeout
         while self._group not in severed:
-            if waiting.poll(_GLANCE_MILLISECONDS):
+            if self._arrivals[rank].poll(_GLANCE_MILLISECONDS):
                 if message := os.read(self._inboxes[rank], size):  # so short a write arrives whole
                     return message
                 raise OSError(f"rank {rank} has gone")

@@ -75,6 +75,14 @@ class Remote:
         mapped = mmap.mmap(self._descriptor, slack + numel * dtype.itemsize, flags, offset=position - slack)
         return torch.frombuffer(mapped, dtype=dtype, offset=slack)
 
+    def read_into(self, target: Tensor) -> None:
+        """For a plain copy of bytes, which takes half as long as through windows."""
+        position, rest = self._offset, target.numpy().data
+        while rest:
+            if not (done := os.preadv(self._descriptor, [rest], position)):
+                raise OSError("a peer's buffer ended early")
+            position, rest = position + done, rest[done:]
+
 
 def open_peers_file(pid: int, descriptor: int, name: str, flags: int) -> int:
     """The numbers may mean another file here, so it is opened for use only if it has that name."""

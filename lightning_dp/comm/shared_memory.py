@@ -74,9 +74,7 @@ class SharedMemoryTransport(P2PTransport):
             rows = connection.pipes.tell([len(offer), *segments.locate(offer)])
             for rank, (length, *address) in enumerate(rows):
                 if rank != self.rank and length:
-                    remote = _open(rank, Address(*address))
-                    for index, piece in enumerate(rest[rank][:length].split(_WINDOW_BYTES)):
-                        piece.copy_(remote.window(index * _WINDOW_BYTES, len(piece), torch.uint8))
+                    _open(rank, Address(*address)).read_into(rest[rank][:length])
                 rest[rank] = rest[rank][length:]
             turn += 1
         connection.pipes.tell([0])
@@ -117,7 +115,8 @@ class SharedMemoryTransport(P2PTransport):
         except OSError as error:
             own, reason = None, str(error)
         rows = self._tell_over_gloo(row)
-        reaches_all = own is not None and all(theirs[0] == row[0] for theirs in rows) and _reach(own, rows)
+        peers = [rows[rank] for rank in self._peers]
+        reaches_all = own is not None and all(theirs[0] == row[0] for theirs in rows) and _reach(own, peers)
         if all(flag for (flag,) in self._tell_over_gloo([reaches_all])) and own is not None:
             own.pipes.seal()
             return own

@@ -19,6 +19,7 @@ from lightning_dp.engine.compression import Compression
 from lightning_dp.engine.config import EngineConfig
 from lightning_dp.engine.families import FamilyRules
 from lightning_dp.engine.gatherer import Gatherer
+from lightning_dp.engine.gradient_hooks import untraced
 from lightning_dp.engine.homes import Homes
 from lightning_dp.engine.layout import Family, TensorSpec, plan_buckets
 from lightning_dp.engine.lazy import LazyModules, without_lazy_tensors
@@ -30,6 +31,7 @@ from lightning_dp.engine.registry import Entry, Registry, describe, parameters_o
 from lightning_dp.engine.scopes import assign_units
 from lightning_dp.engine.sparse import RenormedRows
 from lightning_dp.engine.step import Stepper
+from lightning_dp.engine.steppers import Steppers
 from lightning_dp.engine.store import Store
 
 
@@ -53,7 +55,6 @@ class Engine:
         self._pager, self._control, self._transport = pager, pager.control, pager.transport
         self._homes = homes
         self._find_blocks = find_blocks
-        self._read_piece = pager.read_piece
         control, transport = self._control, self._transport
         self._registry = Registry(module)
         self._order = ArrivalOrder(control)
@@ -63,7 +64,7 @@ class Engine:
         self._gatherer = Gatherer(transport, config.overlap)
         self._reducer = Reducer(control, config, self._learn_order)
         self._buffers = BufferSync(module, control, transport.device, config.sync_buffers)
-        self._steppers: dict[int, Stepper] = {}
+        self._steppers = Steppers(self._build_stepper)
         self._families: dict[Entry, Family] = {}
         self._lazy = LazyModules(module, control, self._change_layout)
         self._renormed = RenormedRows(module, control, transport)
@@ -76,7 +77,7 @@ class Engine:
         self._already_shared = {id(param) for param in module.parameters()}
         control.services[Intent.CHANGE_LAYOUT] = self._change_layout
         if optimizers:  # an earlier fit's optimizers may still be asked for their state
-            control.services[Intent.READ_OPTIMIZER_STATE] = self._serve_optimizer_state
+            control.services[Intent.READ_OPTIMIZER_STATE] = self._steppers.serve_state
 
     # What the training loop calls
 
@@ -139,8 +140,7 @@ class Engine:
         self._reducer.hooks.close()
         self._lazy.close()
         self._renormed.close()
-        for stepper in self._steppers.values():
-            stepper.retire()
+        self._steppers.retire()
         self._reducer.use([])
         self.store.close()
         self.compression.close()
@@ -201,14 +201,16 @@ class Engine:
 
     # Gradients
 
+    @torch.compiler.disable
     def _begin_backward(self) -> None:
         self.refresh()
         self._gatherer.wait_all()
         self._reducer.begin()
 
-    @torch.compiler.disable
+    @untraced
     def _on_gradient(self, param: Tensor) -> None:
-        self._gatherer.check_rehearsal(param)
+        if self._gatherer.rehearsing:
+            self._gatherer.check_rehearsal(param)
         if not self._reducer.in_backward:
             self._begin_backward()
         self._reducer.on_gradient(param)
@@ -244,7 +246,7 @@ class Engine:
             for entry, is_trainable in zip(entries, trainable, strict=True):
                 entry.trainable = bool(is_trainable)
             self._frozen = [entry.param for entry in entries if not entry.trainable]
-        self._adopt_optimizers()
+        self._steppers.follow(self._optimizers)
         units = assign_units(self._module, self._find_blocks(self._module)) if self._config.stage == 3 else {}
         for entry in compress(
             entries, self._control.maximum([id(e.param) in self._materialised for e in entries])
@@ -269,17 +271,10 @@ class Engine:
         for entry in new if self._optimizers else ():
             self._reducer.hooks.watch(entry.param, self._on_gradient)
 
-    def _adopt_optimizers(self) -> None:
-        current = {id(optimizer) for optimizer in self._optimizers}
-        for key in [key for key in self._steppers if key not in current]:
-            self._steppers.pop(key).release()
-        for number, optimizer in enumerate(self._optimizers):
-            if id(optimizer) not in self._steppers:
-                Stepper.release_previous(optimizer)
-                home = self._homes.optimizer
-                state = OptimizerState(optimizer, self._registry, self._control, home, self._read_piece)
-                self._steppers[id(optimizer)] = Stepper(state, self, self._config.bucket_cap_bytes)
-            self._steppers[id(optimizer)].state.number = number
+    def _build_stepper(self, optimizer: Optimizer) -> Stepper:
+        home, read_piece = self._homes.optimizer, self._pager.read_piece
+        state = OptimizerState(optimizer, self._registry, self._control, home, read_piece)
+        return Stepper(state, self, self._config.bucket_cap_bytes)
 
     def _learn_order(self, arrivals: list[int]) -> None:
         trainable = {entry: family for entry, family in self._families.items() if family.trainable}
@@ -305,20 +300,8 @@ class Engine:
                     stacklevel=1,
                 )
             self._reducer.use([])
-            for stepper in self._steppers.values():
-                stepper.use([])
+            self._steppers.leave_buckets()
             self.store.move_to(plans)
         self.compression.use(self.store.buckets, self._optimizers)
         self._reducer.use(self.store.buckets)
-        for stepper in self._steppers.values():
-            own = [b for b in self.store.buckets if stepper.state.number in b.plan.family.optimizers]
-            stepper.use(own)
-            holders = {s.index: bucket.plan.holders(s.position) for bucket in own for s in bucket.slots}
-            mastered = {s.index for b in own if b.weights and b.weights.master is not None for s in b.slots}
-            stepper.state.move_to(holders, mastered)
-
-    def _serve_optimizer_state(self, requests: list[Request]) -> dict[int, Any]:
-        received = {}
-        for stepper in self._steppers.values():
-            received.update(stepper.state.serve_read(requests))
-        return received
+        self._steppers.move_to(self.store.buckets)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
+import torch
 from torch import Tensor
 from torch._dynamo import callback_handler
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
@@ -40,7 +41,7 @@ class Gatherer:
         self._overlap = overlap
         self._hidden: dict[ResidentWeights, Pending] = {}
         self._exposed: list[Pending] = []
-        self._rehearsing: dict[int, Tensor] = {}
+        self.rehearsing: dict[int, Tensor] = {}
         self._rehearsed = False
 
     def rehearse_once(self, buckets: list[Bucket]) -> None:
@@ -50,17 +51,18 @@ class Gatherer:
             params = (
                 slot.param for bucket in filter(_is_gathered_after_steps, buckets) for slot in bucket.slots
             )
-            self._rehearsing = {id(param): param for param in params if can_guard(param)}
-            for param in self._rehearsing.values():
+            self.rehearsing = {id(param): param for param in params if can_guard(param)}
+            for param in self.rehearsing.values():
                 guard(param, _UntilFirstUse(partial(unguard, param)))
 
+    @torch.compiler.disable
     def check_rehearsal(self, param_with_gradient: Tensor) -> None:
-        if id(param_with_gradient) in self._rehearsing and is_guarded(param_with_gradient):
+        if id(param_with_gradient) in self.rehearsing and is_guarded(param_with_gradient):
             self._stop_overlapping()
 
     def end_rehearsal(self) -> None:
-        while self._rehearsing:
-            unguard(self._rehearsing.popitem()[1])
+        while self.rehearsing:
+            unguard(self.rehearsing.popitem()[1])
 
     def publish(self, bucket: Bucket) -> None:
         """Start to gather a bucket that every rank has just stepped."""

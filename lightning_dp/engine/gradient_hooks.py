@@ -4,11 +4,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch._dynamo.decorators import skip
 from torch.utils.hooks import RemovableHandle
 
 from lightning_dp.comm.control import ControlPlane
 
 Hook = Callable[[Tensor], None]
+
+untraced = skip
+"""`torch.compiler.disable` without its cost on each call. What the function calls needs its own mark."""
 
 
 class _Watched(NamedTuple):

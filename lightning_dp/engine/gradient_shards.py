@@ -130,7 +130,7 @@ class ResidentShards(Resident, ShardedGradients):
     def _whole_gradient(self, slot: Slot) -> Tensor:
         super()._whole_gradient(slot)
         self._may_be_kept = True
-        return self.lent[slot.position].tensor.detach()
+        return self.lent.tensors[slot.position].detach()
 
     @override
     def _room_for_whole(self) -> Tensor:
@@ -147,7 +147,7 @@ class ResidentShards(Resident, ShardedGradients):
             flat[slot.piece.stop :].zero_()
             if (incoming := self.results[slot.position].incoming) is not None:
                 self.views[slot.position].add_(incoming)
-            self.lent[slot.position].put_in(slot.param)
+            self.lent.put_in(slot.position)
 
 
 class Staging:
@@ -187,7 +187,7 @@ class StagedShards(ShardedGradients):
             self._staging.in_flight.wait()
         arrived = [slot for slot in slots if slot.param.grad is not None]
         first = [slot for slot in arrived if slot not in self._taken]
-        copy_gradients([self._views[slot.position] for slot in first], first)
+        copy_gradients([self._views[slot.position] for slot in first], [slot.param.grad for slot in first])
         for slot in arrived:
             if slot in self._taken:
                 self._views[slot.position].add_(slot.param.grad)  # type: ignore[arg-type]

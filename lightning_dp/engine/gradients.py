@@ -12,6 +12,7 @@ A result that user code has taken out of `.grad` and kept gets memory of its own
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import compress
+from operator import is_, not_
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from typing_extensions import override
 
 from lightning_dp.comm.transport import Pending, Transport
 from lightning_dp.engine.layout import BucketPlan
-from lightning_dp.engine.lent_view import LentView
+from lightning_dp.engine.lent_views import LentViews, gradient_of
 from lightning_dp.engine.links import Link
 from lightning_dp.engine.slots import Slot
 
@@ -33,6 +34,7 @@ class Gradients(ABC):
     def __init__(self, plan: BucketPlan, slots: list[Slot], transport: Transport) -> None:
         self.plan = plan
         self.slots = slots
+        self.params = [slot.param for slot in slots]
         self.transport = transport
         self.link = Link(transport)
         self.span = plan.span(transport.rank)
@@ -80,35 +82,34 @@ class Resident(Gradients):
         self.buffer = self.transport.allocate_transient(self.plan.numel, dtype)
         self.shard = self.buffer[self.span.start : self.span.stop]
         self.views = [slot.whole_in(self.buffer) for slot in self.slots]
-        self.lent = [LentView(view) for view in self.views]
+        self.lent = LentViews(self.views, self.params)
         self._may_be_kept = False
-
-    def _is_in_place(self, slot: Slot) -> bool:
-        return self.lent[slot.position].is_in(slot.param)
 
     def _part_with_kept_views(self) -> None:
         if self._may_be_kept:
             self._may_be_kept = False
-            for slot, lent in zip(self.slots, self.lent, strict=True):
-                if not lent.is_in(slot.param):
-                    lent.part_if_kept()
+            self.lent.part_with_kept()
 
     @override
     def take(self, slots: Sequence[Slot]) -> None:
         for slot in self._copy_in(slots):
-            self.lent[slot.position].put_in(slot.param)
+            self.lent.put_in(slot.position)
 
     def _pack(self) -> None:
-        self.contributed = [slot.param.grad is not None for slot in self.slots]
-        self._copy_in(self.slots)
-        for slot, view, contributed in zip(self.slots, self.views, self.contributed, strict=True):
-            slot.param.grad = None
-            if not contributed:
+        own = list(map(gradient_of, self.params))
+        self.contributed = [gradient is not None for gradient in own]
+        if all(self.contributed) and not any(map(is_, own, self.lent.tensors)):  # many small tensors
+            copy_gradients(self.views, own)
+        else:
+            self._copy_in(self.slots)
+            for view in compress(self.views, map(not_, self.contributed)):
                 view.zero_()
+        for param in self.params:
+            param.grad = None
 
     def _copy_in(self, slots: Sequence[Slot]) -> list[Slot]:
-        moved = [slot for slot in slots if slot.param.grad is not None and not self._is_in_place(slot)]
-        copy_gradients([self.views[slot.position] for slot in moved], moved)
+        moved = [slot for slot in slots if slot.param.grad is not None and not self.lent.is_in(slot.position)]
+        copy_gradients([self.views[slot.position] for slot in moved], [slot.param.grad for slot in moved])
         return moved
 
 
@@ -121,7 +122,11 @@ class ReplicatedGradients(Resident):
 
     @override
     def has(self, slot: Slot) -> bool:
-        return self._is_in_place(slot)
+        return self.lent.is_in(slot.position)
+
+    @override
+    def needs_reduction(self) -> bool:
+        return self.dirty or (not self.lent.are_all_in() and super().needs_reduction())
 
     @override
     def open(self) -> None:
@@ -136,13 +141,21 @@ class ReplicatedGradients(Resident):
     def show(self, slot: Slot) -> None:
         if (late := slot.param.grad) is not None:
             self.views[slot.position].add_(late)
-        self.lent[slot.position].put_in(slot.param)
+        self.lent.put_in(slot.position)
+        self._may_be_kept = True
+
+    @override
+    def close(self, present: Sequence[int]) -> None:
+        if not all(present) or any(param.grad is not None for param in self.params):
+            super().close(present)
+            return
+        self.link.settle(present)
+        self.lent.put_all_in()
         self._may_be_kept = True
 
 
-def copy_gradients(targets: list[Tensor], slots: list[Slot]) -> None:
+def copy_gradients(targets: list[Tensor], sources: Sequence[Any]) -> None:
     if targets:
-        sources: list[Any] = [slot.param.grad for slot in slots]
         torch._foreach_copy_(
             targets, [source.to_dense() if source.is_sparse else source for source in sources]
         )

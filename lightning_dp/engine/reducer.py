@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import reduce
 from itertools import islice
-from operator import or_
+from operator import attrgetter, or_
 
 import torch
 from torch import Tensor
@@ -21,11 +21,12 @@ from lightning_dp.comm.control import ControlPlane, Intent, Request
 from lightning_dp.comm.transport import Pending
 from lightning_dp.engine.bucket import Bucket
 from lightning_dp.engine.config import EngineConfig
-from lightning_dp.engine.gradient_hooks import GradientHooks
+from lightning_dp.engine.gradient_hooks import GradientHooks, untraced
 from lightning_dp.engine.slots import Slot
 
 # Larger gradients are moved as they arrive, which frees their memory. The others wait for one bulk copy.
 _EAGER_NUMEL = 2**14
+_requires_grad = attrgetter("requires_grad")
 
 
 class Reducer:
@@ -49,6 +50,7 @@ class Reducer:
         self._queue: deque[Bucket] = deque()
         self._missing: Counter[Bucket] = Counter()
         self._waiting: set[Bucket] = set()
+        self._opened: set[Bucket] = set()  # by this backward, if its gradients stay local
         self._launched: dict[Bucket, Pending] = {}
         self.use([])
         control.services[Intent.BACKWARD] = self._join
@@ -76,6 +78,7 @@ class Reducer:
             self._start_round(self._requested(self._control.meet(Intent.BACKWARD, detail=expected)))
         self.in_backward = True
 
+    @untraced
     def on_gradient(self, param: Tensor) -> None:
         """It runs for every parameter, so for most it only counts."""
         if not self._end_is_queued:
@@ -84,10 +87,8 @@ class Reducer:
         bucket, slot, large = self._places[id(param)]
         bucket.gradients.dirty = True
         if not self._reducing:
-            with torch.no_grad():
-                bucket.gradients.open()
-                if large:
-                    bucket.gradients.take([slot])
+            if large or bucket not in self._opened:
+                self._keep_local(bucket, slot, large)
             return
         arrivals = self._arrivals[slot.index] = self._arrivals.pop(slot.index, 0) + 1
         if bucket not in self._missing:
@@ -97,6 +98,15 @@ class Reducer:
         if large or self._missing[self._queue[0]] <= 0:
             self._advance(bucket, slot, large)
 
+    @torch.compiler.disable
+    @torch.no_grad()
+    def _keep_local(self, bucket: Bucket, slot: Slot, large: bool) -> None:
+        bucket.gradients.open()
+        self._opened.add(bucket)
+        if large:
+            bucket.gradients.take([slot])
+
+    @torch.compiler.disable
     @torch.no_grad()
     def _advance(self, bucket: Bucket, slot: Slot, large: bool) -> None:
         if large:
@@ -111,6 +121,7 @@ class Reducer:
     def end(self) -> None:
         was_reducing = self.in_backward and self._reducing
         self.in_backward = self._end_is_queued = False
+        self._opened.clear()
         if was_reducing:
             self._finish_rounds()
 
@@ -143,10 +154,11 @@ class Reducer:
 
     def _start_round(self, buckets: Iterable[Bucket]) -> None:
         self._reducing = True
+        self._opened.clear()
         for bucket in buckets:
             bucket.gradients.open()
             self._queue.append(bucket)
-            self._missing[bucket] = sum(slot.param.requires_grad for slot in bucket.slots)
+            self._missing[bucket] = sum(map(_requires_grad, bucket.gradients.params))
 
     def _launch_ready(self) -> None:
         if not self._config.overlap and self._config.stage < 2:
@@ -212,6 +224,7 @@ class Reducer:
     def _syncs_statistics(self) -> bool:
         return Intent.SYNC_BATCH_NORM in self._control.services
 
+    @torch.compiler.disable
     def _queue_end(self, *_: object) -> None:
         torch.autograd.Variable._execution_engine.queue_callback(self._on_graph_done)
 

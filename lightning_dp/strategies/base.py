@@ -7,11 +7,11 @@ from typing import Any, Literal, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from typing_extensions import override
 
 from lightning_dp.comm.broadcast import broadcast_tensors
-from lightning_dp.comm.control import ControlPlane, Intent, Request
+from lightning_dp.comm.control import ControlPlane, Intent
 from lightning_dp.comm.groups import TRANSPORTS, Groups, open_groups, open_transport
 from lightning_dp.comm.restarts import init_on_unused_keys, store_outlives_ranks
 from lightning_dp.comm.transport import Traffic, Transport
@@ -23,13 +23,13 @@ from lightning_dp.strategies._lightning import (
     Accelerator,
     CheckpointIO,
     ClusterEnvironment,
-    DDPStrategy,
     Precision,
     Trainer,
     TrainerFn,
 )
 from lightning_dp.strategies.arguments import check_stock_arguments
 from lightning_dp.strategies.batchnorm import enable_cpu_sync_batchnorm
+from lightning_dp.strategies.collectives import MeetingStrategy
 from lightning_dp.strategies.launchers import ProcessLauncher, ScriptLauncher
 from lightning_dp.strategies.lockstep import agree_on_epoch_length, keep_in_step
 from lightning_dp.strategies.patches import override_on
@@ -37,13 +37,13 @@ from lightning_dp.strategies.policies import Policy, check_policy, select_module
 from lightning_dp.strategies.preemption import resume_after_requeue
 from lightning_dp.strategies.recompute import recompute_in_backward
 from lightning_dp.strategies.signals import defer_signals, hold_requeue_signal
+from lightning_dp.strategies.slots import check_slots
 from lightning_dp.strategies.supervision import Supervisor, refuse_to_save
 
 _T = TypeVar("_T")
-_PATIENCE_AFTER_AN_ERROR = timedelta(seconds=20)
 
 
-class BaseStrategy(DDPStrategy):
+class BaseStrategy(MeetingStrategy):
     """Derives from `DDPStrategy`, which Lightning requires for samplers and compiled models.
 
     Args:
@@ -117,6 +117,7 @@ class BaseStrategy(DDPStrategy):
 
     @override
     def _configure_launcher(self) -> None:
+        check_slots(self)
         assert self.cluster_environment is not None
         if self._start_method == "popen":
             self._launcher = ScriptLauncher(self.cluster_environment, self.num_processes, self.num_nodes)
@@ -239,60 +240,6 @@ class BaseStrategy(DDPStrategy):
     def teardown(self) -> None:
         self._undo.close()
         super().teardown()
-
-    # Lightning's collectives begin with a meeting: a rank that waits in one can serve the others,
-    # and ranks that are out of step get an error instead of a hang.
-
-    @override
-    def barrier(self, *args: Any, **kwargs: Any) -> None:
-        self._meet(Intent.BARRIER)
-
-    @override
-    def broadcast(self, obj: _T, src: int = 0) -> _T:
-        if not self._meet(Intent.BROADCAST):
-            return super().broadcast(obj, src)
-        assert self._control is not None
-        box = [obj]
-        dist.broadcast_object_list(box, src, group=self._control.group)
-        return box[0]
-
-    @override
-    def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
-        if isinstance(tensor, Tensor) and group in (None, dist.group.WORLD):
-            self._meet_with_equal_shapes(Intent.REDUCE, tensor)
-        return super().reduce(tensor, group, reduce_op)
-
-    @override
-    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        if group in (None, dist.group.WORLD):
-            self._meet_with_equal_shapes(Intent.ALL_GATHER, tensor)
-        return super().all_gather(tensor, group, sync_grads)
-
-    @torch.compiler.disable
-    def _meet(self, intent: Intent, detail: int = 0) -> list[Request]:
-        """Meet the other ranks, if they have been started."""
-        if self._control is None or not dist.is_initialized():
-            return []
-        self._shorten_patience_after_an_error()
-        return self._control.meet(intent, detail=detail)
-
-    @torch.compiler.disable
-    def _meet_with_equal_shapes(self, intent: Intent, tensor: Tensor) -> None:
-        """A backend that is given unequal ones aborts, hangs or returns garbage."""
-        if (
-            len({request.detail for request in self._meet(intent, hash((*tensor.shape, tensor.itemsize)))})
-            > 1
-        ):
-            assert self._control is not None
-            what = f"tensors for `{intent.name.lower()}`, which needs equal shapes"
-            require_same(self._control, what, [describe("tensor", tensor)])
-
-    def _shorten_patience_after_an_error(self) -> None:
-        """All ranks have raised alike, but a callback that then saves may do so on only one."""
-        trainer = self.lightning_module._trainer if self.lightning_module is not None else None
-        if self._control is not None:
-            interrupted = trainer is not None and trainer.interrupted
-            self._control.patience = _PATIENCE_AFTER_AN_ERROR if interrupted else None
 
     def __repr__(self) -> str:
         """It is all that a Trainer of the other namespace shows when it rejects us."""

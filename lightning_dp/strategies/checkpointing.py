@@ -1,6 +1,5 @@
 """Saving and resuming for all synchronous strategies, which only say what each rank holds."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -124,7 +123,7 @@ class CheckpointingStrategy(BaseStrategy):
         super().setup(trainer)
         self._before_setup = False
         put_off, self._put_off = self._put_off, None
-        self._require_initialised(put_off[0]["state_dict"] if put_off else {})
+        meta.require_filled(self._module, self._uninitialised, put_off[0]["state_dict"] if put_off else ())
         if put_off:
             self.load_model_state_dict(*put_off)
         if trainer.state.fn != TrainerFn.FITTING:
@@ -140,7 +139,7 @@ class CheckpointingStrategy(BaseStrategy):
             self._store.open_background(self._timeout)
             self._store.keep_callbacks_in_order(trainer, self._undo)
         if self.is_global_zero and not self._saves_folders:
-            self._warn_if_too_large()
+            memory.warn_if_too_large(self._module, self._save_trainable_only)
 
     @override
     def teardown(self) -> None:
@@ -289,24 +288,6 @@ class CheckpointingStrategy(BaseStrategy):
             stepped = control.maximum([key in packed["state"] for key in names.keys_of(packed)])
             optimized = names.optimized_names(self._module, optimizer)
             self._trained.update(name for name, flag in zip(optimized, stepped, strict=True) if flag)
-
-    def _require_initialised(self, saved: Mapping[str, Any]) -> None:
-        first = names.first_names(self._module)
-        filled = {first.get(name, name) for name in map(names.plain_name, saved)}
-        if blank := [name for name in self._uninitialised if names.plain_name(name) not in filled]:
-            raise meta.uninitialised_error(blank)
-
-    def _warn_if_too_large(self) -> None:
-        needed, free = (
-            memory.full_state_bytes(self._module, self._save_trainable_only),
-            memory.available_bytes(),
-        )
-        if needed > free:
-            warnings.warn(
-                f"A full checkpoint gathers about {needed / 2**30:.1f} GiB on rank 0, whose host has "
-                f'{free / 2**30:.1f} GiB free. Use `state_dict_type="sharded"`.',
-                stacklevel=1,
-            )
 
     @contextmanager
     def _naming_a_mismatch(self) -> Iterator[None]:

@@ -176,11 +176,6 @@ class EngineStrategy(CheckpointingStrategy):
         super().load_model_state_dict(checkpoint, strict)
 
     @override
-    def _warn_if_too_large(self) -> None:
-        with without_lazy_tensors(self._module):
-            super()._warn_if_too_large()
-
-    @override
     def _local_weights(self) -> dict[str, Any]:
         return local_state_dict(self._module)
 

@@ -1,9 +1,11 @@
 """Give values to a model that was built on the meta device, a module at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
+
+from lightning_dp.checkpoint.names import first_names, plain_name
 
 
 def has_meta_tensors(root: nn.Module) -> bool:
@@ -40,11 +42,16 @@ def materialise(
     return [name for name, tensor in blank.items() if _is_untouched(tensor)]
 
 
-def uninitialised_error(names: list[str]) -> ValueError:
-    return ValueError(
-        f"'{names[0]}' was built on the meta device and nothing gives it values ({len(names)} such tensors). "
-        "Add `reset_parameters()` to its module, load a checkpoint, or build it on a real device."
-    )
+def require_filled(root: nn.Module, blank: list[str], saved: Iterable[str]) -> None:
+    """Raise unless the names in a checkpoint cover those that `materialise` returned."""
+    first = first_names(root)
+    filled = {first.get(name, name) for name in map(plain_name, saved)}
+    if unfilled := [name for name in blank if plain_name(name) not in filled]:
+        raise ValueError(
+            f"'{unfilled[0]}' was built on the meta device and nothing gives it values ({len(unfilled)} such "
+            "tensors). Add `reset_parameters()` to its module, load a checkpoint, or build it on a real "
+            "device."
+        )
 
 
 def _initialisers(

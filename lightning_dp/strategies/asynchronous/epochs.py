@@ -13,7 +13,7 @@ from lightning_dp.replicas.versions.supply import OwnData, SharedData
 from lightning_dp.strategies._lightning import Trainer
 from lightning_dp.strategies.asynchronous import limits
 from lightning_dp.strategies.asynchronous.portions import Portions
-from lightning_dp.strategies.lockstep.lengths import _adopt
+from lightning_dp.strategies.lockstep.lengths import adopt_length
 from lightning_dp.strategies.patches import override_on
 
 _SECONDS_TO_JOIN = 5.0
@@ -110,7 +110,7 @@ class Epochs:
             length = math.ceil(self._portions_in_all() / rules.quorum) * size
             length = min(length, limit) if isinstance(limit, int) else length
             if length != self._loop.max_batches:
-                _adopt(trainer, length)
+                adopt_length(trainer, length)
 
     def _portions_in_all(self) -> int:
         fetcher: Any = self._loop._data_fetcher

@@ -12,7 +12,7 @@ from typing_extensions import override
 from lightning_dp.comm.control import ControlPlane
 from lightning_dp.replicas.versions.ledger import Update
 from lightning_dp.strategies._lightning import Trainer
-from lightning_dp.strategies.lockstep.logs import KeyedLogs, _Call
+from lightning_dp.strategies.lockstep.logs import KeyedLogs, LogCall
 
 _REDUCTIONS: dict[str, Any] = {"mean": lambda x: sum(x) / len(x), "sum": sum, "max": max, "min": min}
 
@@ -36,7 +36,7 @@ class CarriedLogs(KeyedLogs):
         """Call it before the update's step."""
         device = self._trainer.strategy.root_device
         for key, (how, values) in update.logs.items():
-            entry = self._entry(key, call := _Call(*how))
+            entry = self._entry(key, call := LogCall(*how))
             entry = self._adopt(key, call, None) if entry is None else entry
             value = _REDUCTIONS[call.reduction](values)
             entry._forward_cache = torch.full((), value, dtype=entry.value.dtype, device=device)

@@ -88,9 +88,7 @@ def keep_replicas_in_step(
     if replica.world_size > 1:
         prevent_drift(trainer, replica, undo)
     if trainer.state.fn == TrainerFn.FITTING:
-        effects = EvenSteps(trainer, replica, EvenBatches(trainer, world, undo), undo)._effects
-        copy_busy_mate = effects.catch_up
-        override_on(effects, "catch_up", lambda r: None if world.replica_is_idle else copy_busy_mate(r), undo)
+        EvenSteps(trainer, replica, EvenBatches(trainer, world, undo), undo)
     world.open_services(undo)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_dp.comm.control import ControlPlane, Intent, Request
-from lightning_dp.comm.trees import is_plain, leaves
+from lightning_dp.comm.trees import is_plain, leaves, map_leaves
 from lightning_dp.strategies._lightning import DataLoaderIterDataFetcher, Trainer
 from lightning_dp.strategies.lockstep.repeats import discard_metric_updates
 from lightning_dp.strategies.lockstep.services import offer
@@ -45,7 +45,7 @@ class EvenBatches:
             raise StopIteration
         batch = None if item is None else item[0]
         if batch is not None:
-            self.latest = batch
+            self.latest = _in_fresh_containers(batch)
         all_skip = control.unanimous(Intent.EMPTY_BATCH, batch is None)
         control.idle = batch is None and not all_skip
         self.done = control.unanimous(Intent.LAST_BATCH, item is None or fetcher.done)
@@ -54,7 +54,7 @@ class EvenBatches:
             discard_metric_updates(self._module, self._during_batch)
         if control.idle and self.latest is NO_BATCH:
             self._lend(control.meet(Intent.BORROW_BATCH))
-        return (None if all_skip else self.latest), 0, 0
+        return (_in_fresh_containers(self.latest) if control.idle else batch), 0, 0
 
     def _lend(self, _: list[Request]) -> None:
         sendable = all(is_plain(leaf) or isinstance(leaf, Tensor) for _, leaf in leaves(self.latest))
@@ -63,3 +63,8 @@ class EvenBatches:
             batch = self._control.share(self.latest, lender)
             if self.latest is NO_BATCH:
                 self.latest = batch
+
+
+def _in_fresh_containers(batch: Any) -> Any:
+    """A hook may take a batch apart, as in `batch.pop("labels")`."""
+    return map_leaves(lambda _, leaf: leaf, batch)

@@ -30,12 +30,12 @@ def agree_on_epoch_length(trainer: Trainer, control: ControlPlane, undo: ExitSta
         if loop._data_fetcher is not fetcher:
             own = _UNKNOWN if loop.max_batches == math.inf else int(loop.max_batches)
             lengths = [request.detail for request in control.meet(Intent.SET_UP, detail=own)]
-            _adopt(trainer, math.inf if _UNKNOWN in lengths else max(lengths))
+            adopt_length(trainer, math.inf if _UNKNOWN in lengths else max(lengths))
 
     override_on(loop, "setup_data", set_up_data, undo)
 
 
-def _adopt(trainer: Trainer, length: float) -> None:
+def adopt_length(trainer: Trainer, length: float) -> None:
     loop = trainer.fit_loop
     was_empty, loop.max_batches = loop.max_batches == 0, length
     if length == 0:

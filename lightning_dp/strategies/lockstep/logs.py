@@ -25,7 +25,7 @@ _BATCH_HOOKS = ("on_train_batch_start", "on_before_backward", "on_train_batch_en
 _WHOLE_EPOCH = 2**32 - 1
 
 
-class _Call(NamedTuple):
+class LogCall(NamedTuple):
     """How a key was logged, as plain data from which another rank can log it too."""
 
     collection: int
@@ -44,7 +44,7 @@ class KeyedLogs:
         loops = (training, training.val_loop, trainer.validate_loop, trainer.test_loop)
         self._collections: list[Any] = [loop._results for loop in loops]
         self._plain_log = [results.log for results in self._collections]
-        self._calls: dict[str, _Call] = {}
+        self._calls: dict[str, LogCall] = {}
         self._step_values: dict[str, Tensor] = {}
         """This rank's own, in the current batch."""
         self._due: set[str] = set()
@@ -86,7 +86,7 @@ class KeyedLogs:
         if key not in self._calls or self._calls[key].collection != collection:
             plain = {k: v for k, v in options.items() if k not in ("sync_dist_fn", "reduce_fx", "batch_size")}
             reduction = results[key].meta.reduce_fx.__name__
-            self._calls[key] = _Call(collection, index, is_tensor, reduction, fx, name, plain)
+            self._calls[key] = LogCall(collection, index, is_tensor, reduction, fx, name, plain)
         if is_tensor and options["on_step"]:
             if not is_repeat:
                 self._step_values[key] = results[key]._forward_cache
@@ -146,10 +146,10 @@ class KeyedLogs:
             calls = self._agree_on_keys(due, [request.rank for request in asking])
         self._reduce(calls, on_step, is_current)
 
-    def _agree_on_keys(self, due: list[str], asking: list[int]) -> dict[str, _Call]:
+    def _agree_on_keys(self, due: list[str], asking: list[int]) -> dict[str, LogCall]:
         offers = self._control.share_all({key: self._calls[key] for key in due})
-        calls: dict[str, _Call] = {}
-        for key, call in ((key, _Call(*call)) for offer_ in offers for key, call in offer_.items()):
+        calls: dict[str, LogCall] = {}
+        for key, call in ((key, LogCall(*call)) for offer_ in offers for key, call in offer_.items()):
             if calls.setdefault(key, call).reduction != call.reduction:
                 raise RuntimeError(f"The ranks log '{call.name}' with different values of `reduce_fx`.")
         # A rank that reads early may have yet to log the other keys, so those that all have go first.
@@ -157,7 +157,7 @@ class KeyedLogs:
         return {key: calls[key] for key in sorted(set.intersection(*wishes) or set.union(*wishes))}
 
     @torch.no_grad()
-    def _reduce(self, calls: dict[str, _Call], on_step: bool, is_current: bool) -> None:
+    def _reduce(self, calls: dict[str, LogCall], on_step: bool, is_current: bool) -> None:
         tensors = {key: call for key, call in calls.items() if call.is_tensor}
         shares = [self._share(key, call, on_step, is_current) for key, call in tensors.items()]
         totals = dict(zip(tensors, self._combine(shares, list(tensors.values())), strict=True))
@@ -174,7 +174,7 @@ class KeyedLogs:
             setattr(entry, "_forward_cache" if on_step else "_computed", value)
             self._due.discard(key)
 
-    def _share(self, key: str, call: _Call, on_step: bool, is_current: bool) -> tuple[Any, Any]:
+    def _share(self, key: str, call: LogCall, on_step: bool, is_current: bool) -> tuple[Any, Any]:
         """This rank's value, and its weight in a mean."""
         if is_current and on_step and key in self._step_values:
             return self._step_values[key], 1
@@ -182,7 +182,7 @@ class KeyedLogs:
             return entry.value, getattr(entry, "cumulated_batch_size", 1)
         return _NEUTRAL[call.reduction], 0
 
-    def _combine(self, shares: list[tuple[Any, Any]], calls: list[_Call]) -> list[Tensor]:
+    def _combine(self, shares: list[tuple[Any, Any]], calls: list[LogCall]) -> list[Tensor]:
         if not shares:
             return []
         kind: Any = {"dtype": torch.float64, "device": self._trainer.strategy.root_device}
@@ -198,16 +198,16 @@ class KeyedLogs:
         totals["mean"] = totals["sum"] / weights.sum(0)
         return [totals[call.reduction][position] for position, call in enumerate(calls)]
 
-    def _entry(self, key: str, call: _Call) -> Any:
+    def _entry(self, key: str, call: LogCall) -> Any:
         entry = self._collections[call.collection].get(key)
         return None if entry is None or entry.has_reset else entry
 
-    def _metric(self, key: str, call: _Call) -> Any:
+    def _metric(self, key: str, call: LogCall) -> Any:
         if (entry := self._entry(key, call)) is not None:
             return entry.value
         return self._trainer.lightning_module.get_submodule(call.options["metric_attribute"])
 
-    def _adopt(self, key: str, call: _Call, metric: Metric | None) -> Any:
+    def _adopt(self, key: str, call: LogCall, metric: Metric | None) -> Any:
         """Log a key that only other ranks have, with no weight."""
         results = self._collections[call.collection]
         nothing = torch.full((), _NEUTRAL[call.reduction], device=self._trainer.strategy.root_device)

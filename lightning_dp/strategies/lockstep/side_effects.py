@@ -66,7 +66,8 @@ class SideEffects:
         """For effects that only some steps have: copy a busy rank's rates and whole weights."""
         control, trainer = self._control, self._trainer
         busy = control.first_rank(not control.idle)
-        assert busy is not None
+        if busy is None:  # all of a DiLoCo replica
+            return
         whole = whole_parameters(trainer.lightning_module)
         own = {name: repr(checksum(param)) for name, param in whole.items()}  # as text, NaN equals itself
         settings, theirs = control.share((self._settings(), own), busy)

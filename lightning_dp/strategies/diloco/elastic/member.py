@@ -32,7 +32,6 @@ from lightning_dp.strategies.diloco.replica import ReplicaStrategy
 from lightning_dp.strategies.launchers import ScriptLauncher, reap
 from lightning_dp.strategies.patches import override_on
 from lightning_dp.strategies.signals import handle, hold_requeue_signal, note_requeue
-from lightning_dp.strategies.slots import check_slots
 
 
 class MemberStrategy(ConfinedStrategy):
@@ -40,7 +39,6 @@ class MemberStrategy(ConfinedStrategy):
 
     @override
     def _configure_launcher(self) -> None:
-        check_slots(self)
         super()._configure_launcher()
         if isinstance(self._launcher, ScriptLauncher):
             self._launcher.spares_survivors = self._terms is not None
