@@ -1,6 +1,7 @@
 """Peak memory of this process: resident, above its size after imports, or on its GPU."""
 
 import ctypes
+import os
 from pathlib import Path
 
 import torch
@@ -14,6 +15,7 @@ class PeakMemory:
     def __init__(self) -> None:
         # What MALLOC_MMAP_THRESHOLD_=65536 does in a fresh interpreter: freed tensors go back to the
         # kernel at once, so resident size follows live memory and not the allocator's history.
+        os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # which our strategies then leave alone
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 65536)
         libc.mallopt(_M_TRIM_THRESHOLD, 131072)  # The default, which imports have raised by now.

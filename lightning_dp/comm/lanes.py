@@ -26,14 +26,6 @@ def host_buffer(numel: int, dtype: torch.dtype, device: torch.device) -> torch.T
     return torch.empty(numel, dtype=dtype, device="cpu", pin_memory=_is_accelerator(device))
 
 
-def keep_freed_host_memory() -> None:
-    """Spare CPU ranks the page faults of gradients that are freed and made again in every backward.
-
-    glibc keeps up to twice the largest block, of under 32 MiB, that it has seen freed.
-    """
-    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
-
-
 def drain(device: torch.device) -> None:
     """Wait for the work that the caller has queued on `device`."""
     if _is_accelerator(device):

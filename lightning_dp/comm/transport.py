@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_dp.comm.lanes import Job, keep_freed_host_memory, open_lane
+from lightning_dp.comm.heap import keep_freed_memory
+from lightning_dp.comm.lanes import Job, open_lane
 
 # Rank r's chunk of a flat buffer is [bounds[r], bounds[r + 1]). Chunks may be uneven or empty.
 Bounds = Sequence[int]
@@ -62,7 +63,7 @@ class Transport(ABC):
         self.world_size = group.size()
         self._lane = open_lane(device)
         if device.type == "cpu":
-            keep_freed_host_memory()
+            keep_freed_memory()
 
     def allocate(self, numel: int, dtype: torch.dtype) -> Tensor:
         """A zeroed buffer that the collectives accept."""
