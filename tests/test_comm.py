@@ -6,7 +6,8 @@ import torch.distributed as dist
 
 from lightning_dp.comm import p2p, shared_memory
 from lightning_dp.comm.broadcast import broadcast_tensors
-from lightning_dp.comm.control import ControlPlane, Intent, RanksDisagreeError
+from lightning_dp.comm.control import ControlPlane, Intent
+from lightning_dp.comm.errors import RanksDisagreeError
 from lightning_dp.comm.groups import open_transport
 from lightning_dp.comm.transport import Traffic
 from tests.support.ranks import run_ranks

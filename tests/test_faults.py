@@ -12,7 +12,7 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 
 from lightning_dp.checkpoint.opening import open_checkpoint
-from lightning_dp.comm.control import PeersLostError
+from lightning_dp.comm.errors import PeersLostError
 from lightning_dp.comm.verdict import Report, judge
 from lightning_dp.strategies import supervision
 from tests.support.faults import MOMENTS, die, fit_and_fail, freeze, get_stuck, raise_an_error

@@ -15,7 +15,8 @@ import torch
 import torch.distributed as dist
 
 from lightning_dp.comm import segments
-from lightning_dp.comm.control import PeersLostError
+from lightning_dp.comm.control import ControlPlane, Intent
+from lightning_dp.comm.errors import PeersLostError
 from lightning_dp.comm.groups import _sever, open_transport
 from lightning_dp.comm.p2p import P2PTransport
 from lightning_dp.comm.stacks import is_cut_off
@@ -55,7 +56,7 @@ def test_auto_keeps_gradients_off_the_wire_and_weights_out_of_shared_memory():
             shared += [strategy for value in weights if segments.locate(value).pid]
         return max(largest), shared
 
-    assert run_ranks(2, train) == [(72, [])] * 2  # nine integers, which say where to find a rank
+    assert run_ranks(2, train) == [(104, [])] * 2  # the integers that say where to find a rank
 
 
 def test_a_segment_has_no_name_and_goes_with_its_last_view():
@@ -133,6 +134,27 @@ def test_waiting_for_a_peer_that_stays_away_ends(cause):
         dist.barrier()
 
     run_ranks(2, reduce)
+
+
+def test_meetings_go_through_pipes_for_every_plane_of_the_group():
+    def meet():
+        first, second = ControlPlane(dist.group.WORLD), ControlPlane(dist.group.WORLD)
+        first.switch_to(connect().pipes_for_meetings())
+        control = second if first.rank else first
+        long = control.maximum([control.rank] * 5000)
+        control._shift = None
+        details = [request.detail for request in control.meet(Intent.BARRIER, detail=-control.rank)]
+        result = details, control.maximum([control.rank, control.rank == 0]), control.maximum([]), set(long)
+        if control.rank == 0:
+            control.patience = timedelta(milliseconds=1)
+            with pytest.raises(PeersLostError, match="at 'barrier'"):
+                control.meet(Intent.BARRIER)
+        dist.barrier()
+        with pytest.raises(PeersLostError):
+            control.meet(Intent.BARRIER)
+        return result
+
+    assert run_ranks(3, meet) == [([0, -1, -2], [2, 1], [], {2})] * 3
 
 
 @pytest.mark.parametrize("name", ["shared_memory", "auto"])

@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_dp.comm.control import PeersLostError
+from lightning_dp.comm.errors import PeersLostError
 from tests.support.jobs import run_job
 from tests.support.training import Case, assert_same, make_strategy, make_trainer, one_process, weights_of
 

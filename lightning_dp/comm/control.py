@@ -1,5 +1,6 @@
 """The control plane: how ranks agree on what happens next, on the CPU, so that no GPU waits for it."""
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from enum import IntEnum, IntFlag, auto
@@ -12,6 +13,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_dp.comm import messages
+from lightning_dp.comm.errors import PeersLostError, RanksDisagreeError
+from lightning_dp.comm.pipes import MOST_VALUES, Pipes
 from lightning_dp.comm.routine import Errand, Routine
 
 
@@ -76,12 +79,7 @@ class Row(NamedTuple):
     forecast: int
 
 
-class PeersLostError(RuntimeError):
-    """Another rank did not come to a meeting."""
-
-
-class RanksDisagreeError(RuntimeError):
-    """Ranks reached different collective operations."""
+_pipes_by_group: "weakref.WeakKeyDictionary[dist.ProcessGroup, Pipes]" = weakref.WeakKeyDictionary()
 
 
 class ControlPlane:
@@ -124,6 +122,13 @@ class ControlPlane:
         self.idle = False
         """Whether this rank has no batch of its own in the current step."""
 
+    def switch_to(self, pipes: Pipes) -> None:
+        """Meet through pipes from now on. Call it only after a meeting.
+
+        So do the group's other planes, or ranks in different Trainers would miss each other.
+        """
+        _pipes_by_group[self.group] = pipes
+
     def meet(self, intent: Intent, subject: int = 0, detail: int = 0) -> list[Request]:
         """Wait until all ranks will do `intent`; return the requests of those that asked for it."""
         self.routine.note_break()
@@ -158,6 +163,8 @@ class ControlPlane:
 
     def maximum(self, values: Sequence[int]) -> list[int]:
         """The element-wise maximum over the ranks. Call it only after a meeting."""
+        if (pipes := self._pipes) is not None and len(values) <= MOST_VALUES:
+            return list(map(max, zip(*pipes.tell(values, self.patience), strict=True)))
         result = torch.tensor(values, dtype=torch.int32, device="cpu")
         for distance in self._distances():
             torch.maximum(result, self._shift(result, distance), out=result)
@@ -191,6 +198,10 @@ class ControlPlane:
             ahead, behind = ((self.rank + step) % self.world_size for step in (distance, -distance))
             known += self.exchange({behind: known[: self.world_size - distance]}, [ahead])[ahead]
         return known[-self.rank :] + known[: -self.rank]
+
+    @property
+    def _pipes(self) -> Pipes | None:
+        return _pipes_by_group.get(self.group) if self.world_size > 1 else None
 
     def _attend(
         self, intent: Intent, subject: int, detail: int, forecast: Sequence[Errand] = ()
@@ -233,7 +244,9 @@ class ControlPlane:
                 "another rank failed, left early, or is in a collective that this rank is not in."
             ) from error
 
-    def _all_gather(self, row: list[int]) -> list[list[int]]:
+    def _all_gather(self, row: list[int]) -> Sequence[Sequence[int]]:
+        if (pipes := self._pipes) is not None:
+            return pipes.tell(row, self.patience)
         # Bruck's algorithm: log N rounds, where Gloo's ring takes N.
         rows = torch.tensor([row], dtype=torch.int64, device="cpu")
         for distance in self._distances():

@@ -16,7 +16,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_dp.comm import segments
-from lightning_dp.comm.control import PeersLostError
+from lightning_dp.comm.errors import PeersLostError
 from lightning_dp.comm.p2p import P2PTransport
 from lightning_dp.comm.pipes import Pipes
 from lightning_dp.comm.segments import Address, Remote
@@ -29,12 +29,17 @@ _OUTBOX_BYTES = 2**22
 class _Connection(NamedTuple):
     outboxes: Sequence[Tensor]
     pipes: Pipes
+    for_meetings: Pipes
 
 
 class SharedMemoryTransport(P2PTransport):
     was_asked_for = True
     """Whether to tell the user if it gives way."""
     _has_given_way = False
+
+    @override
+    def pipes_for_meetings(self) -> Pipes | None:
+        return self._connection.for_meetings if self.world_size > 1 and self._connection else None
 
     @override
     def allocate_transient(self, numel: int, dtype: torch.dtype) -> Tensor:
@@ -105,13 +110,16 @@ class SharedMemoryTransport(P2PTransport):
 
     @cached_property
     def _connection(self) -> _Connection | None:
-        """None unless each rank can reach all the others. The first large collective finds that out."""
+        """None unless each rank can reach all the others."""
         own, reason = None, "the ranks are not on one host, or one has no shared memory"
-        row = [0] * (1 + len(Address._fields) + 2 * self.world_size)
+        row = [0] * (1 + len(Address._fields) + 4 * self.world_size)
         try:
-            own = _Connection(segments.create(2 * _OUTBOX_BYTES).chunk(2), Pipes(self.group))
+            own = _Connection(
+                segments.create(2 * _OUTBOX_BYTES).chunk(2), Pipes(self.group), Pipes(self.group)
+            )
             network = os.stat("/proc/self/ns/net").st_ino
             row = [network, *segments.locate(own.outboxes[0]), *own.pipes.description]
+            row += own.for_meetings.description
         except OSError as error:
             own, reason = None, str(error)
         rows = self._tell_over_gloo(row)
@@ -119,6 +127,7 @@ class SharedMemoryTransport(P2PTransport):
         reaches_all = own is not None and all(theirs[0] == row[0] for theirs in rows) and _reach(own, peers)
         if all(flag for (flag,) in self._tell_over_gloo([reaches_all])) and own is not None:
             own.pipes.seal()
+            own.for_meetings.seal()
             return own
         self._has_given_way = True
         self._warn(reason)
@@ -145,6 +154,7 @@ def _reach(own: _Connection, rows: Sequence[Sequence[int]]) -> bool:
         for _, pid, descriptor, token, offset, *description in rows:
             Remote(Address(pid, descriptor, token, offset))
             own.pipes.connect(pid, description)
+            own.for_meetings.connect(pid, description[len(description) // 2 :])
     except OSError:
         return False
     return True

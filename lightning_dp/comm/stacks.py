@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
-from lightning_dp.comm.control import PeersLostError
+from lightning_dp.comm.errors import PeersLostError
 from lightning_dp.comm.verdict import Report
 
 _COMMUNICATING = (os.path.dirname(__file__) + os.sep, dist.distributed_c10d.__file__)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lightning_dp.comm.heap import keep_freed_memory
 from lightning_dp.comm.lanes import Job, open_lane
+from lightning_dp.comm.pipes import Pipes
 
 # Rank r's chunk of a flat buffer is [bounds[r], bounds[r + 1]). Chunks may be uneven or empty.
 Bounds = Sequence[int]
@@ -64,6 +65,10 @@ class Transport(ABC):
         self._lane = open_lane(device)
         if device.type == "cpu":
             keep_freed_memory()
+
+    def pipes_for_meetings(self) -> Pipes | None:
+        """A faster way for the control plane, if there is one. All ranks call it, with nothing in flight."""
+        return None
 
     def allocate(self, numel: int, dtype: torch.dtype) -> Tensor:
         """A zeroed buffer that the collectives accept."""

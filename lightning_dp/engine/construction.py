@@ -13,7 +13,8 @@ from torch.nn.modules.module import (
 )
 
 from lightning_dp.comm.broadcast import broadcast_tensors
-from lightning_dp.comm.control import Intent, RanksDisagreeError
+from lightning_dp.comm.control import Intent
+from lightning_dp.comm.errors import RanksDisagreeError
 from lightning_dp.engine.config import EngineConfig
 from lightning_dp.engine.guard import keeper_of
 from lightning_dp.engine.homes import Home

@@ -31,7 +31,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_dp.comm.codecs import Codec
-from lightning_dp.comm.control import ControlPlane, Intent, PeersLostError, Request
+from lightning_dp.comm.control import ControlPlane, Intent, Request
+from lightning_dp.comm.errors import PeersLostError
 from lightning_dp.comm.lanes import drain
 from lightning_dp.comm.transport import Transport
 from lightning_dp.engine.bypasses import close_bypasses

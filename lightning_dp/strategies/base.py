@@ -159,7 +159,15 @@ class BaseStrategy(MeetingStrategy):
         self._control.patience = None
         self._watch_peers(trainer)
         self._require_same("settings", likeness.describe_values(self._common_settings(trainer)))
+        self._speed_up_meetings()
         agree_on_epoch_length(trainer, self._control, self._undo)
+
+    def _speed_up_meetings(self) -> None:
+        """Only once the ranks are known to have the same transport."""
+        control, transport = self._control, self._transport
+        assert control is not None and transport is not None
+        if transport.world_size == control.world_size and (pipes := transport.pipes_for_meetings()):
+            control.switch_to(pipes)
 
     def _watch_peers(self, trainer: Trainer) -> None:
         """End this run, naming the cause, if another rank of the control plane fails."""

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from lightning_dp.comm.control import ControlPlane, Intent, PeersLostError
+from lightning_dp.comm.control import ControlPlane, Intent
+from lightning_dp.comm.errors import PeersLostError
 from lightning_dp.comm.stacks import is_cut_off
 from lightning_dp.comm.star import Star
 from lightning_dp.comm.verdict import Verdict

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_dp.comm.control import PeersLostError, RanksDisagreeError
+from lightning_dp.comm.errors import PeersLostError, RanksDisagreeError
 from lightning_dp.comm.transport import Transport
 from lightning_dp.replicas.versions.freshness import Allowance
 from lightning_dp.replicas.versions.ledger import Ledger, Report, Ticket, Update

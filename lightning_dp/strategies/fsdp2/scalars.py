@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from lightning_dp.comm.control import RanksDisagreeError
+from lightning_dp.comm.errors import RanksDisagreeError
 
 
 def reduce_scalars_on_read(meet: Callable[[], object], undo: ExitStack) -> None:

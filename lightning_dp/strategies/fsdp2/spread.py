@@ -11,7 +11,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from lightning_dp.checkpoint.reading import StoredTensor, read_box
-from lightning_dp.comm.control import Intent, RanksDisagreeError, Request
+from lightning_dp.comm.control import Intent, Request
+from lightning_dp.comm.errors import RanksDisagreeError
 from lightning_dp.comm.transport import Transport
 from lightning_dp.strategies.fsdp2 import float8
 from lightning_dp.strategies.fsdp2.agreement import Agreement, Job

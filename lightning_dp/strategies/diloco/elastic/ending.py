@@ -6,7 +6,8 @@ import signal
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from lightning_dp.comm.control import ControlPlane, Intent, Notice, PeersLostError
+from lightning_dp.comm.control import ControlPlane, Intent, Notice
+from lightning_dp.comm.errors import PeersLostError
 from lightning_dp.replicas.elastic import farewell
 from lightning_dp.replicas.elastic.ledger import FINISHED, REQUEUED, SIGNALLED
 from lightning_dp.strategies._lightning import SIGTERMException, Trainer
