@@ -5,21 +5,17 @@ import re
 import sys
 import traceback
 from collections.abc import Sequence
+from importlib.util import find_spec
 
-import torch
 import torch.distributed as dist
 
 from lightning_dp.comm.errors import PeersLostError
 from lightning_dp.comm.verdict import Report
 
 _COMMUNICATING = (os.path.dirname(__file__) + os.sep, dist.distributed_c10d.__file__)
-_LIBRARIES = (
-    *(os.path.dirname(path) + os.sep for path in (os.path.dirname(__file__), os.__file__, torch.__file__)),
-    *(
-        os.path.join(os.path.dirname(os.path.dirname(torch.__file__)), package, "")
-        for package in ("lightning", "pytorch_lightning", "lightning_fabric")
-    ),
-)
+_PACKAGES = ("lightning_dp", "torch", "lightning", "pytorch_lightning", "lightning_fabric")
+_ORIGINS = [os.__file__, *(spec.origin for spec in map(find_spec, _PACKAGES) if spec)]
+_LIBRARIES = tuple(os.path.dirname(origin) + os.sep for origin in _ORIGINS if origin)
 _FROM_GLOO = re.compile(r"gloo[/\\]transport|pair closure")
 _LONGEST_TEXT = 12_000  # so that a report fits into a socket's buffer
 

@@ -12,6 +12,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from torch.utils.data import DataLoader
 
 from lightning_dp.checkpoint import folder_writer
+from lightning_dp.comm import shared_memory
 from tests.support.training import Case, make_strategy, make_trainer
 
 MOMENTS = ("setup", "optimizers", "loader", "forward", "backward", "step", "validation", "hook", "writing")
@@ -105,6 +106,7 @@ def fit_and_fail(folder, stage, culprits, moment, fail, **strategy):
 
 def main(*faults):
     """Two ranks under Lightning's own launcher, each with the name of its fault, or with "none"."""
+    shared_memory._SMALLEST_BYTES = 1  # as in rank 0, which is forked from the tests
     culprits = [rank for rank, fault in enumerate(faults) if fault != "none"]
     model = Failing(2, culprits, "loader", lambda: globals()[faults[model.global_rank]]())
     strategy = make_strategy(0, transport="auto", timeout=100)

@@ -22,6 +22,7 @@ from lightning_dp.callbacks.efficiency.stopwatch import (
     Stopwatch,
     open_clock,
 )
+from lightning_dp.comm.pipes import Pipes
 from lightning_dp.comm.transport import Traffic
 from lightning_dp.strategies._lightning import Trainer
 from lightning_dp.strategies.patches import override_on
@@ -34,9 +35,9 @@ class Timeline:
 
     A rank that waits for a straggler must not look busy, wherever it waits: at a meeting of the control
     plane, in `self.log(sync_dist=True)`, in a collective of the user's or in Lightning's own broadcast. On
-    the host all of these end in `Work.wait`, and on a GPU most in `Stream.wait_event`, so both are timed.
-    Our transports wait on a thread, and count that in `traffic`. torch's DDP waits in C++, in a callback
-    that runs once backward has computed its last gradient.
+    the host all of these end in `Work.wait` or a pipe, and on a GPU most in `Stream.wait_event`, so those
+    are timed. Our transports wait on a thread, and count that in `traffic`. torch's DDP waits in C++, in a
+    callback that runs once backward has computed its last gradient.
     """
 
     def __init__(self, trainer: Trainer, undo: ExitStack) -> None:
@@ -78,6 +79,7 @@ class Timeline:
             around(loop, "_broadcast_sigterm_tensor", self._wait)
         if trainer.world_size > 1:
             _around_method(dist.Work, "wait", self._wait, undo)
+            _around_method(Pipes, "tell", self._wait, undo)
             for name in ("wait", "trigger_wait"):  # DTensor's collectives
                 _around_method(AsyncCollectiveTensor, name, self._wait, undo)
             if isinstance(clock := self.watch.clock, EventClock):

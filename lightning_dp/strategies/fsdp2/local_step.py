@@ -25,21 +25,21 @@ def can_step_locally(optimizer: Optimizer, params: list[Tensor]) -> bool:
 def local_parts(optimizer: Optimizer) -> Iterator[None]:
     groups, states = optimizer.param_groups, optimizer.state
     lists = [group["params"] for group in groups]
-    shards = [param for params in lists for param in params if type(param) is Shard]
-    for shard in shards:
-        shard._local_tensor.grad = _local(shard.grad)
+    # Aliases, since two parameters may have one local tensor, as after `weight_norm`.
+    parts = {p: p._local_tensor.detach() for params in lists for p in params if type(p) is Shard}
+    for shard, part in parts.items():
+        part.grad = _local(shard.grad)
         if shard in states:
-            states[shard._local_tensor] = {key: _local(value) for key, value in states[shard].items()}
+            states[part] = {key: _local(value) for key, value in states[shard].items()}
     for group in groups:
-        group["params"] = list(map(_local, group["params"]))
+        group["params"] = [parts.get(param, param) for param in group["params"]]
     try:
         yield
     finally:
         for group, params in zip(groups, lists, strict=True):
             group["params"] = params
-        for shard in shards:
-            shard._local_tensor.grad = None
-            for key, value in states.pop(shard._local_tensor, {}).items():
+        for shard, part in parts.items():
+            for key, value in states.pop(part, {}).items():
                 if value is not _local(states[shard].get(key)):
                     is_part = isinstance(value, Tensor) and value.ndim > 0
                     states[shard][key] = wrap(value, shard._spread) if is_part else value

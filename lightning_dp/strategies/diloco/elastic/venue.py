@@ -167,7 +167,7 @@ def _gloo_on(address: str) -> type:
     """torch gives `new_group` no way to name an address."""
 
     class GlooOnAddress(dist.ProcessGroupGloo):
-        def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta, **_: Any) -> None:
             super().__init__(store, rank, size, gloo_options(address, timeout))
 
     return GlooOnAddress
