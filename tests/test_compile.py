@@ -68,9 +68,12 @@ def test_compiled_without_breaks_or_recompiles(stage, compile_):
 
 
 def test_a_whole_module_compiled_at_stage_3_breaks_at_its_blocks():
-    results, graphs = zip(*run_ranks(2, fit_compiled, Precomputed, 3, whole_module), strict=True)
+    def train():
+        return *fit_compiled(Precomputed, 3, whole_module), list(torch._dynamo.utils.counters["graph_break"])
+
+    results, graphs, breaks = zip(*run_ranks(2, train), strict=True)
     assert_same(results, one_process(Case, 2))
-    assert graphs[0] > 1
+    assert graphs[0] and any("_lend" in reason for reason in breaks[0])
 
 
 @pytest.mark.parametrize("case", [Adversarial, ClipsByHand])
