@@ -88,7 +88,15 @@ class Resident(Gradients):
     def _part_with_kept_views(self) -> None:
         if self._may_be_kept:
             self._may_be_kept = False
-            self.lent.part_with_kept()
+            if not self.lent.part_with_kept():
+                self._move_to_a_new_buffer()
+
+    def _move_to_a_new_buffer(self) -> None:
+        old, lent = self.buffer, list(filter(self.lent.is_in, range(len(self.slots))))
+        self._allocate(old.dtype)
+        self.buffer.copy_(old)
+        for position in lent:
+            self.lent.put_in(position)
 
     @override
     def take(self, slots: Sequence[Slot]) -> None:

@@ -45,21 +45,21 @@ class LentViews:
         for param, tensor in zip(self._params, self.tensors, strict=True):
             param.grad = tensor
 
-    def part_with_kept(self) -> None:
-        """Leave a copy to whoever still holds a tensor or a view of it, since the bucket is reused."""
+    def part_with_kept(self) -> bool:
+        """Leave a copy to whoever still holds a tensor or a view of it, since the bucket is reused.
+
+        Returns False if that needs torch 2.13, so that they must be left the whole bucket.
+        """
         if self._is_meta:
-            return
+            return True
         for position in list(compress(count(), map(gt, self._references(), self._own_references))):
             if not self.is_in(position):
-                self._part(position)
+                if not self._can_part:
+                    return False
+                storage = self._storages[position]
+                storage._swap_data_ptr_(storage.clone())  # type: ignore[attr-defined]
                 self._renew(position)
-
-    def _part(self, position: int) -> None:
-        tensor, storage = self.tensors[position], self._storages[position]
-        if self._can_part:
-            storage._swap_data_ptr_(storage.clone())  # type: ignore[attr-defined]
-        elif tensor.data_ptr() == self._addresses[position]:  # before torch 2.13 its views cannot follow
-            tensor.data = tensor.clone()
+        return True
 
     def _rebound(self) -> Iterable[bool]:
         """For each tensor, whether user code has assigned its `.data`."""

@@ -73,7 +73,10 @@ class Case(pl.LightningModule):
 
     def data(self, batch, rank):
         generator = torch.Generator().manual_seed(1000 * (batch + 100 * self.current_epoch) + rank)
-        return [torch.randn(4, size, generator=generator).to(self.device, self.dtype) for size in (WIDTH, 3)]
+        return [
+            torch.randn(4, size, generator=generator, dtype=torch.float32).to(self.device, self.dtype)
+            for size in (WIDTH, 3)
+        ]
 
     def features(self, x, batch=0, rank=0):
         for layer in self.blocks:

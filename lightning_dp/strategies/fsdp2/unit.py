@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import foreach_all_gather
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 from torch.distributed.fsdp._fully_shard._fsdp_param import ShardedState
+from torch.distributed.fsdp._fully_shard._fsdp_param_group import RegisterPostBackwardFunction
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightning_dp.strategies.fsdp2.agreement import Job
@@ -20,6 +21,8 @@ from lightning_dp.strategies.fsdp2.spread import Team
 from lightning_dp.strategies.fsdp2.weight import Gathered, Weight
 
 WEIGHTS_PER_UNIT = 2**24
+# In torch 2.11, `fully_shard` does not provide for `torch.func`.
+_KNOWS_TRANSFORMS = "setup_context" in vars(RegisterPostBackwardFunction)
 
 
 class Unit:
@@ -63,6 +66,9 @@ class Unit:
                 _unless_forward_ad, group._register_post_backward_hook
             )
             self._to_sharded, group._to_sharded = group._to_sharded, self._keep_edits_and_reshard
+            if not _KNOWS_TRANSFORMS:
+                for name in ("unshard", "wait_for_unshard", "reshard"):
+                    setattr(group, name, partial(self._outside_transforms, getattr(group, name)))
 
     @property
     def is_pinned(self) -> bool:
@@ -123,6 +129,11 @@ class Unit:
             param.sharded_state = state
         if result is not None and result.all_gather_work is not None:
             result.all_gather_work.wait()
+
+    def _outside_transforms(self, method: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self._has_second_graph |= torch._C._are_functorch_transforms_active()  # its outputs get no hooks
+        with torch._C._DisableFuncTorch():
+            method(*args, **kwargs)
 
     def _agree_and_unshard(self, async_op: bool = False) -> None:
         group = self._group
@@ -196,7 +207,8 @@ def _is_weight(value: Any) -> bool:
 
 def _unless_forward_ad(mark_inputs: Callable[..., Any], *inputs: Any) -> Any:
     """Dual tensors cannot pass `fully_shard`'s marker. Without it, the unit is reduced when backward ends."""
-    return inputs if torch.autograd.forward_ad._current_level >= 0 else mark_inputs(*inputs)
+    is_foreign = not _KNOWS_TRANSFORMS and torch._C._are_functorch_transforms_active()
+    return inputs if is_foreign or torch.autograd.forward_ad._current_level >= 0 else mark_inputs(*inputs)
 
 
 def _in_turn(*functions: Callable[[], None]) -> None:
