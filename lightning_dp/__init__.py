@@ -1,10 +1,12 @@
 """Data-parallel training strategies for PyTorch Lightning. Importing this registers the `ldp_*` names."""
 
-from lightning_dp._namespaces import serve_pytorch_lightning
+from lightning_dp._namespaces.mixing import advise_on_configs
+from lightning_dp._namespaces.renaming import serve_pytorch_lightning
 from lightning_dp.callbacks.efficiency import ScalingEfficiency
 from lightning_dp.callbacks.lr_scaling import LRScaling
 from lightning_dp.callbacks.noise_scale import GradientNoiseScale
 from lightning_dp.comm.codecs import Codec
+from lightning_dp.comm.errors import PeersLostError
 from lightning_dp.optim.lamb import LAMB
 from lightning_dp.optim.lars import LARS
 from lightning_dp.optim.onebit_adam import OneBitAdam
@@ -26,9 +28,12 @@ __all__ = [
     "GradientNoiseScale",
     "LRScaling",
     "OneBitAdam",
+    "PeersLostError",
     "ScalingEfficiency",
     "ZeROStrategy",
 ]
 
 register_names()
 serve_pytorch_lightning()
+advise_on_configs()
+del advise_on_configs, register_names, serve_pytorch_lightning

@@ -156,6 +156,8 @@ REFUSALS = {
 def runs():
     runs = REFUSALS | {case: partial(without_staleness, case) for case in (*CASES, Normalised)}
     runs |= {"ddp": lambda: fit_under(BucketedDDPStrategy(timeout=60), Normalised), "evaluated": evaluate}
+    own = AsyncDPStrategy(max_staleness=0, forward_sync_buffers=False, timeout=60)
+    runs["own buffers"] = partial(fit_under, own, Normalised)
     by_rank = run_ranks(2, lambda: list(run_each(runs).values()), deadline=300)
     return dict(zip(runs, zip(*by_rank, strict=True), strict=True))
 
@@ -178,6 +180,12 @@ def test_buffers_and_traffic_are_those_of_ddp(runs):
         assert (
             Case.batches * sum(p.nbytes for p in Normalised().parameters()) <= ours["bytes"] <= ddp["bytes"]
         )
+
+
+def test_buffers_can_be_left_to_each_rank(runs):
+    first, second = (run["weights"] for run in runs["own buffers"])
+    differing = {name.rpartition(".")[2] for name in first if not torch.equal(first[name], second[name])}
+    assert differing == {"running_mean", "running_var"}
 
 
 def test_validate_test_and_predict(runs):

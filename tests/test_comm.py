@@ -48,8 +48,6 @@ def check_collectives(name, sharing=()):
             assert torch.equal(
                 buffer, torch.cat([inputs[r][bounds[r] : bounds[r + 1]] for r in range(world)])
             )
-    transport.all_to_all(torch.arange(world) + 10 * rank, out := torch.empty(world, dtype=torch.int64)).wait()
-    assert out.tolist() == [10 * source + rank for source in range(world)]
     assert transport.collect(torch.tensor(float(rank))).tolist() == list(range(world))
 
 

@@ -5,6 +5,8 @@ import re
 
 import pytest
 import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins import DeepSpeedPrecision, FSDPPrecision
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.utilities.deepspeed import convert_zero_checkpoint_to_fp32_state_dict
 
@@ -35,6 +37,21 @@ def test_each_stock_argument_is_documented_and_taken_or_replaced(pytestconfig, s
             ours(**{name: 1 if parameter.default == "auto" else parameter.default})
         except TypeError as error:
             assert re.search(f"has no argument `{name}`: \\w", str(error))
+
+
+def test_advice_names_only_what_the_class_has():
+    with pytest.raises(TypeError, match="It takes: ") as caught:
+        BucketedDDPStrategy(nvme_path="/scratch")
+    assert "offload_dir" not in str(caught.value)
+    with pytest.raises(ValueError, match="BucketedDDPStrategy"):
+        ZeROStrategy(stage=0)
+
+
+@pytest.mark.parametrize("plugin", [DeepSpeedPrecision, FSDPPrecision])
+@pytest.mark.parametrize("name", ["ldp_zero2", "ldp_fsdp2", "ldp_diloco"])
+def test_another_strategys_precision_plugin_is_refused(name, plugin):
+    with pytest.raises(ValueError, match=re.escape("use `Trainer(precision='bf16-true')`")):
+        Trainer(strategy=name, accelerator="cpu", plugins=plugin("bf16-true"), logger=False)
 
 
 def test_a_deepspeed_checkpoint_is_named_and_converts(tmp_path):

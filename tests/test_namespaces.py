@@ -3,11 +3,13 @@
 import pickle
 import subprocess
 import sys
+from importlib import import_module
 
 import lightning.pytorch
 import pytest
 import pytorch_lightning
 import torch
+import yaml
 from torch.utils.data import DataLoader
 
 import lightning_dp
@@ -84,8 +86,45 @@ def test_a_mix_names_the_import_to_use(namespace, wrong, right):
         ):
             with pytest.raises(TypeError, match=f"import it from `{right}`"):
                 namespace.Trainer(callbacks=[callback], max_epochs=1, **QUIET).fit(module_in(namespace))
+            with pytest.raises(TypeError, match=f"import it from `{right}`"):
+                namespace.Trainer(callbacks=callback, **QUIET)
 
     run_ranks(None, with_callbacks)
+
+
+@pytest.mark.parametrize(("namespace", "wrong", "right"), PAIRS)
+@pytest.mark.parametrize(
+    ("setting", "name"), [("strategy", "ZeROStrategy"), ("callbacks", "ScalingEfficiency")]
+)
+def test_a_mix_in_a_config_names_the_class_path(
+    tmp_path, capsys, monkeypatch, namespace, wrong, right, setting, name
+):
+    def parse(package):
+        entry = {"class_path": f"{package}.{name}"}
+        config = {"trainer": {**QUIET, setting: [entry] if setting == "callbacks" else entry}}
+        (path := tmp_path / "run.yaml").write_text(yaml.safe_dump(config))
+        cli = import_module(f"{namespace.__name__}.cli")
+        cli.LightningCLI(
+            namespace.LightningModule, args=["--config", str(path)], run=False, seed_everything_default=False
+        )
+
+    monkeypatch.setattr(sys, "argv", ["train.py"])
+    with pytest.raises(SystemExit):
+        parse(wrong.__name__)
+    assert capsys.readouterr().err.count(f"Write `class_path: {right}.{name}`") == 1
+    parse(right)
+
+
+def test_another_version_of_pytorch_lightning_is_named(monkeypatch):
+    monkeypatch.setattr(pytorch_lightning, "__version__", "1.9.5")
+    monkeypatch.delitem(sys.modules, "lightning_dp.pl")
+    with pytest.raises(ImportError, match=r"finds 1\.9\.5\. Run `pip install pytorch-lightning=="):
+        import_module("lightning_dp.pl")
+
+
+def test_only_the_glue_is_loaded_twice():
+    with pytest.raises(ModuleNotFoundError):
+        import_module("lightning_dp.pl.engine")
 
 
 def test_the_names_are_registered_when_pytorch_lightning_is_imported_later():

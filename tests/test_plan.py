@@ -121,6 +121,16 @@ def test_a_bad_value_is_named_in_one_line(flag, values):
         assert flag in message and value in message
 
 
+@pytest.mark.parametrize("model", [["Tower", "--model-arg=width=64"], ["Late"]])
+def test_a_pytorch_lightning_model_gets_the_same_plan(folder, model):
+    (folder / "tower.py").write_text(MODELS.replace("lightning.pytorch", "pytorch_lightning"))
+    first, second = (
+        plan(f"{module}.{model[0]}", *model[1:], "--ranks=2") for module in ("my_models", "tower")
+    )
+    assert "class_path: lightning_dp.pl." in second["yaml"]
+    assert json.dumps(second).replace("lightning_dp.pl.", "lightning_dp.") == json.dumps(first)
+
+
 def test_a_bad_model_is_named_in_one_line(folder):
     (folder / "broken.json").write_text("{")
     (folder / "flat.yaml").write_text("model: {width: 8}")

@@ -244,7 +244,7 @@ def test_one_command_on_each_of_two_nodes(forked):
     def node(number):
         os.environ.update(SLURM_NODEID=str(number), SLURM_NTASKS="2", SLURM_PROCID=str(number))
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-        sys.exit(scale(*SHORT, "--nodes=2", "--devices=1", "--strategy=ldp_ddp", SCRIPT))
+        sys.exit(scale(*SHORT, "--num-nodes=2", "--devices=1", "--strategy=ldp_ddp", SCRIPT))
 
     assert run_job(lambda: node(0), lambda: node(1)) == [0, 0]
     assert columns("ranks", "nodes", "global_batch") == [("2", "2", "16")]
@@ -356,7 +356,7 @@ def test_lists_take_spaces_and_the_options_may_follow_the_script(words, command)
         ("--strategies ldp_zero S", "Did you mean 'ldp_zero"),
         ("--strategies other.json S", "names no strategy"),
         ("broken.yaml", "not valid YAML"),
-        ("--nodes 2 S", "needs MASTER_ADDR"),
+        ("--num-nodes 2 S", "needs MASTER_ADDR"),
         ("--scaling weak --global-batch 8 S", "for --scaling strong"),
         ("--merge missing", "Cannot read 'missing'"),
         ("--merge other.json", "results of neither"),

@@ -16,7 +16,10 @@ def build_parser() -> argparse.ArgumentParser:
     subcommands = parser.add_subparsers(required=True, dest="subcommand")
     for module in (plan, scale, export, launch):
         subparser = subcommands.add_parser(
-            module.__name__.rpartition(".")[2], help=module.__doc__, description=module.__doc__
+            module.__name__.rpartition(".")[2],
+            help=module.__doc__,
+            description=module.__doc__,
+            allow_abbrev=False,  # a later flag would make an abbreviation ambiguous
         )
         module.add_arguments(subparser)
         subparser.set_defaults(run=module.run)

@@ -36,10 +36,6 @@ class NativeTransport(Transport):
                 if chunk.numel():
                     dist.broadcast(_real(chunk), group=self.group, group_src=rank)
 
-    @override
-    def _all_to_all(self, buffer: Tensor, out: Tensor) -> None:
-        dist.all_to_all_single(out, buffer, group=self.group)
-
     def _averaging_op(self, buffer: Tensor) -> "dist.ReduceOp.RedOpType":
         if dist.get_backend(self.group) == "nccl":
             return dist.ReduceOp.AVG

@@ -40,12 +40,6 @@ class P2PTransport(Transport):
     def _all_gather(self, chunks: list[Tensor], buffer: Tensor) -> None:
         _wait(self._post([chunks[self.rank]] * self.world_size, chunks))
 
-    @override
-    def _all_to_all(self, buffer: Tensor, out: Tensor) -> None:
-        outgoing, incoming = buffer.tensor_split(self.world_size), out.tensor_split(self.world_size)
-        incoming[self.rank].copy_(outgoing[self.rank])
-        _wait(self._post(outgoing, incoming))
-
     def _reduce_pieces(self, chunks: ByRank, out: Tensor, add: bool) -> Iterator[ByRank]:
         """Average this rank's chunk a piece at a time. After each, yield that piece of every chunk."""
         inboxes = [list(inbox) for inbox in self._inboxes.view(out.dtype)]  # one fills, one is summed

@@ -106,11 +106,6 @@ class Transport(ABC):
         own = (bounds[self.rank + 1] - bounds[self.rank]) * buffer.itemsize
         return self._launch(job, own * (self.world_size - 1))
 
-    def all_to_all(self, buffer: Tensor, out: Tensor) -> Pending:
-        """Send the r-th equal part of `buffer` to rank r, whose part for this rank becomes `out`'s r-th."""
-        sent = buffer.nbytes * (self.world_size - 1) // self.world_size
-        return self._launch(lambda: self._all_to_all(buffer, out), sent)
-
     def collect(self, value: Tensor) -> Tensor:
         """Every rank's scalar `value`, as a vector on the device."""
         values = self.allocate(self.world_size, value.dtype)
@@ -157,9 +152,6 @@ class Transport(ABC):
 
     @abstractmethod
     def _all_gather(self, chunks: list[Tensor], buffer: Tensor) -> None: ...
-
-    @abstractmethod
-    def _all_to_all(self, buffer: Tensor, out: Tensor) -> None: ...
 
 
 def _chunks(buffer: Tensor, bounds: Bounds) -> list[Tensor]:

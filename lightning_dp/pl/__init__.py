@@ -1,10 +1,15 @@
-"""The names of `lightning_dp`, for projects that import `pytorch_lightning`. See `_namespaces.py`."""
+"""The names of `lightning_dp`, for projects that import `pytorch_lightning`. See `_namespaces`."""
 
 # mypy: disable-error-code="import-not-found, import-untyped"
 
 import pytorch_lightning  # noqa: F401 (which registers the `ldp_*` names there)
 
-from lightning_dp import LAMB, LARS, Codec, OneBitAdam
+from lightning_dp._namespaces import renaming as _renaming
+
+if _mismatch := _renaming.version_mismatch():
+    raise ImportError(_mismatch)
+
+from lightning_dp import LAMB, LARS, Codec, OneBitAdam, PeersLostError
 from lightning_dp.pl.callbacks.efficiency import ScalingEfficiency
 from lightning_dp.pl.callbacks.lr_scaling import LRScaling
 from lightning_dp.pl.callbacks.noise_scale import GradientNoiseScale
@@ -25,6 +30,7 @@ __all__ = [
     "GradientNoiseScale",
     "LRScaling",
     "OneBitAdam",
+    "PeersLostError",
     "ScalingEfficiency",
     "ZeROStrategy",
 ]

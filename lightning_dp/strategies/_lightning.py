@@ -25,7 +25,7 @@ from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.loops.fetchers import _DataLoaderIterDataFetcher as DataLoaderIterDataFetcher
 from lightning.pytorch.loops.optimization.automatic import ClosureResult
-from lightning.pytorch.plugins import MixedPrecision, Precision
+from lightning.pytorch.plugins import DeepSpeedPrecision, FSDPPrecision, MixedPrecision, Precision
 from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher as MultiProcessingLauncher
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher as SubprocessScriptLauncher
@@ -47,8 +47,10 @@ __all__ = [
     "ClusterEnvironment",
     "DDPStrategy",
     "DataLoaderIterDataFetcher",
+    "DeepSpeedPrecision",
     "DistributedSamplerWrapper",
     "EarlyStopping",
+    "FSDPPrecision",
     "GradientAccumulationScheduler",
     "LRFinderCallback",
     "LearningRateFinder",

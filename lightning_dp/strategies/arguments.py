@@ -51,7 +51,7 @@ def reject_unknown(strategy: type, given: Set[str]) -> None:
     own = {name: None for init in constructors for name in inspect.signature(init).parameters}
     valid = [name for name in own if name not in ("self", "kwargs")]
     for name in given - inspect.signature(check_stock_arguments).parameters.keys():
-        if advice := replacements.OF_OTHERS.get(name):
+        if advice := replacements.advice_for(name, valid):
             raise TypeError(f"{strategy.__name__} has no argument `{name}`: {advice}.")
         hint = "".join(f" Did you mean `{close}`?" for close in difflib.get_close_matches(name, valid, 1))
         raise TypeError(f"{strategy.__name__} has no argument `{name}`.{hint} It takes: {', '.join(valid)}.")

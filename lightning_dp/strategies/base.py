@@ -34,6 +34,7 @@ from lightning_dp.strategies.launchers import ProcessLauncher, ScriptLauncher
 from lightning_dp.strategies.lockstep import agree_on_epoch_length, keep_in_step
 from lightning_dp.strategies.patches import override_on
 from lightning_dp.strategies.policies import Policy, check_policy, select_modules
+from lightning_dp.strategies.precision import check_plugin
 from lightning_dp.strategies.preemption import resume_after_requeue
 from lightning_dp.strategies.recompute import recompute_in_backward
 from lightning_dp.strategies.signals import defer_signals, hold_requeue_signal
@@ -118,6 +119,7 @@ class BaseStrategy(MeetingStrategy):
     @override
     def _configure_launcher(self) -> None:
         check_slots(self)
+        check_plugin(self.precision_plugin)
         assert self.cluster_environment is not None
         if self._start_method == "popen":
             self._launcher = ScriptLauncher(self.cluster_environment, self.num_processes, self.num_nodes)

@@ -10,12 +10,26 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_dp.engine.local_gradients import LocalGradients
-from lightning_dp.strategies._lightning import LightningOptimizer, MixedPrecision, Precision
+from lightning_dp.strategies._lightning import (
+    DeepSpeedPrecision,
+    FSDPPrecision,
+    LightningOptimizer,
+    MixedPrecision,
+    Precision,
+)
 from lightning_dp.strategies.patches import override_on
 
 
 def unwrap(optimizer: Optimizer) -> Optimizer:
     return optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
+
+
+def check_plugin(plugin: Precision) -> None:
+    if isinstance(plugin, DeepSpeedPrecision | FSDPPrecision):
+        raise ValueError(
+            f"`{type(plugin).__name__}` works only with Lightning's own strategy of that name. Remove the "
+            f"plugin, and use `Trainer(precision={plugin.precision!r})`."
+        )
 
 
 def watch_loss_scale(

@@ -1,5 +1,8 @@
 """What to use in place of the arguments of Lightning's strategies that ours do not have."""
 
+import re
+from collections.abc import Collection
+
 _CODECS = "use `compression`, such as 'bf16' or 'powersgd'"
 _FROM_TRAINER = "choose devices with `Trainer(devices=...)`"
 _WHOLE_WORLD = "all ranks form one data-parallel group"
@@ -35,7 +38,7 @@ _BY_ADVICE = {
     "give a `GradScaler` to Lightning's `MixedPrecision` plugin": (
         "loss_scale initial_scale_power loss_scale_window hysteresis min_loss_scale"
     ),
-    "move its settings to `configure_optimizers` and the `Trainer`": "config",
+    "move its settings to `configure_optimizers()` and the `Trainer`": "config",
     "use `state_dict_type='sharded'`": "save_distributed_checkpoint",
     "leave it out, since it is not needed": (
         "load_full_weights logging_batch_size_per_gpu logging_level contiguous_gradients "
@@ -44,5 +47,9 @@ _BY_ADVICE = {
         "thread_count data_parallel_size"
     ),
 }
-OF_OTHERS = {name: advice for advice, names in _BY_ADVICE.items() for name in names.split()}
-"""Those of `DeepSpeedStrategy` and `ModelParallelStrategy`."""
+
+
+def advice_for(name: str, valid: Collection[str]) -> str | None:
+    """On an argument of `DeepSpeedStrategy` or `ModelParallelStrategy`, if its replacement is `valid`."""
+    advice = next((advice for advice, names in _BY_ADVICE.items() if name in names.split()), "")
+    return advice if advice and set(re.findall(r"`([a-z_]+)[`=]", advice)) <= set(valid) else None

@@ -60,6 +60,8 @@ class ZeROStrategy(EngineStrategy):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        if stage in (0, "0"):
+            raise ValueError("`stage=0` shards nothing: use `BucketedDDPStrategy`.")
         self.stage: int = arguments.one_of("stage", stage, (1, 2, 3))
         self._pages_weights = self._shards_weights = stage == 3
         check_policy("auto_wrap_policy", auto_wrap_policy)

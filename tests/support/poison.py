@@ -25,10 +25,6 @@ class PoisonTransport(NativeTransport):
         copy = buffer.clone()
         return self._defer(super().all_gather(copy, bounds), [(buffer, copy)], [])
 
-    def all_to_all(self, buffer, out):
-        result = out.clone()
-        return self._defer(super().all_to_all(buffer.clone(), result), [(out, result)], [])
-
     def run(self, job, sent, *buffers):
         copies = [buffer.clone() for buffer in buffers]
         return self._defer(super().run(job, sent, *copies), [(buffers[-1], copies[-1])], buffers[:-1])

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_dp.callbacks.base import BaseCallback
 from lightning_dp.callbacks.batch_size import data_parallel_ranks, ranks_per_step
 from lightning_dp.callbacks.efficiency import text
 from lightning_dp.callbacks.efficiency.baseline import FORMAT, Baseline, check_report, read_json
@@ -18,7 +19,7 @@ from lightning_dp.callbacks.efficiency.report import knows_all_ranks, summarise
 from lightning_dp.callbacks.efficiency.stopwatch import OPTIMIZER
 from lightning_dp.callbacks.efficiency.tally import Tally, gather
 from lightning_dp.strategies import arguments
-from lightning_dp.strategies._lightning import Callback, LightningModule, Trainer
+from lightning_dp.strategies._lightning import LightningModule, Trainer
 from lightning_dp.strategies.asynchronous import AsyncDPStrategy
 from lightning_dp.strategies.diloco import DiLoCoStrategy
 from lightning_dp.strategies.namespace import require_own_trainer
@@ -26,7 +27,7 @@ from lightning_dp.strategies.namespace import require_own_trainer
 _SHORTEST_DEFAULT_INTERVAL = 10
 
 
-class ScalingEfficiency(Callback):
+class ScalingEfficiency(BaseCallback):
     """Measures throughput, efficiency and where a step's time goes, and names a straggler.
 
     Args:
@@ -220,7 +221,7 @@ class ScalingEfficiency(Callback):
         if not knows_all_ranks(report):
             caveats.append("Only this replica was measured. The others are taken to be there, and like it.")
         if isinstance(trainer.strategy, DiLoCoStrategy) and trainer.world_size > 1:
-            period = trainer.strategy.settings.sync_every
+            period = trainer.strategy._round_settings.sync_every
             if report["steps"] < period:
                 caveats.append(
                     f"The measured steps are less than DiLoCo's round of {period}, so they misstate its "

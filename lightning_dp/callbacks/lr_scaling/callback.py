@@ -10,19 +10,20 @@ from typing import Any, Literal
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_dp.callbacks.base import BaseCallback
 from lightning_dp.callbacks.batch_size import has_accumulation_schedule, optional_size
 from lightning_dp.callbacks.lr_scaling.global_batch import GlobalBatch
 from lightning_dp.callbacks.lr_scaling.rates import Rates, base_rates, is_scaled, unscale
 from lightning_dp.callbacks.lr_scaling.wrapping import kept_schedulers, wrap_callbacks, wrap_scheduler
 from lightning_dp.strategies import arguments
-from lightning_dp.strategies._lightning import Callback, LearningRateFinder, LightningModule, Trainer
+from lightning_dp.strategies._lightning import LearningRateFinder, LightningModule, Trainer
 from lightning_dp.strategies.namespace import require_own_trainer
 from lightning_dp.strategies.precision import unwrap
 
 _LARGE_FACTOR = 8
 
 
-class LRScaling(Callback):
+class LRScaling(BaseCallback):
     """Multiplies every learning rate by a factor that follows from the global batch.
 
     The global batch is the loader's batch, times the ranks that a step averages, times accumulation.

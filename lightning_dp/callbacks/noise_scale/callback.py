@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_dp.callbacks.base import BaseCallback
 from lightning_dp.callbacks.batch_size import optional_size
 from lightning_dp.callbacks.noise_scale.window import Window
-from lightning_dp.strategies._lightning import Callback, LightningModule, Trainer
+from lightning_dp.strategies._lightning import LightningModule, Trainer
 from lightning_dp.strategies.namespace import require_own_trainer
 
 
-class GradientNoiseScale(Callback):
+class GradientNoiseScale(BaseCallback):
     """Logs `gradient_noise_scale`: the global batch, in samples, beyond which a larger one gains little.
 
     Args:

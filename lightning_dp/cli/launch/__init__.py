@@ -114,7 +114,7 @@ def _command(arguments: Namespace) -> list[str]:
 
 
 def _make_strict(parser: Any) -> None:
-    """Errors take one line, and none of the script's flags is taken for the start of one of ours."""
+    """Errors take one line."""
     parse = parser.parse_known_args
 
     def fail(message: str) -> NoReturn:
@@ -125,7 +125,7 @@ def _make_strict(parser: Any) -> None:
         parsed, unknown = parse(*args)
         return fail(f"unknown option {unknown[0]}") if unknown else (parsed, unknown)
 
-    parser.allow_abbrev, parser.error, parser.parse_known_args = False, fail, parse_all
+    parser.error, parser.parse_known_args = fail, parse_all
 
 
 def _at_least(least: int) -> Callable[[str], int]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from lightning_dp._namespaces import OUR_PACKAGE, namespace_of
 from lightning_dp.cli.plan.candidates import AS_FAST, fits, fits_device, most_sharded, simplest_of_the_fastest
 from lightning_dp.cli.plan.costs import Estimate
 from lightning_dp.cli.plan.quantities import show_bytes, show_seconds
@@ -139,7 +140,7 @@ def trainer_config(estimate: Estimate, work: Workload, cluster: Cluster, assumed
     a_round = arguments.get("sync_every", 0) * estimate.step_seconds
     if 2 * a_round > _DEFAULT_TIMEOUT:  # a replica may have to wait for a whole round
         arguments["timeout"] = math.ceil(2 * a_round)
-    strategy = {"class_path": f"lightning_dp.{estimate.strategy}"}
+    strategy = {"class_path": f"{OUR_PACKAGE[namespace_of(type(work.model))]}.{estimate.strategy}"}
     trainer = {
         **({"accelerator": "cpu"} if cluster.accelerator == "cpu" else {}),
         "devices": cluster.ranks_per_node,

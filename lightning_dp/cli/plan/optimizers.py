@@ -13,13 +13,12 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
 from lightning_dp.cli.plan.quantities import PlanError, first_line
-from lightning_dp.cli.plan.sources import Source, imported
+from lightning_dp.cli.plan.sources import Source, has_own_hook, imported
 from lightning_dp.engine.layout import Split
 from lightning_dp.engine.optimizer_rules import KNOWN_SPLITS, choose_split
 from lightning_dp.optim.lamb import LAMB
 from lightning_dp.optim.lars import LARS
 from lightning_dp.optim.onebit_adam import OneBitAdam
-from lightning_dp.strategies._lightning import LightningModule
 
 NAMED: dict[str, Callable[..., Any]] = {
     "adamw": optim.AdamW,
@@ -58,10 +57,9 @@ def choose_optimizers(model: nn.Module, name: str | None, source: Source, notes:
         raise PlanError(
             f"The config's `optimizer` cannot be built ({first_line(error)}). Name one with --optimizer."
         ) from error
-    configure = getattr(type(model), "configure_optimizers", LightningModule.configure_optimizers)
-    if name is None and configure is not LightningModule.configure_optimizers:
+    if name is None and has_own_hook(model, "configure_optimizers"):
         try:
-            leaves = tree_leaves(configure(model))  # type: ignore[arg-type]
+            leaves = tree_leaves(model.configure_optimizers())  # type: ignore[operator]
             if own := [leaf for leaf in leaves if isinstance(leaf, Optimizer)]:
                 return _measured(own, " from configure_optimizers")
         except Exception as error:

@@ -8,16 +8,16 @@ from typing import Any
 import yaml  # type: ignore[import-untyped]
 from torch import nn
 
+from lightning_dp._namespaces import lightning_base
 from lightning_dp.cli.plan import advice, arguments
 from lightning_dp.cli.plan.candidates import estimate_all, fits
 from lightning_dp.cli.plan.costs import Estimate, State
 from lightning_dp.cli.plan.optimizers import choose_optimizers
 from lightning_dp.cli.plan.quantities import show_bytes
 from lightning_dp.cli.plan.settings import Cluster
-from lightning_dp.cli.plan.sources import Source
+from lightning_dp.cli.plan.sources import Source, has_own_hook
 from lightning_dp.cli.plan.transformer import AssumedTransformer
 from lightning_dp.cli.plan.workload import CONVOLUTIONS, TABLES, Workload, trace_positions
-from lightning_dp.strategies._lightning import LightningModule
 
 
 def make_plan(given: Namespace) -> dict[str, Any]:
@@ -99,7 +99,7 @@ def _notes(
             )
         elif given.sequence_length is None and not any(isinstance(module, TABLES) for module in modules):
             yield "A sample is taken to be one vector. If it is a sequence, give --sequence-length."
-    if isinstance(work.model, LightningModule) and type(work.model).setup is not LightningModule.setup:
+    if lightning_base(type(work.model)) and has_own_hook(work.model, "setup"):
         yield "`setup` is run only if the model is empty without it. Make any layers in `configure_model`."
     if any(isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse for module in modules):
         yield "Sparse embeddings are counted as if every row had a gradient, so their traffic is overstated."

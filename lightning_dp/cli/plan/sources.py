@@ -16,11 +16,11 @@ import yaml  # type: ignore[import-untyped]
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from lightning_dp._namespaces import FIRST, SECOND, lightning_base
 from lightning_dp.cli.plan import hugging_face
 from lightning_dp.cli.plan.quantities import PlanError, first_line, parameter_count
 from lightning_dp.cli.plan.settings import weight_dtype
 from lightning_dp.cli.plan.transformer import AssumedTransformer
-from lightning_dp.strategies._lightning import LightningModule
 
 _COUNT = re.compile(r"\s*[-+]?[\d.][\d.,_ ]*([eEx][-+]?\d+)?\s*[A-Za-z]*\s*")
 _IMPORT_PATH = re.compile(r"[^\W\d]\w*([.:][^\W\d]\w*)+|.+\.py(:[\w.]+)?")
@@ -115,15 +115,22 @@ class Source:
             if not isinstance(model, nn.Module):
                 raise PlanError(f"{self.name!r} gave a {type(model).__name__}, not a torch module.")
             model = getattr(model, "_orig_mod", model)  # from inside `torch.compile`
-            if isinstance(model, LightningModule):
-                model.trainer = _StandInTrainer(model)  # type: ignore[assignment]
-                if type(model).configure_model is LightningModule.configure_model and not [
-                    *model.parameters()
-                ]:
-                    model.setup("fit")  # only as a last resort, since it often loads data
-                with _default_dtype(weight_dtype(precision) or torch.float32):
-                    model.configure_model()
+            if lightning_base(type(model)):
+                _configure(model, precision)
         return model
+
+
+def has_own_hook(model: nn.Module, name: str) -> bool:
+    cls = type(model)
+    return getattr(cls, name, None) is not getattr(lightning_base(cls), name, None)
+
+
+def _configure(module: Any, precision: str) -> None:
+    module.trainer = _StandInTrainer(module)
+    if not has_own_hook(module, "configure_model") and not [*module.parameters()]:
+        module.setup("fit")  # only as a last resort, since it often loads data
+    with _default_dtype(weight_dtype(precision) or torch.float32):
+        module.configure_model()
 
 
 @dataclass
@@ -168,7 +175,7 @@ def _typed(factory: Callable[..., Any], arguments: dict[str, Any], skip: Any = N
     known = add(factory, skip=skip, fail_untyped=False)
     names = {name.partition(".")[0] for name in known}
     parsed = parser.parse_object({name: value for name, value in arguments.items() if name in names})
-    return arguments | vars(parser.instantiate(parsed))
+    return arguments | vars(parser.instantiate_classes(parsed))
 
 
 def imported(name: str) -> Any:
@@ -193,8 +200,8 @@ def _resolve(name: str) -> Any:
     if not isinstance(target, type(sys)):
         return target
     classes = [c for c in vars(target).values() if isinstance(c, type) and issubclass(c, nn.Module)]
-    classes = [c for c in classes if not c.__module__.startswith(("torch.", "lightning."))]
-    classes = [c for c in classes if issubclass(c, LightningModule)] or classes
+    classes = [c for c in classes if not c.__module__.startswith(("torch.", FIRST, SECOND))]
+    classes = [c for c in classes if lightning_base(c)] or classes
     if len(classes) != 1:
         found = f" It has: {', '.join(c.__name__ for c in classes)}." if classes else ""
         raise PlanError(f"Say which class or function makes the model, as in {name}:Name.{found}")

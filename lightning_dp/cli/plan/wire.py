@@ -54,7 +54,7 @@ class DryTransport(Transport):
     def _nothing(self, *_: Any, **__: Any) -> None:
         pass
 
-    _all_reduce = _reduce_scatter = _all_gather = _all_to_all = _nothing
+    _all_reduce = _reduce_scatter = _all_gather = _nothing
 
 
 def _room(numel: int, dtype: torch.dtype) -> Tensor:

@@ -13,7 +13,7 @@ _EXAMPLE = (
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.allow_abbrev, parser.epilog = False, _EXAMPLE
+    parser.epilog = _EXAMPLE
     parser.usage = "%(prog)s [options] [SCRIPT or CONFIG [its arguments ...]]"
     add = parser.add_argument
     add(
@@ -69,7 +69,14 @@ def _add_movable(parser: ArgumentParser) -> None:
         metavar="NAME,FILE",
         help="strategy names and YAML files with a strategy (default: the script's own)",
     )
-    add("--nodes", type=_positive, default=1, metavar="N", help="start the same command on each (default: 1)")
+    add(
+        "--num-nodes",
+        dest="nodes",
+        type=_positive,
+        default=1,
+        metavar="N",
+        help="start the same command on each (default: 1)",
+    )
     add(
         "--scaling",
         choices=("weak", "strong"),

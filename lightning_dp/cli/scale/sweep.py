@@ -79,7 +79,9 @@ def _scaling(arguments: Namespace) -> str:
 def _jobs(arguments: Namespace, scaling: str) -> list[tuple[str, Job]]:
     script, own, implies_fit = inputs.read_command(arguments.command, arguments.config, arguments.module)
     if arguments.nodes > 1 and (runner.node_rank() is None or "MASTER_ADDR" not in os.environ):
-        raise ValueError("--nodes needs MASTER_ADDR, the first node's address, and NODE_RANK on each node.")
+        raise ValueError(
+            "--num-nodes needs MASTER_ADDR, the first node's address, and each node's NODE_RANK."
+        )
     if any(os.environ.get(name, "0") != "0" for name in ("LOCAL_RANK", "SLURM_LOCALID")):
         raise ValueError("Start the command once on each node. It starts the ranks by itself.")
     strategies = inputs.read_strategies(list(inputs.listed(arguments.strategies)))

@@ -5,12 +5,11 @@ from functools import wraps
 from importlib import import_module
 from typing import Any
 
+from lightning_dp._namespaces import OUR_PACKAGE
 from lightning_dp.cli.scale.batches import divide_batch
 from lightning_dp.cli.scale.inputs import listed
 from lightning_dp.cli.scale.job import Job
 
-FIRST, SECOND = "lightning.pytorch", "pytorch_lightning"
-_OUR_PACKAGE = {FIRST: "lightning_dp", SECOND: "lightning_dp.pl"}
 _VALIDATION_BATCHES = 2  # not none, since schedulers and callbacks may monitor what they log
 
 
@@ -34,7 +33,7 @@ def _take_over_trainer(namespace: str, job: Job) -> None:
     def fit_and_exit(trainer: Any, *args: Any, **kwargs: Any) -> None:
         if any(getattr(callback, "_early_exit", False) for callback in trainer.callbacks):
             return fit(trainer, *args, **kwargs)  # for a `Tuner`; the real one comes later
-        probe = import_module(f"{_OUR_PACKAGE[namespace]}.callbacks.efficiency.probe").Probe
+        probe = import_module(f"{OUR_PACKAGE[namespace]}.callbacks.efficiency.probe").Probe
         settings = {"scaling": job.scaling, "warmup_steps": job.warmup_steps, "json_path": job.report_file}
         probe(job.steps, job.scratch, job.progress_file, **settings).join(trainer)
         kwargs.pop("ckpt_path", None)  # its step count would end the run at once

@@ -50,6 +50,7 @@ class AsyncDPStrategy(CheckpointingStrategy):
         backup_workers: If above 0, a step takes the first `world_size - backup_workers` gradients of the
             current weights and drops the late ones. No gradient is stale then, whatever `max_staleness` is.
         broadcast_buffers: Whether the ranks take one rank's buffers for validation and checkpoints.
+        forward_sync_buffers: If given, it decides that, and the buffers are shared at the start in any case.
         bucket_cap_mb: Accepted from a DDP config. A step's gradients travel as one buffer.
     """
 
@@ -61,6 +62,7 @@ class AsyncDPStrategy(CheckpointingStrategy):
         backup_workers: int = 0,
         *,
         broadcast_buffers: bool | None = True,
+        forward_sync_buffers: bool | None = None,
         bucket_cap_mb: float | None = None,
         **kwargs: Any,
     ) -> None:
@@ -68,7 +70,9 @@ class AsyncDPStrategy(CheckpointingStrategy):
         self.max_staleness = arguments.count("max_staleness", max_staleness)
         self.backup_workers = arguments.count("backup_workers", backup_workers)
         arguments.one_of("broadcast_buffers", broadcast_buffers, (True, False, None))
-        self._shares_buffers = broadcast_buffers is not False
+        arguments.one_of("forward_sync_buffers", forward_sync_buffers, (True, False, None))
+        self._shares_buffers_at_start = broadcast_buffers is not False or forward_sync_buffers is not None
+        self._shares_buffers = self._shares_buffers_at_start and forward_sync_buffers is not False
         self._link: Transport | None = None
         self._epochs: Epochs | None = None
         self._steps: Steps | None = None
@@ -137,7 +141,8 @@ class AsyncDPStrategy(CheckpointingStrategy):
         return super()._common_settings(trainer) | {
             "max_staleness": self.max_staleness,
             "backup_workers": self.backup_workers,
-            "broadcast_buffers": self._shares_buffers,
+            "broadcast_buffers": self._shares_buffers_at_start,
+            "forward_sync_buffers": self._shares_buffers,
         }
 
     @override
@@ -148,7 +153,7 @@ class AsyncDPStrategy(CheckpointingStrategy):
         if meta.has_meta_tensors(model):
             self._uninitialised = meta.materialise(model, self.root_device)
         shared_tensors(model)  # refuses lazy modules
-        self._broadcast_model(model, self._shares_buffers)
+        self._broadcast_model(model, self._shares_buffers_at_start)
         self.precision_plugin.convert_module(model)
         self.model_to_device()
         self._shared = set(model.parameters())

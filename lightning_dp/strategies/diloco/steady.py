@@ -36,7 +36,7 @@ KEY = "diloco"
 
 
 class SteadyStrategy(ReplicaStrategy):
-    settings: Settings
+    _round_settings: Settings
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -96,7 +96,9 @@ class SteadyStrategy(ReplicaStrategy):
 
     @override
     def _common_settings(self, trainer: Trainer) -> dict[str, Any]:
-        own = vars(replace(self.settings, codec=None)) | {"compression": repr(self.settings.codec)}
+        own = vars(replace(self._round_settings, codec=None)) | {
+            "compression": repr(self._round_settings.codec)
+        }
         return super()._common_settings(trainer) | own
 
     @override
@@ -119,7 +121,7 @@ class SteadyStrategy(ReplicaStrategy):
     def _new_rounds(self) -> Rounds:
         assert self._link is not None
         weights = self._replica_weights(self._world.replica)
-        return Rounds(weights, self._link, self.settings, self._clean_optimizers)
+        return Rounds(weights, self._link, self._round_settings, self._clean_optimizers)
 
     def _replica_weights(self, control: ControlPlane) -> ReplicaWeights:
         return ReplicaWeights(

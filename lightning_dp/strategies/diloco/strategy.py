@@ -54,9 +54,9 @@ class DiLoCoStrategy(ElasticStrategy):
         **kwargs: Any,
     ) -> None:
         super().__init__(replica_size=replica_size, stage=stage, **kwargs)
-        self.settings = options.check_settings(
+        self._round_settings = options.check_settings(
             sync_every, outer_lr, outer_momentum, fragments, overlap_steps, local_share, compression
         )
         self._terms = options.check_terms(
-            self.settings, min_replicas, asynchronous, grace_period, heartbeat_timeout, self._timeout
+            self._round_settings, min_replicas, asynchronous, grace_period, heartbeat_timeout, self._timeout
         )

@@ -111,7 +111,7 @@ class MemberStrategy(ConfinedStrategy):
                 terms = replace(terms, patience=min(2 * terms.patience, terms.timeout))
             line = venue.line(terms.heartbeat_timeout)
             roll = Roll(line, self.world_size // self.replica_size, terms.heartbeat_timeout)
-            self._keeper = Keeper(roll, venue.slot, venue.fits, self.settings, terms, self.traffic)
+            self._keeper = Keeper(roll, venue.slot, venue.fits, self._round_settings, terms, self.traffic)
             self._keeper.signal = lambda: _outcome_of(control.notices | control.agreed_notices)
         return self._keeper
 

@@ -57,7 +57,7 @@ class ElasticStrategy(SavingStrategy):
     def _new_elastic_rounds(self, run: ElasticRun) -> ElasticRounds:
         assert self._terms is not None and self._control is not None
         weights = self._replica_weights(self._control)
-        return ElasticRounds(weights, self.settings, self._terms, self.traffic, run)
+        return ElasticRounds(weights, self._round_settings, self._terms, self.traffic, run)
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:

@@ -13,40 +13,42 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-_SECOND = "lightning_dp.pl"
-_RENAMED = {
-    "lightning.pytorch": "pytorch_lightning",
-    "lightning.fabric": "lightning_fabric",
-    "lightning_dp.strategies": f"{_SECOND}.strategies",
-    "lightning_dp.callbacks": f"{_SECOND}.callbacks",
-}
+from lightning_dp._namespaces import FIRST, OUR_PACKAGE, SECOND
+from lightning_dp._namespaces.hooks import after_import
+
+_GLUE = {f"lightning_dp.{name}": f"{OUR_PACKAGE[SECOND]}.{name}" for name in ("strategies", "callbacks")}
+_RENAMED = {FIRST: SECOND, "lightning.fabric": "lightning_fabric", **_GLUE}
+_LOADED_AGAIN = {*_GLUE.values(), f"{OUR_PACKAGE[SECOND]}.compression"}
 
 
 def serve_pytorch_lightning() -> None:
     """Our names get registered there too, whether it is imported before or after this package."""
     sys.meta_path.insert(0, _Finder())
-    if "pytorch_lightning" in sys.modules:
-        _register_names()
+    after_import(SECOND, _register_names)
+
+
+def version_mismatch() -> str | None:
+    ours, theirs = (import_module(name).__version__ for name in ("lightning", SECOND))
+    if ours.split(".")[:2] == theirs.split(".")[:2]:
+        return None
+    return (
+        f"`lightning_dp.pl` needs the `pytorch_lightning` that goes with Lightning {ours}, but finds "
+        f"{theirs}. Run `pip install pytorch-lightning=={ours}`."
+    )
 
 
 def _register_names() -> None:
-    ours, theirs = (import_module(name).__version__ for name in ("lightning", "pytorch_lightning"))
-    if ours.split(".")[:2] == theirs.split(".")[:2]:  # another version must go on importing without us
-        import_module(f"{_SECOND}.strategies.names").register_names()
+    if version_mismatch() is None:  # another version must go on importing without us
+        import_module(f"{OUR_PACKAGE[SECOND]}.strategies.names").register_names()
 
 
 class _Finder:
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-        loader: type[SourceFileLoader] = _Renaming
-        if name == "pytorch_lightning":
-            loader = _Registering
-        elif not name.startswith(f"{_SECOND}."):
+        if ".".join(name.split(".")[:3]) not in _LOADED_AGAIN:
             return None
-        elif name.rpartition(".")[0] == _SECOND:
-            path = [str(Path(__file__).parent)]
-        spec = PathFinder.find_spec(name, path)
+        spec = PathFinder.find_spec(name, [str(Path(__file__).parents[1])] if name in _LOADED_AGAIN else path)
         if spec is not None and isinstance(spec.loader, SourceFileLoader):
-            spec.loader = loader(name, spec.loader.path)
+            spec.loader = _Renaming(name, spec.loader.path)
         return spec
 
 
@@ -54,12 +56,6 @@ class _Renaming(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__builtins__"] = {**vars(builtins), "__import__": _import_renamed}
         super().exec_module(module)
-
-
-class _Registering(SourceFileLoader):
-    def exec_module(self, module: ModuleType) -> None:
-        super().exec_module(module)
-        _register_names()
 
 
 def _import_renamed(name: str, *args: Any, **kwargs: Any) -> ModuleType:
