@@ -9,6 +9,7 @@ from lightning_dp.comm.broadcast import broadcast_tensors
 from lightning_dp.comm.control import ControlPlane, Intent
 from lightning_dp.comm.errors import RanksDisagreeError
 from lightning_dp.comm.groups import open_transport
+from lightning_dp.comm.lanes import ThreadLane
 from lightning_dp.comm.transport import Traffic
 from tests.support.ranks import run_ranks
 
@@ -132,3 +133,13 @@ def test_broadcast_takes_any_strides_and_dtype():
         return own
 
     torch.testing.assert_close(run_ranks(2, broadcast)[1], tensors(0))
+
+
+def test_jobs_behind_a_failed_one_do_not_run_until_the_error_is_seen():
+    lane, ran = ThreadLane(), []
+    waits = [lane.submit(job) for job in (lambda: 1 / 0, lambda: ran.append("behind"))]
+    for wait in waits:
+        with pytest.raises(ZeroDivisionError):
+            wait()
+    lane.submit(lambda: ran.append("afterwards"))()
+    assert ran == ["afterwards"]

@@ -88,18 +88,34 @@ def test_another_user_cannot_open_a_segment():
     run_ranks(None, open_as_nobody)
 
 
-@pytest.mark.parametrize("stage", [0, 3])
-def test_runs_do_not_pile_up_segments(stage):
+@pytest.mark.parametrize("stage", [0, 3, "fsdp2"])
+def test_runs_do_not_pile_up_models_segments_or_descriptors(stage):
     def count():
         counts = []
         for _ in range(3):
             fit(Case, 2, stage, {"transport": "shared_memory"})
-            gc.collect()
-            counts.append(len(segments._segments))
+            while gc.collect():
+                pass
+            models = sum(type(thing) is Case for thing in gc.get_objects())
+            counts.append((models, len(segments._segments), len(os.listdir("/proc/self/fd"))))
         return counts
 
-    for first, second, third in run_ranks(2, count):
-        assert third <= max(first, second)
+    for counts in run_ranks(2, count):
+        assert all(third <= max(first, second) for first, second, third in zip(*counts, strict=True)), counts
+
+
+def test_an_error_in_one_collective_fails_the_peers_and_those_behind_it():
+    def reduce():
+        transport = connect()
+        buffers = [transport.allocate_transient(1000, torch.float32) for _ in range(3)]
+        if transport.rank == 1:
+            transport._average = lambda *_: 1 / 0
+        for pending in [transport.all_reduce(buffer) for buffer in buffers]:
+            with pytest.raises((PeersLostError, ZeroDivisionError)):
+                pending.wait()
+        return True
+
+    assert run_ranks(2, reduce) == [True, True]
 
 
 def test_a_peer_that_dies_in_a_collective_is_noticed():
@@ -158,10 +174,13 @@ def test_meetings_go_through_pipes_for_every_plane_of_the_group():
 
 
 @pytest.mark.parametrize("name", ["shared_memory", "auto"])
-def test_it_gives_way_when_one_rank_is_short_of_shared_memory(name):
+@pytest.mark.parametrize("lacking", ["memory", "descriptors"])
+def test_it_gives_way_when_one_rank_is_short(name, lacking):
     def train():
-        if dist.get_rank() == 1:
+        if dist.get_rank() == 1 and lacking == "memory":
             resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))
+        elif dist.get_rank() == 1:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 32,) * 2)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             result = fit(Case, 2, 2, {"transport": name})

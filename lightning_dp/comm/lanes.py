@@ -5,11 +5,13 @@ import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Protocol
 
 import torch
 
 Job = Callable[[], object]
+_Item = tuple[Job, Future[None], list[BaseException]]
 
 
 class Lane(Protocol):
@@ -58,26 +60,41 @@ class StreamLane:
 
 
 class ThreadLane:
-    """A daemon thread: unlike an executor's, it cannot keep a failed rank from exiting."""
+    """A daemon thread: unlike an executor's, it cannot keep a failed rank from exiting.
+
+    Jobs behind a failed one fail with it until the caller has seen the error. Otherwise a peer would take
+    the next collective's messages for those of the failed one.
+    """
 
     def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[tuple[Job, Future[None]] | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[_Item | None] = queue.SimpleQueue()
+        self._errors: list[BaseException] = []
         threading.Thread(target=_work, args=(self._jobs,), name="lightning_dp", daemon=True).start()
         weakref.finalize(self, self._jobs.put, None).atexit = False
 
     def submit(self, job: Job) -> Job:
         done: Future[None] = Future()
-        self._jobs.put((job, done))
-        return done.result
+        self._jobs.put((job, done, self._errors))
+        return partial(self._wait, done, self._errors)
+
+    def _wait(self, done: Future[None], errors: list[BaseException]) -> None:
+        if (error := done.exception()) is not None:
+            if errors is self._errors:
+                self._errors = []
+            raise error
 
 
-def _work(jobs: "queue.SimpleQueue[tuple[Job, Future[None]] | None]") -> None:
+def _work(jobs: "queue.SimpleQueue[_Item | None]") -> None:
     while (item := jobs.get()) is not None:
-        job, done = item
+        job, done, errors = item
+        if errors:
+            done.set_exception(errors[0])
+            continue
         try:
             with torch.inference_mode():  # the caller's buffers may be of either kind
                 job()
         except BaseException as error:
+            errors.append(error)
             done.set_exception(error)
         else:
             del job, item  # an idle lane must hold no view of a buffer

@@ -8,8 +8,8 @@ import select
 import struct
 import time
 import weakref
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any, cast
 
@@ -33,6 +33,8 @@ class Pipes:
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group = group
+        if "gloo" not in dist.get_backend_config(group):
+            raise OSError("it needs Gloo")
         self._timeout = cast(Any, group._get_backend(torch.device("cpu"))).options._timeout
         self._files, self._spare_ends = ExitStack(), ExitStack()
         self._inboxes: dict[int, int] = {}
@@ -57,8 +59,18 @@ class Pipes:
         self._files.callback(os.close, self._outboxes[-1])
 
     def seal(self) -> None:
-        """Once all have connected. From then on a pipe ends when its peer does."""
+        """Once all have connected. From then on a pipe ends when its peer and the peer's forks do."""
         self._spare_ends.close()
+
+    @contextmanager
+    def conversation(self) -> Iterator[None]:
+        """Several `tell`s. If one rank breaks off, its peers must not take what it says next for the rest."""
+        try:
+            yield
+        except BaseException:
+            self._is_unfinished = True
+            self._files.close()
+            raise
 
     def tell(self, row: Sequence[int], patience: timedelta | None = None) -> list[tuple[int, ...]]:
         """Every rank's `row`, once all have come here."""

@@ -51,6 +51,13 @@ def create(nbytes: int) -> Tensor:
     return tensor
 
 
+def require_descriptors(count: int) -> None:
+    """Raise `OSError` unless that many are free, besides those that segments may take."""
+    limit = os.sysconf("SC_OPEN_MAX")
+    if len(os.listdir("/proc/self/fd")) + count + 2 * limit // _DESCRIPTORS_PER_SEGMENT > limit:
+        raise OSError("the limit on open files is too low")
+
+
 def locate(tensor: Tensor) -> Address:
     start = tensor.untyped_storage().data_ptr()
     address = _segments.get(start, Address())

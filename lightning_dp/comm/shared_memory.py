@@ -24,6 +24,7 @@ from lightning_dp.comm.segments import Address, Remote
 _SMALLEST_BYTES = 2**17  # below it, telling the peers costs as much as sending
 _WINDOW_BYTES = 2**21
 _OUTBOX_BYTES = 2**22
+_DESCRIPTORS_PER_RANK = 8  # four for pipes, and the rest for its buffer and two windows of it
 
 
 class _Connection(NamedTuple):
@@ -71,18 +72,19 @@ class SharedMemoryTransport(P2PTransport):
             return
         rest = [chunk.view(torch.uint8) for chunk in chunks]
         turn = 0
-        while any(map(len, rest)):
-            offer = rest[self.rank]
-            if not segments.locate(offer).pid:
-                outbox = connection.outboxes[turn % 2]
-                offer = outbox[: len(offer)].copy_(offer[: len(outbox)])
-            rows = connection.pipes.tell([len(offer), *segments.locate(offer)])
-            for rank, (length, *address) in enumerate(rows):
-                if rank != self.rank and length:
-                    _open(rank, Address(*address)).read_into(rest[rank][:length])
-                rest[rank] = rest[rank][length:]
-            turn += 1
-        connection.pipes.tell([0])
+        with connection.pipes.conversation():
+            while any(map(len, rest)):
+                offer = rest[self.rank]
+                if not segments.locate(offer).pid:
+                    outbox = connection.outboxes[turn % 2]
+                    offer = outbox[: len(offer)].copy_(offer[: len(outbox)])
+                rows = connection.pipes.tell([len(offer), *segments.locate(offer)])
+                for rank, (length, *address) in enumerate(rows):
+                    if rank != self.rank and length:
+                        _open(rank, Address(*address)).read_into(rest[rank][:length])
+                    rest[rank] = rest[rank][length:]
+                turn += 1
+            connection.pipes.tell([0])
 
     def _reduce(
         self, chunks: Sequence[Tensor], buffer: Tensor, out: Tensor, add: bool, hand_back: bool
@@ -90,19 +92,20 @@ class SharedMemoryTransport(P2PTransport):
         """Average this rank's chunk of all buffers. Returns False if they are not all shared."""
         if (connection := self._connection_for(buffer)) is None:
             return False
-        addresses = [Address(*row) for row in connection.pipes.tell(segments.locate(buffer))]
-        if not all(address.pid for address in addresses):
-            return False
-        remotes = [_open(rank, address) for rank, address in enumerate(addresses) if rank != self.rank]
-        own, start = chunks[self.rank], [0, *accumulate(map(len, chunks))][self.rank]
-        size = max(_WINDOW_BYTES // len(remotes), 2**18) // own.itemsize
-        for offset in range(0, len(own), size):
-            piece, target = own[offset : offset + size], out[offset : offset + size]
-            others = [remote.window(start + offset, len(piece), own.dtype) for remote in remotes]
-            self._average(piece, others, target, add)
-            for other in others if hand_back else ():
-                other.copy_(target)
-        connection.pipes.tell([0])
+        with connection.pipes.conversation():
+            addresses = [Address(*row) for row in connection.pipes.tell(segments.locate(buffer))]
+            if not all(address.pid for address in addresses):
+                return False
+            remotes = [_open(rank, address) for rank, address in enumerate(addresses) if rank != self.rank]
+            own, start = chunks[self.rank], [0, *accumulate(map(len, chunks))][self.rank]
+            size = max(_WINDOW_BYTES // len(remotes), 2**18) // own.itemsize
+            for offset in range(0, len(own), size):
+                piece, target = own[offset : offset + size], out[offset : offset + size]
+                others = [remote.window(start + offset, len(piece), own.dtype) for remote in remotes]
+                self._average(piece, others, target, add)
+                for other in others if hand_back else ():
+                    other.copy_(target)
+            connection.pipes.tell([0])
         return True
 
     def _connection_for(self, buffer: Tensor) -> _Connection | None:
@@ -114,6 +117,7 @@ class SharedMemoryTransport(P2PTransport):
         own, reason = None, "the ranks are not on one host, or one has no shared memory"
         row = [0] * (1 + len(Address._fields) + 4 * self.world_size)
         try:
+            segments.require_descriptors(_DESCRIPTORS_PER_RANK * self.world_size)
             own = _Connection(
                 segments.create(2 * _OUTBOX_BYTES).chunk(2), Pipes(self.group), Pipes(self.group)
             )

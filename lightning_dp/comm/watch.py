@@ -58,7 +58,8 @@ class Watch:
 
     def end_run(self) -> None:
         with self._changed:
-            self._on_fatal = None
+            final = list(self._counts())  # the function holds on to the run's model
+            self._counts, self._on_fatal = final.copy, None
             self._announce(False)
 
     def report(self, error: BaseException) -> Verdict:

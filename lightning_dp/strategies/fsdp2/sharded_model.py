@@ -1,5 +1,6 @@
 """A sharded model at run time: every call enters through one root, which gathers what no block owns."""
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -69,11 +70,13 @@ class ShardedModel:
     def connect(self, control: ControlPlane, transport: Transport, everyone: Transport) -> None:
         """`transport` spans the ranks that share one replica."""
         agreement = Agreement(control)
+        # Gradients refer to the agreement from C++, where the collector would not see a cycle.
+        model = weakref.proxy(self)
         agreement.servers = {
-            Job.GATHER: lambda number, _: self._units[number].serve_gather(),
-            Job.REDUCE: self._serve_reduction,
-            Job.KEEP_EDITS: self._serve_edits,
-            Job.AVERAGE_REPLICATED: lambda _, requests: self._replicated.serve(requests),
+            Job.GATHER: lambda number, _: model._units[number].serve_gather(),
+            Job.REDUCE: lambda *job: model._serve_reduction(*job),
+            Job.KEEP_EDITS: lambda *job: model._serve_edits(*job),
+            Job.AVERAGE_REPLICATED: lambda _, requests: model._replicated.serve(requests),
             Job.FINISH_BACKWARD: lambda *_: None,
         }
         self.team.connect(agreement, transport, everyone)

@@ -4,12 +4,13 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 
@@ -82,9 +83,15 @@ def _shard_model(
     return ShardedModel(model, units[::-1], plain, sharder.team)
 
 
+# Shared by a process's models, since nothing ever closes a mesh's groups.
+@lru_cache(maxsize=1)
+def _open_mesh(_world: dist.ProcessGroup, device_type: str, shape: MeshShape) -> DeviceMesh:
+    return init_device_mesh(device_type, shape, mesh_dim_names=MeshShape._fields)
+
+
 class _Sharder:
     def __init__(self, model: nn.Module, styles: dict[str, ParallelStyle], settings: Settings) -> None:
-        self.mesh = init_device_mesh(settings.device.type, settings.mesh, mesh_dim_names=MeshShape._fields)
+        self.mesh = _open_mesh(dist.group.WORLD, settings.device.type, settings.mesh)
         self.team = Team(self.mesh, settings)
         self.float8_paths: set[str] = set()
         self._model = model
