@@ -14,6 +14,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_dp import AsyncDPStrategy, BucketedDDPStrategy
+from lightning_dp.comm import verdict, watch
+from lightning_dp.comm.errors import PeersLostError
+from lightning_dp.comm.groups import sever_groups
 from tests.support import scenarios
 from tests.support.faults import die, get_stuck, raise_an_error
 from tests.support.ranks import run_ranks
@@ -251,3 +254,41 @@ def test_a_fault_on_one_rank_ends_all_with_its_cause(culprit, fault, backups, me
         3, fit_with_a_fault, culprit, fault, backup_workers=backups, lost=[culprit], deadline=50
     )
     assert all(message in result for rank, result in enumerate(results) if rank != culprit), results
+
+
+def wait_for_file(name):
+    while not Path(name).exists():
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize("moment", ["forward", "backward"])
+def test_a_rank_that_is_in_mid_step_when_another_fails_does_not_blame_its_own_code(monkeypatch, moment):
+    def sever_on_rank_0(ranks):  # Gloo counts the severing only while the peer is still connected
+        if dist.get_rank() == 0:
+            sever_groups(ranks)
+            Path("severed").touch()
+
+    def outlast_rank_1(*_):
+        Path("in mid-step").touch()
+        wait_for_file("severed")
+
+    class Outlasting(Tally):
+        def training_step(self, batch):
+            if self.global_rank == 1:
+                wait_for_file("in mid-step")
+                raise_an_error()
+            loss = super().training_step(batch)
+            if moment == "forward":
+                outlast_rank_1()
+            else:
+                loss.register_hook(outlast_rank_1)
+            return loss
+
+    def fail():
+        with pytest.raises((PeersLostError, KeyError)[dist.get_rank()], match="the first cause"):
+            fit_async(Outlasting(slow_rank=None))
+        wait_for_file("severed")
+
+    monkeypatch.setattr(watch, "sever_groups", sever_on_rank_0)
+    monkeypatch.setattr(verdict, "_GRACE_SECONDS", 0)
+    run_ranks(2, fail)

@@ -6,12 +6,13 @@ from collections.abc import Collection
 from contextlib import suppress
 from datetime import timedelta
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from lightning_dp.comm import pipes
+from lightning_dp.comm.errors import PeersLostError
 from lightning_dp.comm.native import NativeTransport
 from lightning_dp.comm.p2p import P2PTransport
 from lightning_dp.comm.shared_memory import AutomaticTransport, SharedMemoryTransport
@@ -60,6 +61,15 @@ def open_transport(name: str, group: dist.ProcessGroup, device: torch.device, tr
             "Use `transport='native'` or `process_group_backend='nccl'`."
         )
     return TRANSPORTS[name](group, device, traffic)
+
+
+def count_users_collectives() -> int:
+    """How many calls this rank has made on the default group, from Python or from C++."""
+    world: Any = dist.group.WORLD
+    count: int = world._get_sequence_number_for_group()
+    if world in pipes.severed:  # asked second, since severing, on another thread, adds to the count
+        raise PeersLostError(f"Rank {world.rank()} lost its peers: another rank has failed.")
+    return count
 
 
 def sever_groups(ranks: Collection[int]) -> None:

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
+from lightning_dp.comm.groups import count_users_collectives
 from lightning_dp.replicas.versions.ledger import Rules
 from lightning_dp.replicas.versions.plane import VersionPlane
 from lightning_dp.strategies._lightning import DataLoaderIterDataFetcher, Trainer
@@ -89,17 +89,16 @@ def warn_of_private_data() -> None:
 @contextmanager
 def on_one_rank(trainer: Trainer, plane: VersionPlane, rules: Rules) -> Iterator[None]:
     """Around forward and backward, which the ranks run different numbers of times."""
-    world: Any = dist.group.WORLD
     groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
 
     def settings() -> list[Any]:
         rates = [group["lr"] for group in groups if isinstance(group.get("lr"), float)]
         return [*rates, sum(param._version for group in groups for param in group["params"])]
 
-    collectives, before = world._get_sequence_number_for_group(), settings()
+    collectives, before = count_users_collectives(), settings()
     with plane.alone(_collective_in_a_step):
         yield
-    if world._get_sequence_number_for_group() != collectives:  # one that was made from C++
+    if count_users_collectives() != collectives:  # one that was made from C++
         raise _collective_in_a_step("torch.distributed")
     if not rules.is_synchronous and settings() != before:
         raise RuntimeError(

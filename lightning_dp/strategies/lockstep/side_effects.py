@@ -14,6 +14,7 @@ from torchmetrics import Metric
 
 from lightning_dp.comm.broadcast import broadcast_tensors
 from lightning_dp.comm.control import ControlPlane, Request
+from lightning_dp.comm.groups import count_users_collectives
 from lightning_dp.comm.trees import is_plain, leaves
 from lightning_dp.engine.unit import unit_of
 from lightning_dp.strategies._lightning import Trainer
@@ -34,15 +35,15 @@ class SideEffects:
         params = list(self._trainer.lightning_module.parameters())
 
         def look() -> tuple[Any, ...]:
-            world: Any = dist.group.WORLD
-            own_collectives = self._control.log_collectives if self._control.device_group is world else 0
+            control = self._control
+            own_collectives = control.log_collectives if control.device_group is dist.group.WORLD else 0
             paged = [unit for unit in dict.fromkeys(map(unit_of, params)) if unit is not None]
             return (
                 repr([checksum(param) for param in params if unit_of(param) is None]),
                 [unit.edits + unit.is_edited() for unit in paged],
                 repr(self._settings()),
-                world._get_sequence_number_for_group() - own_collectives,
-                self._control.joint_calls,
+                count_users_collectives() - own_collectives,
+                control.joint_calls,
             )
 
         before, numbers, changed = look(), _numbers(self._trainer.lightning_module), list[bool]()
