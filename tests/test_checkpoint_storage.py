@@ -5,6 +5,7 @@ import resource
 import shutil
 import signal
 import threading
+import time
 
 import fsspec
 import pytest
@@ -15,6 +16,7 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.plugins import CheckpointIO
 from torch import nn
 
+from lightning_dp import AsyncDPStrategy, DiLoCoStrategy
 from lightning_dp.checkpoint import memory
 from lightning_dp.checkpoint.format import CheckpointError
 from lightning_dp.checkpoint.opening import open_checkpoint
@@ -108,6 +110,39 @@ def test_training_goes_on_during_a_background_save_which_nothing_outruns(tmp_pat
 
     run_ranks(2, check)
     assert sorted(os.listdir(tmp_path)) == ["epoch=2.ckpt", "last.ckpt"]
+
+
+@pytest.mark.parametrize(
+    ("new_strategy", "reader"),
+    [
+        (lambda: strategy_named("zero3", async_save=True), "script"),
+        (lambda: strategy_named("fsdp2", async_save=True), "script"),
+        (lambda: DiLoCoStrategy(sync_every=2, async_save=True), "script"),
+        (lambda: DiLoCoStrategy(sync_every=2, async_save=True, min_replicas=1), "script"),
+        (lambda: AsyncDPStrategy(max_staleness=0, async_save=True), "script"),
+        (lambda: strategy_named("ddp", async_save=True), "hook"),
+    ],
+    ids=["zero3", "fsdp2", "diloco", "elastic", "async", "load"],
+)
+def test_no_rank_reads_the_last_link_before_rank_0_has_moved_it(tmp_path, monkeypatch, new_strategy, reader):
+    link_to, last = Location.link_to, tmp_path / "last.ckpt"
+    monkeypatch.setattr(Location, "link_to", lambda *args: (time.sleep(0.3), link_to(*args)))
+
+    def step_that_is_read():
+        loaded = []
+
+        class Loading(Saved):
+            def on_train_end(self):
+                if reader == "hook":
+                    loaded.append(self.trainer.strategy.load_checkpoint(last, True)["global_step"])
+
+        save = ModelCheckpoint(tmp_path, "{epoch}", save_last="link")
+        make_trainer(new_strategy(), callbacks=[save], enable_checkpointing=True, max_epochs=2).fit(
+            Loading(2)
+        )
+        return loaded[0] if reader == "hook" else step_of(last)
+
+    assert run_ranks(2, step_that_is_read) == [8, 8]
 
 
 @pytest.mark.parametrize(("kind", "victim"), [("full", 0), ("sharded", 0), ("sharded", 1)])

@@ -41,7 +41,12 @@ class CheckpointStore:
     def open_background(self, timeout: timedelta | None) -> None:
         self._background = self._background or Background(timeout)
 
+    @property
+    def has_background(self) -> bool:
+        return self._background is not None
+
     def wait(self) -> None:
+        """For this rank's jobs. Rank 0 alone links and removes, so meet afterwards to see the result."""
         if self._background is not None:
             self._background.wait()
 
@@ -105,7 +110,6 @@ class CheckpointStore:
                 return checkpoint
             return open_checkpoint(url, weights_only, slice(control.rank, None, control.world_size))
 
-        self.wait()
         return together(control, f"opening '{url}'", read)
 
     def after_saves(self, job: Callable[[], object]) -> None:

@@ -144,8 +144,9 @@ class CheckpointingStrategy(BaseStrategy):
     @override
     def teardown(self) -> None:
         try:
-            if not self._failed:
+            if self._store.has_background and not self._failed:
                 self._store.wait()
+                self.barrier()
         finally:
             self._store.close()
         super().teardown()
@@ -213,6 +214,7 @@ class CheckpointingStrategy(BaseStrategy):
     @override
     def load_checkpoint(self, checkpoint_path: Path, weights_only: bool | None = None) -> dict[str, Any]:
         self._opened = str(checkpoint_path)
+        self._store.wait()
         control = self._meeting(Intent.LOAD_CHECKPOINT)
         return self._store.load(self._opened, self.checkpoint_io, weights_only, control)
 
