@@ -6,6 +6,7 @@ import shutil
 import signal
 import threading
 import time
+from functools import partial
 
 import fsspec
 import pytest
@@ -143,6 +144,29 @@ def test_no_rank_reads_the_last_link_before_rank_0_has_moved_it(tmp_path, monkey
         return loaded[0] if reader == "hook" else step_of(last)
 
     assert run_ranks(2, step_that_is_read) == [8, 8]
+
+
+@both_formats
+@now_and_in_background
+def test_the_last_link_leads_to_a_checkpoint_after_every_removal(tmp_path, monkeypatch, kind, background):
+    last, steps = tmp_path / "last.ckpt", []
+
+    def remove_and_look(remove, path, **options):
+        remove(path, **options)
+        if os.path.dirname(path) == str(tmp_path) and not os.path.basename(path).startswith("."):
+            steps.append(last.exists() and step_of(last))  # what a kill here would leave
+
+    def check():
+        for module, name in ((os, "remove"), (shutil, "rmtree")):
+            monkeypatch.setattr(module, name, partial(remove_and_look, getattr(module, name)))
+        settings = {"state_dict_type": kind, "async_save": background}
+        for epochs, resume in ((1, None), (3, "last")):
+            save = ModelCheckpoint(tmp_path, "{epoch}", save_last="link")
+            train(Saved, "zero2", settings, save=save, resume=resume, max_epochs=epochs)
+        return steps
+
+    assert run_ranks(2, check) == [[8, 12], []]
+    assert sorted(os.listdir(tmp_path)) == ["epoch=2.ckpt", "last.ckpt"]
 
 
 @pytest.mark.parametrize(("kind", "victim"), [("full", 0), ("sharded", 0), ("sharded", 1)])

@@ -119,17 +119,11 @@ class CheckpointStore:
             self._background.submit(job)
 
     def keep_callbacks_in_order(self, trainer: Trainer, undo: ExitStack) -> None:
-        """`ModelCheckpoint` looks at files and links to them as if every save were complete."""
+        """`ModelCheckpoint` looks at files as if every save were complete."""
 
         def file_exists(original: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
             self.wait()
             return original(*args, **kwargs)
-
-        def link(trainer: Trainer, filepath: str, linkpath: str) -> None:
-            target, place = Location.of(filepath), Location.of(linkpath)
-            if trainer.is_global_zero and target != place:
-                self.after_saves(partial(place.link_to, target))
-            trainer.strategy.barrier()
 
         def save_last(callback: Any, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
             with ExitStack() as local:  # choosing the link's name need not wait for its target
@@ -139,7 +133,6 @@ class CheckpointStore:
         for callback in trainer.checkpoint_callbacks:
             if isinstance(callback, ModelCheckpoint):
                 override_on(callback, "file_exists", partial(file_exists, callback.file_exists), undo)
-                override_on(callback, "_link_checkpoint", link, undo)
                 last = partial(save_last, callback, callback._save_last_checkpoint)
                 override_on(callback, "_save_last_checkpoint", last, undo)
 

@@ -27,6 +27,7 @@ from lightning_dp.strategies._lightning import (
 )
 from lightning_dp.strategies.base import BaseStrategy
 from lightning_dp.strategies.checkpoint_store import CheckpointStore, is_custom
+from lightning_dp.strategies.last_link import keep_last_link_whole
 from lightning_dp.strategies.precision import unwrap
 from lightning_dp.strategies.replay import Replay
 from lightning_dp.strategies.resuming import capture_rank, resume_ranks
@@ -134,6 +135,7 @@ class CheckpointingStrategy(BaseStrategy):
         self._replay = Replay(trainer, own.get("replay"), self._undo)
         self._undo.callback(setattr, self, "_replay", None)
         self._note_trained()
+        keep_last_link_whole(trainer, self._store, self._undo)
         if self._async_save:
             self._meeting(Intent.SET_UP)
             self._store.open_background(self._timeout)
