@@ -64,6 +64,15 @@ def test_a_known_noise_scale_is_found_within_a_tenth(capsys):
     assert found + first + second == pytest.approx([100] * 6, rel=0.1)
 
 
+def test_no_noise_is_not_reported_as_a_batch_size(capsys):
+    class Noiseless(Known):
+        def training_step(self, batch):
+            return self.weight.sum()
+
+    assert estimate(Noiseless(8), callback=GradientNoiseScale(), accumulate_grad_batches=2) == 0
+    assert "too small to measure" in capsys.readouterr().out
+
+
 class Noisy(ShardsItself, Case):
     """With tied weights."""
 

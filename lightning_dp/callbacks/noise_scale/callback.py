@@ -96,7 +96,8 @@ class GradientNoiseScale(BaseCallback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._stop()
         if trainer.is_global_zero and (value := self.noise_scale) is not None:
-            print(f"GradientNoiseScale: the critical batch size is about {value:.4g} samples.")
+            size = f"about {value:.4g} samples" if value > 0 else "too small to measure at this batch size"
+            print(f"GradientNoiseScale: the critical batch size is {size}.")
         elif trainer.is_global_zero:
             print("GradientNoiseScale: no estimate. Train longer, with a larger global batch or `decay`.")
 
