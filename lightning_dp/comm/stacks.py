@@ -1,8 +1,10 @@
 """What a rank says about itself, read from an exception or from a live thread's stack."""
 
+import gc
 import os
 import re
 import sys
+import threading
 import traceback
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -18,6 +20,8 @@ _ORIGINS = [os.__file__, *(spec.origin for spec in map(find_spec, _PACKAGES) if 
 _LIBRARIES = tuple(os.path.dirname(origin) + os.sep for origin in _ORIGINS if origin)
 _FROM_GLOO = re.compile(r"gloo[/\\]transport|pair closure")
 _LONGEST_TEXT = 12_000  # so that a report fits into a socket's buffer
+
+_collector_switch = threading.Lock()
 
 
 def is_cut_off(error: BaseException | None) -> bool:
@@ -41,12 +45,25 @@ def report_error(error: BaseException, progress: Sequence[int]) -> Report:
 
 
 def report_thread(thread: int, progress: Sequence[int]) -> Report:
-    frame = sys._current_frames().get(thread)
-    frames = [] if frame is None else traceback.extract_stack(frame)
+    frames = _frames_of(thread)
     # A service may run user code during a meeting, so only the frames after the user's last count.
     waiting = any(f.filename.startswith(_COMMUNICATING) for f in frames[_last_of_users(frames) + 1 :])
     stack = "".join(traceback.format_list(frames))[-_LONGEST_TEXT:]
     return Report("waiting" if waiting else "busy", progress, _place(frames), stack)
+
+
+def _frames_of(thread: int) -> Sequence[traceback.FrameSummary]:
+    # On Python 3.11, a garbage collection in mid-walk lets `thread` run on: a deadlock, or freed frames.
+    with _collector_switch:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            frame = sys._current_frames().get(thread)
+            walk = [] if frame is None else list(traceback.walk_stack(frame))
+        finally:
+            if was_enabled:
+                gc.enable()
+    return traceback.StackSummary.extract(reversed(walk))
 
 
 def _place(frames: Sequence[traceback.FrameSummary]) -> str:
