@@ -59,11 +59,10 @@ def _frames_of(thread: int) -> Sequence[traceback.FrameSummary]:
         gc.disable()
         try:
             frame = sys._current_frames().get(thread)
-            walk = [] if frame is None else list(traceback.walk_stack(frame))
+            return [] if frame is None else traceback.extract_stack(frame)
         finally:
             if was_enabled:
                 gc.enable()
-    return traceback.StackSummary.extract(reversed(walk))
 
 
 def _place(frames: Sequence[traceback.FrameSummary]) -> str:
