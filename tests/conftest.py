@@ -1,36 +1,44 @@
-import logging
-import os
-import sys
+"""Nothing here imports torch before `pytest_configure`, since the simulated GPU must be loaded first."""
 
 import pytest
-import torch
-import torch._dynamo  # imported once here, so that forked ranks start at once
 
-from lightning_dp.comm import shared_memory
-from lightning_dp.comm.groups import TRANSPORTS
-from tests.support.poison import PoisonTransport
-
-os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # counts GPUs without making a fork unsafe
-if torch.version.cuda and torch.cuda._device_count_nvml() < 0:  # with no driver, that count would do so
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-os.environ["OMP_NUM_THREADS"] = "1"  # or Lightning raises the count again in each rank
-torch.set_num_threads(1)  # a thread pool does not survive a fork
-# Or two threads of a forked rank may race to replace it, and abort.
-os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
-for name in ("lightning.pytorch", "lightning.fabric"):
-    logging.getLogger(name).setLevel(logging.WARNING)
-shared_memory._SMALLEST_BYTES = 1  # or the tests' buckets would all travel by `p2p`
+from tests import simulated_gpu
+from tests.simulated_gpu.library import UnavailableError
 
 
 def pytest_addoption(parser):
-    parser.addoption("--transport", choices=list(TRANSPORTS), help="run on it in place of the poisoning one")
+    parser.addoption(
+        "--transport",
+        choices=["native", "p2p", "shared_memory"],
+        help="run on it in place of the poisoning one",
+    )
+    parser.addoption(
+        "--gpu",
+        choices=["real", "simulated"],
+        help="run the chosen tests on this kind of GPU, and fail if there is none",
+    )
 
 
 def pytest_configure(config):
-    TRANSPORTS["poison"] = TRANSPORTS.get(config.getoption("transport"), PoisonTransport)
+    if config.getoption("gpu") == "simulated":
+        try:
+            simulated_gpu.install()
+        except UnavailableError as error:
+            raise pytest.UsageError(str(error)) from None
+    from tests.support import hardware, process
+
+    process.prepare(config.getoption("transport"))
+    if config.getoption("gpu") and not hardware.gpu_count():
+        raise pytest.UsageError("`--gpu real` was given, but torch finds no CUDA device.")
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+@pytest.fixture(autouse=True)
+def accelerator(request, monkeypatch):
+    from tests.support import hardware
+
+    if request.node.get_closest_marker("simulator") and not simulated_gpu.is_installed():
+        pytest.skip("needs `--gpu simulated`")
+    if request.node.get_closest_marker("gpu") or request.config.getoption("gpu"):
+        if not hardware.gpu_count():
+            pytest.skip("needs a CUDA device, or `--gpu simulated`")
+        monkeypatch.setattr(hardware, "accelerator", "cuda")

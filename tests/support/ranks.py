@@ -13,12 +13,15 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from tests import simulated_gpu
+from tests.support import hardware
+
 
 class RankError(Exception):
     """Holds the tracebacks of all ranks that failed."""
 
 
-def run_ranks(world_size, function, *args, deadline=90, backend="gloo", lost=(), **kwargs):
+def run_ranks(world_size, function, *args, deadline=90, lost=(), **kwargs):
     """Each rank's result. `world_size=None` runs one process with no process group.
 
     The ranks in `lost` are expected to die or freeze: they are not waited for, and their result is None.
@@ -36,10 +39,13 @@ def run_ranks(world_size, function, *args, deadline=90, backend="gloo", lost=(),
                     os.environ["LOCAL_RANK"] = str(rank)
                     store = dist.FileStore(str(folder / "store"), world_size)
                     timeout = timedelta(seconds=deadline)
+                    backend = hardware.claim_device(rank, world_size)
                     dist.init_process_group(
-                        backend, store=store, rank=rank, world_size=world_size, timeout=timeout
+                        store=store, rank=rank, world_size=world_size, timeout=timeout, **backend
                     )
-                torch.save(function(*args, **kwargs), folder / f"{rank}.result")
+                result = function(*args, **kwargs)
+                simulated_gpu.finish()
+                torch.save(result, folder / f"{rank}.result")
             except BaseException:
                 (folder / f"{rank}.error").write_text(f"rank {rank}: {traceback.format_exc()}")
             os._exit(0)

@@ -4,7 +4,6 @@ import warnings
 
 import lightning.pytorch as pl
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
@@ -12,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 
 from lightning_dp import BucketedDDPStrategy, FSDP2Strategy, ZeROStrategy
+from tests.support import hardware
 from tests.support.ranks import run_ranks
 
 STAGES = (0, 1, 2, 3)
@@ -21,7 +21,9 @@ WIDTH = 12
 
 def make_strategy(stage, **settings):
     """The buckets are tiny, so that a small model has several, and slices cut through tensors."""
-    settings = {"transport": "poison", "timeout": 60, **settings}
+    # On a GPU the poisoning transport's copies would hide races from the simulator.
+    transport = "poison" if hardware.accelerator == "cpu" else "auto"
+    settings = {"transport": transport, "timeout": 60, **hardware.placement(), **settings}
     if stage == "fsdp2":
         return FSDP2Strategy(**settings)
     settings.setdefault("bucket_cap_mb", 1 / 1024)
@@ -33,8 +35,8 @@ def make_strategy(stage, **settings):
 def make_trainer(strategy="auto", **settings):
     warnings.filterwarnings("ignore", module=r"lightning\.")
     defaults = {
-        "accelerator": "cpu",
-        "devices": dist.get_world_size() if dist.is_initialized() else 1,
+        "accelerator": hardware.accelerator,
+        "devices": hardware.trainer_devices(),
         "max_epochs": 1,
         "logger": False,
         "enable_checkpointing": False,
