@@ -32,6 +32,14 @@ def pytest_configure(config):
         raise pytest.UsageError("`--gpu real` was given, but torch finds no CUDA device.")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    from tests.support import process
+
+    with process.cuda_hidden():
+        return (yield)
+
+
 @pytest.fixture(autouse=True)
 def accelerator(request, monkeypatch):
     from tests.support import hardware

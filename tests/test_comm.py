@@ -95,7 +95,7 @@ def test_control_plane(world_size):
 def test_a_waiting_rank_serves_the_others():
     def count_services():
         control, served = ControlPlane(dist.group.WORLD), []
-        control.services[Intent.READ_GRADIENTS] = lambda requests: served.append([r.rank for r in requests])
+        control.services[Intent.READ_GRADIENTS] = lambda requests: served.append(list(requests[0].ranks))
         for _ in range(control.rank):
             control.meet(Intent.READ_GRADIENTS)
         control.meet(Intent.BARRIER)

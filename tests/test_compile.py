@@ -4,7 +4,9 @@ from itertools import product
 import pytest
 import torch
 import torch._inductor.compile_fx  # or each forked rank would take seconds to import it
+from functorch.compile import make_boxed_func
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 
 from tests.support.ranks import run_ranks
 from tests.support.scenarios import Adversarial, Manual
@@ -65,6 +67,31 @@ def test_compiled_without_breaks_or_recompiles(stage, compile_):
     results, graphs = zip(*run_ranks(2, fit_compiled, Precomputed, stage, compile_), strict=True)
     assert_same(results, one_process(Case, 2))
     assert 1 <= graphs[0] <= (2 if compile_ is each_block else 1)  # the first block's input needs no gradient
+
+
+@pytest.mark.parametrize("stage", [0, 1, 2])
+def test_reductions_overlap_the_backward_of_a_whole_compiled_module(stage):
+    def launched_before_each_graphs_backward():
+        model, strategy, launched = Precomputed(2), make_strategy(stage), []
+
+        def backward_compiler(graph, _):
+            def run(*inputs):
+                whole = sum(type(param.grad) is torch.Tensor for param in model.parameters())
+                launched.append((strategy.traffic.collectives, whole))
+                return graph(*inputs)
+
+            return make_boxed_func(run)
+
+        model.on_before_backward = lambda _: launched.clear()
+        backend = aot_autograd(
+            fw_compiler=lambda graph, _: make_boxed_func(graph), bw_compiler=backward_compiler
+        )
+        make_trainer(strategy).fit(whole_module(model, backend))
+        return launched
+
+    counts, whole_gradients = zip(*run_ranks(2, launched_before_each_graphs_backward)[0], strict=True)
+    assert len(set(counts)) >= 4
+    assert stage < 2 or max(whole_gradients) <= 3  # of 14
 
 
 def test_a_whole_module_compiled_at_stage_3_breaks_at_its_blocks():

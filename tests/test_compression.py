@@ -302,21 +302,6 @@ def test_bf16_true_trains_with_8_bits(stage):
     assert_same(results, one_process(Case, 2, trainer=trainer), tolerance=0.02)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("stage", [0, 1])
-@pytest.mark.parametrize("codec", ["bf16", "fp16", "fp8", "int8", "int4", "topk", PowerSGD(2)], ids=str)
-def test_nccl_gives_what_gloo_does(codec, stage):
-    world_size = min(torch.cuda.device_count(), 3)
-    settings = {"compression": codec, "transport": "native"}
-    expected = run_ranks(world_size, fit, Linear, world_size, stage, settings)[0]
-    on_gpus = {"accelerator": "cuda"}
-    results = run_ranks(world_size, fit, Linear, world_size, stage, settings, on_gpus, backend="nccl")
-    start = weights_of(Linear(world_size))
-    for result in results:
-        assert distance(result["weights"], results[0]["weights"]) == 0
-        assert distance(result["weights"], expected["weights"]) < 0.02 * distance(start, expected["weights"])
-
-
 def test_fsdp2_points_to_the_strategy_that_has_codecs():
     with pytest.raises(ValueError, match=r"ZeROStrategy\(stage=3, compression"):
         make_strategy("fsdp2", compression="fp8")

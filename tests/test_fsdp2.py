@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor
 
 from lightning_dp import FSDP2Strategy
 from tests.support.ranks import run_ranks
-from tests.support.training import WIDTH, Case, assert_same, make_trainer, one_process
+from tests.support.training import WIDTH, Case, assert_same, make_strategy, make_trainer, one_process
 
 
 def whole(value):
@@ -19,11 +19,11 @@ def whole(value):
 
 
 def weights_of(model):
-    return {name: whole(tensor) for name, tensor in model.state_dict().items()}
+    return {name: whole(tensor).cpu() for name, tensor in model.state_dict().items()}
 
 
 def make_fsdp2(**settings):
-    return FSDP2Strategy(**{"transport": "poison", "timeout": 60, **settings})
+    return make_strategy("fsdp2", **settings)
 
 
 def fit(case, data_ranks, strategy=None, trainer=None):
@@ -32,9 +32,9 @@ def fit(case, data_ranks, strategy=None, trainer=None):
     return {"weights": weights_of(model), "seen": torch.utils._pytree.tree_map(whole, model.seen)}
 
 
-def assert_matches(case, ranks=2, tolerance=1e-5, trainer=None, backend="gloo", **strategy):
+def assert_matches(case, ranks=2, tolerance=1e-5, trainer=None, **strategy):
     data_ranks = ranks // strategy.get("tensor_parallel_size", 1)
-    results = run_ranks(ranks, fit, case, data_ranks, strategy, trainer, backend=backend)
+    results = run_ranks(ranks, fit, case, data_ranks, strategy, trainer)
     assert_same(results, one_process(case, data_ranks, trainer=trainer), tolerance)
 
 
@@ -116,14 +116,3 @@ def test_ranks_whose_graphs_differ(mode):
 
 def test_ranks_whose_graphs_differ_in_mixed_precision():
     assert_matches(Parted, tolerance=5e-3, trainer={"precision": "bf16-mixed"})
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("mode", MODES)
-def test_mode_matches_one_process_on_gpus(mode):
-    ranks, strategy = MODES[mode]
-    if ranks == 4 > torch.cuda.device_count():
-        pytest.skip("needs four GPUs")
-    strategy = {"transport": "auto", **strategy, "compile": mode == "compile"}
-    ranks = min(ranks, torch.cuda.device_count())
-    assert_matches(Clipped, ranks, 1e-4, {"accelerator": "cuda"}, "nccl", **strategy)

@@ -72,13 +72,6 @@ def test_fp64_matches_one_process():
     assert_matches(Case, tolerance=1e-12, trainer={"precision": "64-true"})
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
-def test_precisions_on_gpus(precision):
-    trainer = {"accelerator": "cuda", "precision": precision}
-    assert_matches(Case, min(torch.cuda.device_count(), 2), 0.03, trainer, "nccl", transport="auto")
-
-
 class Wide(Case):
     def build(self):
         self.embed = nn.Linear(WIDTH, 64)
@@ -103,11 +96,9 @@ def test_model_sizes_sent(sharding, low, high):
     assert low <= sent <= high
 
 
-def assert_float8_trains_and_gathers_bytes(ranks, backend="gloo", **trainer):
+def assert_float8_trains_and_gathers_bytes(ranks, **trainer):
     pytest.importorskip("torchao.float8")
-    result = run_ranks(
-        ranks, fit, Wide, ranks, {"float8": True, "transport": "auto"}, trainer, backend=backend
-    )[0]
+    result = run_ranks(ranks, fit, Wide, ranks, {"float8": True, "transport": "auto"}, trainer)[0]
     start, exact = weights_of(Wide()), one_process(Wide, ranks, trainer=trainer)["weights"]
     for name in start:
         assert 0 < (result["weights"][name] - exact[name]).norm() < 0.25 * (exact[name] - start[name]).norm()
@@ -117,14 +108,6 @@ def assert_float8_trains_and_gathers_bytes(ranks, backend="gloo", **trainer):
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 def test_float8(precision):
     assert_float8_trains_and_gathers_bytes(2, precision=precision)
-
-
-@pytest.mark.gpu
-def test_float8_on_gpus():
-    if run_ranks(None, torch.cuda.get_device_capability)[0] < (8, 9):
-        pytest.skip("needs FP8 hardware")
-    ranks = min(torch.cuda.device_count(), 2)
-    assert_float8_trains_and_gathers_bytes(ranks, "nccl", accelerator="cuda", precision="bf16-mixed")
 
 
 class Stack(nn.Module):

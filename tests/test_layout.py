@@ -29,7 +29,7 @@ def test_every_element_has_one_place_and_one_owner(model, world_size, cap):
                 assert plan.holders(position) is None
                 continue
             pieces = {rank: piece for rank in range(world_size) if (piece := plan.piece(position, rank))}
-            assert plan.holders(position) == pieces
+            assert dict(plan.holders(position)) == pieces
             assert [element for piece in pieces.values() for element in piece] == list(range(tensor.numel))
             assert plan.family.split is Split.EVEN or len(pieces) == 1
 

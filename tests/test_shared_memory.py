@@ -42,13 +42,13 @@ def connect(name="shared_memory"):
 
 def test_auto_keeps_gradients_off_the_wire_and_weights_out_of_shared_memory():
     def train():
-        post, largest, shared = P2PTransport._post, [], []
+        post, largest, shared = P2PTransport._start, [], []
 
-        def watched(transport, outgoing, incoming):
-            largest.append(max(tensor.nbytes for tensor in outgoing))
-            return post(transport, outgoing, incoming)
+        def watched(transport, receives, sends):
+            largest.extend(tensor.nbytes for tensor, _ in sends)
+            return post(transport, receives, sends)
 
-        P2PTransport._post = watched
+        P2PTransport._start = watched
         for strategy in STRATEGIES:
             make_trainer(make_strategy(strategy, transport="auto")).fit(model := Case(2))
             lasting = [] if strategy == 3 else model.state_dict().values()  # stage 3 lends gathered copies

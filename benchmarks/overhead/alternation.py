@@ -106,7 +106,7 @@ class _Alternation(Callback):
     @contextmanager
     def _bare(self) -> Iterator[None]:
         def meet(_: object, subject: int = 0, detail: int = 0, *_instead: Any, **_kind: Any) -> list[Request]:
-            return [Request(rank, subject, detail) for rank in range(self._control.world_size)]
+            return [Request(range(self._control.world_size), subject, detail)]
 
         stubs: dict[str, Any] = {
             "meet": meet,

@@ -8,6 +8,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from lightning_dp.comm.control import ControlPlane
+from lightning_dp.comm.topology import open_group
 
 _log = logging.getLogger(__name__)
 
@@ -17,9 +18,7 @@ class Background:
 
     def __init__(self, timeout: timedelta | None) -> None:
         """All ranks must call it, after a meeting."""
-        group = dist.new_group(backend="gloo", timeout=timeout)
-        assert isinstance(group, dist.ProcessGroup)
-        self.control = ControlPlane(group)
+        self.control = ControlPlane(open_group("saving", timeout))
         """The thread's own, so that its messages cannot mix with those of training."""
         self._executor = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._latest: Future[None] | None = None

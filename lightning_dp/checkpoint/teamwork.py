@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from typing_extensions import override
+
 from lightning_dp.checkpoint.format import CheckpointError
 from lightning_dp.comm.control import ControlPlane
 from lightning_dp.comm.routine import Routine
@@ -21,6 +23,10 @@ class Alone(ControlPlane):
         self.notices = self.agreed_notices = self.meetings = self.milestones = 0
         self.patience = None
         self.routine = Routine(int)
+
+    @override
+    def count_launches(self) -> int:
+        return 0
 
 
 def together(control: ControlPlane, doing: str, action: Callable[[], _T]) -> _T:

@@ -1,12 +1,12 @@
 """The control plane: how ranks agree on what happens next, on the CPU, so that no GPU waits for it."""
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from enum import IntEnum, IntFlag, auto
 from functools import reduce
 from operator import or_
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,8 @@ from lightning_dp.comm import messages
 from lightning_dp.comm.errors import PeersLostError, RanksDisagreeError
 from lightning_dp.comm.pipes import MOST_VALUES, Pipes
 from lightning_dp.comm.routine import Errand, Routine
+from lightning_dp.comm.topology import distances, is_large
+from lightning_dp.comm.users_calls import count_calls, count_launches
 
 
 class Intent(IntEnum):
@@ -65,9 +67,16 @@ class Notice(IntFlag):
 
 
 class Request(NamedTuple):
-    rank: int
+    """What some ranks have asked for. Those that ask for the same share one, so there are seldom many."""
+
+    ranks: Sequence[int]
     subject: int
     detail: int
+
+    @property
+    def rank(self) -> int:
+        """The lowest. Lists of requests are in this order."""
+        return self.ranks[0]
 
 
 class Row(NamedTuple):
@@ -77,6 +86,19 @@ class Row(NamedTuple):
     notices: int
     milestones: int
     forecast: int
+    launches: int
+
+
+Rows = dict[Row, Sequence[int]]
+"""What was said at a meeting, and by which ranks."""
+
+
+class Backlog(Protocol):
+    """Collectives that wait for a meeting, so that all ranks launch them at the same point."""
+
+    def count_ready(self) -> int: ...
+
+    def launch_ready(self, count: int) -> None: ...
 
 
 _pipes_by_group: "weakref.WeakKeyDictionary[dist.ProcessGroup, Pipes]" = weakref.WeakKeyDictionary()
@@ -118,7 +140,8 @@ class ControlPlane:
         self.log_collectives = 0
         """How many collectives reduced logged values, which a rank can serve from anywhere."""
         self.milestones = 0
-        self.routine = Routine(lambda: cast(Any, self.device_group)._get_sequence_number_for_group())
+        self.routine = Routine(lambda: count_calls(self.device_group))
+        self.backlog: Backlog | None = None
         self.idle = False
         """Whether this rank has no batch of its own in the current step."""
 
@@ -149,7 +172,7 @@ class ControlPlane:
         errand = Errand((intent, subject, detail), reduces, instead)
         self.routine.note(errand)
         if self.routine.take(errand):
-            return [Request(rank, subject, detail) for rank in range(self.world_size)]
+            return [Request(range(self.world_size), subject, detail)]
         requests = self._attend(intent, subject, detail, self.routine.forecast(errand))
         assert requests is not None
         return requests
@@ -161,14 +184,18 @@ class ControlPlane:
         self.milestones += 1
         return holds
 
+    def is_from_all(self, requests: Sequence[Request]) -> bool:
+        return sum(len(request.ranks) for request in requests) == self.world_size
+
+    def count_launches(self) -> int:
+        """Of the device group's collectives, if their order beside those of other groups matters."""
+        return count_launches(self.device_group)
+
     def maximum(self, values: Sequence[int]) -> list[int]:
         """The element-wise maximum over the ranks. Call it only after a meeting."""
         if (pipes := self._pipes) is not None and len(values) <= MOST_VALUES:
             return list(map(max, zip(*pipes.tell(values, self.patience), strict=True)))
-        result = torch.tensor(values, dtype=torch.int32, device="cpu")
-        for distance in self._distances():
-            torch.maximum(result, self._shift(result, distance), out=result)
-        return result.tolist()
+        return self._maximum(values)
 
     def first_rank(self, condition: bool) -> int | None:
         """The lowest rank on which `condition` holds. Call it only after a meeting."""
@@ -184,7 +211,7 @@ class ControlPlane:
     def share(self, message: Any, source: int = 0) -> Any:
         """`source`'s message, on every rank. Call it only after a meeting."""
         position = (self.rank - source) % self.world_size
-        for distance in self._distances():
+        for distance in distances(self.world_size):
             if position < distance and position + distance < self.world_size:
                 self.exchange({(self.rank + distance) % self.world_size: message}, [])
             elif distance <= position < 2 * distance:
@@ -194,7 +221,7 @@ class ControlPlane:
     def share_all(self, message: Any) -> list[Any]:
         """Every rank's message, on every rank. Call it only after a meeting."""
         known = [message]
-        for distance in self._distances():
+        for distance in distances(self.world_size):
             ahead, behind = ((self.rank + step) % self.world_size for step in (distance, -distance))
             known += self.exchange({behind: known[: self.world_size - distance]}, [ahead])[ahead]
         return known[-self.rank :] + known[: -self.rank]
@@ -210,46 +237,63 @@ class ControlPlane:
         self.routine.keep_promises()
         digest = hash(tuple(errand.key for errand in forecast))
         while True:
-            rows = self._roll_call(Row(intent, subject, detail, self.notices, self.milestones, digest))
+            own = Row(intent, subject, detail, self.notices, self.milestones, digest, self.count_launches())
+            rows = self._roll_call(own)
             if forecast and len({row._replace(notices=0) for row in rows}) == 1:
                 self.routine.promise(forecast)
             front = max(row.milestones for row in rows)
-            passed = [row.intent >= Intent.END_OF_DATA and row.milestones < front for row in rows]
-            if passed[self.rank]:
+            passed = [row for row in rows if row.intent >= Intent.END_OF_DATA and row.milestones < front]
+            if any(self.rank in rows[row] for row in passed):
                 return None
-            if any(passed):
+            if passed:
                 continue
-            turns = [(row.milestones, row.intent) if row.intent in self.services else None for row in rows]
-            first = min(filter(None, turns), default=None)
-            requests = [
-                Request(rank, row.subject, row.detail)
-                for rank, row in enumerate(rows)
-                if turns[rank] == first
-            ]
+            turns = {row: (row.milestones, row.intent) for row in rows if row.intent in self.services}
+            first = min(turns.values(), default=None)
+            requests = _requests({row: ranks for row, ranks in rows.items() if turns.get(row) == first})
             if first is None:
-                self._require_unanimity(rows)
+                _require_unanimity(rows)
                 self.agreed_notices = reduce(or_, (row.notices for row in rows))
-            if turns[self.rank] == first:
+            else:
+                _require_same_launches(rows, Intent(first[1]))
+            if any(self.rank in request.ranks for request in requests):
                 return requests
             assert first is not None
             self.services[Intent(first[1])](requests)
 
-    def _roll_call(self, own: Row) -> list[Row]:
+    def _roll_call(self, own: Row) -> Rows:
         self.meetings += 1
         try:
-            return [Row(*row) for row in self._all_gather(list(own))]
+            if self._pipes is None and is_large(self.world_size) and self._all_say(own):
+                return {own: range(self.world_size)}
+            said = self._all_gather(list(own))
         except RuntimeError as error:
             raise PeersLostError(
                 f"Rank {self.rank} lost its peers while waiting for them at {_spell(Intent(own.intent))}: "
                 "another rank failed, left early, or is in a collective that this rank is not in."
             ) from error
+        ranks: dict[tuple[int, ...], list[int]] = {}
+        for rank, row in enumerate(said):
+            ranks.setdefault(tuple(row), []).append(rank)
+        return {Row(*row): those for row, those in ranks.items()}
+
+    def _all_say(self, own: Row) -> bool:
+        """The usual case, in messages of a fixed size: each field's maximum is also its minimum."""
+        extremes = [*own, *(~value for value in own)]
+        highest = self._maximum(extremes)
+        return highest[: len(own)] == [~value for value in highest[len(own) :]]
+
+    def _maximum(self, values: Sequence[int]) -> list[int]:
+        result = torch.tensor(values, dtype=torch.int64, device="cpu")
+        for distance in distances(self.world_size):
+            torch.maximum(result, self._shift(result, distance), out=result)
+        return result.tolist()
 
     def _all_gather(self, row: list[int]) -> Sequence[Sequence[int]]:
         if (pipes := self._pipes) is not None:
             return pipes.tell(row, self.patience)
         # Bruck's algorithm: log N rounds, where Gloo's ring takes N.
         rows = torch.tensor([row], dtype=torch.int64, device="cpu")
-        for distance in self._distances():
+        for distance in distances(self.world_size):
             rows = torch.cat([rows, self._shift(rows[: self.world_size - distance], distance)])
         return rows.roll(self.rank, 0).tolist()
 
@@ -264,24 +308,41 @@ class ControlPlane:
             work.wait(self.patience or timedelta(0))
         return received
 
-    def _distances(self) -> Iterator[int]:
-        return (2**step for step in range((self.world_size - 1).bit_length()))
 
-    @staticmethod
-    def _require_unanimity(rows: list[Row]) -> None:
-        camps: dict[tuple[int, int], list[int]] = {}
-        for rank, (intent, subject, *_) in enumerate(rows):
-            camps.setdefault((intent, subject), []).append(rank)
-        if len(camps) > 1:
-            positions = "; ".join(
-                f"ranks {ranks} are at {_spell(Intent(intent))}" + (f" ({subject})" if subject else "")
-                for (intent, subject), ranks in camps.items()
-            )
-            raise RanksDisagreeError(
-                f"The ranks are out of step: {positions}. Every rank must step the same optimizers, leave "
-                "an epoch at the same batch, and make the same calls to `save_checkpoint`, `all_gather` "
-                "and a metric's `compute`."
-            )
+def _requests(rows: Rows) -> list[Request]:
+    camps = _camps(rows, lambda row: (row.subject, row.detail))
+    return [Request(ranks, *wish) for wish, ranks in camps.items()]
+
+
+def _camps(rows: Rows, key: Callable[[Row], Any]) -> dict[Any, Sequence[int]]:
+    camps: dict[Any, Sequence[int]] = {}
+    for row, ranks in rows.items():
+        camps[key(row)] = sorted([*camps[key(row)], *ranks]) if key(row) in camps else ranks
+    return camps
+
+
+def _require_unanimity(rows: Rows) -> None:
+    if len(camps := _camps(rows, lambda row: (row.intent, row.subject))) > 1:
+        positions = "; ".join(
+            f"ranks {ranks} are at {_spell(Intent(intent))}" + (f" ({subject})" if subject else "")
+            for (intent, subject), ranks in camps.items()
+        )
+        raise RanksDisagreeError(
+            f"The ranks are out of step: {positions}. Every rank must step the same optimizers, leave "
+            "an epoch at the same batch, and make the same calls to `save_checkpoint`, `all_gather` "
+            "and a metric's `compute`."
+        )
+
+
+def _require_same_launches(rows: Rows, service: Intent) -> None:
+    """See Note [Launch order] in `users_calls.py`."""
+    if len(camps := _camps(rows, lambda row: row.launches)) > 1:
+        raise RanksDisagreeError(
+            f"Ranks {camps[max(camps)]} have launched a collective of your own that the others have not "
+            f"reached, and all must {_spell(service)} first. NCCL may hang on two orders. Use "
+            "`self.all_gather` or `trainer.strategy.reduce`, or call `trainer.strategy.barrier()` just "
+            "before the collective."
+        )
 
 
 def _spell(intent: Intent) -> str:

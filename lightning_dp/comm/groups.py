@@ -16,7 +16,9 @@ from lightning_dp.comm.errors import PeersLostError
 from lightning_dp.comm.native import NativeTransport
 from lightning_dp.comm.p2p import P2PTransport
 from lightning_dp.comm.shared_memory import AutomaticTransport, SharedMemoryTransport
+from lightning_dp.comm.topology import connected_peers, open_group
 from lightning_dp.comm.transport import Traffic, Transport
+from lightning_dp.comm.users_calls import count_calls
 
 TRANSPORTS: dict[str, type[Transport]] = {
     "native": NativeTransport,
@@ -24,7 +26,6 @@ TRANSPORTS: dict[str, type[Transport]] = {
     "shared_memory": SharedMemoryTransport,
 }
 
-# NCCL's watchdog ends the process without a word about the cause, so a meeting must time out first.
 _WATCHDOG_MARGIN = timedelta(seconds=30)
 _UNUSED_TAG = 2**20
 _SEVERING_SECONDS = 5.0
@@ -40,11 +41,15 @@ class Groups(NamedTuple):
 # Shared by a process's Trainers: a checkpoint may be saved after `fit`, so none can close them.
 @lru_cache(maxsize=1)
 def open_groups(world: dist.ProcessGroup, timeout: timedelta | None) -> Groups:
-    control = dist.new_group(backend="gloo", timeout=timeout, group_desc="lightning_dp_control")
-    if timeout is not None and dist.get_backend(world) != "gloo":
-        timeout += _WATCHDOG_MARGIN
-    data = dist.new_group(timeout=timeout, group_desc="lightning_dp_data")
-    return Groups(control, data, world)
+    data = open_group("data", device_timeout(timeout, dist.get_backend(world)), backend=None)
+    return Groups(open_group("control", timeout), data, world)
+
+
+def device_timeout(timeout: timedelta | None, backend: str) -> timedelta | None:
+    """NCCL's watchdog ends the process without a word about the cause, so we must time out first."""
+    if backend == "gloo":
+        return timeout
+    return (timeout or dist.default_pg_timeout) + _WATCHDOG_MARGIN
 
 
 def open_transport(name: str, group: dist.ProcessGroup, device: torch.device, traffic: Traffic) -> Transport:
@@ -64,9 +69,9 @@ def open_transport(name: str, group: dist.ProcessGroup, device: torch.device, tr
 
 
 def count_users_collectives() -> int:
-    """How many calls this rank has made on the default group, from Python or from C++."""
+    """How many calls this rank has made on the default group."""
     world: Any = dist.group.WORLD
-    count: int = world._get_sequence_number_for_group()
+    count = count_calls(world)
     if world in pipes.severed:  # asked second, since severing, on another thread, adds to the count
         raise PeersLostError(f"Rank {world.rank()} lost its peers: another rank has failed.")
     return count
@@ -94,7 +99,7 @@ def _sever(group: dist.ProcessGroup) -> None:
         # Gloo has no abort, but a wait that times out closes all connections on the tag's interface.
         interfaces = len(os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
         for tag in range(_UNUSED_TAG, _UNUSED_TAG + interfaces):
-            for peer in set(range(group.size())) - {group.rank()}:
+            for peer in connected_peers(group.rank(), group.size()):
                 with suppress(RuntimeError):
                     group.recv([torch.empty(1, device="cpu")], peer, tag).wait(timedelta(milliseconds=1))
     with suppress(RuntimeError):

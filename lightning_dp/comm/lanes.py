@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -20,22 +20,37 @@ class Lane(Protocol):
 
 
 def open_lane(device: torch.device) -> Lane:
-    return StreamLane(device) if _is_accelerator(device) else ThreadLane()
+    return StreamLane(device) if is_accelerator(device) else ThreadLane()
 
 
 def host_buffer(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """CPU memory that `device` can copy to and from at full speed."""
-    return torch.empty(numel, dtype=dtype, device="cpu", pin_memory=_is_accelerator(device))
+    return torch.empty(numel, dtype=dtype, device="cpu", pin_memory=is_accelerator(device))
 
 
 def drain(device: torch.device) -> None:
     """Wait for the work that the caller has queued on `device`."""
-    if _is_accelerator(device):
+    if is_accelerator(device):
         torch.get_device_module(device).current_stream(device).synchronize()
 
 
-def _is_accelerator(device: torch.device) -> bool:
+def mark(device: torch.device) -> Job:
+    """Returns what makes the host wait for the work that is now queued on the current stream."""
+    wait: Job = torch.get_device_module(device).current_stream(device).record_event().synchronize
+    return wait
+
+
+def numel_at_once(device: torch.device, on_cpu: int, itemsize: int) -> int:
+    """How much of a buffer to work on at a time: what fits a CPU's cache, or a GPU's spare memory."""
+    return on_cpu if device.type == "cpu" else 2**28 // itemsize
+
+
+def is_accelerator(device: torch.device) -> bool:
     return device.type not in ("cpu", "meta")
+
+
+def is_lanes_stream(stream: Any) -> bool:
+    return any(stream == lane.stream for lane in list(_stream_lanes))
 
 
 class StreamLane:
@@ -44,19 +59,52 @@ class StreamLane:
     def __init__(self, device: torch.device) -> None:
         self._module = torch.get_device_module(device)
         self._device = device
-        self._stream = self._module.Stream(device, priority=-1)
+        self.stream = self._module.Stream(device, priority=-1)
+        self.submitted = self.known_finished = 0
+        _stream_lanes.add(self)
 
-    def submit(self, job: Job) -> Job:
-        self._stream.wait_stream(self._module.current_stream(self._device))
-        with self._module.stream(self._stream), torch.no_grad():
+    def submit(self, job: Job) -> "Queued":
+        self.stream.wait_stream(self.callers_stream())
+        with self._module.stream(self.stream), torch.no_grad():
             job()
-        done = self._stream.record_event()
+        self.submitted += 1
+        return Queued(self, job)
 
-        # Holding the job keeps its tensors from the allocator until the caller has waited.
-        def wait(_job: Job = job) -> None:
-            self._module.current_stream(self._device).wait_event(done)
+    def for_a_thread(self, job: Job) -> Job:
+        """`job`, to follow what the caller has queued so far. Its thread waits until it has finished."""
+        ready = self.callers_stream().record_event()
 
-        return wait
+        def run() -> None:
+            self.stream.wait_event(ready)
+            with self._module.stream(self.stream):
+                job()
+            self.stream.synchronize()
+
+        return run
+
+    def callers_stream(self) -> Any:
+        return self._module.current_stream(self._device)
+
+
+class Queued:
+    """The latest job of a stream. Holding it keeps its tensors from the allocator until the wait."""
+
+    def __init__(self, lane: StreamLane, job: Job) -> None:
+        self._lane, self._job, self._number = lane, job, lane.submitted
+        self._done = lane.stream.record_event()
+
+    def __call__(self) -> None:
+        """Make the current stream wait."""
+        self._lane.callers_stream().wait_event(self._done)
+
+    def finish(self) -> None:
+        """Make the host wait."""
+        if self._number > self._lane.known_finished:
+            self._done.synchronize()
+            self._lane.known_finished = self._number
+
+
+_stream_lanes: "weakref.WeakSet[StreamLane]" = weakref.WeakSet()
 
 
 class ThreadLane:

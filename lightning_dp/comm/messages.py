@@ -72,4 +72,4 @@ def _receive(group: dist.ProcessGroup, rank: int, device: torch.device) -> Any:
             return {build(key): build(item) for key, item in items}
         return _CONTAINERS[kind](map(build, items))
 
-    return build(json.loads(bytes(body[size:].tolist())))
+    return build(json.loads(body[size:].numpy().tobytes()))

@@ -8,7 +8,10 @@ import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_dp.comm import doubling
+from lightning_dp.comm.bounds import Bounds, OwnedBounds, all_chunks, chunk_of, even_bounds
 from lightning_dp.comm.lanes import Job
+from lightning_dp.comm.topology import is_large
 from lightning_dp.comm.transport import Transport
 
 # Peers' contributions arrive in pieces of this total size, so they are summed while still in cache.
@@ -18,12 +21,17 @@ ByRank = Sequence[Tensor]
 
 
 class P2PTransport(Transport):
+    """In a small group each rank sends straight to every other. In a large one see `doubling.py`."""
+
     @override
     def exchange(self, outgoing: ByRank, incoming: Tensor, sizes: Sequence[int]) -> Job:
         return partial(_wait, self._post(outgoing, incoming.split(list(sizes))))
 
     @override
     def _all_reduce(self, buffer: Tensor) -> None:
+        if is_large(self.world_size):
+            self._all_reduce_by_doubling(buffer)
+            return
         chunks = buffer.tensor_split(self.world_size)
         returning = []
         for pieces in self._reduce_pieces(chunks, chunks[self.rank], add=False):
@@ -32,13 +40,35 @@ class P2PTransport(Transport):
         _wait(returning)
 
     @override
-    def _reduce_scatter(self, chunks: list[Tensor], buffer: Tensor, out: Tensor, add: bool) -> None:
-        for _ in self._reduce_pieces(chunks, out, add):
+    def _reduce_scatter(self, buffer: Tensor, bounds: Bounds, out: Tensor, add: bool) -> None:
+        if is_large(self.world_size):
+            mean = self._mean_by_doubling(buffer, bounds)
+            (out.add_ if add else out.copy_)(mean)
+            return
+        for _ in self._reduce_pieces(all_chunks(buffer, bounds), out, add):
             pass
 
     @override
-    def _all_gather(self, chunks: list[Tensor], buffer: Tensor) -> None:
+    def _all_gather(self, buffer: Tensor, bounds: Bounds) -> None:
+        if is_large(self.world_size):
+            doubling.all_gather(buffer, bounds, self.rank, self._start)
+            return
+        chunks = all_chunks(buffer, bounds)
         _wait(self._post([chunks[self.rank]] * self.world_size, chunks))
+
+    def _all_reduce_by_doubling(self, buffer: Tensor) -> None:
+        body = len(buffer) - len(buffer) % self.world_size
+        for part, bounds in (
+            (buffer[:body], even_bounds(body, self.world_size)),
+            (buffer[body:], OwnedBounds.of({0: len(buffer) - body}, self.world_size)),
+        ):
+            self._mean_by_doubling(part, bounds)
+            doubling.all_gather(part, bounds, self.rank, self._start)
+
+    def _mean_by_doubling(self, buffer: Tensor, bounds: Bounds) -> Tensor:
+        divisor = self._divisor_after_sum(buffer)
+        doubling.sum_chunks(buffer, bounds, self.rank, self._start)
+        return chunk_of(buffer, bounds, self.rank).div_(divisor)
 
     def _reduce_pieces(self, chunks: ByRank, out: Tensor, add: bool) -> Iterator[ByRank]:
         """Average this rank's chunk a piece at a time. After each, yield that piece of every chunk."""
@@ -75,9 +105,15 @@ class P2PTransport(Transport):
             torch.div(total, self.world_size, out=out)
 
     def _post(self, outgoing: ByRank, incoming: ByRank) -> list[dist.Work]:
+        return self._start(
+            [(incoming[peer], peer) for peer in self._peers if incoming[peer].numel()],
+            [(outgoing[peer], peer) for peer in self._peers if outgoing[peer].numel()],
+        )
+
+    def _start(
+        self, receives: Sequence[tuple[Tensor, int]], sends: Sequence[tuple[Tensor, int]]
+    ) -> list[dist.Work]:
         # Receives go first: Gloo sends only to a peer that has announced its buffer.
-        receives = [(incoming[peer], peer) for peer in self._peers if incoming[peer].numel()]
-        sends = [(outgoing[peer], peer) for peer in self._peers if outgoing[peer].numel()]
         if self.device.type == "cpu":  # torch's wrappers cost a third of this thread's time
             works = [self.group.recv([tensor], peer, 0) for tensor, peer in receives]
             return works + [self.group.send([tensor], peer, 0) for tensor, peer in sends]

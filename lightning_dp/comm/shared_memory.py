@@ -1,7 +1,7 @@
 """Collectives for CPU ranks on one host, which work in each other's buffers.
 
 Ranks tell each other through pipes where a buffer is and when they are done with it. `p2p` carries
-whatever is small or could not be shared. Both add in the same order, and give the same bits.
+whatever is small or could not be shared. In a small group both add in the same order.
 """
 
 import os
@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_dp.comm import segments
+from lightning_dp.comm import doubling, segments
+from lightning_dp.comm.bounds import Bounds, all_chunks, even_bounds
 from lightning_dp.comm.errors import PeersLostError
 from lightning_dp.comm.p2p import P2PTransport
 from lightning_dp.comm.pipes import Pipes
@@ -24,6 +25,7 @@ from lightning_dp.comm.segments import Address, Remote
 _SMALLEST_BYTES = 2**17  # below it, telling the peers costs as much as sending
 _WINDOW_BYTES = 2**21
 _OUTBOX_BYTES = 2**22
+_MOST_RANKS = 32  # each talks to every other, through pipes
 _DESCRIPTORS_PER_RANK = 8  # four for pipes, and the rest for its buffer and two windows of it
 
 
@@ -55,22 +57,21 @@ class SharedMemoryTransport(P2PTransport):
 
     @override
     def _all_reduce(self, buffer: Tensor) -> None:
-        chunks = buffer.tensor_split(self.world_size)
-        if not self._reduce(chunks, buffer, chunks[self.rank], add=False, hand_back=True):
+        if not self._reduce(buffer, None, None, add=False):
             super()._all_reduce(buffer)
 
     @override
-    def _reduce_scatter(self, chunks: list[Tensor], buffer: Tensor, out: Tensor, add: bool) -> None:
-        if not self._reduce(chunks, buffer, out, add, hand_back=False):
-            super()._reduce_scatter(chunks, buffer, out, add)
+    def _reduce_scatter(self, buffer: Tensor, bounds: Bounds, out: Tensor, add: bool) -> None:
+        if not self._reduce(buffer, bounds, out, add):
+            super()._reduce_scatter(buffer, bounds, out, add)
 
     @override
-    def _all_gather(self, chunks: list[Tensor], buffer: Tensor) -> None:
+    def _all_gather(self, buffer: Tensor, bounds: Bounds) -> None:
         """A chunk in private memory passes through two outboxes: one fills while peers read the other."""
         if (connection := self._connection_for(buffer)) is None:
-            super()._all_gather(chunks, buffer)
+            super()._all_gather(buffer, bounds)
             return
-        rest = [chunk.view(torch.uint8) for chunk in chunks]
+        rest = [chunk.view(torch.uint8) for chunk in all_chunks(buffer, bounds)]
         turn = 0
         with connection.pipes.conversation():
             while any(map(len, rest)):
@@ -86,12 +87,15 @@ class SharedMemoryTransport(P2PTransport):
                 turn += 1
             connection.pipes.tell([0])
 
-    def _reduce(
-        self, chunks: Sequence[Tensor], buffer: Tensor, out: Tensor, add: bool, hand_back: bool
-    ) -> bool:
-        """Average this rank's chunk of all buffers. Returns False if they are not all shared."""
+    def _reduce(self, buffer: Tensor, bounds: Bounds | None, out: Tensor | None, add: bool) -> bool:
+        """Average this rank's chunk of all buffers, into `out` or else back into each of them.
+
+        Returns False if they are not all shared.
+        """
         if (connection := self._connection_for(buffer)) is None:
             return False
+        chunks = buffer.tensor_split(self.world_size) if bounds is None else all_chunks(buffer, bounds)
+        hand_back, out = out is None, chunks[self.rank] if out is None else out
         with connection.pipes.conversation():
             addresses = [Address(*row) for row in connection.pipes.tell(segments.locate(buffer))]
             if not all(address.pid for address in addresses):
@@ -115,6 +119,9 @@ class SharedMemoryTransport(P2PTransport):
     def _connection(self) -> _Connection | None:
         """None unless each rank can reach all the others."""
         own, reason = None, "the ranks are not on one host, or one has no shared memory"
+        if self.world_size > _MOST_RANKS:
+            self._give_way(f"it serves at most {_MOST_RANKS} ranks")
+            return None
         row = [0] * (1 + len(Address._fields) + 4 * self.world_size)
         try:
             segments.require_descriptors(_DESCRIPTORS_PER_RANK * self.world_size)
@@ -133,15 +140,16 @@ class SharedMemoryTransport(P2PTransport):
             own.pipes.seal()
             own.for_meetings.seal()
             return own
+        self._give_way(reason)
+        return None
+
+    def _give_way(self, reason: str) -> None:
         self._has_given_way = True
         self._warn(reason)
-        return None
 
     def _tell_over_gloo(self, row: Sequence[int]) -> list[list[int]]:
         rows = torch.tensor([row] * self.world_size, dtype=torch.int64, device="cpu")
-        by_rank = rows.unbind()
-        for work in self._post([by_rank[self.rank]] * self.world_size, by_rank):
-            work.wait()
+        doubling.all_gather(rows.view(-1), even_bounds(rows.numel(), self.world_size), self.rank, self._start)
         return rows.tolist()
 
     def _warn(self, reason: str) -> None:

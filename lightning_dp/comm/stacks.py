@@ -58,8 +58,16 @@ def _frames_of(thread: int) -> Sequence[traceback.FrameSummary]:
         was_enabled = gc.isenabled()
         gc.disable()
         try:
-            frame = sys._current_frames().get(thread)
-            return [] if frame is None else traceback.extract_stack(frame)
+            frames = sys._current_frames()
+            stack = list(traceback.extract_stack(frames[thread])) if thread in frames else []
+            if stack and stack[-1].name == "_engine_run_backward":
+                # A GPU's backward runs on a thread of autograd's, which Python did not start.
+                started = {
+                    t.ident for t in threading.enumerate() if not isinstance(t, threading._DummyThread)
+                }
+                for other in frames.keys() - started:
+                    stack += traceback.extract_stack(frames[other])
+            return stack
         finally:
             if was_enabled:
                 gc.enable()

@@ -4,18 +4,16 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_dp.comm.bounds import Bounds
 from lightning_dp.comm.heap import keep_freed_memory
 from lightning_dp.comm.lanes import Job, open_lane
 from lightning_dp.comm.pipes import Pipes
-
-# Rank r's chunk of a flat buffer is [bounds[r], bounds[r + 1]). Chunks may be uneven or empty.
-Bounds = Sequence[int]
+from lightning_dp.comm.streams import ComputeStreams
 
 
 @dataclass
@@ -62,6 +60,7 @@ class Transport(ABC):
         self.traffic = traffic
         self.rank = group.rank()
         self.world_size = group.size()
+        self.compute_streams = ComputeStreams(device)
         self._lane = open_lane(device)
         if device.type == "cpu":
             keep_freed_memory()
@@ -93,7 +92,7 @@ class Transport(ABC):
         Unless `add` is set, `out` may be this rank's chunk itself.
         """
         sent = buffer.nbytes - out.nbytes
-        return self._launch(lambda: self._reduce_scatter(_chunks(buffer, bounds), buffer, out, add), sent)
+        return self._launch(lambda: self._reduce_scatter(buffer, bounds, out, add), sent)
 
     def all_gather(self, buffer: Tensor, bounds: Bounds, first: Job | None = None) -> Pending:
         """Fill each other rank's chunk of `buffer` from that rank. `first` may fill this rank's."""
@@ -101,7 +100,7 @@ class Transport(ABC):
         def job() -> None:
             if first is not None:
                 first()
-            self._all_gather(_chunks(buffer, bounds), buffer)
+            self._all_gather(buffer, bounds)
 
         own = (bounds[self.rank + 1] - bounds[self.rank]) * buffer.itemsize
         return self._launch(job, own * (self.world_size - 1))
@@ -144,15 +143,18 @@ class Transport(ABC):
         self.traffic.collectives += 1
         return Pending(self._lane.submit(job), self.traffic)
 
+    def _divisor_after_sum(self, buffer: Tensor) -> int:
+        """fp16 is divided here and now, since its sum could overflow."""
+        if buffer.dtype != torch.float16:
+            return self.world_size
+        buffer.div_(self.world_size)
+        return 1
+
     @abstractmethod
     def _all_reduce(self, buffer: Tensor) -> None: ...
 
     @abstractmethod
-    def _reduce_scatter(self, chunks: list[Tensor], buffer: Tensor, out: Tensor, add: bool) -> None: ...
+    def _reduce_scatter(self, buffer: Tensor, bounds: Bounds, out: Tensor, add: bool) -> None: ...
 
     @abstractmethod
-    def _all_gather(self, chunks: list[Tensor], buffer: Tensor) -> None: ...
-
-
-def _chunks(buffer: Tensor, bounds: Bounds) -> list[Tensor]:
-    return [buffer[start:stop] for start, stop in pairwise(bounds)]
+    def _all_gather(self, buffer: Tensor, bounds: Bounds) -> None: ...

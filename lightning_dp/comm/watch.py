@@ -1,9 +1,10 @@
 """A thread in each rank that learns why another has failed, and frees its own from waiting for that one.
 
 Note [Inquiries]
-The thread sleeps until a rank raises, a process ends in mid-run, or a collective fails. The hub then asks
-all ranks how they are until it can name the first cause, and tells them. Unless all have raised at the
-same place, each then breaks its process groups, so that its collectives raise instead of waiting.
+The thread waits until a rank raises, a process ends in mid-run, or a collective fails or hangs on the
+device. The hub then asks all ranks how they are until it can name the first cause, and tells them. Unless
+all have raised at the same place, each then breaks its process groups, so that its collectives raise
+instead of waiting.
 """
 
 import threading
@@ -13,10 +14,12 @@ from typing import Any
 
 from lightning_dp.comm import stacks, verdict
 from lightning_dp.comm.groups import sever_groups
+from lightning_dp.comm.stall import Stall
 from lightning_dp.comm.star import HUB, Star
 from lightning_dp.comm.verdict import SILENCE_SECONDS, Report, Verdict
 
 _POLL_SECONDS = 0.05
+_LOOK_SECONDS = 1.0
 
 
 class Watch:
@@ -35,6 +38,7 @@ class Watch:
         self._counts: Callable[[], Sequence[int]] = tuple
         self._on_fatal: Callable[[Verdict], object] | None = None
         self._failure: Report | None = None
+        self._stall: Stall | None = None
         self._last_heard = 0.0
         # The hub's inquiry
         self._inquiries = 0
@@ -48,18 +52,20 @@ class Watch:
     def fatal_verdict(self) -> Verdict | None:
         return self.verdict if self.verdict is not None and self.verdict.is_fatal else None
 
-    def begin_run(self, counts: Callable[[], Sequence[int]], on_fatal: Callable[[Verdict], object]) -> None:
+    def begin_run(
+        self, counts: Callable[[], Sequence[int]], on_fatal: Callable[[Verdict], object], stall: Stall
+    ) -> None:
         """`counts` measures the calling thread's progress. `on_fatal` is called on any thread."""
         with self._changed:
             self._runs, self._thread = self._runs + 1, threading.get_ident()
-            self._counts, self._on_fatal, self._failure = counts, on_fatal, None
+            self._counts, self._on_fatal, self._failure, self._stall = counts, on_fatal, None, stall
             self.verdict = self.fatal_verdict
             self._announce(True)
 
     def end_run(self) -> None:
         with self._changed:
             final = list(self._counts())  # the function holds on to the run's model
-            self._counts, self._on_fatal = final.copy, None
+            self._counts, self._on_fatal, self._stall = final.copy, None, None
             self._announce(False)
 
     def report(self, error: BaseException) -> Verdict:
@@ -67,22 +73,37 @@ class Watch:
         with self._changed:
             if (fatal := self.fatal_verdict) is not None:
                 return fatal
-            self.verdict, self._last_heard = None, time.monotonic()
-            self._failure = own = stacks.report_error(error, self._progress())
-            if self._position == HUB:
-                self._record(HUB, own)
-            else:
-                self._star.send(HUB, {"report": own})
+            self._announce_failure(stacks.report_error(error, self._progress()))
             while self.verdict is None:
-                if self._position == HUB:
-                    self._inquire()
-                elif HUB in self._gone:
-                    self._conclude(Verdict("finished", self._ranks[:1], f"Rank {self._ranks[0]} has exited."))
-                elif time.monotonic() - self._last_heard > SILENCE_SECONDS:
-                    self._conclude(verdict.stopped(self._ranks[:1]))
+                self._seek_verdict()
                 if self.verdict is None:
                     self._changed.wait(_POLL_SECONDS)
             return self.verdict
+
+    def _announce_failure(self, own: Report) -> None:
+        self.verdict, self._last_heard, self._failure = None, time.monotonic(), own
+        if self._position == HUB:
+            self._record(HUB, own)
+        else:
+            self._star.send(HUB, {"report": own})
+
+    def _seek_verdict(self) -> None:
+        if self._position == HUB:
+            self._inquire()
+        elif HUB in self._gone:
+            self._conclude(Verdict("finished", self._ranks[:1], f"Rank {self._ranks[0]} has exited."))
+        elif time.monotonic() - self._last_heard > SILENCE_SECONDS:
+            self._conclude(verdict.stopped(self._ranks[:1]))
+
+    def _look_for_a_stall(self) -> None:
+        if self._stall is None or self.fatal_verdict is not None:
+            return
+        if self._failure is not None:  # the thread that trains may be blocked, and unable to ask
+            self._seek_verdict()
+            return
+        self._stall.look()
+        if self._stall.has_lasted(1):
+            self._announce_failure(self._own_report()._replace(state="cut off"))
 
     def _progress(self) -> list[int]:
         return [self._runs, *self._counts()]
@@ -97,15 +118,21 @@ class Watch:
             return self._failure
         if self._position not in self._running:
             return Report("finished", self._progress())
-        return stacks.report_thread(self._thread, self._progress())
+        own = stacks.report_thread(self._thread, self._progress())
+        if self._stall is not None and self._stall.has_lasted(0.5):  # whatever its thread seems to be doing
+            return own._replace(
+                state="waiting", summary=f"the GPU has not finished its work, at {own.summary}"
+            )
+        return own
 
     def _listen(self) -> None:
         while self.fatal_verdict is None and len(self._gone) < len(self._others):
-            received = list(self._star.receive(None if self._opened is None else _POLL_SECONDS))
+            received = list(self._star.receive(_LOOK_SECONDS if self._opened is None else _POLL_SECONDS))
             with self._changed:
-                self._last_heard = time.monotonic()
                 for sender, message in received:
+                    self._last_heard = time.monotonic()
                     self._handle(sender, message)
+                self._look_for_a_stall()
                 self._inquire()
 
     def _handle(self, sender: int, message: dict[str, Any] | None) -> None:

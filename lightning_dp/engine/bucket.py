@@ -12,6 +12,7 @@ from lightning_dp.engine.gradient_shards import ResidentShards, ShardedGradients
 from lightning_dp.engine.gradients import Gradients, ReplicatedGradients
 from lightning_dp.engine.homes import Home, Homes
 from lightning_dp.engine.layout import BucketPlan
+from lightning_dp.engine.offloaded_gradients import OffloadedShards
 from lightning_dp.engine.paged_weights import PagedWeights
 from lightning_dp.engine.slots import Slot
 from lightning_dp.engine.sparse import SparseGradients
@@ -75,7 +76,8 @@ class BucketFactory:
             return ReplicatedGradients(*common)
         if self._config.stage == 1:
             return ResidentShards(*common, self._request_gather)
-        return StagedShards(*common, self._request_gather, self._staging[id(plan)], self._homes.optimizer)
+        kind = OffloadedShards if self._homes.optimizer.is_away else StagedShards
+        return kind(*common, self._request_gather, self._staging[id(plan)], self._homes.optimizer)
 
     def _gradient_dtype(self, plan: BucketPlan) -> torch.dtype:
         widened = self._config.fp32_gradients and needs_master(plan.family.dtype)

@@ -62,7 +62,7 @@ class Engine:
         self.store = Store(self._registry, control, transport, config, homes, pager)
         self.compression = Compression(config.codec, config.stage, transport, pager.read_piece)
         self._gatherer = Gatherer(transport, config.overlap)
-        self._reducer = Reducer(control, config, self._learn_order)
+        self._reducer = Reducer(control, transport.compute_streams, config, self._learn_order)
         self._buffers = BufferSync(module, control, transport.device, config.sync_buffers)
         self._steppers = Steppers(self._build_stepper)
         self._families: dict[Entry, Family] = {}
@@ -144,6 +144,7 @@ class Engine:
         self._reducer.use([])
         self.store.close()
         self.compression.close()
+        self._control.backlog = None
         for intent in (Intent.CHANGE_LAYOUT, Intent.BACKWARD, Intent.READ_GRADIENTS):
             self._control.services.pop(intent, None)
 

@@ -22,7 +22,7 @@ class _UntilFirstUse(Keeper):
 
     @override
     @contextmanager
-    def lend(self) -> Iterator[None]:
+    def lend(self, to_read: bool = False) -> Iterator[None]:
         with temporarily_clear_interpreter_stack():  # of `torch.func`, which would wrap our tensors
             self._unguard()
         yield
@@ -81,7 +81,8 @@ class Gatherer:
 
     def wait_exposed(self) -> None:
         while self._exposed:
-            self._exposed.pop().wait()
+            with self._transport.compute_streams.joined():
+                self._exposed.pop().wait()
 
     def wait_all(self) -> None:
         self.wait_exposed()
@@ -97,7 +98,8 @@ class Gatherer:
             callback_handler.remove_start_callback(self._stop_overlapping)
 
     def _reveal(self, weights: ResidentWeights) -> None:
-        self._hidden[weights].wait()
+        with self._transport.compute_streams.joined():
+            self._hidden[weights].wait()
         del self._hidden[weights]
         weights.show()
 

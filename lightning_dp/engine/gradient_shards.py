@@ -15,7 +15,6 @@ from lightning_dp.engine.homes import Home
 from lightning_dp.engine.layout import BucketPlan
 from lightning_dp.engine.sharded_grad import ShardedGrad
 from lightning_dp.engine.slots import Slot
-from lightning_dp.engine.swap import transfer, trim
 
 
 class ShardedGradients(Gradients):
@@ -175,7 +174,7 @@ class StagedShards(ShardedGradients):
         self.shard = self._own_shard = home.allocate(len(self.span), dtype)
         self._stand_in(request_gather)
         self._staging = staging
-        self._is_away = home.is_away
+        self._home = home
         self._buffer = staging.bytes[: plan.numel * dtype.itemsize].view(dtype)
         self._views = [slot.whole_in(self._buffer) for slot in slots]
         self._kept: set[Slot] = set()
@@ -200,32 +199,22 @@ class StagedShards(ShardedGradients):
         for slot, view in zip(self.slots, self._views, strict=True):
             if slot not in self._taken:
                 view.zero_()
-            if self._kept and slot not in self._kept:
-                slot.piece_in(self.shard).zero_()
         self.contributed = [slot in self._taken or slot in self._kept for slot in self.slots]
         self._taken.clear()
-        add = bool(self._kept)
-        if self._is_away:
-            pending = self._reduce_and_offload(add)
-        else:
-            pending = self.link.reduce_scatter(
-                self._buffer, self.plan.bounds, self.shard, self.contributed, add
-            )
-        self._staging.in_flight = pending
-        return pending
+        self._staging.in_flight = self._reduce(add=bool(self._kept))
+        return self._staging.in_flight
 
-    def _reduce_and_offload(self, add: bool) -> Pending:
-        own = self._buffer[self.span.start : self.span.stop]
+    def _reduce(self, add: bool) -> Pending:
+        if add:
+            self._clear_dropped(self.shard)
+        return self.link.reduce_scatter(self._buffer, self.plan.bounds, self.shard, self.contributed, add)
 
-        def offload() -> None:
-            if add:
-                self.shard.add_(own.cpu())
-                trim()
-            else:
-                transfer(self.shard, own)
-
-        pending = self.link.reduce_scatter(self._buffer, self.plan.bounds, own, self.contributed)
-        return pending.followed_by(offload)
+    def _clear_dropped(self, shard: Tensor) -> Tensor:
+        """Zero the earlier results that are not to be added to."""
+        for slot in self.slots:
+            if slot not in self._kept:
+                slot.piece_in(shard).zero_()
+        return shard
 
     @override
     def _room_for_whole(self) -> Tensor:

@@ -30,6 +30,19 @@ METADATA_FUNCTIONS = frozenset(
     + [Tensor.requires_grad_, Tensor.register_hook, Tensor.register_post_accumulate_grad_hook]
 )
 
+# These neither change their arguments nor return views of them, unless they are given `out=`.
+_COMPUTING = ("matmul", "mm", "bmm", "addmm", "add", "sub", "mul", "div", "pow", "sum", "mean", "norm")
+_READING = frozenset(
+    [getattr(owner, name) for owner in (torch, Tensor) for name in _COMPUTING]
+    + [getattr(Tensor, f"__{side}{name}__") for side in ("", "r") for name in ("add", "sub", "mul", "matmul")]
+    + [getattr(nn.functional, name) for name in ("linear", "conv1d", "conv2d", "layer_norm", "rms_norm")]
+    + [torch.cat, torch.stack]
+)
+# Autograd forbids writes to these views of a weight that it is recording.
+_TRANSPOSING = frozenset(
+    [Tensor.t, Tensor.transpose, *(getattr(Tensor, name).__get__ for name in ("T", "mT"))]
+)
+
 _KEEPER = "_lightning_dp_keeper"
 
 
@@ -41,8 +54,8 @@ class LeftBehindByCopies:
 
 
 class Keeper(LeftBehindByCopies):
-    def lend(self) -> AbstractContextManager[object]:
-        """A context in which the parameters have their values and no guard."""
+    def lend(self, to_read: bool = False) -> AbstractContextManager[object]:
+        """A context in which the parameters have their values and no guard. `to_read` rules out writes."""
         raise NotImplementedError
 
     def overwrite(self, param: Tensor, values: Tensor) -> bool:
@@ -66,7 +79,8 @@ class GuardedParameter(nn.Parameter):
             return func(*args, **{**kwargs, "inputs": edges})
         if func is Tensor.copy_ and _is_overwrite(*args) and vars(args[0])[_KEEPER].overwrite(*args[:2]):
             return args[0]
-        with _lent(args, kwargs):
+        is_recorded = func in _TRANSPOSING and torch.is_grad_enabled() and args[0].requires_grad
+        with _lent(args, kwargs, to_read=is_recorded or (func in _READING and "out" not in kwargs)):
             return func(*args, **kwargs)
 
     # These three would otherwise copy or show the class.
@@ -115,11 +129,11 @@ def _is_overwrite(target: Tensor, source: object = None, *_: object) -> bool:
     return plain and not torch.is_grad_enabled()
 
 
-def _lent(*arguments: Any) -> ExitStack:
+def _lent(*arguments: Any, to_read: bool = False) -> ExitStack:
     with ExitStack() as loans:
         for param in list(_guarded_in(arguments)):
             if is_guarded(param):  # an earlier loan may have covered it
-                loans.enter_context(vars(param)[_KEEPER].lend())
+                loans.enter_context(vars(param)[_KEEPER].lend(to_read))
         return loans.pop_all()
 
 

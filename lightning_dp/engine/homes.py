@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lightning_dp.comm.lanes import host_buffer
+from lightning_dp.comm.lanes import host_buffer, is_accelerator
 from lightning_dp.engine.config import EngineConfig
+from lightning_dp.engine.offloading import Copier
 from lightning_dp.engine.slots import Geometry
 from lightning_dp.engine.swap import SwapSpace, is_swapped, transfer
 
@@ -16,6 +17,8 @@ class Home:
     training_device: torch.device
     offloaded: bool = False
     swap: SwapSpace | None = None
+    copier: Copier | None = None
+    """Set if the training device is an accelerator."""
 
     @property
     def device(self) -> torch.device:
@@ -55,9 +58,8 @@ class Homes:
     @classmethod
     def of(cls, config: EngineConfig, device: torch.device) -> "Homes":
         def home(offload: str | None) -> Home:
-            return Home(
-                device, offload is not None, SwapSpace(config.offload_dir) if offload == "nvme" else None
-            )
+            swap = SwapSpace(config.offload_dir) if offload == "nvme" else None
+            return Home(device, offload is not None, swap, Copier(device) if is_accelerator(device) else None)
 
         return cls(home(config.offload_optimizer), home(config.offload_parameters))
 

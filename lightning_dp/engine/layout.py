@@ -2,17 +2,20 @@
 
 import heapq
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import accumulate
 
 import torch
 
+from lightning_dp.comm.bounds import Bounds, OwnedBounds, even_bounds
+
 ALIGNMENT_BYTES = 64
 
 # The range of a tensor's elements that each rank holds, or None when every rank holds all of them.
-Holders = dict[int, range] | None
+Holders = Mapping[int, range] | None
 
 
 class Split(Enum):
@@ -51,7 +54,7 @@ class BucketPlan:
     family: Family
     tensors: tuple[TensorSpec, ...]
     offsets: tuple[int, ...]
-    bounds: Sequence[int]
+    bounds: Bounds
     """Where each rank's chunk starts, then where the bucket ends."""
 
     @property
@@ -74,10 +77,40 @@ class BucketPlan:
     def holders(self, position: int) -> Holders:
         if not self.sharded:
             return None
-        start = self.offsets[position]
-        first = bisect_right(self.bounds, start) - 1
-        last = bisect_right(self.bounds, start + self.tensors[position].numel - 1) - 1
-        return {rank: piece for rank in range(first, last + 1) if (piece := self.piece(position, rank))}
+        return Slices(self.bounds, self.offsets[position], self.tensors[position].numel)
+
+
+@dataclass(frozen=True)
+class Slices(Mapping[int, range]):
+    """The holders of a tensor that lies in a bucket. They are worked out on demand, as there may be many."""
+
+    bounds: Bounds
+    offset: int
+    numel: int
+
+    def ranks_holding(self, elements: range) -> range:
+        if not elements:
+            return range(0)
+        first, last = (bisect_right(self.bounds, self.offset + elements[end]) - 1 for end in (0, -1))
+        return range(first, last + 1)
+
+    def __getitem__(self, rank: int) -> range:
+        chunk = range(self.bounds[rank] - self.offset, self.bounds[rank + 1] - self.offset)
+        if piece := overlap(chunk, range(self.numel)):
+            return piece
+        raise KeyError(rank)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.ranks_holding(range(self.numel)))
+
+    def __len__(self) -> int:
+        return len(self.ranks_holding(range(self.numel)))
+
+
+def holders_of(holders: Mapping[int, range], elements: range) -> dict[int, range]:
+    """The ranks that hold some of `elements`, and which."""
+    ranks = holders.ranks_holding(elements) if isinstance(holders, Slices) else holders
+    return {rank: part for rank in ranks if (part := overlap(holders[rank], elements))}
 
 
 def overlap(one: range, other: range) -> range:
@@ -97,14 +130,11 @@ def plan_buckets(tensors: Sequence[TensorSpec], world_size: int, cap_bytes: int)
     owners = {key: _balance(members, world_size) for key, members in by_optimizer.items()}
     plans = []
     for family, members in families.items():
-        cap = cap_bytes
-        if family.unit is not None:
-            members.sort(key=lambda tensor: -tensor.index)  # so that learning the order moves no shard
-            # In thirds, gradients in flight take less room than the gathered block does.
-            third = sum(map(_padded, members)) * family.dtype.itemsize // 3
-            cap = min(cap, max(third, cap // 8))
         ranks = owners[family.optimizers] if family.split is Split.WHOLE_TENSORS else None
-        plans += [_arrange(run, world_size, ranks) for run in _runs(members, cap)]
+        if family.unit is None:
+            plans += [_arrange(run, world_size, ranks) for run in _runs(members, cap_bytes)]
+        else:  # one collective for a block, in an order that learning the arrivals does not change
+            plans.append(_arrange(sorted(members, key=lambda tensor: -tensor.index), world_size, ranks))
     return sorted(plans, key=lambda plan: max(arrival[tensor.index] for tensor in plan.tensors))
 
 
@@ -123,7 +153,7 @@ def _runs(tensors: list[TensorSpec], cap_bytes: int) -> Iterator[list[TensorSpec
 
 def _balance(tensors: list[TensorSpec], world_size: int) -> dict[int, int]:
     """Give each tensor, largest first, to the rank that holds least so far."""
-    loads = [(0, rank) for rank in range(world_size)]
+    loads = [(0, rank) for rank in range(min(world_size, len(tensors)))]
     ranks = {}
     for tensor in sorted(tensors, key=lambda tensor: (-tensor.numel, tensor.index)):
         load, rank = loads[0]
@@ -137,15 +167,13 @@ def _arrange(tensors: list[TensorSpec], world_size: int, ranks: dict[int, int] |
     if ranks is not None:
         tensors = sorted(tensors, key=lambda tensor: ranks[tensor.index])
     *offsets, end = accumulate(map(_padded, tensors), initial=0)
-    bounds: Sequence[int]
     if ranks is None:
-        chunk = _round_up(end, world_size * _alignment(family)) // world_size
-        bounds = range(0, chunk * world_size + 1, chunk)
+        bounds = even_bounds(_round_up(end, world_size * _alignment(family)), world_size)
     else:
-        sizes = [0] * world_size
+        sizes: Counter[int] = Counter()
         for tensor in tensors:
             sizes[ranks[tensor.index]] += _padded(tensor)
-        bounds = tuple(accumulate(sizes, initial=0))
+        bounds = OwnedBounds.of(sizes, world_size)
     return BucketPlan(family, tuple(tensors), tuple(offsets), bounds)
 
 

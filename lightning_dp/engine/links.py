@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_dp.comm.bounds import Bounds
 from lightning_dp.comm.codecs import Channel, Segment
-from lightning_dp.comm.transport import Bounds, Pending, Transport
+from lightning_dp.comm.transport import Pending, Transport
 from lightning_dp.engine.slots import Slot
 from lightning_dp.optim.onebit_adam import OneBitAdam
 

@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map, tree_map_only
 
 from lightning_dp.comm.control import ControlPlane
-from lightning_dp.engine.layout import Holders, overlap
+from lightning_dp.comm.routes import deliver
+from lightning_dp.engine.layout import Holders, holders_of
 from lightning_dp.engine.slots import Geometry
 from lightning_dp.engine.swap import trim
 
@@ -39,8 +40,17 @@ class Move:
     def sources(self, rank: int) -> list[tuple[int, range]]:
         """Who sends which elements to `rank`, in order."""
         wanted = self.gets(rank)
-        old = {rank: wanted} if self.old is None else self.old
-        return [(source, part) for source, held in old.items() if (part := overlap(held, wanted))]
+        if self.old is None:
+            return [(rank, wanted)] if wanted else []
+        return list(holders_of(self.old, wanted).items())
+
+    def targets(self, rank: int, world_size: int) -> dict[int, range]:
+        """Which ranks get which of the elements that `rank` had."""
+        if self.old is None:
+            return {rank: wanted} if (wanted := self.gets(rank)) else {}
+        if self.new is None:
+            return dict.fromkeys(range(world_size), self.had(rank))
+        return holders_of(self.new, self.had(rank))
 
 
 def move_state(
@@ -54,13 +64,13 @@ def move_state(
             if not (had := move.had(rank)):
                 continue
             state = fetch(move.index)
-            targets = [rank] if move.old is None else move.new or range(control.world_size)
-            for target in targets:
-                if part := overlap(had, move.gets(target)):
-                    parcels.setdefault(target, {})[move.index] = cut(state, move.geometry, had, part)
+            for target, part in move.targets(rank, control.world_size).items():
+                parcels.setdefault(target, {})[move.index] = cut(state, move.geometry, had, part)
         kept = parcels.pop(rank, {})
         senders = sorted({source for move in batch for source, _ in move.sources(rank)} - {rank})
-        received = {**control.exchange(parcels, senders, device), rank: kept}
+        received = {rank: kept}
+        if any(move.old not in (None, move.new) for move in batch):
+            received.update(deliver(control, parcels, senders, device))
         for move in batch:
             if sources := move.sources(rank):
                 parts = [(received[source].pop(move.index), part) for source, part in sources]

@@ -82,7 +82,7 @@ class OptimizerState:
 
     def serve_read(self, requests: list[Request]) -> dict[int, Any]:
         """Send the sharded state to the ranks that want it, and return what this rank gets."""
-        readers = [request.rank for request in requests if request.subject == self.number]
+        readers = sorted(rank for each in requests if each.subject == self.number for rank in each.ranks)
         entries, state = self._registry.entries, self.optimizer.state
         moves = [
             Move(

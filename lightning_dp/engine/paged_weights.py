@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,13 +12,15 @@ from typing_extensions import override
 from lightning_dp.comm.codecs import Codec
 from lightning_dp.comm.codecs.block_channel import BlockChannel
 from lightning_dp.comm.codecs.wire import Wire
+from lightning_dp.comm.lanes import numel_at_once
 from lightning_dp.comm.transport import Pending, Transport
 from lightning_dp.engine.guard import Keeper, guard, is_guarded, lift_guard, unguard
 from lightning_dp.engine.homes import Home
 from lightning_dp.engine.layout import BucketPlan
+from lightning_dp.engine.lent_chunk import LentChunk
 from lightning_dp.engine.links import segments_of
 from lightning_dp.engine.slots import Slot
-from lightning_dp.engine.swap import is_swapped, transfer
+from lightning_dp.engine.swap import transfer
 from lightning_dp.engine.weights import Weights, adopt, changed_error, fits, poison_for, references_to
 
 _FINGERPRINT_WORDS = 2**16
@@ -26,13 +29,10 @@ _FINGERPRINT_WORDS = 2**16
 def fingerprint(flat: Tensor) -> int:
     """Changes when an aligned buffer does, also if its values only change places."""
     words = flat.view(torch.int64)
-    odd = (
-        torch.arange(1, 2 * min(len(words), _FINGERPRINT_WORDS), 2, device=flat.device)
-        if len(words)
-        else words
-    )
+    size = numel_at_once(flat.device, _FINGERPRINT_WORDS, 4 * words.itemsize)  # with its temporaries
+    odd = torch.arange(1, 2 * min(len(words), size), 2, device=flat.device) if len(words) else words
     total = words.new_zeros(())
-    for part in words.split(_FINGERPRINT_WORDS):
+    for part in words.split(size):
         # The high half is folded in, or multiplying would carry a flipped sign bit out of the word.
         total = total * 1_000_003 + (part.bitwise_xor(part >> 32) * odd[: len(part)]).sum()
     return int(total)
@@ -50,6 +50,8 @@ class PagedWeights(Weights):
         self.rebound: dict[Slot, Tensor] = {}
         """Values that user code has assigned to `.data`, while it still views the ones before."""
         self.may_be_written = False
+        self.lent: LentChunk | None = None
+        """Set from when offloaded weights may be written until `update_offloaded_shard`."""
         self._departed: Slot | None = None
         self._transport = transport
         self._segments = segments_of(slots)
@@ -58,7 +60,7 @@ class PagedWeights(Weights):
         self._pending: Pending | None = None
         self._shown = False
         self._own_references = 0
-        self._fingerprint = 0
+        self._home = home
 
     @property
     def nbytes(self) -> int:
@@ -74,14 +76,14 @@ class PagedWeights(Weights):
     def gather_into(self, room: Tensor, codec: Codec | None) -> Pending:
         """Start to fill `room`, a buffer of bytes. Every rank must call it."""
         full = room[: self.nbytes].view(self.dtype)
+        read = partial(self._read, self.shard if self.lent is None else self.lent.values)
         if codec is not None and codec.applies_to(self.dtype):
             if self._channel is None:
                 self._channel = BlockChannel(
                     Wire(codec), self._transport, self.plan.numel, self._segments, False
                 )
-            return self._channel.all_gather(full, self.plan.bounds, self._read_shard)
-        own = full[self.span.start : self.span.stop]
-        return self._transport.all_gather(full, self.plan.bounds, first=lambda: self._read_shard(own))
+            return self._channel.all_gather(full, self.plan.bounds, read)
+        return self._transport.all_gather(full, self.plan.bounds, first=partial(read, self._own(full)))
 
     def start_gather(self, room: Tensor, codec: Codec | None) -> None:
         if self.full is None:
@@ -94,10 +96,14 @@ class PagedWeights(Weights):
         if self._pending is not None:
             self._pending.wait()
             self._pending = None
-            self._fingerprint = self._own_fingerprint()
         if not self._shown:
             self._shown = True
             self._point_at(self._views)
+
+    def allow_writes(self) -> None:
+        self.may_be_written = True
+        if self._home.is_away and self.lent is None and self.full is not None:
+            self.lent = LentChunk(self._own(self.full), self._home.copier)
 
     def release(self) -> None:
         if self._pending is not None:
@@ -157,13 +163,20 @@ class PagedWeights(Weights):
 
     def write_back(self, full: Tensor) -> None:
         """Keep this rank's part of `full`, which user code may have changed."""
-        own = full[self.span.start : self.span.stop]
-        if not is_swapped(self.shard):
-            self.shard.copy_(own, non_blocking=True)  # the pager waits before the host uses a shard
-            return
-        before, self._fingerprint = self._fingerprint, self._own_fingerprint()
-        if full is not self.full or before != self._fingerprint:
-            transfer(self.shard, own)
+        if self.lent is None:
+            self.overwrite_shard(full)
+        else:
+            self.lent.follow(self._own(full))
+
+    def overwrite_shard(self, full: Tensor) -> None:
+        self.lent = None
+        transfer(self.shard, self._own(full))
+
+    def update_offloaded_shard(self) -> None:
+        """Write to it only if it has changed. The host waits to learn that."""
+        lent, self.lent = self.lent, None
+        if lent is not None and lent.has_changed():
+            transfer(self.shard, lent.values)
 
     @override
     def update_shard(self) -> None:
@@ -197,17 +210,14 @@ class PagedWeights(Weights):
         assert keeper is not None
         return keeper
 
-    def _read_shard(self, own: Tensor) -> None:
-        if is_swapped(self.shard):
-            transfer(own, self.shard)
-        else:
-            own.copy_(self.shard, non_blocking=True)
+    def _own(self, full: Tensor) -> Tensor:
+        return full[self.span.start : self.span.stop]
 
-    def _own_fingerprint(self) -> int:
-        """Spares a disk the writing of weights that were only read."""
-        if self.full is None or not is_swapped(self.shard):
-            return 0
-        return fingerprint(self.full[self.span.start : self.span.stop])
+    def _read(self, source: Tensor, own: Tensor) -> None:
+        if self._home.copier is None:
+            transfer(own, source)
+        else:
+            self._home.copier.upload(own, source)
 
     def _point_at(self, tensors: dict[Slot, Tensor]) -> None:
         with torch._C.DisableTorchFunctionSubclass():

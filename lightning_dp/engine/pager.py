@@ -33,7 +33,7 @@ from torch import Tensor
 from lightning_dp.comm.codecs import Codec
 from lightning_dp.comm.control import ControlPlane, Intent, Request
 from lightning_dp.comm.errors import PeersLostError
-from lightning_dp.comm.lanes import drain
+from lightning_dp.comm.lanes import drain, is_accelerator
 from lightning_dp.comm.transport import Transport
 from lightning_dp.engine.bypasses import close_bypasses
 from lightning_dp.engine.movement import PieceReader
@@ -41,7 +41,8 @@ from lightning_dp.engine.paged_weights import PagedWeights
 from lightning_dp.engine.trace import Trace
 from lightning_dp.engine.unit import Unit, unit_of
 
-_ANOTHER_RANK = -1
+# The host waits for the oldest answer only beyond this, or beyond a block if that is larger.
+_LENT_BYTES = 2**26
 
 
 class Pager:
@@ -68,6 +69,10 @@ class Pager:
         self._free: list[Tensor] = []
         self._most_free = 0
         self._pinned: set[Unit] = set()
+        self._lent: dict[PagedWeights, int] = {}
+        """Offloaded buckets whose shards may be out of date, oldest first, and what their copies take."""
+        self._most_lent = _LENT_BYTES if is_accelerator(transport.device) else 0
+        self._streams = transport.compute_streams
         self._last_needed: Unit | None = None
         close_bypasses()
         control.services[Intent.SHARE_WEIGHTS] = self._share
@@ -82,6 +87,7 @@ class Pager:
         for weights in buckets:
             weights.take_over(unit, device)
             self._copies_to_host |= weights.shard.device != device
+            self._most_lent = self._most_lent and max(self._most_lent, weights.nbytes)
         return unit
 
     @contextmanager
@@ -95,10 +101,13 @@ class Pager:
 
     @torch.no_grad()
     def need(self, unit: Unit, exact: bool = False) -> None:
-        if unit.is_rounded and unit in self._present and (exact or not self._may_round):
-            self._gather_exactly(unit)
-        if unit is self._last_needed:
-            return
+        with self._streams.joined():
+            if unit.is_rounded and unit in self._present and (exact or not self._may_round):
+                self._gather_exactly(unit)
+            if unit is not self._last_needed:
+                self._turn_to(unit, exact)
+
+    def _turn_to(self, unit: Unit, exact: bool) -> None:
         following = self._units.get(self.trace.record(unit.number)) if self._prefetch else None
         self._release([other for other in self._present if other not in (unit, following)], announce=True)
         for wanted in (unit, following):
@@ -107,6 +116,11 @@ class Pager:
         for weights in unit.buckets:
             weights.finish_gather()
         self._last_needed = unit
+
+    def note_stream(self) -> None:
+        """The current one may be reading gathered weights, whose release must then wait for it."""
+        if self._streams.exist:
+            self._streams.note_current()
 
     def pin_units_in_use(self) -> None:
         """Keep them gathered until the next pass, as if they were viewed."""
@@ -133,11 +147,20 @@ class Pager:
     @torch.no_grad()
     def flush(self, even_if_viewed: bool = False, announce: bool = False) -> None:
         """Update the shards and release all that can be. Just after a meeting, do not `announce` edits."""
-        self._release(list(self._present), announce, even_if_viewed)
-        for unit in self._present:
-            self._write_back(unit, announce)
+        self.release_all(even_if_viewed, announce)
+        self._update_offloaded_shards(leaving=-1)
+        for weights in (weights for unit in self._present for weights in unit.buckets):
+            weights.update_offloaded_shard()
         if self._copies_to_host:
             drain(self.transport.device)
+
+    @torch.no_grad()
+    def release_all(self, even_if_viewed: bool = False, announce: bool = False) -> None:
+        """Like `flush`, but the host does not wait, and so must not use offloaded shards."""
+        with self._streams.joined():
+            self._release(list(self._present), announce, even_if_viewed)
+            for unit in self._present:
+                self._write_back(unit, announce)
 
     @torch.no_grad()
     def regather(self) -> None:
@@ -154,7 +177,7 @@ class Pager:
             if unit.unedited is not None:
                 unit.unedited = unit.fingerprints()
         for weights in outdated:
-            weights.may_be_written = True
+            weights.allow_writes()
 
     def free_buffers(self) -> None:
         self._free.clear()
@@ -170,7 +193,7 @@ class Pager:
         usual, self.control.patience = self.control.patience, self.patience or self.control.patience
         try:
             wish = (unit.number, 2 * unit.edits + rounded)
-            serve = partial(self._gather, [Request(_ANOTHER_RANK, *wish)])
+            serve = partial(self._gather, [Request((), *wish)])
             requests = self.control.meet_routinely(Intent.GATHER_WEIGHTS, *wish, serve)
         except PeersLostError as error:
             raise PeersLostError(
@@ -184,7 +207,7 @@ class Pager:
 
     @torch.no_grad()
     def _gather(self, requests: list[Request]) -> None:
-        wanted = {request.subject for request in requests if request.rank == self.control.rank}
+        wanted = {request.subject for request in requests if self.control.rank in request.ranks}
         for unit in (self._units[number] for number in sorted({request.subject for request in requests})):
             asked = [divmod(request.detail, 2) for request in requests if request.subject == unit.number]
             self._catch_up(unit, {edits for edits, _ in asked})
@@ -198,9 +221,10 @@ class Pager:
                     weights.start_gather(room, codec)
                 continue
             for weights in unit.buckets:  # only for the sake of the ranks that asked
-                room = self._take_room(weights.nbytes)
-                weights.gather_into(room, codec).wait()
-                self._free.append(room)
+                with self._streams.joined():
+                    room = self._take_room(weights.nbytes)
+                    weights.gather_into(room, codec).wait()
+                    self._free.append(room)
 
     def _catch_up(self, unit: Unit, edits: set[int]) -> None:
         """Make this rank's shard as old or as new as the ranks that ask for it expect."""
@@ -229,6 +253,17 @@ class Pager:
                 del self._by_storage[room.untyped_storage()._cdata]
                 if not viewed and len(self._free) < self._most_free:
                     self._free.append(room)
+                if weights.lent is not None:
+                    self._lent[weights] = self._lent.pop(weights, weights.lent.values.nbytes)
+        in_backward = torch._C._current_graph_task_id() != -1  # which releases what the forward left
+        self._update_offloaded_shards(leaving=self._most_lent * (3 if in_backward else 1))
+
+    def _update_offloaded_shards(self, leaving: int) -> None:
+        excess = sum(self._lent.values()) - leaving
+        for weights in list(self._lent) if excess > 0 else ():
+            if excess > 0 and not weights.may_be_written:
+                weights.update_offloaded_shard()
+                excess -= self._lent.pop(weights)
 
     def _write_back(self, unit: Unit, announce: bool) -> None:
         if not any(weights.may_be_written for weights in unit.buckets):
@@ -256,7 +291,7 @@ class Pager:
             if full is None:
                 full = self.transport.allocate(weights.plan.numel, weights.dtype)
             dist.broadcast(full.view(torch.uint8), group=self.control.device_group, group_src=0)
-            weights.write_back(full)
+            weights.overwrite_shard(full)
 
     def _take_room(self, nbytes: int) -> Tensor:
         self._free.sort(key=len)

@@ -11,17 +11,19 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import reduce
-from itertools import islice
+from itertools import count, islice
 from operator import attrgetter, or_
 
 import torch
 from torch import Tensor
 
 from lightning_dp.comm.control import ControlPlane, Intent, Request
+from lightning_dp.comm.streams import ComputeStreams
 from lightning_dp.comm.transport import Pending
 from lightning_dp.engine.bucket import Bucket
 from lightning_dp.engine.config import EngineConfig
 from lightning_dp.engine.gradient_hooks import GradientHooks, untraced
+from lightning_dp.engine.launch_order import LaunchOrder
 from lightning_dp.engine.slots import Slot
 
 # Larger gradients are moved as they arrive, which frees their memory. The others wait for one bulk copy.
@@ -31,7 +33,11 @@ _requires_grad = attrgetter("requires_grad")
 
 class Reducer:
     def __init__(
-        self, control: ControlPlane, config: EngineConfig, after_round: Callable[[list[int]], None]
+        self,
+        control: ControlPlane,
+        streams: ComputeStreams,
+        config: EngineConfig,
+        after_round: Callable[[list[int]], None],
     ) -> None:
         """`after_round` gets the indices of the parameters, in the order of their last gradients."""
         self.in_backward = False
@@ -41,6 +47,8 @@ class Reducer:
         self._hooks_are_due = False
         self._witnesses: dict[int, int | None] = {}  # by optimizer bit
         self._control = control
+        self._streams = streams
+        self._order = LaunchOrder(control, holds_at_first=config.stage < 2)
         self._config = config
         self._after_round = after_round
         self._reducing = False
@@ -54,6 +62,7 @@ class Reducer:
         self._launched: dict[Bucket, Pending] = {}
         self.use([])
         control.services[Intent.BACKWARD] = self._join
+        control.backlog = self
 
     def use(self, buckets: list[Bucket]) -> None:
         self._buckets = buckets
@@ -84,6 +93,8 @@ class Reducer:
         if not self._end_is_queued:
             self._end_is_queued = True
             self._queue_end()
+        if self._streams.exist:
+            self._streams.note_current()
         bucket, slot, large = self._places[id(param)]
         bucket.gradients.dirty = True
         if not self._reducing:
@@ -101,10 +112,11 @@ class Reducer:
     @torch.compiler.disable
     @torch.no_grad()
     def _keep_local(self, bucket: Bucket, slot: Slot, large: bool) -> None:
-        bucket.gradients.open()
         self._opened.add(bucket)
-        if large:
-            bucket.gradients.take([slot])
+        with self._streams.joined():
+            bucket.gradients.open()
+            if large:
+                bucket.gradients.take([slot])
 
     @torch.compiler.disable
     @torch.no_grad()
@@ -112,7 +124,8 @@ class Reducer:
         if large:
             # At stage 2 only the next bucket has room to take a gradient.
             if self._config.stage < 2 or bucket is self._queue[0]:
-                bucket.gradients.take([slot])
+                with self._streams.joined():
+                    bucket.gradients.take([slot])
             else:
                 self._waiting.add(bucket)
         self._launch_ready()
@@ -134,6 +147,14 @@ class Reducer:
         if any(bucket.gradients.dirty for bucket in self._buckets):
             self._join(self._control.meet(Intent.BACKWARD))
 
+    def count_ready(self) -> int:
+        return next(position for position in count() if not self._is_ready(position))
+
+    @torch.no_grad()
+    def launch_ready(self, count: int) -> None:
+        for _ in range(count):
+            self._launch_first()
+
     def witness(self, bucket: Bucket) -> int | None:
         """If some ranks skipped the bucket's last backward, one that ran it and has seen the result since."""
         return self._witnesses.get(_optimizer_bit(bucket))
@@ -148,28 +169,33 @@ class Reducer:
     def _requested(self, requests: list[Request]) -> list[Bucket]:
         bits = reduce(or_, (request.detail for request in requests))
         buckets = [bucket for bucket in self._buckets if bits & _optimizer_bit(bucket)]
-        witness = requests[0].rank if len(requests) < self._control.world_size else None
+        witness = None if self._control.is_from_all(requests) else requests[0].rank
         self._witnesses.update(dict.fromkeys(map(_optimizer_bit, buckets), witness))
         return buckets
 
     def _start_round(self, buckets: Iterable[Bucket]) -> None:
         self._reducing = True
         self._opened.clear()
-        for bucket in buckets:
-            bucket.gradients.open()
-            self._queue.append(bucket)
-            self._missing[bucket] = sum(map(_requires_grad, bucket.gradients.params))
+        self._order.begin_round()
+        with self._streams.joined():
+            for bucket in buckets:
+                bucket.gradients.open()
+                self._queue.append(bucket)
+                self._missing[bucket] = sum(map(_requires_grad, bucket.gradients.params))
 
     def _launch_ready(self) -> None:
-        if not self._config.overlap and self._config.stage < 2:
-            return
         # A rank that waited here would add nothing to the statistics that a rank with another graph asks
-        # for first. Once its own backward is over, that is right.
-        if self._takes_turns() and self._syncs_statistics():
+        # for first. Those layers' meetings launch what is ready instead.
+        if self._syncs_statistics() or (self._config.stage < 3 and self._order.is_holding()):
             return
-        # A bucket that lacks a gradient is given up on before those behind it pile up.
-        while self._queue and (self._missing[self._queue[0]] <= 0 or len(self._waiting) > self._families):
+        while self._is_ready(0):
             self._launch_next()
+
+    def _is_ready(self, position: int) -> bool:
+        if position >= len(self._queue) or not (self._config.overlap or self._config.stage >= 2):
+            return False
+        # A bucket that lacks a gradient is given up on before those behind it pile up.
+        return self._missing[self._queue[position]] <= 0 or len(self._waiting) > self._families + position
 
     def _launch_next(self) -> None:
         if self._takes_turns():
@@ -183,9 +209,11 @@ class Reducer:
         del self._missing[bucket]
         self._waiting.discard(bucket)
         bucket.gradients.dirty = False
-        self._launched[bucket] = bucket.gradients.launch()
-        if not self._config.overlap:
-            self._launched[bucket].wait()
+        self._order.note_launch()
+        with self._streams.joined():
+            self._launched[bucket] = bucket.gradients.launch()
+            if not self._config.overlap:
+                self._launched[bucket].wait()
 
     def _finish_rounds(self) -> None:
         while dirty := self._finish_round():
@@ -202,24 +230,29 @@ class Reducer:
         """Launch the rest, wait, and return the buckets that need another round."""
         while self._queue:
             self._launch_next()
-        if self._takes_turns() or self._syncs_statistics():
+        if self._takes_turns():
             self._control.meet(Intent.REDUCE_GRADIENTS)
         launched, self._launched = self._launched, {}
-        flags = [bool(self.hooks.due), *(bucket.gradients.dirty for bucket in self._buckets)]
+        flags = [
+            *self._order.summary(),
+            bool(self.hooks.due),
+            *(bucket.gradients.dirty for bucket in self._buckets),
+        ]
         for bucket in launched:
             flags += bucket.gradients.contributed
         agreed = iter(self._control.maximum(flags))
+        self._order.require_agreement(next(agreed), next(agreed))
         self._hooks_are_due = bool(next(agreed))
         dirty = [bucket for bucket in self._buckets if next(agreed)]
-        for bucket, pending in launched.items():
-            pending.wait()
-            bucket.gradients.close(list(islice(agreed, len(bucket.slots))))
+        with self._streams.joined():
+            for bucket, pending in launched.items():
+                pending.wait()
+                bucket.gradients.close(list(islice(agreed, len(bucket.slots))))
         return dirty
 
     def _takes_turns(self) -> bool:
-        """Whether a launch needs a meeting: it must not cross a gather, or block a rank's statistics."""
-        stage = self._config.stage
-        return stage == 3 or (self._syncs_statistics() and (stage == 2 or not self._config.overlap))
+        """Whether a launch needs a meeting: it must not cross a gather, or SyncBatchNorm's collectives."""
+        return self._config.stage == 3 or self._syncs_statistics()
 
     def _syncs_statistics(self) -> bool:
         return Intent.SYNC_BATCH_NORM in self._control.services

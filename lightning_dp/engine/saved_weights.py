@@ -23,6 +23,8 @@ class WeightSource(Protocol):
 
     def pin_units_in_use(self) -> None: ...
 
+    def note_stream(self) -> None: ...
+
 
 class _Reference(NamedTuple):
     param: Tensor
@@ -74,6 +76,7 @@ class _Hooks:
 
     @torch.compiler.disable
     def pack(self, tensor: Tensor) -> Any:
+        self._source.note_stream()
         if self._outer is not None:
             # Activation checkpointing must see every tensor. A view of a weight keeps it gathered.
             return self._outer[0](tensor.detach() if isinstance(tensor, nn.Parameter) else tensor)

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import wraps
 from types import MethodType
 from typing import Any, Protocol
@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from lightning_dp.engine.borrowing import Borrower
 from lightning_dp.engine.bucket import Bucket
+from lightning_dp.engine.host_step import scalars_on_host
 from lightning_dp.engine.optimizer_rules import KNOWN_SPLITS
 from lightning_dp.engine.optimizer_state import OptimizerState
 from lightning_dp.engine.swap import trim
@@ -110,7 +111,8 @@ class Stepper:
         with self._hooks_outside(closure, kwargs):
             if closure is None or self.state.holders or self._is_known:
                 loss = evaluate()
-                result = self._step_in_rounds(host, lambda: call(lambda: loss))
+                with scalars_on_host(self.optimizer) if self.state.home.offloaded else nullcontext():
+                    result = self._step_in_rounds(host, lambda: call(lambda: loss))
             else:
                 result = self._step_around_closure(call, lambda: host.average_loss(evaluate()))
             host.finish_step()

@@ -9,6 +9,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_dp.comm.control import Intent
+from lightning_dp.comm.lanes import drain
 from lightning_dp.engine.bypasses import in_transform, outside_transforms
 from lightning_dp.engine.guard import Keeper, keeper_of
 from lightning_dp.engine.paged_weights import PagedWeights, fingerprint
@@ -50,9 +51,10 @@ class Unit(Keeper):
 
     @override
     @contextmanager
-    def lend(self, to_its_module: bool = False) -> Iterator[None]:
+    def lend(self, to_read: bool = False, to_its_module: bool = False) -> Iterator[None]:
         recomputing = torch._C._current_graph_task_id() != -1
-        present = self.present(watch=not (to_its_module or recomputing))
+        is_outside = not (to_its_module or recomputing)
+        present = self.present(watch=is_outside and not to_read, exact=is_outside)
         if in_transform() or not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
             with outside_transforms(present):
                 self.pager.pin_units_in_use()  # the graph saves the weights themselves
@@ -72,17 +74,19 @@ class Unit(Keeper):
             return False
         self.pager.control.meet(Intent.WRITE_WEIGHTS)
         if slot.piece:
+            if weights.shard.is_cpu:
+                drain(self.pager.transport.device)  # a gather for another rank may still be reading it
             transfer(slot.piece_in(weights.shard), self.pager.read_piece(values, slot.geometry, slot.piece))
         return True
 
     @contextmanager
-    def present(self, watch: bool = True) -> Iterator[None]:
-        self.pager.need(self, exact=watch)
+    def present(self, watch: bool = True, exact: bool = True) -> Iterator[None]:
+        self.pager.need(self, exact)
         if watch and self.unedited is None and not self.pager.rank_zero_decides:
             self.unedited = self.fingerprints()
         self.users += 1
         for weights in self.buckets:
-            weights.may_be_written = True
+            weights.allow_writes()
             weights.lift_guards()
         try:
             yield

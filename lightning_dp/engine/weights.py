@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_dp.comm.lanes import numel_at_once
 from lightning_dp.comm.transport import Transport
 from lightning_dp.engine.guard import Keeper, guard, unguard
 from lightning_dp.engine.layout import BucketPlan
@@ -22,7 +23,8 @@ def needs_master(dtype: torch.dtype) -> bool:
 
 def follow_writes(master: Tensor, shard: Tensor) -> None:
     """Where a weight is no longer its rounded master, user code has written it, and the master follows."""
-    for precise, weight in zip(master.split(_COMPARE_NUMEL), shard.split(_COMPARE_NUMEL), strict=True):
+    size = numel_at_once(master.device, _COMPARE_NUMEL, shard.itemsize)
+    for precise, weight in zip(master.split(size), shard.split(size), strict=True):
         torch.where(precise.to(weight.dtype) == weight, precise, weight, out=precise)
 
 

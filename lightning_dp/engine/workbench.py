@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from lightning_dp.comm.lanes import Job, ThreadLane, drain, host_buffer
+from lightning_dp.comm.lanes import Job, ThreadLane, host_buffer
 from lightning_dp.engine.homes import Home
 from lightning_dp.engine.layout import ALIGNMENT_BYTES
 from lightning_dp.engine.slots import Geometry
@@ -52,13 +52,15 @@ class Workbench:
         return self._transfer(pairs) if pairs else None
 
     def _transfer(self, pairs: list[tuple[Tensor, Tensor]]) -> Job:
-        drain(self._home.training_device)  # the thread knows nothing of the caller's stream
-
         def job() -> None:
             for target, source in pairs:
-                transfer(target, source)
+                if is_swapped(target) or is_swapped(source):
+                    transfer(target, source)
+                else:
+                    target.copy_(source, non_blocking=True)
 
-        return self._thread.submit(job)
+        copier = self._home.copier
+        return self._thread.submit(job if copier is None else copier.lane.for_a_thread(job))
 
     def _next_tray(self, nbytes: int) -> Tensor:
         tray = self._trays.pop(0)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from lightning_dp.comm.groups import Groups
+from lightning_dp.comm.groups import Groups, device_timeout
+from lightning_dp.comm.topology import open_group
 from lightning_dp.replicas.doorbell import Doorbell
 
 
@@ -22,21 +23,16 @@ class ReplicaGroups(NamedTuple):
 @lru_cache(maxsize=1)
 def open_replica_groups(world: dist.ProcessGroup, size: int, timeout: timedelta | None) -> ReplicaGroups:
     """Each `size` consecutive ranks are a replica, so that one can be a host."""
-    everyone = list(range(world.size()))
-    replicas = [everyone[start : start + size] for start in everyone[::size]]
-    columns = [everyone[position::size] for position in range(size)]
-
-    def own_group(teams: list[list[int]], purpose: str, backend: str | None = "gloo") -> dist.ProcessGroup:
-        group, _ = dist.new_subgroups_by_enumeration(teams, timeout, backend, None, f"lightning_dp_{purpose}")
-        return group
-
+    position = world.rank() % size
+    mates = range(world.rank() - position, world.rank() - position + size)
+    for_devices = device_timeout(timeout, dist.get_backend(world))
     return ReplicaGroups(
         Groups(
-            own_group(replicas, "control"),
-            own_group(replicas, "data", None),
-            own_group(replicas, "device", None),
+            open_group("control", timeout, ranks=mates),
+            open_group("data", for_devices, None, mates),
+            open_group("device", for_devices, None, mates),
         ),
-        own_group([everyone], "world"),
-        own_group(columns, "counterparts"),
-        Doorbell(own_group([everyone], "doorbell")),
+        open_group("world", timeout),
+        open_group("counterparts", timeout, ranks=range(position, world.size(), size)),
+        Doorbell(open_group("doorbell", timeout)),
     )

@@ -20,7 +20,7 @@ from typing import Any
 import torch.distributed as dist
 from typing_extensions import override
 
-from lightning_dp.comm.control import ControlPlane, Intent, Request, Row
+from lightning_dp.comm.control import ControlPlane, Intent, Request, Row, Rows
 
 OUTER_STEP = Intent.OPTIMIZER_STEP
 """Between replicas only the outer optimizer steps. The meeting's subject is the count of inner steps."""
@@ -142,7 +142,7 @@ class WorldPlane(ControlPlane):
             self.milestones = own
 
     @override
-    def _roll_call(self, own: Row) -> list[Row]:
+    def _roll_call(self, own: Row) -> Rows:
         if own.intent == OUTER_STEP:  # ranks end this meeting at different steps, so it must bring no news
             own = own._replace(notices=self.agreed_notices)
         while True:

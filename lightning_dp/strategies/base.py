@@ -12,8 +12,9 @@ from typing_extensions import override
 
 from lightning_dp.comm.broadcast import broadcast_tensors
 from lightning_dp.comm.control import ControlPlane, Intent
-from lightning_dp.comm.groups import TRANSPORTS, Groups, open_groups, open_transport
+from lightning_dp.comm.groups import TRANSPORTS, Groups, device_timeout, open_groups, open_transport
 from lightning_dp.comm.restarts import init_on_unused_keys, store_outlives_ranks
+from lightning_dp.comm.topology import connect, connected_peers, connecting_on_demand
 from lightning_dp.comm.transport import Traffic, Transport
 from lightning_dp.engine.paged_module import make_whole
 from lightning_dp.engine.registry import describe, require_same, shared_tensors
@@ -141,10 +142,16 @@ class BaseStrategy(MeetingStrategy):
 
     @override
     def setup_distributed(self) -> None:
+        is_new, world_size = not dist.is_initialized(), self.num_nodes * self.num_processes
         with ExitStack() as meanwhile:
             if store_outlives_ranks():
                 override_on(dist, "init_process_group", init_on_unused_keys, meanwhile)
+            timeout = device_timeout(self._timeout, self._get_process_group_backend())
+            override_on(self, "_timeout", timeout, meanwhile)
+            meanwhile.enter_context(connecting_on_demand(world_size))
             super().setup_distributed()
+        if is_new:
+            connect(dist.group.WORLD, connected_peers(dist.get_rank(), dist.get_world_size()))
         groups = self._open_groups()
         if self._control is None or self._control.group is not groups.control:
             self._control = ControlPlane(groups.control, groups.device)

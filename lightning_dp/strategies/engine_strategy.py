@@ -1,7 +1,7 @@
 """The strategy behind DDP and ZeRO: it tells the engine where Lightning's loop is."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -25,6 +25,7 @@ from lightning_dp.strategies import arguments, meta
 from lightning_dp.strategies._lightning import Trainer, TrainerFn, optimizers_to_device
 from lightning_dp.strategies.blocks import find_blocks
 from lightning_dp.strategies.checkpointing import CheckpointingStrategy
+from lightning_dp.strategies.graph_splitting import splitting_graphs
 from lightning_dp.strategies.policies import Policy
 from lightning_dp.strategies.precision import adapt_precision, unwrap, watch_loss_scale
 
@@ -141,6 +142,35 @@ class EngineStrategy(CheckpointingStrategy):
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         if self._engine is not None:
             self._engine.before_batch([unwrap(optimizer) for optimizer in self.optimizers])
+
+    @override
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        config = self._config
+        splits = config.stage == 2 or (config.stage < 2 and config.overlap and self._reduces_across_ranks)
+        with self._watching_streams(), splitting_graphs(config.bucket_cap_bytes) if splits else nullcontext():
+            return super().training_step(*args, **kwargs)
+
+    @override
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._watching_streams():
+            return super().validation_step(*args, **kwargs)
+
+    @override
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._watching_streams():
+            return super().test_step(*args, **kwargs)
+
+    @override
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._watching_streams():
+            return super().predict_step(*args, **kwargs)
+
+    @property
+    def _reduces_across_ranks(self) -> bool:
+        return self._transport is not None and self._transport.world_size > 1
+
+    def _watching_streams(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._transport is None else self._transport.compute_streams.watching_forks()
 
     @override
     @torch.compiler.disable

@@ -14,7 +14,9 @@ import torch.distributed as dist
 from lightning_dp.comm.control import ControlPlane, Intent
 from lightning_dp.comm.errors import PeersLostError
 from lightning_dp.comm.stacks import is_cut_off
+from lightning_dp.comm.stall import Stall
 from lightning_dp.comm.star import Star
+from lightning_dp.comm.users_calls import count_calls
 from lightning_dp.comm.verdict import Verdict
 from lightning_dp.comm.watch import Watch
 from lightning_dp.strategies._lightning import Trainer, TunerExitException
@@ -79,7 +81,13 @@ class Supervisor:
         self._watch = _watches[key]
         if _INTERRUPT is not None:
             handle(_INTERRUPT, self._interrupt, self.undo)
-        self._watch.begin_run(counts, self._on_fatal)
+        strategy: Any = trainer.strategy
+        stall = Stall(
+            strategy.root_device,
+            strategy._timeout or dist.default_pg_timeout,
+            lambda: (*counts(), count_calls(control.device_group), strategy.traffic.collectives),
+        )
+        self._watch.begin_run(counts, self._on_fatal, stall)
         self.undo.callback(self._watch.end_run)
 
     def _blame(self, verdict: Verdict, error: BaseException) -> None:

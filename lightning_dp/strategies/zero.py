@@ -170,7 +170,7 @@ class ZeROStrategy(EngineStrategy):
     def _begin_pass(self, kind: str) -> None:
         if self._pages_weights and self._pager is not None:
             self._pager.begin_pass(kind)
-            self._pager.flush(announce=True)
+            self._pager.release_all(announce=True)
 
     @override
     def teardown(self) -> None:

@@ -71,7 +71,7 @@ def _ordered_before(launch, pinned, copies):
     overlapping = [copy for copy in copies if span.overlaps(Span.of(copy.pinned))]
     for copy in overlapping:
         if not copy.launch.is_before(clock):
-            timeline.faults[f"race: the copies at {launch.site} and {copy.launch.site} share host memory"] += 1
+            timeline.faults[f"race: the copies at {launch.site} and {copy.launch.site} overlap"] += 1
     return overlapping
 
 

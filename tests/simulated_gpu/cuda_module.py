@@ -95,14 +95,25 @@ def _always(value):
     return lambda *_, **__: value
 
 
+def _initialising(value):
+    return lambda *_, **__: timeline.initialise() or value
+
+
 _PROPERTIES = SimpleNamespace(
-    name="Simulated GPU", major=9, minor=0, total_memory=_MEMORY_BYTES, multi_processor_count=132
+    name="Simulated GPU",
+    major=9,
+    minor=0,
+    total_memory=_MEMORY_BYTES,
+    multi_processor_count=132,
+    memory_clock_rate=2_619_000,
+    memory_bus_width=5120,
+    clock_rate=1_980_000,
 )
 _REPLACEMENTS = {
     "Event": Event,
     "Stream": Stream,
     "_exchange_device": _exchange_device,
-    "_lazy_init": _always(None),
+    "_lazy_init": timeline.initialise,
     "_maybe_exchange_device": _exchange_device,
     "current_device": _library.current_device,
     "current_stream": lambda device=None: _stream_numbered(_library.current_stream(), device),
@@ -110,16 +121,16 @@ _REPLACEMENTS = {
     "device": _OnDevice,
     "device_count": _device_count,
     "empty_cache": _always(None),
-    "get_device_capability": _always((_PROPERTIES.major, _PROPERTIES.minor)),
-    "get_device_name": _always(_PROPERTIES.name),
-    "get_device_properties": _always(_PROPERTIES),
+    "get_device_capability": _initialising((_PROPERTIES.major, _PROPERTIES.minor)),
+    "get_device_name": _initialising(_PROPERTIES.name),
+    "get_device_properties": _initialising(_PROPERTIES),
     "get_rng_state": lambda device=None: _generator.get_state(),
     "get_rng_state_all": lambda: [_generator.get_state()],
-    "init": _always(None),
+    "init": timeline.initialise,
     "is_available": _always(True),
     "is_bf16_supported": _always(True),
     "is_current_stream_capturing": _always(False),
-    "is_initialized": _always(True),
+    "is_initialized": lambda: timeline.process == os.getpid(),
     "manual_seed": _generator.manual_seed,
     "manual_seed_all": _generator.manual_seed,
     "max_memory_allocated": lambda device=None: _library.peak_bytes(),
@@ -142,6 +153,12 @@ def install():
     _replace_for_device_storage("resize_", _resize)
     _replace_for_device_storage("clone", lambda storage: _as_bytes(storage).clone().untyped_storage())
     _replace_for_device_storage("cpu", lambda storage: _as_bytes(storage).cpu().untyped_storage())
+    torch.UntypedStorage.to = _move
+    torch.backends.mha.set_fastpath_enabled(False)  # it needs nested tensors
+
+
+def _move(storage, *, device, non_blocking=False):
+    return _as_bytes(storage).to(device).untyped_storage()
 
 
 def _replace_for_device_storage(name, replacement):

@@ -63,7 +63,8 @@ def _thnn_fused_lstm_cell(from_input, from_hidden, cell, input_bias=None, hidden
 def _thnn_fused_gru_cell(from_input, from_hidden, hidden, input_bias=None, hidden_bias=None):
     if input_bias is not None:
         from_input, from_hidden = from_input + input_bias, from_hidden + hidden_bias
-    (reset, keep, new), (hidden_reset, hidden_keep, hidden_new) = from_input.chunk(3, 1), from_hidden.chunk(3, 1)
+    reset, keep, new = from_input.chunk(3, 1)
+    hidden_reset, hidden_keep, hidden_new = from_hidden.chunk(3, 1)
     candidate = (new + (reset + hidden_reset).sigmoid() * hidden_new).tanh()
     return candidate + (keep + hidden_keep).sigmoid() * (hidden - candidate), from_input
 

@@ -24,6 +24,7 @@ _SYNCING = {
 }
 # These have one kernel for all devices, which then picks code that the CPU build lacks.
 _PICKING_BY_DEVICE = ("_foreach_", "convolution", "native_layer_norm", "native_group_norm")
+_SUFFICIENT = ("CUDA", "CompositeImplicitAutograd")
 _METADATA_ONLY = {"set_", "resize_", "is_set_to"}
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _library = torch.library.Library("aten", "IMPL")
@@ -34,7 +35,7 @@ def install():
     for qualified in torch._C._dispatch_get_all_op_names():
         namespace, _, rest = qualified.partition("::")
         name, _, overload = rest.partition(".")
-        if namespace != "aten" or any(has_kernel(qualified, k) for k in ("CUDA", "CompositeImplicitAutograd")):
+        if namespace != "aten" or any(has_kernel(qualified, key) for key in _SUFFICIENT):
             continue
         if has_kernel(qualified, "CPU") or name.startswith(_PICKING_BY_DEVICE):
             op = getattr(getattr(torch.ops.aten, name), overload or "default")
@@ -95,7 +96,8 @@ class Kernel:
     def _compute(self, given, args, kwargs, device):
         """The result on `device`, and those of its tensors that have new memory."""
         # An alias cannot grow, so an empty `out=` is computed apart.
-        unsized = [t for name in self._written & kwargs.keys() for t in tensors_in(kwargs[name]) if not t.numel()]
+        outs = tensors_in([kwargs[name] for name in self._written & kwargs.keys()])
+        unsized = [tensor for tensor in outs if not tensor.numel()]
         aliases = {id(t): torch.empty(0, dtype=t.dtype, device="cpu") for t in unsized}
         originals = {}
 

@@ -28,6 +28,7 @@ _batch = threading.local()
 _library = torch.library.Library("c10d", "IMPL")
 _original_new_group = c10d._new_process_group_helper
 _original_batch = dist.batch_isend_irecv
+_original_backend_name = dist.ProcessGroup._get_backend_name
 _original_abort = dist.ProcessGroup.abort
 _original_sequence_number = dist.ProcessGroup._get_sequence_number_for_group
 _POINT_TO_POINT = ("send", "recv_")
@@ -53,7 +54,7 @@ class Communicator:
                 raise RuntimeError("No backend type associated with device type cpu")
             self.device = self.device or tensor.device
             if tensor.device != self.device:
-                raise RuntimeError(f"Tensor found on device {tensor.device}, but the backend is on {self.device}")
+                raise RuntimeError(f"Tensor found on {tensor.device}, but the backend is on {self.device}")
             if name != "allgather_" and not torch.ops.aten.is_non_overlapping_and_dense(tensor):
                 raise ValueError("Tensors must be CUDA, non-overlapping and dense")
             if tensor.dtype == torch.int16 or tensor.is_complex():
@@ -100,7 +101,7 @@ class Collective:
         with torch.cuda.stream(stream):
             if self._name != "barrier":
                 timeline.launch(tensors, outputs)
-            result = self._op(*map_nested(host_alias, tuple(given.values())))
+            result = self._op(*map_nested(self._for_gloo, tuple(given.values())))
             transfer = result[-1] if isinstance(result, tuple) else result
             if self._name not in _POINT_TO_POINT:
                 dist.Work.unbox(transfer).wait()
@@ -109,6 +110,11 @@ class Collective:
                 timeline.wait_for_current_stream()
             work = torch.ops.simulated_gpu.stream_work(transfer, tensors, len(outputs))
         return (args[0], work) if isinstance(result, tuple) else work
+
+    def _for_gloo(self, value):
+        """NCCL looks only at the sizes of whole buffers, where Gloo checks their shapes."""
+        value = host_alias(value)
+        return value.view(-1) if self._name.endswith("r_base_") and isinstance(value, torch.Tensor) else value
 
     def _announce(self, group, communicator, given, tensors):
         name = self._name.strip("_")
@@ -166,6 +172,10 @@ def _abort(group):
         _original_abort(group)
 
 
+def _backend_name(group):
+    return "nccl" if group in _communicators else _original_backend_name(group)
+
+
 def _sequence_number(group):
     """NCCL's leaves out sends and receives, which Gloo's counts."""
     return _communicators[group].launched if group in _communicators else _original_sequence_number(group)
@@ -177,6 +187,7 @@ def install():
     torch.cuda.nccl.version = lambda: (2, 29, 7)
     dist.batch_isend_irecv = c10d.batch_isend_irecv = _batch_isend_irecv
     dist.ProcessGroup.abort = _abort
+    dist.ProcessGroup._get_backend_name = _backend_name
     dist.ProcessGroup._get_sequence_number_for_group = _sequence_number
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about replacing kernels

@@ -5,6 +5,7 @@ have finished. A wait for an event merges the event's clock into that of the str
 """
 
 import ctypes
+import os
 import threading
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -49,8 +50,11 @@ class Timeline:
         self.lock = threading.RLock()
         self.host = Counter()
         self.after_host_wait = []
+        self.process = None
+        """The id of the one that initialised CUDA."""
         self._clocks = defaultdict(Counter)
         self._events = {}
+        self._freed = defaultdict(list)
         self._blocks = Allocations()
         self._pinned = Allocations()
         self._library = library.load()
@@ -60,7 +64,7 @@ class Timeline:
         # In the order of `Happening` in device.cpp.
         self._handlers = [
             lambda start, size, stream: self._blocks.add(Span(start, start + size), Block(stream)),
-            lambda start, *_: self._check_free(self._blocks.remove(start)),
+            lambda start, *_: self._free(self._blocks.remove(start)),
             lambda start, size, _: self._pinned.add(Span(start, start + size), True),
             lambda start, stream, _: self._blocks.holding(Span(start, start)).recorded.add(stream),
             lambda event, stream, _: self._events.update({event: self._clocks[stream].copy()}),
@@ -72,6 +76,11 @@ class Timeline:
             lambda event, *_: self._host_learns(self._events[event]),
         ]
 
+    def initialise(self):
+        self.process = self.process or os.getpid()
+        if self.process != os.getpid():
+            raise RuntimeError("Cannot re-initialize CUDA in forked subprocess.")
+
     def read_log(self):
         with self.lock:
             while self._library.next_entry(self._entry):
@@ -80,10 +89,12 @@ class Timeline:
 
     def launch(self, reads, writes):
         """Put a kernel on the current stream."""
+        self.initialise()
         with self.lock:
             self.read_log()
             stream = self._library.current_stream()
             clock = self.clock_of(stream)
+            self._check_reuse(stream)
             clock[stream] += 1
             launch = Launch(stream, clock[stream], call_site())
             self.launches[launch.site] += 1
@@ -136,14 +147,19 @@ class Timeline:
                     self.faults[f"race: the {now} at {launch.site} and the {then} at {earlier.site}"] += 1
         block.latest[launch.stream] = block.uses[launch.stream][span, is_write] = launch
 
-    def _check_free(self, block):
-        clock = self.clock_of(block.stream)
-        for stream, latest in block.latest.items():
-            if stream not in block.recorded and not latest.is_before(clock):
-                self.faults[f"early free: another stream may still use the memory at {latest.site}"] += 1
+    def _free(self, block):
+        unrecorded = block.latest.keys() - block.recorded - {block.stream}
+        self._freed[block.stream] += [block.latest[stream] for stream in unrecorded]
+
+    def _check_reuse(self, stream):
+        """Any kernel on a stream may get the memory that was freed there."""
+        for use in self._freed.pop(stream, ()):
+            if not use.is_before(self._clocks[stream]):
+                self.faults[f"early free: another stream may still use the memory at {use.site}"] += 1
 
     def _host_waits(self, *clocks):
-        self.host_syncs[call_site()] += 1
+        if not threading.current_thread().name.startswith("lightning_dp"):  # which hold up no training
+            self.host_syncs[call_site()] += 1
         self._host_learns(*clocks)
 
     def _host_learns(self, *clocks):

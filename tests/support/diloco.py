@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_dp import DiLoCoStrategy
+from tests.support import hardware
 from tests.support.ranks import run_ranks
 from tests.support.training import WIDTH, Case, make_trainer, weights_of
 
@@ -67,7 +68,7 @@ def variant(base, **attributes):
 
 
 def make_diloco(**settings):
-    defaults = {"sync_every": 4, "transport": "poison", "timeout": 60, "bucket_cap_mb": 1 / 256}
+    defaults = {"sync_every": 4, "bucket_cap_mb": 1 / 256, **hardware.common_settings()}
     return DiLoCoStrategy(**{**defaults, "persistence_threshold": 32, **settings})
 
 

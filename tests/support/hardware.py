@@ -13,6 +13,16 @@ def gpu_count():
     return torch.cuda.device_count()
 
 
+def ranks(wanted):
+    """GPU_TEST_RANKS caps it where NCCL cannot run several ranks on one GPU."""
+    return min(wanted, int(os.environ.get("GPU_TEST_RANKS", wanted))) if accelerator == "cuda" else wanted
+
+
+def common_settings():
+    """For any of our strategies. On a GPU the poisoning transport's copies would hide races."""
+    return {"transport": "poison" if accelerator == "cpu" else "auto", "timeout": 60, **placement()}
+
+
 def device_of(rank):
     """Ranks share GPUs when there are too few."""
     return torch.device("cuda", rank % gpu_count()) if accelerator == "cuda" else torch.device("cpu")

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from unittest import mock
 
 import torch
 import torch._dynamo  # imported once here, so that forked ranks start at once
@@ -26,3 +27,8 @@ def prepare(transport):
         logging.getLogger(name).setLevel(logging.WARNING)
     shared_memory._SMALLEST_BYTES = 1  # or the tests' buckets would all travel by `p2p`
     TRANSPORTS["poison"] = TRANSPORTS[transport] if transport else PoisonTransport
+
+
+def cuda_hidden():
+    """Some packages initialise CUDA when they are imported, after which no forked rank could use it."""
+    return mock.patch.object(torch.cuda, "is_available", lambda: False)

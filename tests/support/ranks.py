@@ -10,6 +10,7 @@ import warnings
 from datetime import timedelta
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -26,6 +27,8 @@ def run_ranks(world_size, function, *args, deadline=90, lost=(), **kwargs):
 
     The ranks in `lost` are expected to die or freeze: they are not waited for, and their result is None.
     """
+    if world_size and hardware.ranks(world_size) < world_size:
+        pytest.skip(f"needs {world_size} ranks")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
 

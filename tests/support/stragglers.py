@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_dp import AsyncDPStrategy
+from tests.support import hardware
 from tests.support.training import make_trainer, weights_of
 
 _fast_batches = multiprocessing.get_context("fork").Value("i", 0)
@@ -78,7 +79,7 @@ class Tally(pl.LightningModule):
 
 
 def fit_async(model, strategy=None, ckpt_path=None, **trainer):
-    strategy = AsyncDPStrategy(**{"timeout": 60, **(strategy or {})})
+    strategy = AsyncDPStrategy(**{"timeout": 60, **hardware.placement(), **(strategy or {})})
     trainer = make_trainer(strategy, **{"use_distributed_sampler": True, **trainer})
     trainer.fit(model, ckpt_path=ckpt_path)
     lists = {name: getattr(model, name, None) for name in ("trained", "steps", "logged", "hooked", "seen")}

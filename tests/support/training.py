@@ -21,9 +21,7 @@ WIDTH = 12
 
 def make_strategy(stage, **settings):
     """The buckets are tiny, so that a small model has several, and slices cut through tensors."""
-    # On a GPU the poisoning transport's copies would hide races from the simulator.
-    transport = "poison" if hardware.accelerator == "cpu" else "auto"
-    settings = {"transport": transport, "timeout": 60, **hardware.placement(), **settings}
+    settings = hardware.common_settings() | settings
     if stage == "fsdp2":
         return FSDP2Strategy(**settings)
     settings.setdefault("bucket_cap_mb", 1 / 1024)

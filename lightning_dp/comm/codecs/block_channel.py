@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_dp.comm.bounds import Bounds
 from lightning_dp.comm.codecs.blocks import Blocks, Turn, even_bounds, plan_turns
 from lightning_dp.comm.codecs.channel import Channel, Segment, forget_nonfinite, piece_numel
 from lightning_dp.comm.codecs.wire import Wire
-from lightning_dp.comm.transport import Bounds, Pending, Transport
+from lightning_dp.comm.transport import Pending, Transport
 
 # A leg has about this much on its way before it waits, which hides the latency of a long link.
 _BYTES_IN_FLIGHT = 4 * 2**20

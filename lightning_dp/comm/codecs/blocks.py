@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lightning_dp.comm.bounds import Bounds
 from lightning_dp.comm.codecs.channel import Segment
-from lightning_dp.comm.transport import Bounds
 
 
 class Blocks:

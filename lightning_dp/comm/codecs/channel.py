@@ -15,7 +15,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_dp.comm.transport import Bounds, Pending, Transport
+from lightning_dp.comm.bounds import Bounds
+from lightning_dp.comm.transport import Pending, Transport
 
 State = dict[str, dict[str, Tensor]]
 

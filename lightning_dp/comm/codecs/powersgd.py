@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_dp.comm.bounds import Bounds
 from lightning_dp.comm.codecs.channel import Channel, Segment, State, forget_nonfinite, piece_numel
 from lightning_dp.comm.codecs.codec import Codec, whole_number
-from lightning_dp.comm.transport import Bounds, Transport
+from lightning_dp.comm.transport import Transport
 
 # In place of a zero in Q, which would hide a column that has a gradient only now and then.
 _FAINT = 1e-8

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from lightning_dp.comm.topology import connect, open_group
+
 _FRAME_BYTES = 2**14
 _FOR_EVER = timedelta(days=365)  # a line is silent during validation, however long that takes
 
@@ -20,8 +22,9 @@ class VersionGroups(NamedTuple):
 
 @lru_cache(maxsize=1)
 def open_version_groups(world: dist.ProcessGroup, timeout: timedelta | None) -> VersionGroups:
-    names = (f"lightning_dp_{name}" for name in VersionGroups._fields)
-    return VersionGroups(*(dist.new_group(backend="gloo", timeout=timeout, group_desc=n) for n in names))
+    groups = VersionGroups(*(open_group(name, timeout) for name in VersionGroups._fields))
+    connect(groups.messages, [0] if world.rank() else range(1, world.size()))
+    return groups
 
 
 class Line:

@@ -7,7 +7,7 @@ from typing import Any
 import torch.distributed as dist
 from typing_extensions import override
 
-from lightning_dp.comm.control import ControlPlane, Intent, Row
+from lightning_dp.comm.control import ControlPlane, Intent, Row, Rows
 from lightning_dp.replicas.versions.member import Member
 from lightning_dp.replicas.versions.sequencer import Position
 
@@ -65,7 +65,7 @@ class VersionPlane(ControlPlane):
         return holds
 
     @override
-    def _roll_call(self, own: Row) -> list[Row]:
+    def _roll_call(self, own: Row) -> Rows:
         doing = Intent(own.intent).name.lower().replace("_", " ")
         if self._refusal is not None:
             raise self._refusal(doing)

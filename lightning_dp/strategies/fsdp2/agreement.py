@@ -53,7 +53,7 @@ class Agreement:
 
     def union(self, flags: list[bool], requests: list[Request]) -> list[bool]:
         """Which flags are set on any rank. Those that asked gave `fingerprint(flags)` as the detail."""
-        if len(requests) == self.control.world_size and len({request.detail for request in requests}) == 1:
+        if len(requests) == 1 and self.control.is_from_all(requests):
             return flags
         return list(map(bool, self.control.maximum(flags)))
 

@@ -12,6 +12,7 @@ from torch import Tensor, UntypedStorage
 from torch.distributed.fsdp._fully_shard._fsdp_api import AllGather, ReduceScatter
 from typing_extensions import override
 
+from lightning_dp.comm.bounds import even_bounds
 from lightning_dp.comm.transport import Pending, Transport
 
 Allocate = Callable[[int, torch.dtype], Tensor]
@@ -59,7 +60,7 @@ class TransportAllGather(AllGather):
     ) -> dist.Work | None:
         # The input is this rank's chunk of the output. As bytes, since Gloo has no fp8.
         raw = output_tensor.view(torch.uint8)
-        pending = self._transport.all_gather(raw, _even_bounds(raw, self._transport))
+        pending = self._transport.all_gather(raw, even_bounds(len(raw), self._transport.world_size))
         if raw.is_cpu:
             return _Work(pending)
         pending.wait()  # holds up only `fully_shard`'s side stream, on which it records its event
@@ -90,7 +91,8 @@ class TransportReduceScatter(ReduceScatter):
         async_op: bool = False,
     ) -> None:
         buffer = input_tensor.as_subclass(Tensor)
-        self._transport.reduce_scatter(buffer, _even_bounds(buffer, self._transport), output_tensor).wait()
+        bounds = even_bounds(len(buffer), self._transport.world_size)
+        self._transport.reduce_scatter(buffer, bounds, output_tensor).wait()
         if op != dist.ReduceOp.AVG:  # for some dtypes `fully_shard` divides by itself, and wants a sum
             output_tensor.mul_(self._transport.world_size)
 
@@ -129,7 +131,3 @@ class _Work(dist.Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         self._pending.wait()
         return True
-
-
-def _even_bounds(buffer: Tensor, transport: Transport) -> list[int]:
-    return [rank * buffer.numel() // transport.world_size for rank in range(transport.world_size + 1)]

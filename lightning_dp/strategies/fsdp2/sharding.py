@@ -4,13 +4,12 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 
@@ -18,7 +17,7 @@ from lightning_dp.comm.broadcast import broadcast_tensors
 from lightning_dp.strategies.fsdp2 import float8, meta_start, shards
 from lightning_dp.strategies.fsdp2.copies import hidden_from_copies
 from lightning_dp.strategies.fsdp2.replicated import unshardable
-from lightning_dp.strategies.fsdp2.settings import MeshShape, Settings
+from lightning_dp.strategies.fsdp2.settings import Settings
 from lightning_dp.strategies.fsdp2.shard import retire
 from lightning_dp.strategies.fsdp2.sharded_model import Root, ShardedModel
 from lightning_dp.strategies.fsdp2.spread import Team
@@ -46,20 +45,28 @@ Places = list[Place]  # of one parameter: several if it is tied
 
 
 def shard_model(
-    model: nn.Module, blocks: list[nn.Module], styles: dict[str, ParallelStyle], settings: Settings
+    model: nn.Module,
+    blocks: list[nn.Module],
+    styles: dict[str, ParallelStyle],
+    settings: Settings,
+    mesh: DeviceMesh,
 ) -> ShardedModel:
     """`styles` says how to split modules for tensor parallelism, by their paths."""
     with hidden_from_copies(model):
-        return _shard_model(model, blocks, styles, settings)
+        return _shard_model(model, blocks, styles, settings, mesh)
 
 
 def _shard_model(
-    model: nn.Module, blocks: list[nn.Module], styles: dict[str, ParallelStyle], settings: Settings
+    model: nn.Module,
+    blocks: list[nn.Module],
+    styles: dict[str, ParallelStyle],
+    settings: Settings,
+    mesh: DeviceMesh,
 ) -> ShardedModel:
     plain = unshardable(model)
     blocks = [block for block in blocks if not isinstance(block, torch.jit.ScriptModule)]
     members, tied = assign_parameters(model, blocks, set(plain))
-    sharder = _Sharder(model, styles, settings)
+    sharder = _Sharder(model, styles, settings, mesh)
     if settings.float8:
         untied = [places[0] for block in blocks for places in members[block] if len(places) == 1]
         sharder.float8_paths = float8.choose(model, {place.path for place in untied}, blocks, settings)
@@ -83,15 +90,11 @@ def _shard_model(
     return ShardedModel(model, units[::-1], plain, sharder.team)
 
 
-# Shared by a process's models, since nothing ever closes a mesh's groups.
-@lru_cache(maxsize=1)
-def _open_mesh(_world: dist.ProcessGroup, device_type: str, shape: MeshShape) -> DeviceMesh:
-    return init_device_mesh(device_type, shape, mesh_dim_names=MeshShape._fields)
-
-
 class _Sharder:
-    def __init__(self, model: nn.Module, styles: dict[str, ParallelStyle], settings: Settings) -> None:
-        self.mesh = _open_mesh(dist.group.WORLD, settings.device.type, settings.mesh)
+    def __init__(
+        self, model: nn.Module, styles: dict[str, ParallelStyle], settings: Settings, mesh: DeviceMesh
+    ) -> None:
+        self.mesh = mesh
         self.team = Team(self.mesh, settings)
         self.float8_paths: set[str] = set()
         self._model = model
@@ -206,14 +209,9 @@ def _place_plain(params: list[nn.Parameter], settings: Settings) -> None:
     """With no fp32 shard behind them, they take a "-true" precision's dtype. Scalars can do without."""
     for param in params:
         meta_start.make_whole(param)
-    originals = [param.data for param in params]  # kept, so that no address is used twice
-    moved: dict[object, torch.Tensor] = {}
-    for param, values in zip(params, originals, strict=True):
         rounds = not settings.autocasts and param.ndim and param.is_floating_point()
-        # Those that share their memory go on doing so.
-        memory = (param.data_ptr(), param.stride()) if param.layout == torch.strided else id(param)
-        converted = values.to(settings.device, settings.low_dtype if rounds else None)
-        param.data = moved.setdefault((memory, param.shape, param.dtype), converted)
+        # As in one process, those that share their memory go on doing so unless they are moved or cast.
+        param.data = param.data.to(settings.device, settings.low_dtype if rounds else None)
     broadcast_tensors(params, dist.group.WORLD, settings.device)
 
 

@@ -38,6 +38,8 @@ class Team:
         self.settings = settings
         self.changes = 0
         """Grows whenever values may have changed, which makes gathered copies stale."""
+        self.has_new_writes = False
+        """Whether user code has written a shard since the streams that gather last waited for it."""
         self.is_computing = False
         self.is_stepping = False
         """In an optimizer's step, all ranks run the same code and need not check that they do."""
@@ -106,6 +108,7 @@ class Spread:
                     "on all ranks, in the same order and after equally many backwards, or use "
                     "`strategy='ldp_ddp'`."
                 ) from error
+            self.team.has_new_writes = True
         self.team.changes += 1
 
     @torch.no_grad()

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_dp.comm.control import Intent
+from lightning_dp.engine.host_step import scalars_on_host
 from lightning_dp.engine.registry import parameters_of
 from lightning_dp.optim.lamb import LAMB
 from lightning_dp.optim.lars import LARS
@@ -81,6 +82,8 @@ class Stepping:
         self._known_states = len(optimizer.state)
         self._team.is_stepping = True
         self._team.changes += 1
+        if self._team.settings.cpu_offload:
+            self._during_step.enter_context(scalars_on_host(optimizer))
         if can_step_locally(optimizer, params):
             self._during_step.enter_context(local_parts(optimizer))
         elif _knows_dtensors(optimizer) and all(type(param) is Shard for param in params):

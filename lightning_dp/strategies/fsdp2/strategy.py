@@ -24,6 +24,7 @@ from lightning_dp.strategies.fsdp2 import limits, meta_start, options, shards, t
 from lightning_dp.strategies.fsdp2.checkpointing import DTensorCheckpointing
 from lightning_dp.strategies.fsdp2.copies import Compiled
 from lightning_dp.strategies.fsdp2.float8 import require_torchao
+from lightning_dp.strategies.fsdp2.mesh import open_mesh
 from lightning_dp.strategies.fsdp2.scalars import reduce_scalars_on_read
 from lightning_dp.strategies.fsdp2.settings import Settings, choose_mesh
 from lightning_dp.strategies.fsdp2.sharded_model import ShardedModel
@@ -210,7 +211,8 @@ class FSDP2Strategy(DTensorCheckpointing):
             group = self._control.group if self._cpu_offload else dist.group.WORLD
             device = torch.device("cpu") if self._cpu_offload else self.root_device
             self._uninitialised = meta_start.materialise(model, blocks, group, device)
-        sharded = shard_model(model, blocks, styles, settings)
+        mesh = open_mesh(dist.group.WORLD, self.root_device.type, settings.mesh, self._timeout)
+        sharded = shard_model(model, blocks, styles, settings, mesh)
         broadcast_tensors(model.buffers(), dist.group.WORLD, self.root_device)
         return sharded
 

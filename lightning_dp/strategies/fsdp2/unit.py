@@ -145,6 +145,10 @@ class Unit:
                 self._shows_shards = False
                 for weight in self.weights:
                     weight.param.to_unsharded()
+        if is_needed and self._team.has_new_writes:  # `fully_shard` waits only before a whole forward
+            self._team.has_new_writes = False
+            for stream in (group.comm_ctx.all_gather_copy_in_stream, group.comm_ctx.all_gather_stream):
+                stream.wait_stream(group.device_handle.current_stream())
         self._unshard(async_op)
 
     def _show_shards_after_forward(self, *args: Any) -> Any:

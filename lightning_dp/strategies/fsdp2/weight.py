@@ -143,6 +143,7 @@ class Weight:
         values = values.where(share == 0, (mean if values.is_floating_point() else mean.round()).to(values))
         spread.store(values)
         self._team.changes += 1
+        self._team.has_new_writes = True
         if is_gathered:
             own.copy_(values)
             self._version = self.whole._version

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
+from lightning_dp.comm.compat import all_gather_single
 from lightning_dp.comm.control import ControlPlane, Intent, Request
 from lightning_dp.engine.guard import LeftBehindByCopies
 from lightning_dp.strategies.lockstep.list_states import Gather, even_out_lists
@@ -61,8 +62,14 @@ class _Turns(LeftBehindByCopies):
     @torch.compiler.disable
     def wait_for(self, turn: int) -> None:
         turn %= len(self._norms)
-        while _first(requests := self._control.meet(Intent.SYNC_BATCH_NORM, turn)) != turn:
+        control, backlog = self._control, self._control.backlog
+        while True:
+            requests = control.meet(Intent.SYNC_BATCH_NORM, turn, backlog.count_ready() if backlog else 0)
+            if _first(requests) == turn:
+                break
             self.add_nothing(requests)
+        if backlog and control.is_from_all([request for request in requests if request.subject == turn]):
+            backlog.launch_ready(min(request.detail for request in requests))
 
     def add_nothing(self, requests: list[Request]) -> None:
         norm = self._norms[turn := _first(requests)]
@@ -73,8 +80,12 @@ class _Turns(LeftBehindByCopies):
         is_double = any(tensor.dtype == torch.float64 for tensor in (*norm.parameters(), *norm.buffers()))
         zeros = partial(torch.zeros, dtype=torch.float64 if is_double else torch.float32, device=self._device)
         if turn < len(self._norms) // 2:  # means, inverse deviations and a count
-            everyone = list(zeros(self._control.world_size, 2 * channels + 1))
-            dist.all_gather(everyone, zeros(2 * channels + 1), group)
+            size = 2 * channels + 1
+            everyone = zeros(self._control.world_size, size)
+            if dist.get_backend(group) == "gloo":  # as torch's layer does
+                dist.all_gather(list(everyone), zeros(size), group)
+            else:
+                all_gather_single(everyone.view(-1), zeros(size), group)
         else:
             dist.all_reduce(zeros(2 * channels), group=group)
 

@@ -140,10 +140,10 @@ class KeyedLogs:
         on_step = moment & _WHOLE_EPOCH != _WHOLE_EPOCH
         is_current = moment == self._moment(on_step)
         due = self._due_keys(on_step) if is_current else []
-        if len(asking) == self._control.world_size and len({request.detail for request in asking}) == 1:
+        if len(asking) == 1 and self._control.is_from_all(asking):
             calls = {key: self._calls[key] for key in due}
         else:
-            calls = self._agree_on_keys(due, [request.rank for request in asking])
+            calls = self._agree_on_keys(due, [rank for request in asking for rank in request.ranks])
         self._reduce(calls, on_step, is_current)
 
     def _agree_on_keys(self, due: list[str], asking: list[int]) -> dict[str, LogCall]:

@@ -15,6 +15,7 @@ from torchmetrics import Metric
 from lightning_dp.comm.broadcast import broadcast_tensors
 from lightning_dp.comm.control import ControlPlane, Request
 from lightning_dp.comm.groups import count_users_collectives
+from lightning_dp.comm.lanes import numel_at_once
 from lightning_dp.comm.trees import is_plain, leaves
 from lightning_dp.engine.unit import unit_of
 from lightning_dp.strategies._lightning import Trainer
@@ -145,4 +146,5 @@ def checksum(param: Tensor) -> float:
     if type(values) is not Tensor or values.layout != torch.strided:  # quantised or sparse
         return 0.0
     wide = torch.complex128 if values.is_complex() else torch.float64
-    return float(sum(piece.to(wide).abs().sum() for piece in values.flatten().split(_PIECE)))
+    pieces = values.flatten().split(numel_at_once(values.device, _PIECE, wide.itemsize))
+    return float(sum(piece.to(wide).abs().sum() for piece in pieces))

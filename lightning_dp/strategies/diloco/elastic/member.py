@@ -12,7 +12,7 @@ from typing import Any
 from typing_extensions import override
 
 from lightning_dp.comm.control import Intent, Notice
-from lightning_dp.comm.groups import Groups
+from lightning_dp.comm.groups import Groups, device_timeout
 from lightning_dp.replicas.elastic.keeper import Keeper
 from lightning_dp.replicas.elastic.ledger import REQUEUED, SIGNALLED, Terms, slot_of
 from lightning_dp.replicas.elastic.roll import Roll
@@ -54,7 +54,8 @@ class MemberStrategy(ConfinedStrategy):
         venue = self._known_venue = venue_of(self.cluster_environment, self.num_nodes, self.replica_size)
         undo.enter_context(venue.within_replica())
         device = None if self.root_device.type == "cpu" else self.root_device
-        venue.open_group(self._get_process_group_backend(), self._timeout, device_id=device)
+        backend = self._get_process_group_backend()
+        venue.open_group(backend, device_timeout(self._timeout, backend), device_id=device)
         ReplicaStrategy.setup_distributed(self)
         assert self._control is not None and self._transport is not None
         self._transport.traffic = self.inner_traffic

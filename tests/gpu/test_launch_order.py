@@ -1,0 +1,79 @@
+"""Reductions keep one order with the collectives of SyncBatchNorm and of users, whatever each graph is."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from tests.gpu.support import PLAIN, TOLERANCE, assert_match_one_process, on_each
+from tests.support.training import WIDTH, Case, assert_same, fit
+
+pytestmark = pytest.mark.gpu
+
+
+class TalksInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(_, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(_, gradient):
+        if dist.is_initialized():
+            dist.all_reduce(torch.ones(1, device=gradient.device))
+        return gradient
+
+
+class SkipsTheLastBlock(Case):
+    """So one rank's first buckets are ready before the collective, and the other's only at the end."""
+
+    first_batch = 0
+
+    def features(self, x, batch=0, rank=0):
+        x = self.middle(x + self.blocks[0](x))
+        x = x + self.blocks[1](x)
+        return x if rank and batch >= self.first_batch else x + self.blocks[2](x)
+
+    middle = TalksInBackward.apply
+
+
+def test_a_collective_of_the_users_in_backward():
+    assert_match_one_process(SkipsTheLastBlock, {name: PLAIN[name] for name in ("ddp", "zero1")})
+
+
+def test_stage_2_learns_of_such_a_collective_in_its_first_backward():
+    class Later(SkipsTheLastBlock):
+        first_batch = 1
+
+    assert_match_one_process(Later, {"zero2": PLAIN["zero2"]})
+
+
+class Normalised(SkipsTheLastBlock):
+    def build(self):
+        self.norm = nn.SyncBatchNorm(WIDTH)
+
+    def middle(self, x):
+        return self.norm(x)
+
+
+def test_sync_batchnorm():
+    outcomes = on_each(2, PLAIN, lambda stage, _: fit(Normalised, 2, stage))
+    for results in outcomes.values():
+        assert_same(results, outcomes["ddp"][0], TOLERANCE)
+
+
+def test_reductions_still_overlap_a_backward_with_sync_batchnorm():
+    class Counting(Normalised):
+        first_batch = 99
+
+        def on_before_backward(self, loss):
+            self.before = self.trainer.strategy.traffic.collectives
+
+        def on_train_start(self):
+            traffic = self.trainer.strategy.traffic
+            self.blocks[0][2].bias.register_hook(
+                lambda _: self.seen.append(traffic.collectives - self.before)
+            )
+
+    variants = {name: PLAIN[name] for name in ("ddp", "zero2")}
+    for results in on_each(2, variants, lambda stage, _: fit(Counting, 2, stage)).values():
+        assert results[0]["seen"][-1] >= 4
