@@ -119,7 +119,7 @@ def saved(tmp_path_factory):
 def test_the_file_is_what_stock_lightning_writes(saved, name):
     ours, stock = (torch.load(saved[key, "full"], weights_only=True) for key in (name, "stock"))
     assert ours.keys() - stock.keys() == {"lightning_dp"}
-    assert ours["lightning_dp"]["format_version"] == 1
+    assert ours["lightning_dp"]["format_version"] == 2
     for key in ("state_dict", "optimizer_states"):
         assert_close(ours[key], stock[key])
     weights = ours["state_dict"]

@@ -11,6 +11,7 @@ from torch._dynamo.backends.common import aot_autograd
 from tests.support.ranks import run_ranks
 from tests.support.scenarios import Adversarial, Manual
 from tests.support.training import (
+    WIDTH,
     Case,
     assert_same,
     make_strategy,
@@ -69,10 +70,24 @@ def test_compiled_without_breaks_or_recompiles(stage, compile_):
     assert 1 <= graphs[0] <= (2 if compile_ is each_block else 1)  # the first block's input needs no gradient
 
 
+class Large(Precomputed):
+    """Each matrix has more than the MiB below which Dynamo does not split a graph."""
+
+    batches = 3
+
+    def build(self):
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.Linear(WIDTH, 25_000), nn.Tanh(), nn.Linear(25_000, WIDTH)) for _ in range(3)
+        )
+
+    def optimizer(self, params):
+        return torch.optim.SGD(params, lr=1e-4)
+
+
 @pytest.mark.parametrize("stage", [0, 1, 2])
 def test_reductions_overlap_the_backward_of_a_whole_compiled_module(stage):
     def launched_before_each_graphs_backward():
-        model, strategy, launched = Precomputed(2), make_strategy(stage), []
+        model, strategy, launched = Large(2), make_strategy(stage), []
 
         def backward_compiler(graph, _):
             def run(*inputs):
@@ -87,9 +102,14 @@ def test_reductions_overlap_the_backward_of_a_whole_compiled_module(stage):
             fw_compiler=lambda graph, _: make_boxed_func(graph), bw_compiler=backward_compiler
         )
         make_trainer(strategy).fit(whole_module(model, backend))
-        return launched
+        return launched, weights_of(model)
 
-    counts, whole_gradients = zip(*run_ranks(2, launched_before_each_graphs_backward)[0], strict=True)
+    class Oracle(Large):
+        train_dataloader, training_step = Case.train_dataloader, Case.training_step
+
+    launched, weights = run_ranks(2, launched_before_each_graphs_backward)[0]
+    torch.testing.assert_close(weights, one_process(Oracle, 2)["weights"])
+    counts, whole_gradients = zip(*launched, strict=True)
     assert len(set(counts)) >= 4
     assert stage < 2 or max(whole_gradients) <= 3  # of 14
 

@@ -160,6 +160,15 @@ class StepThatCommunicates(Uneven):
         return super().training_step(batch)
 
 
+class StepThatCallsTorchDistributedAtOnce(Uneven):
+    counts = (2, 5)
+
+    def training_step(self, batch):
+        if dist.is_initialized():
+            dist.all_reduce(torch.ones(1))
+        return super().training_step(batch)
+
+
 class RateChangedInALateStep(Uneven):
     counts = (1, 6)
 
@@ -232,6 +241,7 @@ def assert_each_matches(case, strategies=STRATEGIES, oracle=None, **settings):
         ManualWithTwoOptimizersAndAnEmptyRank,
         StepThatWritesWeights,
         StepThatCommunicates,
+        StepThatCallsTorchDistributedAtOnce,
         RateChangedInALateStep,
         NoLossOnSomeRanksOrAll,
         LoaderThatYieldsNone,

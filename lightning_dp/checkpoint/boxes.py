@@ -45,6 +45,14 @@ def is_sharded(value: Any) -> bool:
     return isinstance(value, DTensor | Piece)
 
 
+def is_copy(leaf: Leaf) -> bool:
+    """Whether a lower rank of a DTensor's mesh holds the same shard."""
+    if not isinstance(leaf, DTensor):
+        return False
+    places = zip(leaf.placements, leaf.device_mesh.get_coordinate() or (), strict=False)
+    return any(placement.is_replicate() and index for placement, index in places)
+
+
 def is_divisible(value: Any) -> bool:
     """Sparse, quantised and lazy tensors have no boxes. They are saved as rank 0 has them."""
     if is_sharded(value) or not isinstance(value, Tensor):

@@ -7,25 +7,21 @@ new local folder is filled under a hidden name, where `ckpt_path="last"` cannot 
 """
 
 import io
-import pickle
 import uuid
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint import metadata as dcp
-from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, _StorageInfo
 
-from lightning_dp.checkpoint import format
+from lightning_dp.checkpoint import format, index
 from lightning_dp.checkpoint.full_file import save_to
 from lightning_dp.checkpoint.storage import Location
-from lightning_dp.checkpoint.survey import take_survey
-from lightning_dp.checkpoint.teamwork import collect, on_rank_zero, together
+from lightning_dp.checkpoint.survey import Part, take_survey
+from lightning_dp.checkpoint.teamwork import on_rank_zero, together
 from lightning_dp.comm.control import ControlPlane
-from lightning_dp.comm.trees import dotted
-
-_Span = tuple[int, int]  # offset and length in a file
+from lightning_dp.comm.routes import fold
 
 
 class FolderWriter:
@@ -40,16 +36,17 @@ class FolderWriter:
         self._survey = take_survey(large, control)
         self._trainer_item = io.BytesIO()
         plan = on_rank_zero(control, self._doing, lambda: self._prepare(small))
-        self._token, staged = control.share(plan)
+        self._token, staged, self._most_dims = control.share(plan)
         self._folder = self._target.beside("partial") if staged else self._target
         self._is_snapshot = snapshot
         if snapshot:
-            self._survey.mine = together(control, self._doing, lambda: list(map(_copy, self._survey.mine)))
+            self._survey.mine = together(control, self._doing, lambda: list(map(_copied, self._survey.mine)))
 
     def write(self, control: ControlPlane) -> None:
         try:
-            spans = collect(control, together(control, self._doing, lambda: self._write_own(control.rank)))
-            on_rank_zero(control, self._doing, lambda: self._require_visible(spans))
+            own = together(control, self._doing, lambda: self._write_own(control.rank))
+            table = fold(control, own, lambda lower, higher: torch.cat([lower, higher]))
+            on_rank_zero(control, self._doing, lambda: self._require_visible(control.world_size))
         except Exception:
             with suppress(OSError):
                 (self._folder / self._file_name(control.rank)).remove()
@@ -58,9 +55,9 @@ class FolderWriter:
             raise
         finally:
             self._survey.mine = []
-        on_rank_zero(control, self._doing, lambda: self._commit(spans))
+        on_rank_zero(control, self._doing, lambda: self._commit(table, control.world_size))
 
-    def _prepare(self, small: dict[str, Any]) -> tuple[str, bool]:
+    def _prepare(self, small: dict[str, Any]) -> tuple[str, bool, int]:
         target, survey = self._target, self._survey
         item = {"small": small, "skeleton": survey.skeleton}
         torch.save(item, self._trainer_item)
@@ -70,34 +67,39 @@ class FolderWriter:
             target.beside("partial").remove()
         elif target.fs.isfile(target.path):
             target.remove()
-        return uuid.uuid4().hex[:8], staged
+        return uuid.uuid4().hex[:8], staged, max((len(e.shape) for e in survey.entries.values()), default=0)
 
     def _file_name(self, rank: int) -> str:
         return f"__{rank}_{self._token}{format.SHARD_SUFFIX}"
 
-    def _write_own(self, rank: int) -> list[_Span]:
-        spans = []
+    def _write_own(self, rank: int) -> Tensor:
+        """Returns this rank's rows of the table that `index.py` describes."""
+        rows, width = [], index.DIMENSIONS + 2 * self._most_dims
         with (self._folder / self._file_name(rank)).writing() as file:
-            for values in self._survey.mine:
+            for part in self._survey.mine:
                 start = file.tell()
-                save_to(file, values if self._is_snapshot else _copy(values))
-                spans.append((start, file.tell() - start))
+                save_to(file, (part if self._is_snapshot else _copied(part)).values)
+                row = [part.entry, rank, start, file.tell() - start, *chain(*zip(*part.box, strict=True))]
+                rows.append(row + [0] * (width - len(row)))
             if rank == 0:
-                spans.append((file.tell(), file.write(self._trainer_item.getvalue())))
-        return spans
+                self._trainer_span = (file.tell(), file.write(self._trainer_item.getvalue()))
+        return torch.tensor(rows, dtype=torch.int64, device="cpu").view(-1, width)
 
-    def _require_visible(self, spans: list[list[_Span]]) -> None:
+    def _require_visible(self, world_size: int) -> None:
         self._folder.fs.invalidate_cache()
         present = set(self._folder.names())
-        if unseen := [rank for rank in range(len(spans)) if self._file_name(rank) not in present]:
+        if unseen := [rank for rank in range(world_size) if self._file_name(rank) not in present]:
             raise format.CheckpointError(
                 f"Rank 0 cannot see what ranks {unseen} wrote to '{self._target.path}'. A sharded checkpoint "
                 'needs a file system that all ranks share; without one, use `state_dict_type="full"`.'
             )
 
-    def _commit(self, spans: list[list[_Span]]) -> None:
+    def _commit(self, table: Tensor | None, world_size: int) -> None:
+        assert table is not None
+        files, entries = list(map(self._file_name, range(world_size))), self._survey.entries
         with (self._folder / format.INDEX_FILE).replacing() as file:
-            pickle.dump(self._index(spans), file)
+            for piece in index.index_bytes(entries, table.numpy(), files, self._trainer_span, self._token):
+                file.write(piece)
         if self._folder != self._target:
             self._folder.move_to(self._target)
         for name in self._target.names():
@@ -105,25 +107,8 @@ class FolderWriter:
             if is_data and self._token not in name:
                 (self._target / name).remove()
 
-    def _index(self, spans: list[list[_Span]]) -> dcp.Metadata:
-        places = {
-            supplied: _StorageInfo(self._file_name(rank), *span)
-            for rank, supply in enumerate(self._survey.supplies)
-            for supplied, span in zip(supply, spans[rank], strict=False)
-        }
-        items: dict[str, Any] = {format.TRAINER_ITEM: dcp.BytesStorageMetadata()}
-        paths: dict[str, tuple[str, ...]] = {format.TRAINER_ITEM: (format.TRAINER_ITEM,)}
-        storage = {dcp.MetadataIndex(format.TRAINER_ITEM): _StorageInfo(self._file_name(0), *spans[0][-1])}
-        for path, entry in self._survey.entries.items():
-            key, boxes = dotted(path), sorted(entry.boxes)
-            chunks = [dcp.ChunkStorageMetadata(*map(torch.Size, box)) for box in boxes]
-            items[key] = dcp.TensorStorageMetadata(dcp.TensorProperties(entry.dtype), entry.shape, chunks)
-            paths[key] = tuple(map(str, path))
-            for number, box in enumerate(boxes):
-                storage[dcp.MetadataIndex(key, box.offsets, number)] = places[entry, box]
-        return dcp.Metadata(items, paths, storage, dcp.StorageMeta(save_id=self._token), CURRENT_DCP_VERSION)
 
-
-def _copy(values: Tensor) -> Tensor:
+def _copied(part: Part) -> Part:
     """`torch.save` of a view would write all the storage behind it."""
-    return torch.empty(values.shape, dtype=values.dtype, device="cpu").copy_(values)
+    copy = torch.empty(part.values.shape, dtype=part.values.dtype, device="cpu")
+    return part._replace(values=copy.copy_(part.values))

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 PRIVATE_KEY = "lightning_dp"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 INDEX_FILE = ".metadata"
 SHARD_SUFFIX = ".distcp"

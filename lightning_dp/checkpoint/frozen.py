@@ -2,23 +2,21 @@
 
 import math
 from collections.abc import Mapping
+from operator import or_
 from typing import Any
 
 from lightning_dp.checkpoint.boxes import is_divisible, is_sharded, local_parts
 from lightning_dp.checkpoint.format import CheckpointError
 from lightning_dp.checkpoint.names import plain_name
-from lightning_dp.checkpoint.teamwork import collect
 from lightning_dp.comm.control import ControlPlane
+from lightning_dp.comm.routes import fold
 
 _ROUNDING = 0.01  # a change to 16 bits is not another model
 
 
 def sample(weights: Mapping[str, Any], control: ControlPlane) -> dict[str, float | None]:
     """Complete on rank 0. All ranks must call it, after a meeting."""
-    samples: dict[str, float | None] = dict.fromkeys(weights)
-    for found in collect(control, _first_elements(weights, control.rank)):
-        samples.update(found)
-    return samples
+    return dict.fromkeys(weights) | (fold(control, _first_elements(weights, control.rank), or_) or {})
 
 
 def require_same(samples: Mapping[str, float | None], live: Mapping[str, Any], rank: int) -> None:

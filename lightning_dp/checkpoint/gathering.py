@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from lightning_dp.checkpoint import boxes
-from lightning_dp.checkpoint.survey import Entry, Survey, take_survey
+from lightning_dp.checkpoint.boxes import Box
+from lightning_dp.checkpoint.survey import Survey, take_survey
 from lightning_dp.checkpoint.teamwork import on_rank_zero
 from lightning_dp.comm.control import ControlPlane
+from lightning_dp.comm.routes import stream_to_rank_zero
 from lightning_dp.comm.trees import Path, leaves, map_leaves
 
 
@@ -21,32 +23,30 @@ def gather(tree: Any, control: ControlPlane) -> Any:
     """
     survey = take_survey(tree, control)
     wholes = on_rank_zero(control, "making room for the full state", lambda: _allocate(survey, tree))
+    batches = (survey.mine[batch] for batch in _batches([part.values.nbytes for part in survey.mine]))
+    for batch in stream_to_rank_zero(control, batches):
+        assert wholes is not None
+        for number, box, values in batch:
+            Box(*box).of(wholes[number]).copy_(values)
     if wholes is None:
-        for batch in _batches([values.numel() * values.element_size() for values in survey.mine]):
-            control.exchange({0: [values.cpu() for values in survey.mine[batch]]}, [])
         return map_leaves(_placeholder, tree)
-    for rank, supply in enumerate(survey.supplies):
-        for batch in _batches([box.numel * entry.dtype.itemsize for entry, box in supply]):
-            arrived = control.exchange({}, [rank])[rank] if rank else survey.mine[batch]
-            for (entry, box), values in zip(supply[batch], arrived, strict=True):
-                box.of(wholes[entry]).copy_(values)
     entries = survey.entries
     return map_leaves(
-        lambda path, value: wholes[entries[path]] if path in entries else value, survey.skeleton
+        lambda path, value: wholes[entries[path].number] if path in entries else value, survey.skeleton
     )
 
 
-def _allocate(survey: Survey, tree: Any) -> dict[Entry, Tensor]:
+def _allocate(survey: Survey, tree: Any) -> dict[int, Tensor]:
     own = dict(leaves(tree))
     wholes = {}
-    for path, entry in survey.entries.items():
-        if entry not in wholes:
+    for path, (number, shape, dtype) in survey.entries.items():
+        if number not in wholes:
             # Strides are kept where rank 0 knows them: an optimizer's kernels may round by them.
             leaf = own.get(path)
             if type(leaf) is Tensor:
-                wholes[entry] = torch.empty_like(leaf, device="cpu")
+                wholes[number] = torch.empty_like(leaf, device="cpu")
             else:
-                wholes[entry] = torch.empty(entry.shape, dtype=entry.dtype, device="cpu")
+                wholes[number] = torch.empty(shape, dtype=dtype, device="cpu")
     return wholes
 
 

@@ -46,14 +46,6 @@ def on_rank_zero(control: ControlPlane, doing: str, action: Callable[[], _T]) ->
     return together(control, doing, lambda: action() if control.rank == 0 else None)
 
 
-def collect(control: ControlPlane, message: Any) -> list[Any]:
-    """All ranks' messages on rank 0, and none elsewhere."""
-    if control.rank:
-        control.exchange({0: message}, [])
-        return []
-    return [message, *control.exchange({}, range(1, control.world_size)).values()]
-
-
 def _first_failure(control: ControlPlane, message: str | None) -> tuple[int, str] | None:
     rank = control.first_rank(message is not None)
     return None if rank is None else (rank, control.share(message, rank))

@@ -53,6 +53,7 @@ class Intent(IntEnum):
     END_OF_DATA = auto()
     EMPTY_BATCH = auto()
     LAST_BATCH = auto()
+    STEP_THAT_COMMUNICATES = auto()
     STEP_WITHOUT_LOSS = auto()
     TIMED_VALIDATION = auto()
     EARLY_STOP = auto()

@@ -1,8 +1,8 @@
 """Nested plain data and tensors between ranks, as JSON and raw bytes: never a pickle."""
 
 import json
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -27,49 +27,88 @@ def exchange(
     return received
 
 
+def to_bytes(message: Any) -> Tensor:
+    sizes, body = _encode(message)
+    return torch.cat([sizes.view(torch.uint8), body])
+
+
+def from_bytes(raw: Tensor) -> Any:
+    """Whatever follows the message is ignored. Tensors arrive on the CPU."""
+    return _decode(raw[:_ALIGNMENT].view(torch.int64), raw[_ALIGNMENT:], torch.device("cpu"))
+
+
+def to_text(plain: Any) -> str:
+    """Unlike JSON alone, it keeps tuples, and keys that are not strings."""
+    return json.dumps(_describe(plain, _refuse))
+
+
+def from_text(text: str) -> Any:
+    return _build(json.loads(text), _refuse)
+
+
 def _encode(message: Any) -> list[Tensor]:
     parts: list[Tensor] = []
     size = 0
 
-    def describe(value: Any) -> Any:
+    def describe_tensor(value: Tensor) -> list[Any]:
         nonlocal size
-        if isinstance(value, Tensor):
-            raw = value.detach().cpu().contiguous().view(-1).clone().view(torch.uint8)
-            dtype = str(value.dtype).removeprefix("torch.")
-            description = ["tensor", dtype, list(value.shape), value.is_cpu, size, len(raw)]
-            padding = -len(raw) % _ALIGNMENT
-            parts.extend((raw, raw.new_zeros(padding)))
-            size += len(raw) + padding
-            return description
-        if isinstance(value, Mapping):
-            return ["dict", *([describe(key), describe(item)] for key, item in value.items())]
-        if isinstance(value, list | tuple):
-            return ["list" if isinstance(value, list) else "tuple", *map(describe, value)]
-        if value is None or isinstance(value, bool | int | float | str):
-            return value
-        raise TypeError(f"Only tensors and plain data can be sent between ranks, not {type(value).__name__}.")
+        raw = value.detach().cpu().contiguous().view(-1).clone().view(torch.uint8)
+        description = [
+            str(value.dtype).removeprefix("torch."),
+            list(value.shape),
+            value.is_cpu,
+            size,
+            len(raw),
+        ]
+        padding = -len(raw) % _ALIGNMENT
+        parts.extend((raw, raw.new_zeros(padding)))
+        size += len(raw) + padding
+        return description
 
-    header = torch.frombuffer(bytearray(json.dumps(describe(message)).encode()), dtype=torch.uint8)
+    text = json.dumps(_describe(message, describe_tensor))
+    header = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
     return [torch.tensor([size, len(header)], device="cpu"), torch.cat([*parts, header])]
 
 
 def _receive(group: dist.ProcessGroup, rank: int, device: torch.device) -> Any:
     sizes = torch.empty(2, dtype=torch.int64, device="cpu")
     group.recv([sizes], rank, 0).wait()
-    size, header_size = sizes.tolist()
-    body = torch.empty(size + header_size, dtype=torch.uint8, device="cpu")
+    body = torch.empty(sum(sizes.tolist()), dtype=torch.uint8, device="cpu")
     group.recv([body], rank, 0).wait()
+    return _decode(sizes, body, device)
 
-    def build(description: Any) -> Any:
-        if not isinstance(description, list):
-            return description
-        kind, *items = description
-        if kind == "tensor":
-            dtype, shape, on_cpu, start, length = items
-            tensor = body[start : start + length].view(getattr(torch, dtype)).view(shape)
-            return tensor.to("cpu" if on_cpu else device, copy=True)
-        if kind == "dict":
-            return {build(key): build(item) for key, item in items}
-        return _CONTAINERS[kind](map(build, items))
 
-    return build(json.loads(body[size:].numpy().tobytes()))
+def _decode(sizes: Tensor, body: Tensor, device: torch.device) -> Any:
+    def build_tensor(dtype: str, shape: list[int], on_cpu: bool, start: int, length: int) -> Tensor:
+        tensor = body[start : start + length].view(getattr(torch, dtype)).view(shape)
+        return tensor.to("cpu" if on_cpu else device, copy=True)
+
+    size, header_size = sizes.tolist()
+    return _build(json.loads(body[size : size + header_size].numpy().tobytes()), build_tensor)
+
+
+def _describe(value: Any, for_tensor: Callable[[Tensor], list[Any]]) -> Any:
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, Tensor):
+        return ["tensor", *for_tensor(value)]
+    if isinstance(value, Mapping):
+        return ["dict", *([_describe(x, for_tensor) for x in pair] for pair in value.items())]
+    if isinstance(value, list | tuple):
+        return ["list" if isinstance(value, list) else "tuple", *(_describe(x, for_tensor) for x in value)]
+    return _refuse(value)
+
+
+def _build(description: Any, for_tensor: Callable[..., Tensor]) -> Any:
+    if not isinstance(description, list):
+        return description
+    kind, *items = description
+    if kind == "tensor":
+        return for_tensor(*items)
+    if kind == "dict":
+        return {_build(key, for_tensor): _build(item, for_tensor) for key, item in items}
+    return _CONTAINERS[kind](_build(item, for_tensor) for item in items)
+
+
+def _refuse(value: Any, *_: Any) -> NoReturn:
+    raise TypeError(f"Only tensors and plain data can be sent between ranks, not {type(value).__name__}.")

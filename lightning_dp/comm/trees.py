@@ -26,14 +26,6 @@ def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         yield path, tree
 
 
-def merge(first: Any, second: Any) -> Any:
-    """Add to the dicts in `first` the keys that only `second` has."""
-    if isinstance(first, dict) and isinstance(second, dict):
-        for key, value in second.items():
-            first[key] = merge(first[key], value) if key in first else value
-    return first
-
-
 def is_plain(value: Any) -> bool:
     return value is None or isinstance(value, bool | int | float | str)
 

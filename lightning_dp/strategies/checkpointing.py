@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_dp.checkpoint import frozen, memory, names
+from lightning_dp.checkpoint import frozen, memory, names, rank_states
 from lightning_dp.checkpoint.format import FORMAT_VERSION, PRIVATE_KEY, CheckpointError
 from lightning_dp.checkpoint.matching import match_optimizer, match_weights
-from lightning_dp.checkpoint.teamwork import Alone, collect, together
+from lightning_dp.checkpoint.teamwork import Alone, together
 from lightning_dp.comm.control import ControlPlane, Intent
 from lightning_dp.comm.trees import map_leaves
 from lightning_dp.strategies import arguments, meta
@@ -33,7 +33,7 @@ from lightning_dp.strategies.replay import Replay
 from lightning_dp.strategies.resuming import capture_rank, resume_ranks
 from lightning_dp.strategies.signals import PREEMPTION
 
-_OWN_KEYS = ("format_version", "omitted", "ranks", names.OPTIMIZED_NAMES)
+_OWN_KEYS = ("format_version", "omitted", rank_states.KEY, rank_states.LISTED_KEY, names.OPTIMIZED_NAMES)
 
 
 class CheckpointingStrategy(BaseStrategy):
@@ -198,7 +198,7 @@ class CheckpointingStrategy(BaseStrategy):
                 own = capture_rank(trainer, checkpoint)
                 if preempted and self._replay is not None:
                     own["replay"] = self._replay.state_dict()
-                private["ranks"] = collect(control, own)
+                extras[rank_states.KEY] = rank_states.as_row(own, control)
         checkpoint[PRIVATE_KEY] = private
         # After an error or a signal the process may end at any moment.
         url, now = control.share((str(filepath), preempted or (trainer is not None and trainer.interrupted)))
@@ -224,7 +224,7 @@ class CheckpointingStrategy(BaseStrategy):
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         module, private = self._module, checkpoint.get(PRIVATE_KEY, {})
         if self._before_setup:
-            self._saved_ranks = private.get("ranks", [])
+            self._saved_ranks = rank_states.read(private, self.global_rank)
             if self._shards_weights or meta.has_meta_tensors(module):
                 # `WeightAveraging` is about to load the weights in training over the averaged ones.
                 averaging = any(isinstance(c, WeightAveraging) for c in module.trainer.callbacks)  # type: ignore[attr-defined]

@@ -11,10 +11,13 @@ from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
 
+_FIRST_BUCKET_BYTES = 2**20  # Dynamo refuses a size below that of its own first part
+
 
 @contextmanager
 def splitting_graphs(bucket_bytes: int) -> Iterator[None]:
     """Dynamo looks for an active DDP module, and reads only its bucket size."""
+    bucket_bytes = max(bucket_bytes, _FIRST_BUCKET_BYTES)
     ddp: Any = DistributedDataParallel
     usual, ddp._active_ddp_module = ddp._active_ddp_module, SimpleNamespace(bucket_bytes_cap=bucket_bytes)
     try:

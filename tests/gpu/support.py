@@ -46,9 +46,15 @@ def assert_match_one_process(case, variants=PLAIN, ranks=2, tolerance=TOLERANCE,
     outcomes = on_each(size, variants, lambda stage, settings: fit(case, size, stage, settings, trainer))
     for name, results in outcomes.items():
         try:
-            assert_same(results, expected, tolerance)
+            assert_same(list(map(_widened, results)), _widened(expected), tolerance)
         except AssertionError as error:
             raise AssertionError(f"under {name}: {error}") from None
+
+
+def _widened(result):
+    """FSDP2 keeps fp32 weights in any precision."""
+    weights = {name: w.float() if w.itemsize == 2 else w for name, w in result["weights"].items()}
+    return result | {"weights": weights}
 
 
 def with_loss_scale(case):

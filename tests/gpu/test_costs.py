@@ -115,8 +115,12 @@ def test_the_host_never_waits_with_the_callbacks():
 
 
 def test_the_host_never_waits_between_dilocos_rounds():
+    class Unlogged(Resident):  # a synchronised log would meet the other replicas through host memory
+        def training_step(self, batch):
+            return self.loss(batch, self.global_rank)
+
     def run():
-        make_trainer(diloco.make_diloco(sync_every=50), callbacks=[meter := Meter()]).fit(Resident(2))
+        make_trainer(diloco.make_diloco(sync_every=50), callbacks=[meter := Meter()]).fit(Unlogged(2))
         return meter.result()
 
     assert run_ranks(2, run)[0]["syncs"] == {}

@@ -1,13 +1,16 @@
 """A failure on one rank ends all of them, and its cause is named."""
 
 import time
+from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from lightning_dp import PeersLostError
+from lightning_dp.comm import groups
 from lightning_dp.comm.groups import device_timeout
+from tests import simulated_gpu
 from tests.support.faults import die, fit_and_fail, get_stuck, raise_an_error
 from tests.support.ranks import run_ranks
 from tests.support.training import Case, make_strategy, make_trainer
@@ -27,7 +30,9 @@ def test_a_rank_that_is_killed(tmp_path):
     assert "Rank 1 ended without raising an error" in outcomes[0]
 
 
-def test_a_rank_that_is_stuck_on_autograds_thread_is_shown_there(tmp_path):
+def test_a_rank_that_is_stuck_on_autograds_thread_is_shown_there(tmp_path, monkeypatch):
+    if simulated_gpu.is_installed():  # where a launch blocks, and so has to time out
+        monkeypatch.setattr(groups, "_WATCHDOG_MARGIN", timedelta(0))
     outcomes = run_ranks(2, fit_and_fail, tmp_path, 3, [1], "backward", get_stuck, lost=[1], timeout=8)
     assert "Rank 1 did not join" in outcomes[0] and "in get_stuck" in outcomes[0]
 

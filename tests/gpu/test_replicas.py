@@ -31,7 +31,8 @@ def test_diloco_follows_its_rule(ranks, strategy):
 def test_elastic_diloco_gives_plain_dilocos_weights():
     def train_both():
         return [
-            diloco.fit(Local, {"compression": "int8", **more})["weights"] for more in ({}, {"elastic": True})
+            diloco.fit(Local, {"compression": "int8", **more})["weights"]
+            for more in ({}, {"min_replicas": 2, "grace_period": 100})
         ]
 
     for plain, elastic in run_ranks(2, train_both):

@@ -1,6 +1,8 @@
 """The simulator fails on planted faults, and passes their mended twins."""
 
+import os
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -134,10 +136,16 @@ def test_a_launch_that_does_not_wait_for_its_input_fails(monkeypatch):
 def test_cuda_does_not_survive_a_fork():
     def fork_after_use():
         torch.cuda.get_device_capability()
-        run_ranks(None, torch.ones, 1, device="cuda")
+        if os.fork() == 0:
+            try:
+                torch.ones(1, device="cuda")
+            except RuntimeError as error:
+                Path("error").write_text(str(error))
+            os._exit(0)
+        os.wait()
+        return Path("error").read_text()
 
-    with pytest.raises(RankError, match="Cannot re-initialize CUDA in forked subprocess"):
-        run_ranks(None, fork_after_use)
+    assert "Cannot re-initialize CUDA in forked subprocess" in run_ranks(None, fork_after_use)[0]
 
 
 def test_a_missing_compiler_is_named(tmp_path, monkeypatch):

@@ -27,6 +27,12 @@ class Stream(torch.Stream):
             return super().__new__(cls, **identity)
         return super().__new__(cls, torch.device("cuda", _index(device)), priority=priority)
 
+    def wait_event(self, event):
+        event.wait(self)
+
+    def wait_stream(self, stream):
+        self.wait_event(stream.record_event())
+
     def record_event(self, event=None):
         event = event or Event()
         event.record(self)
@@ -115,7 +121,7 @@ _REPLACEMENTS = {
     "_exchange_device": _exchange_device,
     "_lazy_init": timeline.initialise,
     "_maybe_exchange_device": _exchange_device,
-    "current_device": _library.current_device,
+    "current_device": lambda: _index(),
     "current_stream": lambda device=None: _stream_numbered(_library.current_stream(), device),
     "default_stream": lambda device=None: _stream_numbered(0, device),
     "device": _OnDevice,

@@ -123,7 +123,7 @@ class Collective:
             name += f" {dist.ReduceOp.RedOpType(number).name}"
         collectives[group.group_desc, name] += 1
         ranks = dist.get_process_group_ranks(group)
-        where = f"on group {group.group_desc} {ranks}"
+        where = f"on group {group.group_name} ({group.group_desc})"
         if self._name in _POINT_TO_POINT:
             own, peer = dist.get_rank(), ranks[given.get("dst", given.get("src"))]
             route = (own, peer) if self._name == "send" else (peer, own)

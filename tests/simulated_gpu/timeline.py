@@ -70,7 +70,7 @@ class Timeline:
             lambda event, stream, _: self._events.update({event: self._clocks[stream].copy()}),
             lambda event, *_: self._events.pop(event),
             lambda event, stream, _: _merge(self._clocks[stream], self._events[event]),
-            lambda event, *_: self._host_waits(self._events[event]),
+            lambda event, *_: self._host_waits_for_event(self._events[event]),
             lambda stream, *_: self._host_waits(self._clocks[stream]),
             lambda *_: self._host_waits(*self._clocks.values()),
             lambda event, *_: self._host_learns(self._events[event]),
@@ -156,6 +156,10 @@ class Timeline:
         for use in self._freed.pop(stream, ()):
             if not use.is_before(self._clocks[stream]):
                 self.faults[f"early free: another stream may still use the memory at {use.site}"] += 1
+
+    def _host_waits_for_event(self, clock):
+        if clock - self.host:  # or it is known to have passed
+            self._host_waits(clock)
 
     def _host_waits(self, *clocks):
         if not threading.current_thread().name.startswith("lightning_dp"):  # which hold up no training

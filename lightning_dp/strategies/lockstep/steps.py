@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_dp.comm.control import ControlPlane, Intent
+from lightning_dp.comm.groups import count_users_collectives
 from lightning_dp.engine.registry import parameters_of
 from lightning_dp.strategies._lightning import ClosureResult, Trainer
 from lightning_dp.strategies.lockstep.batches import NO_BATCH, EvenBatches
@@ -30,6 +31,8 @@ class EvenSteps:
         self._module = trainer.lightning_module
         self._effects = SideEffects(trainer, control)
         self._has_side_effects = False
+        self._communicates: bool | None = None
+        """Whether any step has used the default group. Before the first, it may."""
         self._last_outputs: Mapping[str, Any] = {}
         self._nobody_has_a_loss = False
         loop = trainer.fit_loop.epoch_loop.automatic_optimization
@@ -50,6 +53,9 @@ class EvenSteps:
 
     def _training_step(self, *args: Any, **kwargs: Any) -> Any:
         control, automatic = self._control, self._module.automatic_optimization
+        # A rank whose data is ending waits for a meeting, which cannot come once the others are in a call.
+        control.unanimous(Intent.STEP_THAT_COMMUNICATES, self._communicates is not False)
+        calls = count_users_collectives()
         skips = control.idle and automatic and not self._has_side_effects
         if skips:
             output = None
@@ -59,6 +65,7 @@ class EvenSteps:
             output = self._watch(*args, **kwargs)
         else:
             output = self._step(*args, **kwargs)
+        self._communicates = self._communicates or count_users_collectives() != calls
         lacks_loss = automatic and (output is None or control.idle)
         self._nobody_has_a_loss = control.unanimous(Intent.STEP_WITHOUT_LOSS, lacks_loss)
         if skips and not self._trainer.fit_loop._should_accumulate():
