@@ -13,8 +13,8 @@ def run(settings: Settings) -> None:
 
     from benchmarks import contenders, machine, measure, report, targets
 
-    if settings.device == "cuda" and (found := torch.cuda.device_count()) < settings.ranks:
-        raise BenchmarkError(f"{settings.ranks} ranks need as many GPUs, and there are {found}: see --ranks")
+    if settings.device == "cuda" and not torch.cuda.device_count():
+        raise BenchmarkError("this suite needs a GPU, and torch finds none")
     results = measure.measure(contenders.load(settings.contenders), settings)
     verdicts = targets.judge(results, settings.link)
     description = machine.describe(settings.device)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -18,8 +19,10 @@ from lightning.pytorch.strategies import (
 import lightning_dp
 from benchmarks.deepspeed_loop import DeepSpeedLoop
 from benchmarks.lightning_loop import (
+    Float8FullyShardModule,
     FullyShardModule,
     LightningLoop,
+    OffloadedFullyShardModule,
     OneBitModule,
     PlainModule,
     ZeroRedundancyModule,
@@ -38,6 +41,7 @@ class Contender:
     description: str
     train: Callable[[Settings, int, Pacer], None]
     imports: tuple[str, ...] = ()  # Loaded before ranks are forked, and only if the contender runs.
+    needs: str | None = None  # A package without which it is skipped.
 
 
 def _alone(settings: Settings) -> Strategy:
@@ -45,8 +49,8 @@ def _alone(settings: Settings) -> Strategy:
     return SingleDeviceStrategy(torch.device(settings.device, index))
 
 
-def _stock_fsdp(settings: Settings) -> Strategy:
-    return FSDPStrategy(auto_wrap_policy={Block, Residual, TinyBlock})
+def _stock_fsdp(**arguments: Any) -> LightningLoop:
+    return LightningLoop(lambda _: FSDPStrategy(auto_wrap_policy={Block, Residual, TinyBlock}, **arguments))
 
 
 def _model_parallel(settings: Settings) -> Strategy:
@@ -66,9 +70,8 @@ def _lightnings_deepspeed(stage: int) -> Contender:
     def strategy(settings: Settings) -> Strategy:
         return DeepSpeedStrategy(stage=stage, logging_batch_size_per_gpu=settings.batch_size)
 
-    return Contender(
-        f"deepspeed_stage_{stage}", f"Lightning's `DeepSpeedStrategy(stage={stage})`", LightningLoop(strategy)
-    )
+    description = f"Lightning's `DeepSpeedStrategy(stage={stage})`"
+    return Contender(f"deepspeed_stage_{stage}", description, LightningLoop(strategy), needs="deepspeed")
 
 
 def _ours(
@@ -85,7 +88,8 @@ def _ours(
     call = ", ".join(f"{key}={value!r}" for key, value in arguments.items())
     loop = LightningLoop(strategy, module, drain_by_reading_weights=whole_weights)
     optimizer = " with `OneBitAdam`" if module is OneBitModule else ""
-    return Contender(name, f"`{class_name}({call})`{optimizer}", loop)
+    needs = "torchao" if arguments.get("float8") else None
+    return Contender(name, f"`{class_name}({call})`{optimizer}", loop, needs=needs)
 
 
 REFERENCE = (
@@ -117,8 +121,30 @@ REFERENCE = (
 CONTENDERS = (
     *REFERENCE,
     # Lightning runs these on GPUs only.
-    Contender("fsdp", "Lightning's `FSDPStrategy`, by block", LightningLoop(_stock_fsdp)),
+    Contender("fsdp", "Lightning's `FSDPStrategy`, by block", _stock_fsdp()),
+    Contender("fsdp_offload", "`FSDPStrategy(cpu_offload=True)`", _stock_fsdp(cpu_offload=True)),
+    Contender(
+        "fully_shard_offload",
+        "`fully_shard` with `CPUOffloadPolicy`",
+        LightningLoop(_model_parallel, OffloadedFullyShardModule),
+    ),
+    Contender(
+        "fully_shard_float8",
+        "`fully_shard` with torchao's FP8",
+        LightningLoop(_model_parallel, Float8FullyShardModule),
+        needs="torchao",
+    ),
     *map(_lightnings_deepspeed, (1, 2, 3)),
+    _ours(
+        "ldp_zero3_offload",
+        "ZeROStrategy",
+        whole_weights=False,
+        stage=3,
+        offload_optimizer="cpu",
+        offload_parameters="cpu",
+    ),
+    _ours("ldp_fsdp2_offload", "FSDP2Strategy", whole_weights=False, cpu_offload=True),
+    _ours("ldp_fsdp2_float8", "FSDP2Strategy", whole_weights=False, float8=True),
     *(_ours(f"ldp_{codec}", "BucketedDDPStrategy", compression=codec) for codec in CODECS),
     _ours("ldp_onebit", "BucketedDDPStrategy", module=OneBitModule),
     _ours("ldp_diloco", "DiLoCoStrategy", sync_every=100),
@@ -133,6 +159,13 @@ def load(names: Sequence[str]) -> list[Contender]:
     if unknown := [name for name in names if name not in known]:
         raise BenchmarkError(f"unknown contender {', '.join(unknown)}; choose from {', '.join(known)}")
     chosen = [contender for contender in CONTENDERS if contender.name in names] or list(REFERENCE)
+    for contender in [
+        contender for contender in chosen if contender.needs and not find_spec(contender.needs)
+    ]:
+        print(f"Skipped {contender.name}, which needs {contender.needs}.\n")
+        chosen.remove(contender)
+    if not chosen:
+        raise BenchmarkError("every contender was skipped")
     for contender in chosen:
         for module in contender.imports:
             try:

@@ -7,11 +7,12 @@ from typing import Any, cast
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.strategies import SingleDeviceStrategy, Strategy
+from lightning.pytorch.strategies import ParallelStrategy, Strategy
 from torch import Tensor
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
+from benchmarks import gpus
 from benchmarks.pacer import WARM_UP_STEPS, Pacer
 from benchmarks.settings import Settings
 from benchmarks.workload import ADAMW, build_batches, build_model
@@ -22,6 +23,8 @@ class PlainModule(LightningModule):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         self.model = build_model(settings)
+        for part in {None: [], "model": [self.model], "blocks": self.model.blocks}[settings.compile]:
+            part.compile(backend=settings.compile_backend)
 
     def training_step(self, batch: Tensor) -> Tensor:
         return self.model(batch)
@@ -42,9 +45,25 @@ class OneBitModule(PlainModule):
 
 
 class FullyShardModule(PlainModule):
+    offload_policy = OffloadPolicy()
+
     def configure_model(self) -> None:
+        mesh = cast(Any, self.device_mesh)["data_parallel"]
         for unit in (*self.model.blocks, self.model):
-            fully_shard(unit, mesh=cast(Any, self.device_mesh)["data_parallel"])
+            fully_shard(unit, mesh=mesh, offload_policy=self.offload_policy)
+
+
+class OffloadedFullyShardModule(FullyShardModule):
+    offload_policy = CPUOffloadPolicy()
+
+
+class Float8FullyShardModule(FullyShardModule):
+    def configure_model(self) -> None:
+        from torchao.float8 import Float8LinearConfig, convert_to_float8_training  # it initialises CUDA
+
+        config = Float8LinearConfig(enable_fsdp_float8_all_gather=True, pad_inner_dim=True)
+        convert_to_float8_training(self.model.blocks, config=config)
+        super().configure_model()
 
 
 class _Pacing(Callback):
@@ -57,9 +76,12 @@ class _Pacing(Callback):
 
 
 def quiet_trainer(settings: Settings, strategy: Strategy, **arguments: Any) -> Trainer:
+    devices = settings.ranks if isinstance(strategy, ParallelStrategy) else 1
+    if isinstance(strategy, ParallelStrategy) and gpus.are_shared(settings):
+        strategy.parallel_devices, devices = [gpus.device_of(rank) for rank in range(settings.ranks)], 1
     return Trainer(
         accelerator=settings.device,
-        devices=1 if isinstance(strategy, SingleDeviceStrategy) else settings.ranks,
+        devices=devices,
         strategy=strategy,
         precision=cast(Any, settings.precision),
         plugins=[LightningEnvironment()],  # Not SLURM's or torchrun's, should we run under one.

@@ -1,4 +1,7 @@
-"""The two passes: all contenders in turns for time and traffic, then one at a time for memory."""
+"""The two passes: all contenders in turns for time and traffic, then one at a time for resident memory.
+
+Watching a GPU's memory costs nothing, so the first pass does that.
+"""
 
 import sys
 import time
@@ -35,7 +38,7 @@ def measure(contenders: list[Contender], settings: Settings) -> dict[str, Result
     results: dict[str, Result] = {}
     for together in [contenders] if settings.in_turns else [[contender] for contender in contenders]:
         results |= _take_turns(together, settings)
-    if settings.memory:
+    if settings.memory and settings.device == "cpu":
         for contender in contenders:
             results[contender.name].peak_bytes_per_parameter = _peak_bytes_per_parameter(contender, settings)
     return results
@@ -45,13 +48,14 @@ def _take_turns(contenders: list[Contender], settings: Settings) -> dict[str, Re
     results = {contender.name: Result(contender.description) for contender in contenders}
     bursts = [LEAD_IN_STEPS + settings.burst] * settings.rounds
     model_bytes = count_parameters(settings) * (2 if settings.precision == "bf16-true" else 4)
+    on_gpu = settings.device == "cuda"
     with ExitStack() as stack:
         teams: dict[str, Team] = {}
         for contender in contenders:
             _progress(f"warming up {contender.name}")
             start = time.perf_counter()
             teams[contender.name] = stack.enter_context(
-                running(contender, settings, [WARM_UP_STEPS, *bursts])
+                running(contender, settings, [WARM_UP_STEPS, *bursts], watch_memory=on_gpu)
             )
             results[contender.name].start_seconds = time.perf_counter() - start
         sent_in_warm_up = {name: _bytes_sent(team) for name, team in teams.items()}
@@ -61,7 +65,7 @@ def _take_turns(contenders: list[Contender], settings: Settings) -> dict[str, Re
             _progress(f"round {number + 1} of {settings.rounds}")
             first = number % len(names)
             for name in names[first:] + names[:first]:
-                ranks = teams[name].burst()
+                ranks = teams[name].turn()
                 results[name].step_seconds.append(max(rank.step_seconds for rank in ranks))
                 results[name].final_loss = fmean(rank.loss for rank in ranks)
 
@@ -69,6 +73,8 @@ def _take_turns(contenders: list[Contender], settings: Settings) -> dict[str, Re
         for name, team in teams.items():
             sent = _bytes_sent(team) - sent_in_warm_up[name]
             results[name].model_sizes_sent = sent / sum(bursts) / model_bytes
+            if on_gpu:
+                results[name].peak_bytes_per_parameter = _peak_of(team, settings)
     return results
 
 
@@ -79,7 +85,11 @@ def _bytes_sent(team: Team) -> float:
 def _peak_bytes_per_parameter(contender: Contender, settings: Settings) -> float:
     _progress(f"memory of {contender.name}")
     with running(contender, settings, [WARM_UP_STEPS], watch_memory=True) as team:
-        return max(rank.peak_memory or 0 for rank in team.count()) / count_parameters(settings)
+        return _peak_of(team, settings)
+
+
+def _peak_of(team: Team, settings: Settings) -> float:
+    return max(rank.peak_memory or 0 for rank in team.count()) / count_parameters(settings)
 
 
 def _progress(message: str) -> None:

@@ -61,6 +61,7 @@ class Pacer:
         seconds = self._step_ends[-1] - self._step_ends[LEAD_IN_STEPS - 1]
         self._orders.send(Burst(seconds / (self._length - LEAD_IN_STEPS), loss.item()))
         while self._orders.recv() == COUNT:
-            self._orders.send(Counters(network.bytes_sent(), self._memory.read() if self._memory else None))
+            sent = 0 if loss.is_cuda else network.bytes_sent()  # NCCL seldom uses sockets
+            self._orders.send(Counters(sent, self._memory.read() if self._memory else None))
         self._length = next(self._lengths, 0)
         self._step_ends.clear()

@@ -2,6 +2,7 @@
 
 from statistics import median
 
+from benchmarks import gpus
 from benchmarks.contenders import LIMIT
 from benchmarks.measure import Result
 from benchmarks.settings import Settings
@@ -25,7 +26,9 @@ _TARGET_COLUMNS = ["Contender", "Measure", "Against", "At most", "Measured", "Ta
 def render(
     settings: Settings, machine: dict[str, str], results: dict[str, Result], verdicts: list[Verdict]
 ) -> str:
-    rows = [_result_row(name, result, results.get(LIMIT)) for name, result in results.items()]
+    rows = [_result_row(name, result, results.get(LIMIT), settings) for name, result in results.items()]
+    if settings.device == "cuda":  # where each run takes a few of the contenders
+        verdicts = [verdict for verdict in verdicts if verdict.target.contender in results]
     parts = [
         _workload(settings),
         machine_line(machine),
@@ -43,11 +46,13 @@ def machine_line(machine: dict[str, str]) -> str:
 
 def _workload(settings: Settings) -> str:
     link = "the slow link (1 Gbit/s a rank)" if settings.slow_link else "loopback"
-    ranks = (
-        "GPUs, whose bytes are not counted"
-        if settings.device == "cuda"
-        else f"ranks of one thread over {link}"
-    )
+    if settings.device == "cpu":
+        ranks = f"ranks of one thread over {link}"
+    elif gpus.are_shared(settings):
+        ranks = "ranks that share a GPU and talk through sockets, which is far slower than a real link"
+    else:
+        ranks = "ranks with a GPU"
+    compiled = f", {settings.compile} compiled by {settings.compile_backend}" if settings.compile else ""
     model, samples = {
         "gpt": (
             f"A GPT (width {settings.width}, {settings.blocks} blocks, {settings.heads} heads)",
@@ -58,23 +63,23 @@ def _workload(settings: Settings) -> str:
     }[settings.model]
     return (
         f"{model} with {count_parameters(settings) / 1e6:.3g}M parameters, {settings.precision}, "
-        f"fused AdamW. {settings.ranks} {ranks}, each with {settings.batch_size} {samples}. "
+        f"fused AdamW{compiled}. {settings.ranks} {ranks}, each with {settings.batch_size} {samples}. "
         f"Ours use transport `{settings.transport}`. "
         f"Medians of {settings.rounds} rounds of {settings.burst} timed steps"
         + ("." if settings.in_turns else ", one contender after the other.")
     )
 
 
-def _result_row(name: str, result: Result, limit: Result | None) -> list[str]:
+def _result_row(name: str, result: Result, limit: Result | None, settings: Settings) -> list[str]:
     ratios = result.step_ratios(limit) if limit else []
     return [
         name,
         result.description,
         _number(result.start_seconds, 1),
-        _number(1000 * median(result.step_seconds), 0),
+        _number(1000 * median(result.step_seconds), 0 if settings.device == "cpu" else 1),
         f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})" if ratios else "-",
         _number(result.mean_step_ratio(limit) if limit else None, 3),
-        _number(result.model_sizes_sent, 4),
+        _number(result.model_sizes_sent if settings.device == "cpu" else None, 4),
         _number(result.peak_bytes_per_parameter, 1),
         _number(result.final_loss, 5),
     ]

@@ -19,6 +19,8 @@ class Settings:
     ranks: int = 2
     transport: str = "p2p"
     precision: str = "32-true"
+    compile: str | None = None
+    compile_backend: str = "inductor"
     slow_link: bool = False
     model: str = "gpt"
     tensors: int = 5000
@@ -38,10 +40,13 @@ class Settings:
     def is_reference(self) -> bool:
         """Whether this is the workload that the targets were set for."""
         workload = "device ranks model precision width blocks heads batch_size sequence_length"
-        return all(getattr(self, name) == getattr(Settings, name) for name in workload.split())
+        reference = vars(Settings()) | (SUITES["gpu"] if self.device == "cuda" else {})
+        return all(getattr(self, name) == reference[name] for name in workload.split())
 
     @property
     def link(self) -> str:
+        if self.device == "cuda":
+            return "gpu"
         if self.slow_link:
             return "slow link"
         return "one host" if self.transport in ("auto", "shared_memory") else "wire"
@@ -113,6 +118,8 @@ def parse_settings() -> Settings:
     add("--transport", help="of our strategies (default: auto, but p2p on the wire and the slow link)")
     add("--model", choices=["gpt", "convnet", "tiny"], help=f"default: {Settings.model}")
     add("--precision", choices=["32-true", "bf16-mixed", "bf16-true"], help=f"default: {Settings.precision}")
+    add("--compile", choices=["model", "blocks"], help="what every contender gives to `torch.compile`")
+    add("--compile-backend", metavar="NAME", help=f"default: {Settings.compile_backend}")
     add("--slow-link", action="store_true", help="allow 1 Gbit/s a rank, in a private network namespace")
     for name, meaning in _COUNTS.items():
         flag = "--" + name.replace("_", "-")

@@ -18,8 +18,16 @@ class Target:
 
 _STOCK_DDP = ("ddp", "ddp_view", "ddp_static")
 _ONE_HOST, _WIRE, _SLOW = ("one host",), ("wire",), ("slow link",)
+_STOCK_SHARDED = ("fsdp", "fully_shard")
+_GPU_COUNTERPARTS = {
+    **dict.fromkeys(("ldp_ddp", "ldp_zero1", "ldp_zero2", "ldp_fp8"), _STOCK_DDP),
+    **dict.fromkeys(("ldp_zero3", "ldp_fsdp2"), _STOCK_SHARDED),
+    **dict.fromkeys(("ldp_zero3_offload", "ldp_fsdp2_offload"), ("fsdp_offload", "fully_shard_offload")),
+    "ldp_fsdp2_float8": ("fully_shard_float8",),
+}
 
 TARGETS = (
+    *(Target(name, "step", 1.0, peers, ("gpu",)) for name, peers in _GPU_COUNTERPARTS.items()),
     *(Target(name, "step", 1.12, ("limit",), _ONE_HOST) for name in ("ldp_ddp", "ldp_zero1", "ldp_zero2")),
     Target("ldp_zero3", "step", 1.35, ("limit",), _ONE_HOST),
     Target("ldp_fsdp2", "step", 0.8, ("fully_shard",), _ONE_HOST),

@@ -17,9 +17,10 @@ from typing import Any, NoReturn
 import torch
 import torch._dynamo  # Optimizers import it on first use, which would cost every rank seconds.
 
+from benchmarks import gpus
 from benchmarks.contenders import Contender
 from benchmarks.memory import PeakDeviceMemory, PeakMemory
-from benchmarks.pacer import COUNT, GO, Burst, Counters, Pacer
+from benchmarks.pacer import COUNT, GO, Counters, Pacer
 from benchmarks.settings import BenchmarkError, Settings
 
 _PR_SET_PDEATHSIG = 1
@@ -68,7 +69,8 @@ class Team:
             self._pipes.append(ours)
         self.first_answers = self._collect()
 
-    def burst(self) -> list[Burst]:
+    def turn(self) -> list[Any]:
+        """Each rank's next `Burst`, or what it next gives to `Pacer.report`."""
         self._order(GO)
         return self._collect()
 
@@ -100,8 +102,8 @@ class Team:
         faulthandler.enable()
         faulthandler.register(_DUMP_STACKS)
         torch.set_num_threads(1)
-        if on_gpu := self._settings.device == "cuda":
-            torch.cuda.set_device(rank)
+        on_gpu = self._settings.device == "cuda"
+        backend = gpus.claim(self._settings, rank) if on_gpu else {"backend": "gloo"}
         pacer = Pacer(
             orders, burst_lengths, (PeakDeviceMemory if on_gpu else PeakMemory)() if watch_memory else None
         )
@@ -110,9 +112,7 @@ class Team:
         os.environ.update(LOCAL_RANK=str(rank), NODE_RANK="0")
         store = (self._folder / "store").as_uri()
         ranks = self._settings.ranks
-        torch.distributed.init_process_group(
-            "nccl" if on_gpu else "gloo", init_method=store, rank=rank, world_size=ranks
-        )
+        torch.distributed.init_process_group(init_method=store, rank=rank, world_size=ranks, **backend)
         self._contender.train(self._settings, rank, pacer)
 
     def _order(self, order: str) -> None:

@@ -164,7 +164,9 @@ def test_the_figures_of_the_zero_paper(count, ranks):
     assert result["recommended"] == ("ldp_zero1" if ranks == 8 else "ldp_zero3")
     offloaded = result["strategies"]["ldp_zero2_offload"]
     assert offloaded["model_state"]["total"] == pytest.approx(2 * count, rel=0.005)
-    assert offloaded["host_memory"] == pytest.approx(14 * count / ranks, rel=0.005)
+    assert offloaded["host_state"]["total"] == pytest.approx(14 * count / ranks, rel=0.005)
+    # Gradients and masters are pinned, in blocks that are rounded up to less than twice their size.
+    assert offloaded["host_state"]["total"] < offloaded["host_memory"] < 20 * count / ranks
     if ranks == 8:
         parts = {"weights": 1.75e9, "gradients": 1.75e9, "masters": 3.5e9, "optimizer": 7e9, "total": 14e9}
         assert rows[3]["model_state"] == pytest.approx(parts, rel=0.005)

@@ -3,7 +3,7 @@
 Device memory is host memory, and kernels run at once. Vector clocks tell whether real streams would have
 put two uses of the same memory in order. docs/gpu.md says what this shows and what it cannot show.
 
-`install` must run before torch is imported. `pytest --simulated-gpu` does that for the tests, and
+`install` must run before torch is imported. `pytest --gpu simulated` does that for the tests, and
 `python -m tests.simulated_gpu COMMAND` for every Python process of a command.
 """
 

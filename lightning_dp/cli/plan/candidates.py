@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from lightning_dp.cli.plan.costs import Estimate
+from lightning_dp.cli.plan.costs import Estimate, pinned_bytes
 from lightning_dp.cli.plan.engine_costs import EngineCosts
 from lightning_dp.cli.plan.fsdp2_costs import FSDP2Costs
 from lightning_dp.cli.plan.settings import USABLE_MEMORY, Cluster
@@ -117,7 +117,8 @@ def _diloco(replica: Estimate, codec: str | None, work: Workload, cluster: Clust
     estimate = Estimate(name, "DiLoCoStrategy", arguments, replica.recompute, replica.device, exact=False)
     estimate.working, estimate.activations = replica.working, replica.activations
     estimate.host.weights = estimate.host.optimizer = nbytes  # the global weights and the outer momentum
-    estimate.host_working = nbytes * (2 if codec else 1)  # the delta in flight, and its residual
+    delta = nbytes if cluster.accelerator == "cpu" else pinned_bytes(nbytes)
+    estimate.host_working = delta + (nbytes if codec else 0)  # a codec keeps a residual
     estimate.sent_within = replica.sent_within
     estimate.sent_between = DryTransport(cluster.ranks // size).all_reduce_bytes(encoded) / period
     exchange = estimate.sent_between / cluster.speed_between_replicas

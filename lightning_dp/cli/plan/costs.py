@@ -6,6 +6,11 @@ from typing import Any, NamedTuple
 from lightning_dp.cli.plan.settings import CPU_SOCKET_SPEED
 
 
+def pinned_bytes(nbytes: int) -> int:
+    """torch rounds each block of pinned memory up to a power of two."""
+    return 1 << (nbytes - 1).bit_length() if nbytes else 0
+
+
 @dataclass
 class State:
     """Bytes that last from step to step."""

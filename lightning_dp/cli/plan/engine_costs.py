@@ -4,15 +4,15 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
 from typing import Any
 
 from torch import Tensor
 
-from lightning_dp.cli.plan.costs import Estimate, State, Timeline, Transfer
+from lightning_dp.cli.plan.costs import Estimate, State, Timeline, Transfer, pinned_bytes
 from lightning_dp.cli.plan.settings import HOST_BANDWIDTH, HOST_LINK, Cluster
 from lightning_dp.cli.plan.wire import META, DryTransport, codec_speed, encoded_bytes
 from lightning_dp.cli.plan.workload import Layer, Workload
+from lightning_dp.comm.bounds import filled_chunks
 from lightning_dp.comm.codecs import resolve_codec
 from lightning_dp.engine.bucket import STAGING_BUFFERS
 from lightning_dp.engine.config import EngineConfig
@@ -60,7 +60,7 @@ class EngineCosts:
         strategy = "ZeROStrategy" if self._stage else "BucketedDDPStrategy"
         estimate = Estimate(name, strategy, dict(self._arguments), recompute)
         estimate.exact = "compression" not in self._arguments
-        estimate.device, estimate.host = self._state()
+        estimate.device, estimate.host, estimate.host_working = self._state()
         estimate.working = self._working_bytes() + self._work.autocast_copies(recompute, self._stage == 3)
         estimate.activations = self._work.activation_bytes(recompute)
         batches = self._work.job.accumulate_grad_batches
@@ -78,33 +78,41 @@ class EngineCosts:
     def _busiest_rank(self) -> int:
         loads = [0] * self._ranks
         for plan in (b.plan for b in self._buckets if b.plan.family.split is Split.WHOLE_TENSORS):
-            loads = [n + stop - start for n, (start, stop) in zip(loads, pairwise(plan.bounds), strict=True)]
+            for rank, chunk in filled_chunks(plan.bounds).items():
+                loads[rank] += chunk.stop - chunk.start
         return loads.index(max(loads))
 
-    def _state(self) -> tuple[State, State]:
+    def _state(self) -> tuple[State, State, int]:
+        """On the device and on the host, and the bytes by which the host's pinned blocks are rounded up."""
         work, rank = self._work, self._transport.rank
         loose = sum(param.nbytes for param in work.model.parameters() if id(param) not in self._bucket_of)
         device, host = State(weights=loose + work.buffer_bytes), State()
+        pinned: list[int] = []
         for bucket in self._buckets:
             plan, family = bucket.plan, bucket.plan.family
             span = len(plan.span(rank))
             shard = span * family.dtype.itemsize
             if family.unit is None:
                 device.weights += bucket.nbytes
+            elif "offload_parameters" in self._arguments:
+                host.weights += shard
+                pinned.append(shard)
             else:
-                (host if "offload_parameters" in self._arguments else device).weights += shard
+                device.weights += shard
             if not family.trainable:
                 continue
             home = host if plan.sharded and "offload_optimizer" in self._arguments else device
             if plan.sharded and self._stage >= 2:
                 home.gradients += shard
+                pinned += [shard] * (home is host)
             else:
                 device.gradients += bucket.nbytes
             if needs_master(family.dtype) and family.movable and family.optimizers:
                 home.masters += 4 * span
+                pinned += [4 * span] * (home is host)
             for position, param in enumerate(bucket.params):
                 home.optimizer += work.state_bytes(param, len(plan.piece(position, rank)))
-        return device, host
+        return device, host, sum(map(pinned_bytes, pinned)) - sum(pinned)
 
     def _working_bytes(self) -> int:
         """Two gathered units, the staging buckets, a fresh gradient, a round's fp32 gradients, residuals."""
@@ -145,8 +153,10 @@ class EngineCosts:
     def _transfer(self, bucket: _Bucket, sent: int, codec_name: str | None) -> Transfer:
         plan, on_the_link = bucket.plan, sent
         if plan.family.split is Split.WHOLE_TENSORS:  # the largest chunk sets the pace, whoever owns it
-            largest = max(stop - start for start, stop in pairwise(plan.bounds))
-            on_the_link = min(largest * (self._ranks - 1), plan.numel) * plan.family.dtype.itemsize
+            sizes = [chunk.stop - chunk.start for chunk in filled_chunks(plan.bounds).values()]
+            # NCCL pads the chunks, or else sums the whole buffer. See `NativeTransport`.
+            most = plan.numel * (2 if self._cluster.accelerator != "cpu" and len(sizes) > 1 else 1)
+            on_the_link = min(max(sizes, default=0) * (self._ranks - 1), most) * plan.family.dtype.itemsize
         seconds = on_the_link / self._cluster.speed_among(self._ranks)
         codec = resolve_codec(codec_name)
         if codec_name is None or codec is None or not codec.applies_to(plan.family.dtype):

@@ -1,0 +1,1 @@
+"""The program behind `scripts/gpu-check`. It imports only the standard library, and never uses a GPU itself."""
