@@ -54,8 +54,9 @@ def run() -> None:
         ours, theirs = (results[name, size].step_seconds for name in ("ldp_zero3", "fully_shard"))
         targets.append(_target("ldp_zero3", f"step ÷ fully_shard's, {size} ranks", ours, theirs, 1))
     print(
-        f"CPU time of rank 0, with {options.blocks} of Llama-7B's blocks on meta tensors, {options.precision}. "
-        f"Medians of {settings.rounds} rounds of {settings.burst} steps. Counts are for one step.",
+        f"CPU time of rank 0, with {options.blocks} of Llama-7B's blocks on meta tensors, "
+        f"{options.precision}. Medians of {settings.rounds} rounds of {settings.burst} steps. "
+        "Counts are for one step.",
         report.machine_line(machine.describe()),
         report.table(_COLUMNS, rows),
         report.table(["Contender", "Measure", "At most", "Measured", "Target"], targets),

@@ -56,7 +56,7 @@ class Peers:
 
     def _exchange(self, _: Any, outgoing: Mapping[int, Any], sources: Iterable[int], *__: Any) -> Any:
         self.messages += len(outgoing)
-        return {source: message for source, message in zip(sources, outgoing.values(), strict=False)}
+        return dict(zip(sources, outgoing.values(), strict=False))
 
     def _move(
         self, move_state: Callable[..., Iterator[Any]], moves: Sequence[movement.Move], *rest: Any

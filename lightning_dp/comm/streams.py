@@ -10,12 +10,14 @@ wait for it afterwards. With one stream, as is usual, that costs nothing on the 
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 
 from lightning_dp.comm.lanes import is_accelerator, is_lanes_stream
+
+_NOTHING = nullcontext()
 
 
 class ComputeStreams:
@@ -33,13 +35,13 @@ class ComputeStreams:
             self._last_seen = seen
             self._note(self._module.current_stream(self._device))
 
-    @contextmanager
-    def joined(self) -> Iterator[None]:
+    def joined(self) -> AbstractContextManager[None]:
         """Around work that must follow what all the streams have queued, and precede what they will."""
         self.note_current()
-        if len(self._known) < 2:
-            yield
-            return
+        return _NOTHING if len(self._known) < 2 else self._joined()
+
+    @contextmanager
+    def _joined(self) -> Iterator[None]:
         current = self._module.current_stream(self._device)
         others = [stream for stream in self._known if stream != current]
         for other in others:

@@ -184,12 +184,12 @@ class StagedShards(ShardedGradients):
     def take(self, slots: Sequence[Slot]) -> None:
         if self._staging.in_flight is not None:
             self._staging.in_flight.wait()
-        arrived = [slot for slot in slots if slot.param.grad is not None]
+        arrived = {slot: gradient for slot in slots if (gradient := slot.param.grad) is not None}
         first = [slot for slot in arrived if slot not in self._taken]
-        copy_gradients([self._views[slot.position] for slot in first], [slot.param.grad for slot in first])
-        for slot in arrived:
+        copy_gradients([self._views[slot.position] for slot in first], [arrived[slot] for slot in first])
+        for slot, gradient in arrived.items():
             if slot in self._taken:
-                self._views[slot.position].add_(slot.param.grad)  # type: ignore[arg-type]
+                self._views[slot.position].add_(gradient)
             slot.param.grad = None
         self._taken.update(first)
 

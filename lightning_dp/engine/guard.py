@@ -5,7 +5,7 @@ context of the parameter's keeper, which makes the values right and lifts the gu
 is off the parameter is a plain `Parameter`, so forward pays nothing.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
@@ -63,7 +63,24 @@ class Keeper(LeftBehindByCopies):
         return False
 
 
+def _direct(name: str) -> Any:
+    """A tensor's attribute without the detour through `__torch_function__`, which takes five times as long."""
+    attribute = getattr(Tensor, name)
+
+    def without_subclass(method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            with torch._C.DisableTorchFunctionSubclass():
+                return method(*args)
+
+        return call
+
+    return property(*map(without_subclass, (attribute.__get__, attribute.__set__, attribute.__delete__)))
+
+
 class GuardedParameter(nn.Parameter):
+    # A step reads these a dozen times for each parameter.
+    grad, requires_grad, _version = map(_direct, ("grad", "requires_grad", "_version"))
+
     @classmethod
     @torch.compiler.disable
     def __torch_function__(

@@ -100,6 +100,9 @@ class PagedWeights(Weights):
             self._shown = True
             self._point_at(self._views)
 
+    def values_of(self, slot: Slot) -> Tensor:
+        return self.rebound[slot] if slot in self.rebound else self._views[slot]
+
     def allow_writes(self) -> None:
         self.may_be_written = True
         if self._home.is_away and self.lent is None and self.full is not None:

@@ -99,7 +99,6 @@ class Pager:
         finally:
             self._may_round = before
 
-    @torch.no_grad()
     def need(self, unit: Unit, exact: bool = False) -> None:
         with self._streams.joined():
             if unit.is_rounded and unit in self._present and (exact or not self._may_round):
@@ -107,6 +106,7 @@ class Pager:
             if unit is not self._last_needed:
                 self._turn_to(unit, exact)
 
+    @torch.no_grad()
     def _turn_to(self, unit: Unit, exact: bool) -> None:
         following = self._units.get(self.trace.record(unit.number)) if self._prefetch else None
         self._release([other for other in self._present if other not in (unit, following)], announce=True)
@@ -136,13 +136,12 @@ class Pager:
         return self._by_storage.get(tensor.untyped_storage()._cdata)
 
     def values_of(self, param: Tensor) -> Tensor:
-        """A parameter's values, for reading."""
+        """A parameter's values, for reading. Keep only a view of them, which holds back their release."""
         if (unit := unit_of(param)) is None:
             return param.detach()
         unit.pager.need(unit)
         weights, slot = unit.places[id(param)]
-        assert weights.full is not None
-        return weights.rebound.get(slot, slot.whole_in(weights.full))
+        return weights.values_of(slot)
 
     @torch.no_grad()
     def flush(self, even_if_viewed: bool = False, announce: bool = False) -> None:
@@ -182,6 +181,7 @@ class Pager:
     def free_buffers(self) -> None:
         self._free.clear()
 
+    @torch.no_grad()
     def _gather_exactly(self, unit: Unit) -> None:
         for weights in unit.buckets:  # it may have been prefetched
             weights.finish_gather()

@@ -94,9 +94,10 @@ class _Hooks:
             )
         if not isinstance(packed, _Reference):
             return tensor
-        values = self._source.values_of(packed.param).to(packed.dtype)
+        if (values := self._source.values_of(packed.param)).dtype != packed.dtype:
+            values = values.to(packed.dtype)
         if packed.view is None:
-            return values
+            return values.detach()
         shape, stride, offset = packed.view
         return values.as_strided(shape, stride, int(values.storage_offset()) + offset)
 

@@ -1,1 +1,1 @@
-"""The program behind `scripts/gpu-check`. It imports only the standard library, and never uses a GPU itself."""
+"""The program behind `scripts/gpu-check`. Only its child processes use a GPU."""
