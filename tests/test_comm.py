@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_dp.comm import p2p, shared_memory
+from lightning_dp.comm.bounds import OwnedBounds
 from lightning_dp.comm.broadcast import broadcast_tensors
 from lightning_dp.comm.control import ControlPlane, Intent
 from lightning_dp.comm.errors import RanksDisagreeError
@@ -29,9 +30,11 @@ def check_collectives(name, sharing=()):
         return transport.allocate_transient(len(values) + 3, values.dtype)[3:].copy_(values)
 
     even = range(0, 90_000 * world + 1, 90_000)
-    uneven = [0, *[7] * (world - 1), 100_001]
+    lopsided = [0, *[7] * (world - 1), 100_001]
+    nearly_even = [0, *range(9_001, 9_000 * world + 2, 9_000)]
+    lone = OwnedBounds.of({world - 1: 9_001}, world)
     for dtype in (torch.float32, torch.bfloat16, torch.complex64):
-        for bounds in (even, uneven):
+        for bounds in (even, lopsided, nearly_even, lone):
             inputs = [
                 torch.randn(bounds[-1], generator=torch.manual_seed(r), dtype=dtype) for r in range(world)
             ]

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests import simulated_gpu
 from tests.support.compatibility import BREADTH, KINDS, cases_of, kind_of
 from tests.support.ranks import RankError, run_ranks
 from tests.support.scenarios import SCENARIOS
@@ -11,6 +12,21 @@ from tests.support.training import STRATEGIES, assert_all_match_one_process, fit
 
 NAMES = dict(zip(STRATEGIES, ("DDP", "ZeRO-1", "ZeRO-2", "ZeRO-3", "FSDP2"), strict=True))
 REFUSED = [(case, strategy) for kind in KINDS for strategy in kind.refused for case in cases_of(kind)]
+
+_SPARSE = "the simulator has no sparse tensors"
+NOT_SIMULATED = {"SparseEmbeddingsWithAdagrad": _SPARSE, "SparseAdamBesideOthers": _SPARSE}
+NOT_ON_GPUS = {
+    "AveragingWithBuffers": "torch's averaging fails on a GPU's integer buffers, in one process too"
+}
+
+
+@pytest.fixture(autouse=True)
+def skip_what_the_device_cannot_run(request):
+    reasons = (NOT_ON_GPUS if request.config.getoption("gpu") else {}) | (
+        NOT_SIMULATED if simulated_gpu.is_installed() else {}
+    )
+    if "case" in request.fixturenames and (reason := reasons.get(request.getfixturevalue("case").__name__)):
+        pytest.skip(reason)
 
 
 def name_of(value):

@@ -9,6 +9,7 @@ import os
 import secrets
 import selectors
 import socket
+import sys
 import time
 import weakref
 from collections.abc import Iterator
@@ -17,6 +18,8 @@ from ipaddress import ip_address
 from typing import Any
 
 from lightning_dp.comm.control import ControlPlane
+from lightning_dp.comm.segments import require_descriptors
+from lightning_dp.comm.topology import is_large
 
 HUB = 0
 _LOOPBACK = "127.0.0.1"
@@ -44,6 +47,8 @@ class Star:
         listener = invitation = None
         if control.rank == HUB:
             with suppress(OSError):
+                if is_large(control.world_size) and sys.platform == "linux":
+                    require_descriptors(control.world_size)  # or training would run out of them later
                 listener, host = _listen(main_address, control.world_size)
                 invitation = (host, listener.getsockname()[1], secrets.token_hex(16))
         if (invitation := control.share(invitation, HUB)) is None:

@@ -64,7 +64,7 @@ class Keeper(LeftBehindByCopies):
 
 
 def _direct(name: str) -> Any:
-    """A tensor's attribute without the detour through `__torch_function__`, which takes five times as long."""
+    """A tensor's attribute without the slow detour through `__torch_function__`."""
     attribute = getattr(Tensor, name)
 
     def without_subclass(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -74,7 +74,8 @@ def _direct(name: str) -> Any:
 
         return call
 
-    return property(*map(without_subclass, (attribute.__get__, attribute.__set__, attribute.__delete__)))
+    get, set_, delete = map(without_subclass, (attribute.__get__, attribute.__set__, attribute.__delete__))
+    return property(get, set_, delete)
 
 
 class GuardedParameter(nn.Parameter):

@@ -74,7 +74,9 @@ class Supervisor:
             )
             if star is None:
                 _log.warning(
-                    "The ranks cannot connect to rank %d, so errors won't name a failed rank.", ranks[0]
+                    "The ranks cannot connect to rank %d, so errors won't name a failed rank. It needs an "
+                    "open port, and a file descriptor for each rank (see `ulimit -n`).",
+                    ranks[0],
                 )
                 return
             _watches[key] = Watch(star, control.rank, ranks)

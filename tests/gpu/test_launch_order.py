@@ -5,7 +5,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from lightning_dp.comm.control import ControlPlane, Intent
+from lightning_dp.comm.errors import RanksDisagreeError
+from lightning_dp.comm.topology import open_group
 from tests.gpu.support import PLAIN, TOLERANCE, assert_match_one_process, on_each
+from tests.support.ranks import RankError, run_ranks
 from tests.support.training import WIDTH, Case, assert_same, fit
 
 pytestmark = pytest.mark.gpu
@@ -45,6 +49,24 @@ def test_stage_2_learns_of_such_a_collective_in_its_first_backward():
         first_batch = 1
 
     assert_match_one_process(Later, {"zero2": PLAIN["zero2"]})
+
+
+@pytest.mark.simulator
+def test_stage_2_refuses_what_it_cannot_order():
+    """A real NCCL might hang first."""
+    with pytest.raises(RankError, match="gradients that came in different orders|another order"):
+        run_ranks(2, fit, SkipsTheLastBlock, 2, 2, {"timeout": 5})
+
+
+def test_a_gather_for_a_rank_that_has_launched_more_than_the_others_is_refused():
+    def cross():
+        control = ControlPlane(open_group("control", None), dist.group.WORLD)
+        control.services[Intent.GATHER_WEIGHTS] = pytest.fail
+        control.count_launches = lambda: control.rank  # as if rank 1 had launched a collective
+        with pytest.raises(RanksDisagreeError, match=r"Ranks \[1\] have launched a collective of your own"):
+            control.meet(Intent.GATHER_WEIGHTS if control.rank == 0 else Intent.BARRIER)
+
+    run_ranks(2, cross)
 
 
 class Normalised(SkipsTheLastBlock):
