@@ -40,6 +40,16 @@ def test_no_strategy_reads_a_device_tensor_in_a_steady_step():
     assert [row[6].strip() for row in rows if len(row) > 1 and "ldp_" in row[1]] == ["0"] * 5
 
 
+def test_host_cost_counts_the_same_collectives_and_log_n_messages_at_any_size():
+    output = run("benchmarks.host_cost", "--blocks=2", "--rounds=1", "--ranks", "8", "64")
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in output.splitlines()]
+    counts = {(row[0], int(row[1])): row[3:5] for row in rows if len(row) == 7 and row[1].isdigit()}
+    assert len(counts) == 2 * 7
+    for name in {name for name, _ in counts}:
+        (few, messages), (many, more_messages) = (map(int, counts[name, size]) for size in (8, 64))
+        assert 0 < few == many and more_messages == 2 * messages, name
+
+
 def test_convergence_plots_loss_against_time_and_bytes(tmp_path):
     short = ["--steps=10", "--validations=2", "--sync-every=5", "--seeds=1", "--fast-link"]
     run("benchmarks.convergence", *short, f"--out={tmp_path}", "--methods", "ddp", "diloco")

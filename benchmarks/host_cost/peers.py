@@ -86,5 +86,5 @@ class Peers:
         for child in distances(self._world_size):
             reply = table[: len(table) if self._hold_shards else 0].clone()
             reply[:, index.RANK] += child
-            table = combine(table, messages.from_bytes(messages.to_bytes(reply)))
+            table = combine(table, reply.clone())  # a message is copied when received, and when decoded
         return table

@@ -92,7 +92,7 @@ def _placement(machine: Machine, ranks: int) -> str:
 
 
 def _parse() -> argparse.Namespace:
-    listing = "\n".join(f"  {name:10}{stage.purpose}" for name, stage in STAGES.items())
+    listing = "\n".join(f"  {name:17}{stage.purpose}" for name, stage in STAGES.items())
     parser = argparse.ArgumentParser(
         prog="scripts/gpu-check",
         description=__doc__,

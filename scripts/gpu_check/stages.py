@@ -11,6 +11,8 @@ from scripts.gpu_check.processes import Outcome
 
 _MOST_WORKERS = 4  # ranks that share a GPU take turns on it, so more would not be faster
 _MOST_LINES = 25
+_OVER_SOCKETS = "--blocks=4 --rounds=5 --burst=3"
+# A simulated GPU has no speed, and no Triton.
 _TINY = (
     "--width=32 --heads=2 --blocks=2 --sequence-length=16 --rounds=1 --burst=1 --compile-backend=aot_eager"
 )
@@ -38,10 +40,11 @@ class Benchmark(NamedTuple):
 
     contenders: str
     options: str = ""
+    most_ranks: int = 2
 
     def command(self, machine: Machine, ranks: int) -> list[str]:
-        # A simulated GPU has no speed, and no Triton.
-        size = _TINY if machine.simulated else "--rounds=5 --burst=5" if ranks > machine.gpus else ""
+        ranks = min(ranks, self.most_ranks)
+        size = _TINY if machine.simulated else _OVER_SOCKETS if ranks > machine.gpus else ""
         options = f"--suite=gpu --ranks={ranks} {self.options} {size} --contenders {self.contenders}"
         return [sys.executable, "-m", "benchmarks", *options.split()]
 
@@ -89,8 +92,10 @@ STAGES = {
         (Benchmark("fsdp_offload fully_shard_offload ldp_zero3_offload ldp_fsdp2_offload"),),
     ),
     "compiled": Stage(
-        "step time and peak memory under `torch.compile`",
-        (Benchmark(_REPLICATED, "--compile=model"), Benchmark(_SHARDED, "--compile=blocks")),
+        "DDP, ZeRO-1 and ZeRO-2 with the whole model compiled", (Benchmark(_REPLICATED, "--compile=model"),)
+    ),
+    "compiled-blocks": Stage(
+        "ZeRO-3 and FSDP2 with each block compiled", (Benchmark(_SHARDED, "--compile=blocks"),)
     ),
     "fp8": Stage(
         "step time and peak memory with FP8 gradients, and with FP8 matrix products",
@@ -101,7 +106,7 @@ STAGES = {
     ),
     "one-rank": Stage(
         "step time on one rank, where no link hides the host's work",
-        (Benchmark(f"limit {_REPLICATED}", "--ranks=1"), Benchmark(f"limit {_SHARDED}", "--ranks=1")),
+        (Benchmark(f"limit {_REPLICATED}", most_ranks=1), Benchmark(f"limit {_SHARDED}", most_ranks=1)),
     ),
     "table": Stage("a fifth of the compatibility table", (Tests(_files("table")),)),
 }

@@ -8,8 +8,9 @@ from torch import nn
 from lightning_dp.comm.control import ControlPlane, Intent
 from lightning_dp.comm.errors import RanksDisagreeError
 from lightning_dp.comm.topology import open_group
+from lightning_dp.engine.launch_order import LaunchOrder
 from tests.gpu.support import PLAIN, TOLERANCE, assert_match_one_process, on_each
-from tests.support.ranks import RankError, run_ranks
+from tests.support.ranks import run_ranks
 from tests.support.training import WIDTH, Case, assert_same, fit
 
 pytestmark = pytest.mark.gpu
@@ -51,11 +52,20 @@ def test_stage_2_learns_of_such_a_collective_in_its_first_backward():
     assert_match_one_process(Later, {"zero2": PLAIN["zero2"]})
 
 
-@pytest.mark.simulator
-def test_stage_2_refuses_what_it_cannot_order():
-    """A real NCCL might hang first."""
-    with pytest.raises(RankError, match="gradients that came in different orders|another order"):
-        run_ranks(2, fit, SkipsTheLastBlock, 2, 2, {"timeout": 5})
+def test_reductions_on_different_sides_of_such_a_collective_are_refused_after_the_backward():
+    def reduce_in_another_place():
+        control = ControlPlane(open_group("control", None), dist.group.WORLD)
+        order = LaunchOrder(control, holds_at_first=False)
+        order.begin_round()
+        for turn in range(2):
+            if turn == control.rank:
+                order.note_launch()
+            else:
+                dist.all_reduce(torch.ones(1, device="cuda"))
+        with pytest.raises(RanksDisagreeError, match="NCCL got the reductions in different places"):
+            order.require_agreement(*control.maximum(order.summary()))
+
+    run_ranks(2, reduce_in_another_place)
 
 
 def test_a_gather_for_a_rank_that_has_launched_more_than_the_others_is_refused():

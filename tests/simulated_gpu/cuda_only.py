@@ -1,4 +1,4 @@
-"""Operators that torch implements for CUDA alone: those of SyncBatchNorm and of recurrent cells."""
+"""What torch implements for CUDA alone: SyncBatchNorm's, recurrent cells and integer histograms."""
 
 import torch
 
@@ -51,6 +51,10 @@ def batch_norm_backward_elemt(grad, x, mean, invstd, weight, total, centered, co
     return ((grad - _by_channel(total / count, x) - along_input) * _by_channel(scale, x)).to(x.dtype)
 
 
+def histc(x, *args):
+    return torch.histc(x.double(), *args).to(x.dtype)
+
+
 def _thnn_fused_lstm_cell(from_input, from_hidden, cell, input_bias=None, hidden_bias=None):
     gates = from_input + from_hidden
     if input_bias is not None:
@@ -77,6 +81,7 @@ KERNELS = {
         batch_norm_elemt,
         batch_norm_backward_reduce,
         batch_norm_backward_elemt,
+        histc,
     )
 }
 """They compute on host tensors."""

@@ -37,6 +37,8 @@ def install():
         name, _, overload = rest.partition(".")
         if namespace != "aten" or any(has_kernel(qualified, key) for key in _SUFFICIENT):
             continue
+        if name in cuda_only.KERNELS and not overload:
+            continue
         if has_kernel(qualified, "CPU") or name.startswith(_PICKING_BY_DEVICE):
             op = getattr(getattr(torch.ops.aten, name), overload or "default")
             is_metadata = op.is_view or name in _METADATA_ONLY
