@@ -56,6 +56,13 @@ class FullyShardModule(PlainModule):
 class OffloadedFullyShardModule(FullyShardModule):
     offload_policy = CPUOffloadPolicy()
 
+    def configure_model(self) -> None:
+        super().configure_model()
+        # `ModelParallelStrategy` would move the shards to the GPU, which `fully_shard` then refuses.
+        strategy: Any = self.trainer.strategy
+        strategy.model_to_device = lambda: None
+        self._device = strategy.root_device
+
 
 class Float8FullyShardModule(FullyShardModule):
     def configure_model(self) -> None:

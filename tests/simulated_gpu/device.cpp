@@ -29,9 +29,9 @@ enum Happening : int64_t {
   EVENT_RECORDED,    // event, stream
   EVENT_DESTROYED,   // event
   STREAM_WAITED,     // event, stream
-  EVENT_AWAITED,     // event
-  STREAM_AWAITED,    // stream
-  DEVICE_AWAITED,
+  EVENT_AWAITED,     // event, thread
+  STREAM_AWAITED,    // stream, thread
+  DEVICE_AWAITED,    // nothing, thread
   EVENT_SEEN_DONE,   // event
 };
 using Entry = std::array<int64_t, 4>;
@@ -54,7 +54,7 @@ void note(Happening what, int64_t first = 0, int64_t second = 0, int64_t third =
 
 // Downloads must have arrived by the time that the host goes on.
 void note_and_read(Happening what, int64_t which = 0) {
-  note(what, which);
+  note(what, which, (int64_t)pthread_self());  // another thread may be the one to read it
   read_log();
 }
 

@@ -186,6 +186,7 @@ def install():
     dist.is_nccl_available = c10d.is_nccl_available = lambda: True
     torch.cuda.nccl.version = lambda: (2, 29, 7)
     dist.batch_isend_irecv = c10d.batch_isend_irecv = _batch_isend_irecv
+    dist.Logger.set_runtime_stats_and_log = lambda _: None  # stock DDP's, which needs CUDA's own timer
     dist.ProcessGroup.abort = _abort
     dist.ProcessGroup._get_backend_name = _backend_name
     dist.ProcessGroup._get_sequence_number_for_group = _sequence_number

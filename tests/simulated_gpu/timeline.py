@@ -70,9 +70,9 @@ class Timeline:
             lambda event, stream, _: self._events.update({event: self._clocks[stream].copy()}),
             lambda event, *_: self._events.pop(event),
             lambda event, stream, _: _merge(self._clocks[stream], self._events[event]),
-            lambda event, *_: self._host_waits_for_event(self._events[event]),
-            lambda stream, *_: self._host_waits(self._clocks[stream]),
-            lambda *_: self._host_waits(*self._clocks.values()),
+            lambda event, thread, _: self._host_waits_for_event(thread, self._events[event]),
+            lambda stream, thread, _: self._host_waits(thread, self._clocks[stream]),
+            lambda _, thread, __: self._host_waits(thread, *self._clocks.values()),
             lambda event, *_: self._host_learns(self._events[event]),
         ]
 
@@ -117,7 +117,7 @@ class Timeline:
     def wait_for_current_stream(self):
         with self.lock:
             self.read_log()
-            self._host_waits(self._clocks[self._library.current_stream()])
+            self._host_waits(threading.get_ident(), self._clocks[self._library.current_stream()])
 
     def is_pinned(self, tensor):
         with self.lock:
@@ -157,12 +157,13 @@ class Timeline:
             if not use.is_before(self._clocks[stream]):
                 self.faults[f"early free: another stream may still use the memory at {use.site}"] += 1
 
-    def _host_waits_for_event(self, clock):
+    def _host_waits_for_event(self, thread, clock):
         if clock - self.host:  # or it is known to have passed
-            self._host_waits(clock)
+            self._host_waits(thread, clock)
 
-    def _host_waits(self, *clocks):
-        if not threading.current_thread().name.startswith("lightning_dp"):  # which hold up no training
+    def _host_waits(self, thread, *clocks):
+        background = [each.ident for each in threading.enumerate() if each.name.startswith("lightning_dp")]
+        if thread not in background:  # which holds up no training
             self.host_syncs[call_site()] += 1
         self._host_learns(*clocks)
 
