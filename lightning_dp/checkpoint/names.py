@@ -13,6 +13,8 @@ from lightning_dp.checkpoint.format import PRIVATE_KEY
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 OPTIMIZED_NAMES = "optimized_names"
 """Under the private key: for each optimizer, its parameters' names in the order of its groups."""
+OPAQUE = "own_format"
+"""In a folder, the key under which an optimizer's state dict lies if it is not in torch's format."""
 
 
 def plain_name(name: str) -> str:
@@ -96,7 +98,8 @@ def number_optimizers(checkpoint: dict[str, Any]) -> None:
         if (packed := checkpoint.pop(f"optimizer_{number}", None)) is None:
             break
         keys = keys_of(packed)
-        states.append(rekey(packed, {key: position for position, key in enumerate(keys)}))
+        numbered = rekey(packed, {key: position for position, key in enumerate(keys)})
+        states.append(packed.get(OPAQUE, numbered))
         names.append([plain_name(str(key)) for key in keys])
     if states:
         checkpoint["optimizer_states"] = states

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from typing_extensions import override
 
 from lightning_dp.checkpoint.format import CheckpointError
+from lightning_dp.comm.consistency import Consistency
 from lightning_dp.comm.control import ControlPlane
 from lightning_dp.comm.routine import Routine
 
@@ -23,6 +24,7 @@ class Alone(ControlPlane):
         self.notices = self.agreed_notices = self.meetings = self.milestones = 0
         self.patience = None
         self.routine = Routine(int)
+        self.consistency = Consistency()
 
     @override
     def count_launches(self) -> int:

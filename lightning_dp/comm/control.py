@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from enum import IntEnum, IntFlag, auto
 from functools import reduce
+from itertools import count
 from operator import or_
 from typing import Any, NamedTuple, Protocol
 
@@ -13,11 +14,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_dp.comm import messages
+from lightning_dp.comm.consistency import Consistency
 from lightning_dp.comm.errors import PeersLostError, RanksDisagreeError
 from lightning_dp.comm.pipes import MOST_VALUES, Pipes
 from lightning_dp.comm.routine import Errand, Routine
 from lightning_dp.comm.topology import distances, is_large
 from lightning_dp.comm.users_calls import count_calls, count_launches
+
+# Outside a run no meeting is due, so a rank that asks for a service alone would wait for the whole timeout.
+PATIENCE_BETWEEN_RUNS = timedelta(seconds=60)
 
 
 class Intent(IntEnum):
@@ -32,6 +37,7 @@ class Intent(IntEnum):
     SYNC_BATCH_NORM = auto()
     READ_GRADIENTS = auto()
     READ_OPTIMIZER_STATE = auto()
+    EDIT_WEIGHTS = auto()
     CHANGE_LAYOUT = auto()
     BACKWARD = auto()
     REDUCE_GRADIENTS = auto()
@@ -49,6 +55,9 @@ class Intent(IntEnum):
     SET_UP = auto()
     LOAD_CHECKPOINT = auto()
     END_OF_VALIDATION = auto()
+    CALL_TO_TORCH_DISTRIBUTED = auto()
+    FULL_PARAMETERS = auto()
+    END_OF_RUN = auto()
     # See Note [Milestones].
     END_OF_DATA = auto()
     EMPTY_BATCH = auto()
@@ -88,6 +97,9 @@ class Row(NamedTuple):
     milestones: int
     forecast: int
     launches: int
+    plane: int
+    """The number of the control plane, and so of the engine, that the request is for."""
+    is_service: int
 
 
 Rows = dict[Row, Sequence[int]]
@@ -103,6 +115,19 @@ class Backlog(Protocol):
 
 
 _pipes_by_group: "weakref.WeakKeyDictionary[dist.ProcessGroup, Pipes]" = weakref.WeakKeyDictionary()
+
+
+class _Shared:
+    """What the control planes of one group have in common. A process has one plane for each strategy."""
+
+    def __init__(self, device_group: dist.ProcessGroup) -> None:
+        self.numbers = count(1)
+        self.planes: weakref.WeakValueDictionary[int, ControlPlane] = weakref.WeakValueDictionary()
+        group = weakref.ref(device_group)
+        self.routine = Routine(lambda: count_calls(group()))
+
+
+_shared_by_group: "weakref.WeakKeyDictionary[dist.ProcessGroup, _Shared]" = weakref.WeakKeyDictionary()
 
 
 class ControlPlane:
@@ -121,7 +146,12 @@ class ControlPlane:
     The count also tells who is behind, and those ranks are served first.
     """
 
+    number = 0
+    unfinished: Callable[[], object] | None = None
+    """Collectives that this rank still owes the others, and that go before its next meeting."""
+
     def __init__(self, group: dist.ProcessGroup, device_group: dist.ProcessGroup | None = None) -> None:
+        """All ranks must make a group's planes in the same order."""
         self.group = group
         self.device_group = device_group or group
         """The same ranks on the devices' backend, for tensors that travel during a meeting."""
@@ -141,7 +171,11 @@ class ControlPlane:
         self.log_collectives = 0
         """How many collectives reduced logged values, which a rank can serve from anywhere."""
         self.milestones = 0
-        self.routine = Routine(lambda: count_calls(self.device_group))
+        self._shared = _shared_by_group.setdefault(group, _Shared(self.device_group))
+        self.number = next(self._shared.numbers)
+        self._shared.planes[self.number] = self
+        self.routine = self._shared.routine
+        self.consistency = Consistency()
         self.backlog: Backlog | None = None
         self.idle = False
         """Whether this rank has no batch of its own in the current step."""
@@ -170,7 +204,8 @@ class ControlPlane:
         reduces: bool = False,
     ) -> list[Request]:
         """Like `meet`, but with no message if the ranks have promised this. See Note [Routine]."""
-        errand = Errand((intent, subject, detail), reduces, instead)
+        errand = Errand((self.number, intent, subject, detail), reduces, instead)
+        self.finish_what_is_owed()
         self.routine.note(errand)
         if self.routine.take(errand):
             return [Request(range(self.world_size), subject, detail)]
@@ -184,6 +219,11 @@ class ControlPlane:
         holds = condition and self._attend(milestone, 0, 0) is not None
         self.milestones += 1
         return holds
+
+    def finish_what_is_owed(self) -> None:
+        if self.unfinished is not None:
+            finish, self.unfinished = self.unfinished, None
+            finish()
 
     def is_from_all(self, requests: Sequence[Request]) -> bool:
         return sum(len(request.ranks) for request in requests) == self.world_size
@@ -235,20 +275,22 @@ class ControlPlane:
         self, intent: Intent, subject: int, detail: int, forecast: Sequence[Errand] = ()
     ) -> list[Request] | None:
         """The requests for `intent` once it is its turn, or None if a rank has passed this milestone."""
+        self.finish_what_is_owed()
         self.routine.keep_promises()
         digest = hash(tuple(errand.key for errand in forecast))
         while True:
-            own = Row(intent, subject, detail, self.notices, self.milestones, digest, self.count_launches())
-            rows = self._roll_call(own)
+            progress = (self.notices, self.milestones, digest, self.count_launches())
+            rows = self._roll_call(
+                Row(intent, subject, detail, *progress, self.number, intent in self.services)
+            )
             if forecast and len({row._replace(notices=0) for row in rows}) == 1:
                 self.routine.promise(forecast)
-            front = max(row.milestones for row in rows)
-            passed = [row for row in rows if row.intent >= Intent.END_OF_DATA and row.milestones < front]
+            passed = [row for row in rows if row.intent >= Intent.END_OF_DATA and _is_passed(row, rows)]
             if any(self.rank in rows[row] for row in passed):
                 return None
             if passed:
                 continue
-            turns = {row: (row.milestones, row.intent) for row in rows if row.intent in self.services}
+            turns = {row: (row.milestones, row.intent, row.plane) for row in rows if row.is_service}
             first = min(turns.values(), default=None)
             requests = _requests({row: ranks for row, ranks in rows.items() if turns.get(row) == first})
             if first is None:
@@ -259,7 +301,16 @@ class ControlPlane:
             if any(self.rank in request.ranks for request in requests):
                 return requests
             assert first is not None
-            self.services[Intent(first[1])](requests)
+            self._serve_for(first[2], Intent(first[1]), requests)
+
+    def _serve_for(self, number: int, intent: Intent, requests: list[Request]) -> None:
+        plane = self._shared.planes.get(number)
+        if plane is None or intent not in plane.services:
+            raise RanksDisagreeError(
+                f"Rank {requests[0].rank} is at {_spell(intent)} for a model or a run that rank {self.rank} "
+                "no longer has. Keep a sharded model on all ranks for as long as one of them uses it."
+            )
+        plane.services[intent](requests)
 
     def _roll_call(self, own: Row) -> Rows:
         self.meetings += 1
@@ -310,6 +361,10 @@ class ControlPlane:
         return received
 
 
+def _is_passed(milestone: Row, rows: Rows) -> bool:
+    return any(row.plane == milestone.plane and row.milestones > milestone.milestones for row in rows)
+
+
 def _requests(rows: Rows) -> list[Request]:
     camps = _camps(rows, lambda row: (row.subject, row.detail))
     return [Request(ranks, *wish) for wish, ranks in camps.items()]
@@ -328,10 +383,16 @@ def _require_unanimity(rows: Rows) -> None:
             f"ranks {ranks} are at {_spell(Intent(intent))}" + (f" ({subject})" if subject else "")
             for (intent, subject), ranks in camps.items()
         )
+        if any(intent == Intent.WRITE_WEIGHTS for intent, _ in camps):
+            raise RanksDisagreeError(
+                f"Only some ranks are changing a sharded weight or gradient: {positions}. Change it alike on "
+                "all ranks, or on one inside `with trainer.strategy.full_parameters():`, entered on all, or "
+                "use `strategy='ldp_ddp'`."
+            )
         raise RanksDisagreeError(
             f"The ranks are out of step: {positions}. Every rank must step the same optimizers, leave "
-            "an epoch at the same batch, and make the same calls to `save_checkpoint`, `all_gather` "
-            "and a metric's `compute`."
+            "an epoch at the same batch, and make the same calls to `save_checkpoint`, `all_gather`, "
+            "`torch.distributed` and a metric's `compute`."
         )
 
 

@@ -4,6 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
@@ -11,9 +12,12 @@ from torch import Tensor
 
 from lightning_dp.comm.bounds import Bounds
 from lightning_dp.comm.heap import keep_freed_memory
-from lightning_dp.comm.lanes import Job, open_lane
+from lightning_dp.comm.lanes import Job, Lane, open_lane
 from lightning_dp.comm.pipes import Pipes
 from lightning_dp.comm.streams import ComputeStreams
+
+# Two models' transports on one group must keep one order, which two threads would not.
+_lanes: "WeakValueDictionary[tuple[int, torch.device], Lane]" = WeakValueDictionary()
 
 
 @dataclass
@@ -61,7 +65,7 @@ class Transport(ABC):
         self.rank = group.rank()
         self.world_size = group.size()
         self.compute_streams = ComputeStreams(device)
-        self._lane = open_lane(device)
+        self._lane = _lanes[id(group), device] = _lanes.get((id(group), device)) or open_lane(device)
         if device.type == "cpu":
             keep_freed_memory()
 

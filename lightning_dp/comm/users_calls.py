@@ -1,4 +1,4 @@
-"""Count what has been launched on the group that users' code communicates on.
+"""Count what users' code launches on its group, and run a callback before each such collective.
 
 Note [Launch order]
 
@@ -7,14 +7,51 @@ ranks launch the collectives of both in one order. Ours on the default group fol
 not, so each meeting compares their counts, and a backward that has had some holds back its reductions.
 """
 
+import sys
+import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 import torch.distributed as dist
 
+COLLECTIVES = ("all", "_all", "reduce", "_reduce", "broadcast", "barrier", "gather", "scatter")
+"""How the names of a process group's collectives begin."""
+# Their calls follow a meeting already, or belong to a stock strategy.
+_LIBRARIES = (
+    "lightning_dp.",
+    "lightning.",
+    "lightning_fabric.",
+    "pytorch_lightning.",
+    "torchmetrics.",
+    "torch.nn.",
+)
+
+Listener = Callable[[], object]
+_listeners: "WeakKeyDictionary[dist.ProcessGroup, list[tuple[int, Listener]]]" = WeakKeyDictionary()
+
 _messages: "WeakKeyDictionary[dist.ProcessGroup, int]" = WeakKeyDictionary()
+
+
+def before_collectives(group: dist.ProcessGroup, listener: Listener, undo: ExitStack) -> None:
+    """Call `listener`, in place of earlier ones, before each collective that user code makes on `group`."""
+    _watch_collectives()
+    entry = (threading.get_ident(), listener)
+    _listeners.setdefault(group, []).append(entry)
+    undo.callback(_listeners[group].remove, entry)
+
+
+def has_listener(group: dist.ProcessGroup) -> bool:
+    return bool(_listeners.get(group))
+
+
+def is_collective(function: Any) -> bool:
+    """For `__torch_function__`. These write their operands, perhaps later, and raise no version counter."""
+    origin = getattr(function, "__module__", None) or ""
+    return origin == "torch.distributed.distributed_c10d" or origin.endswith("ops.c10d")
 
 
 def count_calls(group: Any) -> int:
@@ -48,3 +85,36 @@ def _count_messages() -> None:
 
     for name in ("send", "recv"):  # on the class, since an instance takes no attributes
         setattr(dist.ProcessGroup, name, counting(getattr(dist.ProcessGroup, name)))
+
+
+@cache
+def _watch_collectives() -> None:
+    def watched(method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(group: dist.ProcessGroup, /, *args: Any, **kwargs: Any) -> Any:
+            if listeners := _listeners.get(group):
+                thread, listener = listeners[-1]
+                in_backward = torch._C._current_graph_task_id() != -1
+                if (thread == threading.get_ident() or in_backward) and _is_from_user_code():
+                    listener()
+            return method(group, *args, **kwargs)
+
+        return call
+
+    for name, method in list(vars(dist.ProcessGroup).items()):
+        if name.startswith(COLLECTIVES):
+            setattr(dist.ProcessGroup, name, watched(method))
+
+
+def _is_from_user_code() -> bool:
+    frame: Any = sys._getframe(2)
+    while frame is not None:
+        origin = frame.f_globals.get("__name__", "")
+        if not origin.startswith(("torch.distributed", "typing_extensions")):
+            return not origin.startswith(_LIBRARIES) or frame.f_code is call_collective.__code__
+        frame = frame.f_back
+    return True
+
+
+def call_collective(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Make a call on behalf of user code, with real tensors in place of stand-ins."""
+    return function(*args, **kwargs)

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from lightning_dp.comm.lanes import Job
 from lightning_dp.engine.bucket import Bucket
 from lightning_dp.engine.optimizer_state import OptimizerState
+from lightning_dp.engine.placeholders import moving_data
 from lightning_dp.engine.weights import Weights, follow_writes
 from lightning_dp.engine.workbench import Loan, Workbench
 
@@ -120,7 +121,8 @@ def _weights(bucket: Bucket) -> Weights:
 
 def _point(param: Tensor, data: Tensor, gradient: Tensor | None) -> None:
     param.grad = None  # it must fit `.data` at all times
-    param.data = data
+    with moving_data():
+        param.data = data
     param.grad = gradient
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch._functorch import eager_transforms, vmap
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
-from lightning_dp.engine.guard import is_guarded, keeper_of
+from lightning_dp.engine.guard import LentParameter, is_guarded, keeper_of
 
 in_transform = torch._C._are_functorch_transforms_active
 
@@ -35,7 +35,9 @@ def close_bypasses() -> None:
     original = vars(nn.Parameter)["__new__"]
 
     def new(cls: type, data: Tensor | None = None, requires_grad: bool = True) -> Tensor:
-        return original(cls, data.detach() if data is not None and is_guarded(data) else data, requires_grad)
+        if data is not None and (is_guarded(data) or type(data) is LentParameter):
+            data = data.detach()
+        return original(cls, data, requires_grad)
 
     nn.Parameter.__new__ = staticmethod(new)  # type: ignore[assignment]
     # A transform wraps its inputs in C++.

@@ -21,7 +21,7 @@ from lightning_dp.engine.homes import Home
 from lightning_dp.engine.layout import Family, Split, TensorSpec, plan_buckets
 from lightning_dp.engine.paged_weights import PagedWeights
 from lightning_dp.engine.pager import Pager
-from lightning_dp.engine.registry import sharing_memory
+from lightning_dp.engine.registry import ignored_ids, sharing_memory
 from lightning_dp.engine.slots import Geometry, make_slots
 from lightning_dp.engine.swap import transfer
 from lightning_dp.engine.unit import Unit
@@ -67,6 +67,7 @@ class Sharder:
                 viewed = self._pager.gathered(param) if type(param) is nn.Parameter else None
                 if viewed is not None and any(id(slot.param) in in_model for slot in viewed.slots):
                     raise ValueError(_TIE_THROUGH_DATA)
+            _refuse_ignored(root)
             self._pager.flush(even_if_viewed=True)
             self._meet_in_step(Intent.SET_UP)
         finally:
@@ -89,11 +90,12 @@ class Sharder:
             self._waiting.append(param)
             self._offered[id(param)] = param
 
-    def shard_all(self, params: list[Tensor]) -> None:
+    def shard_all(self, root: nn.Module) -> None:
         """Shard what is still whole. All ranks must have the same values."""
-        tied_by_memory = sharing_memory(params)
-        for param in params:
-            if self._is_wanted(param) and id(param) not in tied_by_memory:
+        _refuse_ignored(root)
+        left_whole = sharing_memory(root.parameters()) | ignored_ids(root)
+        for param in root.parameters():
+            if self._is_wanted(param) and id(param) not in left_whole:
                 self._shard(param)
 
     def _refuse_tie_through_data(self, param: Tensor) -> None:
@@ -133,3 +135,13 @@ class Sharder:
             and param.is_floating_point()
             and param.numel() >= self._config.persistence_threshold
         )
+
+
+def _refuse_ignored(root: nn.Module) -> None:
+    ignored = ignored_ids(root)
+    for name, param in root.named_parameters():
+        if id(param) in ignored and keeper_of(param) is not None:
+            raise ValueError(
+                f"'{name}' is in `_ddp_params_and_buffers_to_ignore`, but ZeRO-3 sharded it when it was "
+                "built. Build it in `__init__`, or use `strategy='ldp_zero2'`."
+            )

@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -12,7 +13,9 @@ from torch.optim import Optimizer
 
 from lightning_dp.comm.broadcast import broadcast_tensors
 from lightning_dp.comm.control import Intent, Request
+from lightning_dp.comm.errors import RanksDisagreeError
 from lightning_dp.engine.arrival import ArrivalOrder
+from lightning_dp.engine.assigned import check_assignments, forget_assignments
 from lightning_dp.engine.bucket import Bucket
 from lightning_dp.engine.buffers import BufferSync
 from lightning_dp.engine.compression import Compression
@@ -22,17 +25,18 @@ from lightning_dp.engine.gatherer import Gatherer
 from lightning_dp.engine.gradient_hooks import untraced
 from lightning_dp.engine.homes import Homes
 from lightning_dp.engine.layout import Family, TensorSpec, plan_buckets
-from lightning_dp.engine.lazy import LazyModules, without_lazy_tensors
+from lightning_dp.engine.lazy import LazyModules
 from lightning_dp.engine.local_gradients import LocalGradients
 from lightning_dp.engine.optimizer_state import OptimizerState
 from lightning_dp.engine.pager import Pager
-from lightning_dp.engine.reducer import Reducer
-from lightning_dp.engine.registry import Entry, Registry, describe, parameters_of, require_same
+from lightning_dp.engine.reducer import Reducer, treated_differently
+from lightning_dp.engine.registry import Entry, Registry, describe, ignored_ids, parameters_of, require_same
 from lightning_dp.engine.scopes import assign_units
 from lightning_dp.engine.sparse import RenormedRows
 from lightning_dp.engine.step import Stepper
 from lightning_dp.engine.steppers import Steppers
 from lightning_dp.engine.store import Store
+from lightning_dp.engine.weights import ResidentWeights
 
 
 class Engine:
@@ -58,12 +62,12 @@ class Engine:
         control, transport = self._control, self._transport
         self._registry = Registry(module)
         self._order = ArrivalOrder(control)
-        self._rules = FamilyRules(module, config, transport.device)
+        self._rules = FamilyRules(module, config, transport.device, control)
         self.store = Store(self._registry, control, transport, config, homes, pager)
         self.compression = Compression(config.codec, config.stage, transport, pager.read_piece)
         self._gatherer = Gatherer(transport, config.overlap)
         self._reducer = Reducer(control, transport.compute_streams, config, self._learn_order)
-        self._buffers = BufferSync(module, control, transport.device, config.sync_buffers)
+        self.buffers = BufferSync(module, control, transport.device, config.sync_buffers)
         self._steppers = Steppers(self._build_stepper)
         self._families: dict[Entry, Family] = {}
         self._lazy = LazyModules(module, control, self._change_layout)
@@ -74,10 +78,11 @@ class Engine:
         """The ids of the lazy tensors that got values in this batch, whose graph holds them directly."""
         self._frozen: list[Tensor] = []
         self._membership: object = None
+        self._per_rank: set[int] = set()
+        self._while_idle = ExitStack()
+        self._had_no_gradient: set[int] = set()
         self._already_shared = {id(param) for param in module.parameters()}
         control.services[Intent.CHANGE_LAYOUT] = self._change_layout
-        if optimizers:  # an earlier fit's optimizers may still be asked for their state
-            control.services[Intent.READ_OPTIMIZER_STATE] = self._steppers.serve_state
 
     # What the training loop calls
 
@@ -94,15 +99,29 @@ class Engine:
         self.refresh()
         self._reducer.hooks.defer()
         self._gatherer.rehearse_once(self.store.buckets)
+        self.buffers.sync_if_due()
+        self._while_idle.close()
+        for entry in self._families if self._control.idle else ():
+            if entry.param.requires_grad:
+                self._while_idle.enter_context(
+                    entry.param.register_hook(partial(self._note_none, entry.param))
+                )
 
     @contextmanager
     def backward(self) -> Iterator[None]:
         """Optional around a backward: with it, a rank whose graph reaches no parameter takes part at once."""
         self._reducer.end()
         self._begin_backward()
-        with self._pager.training():
-            yield
+        try:
+            with self._pager.training():
+                yield
+        except Exception:
+            self.note_failed_backward()
+            raise
         self._reducer.end()
+
+    def note_failed_backward(self) -> None:
+        self._reducer.note_failure()
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -121,16 +140,39 @@ class Engine:
         """The averaged gradients of one optimizer's parameters, or of all. All ranks must call it."""
         self._finish_gradients()
         self._control.meet(Intent.USE_GRADIENTS)
+        self.buffers.note_step()  # which an overflow may yet prevent
         params = [e.param for e in self._registry.entries] if optimizer is None else parameters_of(optimizer)
-        gradients = self.store.gradients.local(params)
+        gradients = self.store.gradients.local(params, self._per_rank)
         gradients.may_clip = optimizer is None or not self.compression.hides_gradients(optimizer)
         return gradients
 
-    def sync_buffers(self) -> None:
-        self._meet_and_sync(Intent.SYNC_BUFFERS)
+    def settle(self, all_buffers: bool = False) -> None:
+        """Before the model is validated or handed back. All ranks must call it."""
+        self._pager.commit_edits()
+        self._control.meet(Intent.SYNC_BUFFERS)
+        self._control.consistency.check(self._control)
+        self._renormed.share()
+        self.buffers.is_due |= all_buffers
+        self.buffers.sync_if_due()
+
+    def before_saving(self) -> None:
+        """All ranks must call it, after a meeting."""
+        self._control.consistency.check(self._control)
+        self.buffers.sync_for_saving()
+
+    def finish_gathers(self) -> None:
+        self._gatherer.end_rehearsal()
+        self._gatherer.wait_all()
+
+    def make_optimizers_whole(self) -> None:
+        """After `close`. All ranks must call it."""
+        self._steppers.follow([])
 
     def close(self, peers_are_alive: bool) -> None:
         """Hand the model back. There is no collective in here, since other ranks may be gone."""
+        self._while_idle.close()
+        self._reducer.forget_failure()
+        forget_assignments()
         if peers_are_alive:
             self._gatherer.wait_all()
             self._pager.flush()
@@ -150,17 +192,53 @@ class Engine:
 
     # What a step calls
 
-    def prepare_step(self, number: int) -> None:
+    def prepare_step(self, state: OptimizerState) -> None:
+        number, access = state.number, state.describe_access()
         self._finish_gradients()
-        self._meet_and_sync(Intent.OPTIMIZER_STEP, number)
-        self._gatherer.end_rehearsal()
-        self._gatherer.wait_all()
+        self._pager.commit_edits()
+        if (
+            len(self._control.meet(Intent.OPTIMIZER_STEP, number, self._describe_treatment(number) ^ access))
+            > 1
+        ):
+            treatment = self._describe_treatment(number)  # again, since this rank may have served a backward
+            *extremes, most_access, has_none = self._control.maximum(
+                [treatment, ~treatment, access, not access]
+            )
+            if extremes != [treatment, ~treatment]:
+                raise treated_differently()
+            if most_access > 1 and has_none:
+                raise RanksDisagreeError(
+                    "Only some ranks have changed `optimizer.state`, of which each holds a part. Change it "
+                    "alike on all ranks."
+                )
+        self.buffers.note_step()
+        self._renormed.share()
+        self.finish_gathers()
         self._pager.flush()
+        self._control.consistency.count_step(self._control)
         self.store.gradients.apply_zeroing()
-        for bucket in self.store.buckets if self.is_manual else ():
-            witness = self._reducer.witness(bucket)
-            if witness is not None and number in bucket.plan.family.optimizers:
+        for bucket in self._buckets_of(number):
+            if self.is_manual and (witness := self._reducer.witness(bucket)) is not None:
                 self.store.gradients.take_edits_from(witness, bucket)
+        self._expect_equal_writes(self._buckets_of(number))
+
+    def _buckets_of(self, number: int) -> list[Bucket]:
+        return [bucket for bucket in self.store.buckets if number in bucket.plan.family.optimizers]
+
+    def _describe_treatment(self, number: int) -> int:
+        """What user code has done to the gradients that this optimizer is about to use."""
+        self.store.gradients.apply_zeroing()
+        seen = (b for b in self._buckets_of(number) if not self.is_manual or self._reducer.witness(b) is None)
+        return hash(tuple(bucket.gradients.describe_treatment() for bucket in seen))
+
+    def _expect_equal_writes(self, buckets: list[Bucket]) -> None:
+        for bucket in buckets:
+            if bucket.plan.sharded and isinstance(weights := bucket.weights, ResidentWeights):
+                weights.update_shard()
+                if self._control.world_size > 1:
+                    self._control.consistency.expect_equal_buffer(weights.full, weights.complaint)
+        self.store.gradients.expect_equal_edits(buckets)
+        check_assignments()
 
     def publish(self, buckets: Sequence[Bucket]) -> None:
         for bucket in buckets:
@@ -194,12 +272,6 @@ class Engine:
         self.store.load_masters(by_id)
         self.compression.load_extras(extras)
 
-    def _meet_and_sync(self, intent: Intent, subject: int = 0) -> None:
-        """Make the ranks agree on what their forwards have written."""
-        with without_lazy_tensors(self._module, parameters=False) if self._lazy.waiting else nullcontext():
-            self._buffers.meet_and_sync(intent, subject)
-        self._renormed.share()
-
     # Gradients
 
     @torch.compiler.disable
@@ -214,7 +286,16 @@ class Engine:
             self._gatherer.check_rehearsal(param)
         if not self._reducer.in_backward:
             self._begin_backward()
+        if self._had_no_gradient and id(param) in self._had_no_gradient:
+            self._had_no_gradient.discard(id(param))
+            param.grad = None
         self._reducer.on_gradient(param)
+
+    def _note_none(self, param: Tensor, _: Tensor) -> None:
+        """A rank that runs a step without a batch of its own must not turn a missing gradient into zeros."""
+        if param.grad is None and self._control.idle:
+            self._had_no_gradient.add(id(param))
+            self._while_idle.callback(self._had_no_gradient.clear)
 
     def _finish_gradients(self) -> None:
         self._reducer.end()
@@ -237,7 +318,8 @@ class Engine:
         self._gatherer.end_rehearsal()
         self._gatherer.wait_all()
         self._admit(self._registry.discover(self._optimizers))
-        self._buffers.discover()
+        self.buffers.discover()
+        self._per_rank = ignored_ids(self._module) & set(map(id, self._module.parameters()))
         if self._optimizers:
             self._lazy.discover()
             self._renormed.discover()
@@ -275,7 +357,9 @@ class Engine:
     def _build_stepper(self, optimizer: Optimizer) -> Stepper:
         home, read_piece = self._homes.optimizer, self._pager.read_piece
         state = OptimizerState(optimizer, self._registry, self._control, home, read_piece)
-        return Stepper(state, self, self._config.bucket_cap_bytes)
+        return Stepper(
+            state, self, self._config.bucket_cap_bytes, partial(self._rules.is_verified, optimizer)
+        )
 
     def _learn_order(self, arrivals: list[int]) -> None:
         trainable = {entry: family for entry, family in self._families.items() if family.trainable}

@@ -6,20 +6,28 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from lightning_dp.comm.control import ControlPlane
 from lightning_dp.engine.config import EngineConfig
 from lightning_dp.engine.guard import can_guard
 from lightning_dp.engine.layout import Family, Split
-from lightning_dp.engine.optimizer_rules import choose_split
+from lightning_dp.engine.optimizer_rules import Verdict, judge, judge_together
 from lightning_dp.engine.registry import Entry, parameters_of
 from lightning_dp.engine.sparse import tables_in
 
 
 class FamilyRules:
-    def __init__(self, module: nn.Module, config: EngineConfig, device: torch.device) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        config: EngineConfig,
+        device: torch.device,
+        control: ControlPlane | None = None,
+    ) -> None:
+        self._control = control
         self._module = module
         self._config = config
         self._device = device
-        self._splits: dict[Optimizer, Split] = {}
+        self._verdicts: dict[Optimizer, Verdict] = {}
 
     def assign(
         self, entries: Sequence[Entry], optimizers: Sequence[Optimizer], units: Mapping[int, int]
@@ -56,7 +64,13 @@ class FamilyRules:
                 families[entry] = Family(param.dtype, Split.REPLICATED, numbers, movable)
         return families
 
+    def is_verified(self, optimizer: Optimizer) -> bool:
+        """Whether a copy of it can repeat a step, so that each step can be checked."""
+        return optimizer in self._verdicts and self._verdicts[optimizer].is_repeatable
+
     def _split(self, optimizer: Optimizer) -> Split:
-        if optimizer not in self._splits:
-            self._splits[optimizer] = choose_split(optimizer, self._config.optimizer_sharding)
-        return self._splits[optimizer]
+        if optimizer not in self._verdicts:
+            declared, control = self._config.optimizer_sharding, self._control
+            verdict = judge_together(optimizer, declared, control) if control else judge(optimizer, declared)
+            self._verdicts[optimizer] = verdict
+        return self._verdicts[optimizer].split

@@ -12,6 +12,7 @@ from typing_extensions import override
 
 from lightning_dp.comm.transport import Pending, Transport
 from lightning_dp.engine.bucket import Bucket
+from lightning_dp.engine.bypasses import close_bypasses
 from lightning_dp.engine.guard import Keeper, can_guard, guard, is_guarded, unguard
 from lightning_dp.engine.weights import ResidentWeights
 
@@ -47,6 +48,8 @@ class Gatherer:
     def rehearse_once(self, buckets: list[Bucket]) -> None:
         if self._overlap and not self._rehearsed:
             self._rehearsed = True
+            if any(map(_is_gathered_after_steps, buckets)):
+                close_bypasses()
             self._watch_compiler()
             params = (
                 slot.param for bucket in filter(_is_gathered_after_steps, buckets) for slot in bucket.slots
@@ -73,6 +76,7 @@ class Gatherer:
         hide = self._overlap and not weights.is_aliased() and all(can_guard(s.param) for s in bucket.slots)
         pending = self._transport.all_gather(weights.full, bucket.plan.bounds)
         if hide:
+            close_bypasses()
             self._watch_compiler()
             self._hidden[weights] = pending
             weights.hide(_UntilFirstUse(partial(self._reveal, weights)))

@@ -1,7 +1,7 @@
 """Averaged gradients for those who need them: as local pieces, or gathered for user code."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import compress
 
 from torch import Tensor
@@ -30,15 +30,17 @@ class GradientAccess:
         for gradients in self.sharded:
             gradients.apply_zeroing()
 
-    def local(self, params: Sequence[Tensor]) -> LocalGradients:
+    def local(self, params: Sequence[Tensor], per_rank: Collection[int]) -> LocalGradients:
+        """`per_rank` has the ids of the parameters of which each rank has its own."""
         self.apply_zeroing()
-        local = LocalGradients(self._transport)
+        local = LocalGradients(self._transport, sharded=bool(per_rank))
         for key, param in {id(param): param for param in params}.items():
             if key not in self._places:
+                counted = local.pieces if key in per_rank else local.replicated
                 if param.grad is not None and param.grad.is_sparse:
-                    local.replicated.append(param.grad.copy_(param.grad.coalesce())._values())
+                    counted.append(param.grad.copy_(param.grad.coalesce())._values())
                 elif param.grad is not None:
-                    local.replicated.append(param.grad)
+                    counted.append(param.grad)
                 continue
             local.sharded = True
             gradients, slot = self._places[key]
@@ -62,6 +64,17 @@ class GradientAccess:
         dropped = [slot.param.grad is None and self._control.rank == source for slot in bucket.slots]
         for slot in compress(bucket.slots, self._control.maximum(dropped)):
             slot.param.grad = None
+
+    def expect_equal_edits(self, buckets: Sequence[Bucket]) -> None:
+        """Of the gradients that user code has had whole. All ranks must call it."""
+        for gradients in (bucket.gradients for bucket in buckets):
+            if isinstance(gradients, ShardedGradients) and gradients.whole is not None:
+                gradients.apply_zeroing()
+                self._control.consistency.expect_equal(
+                    gradients.whole,
+                    f"The ranks changed the gradients near '{gradients.slots[0].name}' in different ways, "
+                    "or only some did, and each steps a part of them. Change them alike on all ranks.",
+                )
 
     def gather(self, gradients: ShardedGradients) -> None:
         if self._control.rank == 0:

@@ -61,6 +61,7 @@ class ShardedGradients(Gradients):
             if result.zeroed:
                 (slot.piece_in(self.shard) if self.whole is None else slot.whole_in(self.whole)).zero_()
                 result.zeroed = False
+                self._zeroed.add(slot.position)
 
     @override
     def close(self, present: Sequence[int]) -> None:
@@ -83,6 +84,7 @@ class ShardedGradients(Gradients):
         if not self.is_open:
             self.is_open = True
             self.apply_zeroing()
+            self.note_treatment()
             self._part_with_kept_results()
             self._reopen([slot for slot in self.slots if self.has(slot)])
             self.whole = None

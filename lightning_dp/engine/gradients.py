@@ -42,9 +42,25 @@ class Gradients(ABC):
         """Whether a gradient has arrived since the last launch."""
         self.contributed = [False] * len(slots)
         """For each slot, whether the last launch carried a gradient from this rank."""
+        self.treatment = 0
+        """A digest of which results user code had dropped or zeroed, which must be the same on all ranks."""
+        self._shows_results = False
+        self._zeroed: set[int] = set()
 
     def has(self, slot: Slot) -> bool:
         return slot.param.grad is self.results[slot.position]
+
+    def which_are_kept(self) -> list[bool]:
+        return list(map(is_, map(gradient_of, self.params), self.results))
+
+    def describe_treatment(self) -> int:
+        return hash((*self.which_are_kept(), frozenset(self._zeroed))) if self._shows_results else 0
+
+    def note_treatment(self) -> None:
+        """Before new gradients are added to the results."""
+        if self._shows_results:
+            self.treatment, self._shows_results = self.describe_treatment(), False
+        self._zeroed = set()
 
     def needs_reduction(self) -> bool:
         return self.dirty or any(s.param.grad is not None and not self.has(s) for s in self.slots)
@@ -66,6 +82,7 @@ class Gradients(ABC):
 
     def close(self, present: Sequence[int]) -> None:
         """After the reduction, show the results of the parameters that any rank had a gradient for."""
+        self._shows_results = True
         self.link.settle(present)
         for slot in compress(self.slots, present):
             self.show(slot)
@@ -133,11 +150,16 @@ class ReplicatedGradients(Resident):
         return self.lent.is_in(slot.position)
 
     @override
+    def which_are_kept(self) -> list[bool]:
+        return self.lent.which_are_in()
+
+    @override
     def needs_reduction(self) -> bool:
         return self.dirty or (not self.lent.are_all_in() and super().needs_reduction())
 
     @override
     def open(self) -> None:
+        self.note_treatment()
         self._part_with_kept_views()  # the rest stays: averaging an average again changes nothing
 
     @override
@@ -157,6 +179,7 @@ class ReplicatedGradients(Resident):
         if not all(present) or any(param.grad is not None for param in self.params):
             super().close(present)
             return
+        self._shows_results = True
         self.link.settle(present)
         self.lent.put_all_in()
         self._may_be_kept = True

@@ -2,17 +2,20 @@
 
 A guarded parameter's class is swapped for one that intercepts torch functions. Each runs inside a
 context of the parameter's keeper, which makes the values right and lifts the guard. While the guard
-is off the parameter is a plain `Parameter`, so forward pays nothing.
+is off the parameter intercepts no function, so forward pays nothing.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.utils._pytree import tree_map_only
+
+from lightning_dp.comm.users_calls import call_collective, is_collective
 
 _READABLE = (
     *("shape", "dtype", "device", "ndim", "layout", "nbytes", "itemsize"),
@@ -43,20 +46,26 @@ _TRANSPOSING = frozenset(
     [Tensor.t, Tensor.transpose, *(getattr(Tensor, name).__get__ for name in ("T", "mT"))]
 )
 
+_ALIASING = frozenset([Tensor.detach, Tensor.data.__get__])  # type: ignore[attr-defined]
 _KEEPER = "_lightning_dp_keeper"
+_hidden_keepers: dict[int, "Keeper"] = {}
+"""By the ids of the parameters that look ordinary for a while."""
 
 
-class LeftBehindByCopies:
-    """An attribute of a parameter or a module that pickles and deep copies turn into nothing."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return tuple, ()
-
-
-class Keeper(LeftBehindByCopies):
+class Keeper:
     def lend(self, to_read: bool = False) -> AbstractContextManager[object]:
         """A context in which the parameters have their values and no guard. `to_read` rules out writes."""
         raise NotImplementedError
+
+    def note_alias(self) -> None:
+        """A forward has taken a parameter's `.data`, through which it may write unseen."""
+
+    def as_alias(self, tensor: Tensor) -> Tensor:
+        """What user code gets for a parameter's `.data` or `detach()`."""
+        return tensor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, ()  # if a parameter is pickled in its own forward
 
     def overwrite(self, param: Tensor, values: Tensor) -> bool:
         """Replace all of a parameter's values without lending it, if that is possible."""
@@ -97,26 +106,77 @@ class GuardedParameter(nn.Parameter):
             return func(*args, **{**kwargs, "inputs": edges})
         if func is Tensor.copy_ and _is_overwrite(*args) and vars(args[0])[_KEEPER].overwrite(*args[:2]):
             return args[0]
+        if is_collective(func):  # it may outlast a loan, so it gets views, which hold back a release
+            return call_collective(func, *tree_map_only(GuardedParameter, Tensor.detach, (args, kwargs)))
+        if func in _ALIASING:
+            keeper = vars(args[0])[_KEEPER]
+            with keeper.lend():
+                return keeper.as_alias(func(*args))
         is_recorded = func in _TRANSPOSING and torch.is_grad_enabled() and args[0].requires_grad
         with _lent(args, kwargs, to_read=is_recorded or (func in _READING and "out" not in kwargs)):
             return func(*args, **kwargs)
 
     # These three would otherwise copy or show the class.
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        with _lent(self):
+        with _lent(self, to_read=True), looking_ordinary(self):
             return self.__deepcopy__(memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        with _lent(self):
-            return self.__reduce_ex__(protocol)
+        with _lent(self, to_read=True), looking_ordinary(self):
+            copy = nn.Parameter(self.detach().clone(), self.requires_grad)
+            vars(copy).update(vars(self))
+            return copy.__reduce_ex__(protocol)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        with _lent(self):
+        with _lent(self, to_read=True), looking_ordinary(self):
             return repr(self)
 
 
+class LentParameter(nn.Parameter):
+    """The class of a paged parameter while it is in use. Only writes through `.data` raise no version."""
+
+    @property
+    def data(self) -> Tensor:
+        _note_alias(self)
+        return _DATA.__get__(self)
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        _note_alias(self)
+        _DATA.__set__(self, values)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        with looking_ordinary(self):
+            return self.__deepcopy__(memo)
+
+
+_DATA: Any = Tensor.data
+set_data: Callable[[Tensor, Tensor], None] = _DATA.__set__
+
+
+@torch.compiler.disable
+def _note_alias(param: Tensor) -> None:
+    if (keeper := keeper_of(param)) is not None:
+        keeper.note_alias()
+
+
+@contextmanager
+def looking_ordinary(param: Tensor) -> Iterator[None]:
+    """A parameter that is lent then has no class or attribute of ours, for copies and exporters."""
+    kind, keeper = type(param), vars(param).pop(_KEEPER, None)
+    if keeper is None:
+        yield
+        return
+    param.__class__, _hidden_keepers[id(param)] = nn.Parameter, keeper
+    try:
+        yield
+    finally:
+        if _hidden_keepers.pop(id(param), None) is not None and _KEEPER not in vars(param):
+            param.__class__, vars(param)[_KEEPER] = kind, keeper
+
+
 def can_guard(param: Tensor) -> bool:
-    return type(param) in (nn.Parameter, GuardedParameter)
+    return type(param) in (nn.Parameter, GuardedParameter, LentParameter)
 
 
 def is_guarded(param: Tensor) -> bool:
@@ -124,7 +184,7 @@ def is_guarded(param: Tensor) -> bool:
 
 
 def keeper_of(param: Tensor) -> Keeper | None:
-    return vars(param).get(_KEEPER) or None
+    return vars(param).get(_KEEPER) or _hidden_keepers.get(id(param))
 
 
 def guard(param: Tensor, keeper: Keeper) -> None:
@@ -132,14 +192,15 @@ def guard(param: Tensor, keeper: Keeper) -> None:
     param.__class__ = GuardedParameter
 
 
-def lift_guard(param: Tensor) -> None:
+def lift_guard(param: Tensor, kind: type = nn.Parameter) -> None:
     """For a while: the parameter still has its keeper."""
-    param.__class__ = nn.Parameter
+    if id(param) not in _hidden_keepers:
+        param.__class__ = kind
 
 
 def unguard(param: Tensor) -> None:
-    if vars(param).pop(_KEEPER, None) is not None:
-        lift_guard(param)
+    if _hidden_keepers.pop(id(param), None) is not None or vars(param).pop(_KEEPER, None) is not None:
+        param.__class__ = nn.Parameter
 
 
 def _is_overwrite(target: Tensor, source: object = None, *_: object) -> bool:

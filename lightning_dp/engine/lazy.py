@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from lightning_dp.comm.control import ControlPlane, Intent, Request
-from lightning_dp.engine.guard import LeftBehindByCopies
+from lightning_dp.engine.copies import hide_from_copies
 
 _WAITING = "_lightning_dp_lazy"
 
@@ -38,11 +38,12 @@ def shape_lazy_tensors(root: nn.Module, saved: Callable[[str], Tensor | None]) -
             tensor.materialize(values.shape)
 
 
-class _Waiting(LeftBehindByCopies):
+class _Waiting:
     def __init__(self, module: nn.Module, tensors: Sequence[Tensor], ask: Callable[[], None]) -> None:
         self.module = module
         self.tensors = tensors
         self.ask = ask
+        hide_from_copies(module)
         vars(module)[_WAITING] = self
         self._hook: RemovableHandle = module.register_forward_pre_hook(_after_initialisation)
 
@@ -105,5 +106,5 @@ class LazyModules:
 
 @torch.compiler.disable
 def _after_initialisation(module: nn.Module, _: object) -> None:
-    if waiting := vars(module).get(_WAITING):  # a copy of the model has the hook, but is not waiting
+    if waiting := vars(module).get(_WAITING):
         waiting.ask()

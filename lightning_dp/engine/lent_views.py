@@ -11,6 +11,8 @@ from operator import add, attrgetter, gt, is_, ne
 import torch
 from torch import Tensor
 
+from lightning_dp.engine.weights import with_own_storage
+
 gradient_of = attrgetter("grad")
 
 
@@ -31,8 +33,11 @@ class LentViews:
         tensor = self.tensors[position]
         return self._params[position].grad is tensor and tensor.data_ptr() == self._addresses[position]
 
+    def which_are_in(self) -> list[bool]:
+        return list(map(is_, map(gradient_of, self._params), self.tensors))
+
     def are_all_in(self) -> bool:
-        return all(map(is_, map(gradient_of, self._params), self.tensors)) and not any(self._rebound())
+        return all(self.which_are_in()) and not any(self._rebound())
 
     def put_in(self, position: int) -> None:
         if self.tensors[position].data_ptr() != self._addresses[position]:
@@ -74,12 +79,7 @@ class LentViews:
         )
 
     def _lend(self, view: Tensor) -> Tensor:
-        if not self._can_part:
-            return view.detach()
-        start = int(view.storage_offset()) * view.itemsize
-        storage = view.untyped_storage()[start : start + view.nbytes]
-        with torch.inference_mode(False):
-            return view.new_empty(0).set_(storage, 0, view.shape, view.stride())
+        return with_own_storage(view) if self._can_part else view.detach()
 
     def _references(self) -> Iterable[int]:
         return map(add, map(sys.getrefcount, self.tensors), map(_use_count, self._storage_addresses))

@@ -1,20 +1,32 @@
 """An optimizer's state, sharded inside `optimizer.state` but whole in `state_dict` and `load_state_dict`."""
 
-import copy
+import weakref
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightning_dp.comm.control import ControlPlane, Intent, Request
+from lightning_dp.comm.errors import PeersLostError, RanksDisagreeError
 from lightning_dp.engine.homes import Home
 from lightning_dp.engine.layout import Holders
-from lightning_dp.engine.movement import Move, PieceReader, move_state
+from lightning_dp.engine.movement import Move, PieceReader, cut, move_state
+from lightning_dp.engine.optimizer_copies import BOUND_FIELDS
 from lightning_dp.engine.registry import Entry, Registry, parameters_of
 from lightning_dp.engine.slots import Piece
+from lightning_dp.engine.state_pieces import OpenState, StatePiece, WatchedState, mark, unmark
+
+# By control plane, every optimizer that it has had. An earlier fit's may still be asked for its state.
+_states: "weakref.WeakKeyDictionary[ControlPlane, list[weakref.ref[OptimizerState]]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class OptimizerState:
@@ -28,13 +40,22 @@ class OptimizerState:
         """By parameter index; a missing one is whole on every rank."""
         self._mastered: set[int] = set()
         self._registry = registry
-        self._control = control
+        self.control = control
         self._read = read
         self._wants_whole = True
         self._loading: dict[Entry, Any] = {}
+        self.patience: timedelta | None = None
+        """How long a read of the whole state waits for the other ranks, if not for the group's timeout."""
+        known = _states.setdefault(control, [])
+        self._serial = len(known)
+        known.append(weakref.ref(self))
+        control.services[Intent.READ_OPTIMIZER_STATE] = partial(_serve_reads, known)
+        self._is_marked = self._was_accessed = self._was_written = False
+        self._while_saving = ExitStack()
         self._hooks = []
         if hasattr(optimizer, "_optimizer_state_dict_post_hooks"):  # wrappers may skip `Optimizer.__init__`
             self._hooks = [
+                optimizer.register_state_dict_pre_hook(self._before_state_dict),
                 optimizer.register_state_dict_post_hook(self._after_state_dict, prepend=True),
                 optimizer.register_load_state_dict_pre_hook(self._before_load),
                 optimizer.register_load_state_dict_post_hook(self._after_load, prepend=True),
@@ -42,7 +63,13 @@ class OptimizerState:
 
     def move_to(self, holders: Mapping[int, Holders], mastered: set[int]) -> None:
         """Follow a new layout. All ranks must call it, after a meeting."""
-        entries, state, old = self._registry.entries, self.optimizer.state, self.holders
+        if self.holders or mastered or any(held is not None for held in holders.values()):
+            with self.opened():
+                self._move_to(holders, mastered)
+
+    def _move_to(self, holders: Mapping[int, Holders], mastered: set[int]) -> None:
+        entries, old = self._registry.entries, self.holders
+        state = getattr(self.optimizer, "state", {})
         newly_mastered = mastered - self._mastered
         self.holders = {index: held for index, held in holders.items() if held is not None}
         self._mastered = mastered
@@ -52,10 +79,84 @@ class OptimizerState:
         ]
         device = self.home.training_device
         for index, values in move_state(
-            moves, lambda i: state.pop(entries[i].param, {}), self._control, device
+            moves, lambda i: state.pop(entries[i].param, {}), self.control, device
         ):
             if values:
                 state[entries[index].param] = self._placed(entries[index], values)
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """A context in which `optimizer.state` holds this rank's pieces as ordinary tensors."""
+        state = getattr(self.optimizer, "state", None)
+        if type(state) is OpenState:
+            yield
+            return
+        if self.holders:
+            self._fit_what_was_assigned()
+        if type(state) is WatchedState:
+            state.__class__ = OpenState  # type: ignore[assignment]
+        try:
+            yield
+        finally:
+            self._watch()
+
+    def describe_access(self) -> int:
+        """What user code has done with the state since the last step: 0 nothing, 1 looked, 2 written."""
+        if self._is_marked:
+            with self.opened():  # which finds what was assigned
+                pass
+        access = self._was_accessed + self._was_written
+        self._was_accessed = self._was_written = False
+        return access
+
+    def _watch(self) -> None:
+        state = getattr(self.optimizer, "state", None)
+        if not self.holders:
+            if isinstance(state, OpenState):
+                self.optimizer.state = defaultdict(dict, state)
+            return
+        if not isinstance(state, OpenState):
+            state = self.optimizer.state = OpenState(dict, state or {})
+        state.on_access, state.__class__ = self._note_access, WatchedState
+        if self._is_marked:  # user code may have kept what it took out
+            self._mark()
+
+    def _note_access(self, writes: bool) -> None:
+        self._was_accessed = True
+        self._was_written |= writes
+        if not self._is_marked:
+            self._is_marked = True
+            self._mark()
+
+    def _note_write(self) -> None:
+        self._was_accessed = self._was_written = True
+
+    def _sharded_states(self) -> Iterator[tuple[Entry, dict[str, Any]]]:
+        for entry in (self._registry.entries[index] for index in self.holders):
+            if (values := dict.get(self.optimizer.state, entry.param)) is not None:
+                yield entry, values
+
+    def _mark(self) -> None:
+        for entry, values in self._sharded_states():
+            for leaf in tree_leaves(values):
+                if isinstance(leaf, Tensor) and leaf.ndim:
+                    mark(leaf, (entry.geometry, self._held(entry)), self._note_write)
+
+    def _fit_what_was_assigned(self) -> None:
+        """User code assigns whole tensors, of which this rank keeps its piece."""
+        if not self._is_marked and type(self.optimizer.state) is WatchedState:
+            return
+        for entry, values in list(self._sharded_states()):
+            geometry, held = entry.geometry, self._held(entry)
+            if not held:
+                dict.pop(self.optimizer.state, entry.param)
+            for key, value in values.items() if held else ():
+                if type(value) is Tensor and value.ndim:
+                    self._note_write()
+                    piece = cut(value, geometry, geometry.everything, held)
+                    values[key] = self._placed(entry, {key: piece})[key]
+                else:
+                    tree_map_only(StatePiece, unmark, value)
 
     def send_home(self, indices: Iterable[int]) -> None:
         """Offload the state that the optimizer has just created."""
@@ -67,7 +168,7 @@ class OptimizerState:
     def unshard(self) -> None:
         """Leave an ordinary optimizer behind. All ranks must call it."""
         if self.holders:
-            self._control.meet(Intent.SET_UP, self.number)
+            self.control.meet(Intent.SET_UP, self.number)
             self.move_to({}, self._mastered)
         for hook in self._hooks:
             hook.remove()
@@ -82,8 +183,8 @@ class OptimizerState:
 
     def serve_read(self, requests: list[Request]) -> dict[int, Any]:
         """Send the sharded state to the ranks that want it, and return what this rank gets."""
-        readers = sorted(rank for each in requests if each.subject == self.number for rank in each.ranks)
-        entries, state = self._registry.entries, self.optimizer.state
+        readers = sorted(rank for each in requests if each.subject == self._serial for rank in each.ranks)
+        entries = self._registry.entries
         moves = [
             Move(
                 index,
@@ -96,17 +197,20 @@ class OptimizerState:
         ]
 
         def fetch(index: int) -> Any:
-            return tree_map_only(Tensor, Tensor.cpu, state.get(entries[index].param, {}))
+            return tree_map_only(
+                Tensor, lambda t: t.detach().cpu(), self.optimizer.state.get(entries[index].param, {})
+            )
 
-        return dict(move_state(moves, fetch, self._control, torch.device("cpu")))
+        with self.opened():
+            return dict(move_state(moves, fetch, self.control, torch.device("cpu")))
 
     def fields_for_a_copy(self) -> dict[str, Any]:
         """The optimizer's `__getstate__`, so that a pickle or a deep copy is an ordinary optimizer."""
         fields = dict(type(self.optimizer).__getstate__(self.optimizer))
-        for name in ("step", "__getstate__", "_lightning_dp_stepper"):  # if the class copies all it has
+        for name in BOUND_FIELDS[:3]:  # if the class copies all it has
             fields.pop(name, None)
         if self.holders:
-            state, whole = copy.copy(self.optimizer.state), self._read_whole()
+            state, whole = defaultdict(dict, dict.items(self.optimizer.state)), self._read_whole()
             for entry in (self._registry.entries[index] for index in self.holders):
                 state.pop(entry.param, None)
                 if values := whole.get(entry.index):
@@ -115,11 +219,29 @@ class OptimizerState:
         return fields
 
     def _read_whole(self) -> Any:
-        requests = self._control.meet(Intent.READ_OPTIMIZER_STATE, self.number)
-        return self._control.services[Intent.READ_OPTIMIZER_STATE](requests)
+        usual, self.control.patience = self.control.patience, self.patience or self.control.patience
+        try:
+            requests = self.control.meet(Intent.READ_OPTIMIZER_STATE, self._serial)
+        except PeersLostError as error:
+            raise PeersLostError(
+                "The optimizer's state is sharded, and no other rank came to gather it. If none has failed, "
+                "this rank alone is reading or copying it: do that on all ranks, or while the others wait in "
+                "`trainer.strategy.barrier()`."
+            ) from error
+        finally:
+            self.control.patience = usual
+        return _serve_reads(_states[self.control], requests)[self._serial]
+
+    def _before_state_dict(self, _: Optimizer) -> None:
+        self._while_saving.enter_context(self.opened())
 
     def _after_state_dict(self, _: Optimizer, packed: dict[str, Any]) -> None:
-        whole = self._read_whole() if self.holders and self._wants_whole else None
+        with self._while_saving:
+            if self.holders:
+                self._replace_pieces(packed)
+
+    def _replace_pieces(self, packed: dict[str, Any]) -> None:
+        whole = self._read_whole() if self._wants_whole else None
         state = packed["state"]
         for key, entry in self._entries_by_key(packed):
             values = state.pop(key, None)
@@ -129,7 +251,7 @@ class OptimizerState:
                 state[key] = values
 
     def _as_pieces(self, entry: Entry, values: Any) -> Any:
-        held = self._held(entry)
+        held, values = self._held(entry), tree_map_only(Tensor, Tensor.detach, values)
         if held == entry.geometry.everything:
             return values
         shape = entry.geometry.shape_of(held)
@@ -167,10 +289,12 @@ class OptimizerState:
                 self.optimizer.state[entry.param] = self._placed(
                     entry, tree_map_only(Tensor, own_part, saved)
                 )
-        self._loading = {}
-        self.optimizer.__setstate__(
-            {"state": self.optimizer.state, "param_groups": self.optimizer.param_groups}
-        )
+        if self._loading:
+            self._loading = {}
+            self.optimizer.__setstate__(
+                {"state": self.optimizer.state, "param_groups": self.optimizer.param_groups}
+            )
+        self._watch()
 
     def _placed(self, entry: Entry, values: dict[str, Any], home: Home | None = None) -> dict[str, Any]:
         """State in the dtype and the place that the step expects."""
@@ -195,13 +319,26 @@ class OptimizerState:
 
     def _held(self, entry: Entry) -> range:
         held = self.holders.get(entry.index)
-        return entry.geometry.everything if held is None else held.get(self._control.rank, range(0))
+        return entry.geometry.everything if held is None else held.get(self.control.rank, range(0))
 
     def _entries_by_key(self, packed: dict[str, Any]) -> Iterator[tuple[Any, Entry]]:
         keys = [key for group in packed["param_groups"] for key in group["params"]]
         for key, param in zip(keys, parameters_of(self.optimizer), strict=True):
             if (entry := self._registry.by_id.get(id(param))) is not None:
                 yield key, entry
+
+
+def _serve_reads(known: "list[weakref.ref[OptimizerState]]", requests: list[Request]) -> dict[int, Any]:
+    """Returns what this rank gets, by the optimizer's serial number."""
+    received = {}
+    for serial in sorted({request.subject for request in requests}):
+        if (state := known[serial]()) is None:
+            raise RanksDisagreeError(
+                f"Rank {requests[0].rank} is reading the sharded state of an optimizer that this rank no "
+                "longer has."
+            )
+        received[serial] = state.serve_read(requests)
+    return received
 
 
 def _require_fitting(state: dict[str, Any], entry: Entry) -> None:

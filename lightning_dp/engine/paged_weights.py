@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from typing_extensions import override
 
 from lightning_dp.comm.codecs import Codec
@@ -14,16 +14,25 @@ from lightning_dp.comm.codecs.block_channel import BlockChannel
 from lightning_dp.comm.codecs.wire import Wire
 from lightning_dp.comm.lanes import numel_at_once
 from lightning_dp.comm.transport import Pending, Transport
-from lightning_dp.engine.guard import Keeper, guard, is_guarded, lift_guard, unguard
+from lightning_dp.engine.assigned import note_assignment
+from lightning_dp.engine.guard import Keeper, guard, is_guarded, lift_guard, set_data, unguard
 from lightning_dp.engine.homes import Home
 from lightning_dp.engine.layout import BucketPlan
 from lightning_dp.engine.lent_chunk import LentChunk
 from lightning_dp.engine.links import segments_of
+from lightning_dp.engine.placeholders import moving_data, placeholders_for
 from lightning_dp.engine.slots import Slot
 from lightning_dp.engine.swap import transfer
-from lightning_dp.engine.weights import Weights, adopt, changed_error, fits, poison_for, references_to
+from lightning_dp.engine.weights import Weights, adopt, changed_error, fits, references_to, with_own_storage
 
 _FINGERPRINT_WORDS = 2**16
+
+
+def checksum(values: Tensor) -> int:
+    """For a dense tensor of any shape and size."""
+    words = torch.zeros(values.nbytes // 8 * 8 + 8, dtype=torch.uint8, device=values.device)
+    words[: values.nbytes].view(values.dtype).view(values.shape).copy_(values.detach())
+    return fingerprint(words) ^ hash(tuple(values.shape))
 
 
 def fingerprint(flat: Tensor) -> int:
@@ -69,8 +78,10 @@ class PagedWeights(Weights):
     def take_over(self, keeper: Keeper, device: torch.device) -> None:
         """Drop the parameters' own memory."""
         self._keeper = weakref.ref(keeper)  # with no cycle, a shard goes when its parameters leave
-        self._poison = dict(zip(self.slots, poison_for(self.slots, self.dtype, device), strict=True))
-        self._point_at(self._poison)
+        self._placeholders = dict(
+            zip(self.slots, placeholders_for(self.slots, self.dtype, device), strict=True)
+        )
+        self._point_at(self._placeholders)
         self.guard()
 
     def gather_into(self, room: Tensor, codec: Codec | None) -> Pending:
@@ -112,7 +123,7 @@ class PagedWeights(Weights):
         if self._pending is not None:
             self._pending.wait()
         if self._shown:
-            self._point_at(self._poison)
+            self._point_at(self._placeholders)
         self.full, self._views, self._pending, self._shown = None, {}, None, False
         self.rebound = {}
         self.may_be_written = False
@@ -121,9 +132,9 @@ class PagedWeights(Weights):
         for slot in self.slots:
             guard(slot.param, self._live_keeper())
 
-    def lift_guards(self) -> None:
+    def lift_guards(self, kind: type = nn.Parameter) -> None:
         for slot in self.slots:
-            lift_guard(slot.param)
+            lift_guard(slot.param, kind)
 
     @override
     def is_aliased(self) -> bool:
@@ -157,7 +168,7 @@ class PagedWeights(Weights):
                 check(slot.param)
                 if wait and fits(slot.param, view):
                     continue
-                del self.rebound[slot]
+                note_assignment(slot.param, slot.name, self.rebound.pop(slot))
                 if not adopt(slot, view):
                     self._departed = slot
                     self.slots = [other for other in self.slots if other is not slot]
@@ -201,12 +212,25 @@ class PagedWeights(Weights):
     def emptied(self) -> Iterator[None]:
         """Let `module.to` see empty parameters, and follow its cast. The shard stays unrounded."""
         self.lift_guards()
-        for slot in self.slots:
-            slot.param.data = slot.param.new_empty(0)
+        with moving_data():
+            for slot in self.slots:
+                slot.param.data = slot.param.new_empty(0)
         yield
         for slot in self.slots[:1]:
             self.dtype = slot.param.dtype
             self.take_over(self._live_keeper(), slot.param.device)
+
+    @contextmanager
+    def with_own_storages(self) -> Iterator[None]:
+        """While it is gathered, show each parameter as a tensor that covers its storage."""
+        self._point_at({slot: with_own_storage(self.values_of(slot)) for slot in self.slots})
+        try:
+            yield
+        finally:
+            with torch._C.DisableTorchFunctionSubclass():
+                for slot in self.slots:
+                    if self._shown and slot.param.data_ptr() == self.values_of(slot).data_ptr():
+                        set_data(slot.param, self.values_of(slot))
 
     def _live_keeper(self) -> Keeper:
         keeper = self._keeper()
@@ -223,6 +247,6 @@ class PagedWeights(Weights):
             self._home.copier.upload(own, source)
 
     def _point_at(self, tensors: dict[Slot, Tensor]) -> None:
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch._C.DisableTorchFunctionSubclass(), moving_data():
             for slot in self.slots:
-                slot.param.data = tensors[slot]
+                set_data(slot.param, tensors[slot])

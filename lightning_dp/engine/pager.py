@@ -7,12 +7,6 @@ parameter is guarded and comes back when touched; autograd holds references to w
 memory (`saved_weights.py`); and a buffer that anyone still views is not released. Each gather is asked
 for at a meeting, so a wrong guess, or ranks with different control flow, only cost time.
 
-Note [Edits]
-
-A hook that changes weights must not run ahead of a rank that is still reading them, which would gather
-them half new. So an edit reaches the shard only at a meeting at which nobody asks for a gather, and a
-gather between ranks that have made different numbers of edits is an error.
-
 Note [Rounded weights]
 
 With a codec, only training's forward and backward see rounded weights, and only in other ranks' chunks.
@@ -32,10 +26,11 @@ from torch import Tensor
 
 from lightning_dp.comm.codecs import Codec
 from lightning_dp.comm.control import ControlPlane, Intent, Request
-from lightning_dp.comm.errors import PeersLostError
+from lightning_dp.comm.errors import PeersLostError, RanksDisagreeError
 from lightning_dp.comm.lanes import drain, is_accelerator
 from lightning_dp.comm.transport import Transport
 from lightning_dp.engine.bypasses import close_bypasses
+from lightning_dp.engine.edits import Edits
 from lightning_dp.engine.movement import PieceReader
 from lightning_dp.engine.paged_weights import PagedWeights
 from lightning_dp.engine.trace import Trace
@@ -74,13 +69,25 @@ class Pager:
         self._most_lent = _LENT_BYTES if is_accelerator(transport.device) else 0
         self._streams = transport.compute_streams
         self._last_needed: Unit | None = None
-        close_bypasses()
         control.services[Intent.SHARE_WEIGHTS] = self._share
         control.services[Intent.GATHER_WEIGHTS] = self._gather
-        control.services[Intent.WRITE_WEIGHTS] = lambda _: None
+        self.edits = Edits(self)
+
+    @property
+    def is_running(self) -> bool:
+        return self.patience is None
+
+    def unit_numbered(self, number: int) -> Unit:
+        if (unit := self._units.get(number)) is None:
+            raise RanksDisagreeError(
+                f"Another rank is using sharded weights that rank {self.control.rank} no longer has. Keep a "
+                "sharded model on all ranks for as long as one of them uses it."
+            )
+        return unit
 
     def add(self, buckets: list[PagedWeights], device: torch.device) -> Unit:
         """Release the parameters of `buckets`, whose shards must be filled. All ranks add the same."""
+        close_bypasses()
         unit = Unit(self, next(self._numbers), buckets)
         self._units[unit.number] = unit
         self._most_free = max(self._most_free, 2 * len(buckets))
@@ -109,7 +116,7 @@ class Pager:
     @torch.no_grad()
     def _turn_to(self, unit: Unit, exact: bool) -> None:
         following = self._units.get(self.trace.record(unit.number)) if self._prefetch else None
-        self._release([other for other in self._present if other not in (unit, following)], announce=True)
+        self._release([other for other in self._present if other not in (unit, following)])
         for wanted in (unit, following):
             if wanted is not None and wanted not in self._present:
                 self._request(wanted, rounded=self._may_round and not (exact and wanted is unit))
@@ -143,10 +150,22 @@ class Pager:
         weights, slot = unit.places[id(param)]
         return weights.values_of(slot)
 
+    def commit_edits(self) -> None:
+        """Call it before a meeting after which the shards are used, since it may meet too."""
+        for unit in list(self._present):
+            if not self.rank_zero_decides:
+                self.edits.commit(unit)
+
+    def flush_together(self, even_if_viewed: bool = False) -> None:
+        """`flush`, for all ranks to call."""
+        self.commit_edits()
+        self.control.meet(Intent.SET_UP)
+        self.flush(even_if_viewed)
+
     @torch.no_grad()
-    def flush(self, even_if_viewed: bool = False, announce: bool = False) -> None:
-        """Update the shards and release all that can be. Just after a meeting, do not `announce` edits."""
-        self.release_all(even_if_viewed, announce)
+    def flush(self, even_if_viewed: bool = False) -> None:
+        """Update the shards and release all that can be."""
+        self.release_all(even_if_viewed)
         self._update_offloaded_shards(leaving=-1)
         for weights in (weights for unit in self._present for weights in unit.buckets):
             weights.update_offloaded_shard()
@@ -154,12 +173,12 @@ class Pager:
             drain(self.transport.device)
 
     @torch.no_grad()
-    def release_all(self, even_if_viewed: bool = False, announce: bool = False) -> None:
+    def release_all(self, even_if_viewed: bool = False) -> None:
         """Like `flush`, but the host does not wait, and so must not use offloaded shards."""
         with self._streams.joined():
-            self._release(list(self._present), announce, even_if_viewed)
-            for unit in self._present:
-                self._write_back(unit, announce)
+            self._release(list(self._present), even_if_viewed)
+            for unit in list(self._present):
+                self._write_back(unit)
 
     @torch.no_grad()
     def regather(self) -> None:
@@ -178,6 +197,15 @@ class Pager:
         for weights in outdated:
             weights.allow_writes()
 
+    def drop(self, unit: Unit) -> None:
+        """Forget a unit whose parameters have become ordinary ones."""
+        for weights in unit.buckets:
+            weights.slots = []
+        users, unit.users = unit.users, 0
+        unit.stop_watching()
+        self._release([unit] if unit in self._present else [], even_if_viewed=True)
+        unit.users = users
+
     def free_buffers(self) -> None:
         self._free.clear()
 
@@ -192,7 +220,7 @@ class Pager:
     def _request(self, unit: Unit, rounded: bool) -> None:
         usual, self.control.patience = self.control.patience, self.patience or self.control.patience
         try:
-            wish = (unit.number, 2 * unit.edits + rounded)
+            wish = (unit.number, int(rounded))
             serve = partial(self._gather, [Request((), *wish)])
             requests = self.control.meet_routinely(Intent.GATHER_WEIGHTS, *wish, serve)
         except PeersLostError as error:
@@ -208,10 +236,11 @@ class Pager:
     @torch.no_grad()
     def _gather(self, requests: list[Request]) -> None:
         wanted = {request.subject for request in requests if self.control.rank in request.ranks}
-        for unit in (self._units[number] for number in sorted({request.subject for request in requests})):
-            asked = [divmod(request.detail, 2) for request in requests if request.subject == unit.number]
-            self._catch_up(unit, {edits for edits, _ in asked})
-            codec = self.codec if all(rounded for _, rounded in asked) else None
+        for unit in map(self.unit_numbered, sorted({request.subject for request in requests})):
+            if unit in self._present and not self.rank_zero_decides and unit.unedited is None:
+                self._write_back(unit)
+            is_rounded = all(request.detail for request in requests if request.subject == unit.number)
+            codec = self.codec if is_rounded else None
             if unit.number in wanted:
                 unit.is_rounded = codec is not None
                 if unit not in self._present:
@@ -226,28 +255,14 @@ class Pager:
                     weights.gather_into(room, codec).wait()
                     self._free.append(room)
 
-    def _catch_up(self, unit: Unit, edits: set[int]) -> None:
-        """Make this rank's shard as old or as new as the ranks that ask for it expect."""
-        if (
-            unit in self._present
-            and not self.rank_zero_decides
-            and (unit.unedited is None or unit.edits < max(edits))
-        ):
-            self._write_back(unit, announce=False)
-        if edits != {unit.edits}:
-            raise RuntimeError(
-                f"The weights around '{unit.name}' were changed on some ranks only, or while another rank "
-                "read them. Change weights alike on all ranks, after `trainer.strategy.barrier()`."
-            )
-
-    def _release(self, units: Iterable[Unit], announce: bool, even_if_viewed: bool = False) -> None:
+    def _release(self, units: Iterable[Unit], even_if_viewed: bool = False) -> None:
         self._last_needed = None
         for unit in units:
             viewed = unit in self._pinned or any(weights.is_aliased() for weights in unit.buckets)
             if unit.users or (viewed and not even_if_viewed):
                 continue
-            self._write_back(unit, announce)
-            unit.unedited = None
+            self._write_back(unit)
+            unit.stop_watching()
             for weights, room in zip(unit.buckets, self._present.pop(unit), strict=True):
                 weights.release()
                 del self._by_storage[room.untyped_storage()._cdata]
@@ -265,7 +280,7 @@ class Pager:
                 weights.update_offloaded_shard()
                 excess -= self._lent.pop(weights)
 
-    def _write_back(self, unit: Unit, announce: bool) -> None:
+    def _write_back(self, unit: Unit) -> None:
         if not any(weights.may_be_written for weights in unit.buckets):
             return
         if self.rank_zero_decides:
@@ -273,13 +288,8 @@ class Pager:
                 self._share(self.control.meet(Intent.SHARE_WEIGHTS, unit.number))
             return
         if unit.unedited is not None:
-            if not unit.is_edited():
-                return
-            if announce:
-                self.control.meet(Intent.WRITE_WEIGHTS)
-            if unit.is_edited():  # a rank that is further on may have asked for it meanwhile
-                unit.edits += 1
-                unit.unedited = unit.fingerprints()
+            return self.edits.commit(unit)
+        # For a write that nothing shows, such as a custom kernel's.
         for weights in unit.buckets:
             weights.write_back(weights.current())
 

@@ -18,10 +18,12 @@ import torch
 from torch import Tensor
 
 from lightning_dp.comm.control import ControlPlane, Intent, Request
+from lightning_dp.comm.errors import RanksDisagreeError
 from lightning_dp.comm.streams import ComputeStreams
 from lightning_dp.comm.transport import Pending
 from lightning_dp.engine.bucket import Bucket
 from lightning_dp.engine.config import EngineConfig
+from lightning_dp.engine.failed_backward import FailedBackward, failed_on_some_ranks
 from lightning_dp.engine.gradient_hooks import GradientHooks, untraced
 from lightning_dp.engine.launch_order import LaunchOrder
 from lightning_dp.engine.slots import Slot
@@ -52,7 +54,8 @@ class Reducer:
         self._config = config
         self._after_round = after_round
         self._reducing = False
-        self._end_is_queued = False
+        self._end_is_queued = self._has_failed = False
+        self._failure: FailedBackward | None = None
         self._arrivals: dict[int, int] = {}
         self._usual_arrivals: dict[int, int] = {}  # above one under reentrant checkpointing
         self._queue: deque[Bucket] = deque()
@@ -130,8 +133,26 @@ class Reducer:
                 self._waiting.add(bucket)
         self._launch_ready()
 
+    def note_failure(self) -> None:
+        """The backward has raised."""
+        if self.in_backward and self._reducing and not self._has_failed:
+            self._has_failed = True
+            params = [param for bucket in self._buckets for param in bucket.gradients.params]
+            self._failure = FailedBackward(params, self.end, self._control)
+        self._end_is_queued = False
+
+    def forget_failure(self) -> None:
+        if self._failure is not None:
+            self._failure.abandon()
+
     @torch.no_grad()
     def end(self) -> None:
+        self._control.finish_what_is_owed()
+        if self._end_is_queued and self._reducing:
+            raise RuntimeError(
+                "Your code has caught an exception from its own call to `backward()`, and gradients of that "
+                "batch are still in flight. Catch it in the module's `backward` hook, or optimize manually."
+            )
         was_reducing = self.in_backward and self._reducing
         self.in_backward = self._end_is_queued = False
         self._opened.clear()
@@ -220,8 +241,10 @@ class Reducer:
             self._start_round(dirty)
         self._reducing = False
         arrivals, self._arrivals = self._arrivals, {}
-        self._usual_arrivals.update(arrivals)
-        self._after_round(list(arrivals))
+        if not self._has_failed:
+            self._usual_arrivals.update(arrivals)
+            self._after_round(list(arrivals))
+        self._has_failed, self._failure = False, None
         if self._hooks_are_due:
             self._hooks_are_due = False
             self.hooks.run()
@@ -233,7 +256,9 @@ class Reducer:
         if self._takes_turns():
             self._control.meet(Intent.REDUCE_GRADIENTS)
         launched, self._launched = self._launched, {}
+        treatment = hash(tuple(bucket.gradients.treatment for bucket in launched))
         flags = [
+            *(self._has_failed, not self._has_failed, treatment, ~treatment),
             *self._order.summary(),
             bool(self.hooks.due),
             *(bucket.gradients.dirty for bucket in self._buckets),
@@ -241,12 +266,17 @@ class Reducer:
         for bucket in launched:
             flags += bucket.gradients.contributed
         agreed = iter(self._control.maximum(flags))
+        if next(agreed) & next(agreed):
+            raise failed_on_some_ranks()
+        if next(agreed) != ~next(agreed):
+            raise treated_differently()
         self._order.require_agreement(next(agreed), next(agreed))
         self._hooks_are_due = bool(next(agreed))
         dirty = [bucket for bucket in self._buckets if next(agreed)]
         with self._streams.joined():
             for bucket, pending in launched.items():
                 pending.wait()
+                bucket.gradients.treatment = 0
                 bucket.gradients.close(list(islice(agreed, len(bucket.slots))))
         return dirty
 
@@ -267,7 +297,15 @@ class Reducer:
         if (outer := torch._C._current_autograd_node()) is not None:
             outer.register_hook(self._queue_end)
         else:
+            self._end_is_queued = False
             self.end()
+
+
+def treated_differently() -> RanksDisagreeError:
+    return RanksDisagreeError(
+        "Only some ranks have dropped, zeroed or replaced an averaged gradient. Call `zero_grad` and assign "
+        "`.grad` alike on all ranks."
+    )
 
 
 def _expects_gradients(bucket: Bucket) -> bool:

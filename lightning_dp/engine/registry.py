@@ -31,7 +31,7 @@ class Registry:
 
     def discover(self, optimizers: Sequence[Optimizer]) -> list[Entry]:
         """Add the parameters that are new in the module or the optimizers, and return them."""
-        ignored = {id(tensor) for _, tensor in _ignored(self._module)}
+        ignored = ignored_ids(self._module)
         found: dict[int, tuple[str, Tensor]] = {id(p): (n, p) for n, p in self._module.named_parameters()}
         for number, optimizer in enumerate(optimizers):
             for position, param in enumerate(parameters_of(optimizer)):
@@ -63,7 +63,7 @@ def shared_tensors(module: nn.Module, buffers: bool = True) -> list[tuple[str, T
 
     Lazy parameters have nothing to share yet. With `buffers`, the list is to be complete, so they raise.
     """
-    ignored = {name for name, _ in _ignored(module)}
+    ignored = ignored_ids(module)
     named = [*module.named_parameters(), *(module.named_buffers() if buffers else ())]
     for name, tensor in named:
         if buffers and nn.parameter.is_lazy(tensor):
@@ -71,9 +71,7 @@ def shared_tensors(module: nn.Module, buffers: bool = True) -> list[tuple[str, T
                 f"'{name}' belongs to a lazy module. Run one batch through the model before `fit`, "
                 "or use `strategy='ldp_ddp'` or ZeRO."
             )
-    return [
-        (name, tensor) for name, tensor in named if name not in ignored and not nn.parameter.is_lazy(tensor)
-    ]
+    return [(name, t) for name, t in named if id(t) not in ignored and not nn.parameter.is_lazy(t)]
 
 
 def describe(name: str, tensor: Tensor) -> str:
@@ -92,13 +90,19 @@ def require_same(control: ControlPlane, what: str, descriptions: list[str]) -> N
         )
 
 
+def ignored_ids(module: nn.Module) -> set[int]:
+    return {id(tensor) for _, tensor in _ignored(module)}
+
+
 def _ignored(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """What the module has marked as local to each rank, in the way that torch's DDP defines."""
     names = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
     if names:
-        yield from (
-            pair for pair in (*module.named_parameters(), *module.named_buffers()) if pair[0] in names
+        named = (
+            *module.named_parameters(remove_duplicate=False),
+            *module.named_buffers(remove_duplicate=False),
         )
+        yield from (pair for pair in named if pair[0] in names)
 
 
 def _can_train(param: Tensor) -> bool:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import graph
 
-from lightning_dp.engine.guard import is_guarded, keeper_of
+from lightning_dp.engine.guard import LentParameter, is_guarded, keeper_of
 from lightning_dp.engine.paged_weights import PagedWeights
 
 
@@ -104,7 +104,11 @@ class _Hooks:
     def _reference(self, tensor: Tensor) -> _Reference | None:
         if is_guarded(tensor):  # saved by a custom autograd function
             return _Reference(tensor, tensor._version, tensor.dtype, None)
-        if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or tensor.is_conj():
+        if (
+            type(tensor) not in (Tensor, nn.Parameter, LentParameter)
+            or tensor.layout != torch.strided
+            or tensor.is_conj()
+        ):
             return None
         if not torch._C._has_storage(tensor) or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
             return None

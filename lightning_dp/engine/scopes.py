@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from lightning_dp.engine.guard import LeftBehindByCopies
+from lightning_dp.engine.copies import hide_from_copies, stop_hiding
 from lightning_dp.engine.unit import unit_of
 
 _SCOPE = "_lightning_dp_scope"
 
 
-class _Scope(LeftBehindByCopies):
+class _Scope:
     def __init__(self, params: Iterable[Tensor]) -> None:
         self.params = list(params)
         self.calls: list[ExitStack] = []
@@ -52,6 +52,7 @@ def assign_units(root: nn.Module, blocks: Sequence[nn.Module]) -> dict[int, int]
 
 def hook(members: Mapping[nn.Module, list[Tensor]]) -> None:
     for module, params in members.items():
+        hide_from_copies(module)
         scope = vars(module)[_SCOPE] = _Scope(params)
         scope.hooks.append(module.register_forward_pre_hook(_enter, prepend=True))
         scope.hooks.append(module.register_forward_hook(_leave, always_call=True))
@@ -65,17 +66,16 @@ def unhook(root: nn.Module) -> dict[nn.Module, list[Tensor]]:
             members[module] = vars(module).pop(_SCOPE).params
             for handle in scope.hooks:
                 handle.remove()
+    stop_hiding(root)
     return members
 
 
 def _enter(module: nn.Module, _: object) -> None:
-    if scope := vars(module)[_SCOPE]:  # a copy of the model has the hooks, but no scope
-        _lend(scope)
+    _lend(vars(module)[_SCOPE])
 
 
 def _leave(module: nn.Module, *_: object) -> None:
-    if scope := vars(module)[_SCOPE]:
-        _take_back(scope)
+    _take_back(vars(module)[_SCOPE])
 
 
 @torch.compiler.disable

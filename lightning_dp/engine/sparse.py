@@ -11,8 +11,8 @@ from typing_extensions import override
 
 from lightning_dp.comm.control import ControlPlane
 from lightning_dp.comm.transport import Pending, Transport
+from lightning_dp.engine.copies import hide_from_copies
 from lightning_dp.engine.gradients import Gradients
-from lightning_dp.engine.guard import LeftBehindByCopies
 from lightning_dp.engine.layout import BucketPlan
 from lightning_dp.engine.slots import Slot
 
@@ -104,7 +104,7 @@ class SparseGradients(Gradients):
         return torch.sparse_coo_tensor(indices.t(), values, shape, check_invariants=False).coalesce()
 
 
-class _LookedUp(LeftBehindByCopies):
+class _LookedUp:
     rows: Tensor | None = None
     """A mask."""
 
@@ -121,6 +121,7 @@ class RenormedRows:
     def discover(self) -> None:
         for table in tables_in(self._module):
             if table.max_norm is not None and table not in self._hooks:
+                hide_from_copies(table)
                 vars(table)[_LOOKED_UP] = _LookedUp()
                 self._hooks[table] = table.register_forward_pre_hook(_note_rows, with_kwargs=True)
 
@@ -146,10 +147,10 @@ class RenormedRows:
 
 @torch.compiler.disable
 def _note_rows(table: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if looked_up := vars(table)[_LOOKED_UP]:  # a copy of the model has the hook, but no record
-        indices = args[0] if args else next(iter(kwargs.values()))
-        indices = kwargs.get("input", indices)
-        with torch.inference_mode(False):
-            if looked_up.rows is None:
-                looked_up.rows = indices.new_zeros(len(table.weight), dtype=torch.bool)
-            looked_up.rows[indices.values() if indices.is_nested else indices] = True
+    looked_up = vars(table)[_LOOKED_UP]
+    indices = args[0] if args else next(iter(kwargs.values()))
+    indices = kwargs.get("input", indices)
+    with torch.inference_mode(False):
+        if looked_up.rows is None:
+            looked_up.rows = indices.new_zeros(len(table.weight), dtype=torch.bool)
+        looked_up.rows[indices.values() if indices.is_nested else indices] = True

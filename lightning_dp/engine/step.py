@@ -2,29 +2,34 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import wraps
 from types import MethodType
 from typing import Any, Protocol
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_dp.comm.control import PATIENCE_BETWEEN_RUNS
+from lightning_dp.comm.trees import map_leaves
 from lightning_dp.engine.borrowing import Borrower
 from lightning_dp.engine.bucket import Bucket
 from lightning_dp.engine.host_step import scalars_on_host
-from lightning_dp.engine.optimizer_rules import KNOWN_SPLITS
+from lightning_dp.engine.optimizer_rules import KNOWN_SPLITS, has_own_format
 from lightning_dp.engine.optimizer_state import OptimizerState
+from lightning_dp.engine.optimizer_trial import checking_step, misjudged
+from lightning_dp.engine.registry import parameters_of
+from lightning_dp.engine.step_arguments import Closure, StepArguments
 from lightning_dp.engine.swap import trim
 
-Closure = Callable[[], Any]
 _HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 
 
 class StepHost(Protocol):
     """What a step needs from the engine."""
 
-    def prepare_step(self, number: int) -> None: ...
+    def prepare_step(self, state: OptimizerState) -> None: ...
 
     def publish(self, buckets: Sequence[Bucket]) -> None: ...
 
@@ -34,7 +39,10 @@ class StepHost(Protocol):
 
 
 class Stepper:
-    def __init__(self, state: OptimizerState, host: StepHost, round_bytes: int) -> None:
+    def __init__(
+        self, state: OptimizerState, host: StepHost, round_bytes: int, is_repeatable: Callable[[], bool]
+    ) -> None:
+        self._is_repeatable, self._steps = is_repeatable, 0
         self.state = state
         self.optimizer = state.optimizer
         self._host: StepHost | None = host
@@ -63,6 +71,30 @@ class Stepper:
         stepper = vars(optimizer).get("_lightning_dp_stepper")
         return optimizer.state_dict() if stepper is None else stepper.state.local_state_dict()
 
+    @staticmethod
+    def is_sharded(optimizer: Optimizer) -> bool:
+        stepper = vars(optimizer).get("_lightning_dp_stepper")
+        return stepper is not None and bool(stepper.state.holders)
+
+    @staticmethod
+    def load_state_dict(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+        """The hooks of `OptimizerState` read and place this rank's pieces, where the format is torch's."""
+        stepper = vars(optimizer).get("_lightning_dp_stepper")
+        if stepper is None or stepper.state.holders or not has_own_format(optimizer):
+            optimizer.load_state_dict(state_dict)
+            return
+        borrower, buckets = stepper._borrower, stepper._buckets
+        with borrower.borrow(buckets, borrower.fetch(buckets), with_the_rest=True):  # in the masters' dtype
+            optimizer.load_state_dict(
+                map_leaves(lambda _, x: x.clone() if isinstance(x, Tensor) else x, state_dict)
+            )
+
+    @staticmethod
+    def opened(optimizer: Optimizer) -> AbstractContextManager[None]:
+        """A context in which its state holds this rank's pieces as ordinary tensors."""
+        stepper = vars(optimizer).get("_lightning_dp_stepper")
+        return nullcontext() if stepper is None else stepper.state.opened()
+
     def use(self, buckets: Sequence[Bucket]) -> None:
         """Step `buckets` in the order that forward needs them, in rounds of about one bucket's size."""
         self._buckets = [bucket for bucket in reversed(buckets) if bucket.weights is not None]
@@ -80,7 +112,8 @@ class Stepper:
 
     def retire(self) -> None:
         """Training is over. Sharded state stays as it is, for checkpoints, until someone steps again."""
-        self._host = None
+        self._host, self._is_repeatable = None, bool
+        self.state.patience = PATIENCE_BETWEEN_RUNS
         self.use([])
         if not self.state.holders:
             self.release()
@@ -94,29 +127,61 @@ class Stepper:
                 fields["step"] = self._displaced
 
     @torch.compiler.disable
-    def _step(self, closure: Closure | None = None, *args: Any, **kwargs: Any) -> Any:
-        def call(inner: Closure | None) -> Any:
-            return self._original(inner, *args, **kwargs) if closure else self._original(*args, **kwargs)
-
+    def _step(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = StepArguments(self._original, args, kwargs)
+        closure = arguments.closure
         if (host := self._host) is None:
             self.release()
-            return call(closure)
+            return self._original(*args, **kwargs)
 
         def evaluate() -> Any:
             with torch.enable_grad():
                 loss = closure() if closure else None
-            host.prepare_step(self.state.number)
+            host.prepare_step(self.state)
             return loss
 
-        with self._hooks_outside(closure, kwargs):
+        def call(inner: Closure) -> Any:
+            return arguments.call(self._original, inner)
+
+        with self._hooks_outside(args, kwargs):
             if closure is None or self.state.holders or self._is_known:
                 loss = evaluate()
-                with scalars_on_host(self.optimizer) if self.state.home.offloaded else nullcontext():
-                    result = self._step_in_rounds(host, lambda: call(lambda: loss))
+                on_host = scalars_on_host(self.optimizer) if self.state.home.offloaded else nullcontext()
+                with on_host, self.state.opened():
+                    if self._is_known or not self.state.holders:
+                        result = self._step_in_rounds(host, lambda: call(lambda: loss))
+                    else:
+                        mean = host.average_loss(loss) if closure else None
+                        result = self._step_in_rounds(host, lambda: self._call_checked(arguments, mean))
             else:
                 result = self._step_around_closure(call, lambda: host.average_loss(evaluate()))
             host.finish_step()
         return result
+
+    def _call_checked(self, arguments: StepArguments, loss: Any) -> Any:
+        """An unknown optimizer must go on as it did in its trial. Its closure has run already."""
+        optimizer, consistency, calls = self.optimizer, self.state.control.consistency, list[bool]()
+        watched = min(parameters_of(optimizer), key=Tensor.numel, default=torch.zeros(0))
+        before = watched.detach().clone()
+
+        def closure() -> Any:
+            if calls:
+                raise RuntimeError(misjudged(optimizer, "calls its closure several times"))
+            calls.append(True)
+            has_moved = ~torch.isclose(watched.detach(), before, rtol=0, atol=0, equal_nan=True).all()
+            consistency.expect_false(has_moved, misjudged(optimizer, "moves weights before its closure"))
+            return loss
+
+        def repeat(copy: Optimizer) -> None:
+            arguments.call(copy.step, lambda: loss)
+
+        self._steps += 1
+        with (
+            checking_step(optimizer, self._steps, repeat, consistency)
+            if self._is_repeatable()
+            else nullcontext()
+        ):
+            return arguments.call(self._original, closure)
 
     def _step_in_rounds(self, host: StepHost, call: Callable[[], Any]) -> Any:
         """While one round is stepped, the next is fetched, and the one before is put back and shared."""
@@ -136,11 +201,10 @@ class Stepper:
                 upcoming = borrower.fetch(rounds[number + 1])
             with borrower.borrow(buckets, loan, with_the_rest=number == 0):
                 result = call()
-            if (returned := borrower.put_back(buckets, loan)) is None:
-                host.publish(buckets)
-            else:
-                unfinished.append((returned, buckets))
-                finish(leaving=1)
+            # Whether there is anything to put back differs between ranks, and the order of gathers must not.
+            returned = borrower.put_back(buckets, loan)
+            unfinished.append((returned or (lambda: None), buckets))
+            finish(leaving=0 if returned is None else 1)
         finish(leaving=0)
         trim()
         return result
@@ -163,12 +227,12 @@ class Stepper:
             return call(closure)
 
     @contextmanager
-    def _hooks_outside(self, closure: Closure | None, kwargs: dict[str, Any]) -> Iterator[None]:
+    def _hooks_outside(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
         """Run the optimizer's step hooks once, on whole parameters, instead of in every round."""
         fields = vars(self.optimizer)
         hooks = {name: fields[name] for name in _HOOKS if self._buckets and fields.get(name)}
         before, after = (list(hooks.get(name, {}).values()) for name in _HOOKS)
-        arguments = ((self.optimizer,), {**kwargs, "closure": closure} if closure else kwargs)
+        arguments = ((self.optimizer, *args), kwargs)
         for hook in before:
             if hook(self.optimizer, *arguments) is not None:
                 raise RuntimeError(

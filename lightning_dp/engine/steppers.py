@@ -1,11 +1,9 @@
 """The steppers of an engine, one for each optimizer that the trainer has now."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from torch.optim import Optimizer
 
-from lightning_dp.comm.control import Request
 from lightning_dp.engine.bucket import Bucket
 from lightning_dp.engine.step import Stepper
 
@@ -37,12 +35,6 @@ class Steppers:
             holders = {s.index: bucket.plan.holders(s.position) for bucket in own for s in bucket.slots}
             mastered = {s.index for b in own if b.weights and b.weights.master is not None for s in b.slots}
             stepper.state.move_to(holders, mastered)
-
-    def serve_state(self, requests: list[Request]) -> dict[int, Any]:
-        received = {}
-        for stepper in self._by_id.values():
-            received.update(stepper.state.serve_read(requests))
-        return received
 
     def retire(self) -> None:
         for stepper in self._by_id.values():

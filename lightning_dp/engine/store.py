@@ -18,6 +18,7 @@ from lightning_dp.engine.layout import BucketPlan, Holders
 from lightning_dp.engine.movement import Move, move_state
 from lightning_dp.engine.paged_weights import PagedWeights
 from lightning_dp.engine.pager import Pager
+from lightning_dp.engine.placeholders import moving_data
 from lightning_dp.engine.registry import Registry
 from lightning_dp.engine.slots import Piece, Slot, make_slots
 from lightning_dp.engine.swap import transfer
@@ -55,7 +56,7 @@ class Store:
     def move_to(self, plans: Sequence[BucketPlan]) -> None:
         """Rebuild the buckets, keeping weights, masters and gradients. All ranks must call it."""
         holders = {t.index: plan.holders(at) for plan in plans for at, t in enumerate(plan.tensors)}
-        self._pager.flush(even_if_viewed=True)
+        self._pager.flush_together(even_if_viewed=True)
         self._homes.start_new_files()
         gradients = self._remove_sharded_gradients(holders)
         masters, self._masters = self._masters, {}
@@ -159,8 +160,9 @@ class Store:
             else:
                 entry = self._registry.entries[index]
                 unguard(entry.param)
-                whole = entry.param.new_empty_strided(entry.geometry.shape, entry.geometry.stride)
-                entry.param.data = whole.copy_(values)
+                with moving_data():
+                    whole = entry.param.new_empty_strided(entry.geometry.shape, entry.geometry.stride)
+                    entry.param.data = whole.copy_(values)
         units: dict[int | None, list[PagedWeights]] = {}
         for weights in paged.values():
             units.setdefault(weights.plan.family.unit, []).append(weights)

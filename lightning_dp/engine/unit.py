@@ -5,17 +5,15 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from typing_extensions import override
 
-from lightning_dp.comm.control import Intent
-from lightning_dp.comm.lanes import drain
 from lightning_dp.engine.bypasses import in_transform, outside_transforms
-from lightning_dp.engine.guard import Keeper, keeper_of
+from lightning_dp.engine.guard import Keeper, LentParameter, keeper_of
 from lightning_dp.engine.paged_weights import PagedWeights, fingerprint
 from lightning_dp.engine.saved_weights import saving_references
 from lightning_dp.engine.slots import Piece, Slot
-from lightning_dp.engine.swap import transfer
+from lightning_dp.engine.weights import with_own_storage
 
 if TYPE_CHECKING:
     from lightning_dp.engine.pager import Pager
@@ -35,9 +33,13 @@ class Unit(Keeper):
         self.is_rounded = False
         """Whether its last gather went through a codec; see Note [Rounded weights] in `pager.py`."""
         self.edits = 0
-        """How often it has been changed from outside its modules; see Note [Edits] in `pager.py`."""
+        """How often user code has changed it; see Note [Edits] in `edits.py`."""
         self.unedited: list[int] | None = None
-        """Its fingerprints, while it is lent to such code."""
+        """Its fingerprints, while it is lent to code that may write it."""
+        self.is_lent_outside = False
+        """Whether that is code outside its own modules."""
+        self._params = [slot.param for weights in buckets for slot in weights.slots]
+        self._version = 0
 
     @property
     def name(self) -> str:
@@ -48,6 +50,18 @@ class Unit(Keeper):
 
     def is_edited(self) -> bool:
         return self.unedited is not None and self.unedited != self.fingerprints()
+
+    def stop_watching(self) -> None:
+        self.unedited, self.is_lent_outside = None, False
+
+    @override
+    def note_alias(self) -> None:
+        if self.unedited is None and not self.pager.rank_zero_decides:
+            self.unedited = self.fingerprints() if self._version == self._versions() else []
+
+    @override
+    def as_alias(self, tensor: Tensor) -> Tensor:
+        return tensor if self.pager.rank_zero_decides or in_transform() else with_own_storage(tensor)
 
     @override
     @contextmanager
@@ -66,36 +80,41 @@ class Unit(Keeper):
     @override
     def overwrite(self, param: Tensor, values: Tensor) -> bool:
         """So `load_state_dict` gathers nothing, and reads only this rank's part of a checkpoint."""
-        if self.pager.rank_zero_decides:
+        if self.pager.rank_zero_decides or self.users:
             return False
-        self.pager.flush(announce=True)
-        weights, slot = self.places[id(param)]
-        if weights.full is not None:
-            return False
-        self.pager.control.meet(Intent.WRITE_WEIGHTS)
-        if slot.piece:
-            if weights.shard.is_cpu:
-                drain(self.pager.transport.device)  # a gather for another rank may still be reading it
-            transfer(slot.piece_in(weights.shard), self.pager.read_piece(values, slot.geometry, slot.piece))
+        self.pager.flush()
+        self.pager.edits.overwrite(self, list(self.places).index(id(param)), values)
         return True
 
     @contextmanager
     def present(self, watch: bool = True, exact: bool = True) -> Iterator[None]:
         self.pager.need(self, exact)
-        if watch and self.unedited is None and not self.pager.rank_zero_decides:
-            self.unedited = self.fingerprints()
+        if not self.users:
+            self._version = self._versions()
+        if watch:
+            self.note_alias()
+            self.is_lent_outside = True
         self.users += 1
         for weights in self.buckets:
             weights.allow_writes()
-            weights.lift_guards()
+            weights.lift_guards(nn.Parameter if exact else LentParameter)
         try:
             yield
         finally:
             self.users -= 1
             if not self.users:
+                if self._version != self._versions():
+                    self.note_alias()
                 for weights in self.buckets:
-                    weights.guard()
                     weights.follow_rebinding(self.pager.check_rebinding, self.pager.rank_zero_decides)
+                    weights.guard()
+
+    def _versions(self) -> int:
+        with torch._C.DisableTorchFunctionSubclass():
+            return sum(map(_version_of, self._params))
+
+
+_version_of = vars(torch._C.TensorBase)["_version"].__get__
 
 
 def unit_of(param: Tensor) -> Unit | None:

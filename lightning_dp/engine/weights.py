@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
+from operator import gt
 
 import torch
 from torch import Tensor
@@ -10,8 +12,10 @@ from typing_extensions import override
 
 from lightning_dp.comm.lanes import numel_at_once
 from lightning_dp.comm.transport import Transport
+from lightning_dp.engine.assigned import note_assignment
 from lightning_dp.engine.guard import Keeper, guard, unguard
 from lightning_dp.engine.layout import BucketPlan
+from lightning_dp.engine.placeholders import moving_data, placeholders_for
 from lightning_dp.engine.slots import Slot
 
 _COMPARE_NUMEL = 2**19  # bounds the temporaries of `follow_writes`
@@ -32,11 +36,14 @@ def references_to(buffer: Tensor) -> int:
     return torch._C._storage_Use_Count(buffer.untyped_storage()._cdata)
 
 
-def poison_for(slots: list[Slot], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
-    """Stand-ins with no memory. The rare reader that evades a guard finds NaN, not a stale value."""
+def with_own_storage(view: Tensor) -> Tensor:
+    """The same memory under a storage of just its size, so that saving it does not save the whole bucket."""
+    if view.is_meta:
+        return view
+    start = int(view.storage_offset()) * view.itemsize
+    storage = view.untyped_storage()[start : start + view.nbytes]
     with torch.inference_mode(False):
-        nan = torch.full((), torch.nan, dtype=dtype, device=device)
-        return [nan.expand(slot.geometry.shape) for slot in slots]
+        return view.new_empty(0).set_(storage, 0, view.shape, view.stride())
 
 
 def changed_error(slot: Slot) -> RuntimeError:
@@ -81,23 +88,37 @@ class ResidentWeights(Weights):
     """Below stage 3, where every rank keeps the whole bucket."""
 
     def __init__(self, plan: BucketPlan, slots: list[Slot], transport: Transport) -> None:
+        self.complaint = (
+            f"The weights near '{slots[0].name}' were changed on some ranks only, or in different ways, and "
+            "each rank steps a part of them. Change weights alike on all ranks, or on one inside `with "
+            "trainer.strategy.full_parameters():`, entered on all ranks."
+        )
         self._slots = slots
         self.full = transport.allocate(plan.numel, plan.family.dtype)
         span = plan.span(transport.rank)
         self.shard = self.full[span.start : span.stop]
-        self._views = [slot.whole_in(self.full) for slot in slots]
-        self._adopt(zip(slots, self._views, strict=True))
-        self._poison = poison_for(slots, self.full.dtype, self.full.device)
-        self._own_references = references_to(self.full)
+        self._views = [with_own_storage(slot.whole_in(self.full)) for slot in slots]
+        for slot, view in zip(slots, self._views, strict=True):
+            if not adopt(slot, view):
+                raise changed_error(slot)
+        self._storages = [view.untyped_storage() for view in self._views]
+        self._addresses = [storage._cdata for storage in self._storages]
+        self._own_references = list(map(torch._C._storage_Use_Count, self._addresses))
 
     @override
     def is_aliased(self) -> bool:
-        return references_to(self.full) > self._own_references
+        return any(map(gt, map(torch._C._storage_Use_Count, self._addresses), self._own_references))
 
     @override
     def update_shard(self) -> None:
         pairs = zip(self._slots, self._views, strict=True)
-        self._adopt((slot, view) for slot, view in pairs if slot.param.data_ptr() != view.data_ptr())
+        rebound = [(slot, view) for slot, view in pairs if slot.param.data_ptr() != view.data_ptr()]
+        for slot, _ in rebound:
+            note_assignment(slot.param, slot.name, slot.param.data)
+            slot.param.data = slot.param.data.clone()  # it may be another parameter's memory
+        for slot, view in rebound:
+            if not adopt(slot, view):
+                raise changed_error(slot)
 
     @override
     @contextmanager
@@ -105,22 +126,22 @@ class ResidentWeights(Weights):
         yield  # a step begins with all gathers finished
 
     def hide(self, keeper: Keeper) -> None:
-        for slot, poison in zip(self._slots, self._poison, strict=True):
-            slot.param.data = poison
-            guard(slot.param, keeper)
+        with moving_data():
+            for slot, placeholder in zip(self._slots, self._placeholders, strict=True):
+                slot.param.data = placeholder
+                guard(slot.param, keeper)
 
     def show(self) -> None:
-        for slot, view in zip(self._slots, self._views, strict=True):
-            unguard(slot.param)
-            slot.param.data = view
+        with moving_data():
+            for slot, view in zip(self._slots, self._views, strict=True):
+                unguard(slot.param)
+                slot.param.data = view
 
     def disband(self) -> None:
         """Give each parameter its own memory again."""
         for slot in self._slots:
             slot.param.data = slot.param.data.clone()
 
-    @staticmethod
-    def _adopt(pairs: Iterator[tuple[Slot, Tensor]]) -> None:
-        for slot, view in pairs:
-            if not adopt(slot, view):
-                raise changed_error(slot)
+    @cached_property
+    def _placeholders(self) -> list[Tensor]:
+        return placeholders_for(self._slots, self.full.dtype, self.full.device)

@@ -9,9 +9,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from lightning_dp.engine.paged_weights import checksum
 from lightning_dp.engine.registry import describe, require_same
 from lightning_dp.replicas.link import HOST, Link, shares_of
-from lightning_dp.replicas.weights import ReplicaWeights, checksum
+from lightning_dp.replicas.weights import ReplicaWeights
 
 _BATCH_BYTES = 2**26
 

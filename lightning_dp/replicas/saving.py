@@ -10,11 +10,11 @@ from typing import Any
 from torch import Tensor
 
 from lightning_dp.comm.control import Intent
+from lightning_dp.engine.paged_weights import checksum
 from lightning_dp.replicas import followers
 from lightning_dp.replicas.global_view import GlobalView
 from lightning_dp.replicas.outer import OuterState
 from lightning_dp.replicas.rounds import Flight, Rounds
-from lightning_dp.replicas.weights import checksum
 
 
 def rounds_state(rounds: Rounds, view: GlobalView) -> dict[str, Any]:

@@ -14,8 +14,7 @@ from torch.optim import Optimizer
 
 from lightning_dp.comm.control import ControlPlane, Intent
 from lightning_dp.engine.bucket import Bucket
-from lightning_dp.engine.paged_module import flush, units_in
-from lightning_dp.engine.paged_weights import fingerprint
+from lightning_dp.engine.paged_module import commit_edits, flush, units_in
 from lightning_dp.engine.registry import parameters_of, shared_tensors
 from lightning_dp.engine.slots import Geometry, Piece
 from lightning_dp.engine.swap import transfer
@@ -54,6 +53,7 @@ class ReplicaWeights:
 
     @contextmanager
     def opened(self) -> Iterator[None]:
+        commit_edits(self._module)
         self.control.meet(Intent.SYNC_BUFFERS)
         flush(self._module)
         self._discover()
@@ -161,12 +161,6 @@ class ReplicaWeights:
             and name not in owner._non_persistent_buffers_set
             and _is_ordinary(buffer)
         }
-
-
-def checksum(values: Tensor) -> int:
-    words = torch.zeros(values.nbytes // 8 * 8 + 8, dtype=torch.uint8, device=values.device)
-    words[: values.nbytes].view(values.dtype).view(values.shape).copy_(values)
-    return fingerprint(words) ^ hash(tuple(values.shape))
 
 
 def _is_ordinary(tensor: Tensor) -> bool:

@@ -1,8 +1,9 @@
 """What all our strategies share: arguments, process groups, the control plane and set-up."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -16,8 +17,11 @@ from lightning_dp.comm.groups import TRANSPORTS, Groups, device_timeout, open_gr
 from lightning_dp.comm.restarts import init_on_unused_keys, store_outlives_ranks
 from lightning_dp.comm.topology import connect, connected_peers, connecting_on_demand
 from lightning_dp.comm.transport import Traffic, Transport
-from lightning_dp.engine.paged_module import make_whole
-from lightning_dp.engine.registry import describe, require_same, shared_tensors
+from lightning_dp.comm.users_calls import before_collectives, has_listener
+from lightning_dp.engine.copies import stop_hiding
+from lightning_dp.engine.paged_module import commit_edits, gathered, is_held_whole, make_whole
+from lightning_dp.engine.registry import describe, ignored_ids, require_same, shared_tensors
+from lightning_dp.engine.shared_writes import sharing_writes
 from lightning_dp.engine.unit import unit_of
 from lightning_dp.strategies import arguments, likeness, namespace
 from lightning_dp.strategies._lightning import (
@@ -31,6 +35,7 @@ from lightning_dp.strategies._lightning import (
 from lightning_dp.strategies.arguments import check_stock_arguments
 from lightning_dp.strategies.batchnorm import enable_cpu_sync_batchnorm
 from lightning_dp.strategies.collectives import MeetingStrategy
+from lightning_dp.strategies.hand_back import ShardedInPlace, sharded_models_in
 from lightning_dp.strategies.launchers import ProcessLauncher, ScriptLauncher
 from lightning_dp.strategies.lockstep import agree_on_epoch_length, keep_in_step
 from lightning_dp.strategies.patches import override_on
@@ -43,6 +48,7 @@ from lightning_dp.strategies.slots import check_slots
 from lightning_dp.strategies.supervision import Supervisor, refuse_to_save
 
 _T = TypeVar("_T")
+_between_runs = ExitStack()
 
 
 class BaseStrategy(MeetingStrategy):
@@ -62,6 +68,9 @@ class BaseStrategy(MeetingStrategy):
 
     _pages_weights = False
     """Whether the strategy can take over a model that ZeRO-3 has left sharded."""
+    _ranks_have_one_model = True
+    """Whether all ranks have the same weights after each step."""
+    _shards_state = False
 
     def __init__(
         self,
@@ -111,6 +120,32 @@ class BaseStrategy(MeetingStrategy):
     def has_batch(self) -> bool:
         """False in a step for which this rank has no data, when batch hooks get an earlier batch again."""
         return self._control is None or not self._control.idle
+
+    @contextmanager
+    def full_parameters(self, module: nn.Module | None = None) -> Iterator[None]:
+        """Make `module`, by default the model, an ordinary module on every rank, during or after a run.
+
+        Enter it on every rank. Inside, ranks may work on their own, and what one of them writes reaches all.
+        """
+        root = self.lightning_module
+        if (module := root if module is None else module) is None:
+            raise RuntimeError(
+                "`full_parameters` needs a module: pass one, or call it after `fit` has begun."
+            )
+        if self._ranks_have_one_model or self._pages_weights:
+            self.barrier()
+        with ExitStack() as stack:
+            self._finish_gathers()
+            stack.enter_context(gathered(module))
+            for sharded in sharded_models_in(module):
+                stack.enter_context(sharded.held_whole(module))
+            if self._ranks_have_one_model and self._control is not None and dist.is_initialized():
+                per_rank = ignored_ids(module if root is None else root)
+                stack.enter_context(sharing_writes(module, per_rank, self._control, self.root_device))
+            yield
+
+    def _finish_gathers(self) -> None:
+        """Of weights that are whole on every rank between steps."""
 
     @classmethod
     @override
@@ -168,8 +203,27 @@ class BaseStrategy(MeetingStrategy):
         self._control.patience = None
         self._watch_peers(trainer)
         self._require_same("settings", likeness.describe_values(self._common_settings(trainer)))
+        self._control.consistency.forget()
         self._speed_up_meetings()
+        self._serve_during_users_collectives()
         agree_on_epoch_length(trainer, self._control, self._undo)
+
+    def _serve_during_users_collectives(self) -> None:
+        """A rank that waited in one could not help another to gather, so the ranks meet before each."""
+        control, world = self._control, dist.group.WORLD
+        assert control is not None and world is not None
+        if control.world_size > 1 and (self._shards_state or has_listener(world)):
+            meet = partial(control.meet, Intent.CALL_TO_TORCH_DISTRIBUTED)
+            before_collectives(world, meet if self._ranks_have_one_model else lambda: None, self._undo)
+
+    def _keep_serving(self) -> None:
+        """The same after a run whose model stays sharded. Call it on all ranks, after teardown."""
+        control = self._control
+        if control is not None and control.world_size > 1 and self._ranks_have_one_model and not self._failed:
+            _between_runs.close()
+            plane = ControlPlane(control.group, control.device_group)  # which keeps no model alive
+            meet = partial(plane.meet, Intent.CALL_TO_TORCH_DISTRIBUTED)
+            before_collectives(control.device_group, meet, _between_runs)
 
     def _speed_up_meetings(self) -> None:
         """Only once the ranks are known to have the same transport."""
@@ -211,8 +265,13 @@ class BaseStrategy(MeetingStrategy):
         assert self.accelerator is not None and self.model is not None and self._control is not None
         self._failed, self._control.patience = False, None
         self.accelerator.setup(trainer)
-        if not self._pages_weights:
+        commit_edits(self.model)
+        if not self._pages_weights or is_held_whole(self.model):
             make_whole(self.model)
+        for sharded in sharded_models_in(self.model):
+            if not self._goes_on_with(sharded):
+                sharded.make_whole()
+        self._undo.callback(stop_hiding, self.model)
         if trainer.state.fn == TrainerFn.FITTING:
             if self._layer_sync is not None:
                 self.model = self._layer_sync.apply(self.model)
@@ -226,6 +285,10 @@ class BaseStrategy(MeetingStrategy):
         self._set_up_model(trainer, self.model)
         self._keep_in_step(trainer)
         self._defer_signals(trainer)
+
+    def _goes_on_with(self, sharded: ShardedInPlace) -> bool:
+        """Whether this run takes over a model that `fully_shard` has sharded, as it is."""
+        return False
 
     def _defer_signals(self, trainer: Trainer) -> None:
         """Have all ranks of the control plane act on SIGTERM and the requeue signal after the same step."""
@@ -263,9 +326,10 @@ class BaseStrategy(MeetingStrategy):
         return f"<{namespace.advice(self)}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        """Process groups and threads stay behind; `setup` makes new ones."""
+        """Process groups and threads stay behind; `setup` makes new ones. So does sharded state."""
         return {
             **super().__getstate__(),
+            **({"_optimizers": [], "lr_scheduler_configs": []} if self._shards_state else {}),
             "_control": None,
             "_transport": None,
             "_supervisor": None,

@@ -13,9 +13,13 @@ from typing_extensions import override
 from lightning_dp.checkpoint import frozen, memory, names, rank_states
 from lightning_dp.checkpoint.format import FORMAT_VERSION, PRIVATE_KEY, CheckpointError
 from lightning_dp.checkpoint.matching import match_optimizer, match_weights
-from lightning_dp.checkpoint.teamwork import Alone, together
+from lightning_dp.checkpoint.strays import copy_strays
+from lightning_dp.checkpoint.teamwork import Alone, on_rank_zero, together
 from lightning_dp.comm.control import ControlPlane, Intent
 from lightning_dp.comm.trees import map_leaves
+from lightning_dp.engine.optimizer_rules import has_own_format
+from lightning_dp.engine.paged_module import commit_edits
+from lightning_dp.engine.unit import unit_of
 from lightning_dp.strategies import arguments, meta
 from lightning_dp.strategies._lightning import (
     LightningModule,
@@ -75,6 +79,15 @@ class CheckpointingStrategy(BaseStrategy):
 
     # What subclasses supply. A *leaf* is a tensor that is whole, a `DTensor` or a `Piece`. The local views
     # are taken on all ranks and do not communicate; the loaders get whole tensors that are read on use.
+
+    def _before_saving(self) -> None:
+        """Called on all ranks, after a meeting."""
+
+    def _is_sharded(self, optimizer: Optimizer) -> bool:
+        return False
+
+    def _is_sharded_weight(self, tensor: Tensor) -> bool:
+        return unit_of(tensor) is not None
 
     def _local_weights(self) -> dict[str, Any]:
         """The module's state dict with leaves, under the same keys on every rank."""
@@ -156,6 +169,8 @@ class CheckpointingStrategy(BaseStrategy):
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
         control = self._meeting(Intent.SAVE_CHECKPOINT)
+        if not isinstance(control, Alone):
+            self._before_saving()
         self._store.wait()  # so that only one copy of the state is in memory
         weights = names.rename(self._local_weights(), names.plain_name)
         first_names = names.first_names(self._module)
@@ -170,6 +185,8 @@ class CheckpointingStrategy(BaseStrategy):
 
     @override
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        if self._is_opaque(optimizer):
+            return self._opaque_state(unwrap(optimizer))
         if self._saves_folders:
             return self._local_optimizer_state(unwrap(optimizer))
         control = self._meeting(Intent.SAVE_CHECKPOINT)
@@ -178,12 +195,26 @@ class CheckpointingStrategy(BaseStrategy):
             packed["state"] = dict(sorted(packed["state"].items()))
         return packed
 
+    def _is_opaque(self, optimizer: Optimizer) -> bool:
+        """Whether its state dict is saved from rank 0 and loaded as it is, as under stock DDP."""
+        return has_own_format(unwrap(optimizer)) and not self._is_sharded(unwrap(optimizer))
+
+    def _opaque_state(self, optimizer: Any) -> dict[str, Any]:
+        control = self._meeting(Intent.SAVE_CHECKPOINT)
+        if hasattr(optimizer, "consolidate_state_dict"):  # torch's `ZeroRedundancyOptimizer`
+            optimizer.consolidate_state_dict()
+        packed = on_rank_zero(control, "taking an optimizer's state", optimizer.state_dict)
+        if not self._saves_folders:
+            return packed or {}
+        return {"state": {}, "param_groups": [], **({names.OPAQUE: packed} if control.rank == 0 else {})}
+
     @override
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Path, storage_options: Any = None
     ) -> None:
         if storage_options is not None and not is_custom(self.checkpoint_io):
             raise TypeError("`storage_options` needs a custom `CheckpointIO`, which says what they mean.")
+        self._copy_strays(checkpoint)
         control, module = self._meeting(Intent.SAVE_CHECKPOINT), self._module
         trainer = module._trainer  # None in a process that has only started the ranks
         self._store.wait()
@@ -255,7 +286,9 @@ class CheckpointingStrategy(BaseStrategy):
             if states and len(states) != len(optimizers):  # a hook empties the list to start afresh
                 raise CheckpointError(f"it has {len(states)} optimizers, and this run has {len(optimizers)}.")
             states = [
-                match_optimizer(state, saved_names.get(number), optimizers[number], self._module)
+                state
+                if self._is_opaque(optimizers[number])
+                else match_optimizer(state, saved_names.get(number), optimizers[number], self._module)
                 for number, state in enumerate(states)
             ]
         extras = {key: value for key, value in private.items() if key not in _OWN_KEYS}
@@ -274,9 +307,15 @@ class CheckpointingStrategy(BaseStrategy):
     def _meeting(self, intent: Intent) -> ControlPlane:
         if self._control is None or not dist.is_initialized():
             return Alone()
+        if self.lightning_module is not None:
+            commit_edits(self.lightning_module)
         self._meet(intent)
         self._control.patience = None  # all ranks are here, and writing takes as long as it takes
         return self._control
+
+    def _copy_strays(self, checkpoint: dict[str, Any]) -> None:
+        if self._shards_weights and (self.is_global_zero or self._saves_folders):
+            copy_strays(checkpoint, self._is_sharded_weight)
 
     def _plain_names(self) -> dict[str, str]:
         return {name: names.plain_name(name) for name, _ in self._module.named_parameters()}
@@ -288,9 +327,12 @@ class CheckpointingStrategy(BaseStrategy):
         if control is None:
             return
         for optimizer in map(unwrap, self.optimizers):
+            optimized = names.optimized_names(self._module, optimizer)
+            if self._is_opaque(optimizer):
+                self._trained.update(optimized)
+                continue
             packed = self._local_optimizer_state(optimizer)
             stepped = control.maximum([key in packed["state"] for key in names.keys_of(packed)])
-            optimized = names.optimized_names(self._module, optimizer)
             self._trained.update(name for name, flag in zip(optimized, stepped, strict=True) if flag)
 
     @contextmanager

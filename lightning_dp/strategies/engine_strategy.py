@@ -1,7 +1,7 @@
 """The strategy behind DDP and ZeRO: it tells the engine where Lightning's loop is."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from lightning_dp.checkpoint.reading import read_piece
 from lightning_dp.comm.codecs import Codec, resolve_codec
 from lightning_dp.engine.config import EngineConfig
 from lightning_dp.engine.engine import Engine
+from lightning_dp.engine.failed_backward import watch_backwards
 from lightning_dp.engine.homes import Homes
 from lightning_dp.engine.lazy import shape_lazy_tensors, without_lazy_tensors
 from lightning_dp.engine.paged_module import emptied, local_state_dict
@@ -22,10 +23,11 @@ from lightning_dp.engine.pager import Pager
 from lightning_dp.engine.step import Stepper
 from lightning_dp.engine.unit import unit_of
 from lightning_dp.strategies import arguments, meta
-from lightning_dp.strategies._lightning import Trainer, TrainerFn, optimizers_to_device
+from lightning_dp.strategies._lightning import Trainer, TrainerFn, is_overridden, optimizers_to_device
 from lightning_dp.strategies.blocks import find_blocks
 from lightning_dp.strategies.checkpointing import CheckpointingStrategy
 from lightning_dp.strategies.graph_splitting import splitting_graphs
+from lightning_dp.strategies.patches import override_on
 from lightning_dp.strategies.policies import Policy
 from lightning_dp.strategies.precision import adapt_precision, unwrap, watch_loss_scale
 
@@ -38,7 +40,7 @@ class EngineStrategy(CheckpointingStrategy):
         compression: How gradients are encoded on the wire: "bf16", "fp16", "fp8", "int8", "int4", "topk",
             "powersgd" or a `lightning_dp.compression.Codec`. None sends them as they are.
         fp32_gradients: Whether to accumulate and send the gradients of 16-bit parameters in fp32.
-        broadcast_buffers: Whether rank 0's buffers replace the others' at the start and at every step.
+        broadcast_buffers: Whether rank 0's buffers replace the others' at the start and after every step.
         forward_sync_buffers: If given, it decides about every step, as in torch's DDP.
     """
 
@@ -111,6 +113,9 @@ class EngineStrategy(CheckpointingStrategy):
         optimizers_to_device(self.optimizers, self.root_device)
         self._engine = self._last_engine = self._start_engine(model, self.optimizers)
         self._engine.is_manual = not self._module.automatic_optimization
+        if self._engine.is_manual or is_overridden("backward", self._module):
+            assert self._pager is not None
+            watch_backwards(self._pager.control, self._engine.note_failed_backward, self._undo)
         self._engine.store.load_masters(unrounded)
         adapt_precision(self.precision_plugin, self._engine.local_gradients, self._undo)
         watch_loss_scale(self.precision_plugin, self._engine.compression.follow_loss_scale, self._undo)
@@ -179,10 +184,13 @@ class EngineStrategy(CheckpointingStrategy):
     ) -> Tensor:
         plugin, module = self.precision_plugin, self.lightning_module
         assert module is not None
+        self.pre_backward(closure_loss)
         closure_loss = plugin.pre_backward(closure_loss, module)
         with self._engine.backward() if self._engine is not None else nullcontext():
             plugin.backward(closure_loss, module, optimizer, *args, **kwargs)
-        return plugin.post_backward(closure_loss, module)
+        closure_loss = plugin.post_backward(closure_loss, module)
+        self.post_backward(closure_loss)
+        return closure_loss
 
     @override
     @contextmanager
@@ -193,17 +201,31 @@ class EngineStrategy(CheckpointingStrategy):
     @override
     def on_validation_start(self) -> None:
         if self._engine is not None:
-            self._engine.sync_buffers()
+            self._engine.settle()
 
     @override
     def on_train_end(self) -> None:
         if self._engine is not None:
-            self._engine.sync_buffers()
+            self._engine.settle(all_buffers=True)
 
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         shape_lazy_tensors(self._module, lambda name: checkpoint["state_dict"].get(plain_name(name)))
         super().load_model_state_dict(checkpoint, strict)
+
+    @override
+    def _finish_gathers(self) -> None:
+        if self._engine is not None:
+            self._engine.finish_gathers()
+
+    @override
+    def _before_saving(self) -> None:
+        if self._engine is not None:
+            self._engine.before_saving()
+
+    @override
+    def _is_sharded(self, optimizer: Optimizer) -> bool:
+        return Stepper.is_sharded(optimizer)
 
     @override
     def _local_weights(self) -> dict[str, Any]:
@@ -219,7 +241,10 @@ class EngineStrategy(CheckpointingStrategy):
 
     @override
     def _load_weights(self, state_dict: Mapping[str, Any], strict: bool) -> None:
-        super()._load_weights(state_dict, strict)
+        with ExitStack() as undo:
+            if self._pager is not None:
+                override_on(self._pager.edits, "are_from_a_checkpoint", True, undo)
+            super()._load_weights(state_dict, strict)
         if self._engine is not None:  # weights that were saved in fp32 are masters too
             named = self._module.named_parameters()
             self._engine.store.load_masters(
@@ -228,7 +253,7 @@ class EngineStrategy(CheckpointingStrategy):
 
     @override
     def _load_optimizer_state(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
-        optimizer.load_state_dict(state_dict)  # the engine's hooks read and place this rank's pieces
+        Stepper.load_state_dict(optimizer, state_dict)
 
     @override
     def _load_extras(self, extras: dict[str, Any]) -> None:
@@ -240,7 +265,14 @@ class EngineStrategy(CheckpointingStrategy):
         if self._engine is not None:
             engine, self._engine = self._engine, None
             engine.close(peers_are_alive=not self._failed)
-        super().teardown()
+        with ExitStack() as stack:
+            for optimizer in self.optimizers:  # whose state Lightning moves to the CPU
+                stack.enter_context(Stepper.opened(unwrap(optimizer)))
+            self._hand_back(stack)
+            super().teardown()
+
+    def _hand_back(self, during_teardown: ExitStack) -> None:
+        """Decide what becomes of the weights, once the engine is closed."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), **dict.fromkeys(("_engine", "_last_engine", "_pager", "_homes"))}

@@ -27,6 +27,7 @@ _OF_STRATEGY = {
     "device_mesh": "_mesh_shape",
     "cpu_offload": "_cpu_offload",
     "float8": "_float8",
+    "unshard_after_run": "_unshard_after_run",
     "auto_wrap_policy": "_wrap_policy",
 }
 

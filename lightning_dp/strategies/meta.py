@@ -71,6 +71,8 @@ def _allocate(tensor: Tensor, device: torch.device) -> None:
     real = torch.empty_like(tensor, device=device).fill_(_blank(tensor))
     if isinstance(tensor, nn.Parameter):
         real = nn.Parameter(real, tensor.requires_grad)
+        if issubclass(type(tensor), nn.Parameter):
+            real.__class__ = type(tensor)
     vars(real).update(vars(tensor))
     torch.utils.swap_tensors(tensor, real)
 

@@ -8,13 +8,14 @@ from typing import Any
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from lightning_dp.engine.copies import hide_from_copies
 from lightning_dp.strategies.patches import override_on
 
 
 def recompute_in_backward(modules: list[nn.Module], undo: ExitStack) -> None:
     for module in modules:
         has_state = any(set(m._buffers) - m._non_persistent_buffers_set for m in module.modules())
-        # A partial, unlike a closure, follows the module through `copy.deepcopy`.
+        hide_from_copies(module)
         forward = partial(_checkpointed, module.forward, module if has_state else None)
         override_on(module, "forward", update_wrapper(forward, module.forward), undo)
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,18 +11,16 @@ from torch import nn
 from typing_extensions import override
 
 from lightning_dp.comm.codecs import Codec, resolve_weight_codec
+from lightning_dp.comm.control import PATIENCE_BETWEEN_RUNS, Intent
 from lightning_dp.engine.compression import codec_for_stage
 from lightning_dp.engine.construction import Sharder
 from lightning_dp.engine.optimizer_rules import DECLARED_SPLITS
-from lightning_dp.engine.paged_module import gathered
-from lightning_dp.strategies import arguments, meta
+from lightning_dp.engine.paged_module import make_whole, units_in
+from lightning_dp.strategies import arguments, hand_back, meta
 from lightning_dp.strategies._lightning import Trainer
 from lightning_dp.strategies.engine_strategy import EngineStrategy
 from lightning_dp.strategies.patches import override_on
 from lightning_dp.strategies.policies import Policy, check_policy
-
-# Outside a run no meeting is due, so a rank that reads weights alone would wait for the whole timeout.
-_PATIENCE_BETWEEN_RUNS = timedelta(seconds=60)
 
 
 class ZeROStrategy(EngineStrategy):
@@ -41,7 +38,10 @@ class ZeROStrategy(EngineStrategy):
         weight_compression: At stage 3, how weights are rounded when training gathers them: "int8", "fp8",
             "int4", "bf16", "fp16" or a codec. Shards, evaluation and checkpoints stay exact.
         optimizer_sharding: How an optimizer that is not from `torch.optim` may be divided: "elementwise"
-            into even slices, "per_tensor" into whole tensors. "auto" tries it out on a few tensors.
+            into even slices, "per_tensor" into whole tensors, "none" not at all. "auto" tries it out on a few
+            tensors. One that is found to couple tensors steps unsharded whatever is given here.
+        unshard_after_run: Whether stage 3 leaves an ordinary model, whole on every rank, when a run ends.
+            With None it does if that fits in the hosts' memory.
     """
 
     strategy_name = "ldp_zero"
@@ -57,6 +57,7 @@ class ZeROStrategy(EngineStrategy):
         persistence_threshold: int = 4096,
         weight_compression: Codec | str | None = None,
         optimizer_sharding: str = "auto",
+        unshard_after_run: bool | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -64,6 +65,10 @@ class ZeROStrategy(EngineStrategy):
             raise ValueError("`stage=0` shards nothing: use `BucketedDDPStrategy`.")
         self.stage: int = arguments.one_of("stage", stage, (1, 2, 3))
         self._pages_weights = self._shards_weights = stage == 3
+        self._shards_state = True
+        self._unshard_after_run = arguments.one_of(
+            "unshard_after_run", unshard_after_run, (None, True, False)
+        )
         check_policy("auto_wrap_policy", auto_wrap_policy)
         self._wrap_policy = auto_wrap_policy
         self._weight_codec = resolve_weight_codec(weight_compression)
@@ -93,21 +98,6 @@ class ZeROStrategy(EngineStrategy):
                 f'Offloading to "nvme" needs `offload_dir`, a folder on a local disk; got {offload_dir!r}.'
             )
 
-    @contextmanager
-    def full_parameters(self, module: nn.Module | None = None) -> Iterator[None]:
-        """Hold the whole parameters of `module`, by default the model, during or after a run.
-
-        Enter it on every rank. Inside, ranks may read on their own; what all of them write is kept.
-        """
-        module = self.lightning_module if module is None else module
-        if module is None:
-            raise RuntimeError(
-                "`full_parameters` needs a module: pass one, or call it after `fit` has begun."
-            )
-        self.barrier()
-        with gathered(module):
-            yield
-
     @override
     def setup_distributed(self) -> None:
         super().setup_distributed()
@@ -134,7 +124,7 @@ class ZeROStrategy(EngineStrategy):
             with sharder.building(model):
                 self._uninitialised = meta.materialise(model, self.root_device, sharder.offer)
         super()._share_model(model)
-        sharder.shard_all(list(model.parameters()))
+        sharder.shard_all(model)
 
     def _sharder(self) -> Sharder:
         assert self._pager is not None and self._homes is not None
@@ -170,21 +160,44 @@ class ZeROStrategy(EngineStrategy):
     def _begin_pass(self, kind: str) -> None:
         if self._pages_weights and self._pager is not None:
             self._pager.begin_pass(kind)
-            self._pager.release_all(announce=True)
+            self._pager.release_all()
 
     @override
     def teardown(self) -> None:
-        with ExitStack() as undo:
-            if (
-                self._pages_weights
-                and self._pager is not None
-                and (module := self.lightning_module) is not None
-            ):
-                self._pager.control.routine.forget()  # or a failed rank would try to keep its promises
-                self._pager.begin_pass(None)
-                self._pager.patience = min(_PATIENCE_BETWEEN_RUNS, self._timeout or _PATIENCE_BETWEEN_RUNS)
-                override_on(module, "cpu", lambda: module, undo)  # moving the model would gather all of it
-            super().teardown()
+        pager, module, engine = self._pager, self.lightning_module, self._engine
+        if pager is None or module is None:
+            return super().teardown()
+        if self._failed:
+            pager.control.routine.forget()  # or this rank would try to keep its promises
+        pager.begin_pass(None)
+        frees_optimizers = False
+        if not self._failed and self.stage > 0:
+            pager.commit_edits()
+            pager.control.meet(Intent.END_OF_RUN)  # ranks that have more batches still need this one's shards
+            pager.control.consistency.check(pager.control)
+            frees_optimizers = hand_back.optimizers_should_be_whole(
+                module, self.optimizers, self.num_processes, pager.control
+            )
+        super().teardown()
+        pager.control.routine.forget()
+        pager.patience = min(PATIENCE_BETWEEN_RUNS, self._timeout or PATIENCE_BETWEEN_RUNS)
+        if frees_optimizers and engine is not None:
+            engine.make_optimizers_whole()
+        if units_in(module):
+            self._keep_serving()
+
+    @override
+    def _hand_back(self, during_teardown: ExitStack) -> None:
+        module, pager = self.lightning_module, self._pager
+        if module is None or pager is None or not self._pages_weights:
+            return
+        unshards = self._unshard_after_run
+        if unshards is None and not self._failed:
+            unshards = hand_back.weights_fit(module, self.num_processes, pager.control)
+        if unshards and not self._failed:
+            make_whole(module)
+        else:
+            override_on(module, "cpu", lambda: module, during_teardown)  # which would gather all of it
 
 
 def _offload(name: str, value: bool | str | None) -> str | None:

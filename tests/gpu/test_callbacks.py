@@ -9,14 +9,22 @@ from tests.support.training import Case, assert_same, fit, one_process
 pytestmark = pytest.mark.gpu
 
 
+class Biased(Case):
+    """Its ranks' gradients have enough in common for an estimate of the noise scale."""
+
+    def data(self, batch, rank):
+        x, y = super().data(batch, rank)
+        return x, y + 20
+
+
 def test_all_three_together(tmp_path):
     def train(stage, settings):
         noise, path = GradientNoiseScale(batch_size=4), tmp_path / f"{stage}.json"
         efficiency = ScalingEfficiency(warmup_steps=1, batch_size=4, json_path=path, verbose=False)
         callbacks = [LRScaling(4, batch_size=4), efficiency, noise]
-        return fit(Case, 2, stage, settings, {"callbacks": callbacks}), noise.noise_scale, path
+        return fit(Biased, 2, stage, settings, {"callbacks": callbacks}), noise.noise_scale, path
 
-    class TwiceTheRate(Case):
+    class TwiceTheRate(Biased):
         def optimizer(self, params):
             optimizer = super().optimizer(params)
             optimizer.param_groups[0]["lr"] *= 2
@@ -26,5 +34,6 @@ def test_all_three_together(tmp_path):
     for results in outcomes.values():
         trained, (noise_scale, _), (path, _) = zip(*results, strict=True)
         assert_same(trained, expected, TOLERANCE)
+        assert noise_scale > 0
         assert noise_scale == pytest.approx(outcomes["ddp"][0][1], rel=0.01)
         assert json.loads(path.read_text())["samples_per_second"] > 0

@@ -10,6 +10,7 @@ import torch._dynamo  # imported once here, so that forked ranks start at once
 
 from lightning_dp.comm import shared_memory
 from lightning_dp.comm.groups import TRANSPORTS
+from tests.support import sequences
 from tests.support.poison import PoisonTransport
 
 
@@ -26,6 +27,7 @@ def prepare(transport):
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     shared_memory._SMALLEST_BYTES = 1  # or the tests' buckets would all travel by `p2p`
+    sequences.record()
     TRANSPORTS["poison"] = TRANSPORTS[transport] if transport else PoisonTransport
 
 

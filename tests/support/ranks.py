@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from tests import simulated_gpu
-from tests.support import hardware
+from tests.support import hardware, sequences
 
 
 class RankError(Exception):
@@ -34,6 +34,7 @@ def run_ranks(world_size, function, *args, deadline=90, lost=(), **kwargs):
 
         def main(rank):
             os.chdir(folder)
+            sequences.launched.clear()
             if hasattr(os, "SCHED_BATCH"):  # or a woken Gloo thread spins on a lock whose holder it displaced
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
             faulthandler.dump_traceback_later(deadline - 1, file=2)
@@ -51,6 +52,8 @@ def run_ranks(world_size, function, *args, deadline=90, lost=(), **kwargs):
                 torch.save(result, folder / f"{rank}.result")
             except BaseException:
                 (folder / f"{rank}.error").write_text(f"rank {rank}: {traceback.format_exc()}")
+            torch.save(dict(sequences.launched), folder / f"{rank}.partial")
+            (folder / f"{rank}.partial").rename(folder / f"{rank}.collectives")
             os._exit(0)
 
         ranks = range(world_size or 1)
@@ -69,6 +72,7 @@ def run_ranks(world_size, function, *args, deadline=90, lost=(), **kwargs):
             process.join()
         errors = "\n".join(path.read_text() for path in sorted(folder.glob("*.error")))
         assert not hung, f"ranks {hung} hung\n{errors}"
+        sequences.assert_same_order({path.stem: torch.load(path) for path in folder.glob("*.collectives")})
         if errors or any(processes[rank].exitcode for rank in awaited):
             raise RankError(errors or f"exit codes {[process.exitcode for process in processes]}")
         return [

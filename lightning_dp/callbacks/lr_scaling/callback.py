@@ -12,9 +12,15 @@ from typing_extensions import override
 
 from lightning_dp.callbacks.base import BaseCallback
 from lightning_dp.callbacks.batch_size import has_accumulation_schedule, optional_size
+from lightning_dp.callbacks.lr_scaling.derived import without_scaled_rates
 from lightning_dp.callbacks.lr_scaling.global_batch import GlobalBatch
 from lightning_dp.callbacks.lr_scaling.rates import Rates, base_rates, is_scaled, unscale
-from lightning_dp.callbacks.lr_scaling.wrapping import kept_schedulers, wrap_callbacks, wrap_scheduler
+from lightning_dp.callbacks.lr_scaling.wrapping import (
+    kept_schedulers,
+    wrap_callbacks,
+    wrap_optimizer,
+    wrap_scheduler,
+)
 from lightning_dp.strategies import arguments
 from lightning_dp.strategies._lightning import LearningRateFinder, LightningModule, Trainer
 from lightning_dp.strategies.namespace import require_own_trainer
@@ -94,6 +100,8 @@ class LRScaling(BaseCallback):
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         self._follow_schedulers(kept_schedulers([pl_module, *callbacks]))
         wrap_callbacks(callbacks, self._rates, partial(self._refresh, trainer), self._undo)
+        for optimizer in trainer.optimizers:
+            wrap_optimizer(optimizer, self._undo)
         self._refresh(trainer)
         if not has_accumulation_schedule(trainer):  # which has yet to set the first epoch's
             self._announce(trainer)
@@ -129,6 +137,8 @@ class LRScaling(BaseCallback):
         """Save the schedule's rates, which are right at any world size, with this callback or without."""
         self._count_steps(trainer)  # another callback may save before this one's turn
         checkpoint["callbacks"][self.state_key] = self.state_dict()
+        for key in checkpoint.keys() & {"callbacks", "lr_schedulers", "optimizer_states"}:
+            checkpoint[key] = without_scaled_rates(checkpoint[key])
         states = checkpoint.get("optimizer_states", [])
         for number, (optimizer, state) in enumerate(zip(trainer.optimizers, states, strict=False)):
             if is_scaled(optimizer) and "param_groups" in state:  # Lightning's FSDP has them on rank 0 only
@@ -176,6 +186,7 @@ class LRScaling(BaseCallback):
                 wrap_scheduler(scheduler, self._rates, self._undo)
 
     def _stop(self) -> None:
+        self._rates.leave_in_force()
         self._undo.close()
         self._schedulers, self._counted_until = [], None
 

@@ -8,11 +8,14 @@ import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+
+from lightning_dp.callbacks.lr_scaling.derived import ScaledRate, ScaledTensor, as_plain
 
 Rate = float | Tensor
 # On the optimizer, which may outlive the callback and come back in another `fit`.
@@ -34,6 +37,14 @@ class _Record:
         """Whether `rate` is what we wrote, or a copy. A tensor is read only if it has been written to."""
         return not self.is_replaced and (self.is_untouched(rate) or bool(rate == self.base * self.factor))
 
+    def follow(self, change: Callable[[], Tensor]) -> Tensor:
+        """A tensor is multiplied in place. If it held our rate, the schedule's changes by the same factor."""
+        was_ours = self.is_untouched(self.written)
+        rate = change()
+        if was_ours:
+            self.base, self.version = rate.detach() / self.factor, rate._version
+        return rate
+
 
 class Rates:
     def __init__(self) -> None:
@@ -50,7 +61,8 @@ class Rates:
                 record.is_replaced = not record.is_untouched(group["lr"])
             is_edited = not all(record.holds(group["lr"]) for group, record in pairs)
             self._is_hand_written |= is_edited
-            if is_edited and factor != 1:
+            is_set = any(not r.holds(g["lr"]) and type(g["lr"]) is not ScaledRate for g, r in pairs)
+            if is_set and factor != 1:
                 self._warn_of_an_edit()
             if is_edited or [record.factor for _, record in pairs] != [factor] * len(optimizer.param_groups):
                 _scale(optimizer, factor)
@@ -59,6 +71,12 @@ class Rates:
         scaled, self._scaled = self._scaled, []
         for optimizer, _ in scaled:
             unscale(optimizer)
+
+    def leave_in_force(self) -> None:
+        for optimizer, factor in self._scaled:
+            if any(type(group.get("lr")) is ScaledRate for group in optimizer.param_groups):
+                _scale(optimizer, factor)  # one may have been derived since
+            make_plain(optimizer)
 
     def call_unscaled(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         scaled = self._scaled
@@ -90,8 +108,8 @@ class Rates:
             self._has_warned = True
             warnings.warn(
                 "Your code has set a learning rate in `param_groups`. LRScaling takes it as a rate for "
-                "`base_batch_size`, and scales it. If it was computed from the rate in force, as in "
-                "`group['lr'] *= 0.5`, that scales it twice: use a scheduler, such as `MultiplicativeLR`.",
+                "`base_batch_size`, and scales it. To change the rate in force instead, multiply it, as in "
+                "`group['lr'] *= 0.5`.",
                 stacklevel=1,
             )
 
@@ -112,6 +130,8 @@ def base_rates(optimizer: Optimizer) -> list[Rate]:
         record = records[position] if position < len(records) else shared.get(id(rate))
         if record is not None and record.holds(rate):
             bases.append(record.base)
+        elif type(rate) is ScaledRate:
+            bases.append(rate.base)
         else:
             bases.append(rate.detach().clone() if isinstance(rate, Tensor) else rate)
     return bases
@@ -125,15 +145,34 @@ def unscale(optimizer: Optimizer) -> None:
     if is_scaled(optimizer):
         _write(optimizer, base_rates(optimizer))
         del vars(optimizer)[_RECORDS]
+        make_plain(optimizer)
+
+
+def make_plain(optimizer: Optimizer) -> None:
+    """Leave the rates in force, as ordinary numbers and tensors."""
+    for group, record in zip_longest(optimizer.param_groups, _records(optimizer)):
+        if group is not None and "lr" in group:
+            is_ours = record is not None and group["lr"] is record.written
+            group["lr"] = as_plain(group["lr"])
+            if is_ours:
+                record.written = group["lr"]
 
 
 def _scale(optimizer: Optimizer, factor: float) -> None:
     bases = base_rates(optimizer)
-    _write(optimizer, [base * factor for base in bases])
-    vars(optimizer)[_RECORDS] = [
+    _write(optimizer, [_scaled(base, factor) for base in bases])
+    records = vars(optimizer)[_RECORDS] = [
         _Record(base, factor, group["lr"], getattr(group["lr"], "_version", 0))
         for base, group in zip(bases, optimizer.param_groups, strict=True)
     ]
+    for record in records if factor != 1 else ():
+        if type(record.written) in (Tensor, ScaledTensor):
+            vars(record.written)["on_scaling"] = record.follow
+            record.written.__class__ = ScaledTensor
+
+
+def _scaled(base: Rate, factor: float) -> Rate:
+    return base * factor if factor == 1 or isinstance(base, Tensor) else ScaledRate(base * factor, base)
 
 
 def _write(optimizer: Optimizer, rates: Sequence[Rate]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
+from lightning_dp.callbacks.lr_scaling.derived import as_plain, without_scaled_rates
 from lightning_dp.callbacks.lr_scaling.rates import Rates
 from lightning_dp.strategies._lightning import (
     BaseFinetuning,
@@ -49,6 +50,13 @@ def wrap_scheduler(scheduler: Any, rates: Rates, undo: ExitStack) -> None:
             wrap(scheduler, name, around, undo)
 
 
+def wrap_optimizer(optimizer: Any, undo: ExitStack) -> None:
+    if hasattr(optimizer, "_optimizer_state_dict_post_hooks"):
+        undo.enter_context(
+            optimizer.register_state_dict_post_hook(lambda _, packed: without_scaled_rates(packed))
+        )
+
+
 def wrap_callbacks(
     callbacks: Iterable[Callback], rates: Rates, refresh: Callable[[], None], undo: ExitStack
 ) -> None:
@@ -67,7 +75,7 @@ def wrap_callbacks(
 
 
 def _rates_in_force(scheduler: Any, _: object) -> list[Any]:
-    return [group["lr"] * 1 for group in scheduler.optimizer.param_groups]  # a tensor is copied
+    return [as_plain(group["lr"] * 1) for group in scheduler.optimizer.param_groups]  # a tensor is copied
 
 
 def _without_wrappers(state_dict: Callable[[], dict[str, Any]]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from lightning_dp.cli.plan.quantities import PlanError, first_line
 from lightning_dp.cli.plan.sources import Source, has_own_hook, imported
 from lightning_dp.engine.layout import Split
-from lightning_dp.engine.optimizer_rules import KNOWN_SPLITS, choose_split
+from lightning_dp.engine.optimizer_rules import KNOWN_SPLITS, judge
 from lightning_dp.optim.lamb import LAMB
 from lightning_dp.optim.lars import LARS
 from lightning_dp.optim.onebit_adam import OneBitAdam
@@ -113,10 +113,7 @@ def _probe(original: Optimizer, group: dict[str, Any], ndim: int) -> tuple[list[
     tensors = [leaf for leaf in tree_leaves(optimizer.state[param]) if isinstance(leaf, Tensor) and leaf.ndim]
     if isinstance(optimizer, OneBitAdam):
         return tensors, Split.REPLICATED
-    try:
-        return tensors, choose_split(optimizer, "auto")
-    except ValueError:
-        return tensors, Split.REPLICATED
+    return tensors, judge(optimizer).split
 
 
 def _scaled_up(tensor: Tensor, param: Tensor) -> int:

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from lightning_dp.comm.codecs import Segment
+from lightning_dp.engine.paged_weights import checksum
 from lightning_dp.replicas.elastic.ledger import Ask, Plan, Terms, slot_of
 from lightning_dp.replicas.elastic.state import GlobalState, Offer, Tensors
 from lightning_dp.replicas.elastic.team import Team
 from lightning_dp.replicas.link import HOST
 from lightning_dp.replicas.outer import Settings, squared_norm
-from lightning_dp.replicas.weights import checksum
 
 
 class ReplicasDifferError(RuntimeError):

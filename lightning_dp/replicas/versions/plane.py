@@ -8,12 +8,11 @@ import torch.distributed as dist
 from typing_extensions import override
 
 from lightning_dp.comm.control import ControlPlane, Intent, Row, Rows
+from lightning_dp.comm.users_calls import COLLECTIVES
 from lightning_dp.replicas.versions.member import Member
 from lightning_dp.replicas.versions.sequencer import Position
 
 Refusal = Callable[[str], BaseException]
-_COLLECTIVES = ("all", "_all", "reduce", "_reduce", "broadcast", "barrier", "gather", "scatter")
-"""How the names of a process group's collectives begin."""
 
 
 class VersionPlane(ControlPlane):
@@ -52,7 +51,7 @@ class VersionPlane(ControlPlane):
             return call
 
         for name, method in list(vars(dist.ProcessGroup).items()):  # an instance takes no attributes
-            if name.startswith(_COLLECTIVES):
+            if name.startswith(COLLECTIVES):
                 undo.callback(setattr, dist.ProcessGroup, name, method)
                 setattr(dist.ProcessGroup, name, watched(method))
 

@@ -55,6 +55,7 @@ class AsyncDPStrategy(CheckpointingStrategy):
     """
 
     strategy_name = "ldp_async"
+    _ranks_have_one_model = False
 
     def __init__(
         self,
@@ -230,7 +231,9 @@ class AsyncDPStrategy(CheckpointingStrategy):
         source = max(self._meet(Intent.SYNC_BUFFERS, self._steps.computed), key=lambda r: r.detail).rank
         with ExitStack() as meanwhile:
             override_on(self._plane, "idle", self._plane.rank != source, meanwhile)
-            BufferSync(self._module, self._plane, self.root_device, True).meet_and_sync(Intent.SYNC_BUFFERS)
+            buffers = BufferSync(self._module, self._plane, self.root_device, True)
+            buffers.note_step()
+            buffers.meet_and_sync()
 
     @override
     def on_validation_start(self) -> None:

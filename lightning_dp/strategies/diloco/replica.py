@@ -21,6 +21,8 @@ from lightning_dp.strategies.zero import ZeROStrategy
 
 
 class ReplicaStrategy(ZeROStrategy):
+    _ranks_have_one_model = False
+
     def __init__(self, *, replica_size: int = 1, stage: int = 0, **kwargs: Any) -> None:
         arguments.one_of("stage", stage, (0, 1, 2, 3))
         super().__init__(stage=max(stage, 1), **kwargs)
@@ -56,6 +58,10 @@ class ReplicaStrategy(ZeROStrategy):
         self._last_engine, self._trains_alone = None, True
         self._undo.callback(setattr, self, "_trains_alone", False)
         adapt_precision(self.precision_plugin, self._own_gradients, self._undo)
+
+    @override
+    def _is_opaque(self, optimizer: Optimizer) -> bool:
+        return False  # each replica's state is saved by parameter
 
     def _needs_engine(self, model: nn.Module) -> bool:
         """A single rank needs it only to offload, and for the fp32 masters of 16-bit parameters."""

@@ -17,6 +17,7 @@ from lightning_dp.comm.control import ControlPlane
 from lightning_dp.comm.groups import Groups
 from lightning_dp.comm.transport import Traffic
 from lightning_dp.comm.trees import leaves
+from lightning_dp.engine.step import Stepper
 from lightning_dp.replicas.groups import ReplicaGroups, open_replica_groups
 from lightning_dp.replicas.link import Link
 from lightning_dp.replicas.outer import Settings
@@ -144,9 +145,10 @@ class SteadyStrategy(ReplicaStrategy):
     def _clean_optimizers(self) -> None:
         """Moments that are not finite would spoil the replica again in its next step."""
         for optimizer in self.optimizers:
-            for _, value in leaves(list(optimizer.state.values())):
-                if isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex()):
-                    value.nan_to_num_(0.0, 0.0, 0.0)
+            with Stepper.opened(unwrap(optimizer)):
+                for _, value in leaves(list(optimizer.state.values())):
+                    if isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex()):
+                        value.nan_to_num_(0.0, 0.0, 0.0)
 
     # Training
 

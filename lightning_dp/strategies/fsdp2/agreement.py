@@ -5,10 +5,15 @@ Blocks have equal sizes, so ranks that gather different ones would mix their wei
 
 from collections.abc import Callable
 from enum import IntEnum, auto
+from functools import partial
+from weakref import WeakKeyDictionary, ref
 
 from lightning_dp.comm.control import ControlPlane, Intent, Request
+from lightning_dp.comm.errors import RanksDisagreeError
 
-_NUMBER_BITS = 48
+# A request's subject has the job, then the serial number of the model's agreement, and then the job's number.
+_NUMBER_BITS, _SERIAL_BITS = 40, 18
+_agreements: "WeakKeyDictionary[ControlPlane, list[ref[Agreement]]]" = WeakKeyDictionary()
 
 
 class Job(IntEnum):
@@ -25,6 +30,7 @@ class Job(IntEnum):
     AVERAGE_REPLICATED = auto()
     FINISH_BACKWARD = auto()
     READ_GRADIENT = auto()
+    OVERWRITE = auto()
 
 
 class Agreement:
@@ -32,6 +38,10 @@ class Agreement:
         self.control = control
         self.servers: dict[Job, Callable[[int, list[Request]], object]] = {}
         """How this rank helps with a job that only other ranks have asked for, given the job's number."""
+        known = _agreements.setdefault(control, [])
+        self._serial = len(known)
+        known.append(ref(self))
+        self._serve = partial(_serve, known)
         control.services[Intent.GATHER_WEIGHTS] = control.services[Intent.REDUCE_GRADIENTS] = self._serve
 
     def ask(
@@ -44,7 +54,7 @@ class Agreement:
         """
         # What a rank needs on its way to a SyncBatchNorm layer goes before that layer's turn.
         intent = Intent.GATHER_WEIGHTS if job <= Job.REDUCE else Intent.REDUCE_GRADIENTS
-        subject = job << _NUMBER_BITS | number
+        subject = (job << _SERIAL_BITS | self._serial) << _NUMBER_BITS | number
         requests = self.control.meet_routinely(intent, subject, detail, instead)
         while (first := _most_urgent(requests))[0].subject != subject:
             self._serve(first)
@@ -57,10 +67,17 @@ class Agreement:
             return flags
         return list(map(bool, self.control.maximum(flags)))
 
-    def _serve(self, requests: list[Request]) -> None:
-        first = _most_urgent(requests)
-        job, number = divmod(first[0].subject, 1 << _NUMBER_BITS)
-        self.servers[Job(job)](number, first)
+
+def _serve(known: "list[ref[Agreement]]", requests: list[Request]) -> None:
+    first = _most_urgent(requests)
+    rest, number = divmod(first[0].subject, 1 << _NUMBER_BITS)
+    job, serial = divmod(rest, 1 << _SERIAL_BITS)
+    if (agreement := known[serial]()) is None:
+        raise RanksDisagreeError(
+            f"Rank {first[0].rank} is using a sharded model that this rank no longer has. Keep it on all "
+            "ranks for as long as one of them uses it."
+        )
+    agreement.servers[Job(job)](number, first)
 
 
 def fingerprint(flags: list[bool]) -> int:

@@ -1,24 +1,24 @@
 """What the shared checkpoint layer needs to know about a model of DTensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from copy import deepcopy
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_dp.checkpoint import names
 from lightning_dp.comm.control import Intent
-from lightning_dp.comm.trees import leaves, map_leaves
+from lightning_dp.comm.trees import map_leaves
 from lightning_dp.engine.registry import parameters_of
 from lightning_dp.strategies._lightning import Path, Trainer, TrainerFn
 from lightning_dp.strategies.checkpointing import CheckpointingStrategy
 from lightning_dp.strategies.fsdp2 import shards
 from lightning_dp.strategies.fsdp2.shard import Former, Shard, View
 from lightning_dp.strategies.fsdp2.sharded_model import ShardedModel
+from lightning_dp.strategies.fsdp2.stepping import unsharded
 from lightning_dp.strategies.patches import override_on
 
 
@@ -36,8 +36,28 @@ class DTensorCheckpointing(CheckpointingStrategy):
             )
 
     @override
+    def _before_saving(self) -> None:
+        assert self._control is not None
+        self._control.consistency.check(self._control)
+
+    @override
+    def _is_sharded(self, optimizer: Optimizer) -> bool:
+        return optimizer not in unsharded
+
+    @override
+    def _is_sharded_weight(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, Shard | View | Former)
+
+    @override
     def _local_weights(self) -> dict[str, Any]:
         return {name: shards.plain(value) for name, value in super()._local_weights().items()}
+
+    @override
+    def _load_weights(self, state_dict: Mapping[str, Any], strict: bool) -> None:
+        with ExitStack() as undo:
+            if (sharded := ShardedModel.of(self._module)) is not None:
+                override_on(sharded.team, "is_loading", True, undo)  # so each rank reads only its part
+            super()._load_weights(state_dict, strict)
 
     @override
     def _local_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
@@ -45,6 +65,11 @@ class DTensorCheckpointing(CheckpointingStrategy):
 
     @override
     def _load_optimizer_state(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+        if optimizer in unsharded:
+            optimizer.load_state_dict(
+                map_leaves(lambda _, x: x.clone() if isinstance(x, Tensor) else x, state_dict)
+            )
+            return
         params = dict(zip(names.keys_of(state_dict), parameters_of(optimizer), strict=True))
 
         def place(key: Any) -> Any:
@@ -58,12 +83,9 @@ class DTensorCheckpointing(CheckpointingStrategy):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Path, storage_options: Any = None
     ) -> None:
-        """Hooks and hyperparameters may have put shards or layers in it, which rank 0 alone will write."""
         if (sharded := ShardedModel.of(self._module)) is None:
             return super().save_checkpoint(checkpoint, filepath, storage_options)
-        for key, value in checkpoint.items() if self.is_global_zero or self._saves_folders else ():
-            if any(_refers_to_shards(leaf) for _, leaf in leaves(value)):
-                checkpoint[key] = map_leaves(lambda _, x: deepcopy(x) if _refers_to_shards(x) else x, value)
+        self._copy_strays(checkpoint)  # first, since from here on no rank may read a shard
         with ExitStack() as undo:
             override_on(sharded.team, "is_saving", True, undo)
             super().save_checkpoint(checkpoint, filepath, storage_options)
@@ -80,8 +102,3 @@ class DTensorCheckpointing(CheckpointingStrategy):
         with ExitStack() as undo:
             override_on(self._module, "state_dict", lambda: weights, undo)
             return collect(*args)
-
-
-def _refers_to_shards(value: Any) -> bool:
-    tensors = value.parameters() if isinstance(value, nn.Module) else [value]
-    return any(isinstance(tensor, Shard | View | Former) for tensor in tensors)

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_leaves
 
-from lightning_dp.strategies.fsdp2.operations import classify
+from lightning_dp.engine.operations import classify
 from lightning_dp.strategies.fsdp2.spread import Spread
 
 
@@ -27,8 +28,10 @@ def run(func: Any, args: Any, kwargs: dict[str, Any], wrap: Callable[[Tensor, Sp
             return NotImplemented
         if operation.in_place and spread is not None and _spread_of(row[0]) is None:
             return NotImplemented
+    operands = tree_leaves((args[1:], kwargs))
     for spread in filter(None, spreads) if operation.in_place else ():
-        spread.before_write()
+        spread.before_write(*operands)
+        operands = []
 
     def localise(item: Any) -> Any:
         if not operation.on_lists:

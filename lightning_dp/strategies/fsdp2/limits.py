@@ -41,8 +41,7 @@ def check_model(model: nn.Module) -> None:
         if hasattr(module, "_get_fsdp_state"):
             raise ValueError(
                 f"'{path}' is sharded already. Remove the calls to `fully_shard`, which FSDP2Strategy makes "
-                "itself, and choose the blocks with `auto_wrap_policy`. Of a layer from a model that it has "
-                "trained, use a `copy.deepcopy`."
+                "itself, and choose the blocks with `auto_wrap_policy`."
             )
 
 
@@ -61,5 +60,7 @@ def explain(error: BaseException) -> None:
         error.args = (
             f"{error}\nUnder FSDP2Strategy, weights and gradients are DTensor shards, and a block's whole "
             "weights exist only while that block is being called. To keep one, or to pass it to a "
-            f"`torch.func` transform, take a `.clone()`, which is an ordinary tensor. Or use {_WAY_OUT}.",
+            f"`torch.func` transform, take a `.clone()`, which is an ordinary tensor. To save or export the "
+            "model, enter `with trainer.strategy.full_parameters():` on all ranks. "
+            f"Or use {_WAY_OUT}.",
         )

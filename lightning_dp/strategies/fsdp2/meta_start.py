@@ -30,7 +30,7 @@ def materialise(
             while unfinished:
                 param = unfinished.pop()
                 _replace_data(param, _Parked(param, _Values(param.data, group, gathered)))
-        if block is not None:
+        if block is not None and type(created) is nn.Parameter:
             unfinished.append(created)
 
     blank = meta.materialise(model, device, park_finished_block)

@@ -1,5 +1,6 @@
 """Reduce one unit's gradients, whichever of them each rank has. A missing gradient counts as zero."""
 
+from operator import and_
 from typing import Any
 
 import torch
@@ -9,11 +10,14 @@ from torch.distributed.fsdp._fully_shard._fsdp_common import DDPMeshInfo
 from torch.distributed.tensor import DTensor
 
 from lightning_dp.comm.control import Request
+from lightning_dp.engine.reducer import treated_differently
 from lightning_dp.strategies.fsdp2.agreement import Job, fingerprint
+from lightning_dp.strategies.fsdp2.shard import bare
 from lightning_dp.strategies.fsdp2.spread import Team
 from lightning_dp.strategies.fsdp2.weight import Weight
 
 _LAST = 2**32
+_gradient_of: Any = Tensor.grad.__get__  # type: ignore[union-attr]
 
 
 class Reduction:
@@ -28,15 +32,19 @@ class Reduction:
     def reduce_leftovers(self) -> None:
         """Those that came after the unit's own backward, or without one."""
         for weight in self._weights:
-            if weight.stray is not None or (weight.whole is not None and weight.whole.grad is not None):
+            if weight.stray is not None or weight.own_gradient is not None:
                 return self._reduce_now(self._agree(self._take()))
 
     def serve(self, requests: list[Request]) -> None:
         """Add zeros. This rank's own gradients may be half done, and will have their turn."""
-        used = self._team.agreement.union([False] * len(self._weights), requests)
+        used = self._union([False] * len(self._weights), self._held(), requests)
         self._reduce_now(self._completed([None] * len(used), used))
 
     def _after_backward(self, *_: Any) -> None:
+        if self._team.holds_back_gradients:
+            for weight, gradient in zip(self._weights, self._take(), strict=True):
+                weight.stray = gradient
+            return self._post_backward()
         gradients = self._agree(self._take())
         # `fully_shard` overlaps the reduction with backward, but takes one dtype, and gathered weights only.
         if len({param.orig_dtype for param in gradients}) == 1 and all(map(_whole_exists, gradients)):
@@ -50,10 +58,8 @@ class Reduction:
     def _take(self) -> list[Tensor | None]:
         gradients: list[Tensor | None] = []
         for weight in self._weights:
-            param, whole = weight.param, weight.whole
-            gradient = None if whole is None else whole.grad
+            param, gradient = weight.param, weight.take_own_gradient()
             if gradient is not None:
-                whole.grad = None
                 # `fully_shard` ignores the hooks of the parameter that user code holds.
                 for hook in (param.sharded_param._backward_hooks or {}).values():
                     if (changed := hook(gradient)) is not None:
@@ -73,11 +79,23 @@ class Reduction:
 
     def _agree(self, gradients: list[Tensor | None]) -> dict[Any, Tensor]:
         used = [gradient is not None for gradient in gradients]
-        if not any(used):
-            return {}
         agreement = self._team.agreement
-        requests = agreement.ask(Job.REDUCE, self._turn, fingerprint(used))
-        return self._completed(gradients, agreement.union(used, requests))
+        if not any(used) or agreement.control.idle:  # which has run its step only for the others' sake
+            return {}
+        requests = agreement.ask(Job.REDUCE, self._turn, fingerprint(used + self._held()))
+        return self._completed(gradients, self._union(used, self._held(), requests))
+
+    def _held(self) -> list[bool]:
+        """Which shards have a gradient that the new one is added to."""
+        with bare():
+            return [_gradient_of(weight.param.sharded_param) is not None for weight in self._weights]
+
+    def _union(self, used: list[bool], held: list[bool], requests: list[Request]) -> list[bool]:
+        count = len(used)
+        flags = self._team.agreement.union([*used, *held, *(not flag for flag in held)], requests)
+        if any(map(and_, flags[count : 2 * count], flags[2 * count :])):
+            raise treated_differently()
+        return flags[:count]
 
     def _completed(self, gradients: list[Tensor | None], anywhere: list[bool]) -> dict[Any, Tensor]:
         """By parameter, for those that have a gradient on any rank, in the dtype that travels."""

@@ -1,14 +1,15 @@
 """The parameters that `fully_shard` cannot take, or never saw. Each rank has all of them, as under DDP."""
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
 
 from lightning_dp.comm.broadcast import broadcast_tensors
 from lightning_dp.comm.control import Intent, Request
-from lightning_dp.engine.registry import describe, require_same, sharing_memory
+from lightning_dp.engine.registry import describe, ignored_ids, require_same, sharing_memory
 from lightning_dp.strategies.fsdp2.agreement import Job, fingerprint
 from lightning_dp.strategies.fsdp2.shard import Shard, current
 from lightning_dp.strategies.fsdp2.spread import Team
@@ -16,7 +17,7 @@ from lightning_dp.strategies.fsdp2.spread import Team
 
 def unshardable(model: nn.Module) -> list[nn.Parameter]:
     params = list(model.parameters())
-    shared = sharing_memory(param for param in params if param.layout == torch.strided)
+    shared = sharing_memory(param for param in params if param.layout == torch.strided) | ignored_ids(model)
     for module in model.modules():
         is_sparse_table = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
         if is_sparse_table or isinstance(module, torch.jit.ScriptModule):
@@ -25,6 +26,7 @@ def unshardable(model: nn.Module) -> list[nn.Parameter]:
         param
         for param in params
         if id(param) in shared
+        or is_subclass(param)
         or not param.is_floating_point()
         or param.ndim == 0
         or param.numel() == 0
@@ -32,11 +34,17 @@ def unshardable(model: nn.Module) -> list[nn.Parameter]:
     ]
 
 
+def is_subclass(param: Tensor) -> bool:
+    """A DTensor could not keep its class."""
+    return type(param) is not nn.Parameter and issubclass(type(param), nn.Parameter)
+
+
 class Replicated:
     """`.grad` holds an average plus this rank's newer gradients, so averaging it again is always right."""
 
     def __init__(self, team: Team, on_gradient: Callable[[], None]) -> None:
         self.params: list[Tensor] = []
+        self.hooks = ExitStack()
         self._team = team
         self._on_gradient = on_gradient
         self._averaged: dict[int, weakref.ref[Tensor] | None] = {}
@@ -48,11 +56,14 @@ class Replicated:
             self._averaged[id(param)] = None
             if param.is_leaf and (param.is_floating_point() or param.is_complex()):
                 required = param.requires_grad  # it may be thawed later
-                param.requires_grad_().register_post_accumulate_grad_hook(self._note_gradient)
+                self.hooks.enter_context(
+                    param.requires_grad_().register_post_accumulate_grad_hook(self._note_gradient)
+                )
                 param.requires_grad_(required)
 
-    def discover(self, candidates: Iterable[Tensor]) -> None:
+    def discover(self, candidates: Iterable[Tensor], per_rank: Collection[int]) -> None:
         """Add those that are new, with rank 0's values."""
+        candidates = (param for param in candidates if id(param) not in per_rank) if per_rank else candidates
         plain = (
             param for param in candidates if type(param) is not Shard and type(current(param)) is not Shard
         )

@@ -19,13 +19,19 @@ from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import _foreach_supported_types
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from lightning_dp.comm.control import Intent
+from lightning_dp.comm.users_calls import call_collective, is_collective
+from lightning_dp.engine.assigned import note_assignment
+from lightning_dp.engine.operations import Kind, classify, norm_order
+from lightning_dp.engine.optimizer_trial import RAW_ACCESS
 from lightning_dp.strategies.fsdp2 import differentiation, elementwise
-from lightning_dp.strategies.fsdp2.operations import Kind, classify, norm_order
 from lightning_dp.strategies.fsdp2.spread import READINGS, Spread, Team
 
 bare = torch._C.DisableTorchFunctionSubclass
 """In this context a shard is a DTensor like any other."""
 _GRAD: Any = Tensor.grad
+_SNAPSHOT = "_snapshot"
+OWN_ATTRIBUTES = frozenset(("_is_param", "_spread", "_aliases", "_successor", "_team"))
 
 
 class _StandIn:
@@ -33,16 +39,22 @@ class _StandIn:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if cls is not Former and classify(func).kind is Kind.METADATA:
+        operation = classify(func)
+        if cls is not Former and operation.kind is Kind.METADATA and operation.name not in RAW_ACCESS:
             with bare():
                 return func(*args, **kwargs or {})
         return _run(func, args, kwargs or {})
 
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> Tensor:
-        return _plain_copy(self, for_computing=True)
+        if (successor := current(self)) is not self:
+            return copy.deepcopy(successor, memo)
+        return plain_copy(self, for_computing=True)
 
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
-        return _plain_copy(self, for_computing=False).__reduce_ex__(protocol)
+        successor = current(self)
+        return (plain_copy(self, for_computing=False) if successor is self else successor).__reduce_ex__(
+            protocol
+        )
 
 
 class Shard(_StandIn, DTensor):
@@ -77,19 +89,13 @@ class View(_StandIn, Tensor):
     _copy: "_Copy"
 
     def __format__(self, format_spec: str) -> str:
-        return format(_plain_copy(self, for_computing=False), format_spec)
+        return format(plain_copy(self, for_computing=False), format_spec)
 
 
 class Former(_StandIn, nn.Parameter):
     """A parameter from before sharding that something still refers to. It stands for its successor."""
 
-    _successor: Shard
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return copy.deepcopy(self._successor, memo)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._successor.__reduce_ex__(protocol)
+    _successor: Tensor
 
 
 _foreach_supported_types.append(Shard)
@@ -113,8 +119,17 @@ def retire(param: nn.Parameter, successor: Any) -> None:
 
 
 def current(value: Any) -> Any:
-    """The shard, for a parameter that stands for one."""
-    return vars(value).get("_successor", value)
+    """What a parameter stands for: its shard or, once the model is whole again, an ordinary parameter."""
+    while "_successor" in vars(value):
+        value = vars(value)["_successor"]
+    return value
+
+
+def as_view(kept: Tensor, whole: Tensor, spread: Spread) -> None:
+    """Move a view of a gathered weight, whose memory is about to go, to a copy that follows the shards."""
+    kept.data = whole.as_strided(kept.shape, kept.stride(), kept.storage_offset())
+    kept.__class__ = View
+    cast(View, kept)._copy = _Copy(spread, whole, spread.team.changes)
 
 
 @dataclass(eq=False)
@@ -129,7 +144,7 @@ class _Copy:
             self.changes = self.spread.team.changes
 
     def write_back(self) -> None:
-        self.spread.before_write()
+        self.spread.before_write(self.whole)
         self.spread.store(self.whole)
         self.changes = self.spread.team.changes
 
@@ -137,19 +152,37 @@ class _Copy:
 @torch.compiler.disable
 def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-    if any(type(operand) is Former for operand in operands):
-        args, kwargs = tree_map_only(Former, current, (args, kwargs))
+    if any(isinstance(operand, Former | Shard) and "_successor" in vars(operand) for operand in operands):
+        args, kwargs = tree_map_only((Former, Shard), current, (args, kwargs))
         return setattr(args[0], "grad", args[1]) if classify(func).name == "grad=" else func(*args, **kwargs)
+    team = next((operand._spread.team for operand in operands if type(operand) is Shard), None)
+    if team is not None and team.wholes is not None:
+        args, kwargs = tree_map_only(Shard, _whole_in_a_step, (args, kwargs))
+        return call_collective(func, args, kwargs) if is_collective(func) else func(*args, **kwargs)
     operation, first = classify(func), args[0] if args else None
     if operation.kind is Kind.DIFFERENTIATE:  # hooks run inside, so shards must stay what they are
         with bare():
             args, kwargs = tree_map_only(View, lambda view: view.as_subclass(Tensor), (args, kwargs))
         return differentiation.run(func, args, kwargs)
+    if operation.kind is Kind.METADATA:
+        if team is not None and team.is_stepping:
+            raise RuntimeError(
+                f"The optimizer has asked a sharded tensor for its `{operation.name}`, through which its "
+                "step would change no weight. Use `ZeROStrategy(optimizer_sharding='none')` or "
+                "`strategy='ldp_ddp'`."
+            )
+        with bare():
+            if type(first) is Shard and _SNAPSHOT in vars(first):
+                return func(_snapshot(first), *args[1:], **kwargs)
+            return func(*args, **kwargs)
     if operation.name == "_foreach_norm":
         return [torch.linalg.vector_norm(tensor, *args[1:], **kwargs) for tensor in args[0]]
     with bare():
         if operation.name == "data=" and isinstance(first, Shard):
             return _replace_values(*args)
+        if func is Tensor.copy_ and _is_overwrite(*args[:2]):
+            args[0]._spread.overwrite(args[1].detach())
+            return first
         if any(type(operand) is DTensor for operand in operands):  # its author knows DTensor's rules
             return _on_dtensors(func, args, kwargs)
         for view in (operand for operand in operands if isinstance(operand, View)):
@@ -158,6 +191,49 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if result is NotImplemented and operation.elementwise and _may_skip_the_gather(args, operands):
             result = elementwise.run(func, args, kwargs, wrap)
         return _on_wholes(func, args, kwargs, operands) if result is NotImplemented else result
+
+
+def _is_overwrite(target: Tensor, source: object = None) -> bool:
+    if type(target) is not Shard or type(source) not in (Tensor, nn.Parameter) or _needs_graph(target):
+        return False
+    team = target._spread.team
+    may_be_alone = team.is_fitting and not (team.is_stepping or team.is_loading or team.is_computing)
+    return may_be_alone and target._spread.owner is not None and cast(Tensor, source).shape == target.shape
+
+
+def allow_raw_reads(entry: Any) -> None:
+    """A writer such as safetensors reads a state dict's memory directly. It gets that of a whole copy."""
+    if type(entry) is Shard and not getattr(entry, "_is_param", False):
+        vars(entry)[_SNAPSHOT] = None
+
+
+def _snapshot(shard: Shard) -> Tensor:
+    spread = shard._spread
+    if vars(shard)[_SNAPSHOT] is None:
+        vars(shard)[_SNAPSHOT] = _Copy(spread, spread.read().to(shard.device, copy=True), spread.team.changes)
+    snapshot: _Copy = vars(shard)[_SNAPSHOT]
+    snapshot.refresh()
+    return snapshot.whole
+
+
+def _whole_in_a_step(shard: Shard) -> Tensor:
+    spread = shard._spread
+    wholes = spread.team.wholes
+    assert wholes is not None
+    if spread not in wholes:
+        wholes[spread] = spread.read().to(spread.local.device)
+    return wholes[spread]
+
+
+def store_wholes(team: Team) -> None:
+    """End an unsharded step, or interrupt it for its closure. All ranks must call it."""
+    wholes, team.wholes = team.wholes, None
+    if wholes:
+        team.agreement.control.meet(Intent.WRITE_WEIGHTS)  # no rank is still reading
+        for spread, whole in wholes.items():
+            spread.store(whole)
+        team.changes += 1
+        team.has_new_writes = True
 
 
 def _may_skip_the_gather(args: Any, operands: list[Tensor]) -> bool:
@@ -192,9 +268,14 @@ def _on_wholes(func: Any, args: Any, kwargs: dict[str, Any], operands: list[Tens
             copies[id(operand)] = operand, operand, operand._copy
     versions = [tensor._version for _, tensor, _ in copies.values()]
     args, kwargs = tree_map_only(Shard, lambda shard: copies[id(shard)][1], (args, kwargs))
-    result = func(*args, **kwargs)
-    for (_, tensor, source), version in zip(copies.values(), versions, strict=True):
-        if tensor._version != version:
+    # Collectives and custom operators may write without raising a version.
+    is_foreign = is_collective(func) or (getattr(func, "__module__", None) or "").startswith("torch._ops")
+    before = [source.whole.detach().clone() if is_foreign else None for *_, source in copies.values()]
+    result = call_collective(func, args, kwargs) if is_collective(func) else func(*args, **kwargs)
+    if is_collective(func) and hasattr(result, "wait"):
+        result.wait()
+    for (_, tensor, source), version, old in zip(copies.values(), versions, before, strict=True):
+        if tensor._version != version or (old is not None and _has_written(func, source.whole, old)):
             source.write_back()
     if operation.name in ("numpy", "__array__") and not result.flags.owndata:
         result.flags.writeable = False  # or the change would be lost with the copy
@@ -212,6 +293,12 @@ def _on_wholes(func: Any, args: Any, kwargs: dict[str, Any], operands: list[Tens
     if isinstance(result, Tensor):
         return link(result)
     return type(result)(map(link, result)) if _is_tensor_sequence(result) else result
+
+
+def _has_written(func: Any, new: Tensor, old: Tensor) -> bool:
+    """A broadcast changes nothing on its source, which must yet take part in the write."""
+    reads_only = func.__name__ in ("send", "isend")
+    return (is_collective(func) and not reads_only) or not torch.allclose(new, old, 0, 0, equal_nan=True)
 
 
 def _is_tensor_sequence(value: Any) -> bool:
@@ -247,7 +334,7 @@ def _as_computed_with(whole: Tensor, team: Team) -> Tensor:
     return whole.to(settings.low_dtype) if rounds else whole
 
 
-def _plain_copy(tensor: Shard | View, for_computing: bool) -> Tensor:
+def plain_copy(tensor: Shard | View, for_computing: bool) -> Tensor:
     with bare():
         if isinstance(tensor, View):
             tensor._copy.refresh()
@@ -259,7 +346,7 @@ def _plain_copy(tensor: Shard | View, for_computing: bool) -> Tensor:
         param = nn.Parameter(
             _as_computed_with(whole, spread.team) if for_computing else whole, tensor.requires_grad
         )
-    vars(param).update({k: v for k, v in vars(tensor).items() if k not in ("_is_param", "_spread")})
+    vars(param).update({k: v for k, v in vars(tensor).items() if k not in OWN_ATTRIBUTES})
     return param
 
 
@@ -279,7 +366,9 @@ def _replace_values(shard: Shard, values: Tensor) -> None:
         values._copy.refresh()
     if isinstance(values, Shard) and not elementwise.fits(values, old):
         values = values._spread.read()
-    old.before_write()
+    old.before_write(values)
+    if old.owner is not None and old.owner.shard is shard:
+        note_assignment(shard, old.owner.name, values._spread.local if isinstance(values, Shard) else values)
     part = values._local_tensor if isinstance(values, DTensor) else old.part_of(values.detach())
     is_alias = shard._local_tensor is old.local and getattr(old.owner, "shard", None) is not shard
     if shard._local_tensor is old.local:

@@ -8,9 +8,14 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from lightning_dp.comm.control import ControlPlane, Request
+from lightning_dp.comm.errors import PeersLostError, RanksDisagreeError
 from lightning_dp.comm.transport import Transport
+from lightning_dp.engine.copies import modules_of
+from lightning_dp.engine.failed_backward import FailedBackward, failed_on_some_ranks
+from lightning_dp.engine.registry import ignored_ids
 from lightning_dp.strategies.fsdp2.agreement import Agreement, Job
 from lightning_dp.strategies.fsdp2.collectives import BufferPool, TransportAllGather, TransportReduceScatter
 from lightning_dp.strategies.fsdp2.reduction import turn_of
@@ -18,6 +23,8 @@ from lightning_dp.strategies.fsdp2.replicated import Replicated
 from lightning_dp.strategies.fsdp2.shard import Shard
 from lightning_dp.strategies.fsdp2.spread import Team
 from lightning_dp.strategies.fsdp2.unit import WEIGHTS_PER_UNIT, Unit
+from lightning_dp.strategies.fsdp2.whole import WholeModule
+from lightning_dp.strategies.hand_back import PART_OF
 
 _T = TypeVar("_T")
 _ATTRIBUTE = "_lightning_dp_sharded"
@@ -43,6 +50,10 @@ class ShardedModel:
         self.team = team
         self.settings = team.settings
         self.blocks: list[nn.Module] = [unit.module for unit in units[1:]]
+        self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self.per_rank = ignored_ids(model) & set(map(id, model.parameters()))
+        """The ids of the parameters of which each rank has its own."""
+        self._failure: FailedBackward | None = None
         self._model = model
         self._units = units
         self._root = units[0]
@@ -57,6 +68,9 @@ class ShardedModel:
             unit.start(names)
             unit.on_stray_gradient = self._reduce_when_backward_ends
         vars(model)[_ATTRIBUTE] = self
+        for module in modules_of(model):
+            if module is model or next(module.parameters(), None) is not None:
+                vars(module)[PART_OF] = self
         inside = {module for block in self.blocks for module in block.modules()} - set(self.blocks)
         for module in model.modules():
             is_scripted = isinstance(module, torch.jit.ScriptModule)
@@ -77,7 +91,7 @@ class ShardedModel:
             Job.REDUCE: lambda *job: model._serve_reduction(*job),
             Job.KEEP_EDITS: lambda *job: model._serve_edits(*job),
             Job.AVERAGE_REPLICATED: lambda _, requests: model._replicated.serve(requests),
-            Job.FINISH_BACKWARD: lambda *_: None,
+            Job.FINISH_BACKWARD: lambda _, requests: model._require_like_outcomes(requests),
         }
         self.team.connect(agreement, transport, everyone)
         all_gather = TransportAllGather(transport, self._scratch)
@@ -88,6 +102,7 @@ class ShardedModel:
 
     def training_step(self, step: Callable[[], _T], automatic: bool) -> _T:
         self._in_training_step = True
+        self.team.agreement.control.finish_what_is_owed()
         self.team.agreement.control.routine.begin("train")
         try:
             # A manual step also clips and steps, for which the modules must hold their shards.
@@ -108,14 +123,68 @@ class ShardedModel:
 
     def backward(self, run: Callable[[], object]) -> None:
         """Return once no rank has gradients left to reduce, with the shards back on the modules."""
+        self.team.agreement.control.finish_what_is_owed()
         self._in_own_backward = True
         try:
             run()
+        except Exception as error:
+            if not isinstance(error, PeersLostError | RanksDisagreeError):
+                self.note_failed_backward()
+            raise
         finally:
             self._in_own_backward = False
+        self._finish_backward(has_failed=False)
+
+    def note_failed_backward(self) -> None:
+        if self._root.is_in_backward:
+            self.team.holds_back_gradients = True
+            try:
+                self._root.end_backward()
+            finally:
+                self.team.holds_back_gradients = False
+            finish = partial(self._finish_backward, has_failed=True)
+            self._failure = FailedBackward(self.parameters(), finish, self.team.agreement.control)
+
+    def forget_failure(self) -> None:
+        if self._failure is not None:
+            self._failure.abandon()
+            self._failure = None
+
+    def _finish_backward(self, has_failed: bool) -> None:
         self.release()
         self._reduce_leftovers()
-        self.team.agreement.ask(Job.FINISH_BACKWARD)
+        self._require_like_outcomes(self.team.agreement.ask(Job.FINISH_BACKWARD, detail=has_failed))
+
+    def _require_like_outcomes(self, requests: list[Request]) -> None:
+        failed = [request for request in requests if request.detail]
+        if failed and not self.team.agreement.control.is_from_all(failed):
+            raise failed_on_some_ranks()
+
+    @contextmanager
+    def held_whole(self, module: nn.Module) -> Iterator[None]:
+        """A context in which `module` is an ordinary one. All ranks must leave it with the same weights."""
+        self.release()
+        whole, before = WholeModule(module, self.team, self.settings.device), self.team.is_held_whole
+        self.team.is_held_whole, has_ended = True, False
+        if self.team.is_fitting:
+            whole.pass_gradients_on()
+        try:
+            yield
+            has_ended = True
+        finally:
+            self.team.is_held_whole = before
+            if whole.is_sharded_anew():
+                whole.keep(self.optimizers)
+            else:
+                self.release()
+                whole.restore(keep_values=has_ended)
+
+    def make_whole(self) -> None:
+        """For good, in host memory. All ranks must call it."""
+        self.release()
+        self._replicated.hooks.close()
+        WholeModule(self._model, self.team, torch.device("cpu")).keep(self.optimizers)
+        self.free_buffers()
 
     def discover(self, optimized: Iterable[Tensor]) -> None:
         """Take in the layers and optimized tensors that are new."""
@@ -127,12 +196,12 @@ class ShardedModel:
                     weight.pass_on_to(param)
             elif param.requires_grad:
                 plain.append(param)
-        self._replicated.discover([*plain, *optimized])
+        self._replicated.discover([*plain, *optimized], self.per_rank)
 
     def settle_gradients(self, optimized: Iterable[Tensor]) -> None:
         """Before gradients are used: reduce those that were assigned by hand."""
         self.release()  # or what a forward without a backward has left gathered would go stale
-        self._replicated.discover(optimized)
+        self._replicated.discover(optimized, self.per_rank)
         self._reduce_leftovers()
 
     def parameters(self) -> list[Tensor]:
@@ -156,6 +225,7 @@ class ShardedModel:
             unit.tidy()
 
     def _reduce_leftovers(self) -> None:
+        self.team.agreement.control.finish_what_is_owed()
         with torch._C._DisableFuncTorch():
             for unit in reversed(self._units):
                 if unit.reduction is not None:
@@ -164,7 +234,7 @@ class ShardedModel:
 
     def _after_any_backward(self) -> None:
         """For a plain `loss.backward()`, whose end only autograd knows."""
-        if not self._in_own_backward:
+        if not (self._in_own_backward or self.team.holds_back_gradients):
             self._reduce_leftovers()
 
     def _reduce_when_backward_ends(self) -> None:
@@ -186,6 +256,10 @@ class ShardedModel:
         try:
             with _outside_inference_mode():
                 return self._root.module(function)
+        except Exception:
+            for unit in self._units:
+                unit.end_forward()
+            raise
         finally:
             self._root.is_entered = self.team.is_computing = False
 

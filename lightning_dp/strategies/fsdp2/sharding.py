@@ -14,14 +14,17 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 
 from lightning_dp.comm.broadcast import broadcast_tensors
+from lightning_dp.engine.copies import hiding_additions
+from lightning_dp.engine.registry import ignored_ids
 from lightning_dp.strategies.fsdp2 import float8, meta_start, shards
-from lightning_dp.strategies.fsdp2.copies import hidden_from_copies
 from lightning_dp.strategies.fsdp2.replicated import unshardable
+from lightning_dp.strategies.fsdp2.rounding import ExactOutsideAutocast, autocast_rounds
 from lightning_dp.strategies.fsdp2.settings import Settings
 from lightning_dp.strategies.fsdp2.shard import retire
 from lightning_dp.strategies.fsdp2.sharded_model import Root, ShardedModel
 from lightning_dp.strategies.fsdp2.spread import Team
 from lightning_dp.strategies.fsdp2.unit import Unit
+from lightning_dp.strategies.fsdp2.whole import forget_earlier_sharding
 from lightning_dp.strategies.patches import override_on
 
 
@@ -52,7 +55,8 @@ def shard_model(
     mesh: DeviceMesh,
 ) -> ShardedModel:
     """`styles` says how to split modules for tensor parallelism, by their paths."""
-    with hidden_from_copies(model):
+    forget_earlier_sharding(model)
+    with hiding_additions(model):
         return _shard_model(model, blocks, styles, settings, mesh)
 
 
@@ -71,7 +75,8 @@ def _shard_model(
         untied = [places[0] for block in blocks for places in members[block] if len(places) == 1]
         sharder.float8_paths = float8.choose(model, {place.path for place in untied}, blocks, settings)
     _place_buffers(model, settings)
-    _place_plain(plain, settings)
+    per_rank = ignored_ids(model)
+    _place_plain(plain, per_rank, settings)
     sharder.prepare(members[model])
     root = Root(model, [places[0].parameter(model) for places in tied])
     units = []
@@ -87,7 +92,9 @@ def _shard_model(
             vars(module)["flatten_parameters"] = lambda: None
         if module._parameters and not isinstance(module, torch.jit.ScriptModule):
             shards.keep_sharded(module)
-    return ShardedModel(model, units[::-1], plain, sharder.team)
+            if settings.autocasts and autocast_rounds(module):
+                module._parameters = ExactOutsideAutocast(module._parameters, settings)
+    return ShardedModel(model, units[::-1], [p for p in plain if id(p) not in per_rank], sharder.team)
 
 
 class _Sharder:
@@ -205,14 +212,14 @@ def _place_buffers(model: nn.Module, settings: Settings) -> None:
         model.to(settings.device, dtype) if dtype else model.to(settings.device)
 
 
-def _place_plain(params: list[nn.Parameter], settings: Settings) -> None:
+def _place_plain(params: list[nn.Parameter], per_rank: set[int], settings: Settings) -> None:
     """With no fp32 shard behind them, they take a "-true" precision's dtype. Scalars can do without."""
     for param in params:
         meta_start.make_whole(param)
         rounds = not settings.autocasts and param.ndim and param.is_floating_point()
         # As in one process, those that share their memory go on doing so unless they are moved or cast.
         param.data = param.data.to(settings.device, settings.low_dtype if rounds else None)
-    broadcast_tensors(params, dist.group.WORLD, settings.device)
+    broadcast_tensors([p for p in params if id(p) not in per_rank], dist.group.WORLD, settings.device)
 
 
 def precision_policy(settings: Settings) -> MixedPrecisionPolicy:
@@ -221,9 +228,3 @@ def precision_policy(settings: Settings) -> MixedPrecisionPolicy:
     reduce_dtype = torch.bfloat16 if settings.precision == "bf16-true" else torch.float32
     # Lightning casts the batch, and the model may mean to pass fp32 tensors to a block.
     return MixedPrecisionPolicy(settings.low_dtype, reduce_dtype, cast_forward_inputs=False)
-
-
-def autocast_rounds(module: nn.Module) -> bool:
-    """Whether autocast would cast the module's weights anyway, and keep the copies until backward."""
-    matrix_layers = (nn.Linear, nn.modules.conv._ConvNd, nn.MultiheadAttention)
-    return isinstance(module, matrix_layers) or type(module).__name__ == "Conv1D"  # Hugging Face's GPT-2

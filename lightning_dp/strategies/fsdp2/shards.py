@@ -1,6 +1,6 @@
 """This rank's part of the model: for norms, for saving and for loading."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -12,24 +12,26 @@ from torch.distributed.tensor import DTensor
 from lightning_dp.checkpoint.reading import read_box
 from lightning_dp.engine.local_gradients import LocalGradients
 from lightning_dp.strategies.fsdp2 import float8
-from lightning_dp.strategies.fsdp2.shard import Shard, bare, current, part_as_shard
+from lightning_dp.strategies.fsdp2.shard import Shard, allow_raw_reads, bare, current, part_as_shard
 from lightning_dp.strategies.fsdp2.spread import Team
 from lightning_dp.strategies.patches import override_on
 
 
-def local_gradients(params: Iterable[Tensor], team: Team) -> LocalGradients:
+def local_gradients(params: Iterable[Tensor], team: Team, per_rank: Collection[int]) -> LocalGradients:
     """Of the ranks that hold the same elements, only the first counts them."""
     gradients = LocalGradients(team.everyone, sharded=True)
     first_replica, first_part = (team.mesh.get_local_rank(name) == 0 for name in ("replicate", "tensor"))
     with bare():
-        for grad in (param.grad for param in params):
+        for param in params:
+            grad = param.grad
             if isinstance(grad, DTensor) and grad._local_tensor.numel():
                 names = grad.device_mesh.mesh_dim_names or ()
                 split = "tensor" in names and not grad.placements[-1].is_replicate()
                 counts = first_replica and (first_part or split)
                 (gradients.pieces if counts else gradients.copies).append(grad._local_tensor)
             elif grad is not None and not isinstance(grad, DTensor) and grad.numel():
-                gradients.replicated.append(grad._values() if grad.is_sparse else grad)
+                counted = gradients.pieces if id(param) in per_rank else gradients.replicated
+                counted.append(grad._values() if grad.is_sparse else grad)
     return gradients
 
 
@@ -45,7 +47,7 @@ class Unlisted(dict[str, Any]):
     """A module's parameters, of which `nn.Module.to` does not come across the hidden ones."""
 
     def __init__(self, params: dict[str, Any], is_hidden: Callable[[Any], bool]) -> None:
-        super().__init__(params)
+        super().__init__(dict.items(params))
         self._is_hidden = is_hidden
 
     def items(self) -> Any:
@@ -55,7 +57,13 @@ class Unlisted(dict[str, Any]):
 def keep_sharded(module: nn.Module) -> None:
     """Under `load_state_dict(assign=True)` and `to`, which would make new parameters."""
     module.register_load_state_dict_pre_hook(_load_parts)
+    module._register_state_dict_hook(_mark_entries)
     vars(module)["_apply"] = partial(_apply, module)
+
+
+def _mark_entries(module: nn.Module, state_dict: dict[str, Any], prefix: str, _: Any) -> None:
+    for name in module._parameters:
+        allow_raw_reads(state_dict.get(prefix + name))
 
 
 def _apply(module: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:

@@ -1,16 +1,18 @@
 """A tensor's values as they lie spread over the ranks, and the services that read them whole."""
 
 import math
+from collections.abc import Sequence
 from itertools import count
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from lightning_dp.checkpoint.reading import StoredTensor, read_box
+from lightning_dp.comm.broadcast import broadcast_tensors
 from lightning_dp.comm.control import Intent, Request
 from lightning_dp.comm.errors import RanksDisagreeError
 from lightning_dp.comm.transport import Transport
@@ -43,11 +45,18 @@ class Team:
         self.is_computing = False
         self.is_stepping = False
         """In an optimizer's step, all ranks run the same code and need not check that they do."""
-        self.is_saving = False
+        self.is_saving = self.is_loading = self.is_fitting = self.is_held_whole = False
+        self.holds_back_gradients = False
+        """Set while a backward that has raised is wound up, which must not communicate."""
+        self.wholes: dict[Spread, Tensor] | None = None
+        """Set in an unsharded step, where whole copies stand in for every shard that it touches."""
 
     def connect(self, agreement: Agreement, within_replica: Transport, everyone: Transport) -> None:
         self.agreement, self.within_replica, self.everyone = agreement, within_replica, everyone
         agreement.servers[Job.READ_WEIGHT] = agreement.servers[Job.READ_GRADIENT] = _serve_read
+        agreement.servers[Job.OVERWRITE] = lambda serial, requests: _spread_for(serial, requests).take(
+            None, requests
+        )
 
     def average(self, own: Tensor) -> Tensor:
         """The mean over all ranks. Call it only after a meeting."""
@@ -95,8 +104,11 @@ class Spread:
             norms = self.team.within_replica.collect(torch.linalg.vector_norm(own, order, dtype=wide))
             return torch.linalg.vector_norm(norms, order).to(self.local.dtype)
 
-    def before_write(self) -> None:
-        """No rank writes its part until all will, or the values would be those of no rank's code."""
+    def before_write(self, *operands: Any) -> None:
+        """No rank writes its part until all will, or the values would be those of no rank's code.
+
+        `operands` are what the new values depend on, and must be the same on all ranks.
+        """
         if not self.team.is_stepping:
             if self.owner is not None:
                 self.owner.release()
@@ -105,11 +117,47 @@ class Spread:
             except RanksDisagreeError as error:
                 raise RanksDisagreeError(
                     f"Only some ranks are changing {self}, of which each holds a part. Make the same changes "
-                    "on all ranks, in the same order and after equally many backwards, or use "
+                    "on all ranks, in the same order and after equally many backwards. Or make them on one "
+                    "inside `with trainer.strategy.full_parameters():`, entered on all, or use "
                     "`strategy='ldp_ddp'`."
                 ) from error
             self.team.has_new_writes = True
+            self._expect_equal(() if self.team.is_loading else operands)
         self.team.changes += 1
+
+    def overwrite(self, values: Tensor) -> None:
+        """During a fit one rank may replace all of a weight for everyone, as when it loads weights."""
+        self.owner.release()
+        self.take(values, self.team.agreement.ask(Job.OVERWRITE, self._serial))
+
+    @torch.no_grad()
+    def take(self, values: Tensor | None, requests: list[Request]) -> None:
+        team, control = self.team, self.team.agreement.control
+        if not control.is_from_all(requests):
+            whole = torch.empty(self.spec.shape, dtype=self.local.dtype, device=team.settings.device)
+            if values is not None:
+                whole.copy_(values)
+            broadcast_tensors([whole], control.device_group, whole.device, requests[0].rank)
+            if values is None:
+                self.owner.release()
+                values = whole
+        assert values is not None
+        self._expect_equal([values.to(self.local.dtype)])
+        self.local.copy_(self.part_of(values))
+        team.changes += 1
+        team.has_new_writes = True
+
+    def _expect_equal(self, operands: Sequence[Any]) -> None:
+        control = self.team.agreement.control
+        numbers = [complex(item) for item in operands if isinstance(item, int | float | complex)]
+        tensors = [item for item in operands if type(item) in (Tensor, nn.Parameter)]
+        complaint = (
+            f"The ranks wrote different values to {self}, of which each keeps a part. Write it alike on all."
+        )
+        for values in (*tensors, *torch.tensor(numbers, dtype=torch.complex128, device="cpu")):
+            control.consistency.expect_equal(values, complaint)
+        if (tensors or numbers) and not self.team.is_fitting:
+            control.consistency.check(control)
 
     @torch.no_grad()
     def store(self, whole: Tensor) -> None:
@@ -170,9 +218,13 @@ class Spread:
 
 def _serve_read(number: int, requests: list[Request]) -> None:
     serial, reading = divmod(number, len(READINGS))
+    _spread_for(serial, requests).collect(READINGS[reading])
+
+
+def _spread_for(serial: int, requests: list[Request]) -> Spread:
     if (spread := _alive.get(serial)) is None:
         raise RanksDisagreeError(
             f"Rank {requests[0].rank} is reading a sharded gradient or weight of which this rank has already "
             "dropped its part. Read it on all ranks, keep a `.clone()` of it, or use `strategy='ldp_ddp'`."
         )
-    spread.collect(READINGS[reading])
+    return spread

@@ -2,27 +2,40 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from functools import partial
+from functools import partial, wraps
+from types import MethodType
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from lightning_dp.comm.control import Intent
+from lightning_dp.comm.control import Intent, Request
+from lightning_dp.engine.assigned import check_assignments
+from lightning_dp.engine.buffers import BufferSync
 from lightning_dp.engine.host_step import scalars_on_host
+from lightning_dp.engine.optimizer_rules import KNOWN_SPLITS, judge_together, warn_of_whole_state
+from lightning_dp.engine.reducer import treated_differently
 from lightning_dp.engine.registry import parameters_of
+from lightning_dp.engine.step_arguments import StepArguments
 from lightning_dp.optim.lamb import LAMB
 from lightning_dp.optim.lars import LARS
 from lightning_dp.strategies.fsdp2 import limits
 from lightning_dp.strategies.fsdp2.local_step import can_step_locally, local_parts
-from lightning_dp.strategies.fsdp2.shard import Shard, adopt, bare, current, part_as_shard
+from lightning_dp.strategies.fsdp2.shard import Shard, adopt, bare, current, part_as_shard, store_wholes
 from lightning_dp.strategies.fsdp2.sharded_model import ShardedModel
+from lightning_dp.strategies.patches import override_on
+
+unsharded: "WeakSet[Optimizer]" = WeakSet()
+"""The optimizers that step on whole copies, and so have ordinary state."""
+_gradient_of: Any = Tensor.grad.__get__  # type: ignore[union-attr]
 
 
 class Stepping:
-    def __init__(self, sharded: ShardedModel, undo: ExitStack) -> None:
+    def __init__(self, sharded: ShardedModel, buffers: BufferSync, undo: ExitStack) -> None:
+        self._buffers = buffers
         self._sharded = sharded
         self._team = sharded.team
         self._undo = undo
@@ -39,11 +52,56 @@ class Stepping:
             if optimizer not in self._watched:
                 limits.check_optimizer(optimizer)
                 self._watched.append(optimizer)
-                self._shard_state(optimizer)
-                self._undo.enter_context(optimizer.register_step_pre_hook(self._before_step))
-                after = self._undo.enter_context(optimizer.register_step_post_hook(self._after_step))
-                optimizer._optimizer_step_post_hooks.move_to_end(after.id, last=False)  # type: ignore[attr-defined]
+                self._sharded.optimizers.add(optimizer)
+                self._take_over(optimizer)
         self._sharded.discover(param for optimizer in optimizers for param in parameters_of(optimizer))
+
+    def _take_over(self, optimizer: Optimizer) -> None:
+        if self._must_stay_whole(optimizer):
+            unsharded.add(optimizer)
+            original = optimizer.step
+
+            @wraps(getattr(original, "__func__", original))
+            def step(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
+                return self._step_whole(optimizer, original, StepArguments(original, args, kwargs))
+
+            override_on(optimizer, "step", MethodType(step, optimizer), self._undo)
+            return
+        self._shard_state(optimizer)
+        self._undo.enter_context(optimizer.register_step_pre_hook(self._before_step))
+        after = self._undo.enter_context(optimizer.register_step_post_hook(self._after_step))
+        optimizer._optimizer_step_post_hooks.move_to_end(after.id, last=False)  # type: ignore[attr-defined]
+
+    def _must_stay_whole(self, optimizer: Optimizer) -> bool:
+        if type(optimizer) in KNOWN_SPLITS or _knows_dtensors(optimizer):
+            return False
+        if not any(type(param) is Shard for param in parameters_of(optimizer)):
+            return not hasattr(optimizer, "_optimizer_step_pre_hooks")
+        control = self._team.agreement.control
+        control.meet(Intent.SET_UP)
+        verdict = judge_together(optimizer, "auto", control)
+        if verdict.needs_memory:
+            warn_of_whole_state(optimizer, "it writes to its parameters' memory directly", control)
+        return bool(verdict.reason) or verdict.needs_memory
+
+    @torch.compiler.disable
+    def _step_whole(self, optimizer: Optimizer, step: Callable[..., Any], arguments: StepArguments) -> Any:
+        def closure() -> Any:
+            assert arguments.closure is not None
+            store_wholes(self._team)
+            return self._enter(optimizer, arguments.closure())
+
+        self._sharded.release()
+        if arguments.closure is None:
+            self._enter(optimizer, None)
+        self._team.wholes = {}
+        try:
+            result = arguments.call(step, closure)
+            store_wholes(self._team)
+        finally:
+            self._leave()
+        self._sharded.after_step()
+        return result
 
     def _shard_state(self, optimizer: Optimizer) -> None:
         """State that was made outside a step is whole, and state that was loaded is bare."""
@@ -56,14 +114,12 @@ class Stepping:
                     adopt(value, self._team)
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if not callable(closure):
+        arguments = StepArguments(optimizer.step, args[1:], kwargs)
+        if arguments.closure is None:
             self._enter(optimizer, None)
             return None
-        wrapped = partial(self._run_closure, optimizer, closure)
-        if len(args) > 1:
-            return (args[0], wrapped, *args[2:]), kwargs
-        return args, {**kwargs, "closure": wrapped}
+        rest, kwargs = arguments.with_closure(partial(self._run_closure, optimizer, arguments.closure))
+        return (args[0], *rest), kwargs
 
     @torch.compiler.disable
     def _run_closure(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
@@ -75,24 +131,47 @@ class Stepping:
         """The ranks meet after the closure, since some may run more backwards than others."""
         self._leave()
         params = parameters_of(optimizer)
+        if self._team.is_held_whole:
+            raise RuntimeError(
+                "FSDP2Strategy cannot step an optimizer inside `full_parameters()`. Leave it first."
+            )
         self._sharded.settle_gradients(params)
         control, has_loss = self._team.agreement.control, isinstance(loss, Tensor | float)
-        requests = control.meet(Intent.OPTIMIZER_STEP, self._watched.index(optimizer), has_loss)
+        number, held = self._watched.index(optimizer), _describe_gradients(params)
+        requests = control.meet(Intent.OPTIMIZER_STEP, number, 2 * held + has_loss)
+        if len({request.detail >> 1 for request in requests}) > 1:
+            held = _describe_gradients(params)  # again, since this rank may have served a reduction
+            if control.maximum([held, ~held]) != [held, ~held]:
+                raise treated_differently()
+        control.consistency.count_step(control)
+        check_assignments()
+        self._buffers.note_step()
+        self._team.changes += 1
+        if optimizer in unsharded:
+            self._team.wholes = {}
+            return self._mean(loss, requests)
         self._shard_state(optimizer)
         self._known_states = len(optimizer.state)
         self._team.is_stepping = True
-        self._team.changes += 1
         if self._team.settings.cpu_offload:
             self._during_step.enter_context(scalars_on_host(optimizer))
         if can_step_locally(optimizer, params):
             self._during_step.enter_context(local_parts(optimizer))
         elif _knows_dtensors(optimizer) and all(type(param) is Shard for param in params):
             self._bare(optimizer, params)
-        elif any(request.detail for request in requests):  # a line search must go the same way on all ranks
-            own = torch.as_tensor(loss if has_loss else 0.0, device=self._team.settings.device).detach()
-            mean = self._team.average(own.double().mean())
-            return mean.to(loss) if isinstance(loss, Tensor) else mean
+        else:
+            return self._mean(loss, requests)
         return loss
+
+    def _mean(self, loss: Any, requests: list[Request]) -> Any:
+        """A line search must go the same way on all ranks."""
+        if not any(request.detail & 1 for request in requests):
+            return loss
+        own = loss if isinstance(loss, Tensor | float) else 0.0
+        mean = self._team.average(
+            torch.as_tensor(own, device=self._team.settings.device).detach().double().mean()
+        )
+        return mean.to(loss) if isinstance(loss, Tensor) else mean
 
     def _bare(self, optimizer: Optimizer, params: list[Tensor]) -> None:
         with bare():
@@ -111,7 +190,12 @@ class Stepping:
 
     def _leave(self) -> None:
         self._during_step.close()
-        self._team.is_stepping = False
+        self._team.is_stepping, self._team.wholes = False, None
+
+
+def _describe_gradients(params: list[Tensor]) -> int:
+    with bare():
+        return hash(tuple(_gradient_of(param) is None for param in params if type(param) is Shard)) >> 2
 
 
 def _become(kind: type, tensors: list[Any]) -> None:
@@ -135,7 +219,7 @@ def _follow_successors(optimizer: Optimizer) -> None:
     """An optimizer that was made in `__init__` holds the parameters from before sharding."""
     for group in optimizer.param_groups:
         for position, param in enumerate(group["params"]):
-            if type(param) is not Shard and current(param) is not param:
+            if current(param) is not param:
                 group["params"][position] = current(param)
-                if param in optimizer.state:
+                if param in getattr(optimizer, "state", ()):
                     optimizer.state[current(param)] = optimizer.state.pop(param)

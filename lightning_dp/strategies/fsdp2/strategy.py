@@ -14,15 +14,17 @@ from typing_extensions import override
 from lightning_dp.comm.broadcast import broadcast_tensors
 from lightning_dp.comm.control import Intent
 from lightning_dp.comm.groups import open_transport
+from lightning_dp.engine.assigned import forget_assignments
 from lightning_dp.engine.buffers import BufferSync
+from lightning_dp.engine.failed_backward import watch_backwards
 from lightning_dp.engine.local_gradients import LocalGradients
-from lightning_dp.engine.registry import describe, parameters_of, require_same, shared_tensors
-from lightning_dp.strategies import arguments, meta
-from lightning_dp.strategies._lightning import Trainer, TrainerFn
+from lightning_dp.engine.registry import describe, ignored_ids, parameters_of, require_same, shared_tensors
+from lightning_dp.strategies import arguments, hand_back, meta
+from lightning_dp.strategies._lightning import Trainer, TrainerFn, is_overridden
 from lightning_dp.strategies.blocks import find_blocks
 from lightning_dp.strategies.fsdp2 import limits, meta_start, options, shards, tensor_parallel
 from lightning_dp.strategies.fsdp2.checkpointing import DTensorCheckpointing
-from lightning_dp.strategies.fsdp2.copies import Compiled
+from lightning_dp.strategies.fsdp2.compiled import Compiled
 from lightning_dp.strategies.fsdp2.float8 import require_torchao
 from lightning_dp.strategies.fsdp2.mesh import open_mesh
 from lightning_dp.strategies.fsdp2.scalars import reduce_scalars_on_read
@@ -30,6 +32,7 @@ from lightning_dp.strategies.fsdp2.settings import Settings, choose_mesh
 from lightning_dp.strategies.fsdp2.sharded_model import ShardedModel
 from lightning_dp.strategies.fsdp2.sharding import shard_model
 from lightning_dp.strategies.fsdp2.stepping import Stepping
+from lightning_dp.strategies.fsdp2.whole import make_state_whole
 from lightning_dp.strategies.patches import override_on
 from lightning_dp.strategies.policies import Policy, check_policy
 from lightning_dp.strategies.precision import adapt_precision, unwrap
@@ -51,10 +54,13 @@ class FSDP2Strategy(DTensorCheckpointing):
         tensor_parallel_plan: Module paths, with `*` for any one name, and for each "colwise", "rowwise",
             "colwise_gather_output", "rowwise_split_input" or a `ParallelStyle`.
         device_mesh: (replicas, shards), to divide the data-parallel ranks in another way than by node.
+        unshard_after_run: Whether a run leaves an ordinary model, whole on every rank, in place of DTensors.
+            With None it does if that fits in the hosts' memory.
         activation_checkpointing: The older name of `activation_checkpointing_policy`.
     """
 
     strategy_name = "ldp_fsdp2"
+    _shards_state = True
 
     def __init__(
         self,
@@ -67,6 +73,7 @@ class FSDP2Strategy(DTensorCheckpointing):
         tensor_parallel_size: int = 1,
         tensor_parallel_plan: dict[str, Any] | None = None,
         device_mesh: tuple[int, int] | Any = None,
+        unshard_after_run: bool | None = False,
         activation_checkpointing: Policy = None,
         # These only tune torch's first FSDP.
         use_orig_params: bool = True,
@@ -107,6 +114,10 @@ class FSDP2Strategy(DTensorCheckpointing):
         self._compile = options.compile_options(compile)
         self._wrap_policy = auto_wrap_policy
         self._float8 = float8
+        self._unshard_after_run = arguments.one_of(
+            "unshard_after_run", unshard_after_run, (None, True, False)
+        )
+        self._buffers: BufferSync | None = None
         self._plan = tensor_parallel_plan or {}
         self._stepping: Stepping | None = None
         """Set while fitting."""
@@ -150,10 +161,16 @@ class FSDP2Strategy(DTensorCheckpointing):
         assert self.model is not None
         # SyncBatchNorm replaces modules, which must happen before sharding, whichever call comes first.
         if self._layer_sync is not None and ShardedModel.of(self.model) is None:
+            for sharded in hand_back.sharded_models_in(self.model):
+                sharded.make_whole()
             self.model = self._layer_sync.apply(self.model)
         with ExitStack() as undo:
             override_on(self, "_layer_sync", None, undo)
             super().setup(trainer)
+
+    @override
+    def _goes_on_with(self, sharded: hand_back.ShardedInPlace) -> bool:
+        return sharded is ShardedModel.of(self._module)
 
     @override
     def _set_up_model(self, trainer: Trainer, model: nn.Module) -> None:
@@ -176,9 +193,14 @@ class FSDP2Strategy(DTensorCheckpointing):
         if fitting:
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()
+        buffers = BufferSync(model, self._control, self.root_device, True)
+        override_on(self, "_buffers", buffers, self._undo)
         if fitting:
             adapt_precision(self.precision_plugin, self._local_gradients, self._undo)
-            override_on(self, "_stepping", Stepping(sharded, self._undo), self._undo)
+            override_on(self, "_stepping", Stepping(sharded, buffers, self._undo), self._undo)
+            override_on(sharded.team, "is_fitting", True, self._undo)
+            if not self._module.automatic_optimization or is_overridden("backward", self._module):
+                watch_backwards(self._control, sharded.note_failed_backward, self._undo)
             self._watch_optimizers()
 
     def _settings(self) -> Settings:
@@ -213,12 +235,16 @@ class FSDP2Strategy(DTensorCheckpointing):
             self._uninitialised = meta_start.materialise(model, blocks, group, device)
         mesh = open_mesh(dist.group.WORLD, self.root_device.type, settings.mesh, self._timeout)
         sharded = shard_model(model, blocks, styles, settings, mesh)
-        broadcast_tensors(model.buffers(), dist.group.WORLD, self.root_device)
+        per_rank = ignored_ids(model)
+        broadcast_tensors(
+            (b for b in model.buffers() if id(b) not in per_rank), dist.group.WORLD, self.root_device
+        )
         return sharded
 
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self._watch_optimizers()
+        self._sync_buffers()
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -231,9 +257,12 @@ class FSDP2Strategy(DTensorCheckpointing):
         self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any
     ) -> Tensor:
         plugin, module = self.precision_plugin, self._module
+        self.pre_backward(closure_loss)
         closure_loss = plugin.pre_backward(closure_loss, module)
         self._sharded.backward(partial(plugin.backward, closure_loss, module, optimizer, *args, **kwargs))
-        return plugin.post_backward(closure_loss, module)
+        closure_loss = plugin.post_backward(closure_loss, module)
+        self.post_backward(closure_loss)
+        return closure_loss
 
     @override
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -249,11 +278,21 @@ class FSDP2Strategy(DTensorCheckpointing):
 
     @override
     def on_validation_start(self) -> None:
+        self._check_writes()
         self._sync_buffers()
 
     @override
     def on_train_end(self) -> None:
+        assert self._buffers is not None
+        self._check_writes()
+        self._buffers.is_due = True
         self._sync_buffers()
+
+    @override
+    def _before_saving(self) -> None:
+        super()._before_saving()
+        if self._buffers is not None:
+            self._buffers.sync_for_saving()
 
     @override
     def on_exception(self, exception: BaseException) -> None:
@@ -265,23 +304,45 @@ class FSDP2Strategy(DTensorCheckpointing):
         model = self.lightning_module
         if model is None or (sharded := ShardedModel.of(model)) is None:
             return super().teardown()
-        if not self._failed:
-            self.barrier()  # ranks that have more batches still need this one's shards
+        control, unshards = self._control, self._unshard_after_run and not self._failed
+        sharded.forget_failure()
+        forget_assignments()
+        if not self._failed and control is not None:
+            self._check_writes()  # also since ranks that have more batches still need this one's shards
             sharded.release()
-        if self._control is not None:
-            self._control.routine.forget()
+            if self._unshard_after_run is None:
+                unshards = hand_back.weights_fit(model, self.num_processes, control)
+            if unshards and hand_back.optimizers_should_be_whole(
+                model, self.optimizers, self.num_processes, control
+            ):
+                for optimizer in self.optimizers:
+                    make_state_whole(unwrap(optimizer))
+        if control is not None:
+            control.routine.forget()
         sharded.free_buffers()
-        # Lightning would move the shards off their mesh's device, and replace SyncBatchNorm modules.
         with ExitStack() as undo:
-            override_on(model, "cpu", lambda: model, undo)
-            override_on(self, "_layer_sync", None, undo)
+            if unshards:
+                self._undo.close()  # first, since the modules are about to get new attribute dicts
+                sharded.make_whole()
+            else:  # Lightning would move the shards off their device, and replace SyncBatchNorm modules
+                override_on(model, "cpu", lambda: model, undo)
+                override_on(self, "_layer_sync", None, undo)
             undo.callback(setattr, self, "optimizers", self.optimizers)
             self.optimizers = []
             super().teardown()
+        if not unshards:
+            self._keep_serving()
+
+    def _check_writes(self) -> None:
+        assert self._control is not None
+        self.barrier()
+        self._control.consistency.check(self._control)
 
     def _sync_buffers(self) -> None:
-        assert self._control is not None
-        BufferSync(self._module, self._control, self.root_device, True).meet_and_sync(Intent.SYNC_BUFFERS)
+        assert self._buffers is not None
+        if self._buffers.is_due:
+            self._buffers.discover()
+            self._buffers.sync_if_due()
 
     def _watch_optimizers(self) -> None:
         assert self._stepping is not None
@@ -293,7 +354,10 @@ class FSDP2Strategy(DTensorCheckpointing):
         sharded.settle_gradients(optimized)
         self._meet(Intent.USE_GRADIENTS)
         sharded.team.changes += 1
-        return shards.local_gradients(sharded.parameters() if optimizer is None else optimized, sharded.team)
+        assert self._buffers is not None
+        self._buffers.note_step()  # which an overflow may yet prevent
+        params = sharded.parameters() if optimizer is None else optimized
+        return shards.local_gradients(params, sharded.team, sharded.per_rank)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_stepping": None}
+        return {**super().__getstate__(), "_stepping": None, "_buffers": None}

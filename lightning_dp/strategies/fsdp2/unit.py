@@ -36,6 +36,7 @@ class Unit:
         self.is_entered = False
         self._has_second_graph = self._may_be_untidy = self._shows_shards = False
         self._number = number
+        self._own_modules: list[nn.Module] = []
         self._full_precision = full_precision
         self._team = team
         self._state = module._get_fsdp_state()
@@ -58,6 +59,7 @@ class Unit:
             self.weights = [
                 Weight(p, names[id(p.sharded_param)], self._team, self) for p in group.fsdp_params
             ]
+            self._own_modules = [param._module_info.module for param in group.fsdp_params]
             self.reduction = Reduction(self._number, group, self.weights, self._team)
             self._unshard, group.unshard = group.unshard, self._agree_and_unshard
             self._reduce, group.post_backward = group.post_backward, self._after_backward
@@ -85,6 +87,23 @@ class Unit:
             self._group.wait_for_unshard()  # a prefetch that nothing used
             self._group._to_sharded()
 
+    @property
+    def is_in_backward(self) -> bool:
+        return bool(self._state._state_ctx.post_backward_final_callback_queued)
+
+    def end_backward(self) -> None:
+        """Of the root: do for all units what a backward that has raised has left undone."""
+        self._state._root_post_backward_final_callback()
+
+    def end_forward(self) -> None:
+        """After one that has raised, `fully_shard` believes that it is still running."""
+        if self._state._training_state == TrainingState.FORWARD:
+            self._state._training_state = TrainingState.IDLE
+            if self._group is not None:
+                self._group._training_state = TrainingState.IDLE
+            if not self._number:
+                self._state._state_ctx.iter_forward_root = None
+
     def release_unless_running(self) -> None:
         if not self._number or self._state._training_state != TrainingState.FORWARD:
             self.release()
@@ -92,6 +111,8 @@ class Unit:
     def tidy(self) -> None:
         """Between steps: free what was pinned, and take off the modules what `functional_call` put back."""
         self.release()
+        if self._number:
+            self.end_forward()
         self._has_second_graph = False
         if self._may_be_untidy:
             for weight in self.weights:
@@ -170,8 +191,23 @@ class Unit:
 
     def _after_backward(self, *_: Any) -> None:
         self._has_second_graph |= torch.is_grad_enabled()  # `create_graph=True`
-        with torch._C._DisableFuncTorch():
-            self._reduce()
+        is_computing, self._team.is_computing = self._team.is_computing, False  # see `Gathered.grad`
+        try:
+            with torch._C._DisableFuncTorch():
+                self._reduce()
+        finally:
+            self._team.is_computing = is_computing
+
+    def _note_kept_views(self, attributes: list[Tensor]) -> None:
+        for value in attributes:
+            if (
+                type(value) is Tensor
+                and torch._C._has_storage(value)
+                and not torch._C._are_functorch_transforms_active()
+            ):
+                for weight in self.weights:
+                    if type(weight.whole) is Gathered and torch._C._is_alias_of(value, weight.whole):  # type: ignore[attr-defined]
+                        weight.note_alias(value)
 
     def _choose_dtypes(self) -> None:
         for param in self._group.fsdp_params:
@@ -184,6 +220,9 @@ class Unit:
         """`fully_shard` gathers for backward from hooks on the outputs: give it all of them, for good."""
         if any(map(_is_weight, tree_leaves(output))):  # whose memory is about to be freed
             output = tree_map_only(Tensor, lambda t: t.clone() if _is_weight(t) else t, output)
+        modules = module.modules() if self._number else self._own_modules
+        attributes = [value for each in modules for value in vars(each).values() if isinstance(value, Tensor)]
+        self._note_kept_views(attributes)
         if not torch.is_grad_enabled():
             return output
         if self._group is not None and self._state._training_state == TrainingState.PRE_BACKWARD:
@@ -191,9 +230,10 @@ class Unit:
             self._group._training_state = TrainingState.PRE_BACKWARD
             return output
         # Losses left on `self`, and the fields of an object that is returned.
-        holders = [*module.modules(), *tree_leaves(output)] if self._number else []
-        others = [value for holder in holders for value in getattr(holder, "__dict__", {}).values()]
-        for value in others:
+        fields = [
+            value for holder in tree_leaves(output) for value in getattr(holder, "__dict__", {}).values()
+        ]
+        for value in (*attributes, *fields) if self._number else ():
             if isinstance(value, Tensor) and value.grad_fn is not None:
                 value.register_hook(self._state._pre_backward)
         if any(map(_is_trained_view, tree_leaves(output))):  # an in-place operation would drop its hook

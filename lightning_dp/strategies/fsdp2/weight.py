@@ -6,16 +6,38 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._guards import CompileContext
 from torch.distributed.tensor import DTensor
 
-from lightning_dp.strategies.fsdp2.shard import Shard, adopt
+from lightning_dp.comm.errors import RanksDisagreeError
+from lightning_dp.strategies.fsdp2.shard import OWN_ATTRIBUTES, Shard, adopt, as_view
 from lightning_dp.strategies.fsdp2.spread import Team
+
+_GRAD: Any = Tensor.grad
 
 
 class Gathered(nn.Parameter):
     """It notes its aliases: writes through `.data` escape autograd's count, and its memory will be freed."""
 
     _aliases: list[tuple[Tensor, int]]
+    _successor: Shard
+    _team: Team
+
+    @property
+    def grad(self) -> Any:
+        return self._successor.grad if self._is_with_user_code() else _GRAD.__get__(self)
+
+    @grad.setter
+    def grad(self, gradient: Tensor | None) -> None:
+        if self._is_with_user_code():
+            self._successor.grad = gradient
+        else:
+            _GRAD.__set__(self, gradient)
+
+    def _is_with_user_code(self) -> bool:
+        """And not with autograd, `fully_shard` or the compiler, which mean this copy's own gradient."""
+        in_forward = self._team.is_computing and torch._C._current_graph_task_id() == -1
+        return in_forward and not CompileContext.try_get()
 
     @property
     def data(self) -> Tensor:
@@ -36,7 +58,9 @@ class Gathered(nn.Parameter):
         return alias
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
-        return nn.Parameter(Tensor.detach(self).clone(), self.requires_grad)
+        copy = nn.Parameter(Tensor.detach(self).clone(), self.requires_grad)
+        _copy_attributes(self, copy)
+        return copy
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.__deepcopy__({}).__reduce_ex__(protocol)
@@ -71,17 +95,35 @@ class Weight:
     def shard(self) -> Shard:
         return self.param.sharded_param
 
+    def take_own_gradient(self) -> Tensor | None:
+        gradient = self.own_gradient
+        if gradient is not None:
+            _GRAD.__set__(self.whole, None)
+        return gradient
+
+    @property
+    def own_gradient(self) -> Tensor | None:
+        """Of the gathered parameter."""
+        return None if self.whole is None else _GRAD.__get__(self.whole)
+
+    def note_alias(self, alias: Tensor) -> None:
+        if type(self.whole) is Gathered and not any(alias is known for known, _ in self.whole._aliases):
+            self.whole._noted(alias)
+
     def put_on_modules(self, value: Any) -> None:
         """Where it is now: pruning and parametrizations move it, and `functional_call` puts another there."""
         shard = self.param.sharded_param
         if value is not shard:
             if type(value) is nn.Parameter:
                 value.__class__ = Gathered
-                vars(value).update(_aliases=[], _successor=shard)
+                vars(value).update(_aliases=[], _successor=shard, _team=self._team)
+            if self._trains is None:
+                _copy_attributes(shard, value)
             self.whole, self._version, self._trains = value, value._version, value.requires_grad
         elif self._trains is not None:
             if self.whole.requires_grad != self._trains:  # a forward has frozen or thawed it
                 shard.requires_grad_(self.whole.requires_grad)
+            _copy_attributes(self.whole, shard)
             self._trains = None
         is_in_place = bool(self._places)
         for module, name in self._places:
@@ -114,8 +156,10 @@ class Weight:
         if type(self.whole) is Gathered and self.whole._aliases:
             references = [weakref.ref(alias) for alias, _ in self.whole._aliases]
             self.whole._aliases.clear()
-            for kept in (alias for reference in references if (alias := reference()) is not None):
-                kept.data = kept.clone()
+            if kept := [alias for reference in references if (alias := reference()) is not None]:
+                whole = Tensor.detach(self.whole).clone()
+                for alias in kept:
+                    as_view(alias, whole, self.shard._spread)
         self._free()
 
     def is_edited(self) -> bool:
@@ -140,6 +184,12 @@ class Weight:
         )
         total, share = self._team.average(torch.stack([own.where(changed, 0).to(wide), changed.to(wide)]))
         mean = total / share
+        conflicts = (changed & ~torch.isclose(own.to(wide), mean, 1e-5, 1e-8, equal_nan=True)).any()
+        if any(self._team.agreement.control.maximum([bool(conflicts)])):
+            raise RanksDisagreeError(
+                f"The ranks' forwards wrote different values to '{self.name}', which is sharded. Derive "
+                "them from what all ranks share, or keep them in a buffer."
+            )
         values = values.where(share == 0, (mean if values.is_floating_point() else mean.round()).to(values))
         spread.store(values)
         self._team.changes += 1
@@ -153,9 +203,9 @@ class Weight:
         """Autograd would store a whole gradient on the shard."""
         if accumulator is not self._accumulator:
             self._accumulator = accumulator
-            accumulator.register_prehook(self._take_stray)
+            accumulator.register_prehook(self.take_stray)
 
-    def _take_stray(self, gradients: tuple[Tensor | None]) -> tuple[None] | None:
+    def take_stray(self, gradients: tuple[Tensor | None]) -> tuple[None] | None:
         (gradient,) = gradients
         if gradient is None or isinstance(gradient, DTensor):
             return None
@@ -170,3 +220,12 @@ class Weight:
 
     def _is_it(self, param: Tensor | None) -> bool:
         return param is not None and (param is self.param.sharded_param or param is self.whole)
+
+
+def _copy_attributes(source: Tensor, target: Tensor) -> None:
+    """Those that user code has set."""
+    theirs, ours = vars(source), vars(target)
+    if not (OWN_ATTRIBUTES.issuperset(theirs) and OWN_ATTRIBUTES.issuperset(ours)):
+        for name in ours.keys() - theirs.keys() - OWN_ATTRIBUTES:
+            del ours[name]
+        ours.update({name: value for name, value in theirs.items() if name not in OWN_ATTRIBUTES})

@@ -16,7 +16,7 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_dp.comm.compat import all_gather_single
 from lightning_dp.comm.control import ControlPlane, Intent, Request
-from lightning_dp.engine.guard import LeftBehindByCopies
+from lightning_dp.engine.copies import hide_from_copies
 from lightning_dp.strategies.lockstep.list_states import Gather, even_out_lists
 from lightning_dp.strategies.lockstep.services import offer
 
@@ -47,11 +47,12 @@ def serve_sync_batchnorm(
     turns = _Turns(norms, control, device)
     offer(control, Intent.SYNC_BATCH_NORM, turns.add_nothing, undo)
     for number, norm in enumerate(norms):
+        hide_from_copies(norm)
         undo.enter_context(norm.register_forward_pre_hook(partial(_before_forward, turns, number)))
         undo.enter_context(norm.register_forward_hook(partial(_after_forward, turns, -1 - number)))
 
 
-class _Turns(LeftBehindByCopies):
+class _Turns:
     """The layers' forwards in order, then their backwards in reverse. A rank with no batch adds zeros."""
 
     def __init__(self, norms: list[nn.SyncBatchNorm], control: ControlPlane, device: torch.device) -> None:
@@ -95,12 +96,12 @@ def _first(requests: list[Request]) -> int:
 
 
 def _before_forward(turns: _Turns, turn: int, norm: nn.Module, _: object) -> None:
-    if turns and norm.training:
+    if norm.training:
         turns.wait_for(turn)
 
 
 def _after_forward(
     turns: _Turns, turn: int, norm: nn.Module, inputs: tuple[Tensor, ...], output: Tensor
 ) -> None:
-    if turns and norm.training and output.requires_grad and all(tensor.requires_grad for tensor in inputs):
+    if norm.training and output.requires_grad and all(tensor.requires_grad for tensor in inputs):
         output.register_hook(lambda _: turns.wait_for(turn))

@@ -79,23 +79,6 @@ class SideEffects:
         behind = control.maximum([control.idle and own.get(n, sum_) != sum_ for n, sum_ in theirs.items()])
         changed = [whole[name] for name, differs in zip(theirs, behind, strict=True) if differs]
         broadcast_tensors(changed, control.device_group, trainer.strategy.root_device, busy)
-        if any(isinstance(param, DTensor) for param in trainer.lightning_module.parameters()):
-            self._follow_buffers(busy)
-
-    def _follow_buffers(self, busy: int) -> None:
-        """The engine syncs buffers at every step, but FSDP2 only before validation."""
-        control, buffers = self._control, _saved_buffers(self._trainer.lightning_module)
-        own = {name: repr(checksum(buffer)) for name, buffer in buffers.items()}
-        theirs = control.share(own, busy)
-        behind = control.maximum([control.idle and own.get(n, sum_) != sum_ for n, sum_ in theirs.items()])
-        changed = {
-            name: buffers[name].detach().cpu() if control.rank == busy else None
-            for name, differs in zip(theirs, behind, strict=True)
-            if differs
-        }
-        for name, values in control.share(changed, busy).items():
-            if control.idle and name in buffers:  # a busy rank's backward may still need its own
-                buffers[name].data = values.to(buffers[name].device)
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
@@ -117,17 +100,6 @@ def _numbers(root: nn.Module) -> dict[str, str]:
         for prefix, module in root.named_modules()
         for name, value in vars(module).items()
         if type(value) in (int, float) and not isinstance(module, Metric)
-    }
-
-
-def _saved_buffers(root: nn.Module) -> dict[str, Tensor]:
-    local = getattr(root, "_ddp_params_and_buffers_to_ignore", ())
-    return {
-        full_name: buffer
-        for prefix, module in root.named_modules()
-        for name, buffer in module.named_buffers(recurse=False)
-        if name not in module._non_persistent_buffers_set
-        and (full_name := f"{prefix}.{name}".lstrip(".")) not in local
     }
 
 

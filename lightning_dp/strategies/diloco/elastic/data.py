@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from lightning_dp.engine.paged_weights import checksum
 from lightning_dp.replicas.elastic.keeper import Keeper
 from lightning_dp.replicas.elastic.ledger import slot_of
-from lightning_dp.replicas.weights import checksum
 from lightning_dp.strategies._lightning import Trainer, is_overridden
 
 _POLL_SECONDS = 0.02

@@ -1,4 +1,4 @@
-"""What a torch function needs of its operands, told from its name. See Note [Shards]."""
+"""What a torch function needs of its operands, told from its name."""
 
 from enum import Enum, auto
 from functools import cache

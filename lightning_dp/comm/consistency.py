@@ -1,0 +1,110 @@
+"""Check that values which must be equal on all ranks are, without making the host wait in every step.
+
+A rank keeps only its part of a sharded tensor, so a write that differs between ranks would leave a blend of
+their values. Digests are therefore queued on the device, and compared before anything is validated or saved.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from lightning_dp.comm.errors import RanksDisagreeError
+
+# Of the norm. It allows for rounding, as after a perturbation that each rank adds and takes off again.
+_TOLERANCE = 1e-5
+_PRIME = 2**31 - 1
+_MOST_STEPS_UNCHECKED = 128
+
+
+class _Ranks(Protocol):
+    rank: int
+
+    def share(self, message: Any, source: int = 0) -> Any: ...
+
+    def maximum(self, values: Sequence[int]) -> list[int]: ...
+
+
+class _Note(NamedTuple):
+    complaint: str
+    digest: Tensor
+    norm: Tensor | None
+    """None if the digests must be exactly equal."""
+
+
+class Consistency:
+    """All ranks must make the same calls to `expect_equal`. Each names the error that a difference raises."""
+
+    def __init__(self) -> None:
+        self._notes: list[_Note] = []
+        self._own: list[_Note] = []
+        self._norms: dict[str, Tensor] = {}
+        self._steps = 0
+
+    @torch.no_grad()
+    def expect_equal(self, values: Tensor, complaint: str) -> None:
+        values = _numbers(values)
+        values = values.to(torch.promote_types(values.dtype, torch.float32))
+        norm = torch.linalg.vector_norm(values)
+        self._notes += [_Note(complaint, values.sum(), norm), _Note(complaint, norm, norm)]
+
+    def expect_equal_buffer(self, flat: Tensor, complaint: str) -> None:
+        """For an aligned buffer in every step: it reads the buffer once, and makes no copy."""
+        if flat.itemsize < 4:
+            self._notes.append(_Note(complaint, flat.view(torch.int64).sum().remainder_(_PRIME), None))
+            return
+        values = _numbers(flat)
+        if complaint not in self._norms:
+            self._norms[complaint] = torch.linalg.vector_norm(values)
+        self._notes.append(_Note(complaint, values.sum(), self._norms[complaint]))
+
+    def expect_false(self, flag: Tensor, complaint: str) -> None:
+        """Any rank may call it alone."""
+        self._own.append(_Note(complaint, flag, None))
+
+    def count_step(self, ranks: _Ranks) -> None:
+        """Call it on all ranks, after a meeting."""
+        self._steps += 1
+        if self._steps >= _MOST_STEPS_UNCHECKED:
+            self.check(ranks)
+
+    def check(self, ranks: _Ranks) -> None:
+        """Call it on all ranks, after a meeting."""
+        notes, own = self._notes, self._own
+        self.forget()
+        digests = _on_host([note.digest for note in notes])
+        zero = torch.zeros((), device="cpu")
+        norms = _on_host([zero if note.norm is None else note.norm for note in notes])
+        failed = [note for note, flag in zip(own, _on_host([n.digest for n in own]), strict=True) if flag]
+        first = ranks.share(digests)
+        if len(first) != len(digests):
+            failed.append(_Note("The ranks have made different numbers of writes to weights.", first, None))
+        else:
+            allowed = _TOLERANCE * (norms + digests.abs() * (norms > 0) / 10)
+            differs = ((digests - first).abs() > allowed) | (digests.isfinite() != first.isfinite())
+            failed += [notes[position] for position in differs.nonzero().flatten().tolist()[:1]]
+        (reporter,) = ranks.maximum([ranks.rank if failed else -1])
+        if reporter >= 0:
+            raise RanksDisagreeError(ranks.share(failed[0].complaint if failed else None, reporter))
+
+    def forget(self) -> None:
+        self._notes, self._own, self._norms, self._steps = [], [], {}, 0
+
+
+def _numbers(values: Tensor) -> Tensor:
+    values = values.detach()
+    values = values.to_dense() if values.is_sparse else values
+    return torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+
+
+def _on_host(scalars: list[Tensor]) -> Tensor:
+    """With one transfer for each device and dtype."""
+    result = torch.zeros(len(scalars), dtype=torch.float64, device="cpu")
+    kinds: dict[tuple[torch.device, torch.dtype], list[int]] = {}
+    for position, scalar in enumerate(scalars):
+        if not scalar.is_meta:
+            kinds.setdefault((scalar.device, scalar.dtype), []).append(position)
+    for positions in kinds.values():
+        result[positions] = torch.stack([scalars[position] for position in positions]).cpu().double()
+    return result
