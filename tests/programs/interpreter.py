@@ -90,7 +90,9 @@ class Interpreter(Case):
         like = self.head.bias
         dtype = torch.bfloat16 if self.program.precision == "bf16-true" else like.dtype
         sizes = (self.head.in_features, self.head.out_features)
-        return [torch.randn(4, n, generator=generator, dtype=torch.float32).to(self.device, dtype) for n in sizes]
+        return [
+            torch.randn(4, n, generator=generator, dtype=torch.float32).to(self.device, dtype) for n in sizes
+        ]
 
     def loss(self, _, rank):
         if self.batch % BATCHES >= self.length(rank) and not self.is_parallel:
@@ -177,7 +179,10 @@ def run(program, rank, folder):
         module.act("after_fit", module.is_in_this_epoch)
         return trainer
 
-    with warnings.catch_warnings(record=True) as caught, thresholds.lowered() if program.low_thresholds else nullcontext():
+    with (
+        warnings.catch_warnings(record=True) as caught,
+        thresholds.lowered() if program.low_thresholds else nullcontext(),
+    ):
         warnings.simplefilter("always")
         module = Interpreter(program, rank, folder, notes)
         trainer = fit(module, False, 1 if program.second_run else EPOCHS)
