@@ -30,12 +30,13 @@ class RunTwice(Normalised):
     def loss(self, batch, rank):
         return super().loss(batch, rank) + super().loss(batch + 50, rank)
 
-    def on_train_batch_end(self, *_):
+    def training_step(self, batch):
         self.seen.append(self.blocks[0][1].running_mean.clone())
+        return super().training_step(batch)
 
 
 @pytest.mark.parametrize("stage", STAGES)
-def test_buffers_follow_rank_zero_after_every_step(stage):
+def test_buffers_follow_rank_zero_before_every_forward(stage):
     first, second = run_ranks(2, fit, RunTwice, 2, stage)
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     local = run_ranks(2, fit, RunTwice, 2, stage, {"broadcast_buffers": False})

@@ -21,7 +21,7 @@ from tests.support.training import (
     make_trainer,
     weights_of,
 )
-from tests.test_optimizers import NormalisedSGD
+from tests.support.optimizers import NormalisedSGD
 
 ENGINES = {
     "ddp": (0, {}),

@@ -395,3 +395,14 @@ def test_strategies_count_their_data_parallel_ranks_and_a_resume_rescales(tmp_pa
     for name in ("ddp", 3, "fsdp2"):
         model = fit(Ranked(), LRScaling(1, warmup_steps=5), ckpt_path=tmp_path / f"{name}.ckpt", max_epochs=2)
         assert model.seen == halving(ramp(4, 5, 8)[4:], first=4)
+
+
+@pytest.mark.parametrize("lr", [0.1, torch.tensor(0.1, dtype=torch.float64)])
+def test_a_rate_that_user_code_multiplies_is_scaled_once(lr):
+    class Decaying(Probe):
+        def on_train_batch_end(self, *args):
+            super().on_train_batch_end(*args)
+            self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.5
+
+    model = fit(Decaying(lr=lr), LRScaling(base_batch_size=2, rule="linear", warmup_steps=2))
+    assert model.used == times([0.1 / 2**step for step in range(4)], ramp(4, 2, 4))

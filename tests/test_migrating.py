@@ -74,3 +74,19 @@ def test_a_deepspeed_checkpoint_is_named_and_converts(tmp_path):
     with pytest.raises(CheckpointError, match="convert_zero_checkpoint_to_fp32_state_dict"):
         open_checkpoint(str(folder), weights_only=True)
     torch.testing.assert_close(run_ranks(None, convert)[0], expected)
+
+
+@pytest.mark.parametrize("base", [BucketedDDPStrategy, ZeROStrategy, FSDP2Strategy])
+def test_a_subclass_keeps_its_hooks_around_backward(base):
+    class Mine(base):
+        def pre_backward(self, loss):
+            self.lightning_module.seen.append("before")
+
+        def post_backward(self, loss):
+            self.lightning_module.seen.append("after")
+
+    def main():
+        make_trainer(Mine()).fit(model := Case(2))
+        return model.seen
+
+    assert run_ranks(2, main) == [["before", "after"] * Case.batches] * 2

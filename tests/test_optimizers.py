@@ -2,48 +2,10 @@ import pytest
 import torch
 from torch import optim
 
+from tests.support.optimizers import NormalisedSGD, case_with
 from tests.support.ranks import RankError, run_ranks
 from tests.support.scenarios import Manual
 from tests.support.training import STAGES, Case, assert_matches_one_process, fit
-
-
-class NormalisedSGD(optim.Optimizer):
-    """Unknown to the engine, and right only on whole tensors. It counts its calls and rebinds `.data`."""
-
-    def __init__(self, params):
-        super().__init__(params, {"lr": 0.05, "calls": 0})
-
-    def step(self, closure=None):
-        loss = closure() if closure else None
-        for group in self.param_groups:
-            group["calls"] += 1
-            for param in (param for param in group["params"] if param.grad is not None):
-                rows = self.state[param].setdefault("rows", [param.grad.new_zeros(len(param))])
-                rows[0] += param.grad.reshape(len(param), -1).square().sum(1)
-                param.data = param.data - group["lr"] / group["calls"] * param.grad / self.norm(param)
-        return loss
-
-    def norm(self, param):
-        return self.state[param]["rows"][0].sum().sqrt()
-
-
-class GloballyNormalisedSGD(NormalisedSGD):
-    def norm(self, param):
-        return sum(p.grad.square().sum() for group in self.param_groups for p in group["params"]).sqrt()
-
-
-class HiddenMomentum(NormalisedSGD):
-    def __init__(self, params):
-        super().__init__(params)
-        self.history = {}
-
-    def norm(self, param):
-        self.history[param] = self.history.get(param, 0) + param.grad.norm()
-        return self.history[param]
-
-
-def case_with(make):
-    return type("WithOptimizer", (Case,), {"optimizer": lambda self, params: make(params)})
 
 
 OPTIMIZERS = {
@@ -83,17 +45,6 @@ def test_muon_beside_adam(stage):
 
     # Muon orthogonalises in bf16, where a last-bit change of a gradient can flip a rounding.
     assert_matches_one_process(Both, stage, tolerance=1e-4, strategy={"transport": "native"})
-
-
-def lbfgs(params):
-    return optim.LBFGS(params, max_iter=3, line_search_fn="strong_wolfe")
-
-
-@pytest.mark.parametrize("make", [lbfgs, GloballyNormalisedSGD, HiddenMomentum])
-def test_an_optimizer_that_cannot_be_sharded_is_refused_but_works_under_ddp(make):
-    with pytest.raises(RankError, match=r"(?s)ValueError.*(LBFGS|NormalisedSGD|HiddenMomentum).*ldp_ddp"):
-        run_ranks(2, fit, case_with(make), 2, stage=1)
-    assert_matches_one_process(case_with(make), stage=0, trainer={"precision": "64-true"})
 
 
 def test_a_declared_optimizer_gets_even_slices():

@@ -5,9 +5,9 @@ import re
 import pytest
 
 from tests import simulated_gpu
-from tests.support.compatibility import BREADTH, KINDS, cases_of, kind_of
+from tests.support import thresholds
+from tests.support.compatibility import BREADTH, KINDS, SCENARIOS, cases_of, kind_of
 from tests.support.ranks import RankError, run_ranks
-from tests.support.scenarios import SCENARIOS
 from tests.support.training import STRATEGIES, assert_all_match_one_process, fit
 
 NAMES = dict(zip(STRATEGIES, ("DDP", "ZeRO-1", "ZeRO-2", "ZeRO-3", "FSDP2"), strict=True))
@@ -27,6 +27,12 @@ def skip_what_the_device_cannot_run(request):
     )
     if "case" in request.fixturenames and (reason := reasons.get(request.getfixturevalue("case").__name__)):
         pytest.skip(reason)
+
+
+@pytest.fixture(autouse=True)
+def take_the_paths_of_large_tensors():
+    with thresholds.lowered():
+        yield
 
 
 def name_of(value):

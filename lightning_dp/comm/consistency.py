@@ -4,6 +4,7 @@ A rank keeps only its part of a sharded tensor, so a write that differs between 
 their values. Digests are therefore queued on the device, and compared before anything is validated or saved.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -15,6 +16,7 @@ from lightning_dp.comm.errors import RanksDisagreeError
 # Of the norm. It allows for rounding, as after a perturbation that each rank adds and takes off again.
 _TOLERANCE = 1e-5
 _PRIME = 2**31 - 1
+_FOLD = 16  # elements of a buffer for each one of a temporary
 _MOST_STEPS_UNCHECKED = 128
 
 
@@ -40,24 +42,40 @@ class Consistency:
         self._notes: list[_Note] = []
         self._own: list[_Note] = []
         self._norms: dict[str, Tensor] = {}
+        self._weights_by_kind: dict[tuple[torch.device, torch.dtype], Tensor] = {}
         self._steps = 0
 
     @torch.no_grad()
     def expect_equal(self, values: Tensor, complaint: str) -> None:
         values = _numbers(values)
-        values = values.to(torch.promote_types(values.dtype, torch.float32))
+        values = values.to(torch.promote_types(values.dtype, torch.float32)).flatten()
         norm = torch.linalg.vector_norm(values)
-        self._notes += [_Note(complaint, values.sum(), norm), _Note(complaint, norm, norm)]
+        self._notes += [_Note(complaint, self._weighted_sum(values), norm), _Note(complaint, norm, norm)]
 
     def expect_equal_buffer(self, flat: Tensor, complaint: str) -> None:
         """For an aligned buffer in every step: it reads the buffer once, and makes no copy."""
         if flat.itemsize < 4:
-            self._notes.append(_Note(complaint, flat.view(torch.int64).sum().remainder_(_PRIME), None))
+            words = flat.view(torch.int64)
+            sums = words.view(-1, math.gcd(len(words), _FOLD)).sum(1) if len(words) else words
+            digest = sums.mul_(self._weights(len(sums), sums)).sum().remainder_(_PRIME)
+            self._notes.append(_Note(complaint, digest, None))
             return
-        values = _numbers(flat)
+        values = _numbers(flat).flatten()
         if complaint not in self._norms:
             self._norms[complaint] = torch.linalg.vector_norm(values)
-        self._notes.append(_Note(complaint, values.sum(), self._norms[complaint]))
+        self._notes.append(_Note(complaint, self._weighted_sum(values), self._norms[complaint]))
+
+    def _weighted_sum(self, values: Tensor) -> Tensor:
+        """Each position has a weight of its own, so values that change places change the sum."""
+        rows = values.view(math.gcd(len(values), _FOLD), -1) if len(values) else values.view(1, 0)
+        with torch._C._DisableAutocast():
+            return self._weights(rows.shape[0], rows) @ rows @ self._weights(rows.shape[1], rows)
+
+    def _weights(self, count: int, like: Tensor) -> Tensor:
+        key = like.device, like.dtype
+        if key not in self._weights_by_kind or len(self._weights_by_kind[key]) < count:
+            self._weights_by_kind[key] = position_weights(max(count, _FOLD), like)
+        return self._weights_by_kind[key][:count]
 
     def expect_false(self, flag: Tensor, complaint: str) -> None:
         """Any rank may call it alone."""
@@ -90,6 +108,15 @@ class Consistency:
 
     def forget(self) -> None:
         self._notes, self._own, self._norms, self._steps = [], [], {}, 0
+        self._weights_by_kind.clear()
+
+
+def position_weights(count: int, like: Tensor) -> Tensor:
+    """Scattered over [-1, 1) for floating-point values, and odd numbers for integers."""
+    odd = torch.arange(1, 2 * count, 2, device=like.device)
+    if not like.is_floating_point():
+        return odd
+    return odd.mul_(odd).remainder_(_PRIME).mul_(1583458089).remainder_(_PRIME).to(like.dtype).div_(2**30).sub_(1)
 
 
 def _numbers(values: Tensor) -> Tensor:

@@ -64,7 +64,7 @@ class StatePiece(Tensor):
                 f"Under ZeRO each rank has only pieces of `optimizer.state`, on which `{operation.name}` "
                 "would give a wrong result. Use element-wise operations, assign whole tensors, work on "
                 "`optimizer.state_dict()` and load it again, or use "
-                "`ZeROStrategy(optimizer_sharding='none')`."
+                "`ZeROStrategy(optimizer_sharding='none')` or `strategy='ldp_ddp'`."
             )
         if writes:
             piece._on_write()

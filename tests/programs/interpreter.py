@@ -3,7 +3,7 @@
 import tempfile
 import warnings
 from collections import Counter
-from contextlib import nullcontext
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 
 import torch
@@ -43,7 +43,8 @@ class Interpreter(Case):
         path = self.folder / f"{self.notes['saves'][None]}.ckpt"
         self.trainer.save_checkpoint(path)
         if path.is_dir():
-            command(["export", str(path), str(path := path.with_suffix(f".{self.rank}.pt"))])
+            with redirect_stdout(None):
+                command(["export", str(path), str(path := path.with_suffix(f".{self.rank}.pt"))])
         saved = torch.load(path, weights_only=True)
         return torch.cat([value.flatten() for _, value in sorted(saved["state_dict"].items())])
 

@@ -6,8 +6,9 @@ from tests.support import cases_breadth_autograd as autograd
 from tests.support import cases_breadth_callbacks as callbacks
 from tests.support import cases_breadth_hugging_face as hugging_face
 from tests.support import cases_breadth_layers as layers
-from tests.support.scenarios import SCENARIOS
+from tests.support import cases_optimizers, cases_writes, scenarios
 
+SCENARIOS = [*scenarios.SCENARIOS, *cases_writes.CASES, *cases_optimizers.CASES]
 BREADTH = [*layers.CASES, *autograd.CASES, *callbacks.CASES, *hugging_face.CASES]
 
 
@@ -51,7 +52,7 @@ KINDS = [
     ),
     Kind(
         "A weight used outside its block, or by a custom autograd function",
-        "WeightReadOutsideItsBlock CustomAutogradFunction ForwardKeepsAViewOfItsWeight",
+        "WeightReadOutsideItsBlock CustomAutogradFunction ForwardKeepsAViewOfItsWeight SliceOfAWeightKeptOnItsBlock",
     ),
     Kind(
         "A block that returns a dataclass or a view, or leaves a loss on `self`",
@@ -104,19 +105,40 @@ KINDS = [
         "Muon, Adafactor, and hand-written optimizers that treat each tensor alone",
         "MuonForMatrices FactoredOptimizer HandWrittenOptimizer",
     ),
-    Kind("L-BFGS", "LineSearch", dict.fromkeys((1, 2, 3), Refusal("LBFGS", "ldp_ddp"))),
+    Kind(
+        "Optimizers that step unsharded: L-BFGS, Prodigy, D-Adaptation, schedule-free, look-ahead, wrappers",
+        "LineSearch NormOverAllTensors StateOutsideState LookAhead WrapperOfTwo DAdaptation ScheduleFree",
+    ),
+    Kind("An optimizer that takes its closure by keyword, or not first", "ClosureByKeyword ClosureSecond"),
+    Kind("Element-wise changes and assignments in `optimizer.state`", "StateReplacedAndScaled"),
+    Kind(
+        "Other changes in `optimizer.state`, such as pruning by a quantile",
+        "StatePrunedByMagnitude",
+        dict.fromkeys((1, 2, 3), Refusal("pieces of `optimizer.state`", "ldp_ddp")),
+    ),
+    Kind(
+        "`torch.distributed` collectives on weights, gradients and buffers",
+        "RankZeroLoadsAndBroadcasts GradientsAllReducedAgain ExpertLoadSummedAfterTheStep",
+    ),
+    Kind(
+        "Attributes of parameters, subclasses of `Parameter`, `_ddp_params_and_buffers_to_ignore`",
+        "AttributeReadInForward ParameterSubclass ParameterKeptPerRank",
+    ),
+    Kind("An exception in backward that all ranks catch", "OutOfMemoryInBackward OutOfMemoryInManualBackward"),
     Kind(
         "Gradients read or changed in hooks, also read on one rank",
-        "GradientsReadInHooks GradientsReadOnOneRank GradientsChangedInHooks TensorHooks NormsReadAsNumbers",
+        "GradientsReadInHooks GradientsReadOnOneRank GradientsChangedInHooks TensorHooks NormsReadAsNumbers "
+        "GradientReadInsideABlock",
     ),
     Kind(
         "Weights read, copied, changed or loaded between steps",
         "WeightsChangedBetweenSteps WeightsChangedThroughViews WholeWeightsLoadedInMidRun OptimizerStepHooks "
-        "WeightsReadBetweenSteps OneRankReadsWeightsAndThenAllChangeThem ViewsOfWeightsKeptFromTheStart",
+        "WeightsReadBetweenSteps OneRankReadsWeightsAndThenAllChangeThem ViewsOfWeightsKeptFromTheStart "
+        "RowsResetInALateStep OneLayerSavedInMidRun WeightAssignedToAnotherTensor",
     ),
     Kind(
         "`WeightAveraging`, EMA and SWA",
-        "MovingAverage AveragingWithBuffers StochasticAveragingWithBatchNorm",
+        "MovingAverage AveragingWithBuffers StochasticAveragingWithBatchNorm AveragingWithAFrozenStem",
     ),
     Kind("Recurrent, attention, normalisation and other `torch.nn` layers", "RecurrentAndAttentionLayers"),
     Kind("The other optimizers, schedulers and autograd features that are tested", ""),

@@ -3,6 +3,12 @@
 import torch
 from torch import optim
 
+from tests.support.training import Case
+
+
+def case_with(make):
+    return type("WithOptimizer", (Case,), {"optimizer": lambda self, params: make(params)})
+
 
 class NormalisedSGD(optim.Optimizer):
     """Right only on whole tensors. It counts its calls and rebinds `.data`."""
@@ -60,3 +66,56 @@ class GloballyNormalisedSGD(MomentumByNorm):
 
     def norm(self, _, trained):
         return sum(param.grad.square().sum() for param in trained).sqrt()
+
+
+class CouplesLate(MomentumByNorm):
+    """From a step on that no trial reaches, it couples the tensors."""
+
+    def norm(self, param, trained):
+        is_late = self.param_groups[0].get("is_late")
+        return GloballyNormalisedSGD.norm(self, param, trained) if is_late else param.grad.norm()
+
+
+class Nesterov(optim.Optimizer):
+    """It takes the gradient ahead of the weights. In the first step they do not move before the closure."""
+
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.05})
+
+    @torch.no_grad()
+    def step(self, closure):
+        (group,) = self.param_groups
+        for param in group["params"]:
+            param += self.state[param].setdefault("velocity", torch.zeros_like(param)).mul_(0.9)
+        with torch.enable_grad():
+            loss = closure()
+        for param in group["params"]:
+            self.state[param]["velocity"] -= group["lr"] * param.grad
+            param -= group["lr"] * param.grad
+        return loss
+
+
+class TwoBehindOne(optim.Optimizer):
+    """One optimizer for the matrices and another for the rest, with a state dict of its own."""
+
+    def __init__(self, params):
+        params = list(params)
+        self.parts = [
+            MomentumByNorm([param for param in params if param.ndim == 2]),
+            optim.AdamW([param for param in params if param.ndim != 2], lr=0.02, eps=0.05),
+        ]
+        super().__init__([group for part in self.parts for group in part.param_groups], {})
+
+    def step(self, closure):
+        loss = closure()
+        for part in self.parts:
+            part.step()
+        return loss
+
+    def state_dict(self):
+        return {"parts": [part.state_dict() for part in self.parts]}
+
+    def load_state_dict(self, state_dict):
+        for part, saved in zip(self.parts, state_dict["parts"], strict=True):
+            part.load_state_dict(saved)
+        self.param_groups = [group for part in self.parts for group in part.param_groups]

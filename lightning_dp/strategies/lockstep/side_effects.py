@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 from torchmetrics import Metric
 
 from lightning_dp.comm.broadcast import broadcast_tensors
+from lightning_dp.comm.consistency import position_weights
 from lightning_dp.comm.control import ControlPlane, Request
 from lightning_dp.comm.groups import count_users_collectives
 from lightning_dp.comm.lanes import numel_at_once
@@ -42,6 +43,7 @@ class SideEffects:
             return (
                 repr([checksum(param) for param in params if unit_of(param) is None]),
                 [unit.edits + unit.is_edited() for unit in paged],
+                [param.requires_grad for param in params],
                 repr(self._settings()),
                 count_users_collectives() - own_collectives,
                 control.joint_calls,
@@ -65,14 +67,19 @@ class SideEffects:
             )
 
     def catch_up(self, _: list[Request]) -> None:
-        """For effects that only some steps have: copy a busy rank's rates and whole weights."""
+        """For effects that only some steps have: copy a busy rank's rates, freezes and whole weights."""
         control, trainer = self._control, self._trainer
         busy = control.first_rank(not control.idle)
         if busy is None:  # all of a DiLoCo replica
             return
         whole = whole_parameters(trainer.lightning_module)
         own = {name: repr(checksum(param)) for name, param in whole.items()}  # as text, NaN equals itself
-        settings, theirs = control.share((self._settings(), own), busy)
+        params = dict(trainer.lightning_module.named_parameters())
+        trains = {name: param.requires_grad for name, param in params.items()}
+        settings, theirs, they_train = control.share((self._settings(), own, trains), busy)
+        for name in trains.keys() & they_train.keys() if control.idle else ():
+            if trains[name] != they_train[name]:
+                params[name].requires_grad_(they_train[name])
         for group, values in zip(self._groups(), settings, strict=True) if control.idle else ():
             for key, value in values.items():
                 group[key] = group[key].copy_(value) if isinstance(group.get(key), Tensor) else value
@@ -117,6 +124,12 @@ def checksum(param: Tensor) -> float:
     values = param.to_local().data if isinstance(param, DTensor) else param.data
     if type(values) is not Tensor or values.layout != torch.strided:  # quantised or sparse
         return 0.0
-    wide = torch.complex128 if values.is_complex() else torch.float64
-    pieces = values.flatten().split(numel_at_once(values.device, _PIECE, wide.itemsize))
-    return float(sum(piece.to(wide).abs().sum() for piece in pieces))
+    values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+    total = torch.zeros((), dtype=torch.float64, device=values.device)
+    size = numel_at_once(values.device, _PIECE, 3 * total.itemsize)
+    weights = position_weights(min(size, values.numel()), total).add_(2)
+    for number, piece in enumerate(values.flatten().split(size)):
+        # Positive terms allow a relative comparison, and still a changed sign or order shows.
+        terms = piece.to(total.dtype, copy=True)
+        total += terms.add_(terms.abs(), alpha=2).dot(weights[: len(piece)]) * (1 + number / 7)
+    return float(total)

@@ -1,0 +1,79 @@
+"""Train with one optimizer, save, resume in a new Trainer, and compare with one process that does so too."""
+
+import traceback
+import warnings
+
+import torch
+from lightning.pytorch import seed_everything
+
+from tests.support.ranks import RankError, run_ranks
+from tests.support.training import Case, make_strategy, make_trainer, weights_of
+
+_WORLD_SIZE = 2
+_SHARE_OF_THE_UPDATE = 1e-3  # some compute in fp32 or bf16 whatever the weights' dtype
+
+
+class Swept(Case):
+    batches = 8
+
+    def __init__(self, make):
+        super().__init__(_WORLD_SIZE)
+        self.make = make
+
+    def optimizer(self, params):
+        return self.make(list(params))
+
+    def on_train_start(self):
+        if hasattr(optimizer := self.trainer.optimizers[0], "train"):
+            optimizer.train()
+
+    def on_train_batch_start(self, *_):
+        seed_everything(self.global_step, verbose=False)  # for those that draw random numbers
+
+
+def outcomes(make, strategies):
+    """By strategy, "sharded" or "unsharded" if it is right, or else what is wrong.
+
+    An optimizer that one process cannot train or resume gives "invalid".
+    """
+    (expected,) = run_ranks(None, _attempt, make, None)
+    start = {name: value.double() for name, value in weights_of(Swept(make)).items()}
+    if isinstance(expected, str) or not 0 < (update := _distance(expected["weights"], start)) < float("inf"):
+        return dict.fromkeys(strategies, "invalid")
+    found = {}
+    for strategy in strategies:
+        try:
+            results = run_ranks(_WORLD_SIZE, _train, make, strategy, deadline=60)
+        except (AssertionError, RankError) as error:
+            found[strategy] = str(error)
+            continue
+        share = max(_distance(result["weights"], expected["weights"]) for result in results) / update
+        right = "unsharded" if results[0]["is_unsharded"] else "sharded"
+        found[strategy] = right if share <= _SHARE_OF_THE_UPDATE else f"off by {share:.2g} of the update"
+    return found
+
+
+def _attempt(make, strategy):
+    try:
+        return _train(make, strategy)
+    except Exception:
+        return traceback.format_exc()
+
+
+def _train(make, strategy):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for epochs, start in ((1, None), (2, "first.ckpt")):
+            module = Swept(make)
+            chosen = "auto" if strategy is None else make_strategy(strategy)
+            trainer = make_trainer(chosen, max_epochs=epochs, precision="64-true")
+            trainer.fit(module, ckpt_path=start, weights_only=False)
+            if start is None:
+                trainer.save_checkpoint("first.ckpt")
+    is_unsharded = any("steps unsharded" in str(each.message) for each in caught)
+    return {"weights": weights_of(module), "is_unsharded": is_unsharded}
+
+
+def _distance(ours, theirs):
+    differences = torch.cat([(ours[name] - theirs[name]).flatten() for name in theirs])
+    return differences.nan_to_num(float("inf"), float("inf"), float("inf")).norm().item()

@@ -1,0 +1,25 @@
+"""About a minute of generated programs. `python -m tests.programs` runs thousands."""
+
+from unittest import mock
+
+import pytest
+
+from lightning_dp.engine.weights import ResidentWeights
+from tests.programs import checking
+from tests.programs.grammar import Action, Program, draw_programs
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_generated_programs_are_right_or_name_their_cause(seed):
+    programs = draw_programs(24, seed)
+    outcomes = checking.outcomes(programs)
+    assert not [pair for pair in zip(programs, outcomes, strict=True) if checking.is_fault(pair[1])]
+    assert outcomes.count("right") > len(programs) / 2
+
+
+def test_a_planted_fault_is_found_and_reduced():
+    write = Action("assign_data", "on_before_optimizer_step", batch=5)
+    program = Program((Action("norm", "on_train_start"), write), stage=1, clips=True)
+    assert checking.outcomes([program]) == ["right"]
+    with mock.patch.object(ResidentWeights, "update_shard", lambda _: None):
+        assert checking.shrink(program).actions == (write,)

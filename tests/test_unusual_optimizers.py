@@ -1,0 +1,78 @@
+"""Optimizers that cannot be divided step unsharded, and save and resume wherever stock DDP's do."""
+
+import warnings
+
+import bitsandbytes
+import pytest
+import pytorch_optimizer
+import torch
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+from tests.optimizer_sweep import checking
+from tests.support import cases_optimizers, optimizers
+from tests.support.optimizers import case_with
+from tests.support.ranks import RankError, run_ranks
+from tests.support.training import STRATEGIES, Case, assert_matches_one_process, fit
+
+
+@pytest.mark.parametrize("stage", [2, 3, "fsdp2"])
+def test_a_warning_gives_the_cause_and_the_cost(stage):
+    def main():
+        warnings.filterwarnings("error", ".*steps unsharded")
+        fit(case_with(optimizers.GloballyNormalisedSGD), 2, stage)
+
+    with pytest.raises(RankError, match=r"GloballyNormalisedSGD steps unsharded, since .*MiB"):
+        run_ranks(2, main)
+
+
+@pytest.mark.parametrize("case", [cases_optimizers.ScheduleFree, cases_optimizers.NormOverAllTensors])
+def test_a_declaration_does_not_override_what_was_found(case):
+    assert_matches_one_process(case, 2, strategy={"optimizer_sharding": "per_tensor"})
+
+
+def test_an_optimizer_that_couples_tensors_only_later_raises_or_is_kept_whole():
+    class Late(case_with(optimizers.CouplesLate)):
+        def on_train_batch_start(self, batch, _):
+            self.trainer.optimizers[0].param_groups[0]["is_late"] = batch > 3
+
+    with pytest.raises(RankError, match=r"CouplesLate now couples tensors.*optimizer_sharding='none'"):
+        run_ranks(2, fit, Late, 2, 2)
+    assert_matches_one_process(Late, 2, strategy={"optimizer_sharding": "none"})
+    assert_matches_one_process(Late, "fsdp2")
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_state_changed_on_one_rank_raises(stage):
+    class Lone(Case):
+        def on_train_batch_end(self, *_):
+            for state in self.trainer.optimizers[0].state.values() if self.global_rank else ():
+                state["exp_avg"].zero_()
+
+    with pytest.raises(RankError, match=r"Only some ranks have changed `optimizer\.state`"):
+        run_ranks(2, fit, Lone, 2, stage)
+
+
+def galore(params):
+    matrices, rest = ([param for param in params if param.ndim == n] for n in (2, 1))
+    low_rank = {"params": matrices, "rank": 2, "update_proj_gap": 50, "scale": 0.5, "projection_type": "std"}
+    return pytorch_optimizer.GaLore([low_rank, {"params": rest}], lr=0.01, eps=0.01)
+
+
+def redundancy_free(params):
+    if not torch.distributed.is_initialized():
+        return torch.optim.Adam(params, lr=0.02, eps=0.05)
+    return ZeroRedundancyOptimizer(params, torch.optim.Adam, lr=0.02, eps=0.05)
+
+
+@pytest.mark.parametrize("make", [optimizers.TwoBehindOne, galore, redundancy_free, optimizers.Nesterov])
+def test_it_trains_saves_and_resumes(make):
+    outcomes = checking.outcomes(make, STRATEGIES)
+    assert set(outcomes.values()) <= {"sharded", "unsharded"}, outcomes
+
+
+@pytest.mark.parametrize("stage", [2, "fsdp2"])
+def test_an_optimizer_that_writes_through_pointers_trains(stage):
+    def make(params):
+        return bitsandbytes.optim.AdamW8bit(params, lr=0.02, eps=0.05, min_8bit_size=100)
+
+    assert_matches_one_process(case_with(make), stage, tolerance=2e-3)
