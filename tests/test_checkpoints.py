@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from lightning_dp import FSDP2Strategy
 from lightning_dp.checkpoint import boxes
 from lightning_dp.checkpoint.opening import open_checkpoint
+from tests.support.optimizers import NormalisedSGD
 from tests.support.ranks import run_ranks
 from tests.support.training import (
     WIDTH,
@@ -21,7 +22,6 @@ from tests.support.training import (
     make_trainer,
     weights_of,
 )
-from tests.support.optimizers import NormalisedSGD
 
 ENGINES = {
     "ddp": (0, {}),

@@ -142,7 +142,9 @@ def test_a_peft_model_keeps_its_class_and_saves(stage):
             if trainer.is_global_zero:
                 model.network.save_pretrained("held")
                 duplicate.save_pretrained("copied")
-                return [safetensors.torch.load_file(f"{f}/adapter_model.safetensors") for f in ("held", "copied")]
+                return [
+                    safetensors.torch.load_file(f"{f}/adapter_model.safetensors") for f in ("held", "copied")
+                ]
 
     held, copied = run_ranks(2, main)[0]
     torch.testing.assert_close(held, copied, rtol=0, atol=0)

@@ -404,5 +404,5 @@ def test_a_rate_that_user_code_multiplies_is_scaled_once(lr):
             super().on_train_batch_end(*args)
             self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.5
 
-    model = fit(Decaying(lr=lr), LRScaling(base_batch_size=2, rule="linear", warmup_steps=2))
+    model = fit(Decaying(lr=lr), LRScaling(2, "linear", warmup_steps=2))
     assert model.used == times([0.1 / 2**step for step in range(4)], ramp(4, 2, 4))

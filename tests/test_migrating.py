@@ -15,7 +15,7 @@ from lightning_dp import BucketedDDPStrategy, FSDP2Strategy, ZeROStrategy
 from lightning_dp.checkpoint.format import CheckpointError
 from lightning_dp.checkpoint.opening import open_checkpoint
 from tests.support.ranks import run_ranks
-from tests.support.training import Case, weights_of
+from tests.support.training import Case, make_trainer, weights_of
 
 
 @pytest.mark.parametrize(

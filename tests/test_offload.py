@@ -9,10 +9,10 @@ import torch
 from lightning_dp.engine.swap import SwapSpace, is_swapped, transfer
 from lightning_dp.engine.unit import piece_of
 from tests.support import scenarios
+from tests.support.optimizers import NormalisedSGD, case_with
 from tests.support.ranks import RankError, run_ranks
 from tests.support.training import Case, assert_matches_one_process, assert_same, fit
 from tests.test_equivalence import TwentySteps
-from tests.support.optimizers import NormalisedSGD, case_with
 from tests.test_precision import Fused, with_fp16
 
 

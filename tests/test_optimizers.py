@@ -3,10 +3,9 @@ import torch
 from torch import optim
 
 from tests.support.optimizers import NormalisedSGD, case_with
-from tests.support.ranks import RankError, run_ranks
+from tests.support.ranks import run_ranks
 from tests.support.scenarios import Manual
 from tests.support.training import STAGES, Case, assert_matches_one_process, fit
-
 
 OPTIMIZERS = {
     "SGD": lambda p: optim.SGD(p, 0.05, momentum=0.9, nesterov=True, weight_decay=0.1),

@@ -88,7 +88,11 @@ class Echo:
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64])
 @pytest.mark.parametrize("change", [torch.clone, torch.neg, lambda x: x.flip(0), lambda x: x.roll(2048)])
 def test_the_digest_of_a_buffer_shows_changed_signs_and_places(dtype, change):
-    values, ranks, consistency = torch.randn(4096, dtype=dtype, generator=torch.manual_seed(0)), Echo(), Consistency()
+    values, ranks, consistency = (
+        torch.randn(4096, dtype=dtype, generator=torch.manual_seed(0)),
+        Echo(),
+        Consistency(),
+    )
     consistency.expect_equal_buffer(values, "they differ")
     consistency.check(ranks)
     consistency.expect_equal_buffer(change(values), "they differ")

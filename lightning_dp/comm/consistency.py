@@ -113,10 +113,18 @@ class Consistency:
 
 def position_weights(count: int, like: Tensor) -> Tensor:
     """Scattered over [-1, 1) for floating-point values, and odd numbers for integers."""
-    odd = torch.arange(1, 2 * count, 2, device=like.device)
+    odd = torch.arange(count, device=like.device).mul_(2).add_(1)
     if not like.is_floating_point():
         return odd
-    return odd.mul_(odd).remainder_(_PRIME).mul_(1583458089).remainder_(_PRIME).to(like.dtype).div_(2**30).sub_(1)
+    return (
+        odd.mul_(odd)
+        .remainder_(_PRIME)
+        .mul_(1583458089)
+        .remainder_(_PRIME)
+        .to(like.dtype)
+        .div_(2**30)
+        .sub_(1)
+    )
 
 
 def _numbers(values: Tensor) -> Tensor:

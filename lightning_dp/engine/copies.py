@@ -104,7 +104,7 @@ def ordinary_form(module: nn.Module) -> tuple[type, dict[str, Any]]:
         elif name == "_parameters" and _is_ours(value):
             ordinary[name] = dict(dict.items(value))
         elif name == "forward" and _is_ours(value):
-            if not _is_method(inner := _unwrapped(value), module):
+            if (inner := _unwrapped(value)) is not None and not _is_method(inner, module):
                 ordinary[name] = inner
         elif name not in hidden and not str(name).startswith(_PREFIX):
             ordinary[name] = value
@@ -136,7 +136,7 @@ def _is_ours(value: Any) -> bool:
 
 def _unwrapped(forward: Any) -> Any:
     while _is_ours(forward):
-        forward = forward.__wrapped__
+        forward = getattr(forward, "__wrapped__", None)
     return forward
 
 

@@ -117,9 +117,16 @@ class OptimizerState:
             return
         if not isinstance(state, OpenState):
             state = self.optimizer.state = OpenState(dict, state or {})
-        state.on_access, state.__class__ = self._note_access, WatchedState
+        state.on_access, state.empty_piece_of = self._note_access, self._empty_piece_of
+        state.__class__ = WatchedState
         if self._is_marked:  # user code may have kept what it took out
             self._mark()
+
+    def _empty_piece_of(self, param: Any) -> Tensor | None:
+        entry = self._registry.by_id.get(id(param))
+        if entry is None or entry.index not in self.holders or self._held(entry):
+            return None
+        return mark(torch.empty(0, device=self.home.device), (entry.geometry, range(0)), self._note_write)
 
     def _note_access(self, writes: bool) -> None:
         self._was_accessed = True

@@ -18,6 +18,8 @@ class OpenState(defaultdict[Any, Any]):
     """`optimizer.state` while we or the optimizer work on it."""
 
     on_access: Callable[[bool], None]
+    empty_piece_of: Callable[[Any], Tensor | None]
+    """For a parameter of whose state this rank holds nothing."""
 
     def __reduce__(self) -> Any:
         return defaultdict, (dict,), None, None, iter(dict.items(self))
@@ -39,6 +41,20 @@ class WatchedState(OpenState):
     __getitem__, __setitem__, __delitem__ = map(_reporting, ("__getitem__", "__setitem__", "__delitem__"))
     get, values, items, pop = map(_reporting, ("get", "values", "items", "pop"))
     setdefault, update, clear = map(_reporting, ("setdefault", "update", "clear"))
+
+    def __missing__(self, param: Any) -> Any:
+        piece = self.empty_piece_of(param)
+        return super().__missing__(param) if piece is None else _HeldElsewhere(piece)
+
+
+class _HeldElsewhere(dict[str, Any]):
+    """It has an empty piece under any key, so that an edit which all ranks make runs on this one too."""
+
+    def __init__(self, piece: Tensor) -> None:
+        self._piece = piece
+
+    def __missing__(self, key: str) -> Tensor:
+        return self._piece
 
 
 class StatePiece(Tensor):

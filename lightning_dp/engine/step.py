@@ -15,6 +15,7 @@ from lightning_dp.comm.control import PATIENCE_BETWEEN_RUNS
 from lightning_dp.comm.trees import map_leaves
 from lightning_dp.engine.borrowing import Borrower
 from lightning_dp.engine.bucket import Bucket
+from lightning_dp.engine.guard import is_guarded
 from lightning_dp.engine.host_step import scalars_on_host
 from lightning_dp.engine.optimizer_rules import KNOWN_SPLITS, has_own_format
 from lightning_dp.engine.optimizer_state import OptimizerState
@@ -161,7 +162,8 @@ class Stepper:
     def _call_checked(self, arguments: StepArguments, loss: Any) -> Any:
         """An unknown optimizer must go on as it did in its trial. Its closure has run already."""
         optimizer, consistency, calls = self.optimizer, self.state.control.consistency, list[bool]()
-        watched = min(parameters_of(optimizer), key=Tensor.numel, default=torch.zeros(0))
+        at_hand = (param for param in parameters_of(optimizer) if not is_guarded(param))
+        watched = min(at_hand, key=Tensor.numel, default=torch.zeros(0))
         before = watched.detach().clone()
 
         def closure() -> Any:

@@ -17,13 +17,16 @@ def optimizers():
         name: partial(_build, kind)
         for name, kind in sorted(kinds.items())
         if inspect.isclass(kind) and issubclass(kind, torch.optim.Optimizer)
-        if kind is not torch.optim.Optimizer and name.startswith("torch.") == kind.__module__.startswith("torch.")
+        if kind is not torch.optim.Optimizer
+        and name.startswith("torch.") == kind.__module__.startswith("torch.")
     }
 
 
 def _build(kind, params):
     accepted = inspect.signature(kind).parameters
-    needed = {k: v for k, v in _NEEDED.items() if k in accepted and accepted[k].default in (accepted[k].empty, None)}
+    needed = {
+        k: v for k, v in _NEEDED.items() if k in accepted and accepted[k].default in (accepted[k].empty, None)
+    }
     if kind is torch.optim.Muon:
         params = [param for param in params if param.ndim == 2]
     elif "use_muon" in inspect.getsource(kind):

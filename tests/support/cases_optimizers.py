@@ -1,4 +1,4 @@
-"""Optimizers that cannot be divided between ranks, or are called in unusual ways, and edits to their state."""
+"""Optimizers that cannot be divided between ranks, unusual calls of them, and edits to their state."""
 
 import pytorch_optimizer
 import schedulefree

@@ -52,7 +52,8 @@ KINDS = [
     ),
     Kind(
         "A weight used outside its block, or by a custom autograd function",
-        "WeightReadOutsideItsBlock CustomAutogradFunction ForwardKeepsAViewOfItsWeight SliceOfAWeightKeptOnItsBlock",
+        "WeightReadOutsideItsBlock CustomAutogradFunction ForwardKeepsAViewOfItsWeight "
+        "SliceOfAWeightKeptOnItsBlock",
     ),
     Kind(
         "A block that returns a dataclass or a view, or leaves a loss on `self`",
@@ -124,7 +125,9 @@ KINDS = [
         "Attributes of parameters, subclasses of `Parameter`, `_ddp_params_and_buffers_to_ignore`",
         "AttributeReadInForward ParameterSubclass ParameterKeptPerRank",
     ),
-    Kind("An exception in backward that all ranks catch", "OutOfMemoryInBackward OutOfMemoryInManualBackward"),
+    Kind(
+        "An exception in backward that all ranks catch", "OutOfMemoryInBackward OutOfMemoryInManualBackward"
+    ),
     Kind(
         "Gradients read or changed in hooks, also read on one rank",
         "GradientsReadInHooks GradientsReadOnOneRank GradientsChangedInHooks TensorHooks NormsReadAsNumbers "

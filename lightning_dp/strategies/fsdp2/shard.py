@@ -340,7 +340,7 @@ def plain_copy(tensor: Shard | View, for_computing: bool) -> Tensor:
             tensor._copy.refresh()
             return tensor.detach().clone()
         spread = tensor._spread
-        whole = spread.read().to(tensor.device)
+        whole = spread.read().to(tensor.device, copy=True)  # a gather's buffer is padded
         if not getattr(tensor, "_is_param", False):
             return whole
         param = nn.Parameter(

@@ -73,7 +73,7 @@ class WholeModule:
         if shard not in self._wholes:
             with torch.inference_mode(False):
                 self._wholes[shard] = whole = plain_copy(shard, for_computing=True)
-                whole.data = whole.data.to(device, copy=True)  # a gather's buffer is padded
+                whole.data = whole.data.to(device)
         return self._wholes[shard]
 
     def _store(self, module: nn.Module, wholes: dict[str, Any]) -> None:
