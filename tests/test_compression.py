@@ -264,7 +264,8 @@ def test_stage_3_sends_a_quarter_with_both_codecs():
 
     def train():
         both = {"compression": "fp8", "weight_compression": "int8"}
-        return [run(Plain, 3, settings).strategy.traffic.bytes_sent for settings in ({}, both)]
+        sharded = {"unshard_after_run": False}  # or an exact gather would follow the run
+        return [run(Plain, 3, sharded | settings).strategy.traffic.bytes_sent for settings in ({}, both)]
 
     for plain, compressed in run_ranks(2, train):
         assert plain / compressed > 3.5

@@ -41,14 +41,16 @@ def test_an_optimizer_that_couples_tensors_only_later_raises_or_is_kept_whole():
     assert_matches_one_process(Late, "fsdp2")
 
 
-@pytest.mark.parametrize("stage", [1, 3])
-def test_state_changed_on_one_rank_raises(stage):
+@pytest.mark.parametrize("change", [dict.clear, lambda state: state["exp_avg"].zero_()])
+@pytest.mark.parametrize("stage", [1, 3, "fsdp2"])
+def test_state_changed_on_one_rank_raises(stage, change):
     class Lone(Case):
         def on_train_batch_end(self, *_):
-            for state in self.trainer.optimizers[0].state.values() if self.global_rank else ():
-                state["exp_avg"].zero_()
+            for state in self.trainer.optimizers[0].state.values():
+                if self.global_rank:
+                    change(state)
 
-    with pytest.raises(RankError, match=r"Only some ranks have changed `optimizer\.state`"):
+    with pytest.raises(RankError, match=r"Only some ranks (have changed|are changing)"):
         run_ranks(2, fit, Lone, 2, stage)
 
 

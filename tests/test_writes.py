@@ -123,7 +123,7 @@ def test_copies_that_evade_torch_function_never_see_a_missing_weight(stage):
             self.seen.append(other.clone())
 
     assert_right_or_raises(Constructed, stage, "detach()")
-    assert_right_or_raises(Assigned, stage, "incompatible tensor type")
+    assert_right_or_raises(Assigned, stage, "`.clone()`" if stage == "fsdp2" else "detach()")
 
 
 @pytest.mark.parametrize("stage", SHARDING)
@@ -174,7 +174,11 @@ def test_a_write_in_a_step_that_an_idle_rank_skips(stage, write):
                 weight.requires_grad_(False) if write == "freeze" else WRITES[write](weight.data)
             return super().training_step(batch)
 
-    assert_matches_one_process(Writing, stage)
+    if stage == "fsdp2" and write != "freeze":
+        with pytest.raises(RankError, match=r"Only some ranks are changing 'blocks\.1\.0\.weight'"):
+            run_ranks(2, fit, Writing, 2, stage)
+    else:
+        assert_matches_one_process(Writing, stage)
 
 
 @pytest.mark.parametrize("stage", STRATEGIES)
@@ -214,7 +218,7 @@ def test_a_layer_runs_in_fp32_with_autocast_off(stage):
             def forward(self, x):
                 with torch.autocast(x.device.type, enabled=False):
                     gate = self.gate(x.float())
-                assert gate.dtype == self.gate.weight.dtype == torch.float32
+                    assert gate.dtype == self.gate.weight.dtype == torch.float32
                 return self.inner(x) * gate.softmax(-1) * WIDTH
 
     assert_matches_one_process(Routed, stage, tolerance=1e-2, trainer={"precision": "bf16-mixed"})

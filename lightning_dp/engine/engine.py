@@ -13,7 +13,6 @@ from torch.optim import Optimizer
 
 from lightning_dp.comm.broadcast import broadcast_tensors
 from lightning_dp.comm.control import Intent, Request
-from lightning_dp.comm.errors import RanksDisagreeError
 from lightning_dp.engine.arrival import ArrivalOrder
 from lightning_dp.engine.assigned import check_assignments, forget_assignments
 from lightning_dp.engine.bucket import Bucket
@@ -193,24 +192,17 @@ class Engine:
     # What a step calls
 
     def prepare_step(self, state: OptimizerState) -> None:
-        number, access = state.number, state.describe_access()
+        number, is_written = state.number, state.is_written()
         self._finish_gradients()
         self._pager.commit_edits()
-        if (
-            len(self._control.meet(Intent.OPTIMIZER_STEP, number, self._describe_treatment(number) ^ access))
-            > 1
-        ):
+        detail = self._describe_treatment(number) & ~1 | is_written
+        requests = self._control.meet(Intent.OPTIMIZER_STEP, number, detail)
+        if len(requests) > 1:
             treatment = self._describe_treatment(number)  # again, since this rank may have served a backward
-            *extremes, most_access, has_none = self._control.maximum(
-                [treatment, ~treatment, access, not access]
-            )
-            if extremes != [treatment, ~treatment]:
+            if self._control.maximum([treatment, ~treatment]) != [treatment, ~treatment]:
                 raise treated_differently()
-            if most_access > 1 and has_none:
-                raise RanksDisagreeError(
-                    "Only some ranks have changed `optimizer.state`, of which each holds a part. Change it "
-                    "alike on all ranks."
-                )
+        if any(request.detail & 1 for request in requests):
+            state.compare_writes()
         self.buffers.note_step()
         self._renormed.share()
         self.finish_gathers()

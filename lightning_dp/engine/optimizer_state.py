@@ -2,10 +2,11 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -21,7 +22,14 @@ from lightning_dp.engine.movement import Move, PieceReader, cut, move_state
 from lightning_dp.engine.optimizer_copies import BOUND_FIELDS
 from lightning_dp.engine.registry import Entry, Registry, parameters_of
 from lightning_dp.engine.slots import Piece
-from lightning_dp.engine.state_pieces import OpenState, StatePiece, WatchedState, mark, unmark
+from lightning_dp.engine.state_pieces import (
+    OpenState,
+    StatePiece,
+    WatchedState,
+    changed_on_some_ranks,
+    mark,
+    unmark,
+)
 
 # By control plane, every optimizer that it has had. An earlier fit's may still be asked for its state.
 _states: "weakref.WeakKeyDictionary[ControlPlane, list[weakref.ref[OptimizerState]]]" = (
@@ -50,7 +58,10 @@ class OptimizerState:
         self._serial = len(known)
         known.append(weakref.ref(self))
         control.services[Intent.READ_OPTIMIZER_STATE] = partial(_serve_reads, known)
-        self._is_marked = self._was_accessed = self._was_written = False
+        self._is_marked = False
+        self._outlines: dict[int, Any] = {}
+        """By parameter index, as user code found them."""
+        self._written: set[int] = set()
         self._while_saving = ExitStack()
         self._hooks = []
         if hasattr(optimizer, "_optimizer_state_dict_post_hooks"):  # wrappers may skip `Optimizer.__init__`
@@ -100,14 +111,23 @@ class OptimizerState:
         finally:
             self._watch()
 
-    def describe_access(self) -> int:
-        """What user code has done with the state since the last step: 0 nothing, 1 looked, 2 written."""
+    def is_written(self) -> bool:
+        """Whether user code on this rank has changed the state since `compare_writes`."""
         if self._is_marked:
             with self.opened():  # which finds what was assigned
                 pass
-        access = self._was_accessed + self._was_written
-        self._was_accessed = self._was_written = False
-        return access
+        return bool(self._written)
+
+    def compare_writes(self) -> None:
+        """Each holder of a piece must have changed what any rank has. All call it, after a meeting."""
+        if not self._is_marked:
+            self._note_access(())
+        entries, written, self._written = self._registry.entries, self._written, set()
+        indices = sorted(self.holders)
+        anywhere = compress(indices, self.control.maximum([index in written for index in indices]))
+        missed = (index for index in anywhere if index not in written and self._held(entries[index]))
+        if any(self.control.maximum([any(self._outlines.get(index) for index in missed)])):
+            raise changed_on_some_ranks()
 
     def _watch(self) -> None:
         state = getattr(self.optimizer, "state", None)
@@ -126,17 +146,16 @@ class OptimizerState:
         entry = self._registry.by_id.get(id(param))
         if entry is None or entry.index not in self.holders or self._held(entry):
             return None
-        return mark(torch.empty(0, device=self.home.device), (entry.geometry, range(0)), self._note_write)
+        return self._marked(torch.empty(0, device=self.home.device), entry)
 
-    def _note_access(self, writes: bool) -> None:
-        self._was_accessed = True
-        self._was_written |= writes
+    def _note_access(self, replaced: Sequence[Any] | None) -> None:
+        if replaced is None:
+            self._written.update(self.holders)
+        entries = (self._registry.by_id.get(id(param)) for param in replaced or ())
+        self._written.update(entry.index for entry in entries if entry is not None)
         if not self._is_marked:
             self._is_marked = True
             self._mark()
-
-    def _note_write(self) -> None:
-        self._was_accessed = self._was_written = True
 
     def _sharded_states(self) -> Iterator[tuple[Entry, dict[str, Any]]]:
         for entry in (self._registry.entries[index] for index in self.holders):
@@ -144,10 +163,15 @@ class OptimizerState:
                 yield entry, values
 
     def _mark(self) -> None:
+        self._outlines = {}
         for entry, values in self._sharded_states():
+            self._outlines[entry.index] = _outline(values)
             for leaf in tree_leaves(values):
                 if isinstance(leaf, Tensor) and leaf.ndim:
-                    mark(leaf, (entry.geometry, self._held(entry)), self._note_write)
+                    self._marked(leaf, entry)
+
+    def _marked(self, piece: Tensor, entry: Entry) -> Tensor:
+        return mark(piece, (entry.geometry, self._held(entry)), lambda: self._written.add(entry.index))
 
     def _fit_what_was_assigned(self) -> None:
         """User code assigns whole tensors, of which this rank keeps its piece."""
@@ -155,11 +179,12 @@ class OptimizerState:
             return
         for entry, values in list(self._sharded_states()):
             geometry, held = entry.geometry, self._held(entry)
+            if self._is_marked and _outline(values) != self._outlines.get(entry.index, []):
+                self._written.add(entry.index)
             if not held:
                 dict.pop(self.optimizer.state, entry.param)
             for key, value in values.items() if held else ():
                 if type(value) is Tensor and value.ndim:
-                    self._note_write()
                     piece = cut(value, geometry, geometry.everything, held)
                     values[key] = self._placed(entry, {key: piece})[key]
                 else:
@@ -346,6 +371,14 @@ def _serve_reads(known: "list[weakref.ref[OptimizerState]]", requests: list[Requ
             )
         received[serial] = state.serve_read(requests)
     return received
+
+
+def _outline(values: dict[str, Any]) -> list[Any]:
+    """It shows the changes that a `StatePiece` cannot: to the keys, to numbers, and by assignment."""
+    return [
+        (key, id(value), value._version if isinstance(value, Tensor) and not value.ndim else None)
+        for key, value in values.items()
+    ]
 
 
 def _require_fitting(state: dict[str, Any], entry: Entry) -> None:

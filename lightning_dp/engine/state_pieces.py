@@ -1,23 +1,32 @@
 """What user code finds in `optimizer.state` under ZeRO: pieces that allow only what is right for a piece."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from lightning_dp.comm.errors import RanksDisagreeError
 from lightning_dp.engine.operations import Kind, classify
 from lightning_dp.engine.slots import Geometry
 
 _COPYING = ("clone", "__deepcopy__", "__repr__", "__format__")
 
 
+def changed_on_some_ranks() -> RanksDisagreeError:
+    return RanksDisagreeError(
+        "Only some ranks have changed `optimizer.state`, of which each holds a part. Change it alike on all "
+        "ranks."
+    )
+
+
 class OpenState(defaultdict[Any, Any]):
     """`optimizer.state` while we or the optimizer work on it."""
 
-    on_access: Callable[[bool], None]
+    on_access: Callable[[Sequence[Any] | None], None]
+    """It gets the parameters whose state is being replaced, or None for all."""
     empty_piece_of: Callable[[Any], Tensor | None]
     """For a parameter of whose state this rank holds nothing."""
 
@@ -26,10 +35,11 @@ class OpenState(defaultdict[Any, Any]):
 
 
 def _reporting(name: str) -> Any:
-    method, writes = getattr(defaultdict, name), name in ("__delitem__", "pop", "update", "clear")
+    method = getattr(defaultdict, name)
 
     def call(self: OpenState, *args: Any, **kwargs: Any) -> Any:
-        self.on_access(writes)
+        replaced = args[:1] if name in ("__setitem__", "__delitem__", "pop") else ()
+        self.on_access(None if name in ("update", "clear") else replaced)
         return method(self, *args, **kwargs)
 
     return call
@@ -44,7 +54,9 @@ class WatchedState(OpenState):
 
     def __missing__(self, param: Any) -> Any:
         piece = self.empty_piece_of(param)
-        return super().__missing__(param) if piece is None else _HeldElsewhere(piece)
+        if piece is not None:
+            return _HeldElsewhere(piece)
+        return dict.setdefault(self, param, {})
 
 
 class _HeldElsewhere(dict[str, Any]):
@@ -82,16 +94,13 @@ class StatePiece(Tensor):
                 "`optimizer.state_dict()` and load it again, or use "
                 "`ZeROStrategy(optimizer_sharding='none')` or `strategy='ldp_ddp'`."
             )
-        if writes:
-            piece._on_write()
+        for target in writes:
+            target._on_write()
+        on_write = piece._on_write if operation.kind in (Kind.ALIAS, Kind.CONVERT) else lambda: None
         args, kwargs = tree_map_only(Tensor, piece._own_part, (args, kwargs))
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **kwargs)
-        return (
-            result
-            if writes
-            else tree_map_only(Tensor, lambda t: mark(t, piece._place, piece._on_write), result)
-        )
+        return result if writes else tree_map_only(Tensor, lambda t: mark(t, piece._place, on_write), result)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.clone()

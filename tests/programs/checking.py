@@ -16,14 +16,38 @@ _SECONDS_FOR_EACH, _PER_FORK = 25, 12
 _TOLERANCES = {"32-true": 1e-4, "64-true": 1e-6, "bf16-mixed": 0.03, "bf16-true": 0.06}
 _WRITES = ("write", "write gradient", "optimizer")
 
+
+def _writes_alone(_, action):
+    return action.alone and action.kind in _WRITES
+
+
+def _loads_alone_into_shards(program, action):
+    """Outside a fit, or under FSDP2 within a step, one rank cannot load for all."""
+    in_a_step = action.hook in ("training_step", "validation_step") and "fsdp2" in program.stages
+    return action.verb == "load_and_broadcast" and (in_a_step or action.hook == "after_fit")
+
+
+def _is_missed_by_an_idle_rank(program, action):
+    is_joint = action.kind == "broadcast" or (action.kind == "write" and "fsdp2" in program.stages)
+    return program.missing_batches and action.hook in ("training_step", "on_after_backward") and is_joint
+
+
+def _fails_in_backward_unevenly(program, action):
+    has_other_paths = program.missing_batches or any(
+        other.hook == "loss" and other.alone for other in program.actions
+    )
+    return action.verb == "fail_in_backward" and has_other_paths
+
+
 # The errors that are a good outcome, and the actions that may cause each.
-_ERRORS = {
-    "the planted error": lambda action: action.verb == "fail",
-    "some ranks only|Only some ranks|different (values|ways|numbers of writes)": lambda action: (
-        action.alone and (action.kind in _WRITES or action.verb == "fail_in_backward")
-    ),
-    "already dropped its part": lambda action: action.alone and "gradient" in action.verb,
-}
+_ERRORS = [
+    ("the planted error", lambda _, action: action.verb == "fail"),
+    ("some ranks only|Only some ranks|different (values|ways|numbers of writes)", _writes_alone),
+    ("some ranks only|Only some ranks", _loads_alone_into_shards),
+    ("Only some ranks|out of step", _is_missed_by_an_idle_rank),
+    ("Backward raised an exception on some ranks only", _fails_in_backward_unevenly),
+    ("already dropped its part", lambda _, action: action.alone and "gradient" in action.verb),
+]
 
 
 def outcomes(programs):
@@ -126,7 +150,7 @@ def _ends_apart(lone_writes):
 
 
 def _judge_errors(program, errors):
-    causes = [pattern for pattern, may_cause in _ERRORS.items() if any(map(may_cause, program.actions))]
+    causes = [text for text, may_cause in _ERRORS if any(may_cause(program, a) for a in program.actions)]
     if causes and any(re.search("|".join(causes), error or "") for error in errors):
         return "error"
     return "\n".join(error or "a rank did not end" for error in errors)

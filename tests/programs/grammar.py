@@ -44,6 +44,10 @@ class Program(NamedTuple):
     """With "resume" or "fit again", a new Trainer runs the second epoch, under `second_stage`."""
     second_stage: int | str | None = None
 
+    @property
+    def stages(self):
+        return (self.stage, self.second_stage) if self.second_run else (self.stage,)
+
 
 def mostly(usual, *others):
     return st.sampled_from([usual] * (len(others) + 1) + list(others))

@@ -19,7 +19,7 @@ def record():
 
         def call(transport, *args, **kwargs):
             if (key := vars(transport).get("_recorded_as")) is None:
-                ranks = dist.distributed_c10d._world.pg_group_ranks.get(transport.group)
+                ranks = dist.distributed_c10d._world.pg_group_ranks.get(vars(transport).get("group"))
                 key = transport._recorded_as = (transport.group.group_name, *ranks) if ranks else ()
             launched[key].append((name, *describe(*args)))
             return method(transport, *args, **kwargs)

@@ -42,7 +42,7 @@ class Optimizers:
     state: dict[int, float]
     """By parameter id, the bytes of state for each element, when it is stepped in fp32."""
     sharding: str | None
-    """`optimizer_sharding` for the engine's rules, or None if ZeRO would refuse."""
+    """`optimizer_sharding` for the engine's rules, or None if ZeRO could not shard its state."""
 
     @property
     def compresses(self) -> bool:

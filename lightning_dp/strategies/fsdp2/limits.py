@@ -1,5 +1,8 @@
 """What `fully_shard` cannot do, refused before it goes wrong."""
 
+import warnings
+from functools import cache
+
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
@@ -7,6 +10,7 @@ from torch.optim import Optimizer
 
 from lightning_dp.engine.registry import parameters_of
 from lightning_dp.strategies.fsdp2.settings import Settings
+from lightning_dp.strategies.fsdp2.shard import Shard
 
 _WAY_OUT = "`strategy='ldp_zero3'`"
 _DTENSOR_SYMPTOMS = (
@@ -43,6 +47,24 @@ def check_model(model: nn.Module) -> None:
                 f"'{path}' is sharded already. Remove the calls to `fully_shard`, which FSDP2Strategy makes "
                 "itself, and choose the blocks with `auto_wrap_policy`."
             )
+
+
+@cache
+def refuse_shards_as_data() -> torch.library.Library:
+    """torch allows `tensor.data = shard`, and then crashes. For good, since shards outlive a run."""
+    check = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def before_assigning_data(target: torch.Tensor, source: torch.Tensor) -> bool:
+        if type(source) is Shard and not isinstance(target, DTensor):
+            raise RuntimeError("An ordinary tensor cannot take a DTensor as its `.data`.")
+        with torch._C.DisableTorchFunction():
+            return check.decompose(target, source)
+
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about replacing a kernel that only passes the call on
+        library.impl(check, before_assigning_data, "PythonTLSSnapshot")
+    return library
 
 
 def check_optimizer(optimizer: Optimizer) -> None:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from itertools import count
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -23,8 +22,6 @@ from lightning_dp.strategies.fsdp2.settings import Settings
 READINGS = (None, 1, 2, math.inf)
 """What can be asked of a spread tensor: all of it, or its norm of one of these orders."""
 
-# All ranks make their spread tensors in the same order, so a serial number names the same one on each.
-_serials = count()
 _alive: WeakValueDictionary[int, "Spread"] = WeakValueDictionary()
 
 
@@ -66,6 +63,9 @@ class Team:
 
 
 class Spread:
+    made = 0
+    """All ranks make them in the same order, so a serial number means the same on each. Steps check it."""
+
     def __init__(self, team: Team, local: Tensor, spec: Any, is_gradient: bool = False) -> None:
         """`spec` is that of a DTensor which `fully_shard` has made."""
         self.team = team
@@ -74,7 +74,7 @@ class Spread:
         self.is_gradient = is_gradient
         self.owner: Any = None
         """The `Weight`, if these are the values of one."""
-        self._serial = next(_serials)
+        self._serial, Spread.made = Spread.made, Spread.made + 1
         _alive[self._serial] = self
 
     def read(self, order: float | None = None) -> Tensor:

@@ -19,6 +19,7 @@ from lightning_dp.engine.host_step import scalars_on_host
 from lightning_dp.engine.optimizer_rules import KNOWN_SPLITS, judge_together, warn_of_whole_state
 from lightning_dp.engine.reducer import treated_differently
 from lightning_dp.engine.registry import parameters_of
+from lightning_dp.engine.state_pieces import changed_on_some_ranks
 from lightning_dp.engine.step_arguments import StepArguments
 from lightning_dp.optim.lamb import LAMB
 from lightning_dp.optim.lars import LARS
@@ -26,6 +27,7 @@ from lightning_dp.strategies.fsdp2 import limits
 from lightning_dp.strategies.fsdp2.local_step import can_step_locally, local_parts
 from lightning_dp.strategies.fsdp2.shard import Shard, adopt, bare, current, part_as_shard, store_wholes
 from lightning_dp.strategies.fsdp2.sharded_model import ShardedModel
+from lightning_dp.strategies.fsdp2.spread import Spread
 from lightning_dp.strategies.patches import override_on
 
 unsharded: "WeakSet[Optimizer]" = WeakSet()
@@ -137,12 +139,15 @@ class Stepping:
             )
         self._sharded.settle_gradients(params)
         control, has_loss = self._team.agreement.control, isinstance(loss, Tensor | float)
-        number, held = self._watched.index(optimizer), _describe_gradients(params)
+        if optimizer not in unsharded:
+            self._shard_state(optimizer)
+        number, held = self._watched.index(optimizer), hash(_describe(optimizer, params)) >> 2
         requests = control.meet(Intent.OPTIMIZER_STEP, number, 2 * held + has_loss)
         if len({request.detail >> 1 for request in requests}) > 1:
-            held = _describe_gradients(params)  # again, since this rank may have served a reduction
-            if control.maximum([held, ~held]) != [held, ~held]:
-                raise treated_differently()
+            own = _describe(optimizer, params)  # again, since this rank may have served a reduction
+            for digest, error in zip(own, (treated_differently, changed_on_some_ranks), strict=True):
+                if control.maximum([digest, ~digest]) != [digest, ~digest]:
+                    raise error()
         control.consistency.count_step(control)
         check_assignments()
         self._buffers.note_step()
@@ -150,7 +155,6 @@ class Stepping:
         if optimizer in unsharded:
             self._team.wholes = {}
             return self._mean(loss, requests)
-        self._shard_state(optimizer)
         self._known_states = len(optimizer.state)
         self._team.is_stepping = True
         if self._team.settings.cpu_offload:
@@ -193,9 +197,13 @@ class Stepping:
         self._team.is_stepping, self._team.wholes = False, None
 
 
-def _describe_gradients(params: list[Tensor]) -> int:
+def _describe(optimizer: Optimizer, params: list[Tensor]) -> tuple[int, int]:
+    """Digests of which shards have gradients, and of which have state."""
+    shards = [param for param in params if type(param) is Shard]
+    state = {} if optimizer in unsharded else optimizer.state
     with bare():
-        return hash(tuple(_gradient_of(param) is None for param in params if type(param) is Shard)) >> 2
+        gradients = tuple(_gradient_of(shard) is None for shard in shards)
+        return hash(gradients), hash((Spread.made, *(len(state.get(shard, ())) for shard in shards)))
 
 
 def _become(kind: type, tensors: list[Any]) -> None:

@@ -225,6 +225,7 @@ class FSDP2Strategy(DTensorCheckpointing):
         self._control.meet(Intent.SET_UP)
         require_same(self._control, "models", [describe(*named) for named in shared_tensors(model)])
         limits.check_model(model)
+        limits.refuse_shards_as_data()
         blocks = find_blocks(model, self._wrap_policy)
         styles = tensor_parallel.resolve_plan(model, self._plan, self.tensor_parallel_size)
         if settings.precision == "64-true":
