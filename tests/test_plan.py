@@ -203,7 +203,7 @@ def test_the_step_on_a_slow_link_and_what_is_recommended():
     assert two_nodes["recommended"] == "ldp_fsdp2+hybrid"
 
 
-def test_an_optimizer_that_zero_refuses_leaves_it_out():
+def test_an_optimizer_that_zero_cannot_shard_leaves_it_out():
     rows = plan("1M", "--ranks=2", "--optimizer=lightning_dp.OneBitAdam")["strategies"]
     assert list(rows) == ["ldp_ddp", "ldp_diloco", "ldp_diloco+int4"]
 

@@ -222,10 +222,10 @@ def test_ranks_may_diverge_before_a_metric_or_a_sync_batchnorm():
     assert_same([second], first, tolerance=0)
 
 
-def test_after_fit_the_model_stays_sharded_and_usable():
+def test_a_model_that_stays_sharded_after_fit_is_usable():
     def use_afterwards():
         model, distributed = Case(2), dist.is_initialized()
-        trainer = make_trainer(make_strategy(3) if distributed else "auto")
+        trainer = make_trainer(make_strategy(3, unshard_after_run=False) if distributed else "auto")
         trainer.fit(model)
         x = model.data(0, 0)[0]
         seen = [model(x).detach(), copy.deepcopy(model)(x).detach()]
@@ -247,7 +247,7 @@ def test_after_fit_the_model_stays_sharded_and_usable():
 
 def test_a_rank_that_reads_alone_after_fit_is_told_what_to_do():
     def read_alone():
-        make_trainer(make_strategy(3)).fit(model := Case(2))
+        make_trainer(make_strategy(3, unshard_after_run=False)).fit(model := Case(2))
         if dist.get_rank() == 0:
             model.state_dict()
 

@@ -179,6 +179,7 @@ class ControlPlane:
         self.backlog: Backlog | None = None
         self.idle = False
         """Whether this rank has no batch of its own in the current step."""
+        self._last_rows: Rows = {}
 
     def switch_to(self, pipes: Pipes) -> None:
         """Meet through pipes from now on. Call it only after a meeting.
@@ -227,6 +228,10 @@ class ControlPlane:
 
     def is_from_all(self, requests: Sequence[Request]) -> bool:
         return sum(len(request.ranks) for request in requests) == self.world_size
+
+    def describe_positions(self) -> str:
+        """Where the ranks were at the last meeting, for an error."""
+        return _describe_positions(self._last_rows)
 
     def count_launches(self) -> int:
         """Of the device group's collectives, if their order beside those of other groups matters."""
@@ -280,7 +285,7 @@ class ControlPlane:
         digest = hash(tuple(errand.key for errand in forecast))
         while True:
             progress = (self.notices, self.milestones, digest, self.count_launches())
-            rows = self._roll_call(
+            rows = self._last_rows = self._roll_call(
                 Row(intent, subject, detail, *progress, self.number, intent in self.services)
             )
             if forecast and len({row._replace(notices=0) for row in rows}) == 1:
@@ -377,13 +382,17 @@ def _camps(rows: Rows, key: Callable[[Row], Any]) -> dict[Any, Sequence[int]]:
     return camps
 
 
+def _describe_positions(rows: Rows) -> str:
+    return "; ".join(
+        f"ranks {ranks} are at {_spell(Intent(intent))}" + (f" ({subject})" if subject else "")
+        for (intent, subject), ranks in _camps(rows, lambda row: (row.intent, row.subject)).items()
+    )
+
+
 def _require_unanimity(rows: Rows) -> None:
-    if len(camps := _camps(rows, lambda row: (row.intent, row.subject))) > 1:
-        positions = "; ".join(
-            f"ranks {ranks} are at {_spell(Intent(intent))}" + (f" ({subject})" if subject else "")
-            for (intent, subject), ranks in camps.items()
-        )
-        if any(intent == Intent.WRITE_WEIGHTS for intent, _ in camps):
+    if len({(row.intent, row.subject) for row in rows}) > 1:
+        positions = _describe_positions(rows)
+        if any(row.intent == Intent.WRITE_WEIGHTS for row in rows):
             raise RanksDisagreeError(
                 f"Only some ranks are changing a sharded weight or gradient: {positions}. Change it alike on "
                 "all ranks, or on one inside `with trainer.strategy.full_parameters():`, entered on all, or "

@@ -200,7 +200,7 @@ class Engine:
         if len(requests) > 1:
             treatment = self._describe_treatment(number)  # again, since this rank may have served a backward
             if self._control.maximum([treatment, ~treatment]) != [treatment, ~treatment]:
-                raise treated_differently()
+                raise treated_differently(self._control)
         if any(request.detail & 1 for request in requests):
             state.compare_writes()
         self.buffers.note_step()

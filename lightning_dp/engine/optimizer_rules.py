@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from lightning_dp.comm.control import ControlPlane
 from lightning_dp.engine.layout import Split
-from lightning_dp.engine.optimizer_trial import Finding, run_trial
+from lightning_dp.engine.optimizer_trial import Finding, overrides, run_trial
 from lightning_dp.engine.registry import parameters_of
 from lightning_dp.optim.lamb import LAMB
 from lightning_dp.optim.lars import LARS
@@ -39,11 +39,7 @@ class Verdict(NamedTuple):
 
 def has_own_format(optimizer: Optimizer) -> bool:
     """Whether only the optimizer itself knows what its state dict means."""
-    kind = type(optimizer)
-    return any(
-        getattr(kind, name, None) is not getattr(Optimizer, name)
-        for name in ("state_dict", "load_state_dict")
-    )
+    return overrides(optimizer, "state_dict") or overrides(optimizer, "load_state_dict")
 
 
 def judge(optimizer: Optimizer, declared: str = "auto") -> Verdict:
@@ -87,6 +83,6 @@ def _by_inspection(optimizer: Optimizer, declared: str) -> Finding | None:
         return Finding("it wraps other optimizers")
     if hasattr(optimizer, "eval"):
         return Finding("its `eval()` rewrites weights from its state, outside the step")
-    if has_own_format(optimizer) and declared == "auto":
-        return Finding("it saves or loads its state in a way of its own", is_certain=False)
+    if overrides(optimizer, "state_dict") and declared == "auto":
+        return Finding("it saves its state in a way of its own", is_certain=False)
     return None

@@ -52,6 +52,7 @@ class OptimizerState:
         self._read = read
         self._wants_whole = True
         self._loading: dict[Entry, Any] = {}
+        self._is_loading_own_part = False
         self.patience: timedelta | None = None
         """How long a read of the whole state waits for the other ranks, if not for the group's timeout."""
         known = _states.setdefault(control, [])
@@ -291,6 +292,23 @@ class OptimizerState:
             Tensor, lambda t: Piece(entry.geometry, held, t) if t.shape == shape else t, values
         )
 
+    def load_own_part(self, packed: dict[str, Any]) -> None:
+        """For a class with a `load_state_dict` of its own, which must see only what this rank steps."""
+        sizes = (
+            [len(g["params"]) for g in gs] for gs in (packed["param_groups"], self.optimizer.param_groups)
+        )
+        keyed = self._entries_by_key(packed) if next(sizes) == next(sizes) else ()
+        elsewhere = {key for key, entry in keyed if not self._held(entry)}
+        own = {key: values for key, values in packed["state"].items() if key not in elsewhere}
+        self._is_loading_own_part = True
+        try:
+            self.optimizer.load_state_dict(
+                {**packed, "state": tree_map_only(Tensor, lambda t: t.clone(), own)}
+            )
+        finally:
+            self._is_loading_own_part = False
+            self._watch()
+
     def _before_load(self, _: Optimizer, packed: dict[str, Any]) -> dict[str, Any]:
         """Keep our parameters' state from torch, which would round it and move all of it to the device."""
         saved, live = (
@@ -326,7 +344,8 @@ class OptimizerState:
             self.optimizer.__setstate__(
                 {"state": self.optimizer.state, "param_groups": self.optimizer.param_groups}
             )
-        self._watch()
+        if not self._is_loading_own_part:
+            self._watch()
 
     def _placed(self, entry: Entry, values: dict[str, Any], home: Home | None = None) -> dict[str, Any]:
         """State in the dtype and the place that the step expects."""

@@ -1,9 +1,11 @@
 """Find out whether an unknown optimizer treats each tensor alone: by a trial, and then in every step."""
 
+import copy
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from operator import methodcaller
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -15,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 from lightning_dp.comm.consistency import Consistency
 from lightning_dp.comm.trees import is_plain, leaves
 from lightning_dp.engine.optimizer_copies import OptimizerCopy, leaving_no_trace
+from lightning_dp.engine.registry import parameters_of
 
 _FEWEST_STEPS, _MOST_STEPS, _ELEMENTS_STEPPED = 4, 64, 2**24
 # A larger tensor's step is repeated only now and then. The interval is prime, to meet any period.
@@ -30,6 +33,10 @@ class Finding(NamedTuple):
 
 class _Objection(Exception):
     pass
+
+
+def overrides(optimizer: Optimizer, method: str) -> bool:
+    return getattr(type(optimizer), method, None) is not getattr(Optimizer, method)
 
 
 def run_trial(optimizer: Optimizer) -> Finding:
@@ -79,6 +86,22 @@ def _compare(
     for position in positions:
         if not _same(_outcome(together, position), _outcome(apart[position % 2 ^ 1], position)):
             raise _Objection("its update of one tensor depends on others, or on state outside `self.state`")
+    if overrides(optimizer, "load_state_dict"):
+        _compare_resumes(together, [OptimizerCopy(optimizer, starts) for _ in range(3)], gradients)
+
+
+def _compare_resumes(saver: OptimizerCopy, fresh: list[OptimizerCopy], gradients: list[Tensor]) -> None:
+    """Its own `load_state_dict` must do for one rank's tensors what it does for them among all."""
+    saved, positions = saver.optimizer.state_dict(), range(len(saver.params))
+    keys = (key for group in saved["param_groups"] for key in group["params"])
+    key_of = dict(zip(parameters_of(saver.optimizer), keys, strict=True))
+    for each, own in zip(fresh, (positions, positions[::2], positions[1::2]), strict=True):
+        state = {key: saved["state"].get(key, {}) for key in (key_of[saver.params[p]] for p in own)}
+        packed = copy.deepcopy({**saved, "state": {key: values for key, values in state.items() if values}})
+        each.step(each.params, methodcaller("load_state_dict", packed))
+        _step(each, own, gradients)
+    if not all(_same(_outcome(fresh[0], p), _outcome(fresh[1 + p % 2], p)) for p in positions):
+        raise _Objection("its `load_state_dict` needs the state of all parameters")
 
 
 def _step(each: OptimizerCopy, positions: range, gradients: list[Tensor]) -> None:

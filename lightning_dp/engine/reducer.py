@@ -269,7 +269,7 @@ class Reducer:
         if next(agreed) & next(agreed):
             raise failed_on_some_ranks()
         if next(agreed) != ~next(agreed):
-            raise treated_differently()
+            raise treated_differently(self._control)
         self._order.require_agreement(next(agreed), next(agreed))
         self._hooks_are_due = bool(next(agreed))
         dirty = [bucket for bucket in self._buckets if next(agreed)]
@@ -301,10 +301,10 @@ class Reducer:
             self.end()
 
 
-def treated_differently() -> RanksDisagreeError:
+def treated_differently(control: ControlPlane) -> RanksDisagreeError:
     return RanksDisagreeError(
         "Only some ranks have dropped, zeroed or replaced an averaged gradient. Call `zero_grad` and assign "
-        "`.grad` alike on all ranks."
+        f"`.grad` alike on all ranks, and let none skip a step alone: {control.describe_positions()}."
     )
 
 

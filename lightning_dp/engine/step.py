@@ -81,9 +81,10 @@ class Stepper:
     def load_state_dict(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
         """The hooks of `OptimizerState` read and place this rank's pieces, where the format is torch's."""
         stepper = vars(optimizer).get("_lightning_dp_stepper")
-        if stepper is None or stepper.state.holders or not has_own_format(optimizer):
-            optimizer.load_state_dict(state_dict)
-            return
+        if stepper is None or not has_own_format(optimizer):
+            return optimizer.load_state_dict(state_dict)
+        if stepper.state.holders:
+            return stepper.state.load_own_part(state_dict)
         borrower, buckets = stepper._borrower, stepper._buckets
         with borrower.borrow(buckets, borrower.fetch(buckets), with_the_rest=True):  # in the masters' dtype
             optimizer.load_state_dict(

@@ -6,7 +6,7 @@ from tests.support import hardware
 from tests.support.scenarios import SCENARIOS
 from tests.support.training import STRATEGIES, assert_all_match_one_process
 
-compatibility = pytest.importorskip("tests.support.compatibility", reason="needs peft and transformers")
+compatibility = pytest.importorskip("tests.support.compatibility", reason="needs the `dev` extra")
 
 pytestmark = pytest.mark.gpu
 

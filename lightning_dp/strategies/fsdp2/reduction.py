@@ -94,7 +94,7 @@ class Reduction:
         count = len(used)
         flags = self._team.agreement.union([*used, *held, *(not flag for flag in held)], requests)
         if any(map(and_, flags[count : 2 * count], flags[2 * count :])):
-            raise treated_differently()
+            raise treated_differently(self._team.agreement.control)
         return flags[:count]
 
     def _completed(self, gradients: list[Tensor | None], anywhere: list[bool]) -> dict[Any, Tensor]:

@@ -145,9 +145,11 @@ class Stepping:
         requests = control.meet(Intent.OPTIMIZER_STEP, number, 2 * held + has_loss)
         if len({request.detail >> 1 for request in requests}) > 1:
             own = _describe(optimizer, params)  # again, since this rank may have served a reduction
-            for digest, error in zip(own, (treated_differently, changed_on_some_ranks), strict=True):
+            for digest, error in zip(
+                own, (treated_differently(control), changed_on_some_ranks()), strict=True
+            ):
                 if control.maximum([digest, ~digest]) != [digest, ~digest]:
-                    raise error()
+                    raise error
         control.consistency.count_step(control)
         check_assignments()
         self._buffers.note_step()
