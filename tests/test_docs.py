@@ -23,7 +23,7 @@ from tests.support.training import make_trainer
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-STRATEGY_OF_PAGE = {"diloco": "ldp_diloco", "zero3": "ldp_zero3"}
+STRATEGY_OF_PAGE = {"diloco": "ldp_diloco", "zero3": "ldp_zero3", "weights": "ldp_fsdp2"}
 COVERED_ELSEWHERE = "convert_zero_checkpoint_to_fp32_state_dict"  # in test_migrating.py
 
 

@@ -40,7 +40,7 @@ class EngineStrategy(CheckpointingStrategy):
         compression: How gradients are encoded on the wire: "bf16", "fp16", "fp8", "int8", "int4", "topk",
             "powersgd" or a `lightning_dp.compression.Codec`. None sends them as they are.
         fp32_gradients: Whether to accumulate and send the gradients of 16-bit parameters in fp32.
-        broadcast_buffers: Whether rank 0's buffers replace the others' at the start and after every step.
+        broadcast_buffers: Whether rank 0's buffers replace the others', at the start and once for each step.
         forward_sync_buffers: If given, it decides about every step, as in torch's DDP.
     """
 

@@ -40,6 +40,8 @@ def outcomes(make, strategies):
     start = {name: value.double() for name, value in weights_of(Swept(make)).items()}
     if isinstance(expected, str) or not 0 < (update := _distance(expected["weights"], start)) < float("inf"):
         return dict.fromkeys(strategies, "invalid")
+    # Stock Lightning damages some state when it resumes, such as a `deque`'s limit. To be spared is no fault.
+    (uninterrupted,) = run_ranks(None, _train, make, None, ((2, None),))
     found = {}
     for strategy in strategies:
         try:
@@ -47,7 +49,10 @@ def outcomes(make, strategies):
         except (AssertionError, RankError) as error:
             found[strategy] = str(error)
             continue
-        share = max(_distance(result["weights"], expected["weights"]) for result in results) / update
+        share = min(
+            max(_distance(result["weights"], oracle["weights"]) for result in results) / update
+            for oracle in (expected, uninterrupted)
+        )
         right = "unsharded" if results[0]["is_unsharded"] else "sharded"
         found[strategy] = right if share <= _SHARE_OF_THE_UPDATE else f"off by {share:.2g} of the update"
     return found
@@ -60,15 +65,15 @@ def _attempt(make, strategy):
         return traceback.format_exc()
 
 
-def _train(make, strategy):
+def _train(make, strategy, runs=((1, None), (2, "first.ckpt"))):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        for epochs, start in ((1, None), (2, "first.ckpt")):
+        for epochs, start in runs:
             module = Swept(make)
             chosen = "auto" if strategy is None else make_strategy(strategy)
             trainer = make_trainer(chosen, max_epochs=epochs, precision="64-true")
             trainer.fit(module, ckpt_path=start, weights_only=False)
-            if start is None:
+            if epochs == 1:
                 trainer.save_checkpoint("first.ckpt")
     is_unsharded = any("steps unsharded" in str(each.message) for each in caught)
     return {"weights": weights_of(module), "is_unsharded": is_unsharded}
