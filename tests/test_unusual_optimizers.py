@@ -8,7 +8,7 @@ import pytorch_optimizer
 import torch
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
-from tests.optimizer_sweep import checking
+from tests.optimizer_sweep import catalogue, checking
 from tests.support import cases_optimizers, optimizers
 from tests.support.optimizers import case_with
 from tests.support.ranks import RankError, run_ranks
@@ -52,6 +52,39 @@ def test_state_changed_on_one_rank_raises(stage, change):
 
     with pytest.raises(RankError, match=r"Only some ranks (have changed|are changing)"):
         run_ranks(2, fit, Lone, 2, stage)
+
+
+@pytest.mark.parametrize("ending", ["step", "save"])
+@pytest.mark.parametrize("rank", [0, 1])
+def test_one_rank_that_changes_a_whole_tensors_state_raises_whoever_holds_it(rank, ending):
+    class Lone(case_with(optimizers.MomentumByNorm)):
+        def on_train_batch_end(self, _, batch, __):
+            if batch == (1 if ending == "step" else self.batches - 1):
+                if self.global_rank == rank:
+                    for value in self.trainer.optimizers[0].state.get(self.head.weight, {}).values():
+                        value.zero_()
+                if ending == "save":
+                    self.trainer.save_checkpoint("edited.ckpt")
+
+    with pytest.raises(RankError, match=r"Only some ranks have changed `optimizer\.state`"):
+        run_ranks(2, fit, Lone, 2, 2)
+
+
+def test_an_optimizer_that_only_refines_loading_is_sharded():
+    assert set(checking.outcomes(pytorch_optimizer.Lion, (2, 3, "fsdp2")).values()) == {"sharded"}
+
+
+def test_one_whose_loading_needs_all_the_state_is_not():
+    class Pooling(optimizers.MomentumByNorm):
+        def load_state_dict(self, state_dict):
+            super().load_state_dict(state_dict)
+            self.param_groups[0]["lr"] /= len(self.state)
+
+    assert checking.outcomes(Pooling, [2]) == {2: "unsharded"}
+
+
+def test_an_optimizer_that_knows_dtensors_finds_them():
+    assert checking.outcomes(catalogue.optimizers()["AdaMuon"], ["fsdp2"]) == {"fsdp2": "sharded"}
 
 
 def galore(params):

@@ -140,6 +140,35 @@ def test_a_later_change_to_a_tensor_that_was_assigned_as_data_raises(stage):
         run_ranks(2, fit, Sharing, 2, stage)
 
 
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_a_gradient_changed_on_one_rank_raises_whatever_the_padding_holds(stage):
+    class Lone(Case):
+        def on_before_optimizer_step(self, _):
+            if self.global_rank == 1:
+                self.head.weight.grad.data[:2] = 0.5
+
+    with pytest.raises(RankError, match=r"changed the gradient of 'head\.weight' in different ways"):
+        run_ranks(3, fit, Lone, 3, stage)
+
+
+@pytest.mark.parametrize("stage", STRATEGIES)
+def test_a_collective_in_a_hook_while_one_rank_runs_out_of_data(stage):
+    class Summing(Case):
+        def train_dataloader(self):
+            return DataLoader(range(2 + 2 * self.global_rank), batch_size=None)
+
+        def on_train_batch_start(self, *_):
+            dist.all_reduce(count := torch.ones(()))
+            self.seen.append(count.item())
+
+    def main():
+        methods = dict(vars(dist.ProcessGroup))
+        seen = fit(Summing, 2, stage)["seen"]
+        return seen, stage == "fsdp2" or methods == dict(vars(dist.ProcessGroup))
+
+    assert run_ranks(2, main) == [([2.0] * 4, True)] * 2
+
+
 def test_a_read_on_one_rank_is_served_by_ranks_that_are_about_to_call_torch_distributed():
     class Reading(Case):
         def on_train_batch_end(self, *_):

@@ -161,7 +161,8 @@ def _require_complete(survey: Survey, held: list[int]) -> None:
         if _excess(held, entry):
             raise CheckpointError(
                 f"The ranks hold {held[entry.number]} of the {entry.shape.numel()} elements of "
-                f"'{dotted(path)}'. `on_save_checkpoint` must keep and drop the same keys on every rank."
+                f"'{dotted(path)}'. `on_save_checkpoint` must keep and drop the same keys on every rank, "
+                "and so must code that changes `optimizer.state`."
             )
     for path, value in leaves(survey.skeleton):
         if isinstance(value, str) and value == _UNSENDABLE:

@@ -32,15 +32,19 @@ _LIBRARIES = (
 
 Listener = Callable[[], object]
 _listeners: "WeakKeyDictionary[dist.ProcessGroup, list[tuple[int, Listener]]]" = WeakKeyDictionary()
+_unwatched: dict[str, Any] = {}
+"""The process group's own methods, while ours are in their place."""
 
 _messages: "WeakKeyDictionary[dist.ProcessGroup, int]" = WeakKeyDictionary()
 
 
 def before_collectives(group: dist.ProcessGroup, listener: Listener, undo: ExitStack) -> None:
     """Call `listener`, in place of earlier ones, before each collective that user code makes on `group`."""
-    _watch_collectives()
+    if not _unwatched:
+        _watch_collectives()
     entry = (threading.get_ident(), listener)
     _listeners.setdefault(group, []).append(entry)
+    undo.callback(_stop_watching_if_unused)
     undo.callback(_listeners[group].remove, entry)
 
 
@@ -87,7 +91,6 @@ def _count_messages() -> None:
         setattr(dist.ProcessGroup, name, counting(getattr(dist.ProcessGroup, name)))
 
 
-@cache
 def _watch_collectives() -> None:
     def watched(method: Callable[..., Any]) -> Callable[..., Any]:
         def call(group: dist.ProcessGroup, /, *args: Any, **kwargs: Any) -> Any:
@@ -102,7 +105,13 @@ def _watch_collectives() -> None:
 
     for name, method in list(vars(dist.ProcessGroup).items()):
         if name.startswith(COLLECTIVES):
+            _unwatched[name] = method
             setattr(dist.ProcessGroup, name, watched(method))
+
+
+def _stop_watching_if_unused() -> None:
+    while _unwatched and not any(_listeners.values()):
+        setattr(dist.ProcessGroup, *_unwatched.popitem())
 
 
 def _is_from_user_code() -> bool:

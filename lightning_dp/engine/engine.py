@@ -157,6 +157,7 @@ class Engine:
     def before_saving(self) -> None:
         """All ranks must call it, after a meeting."""
         self._control.consistency.check(self._control)
+        self._steppers.compare_writes()
         self.buffers.sync_for_saving()
 
     def finish_gathers(self) -> None:
@@ -203,6 +204,7 @@ class Engine:
                 raise treated_differently(self._control)
         if any(request.detail & 1 for request in requests):
             state.compare_writes()
+        state.forget_accesses()
         self.buffers.note_step()
         self._renormed.share()
         self.finish_gathers()

@@ -70,11 +70,12 @@ class GradientAccess:
         for gradients in (bucket.gradients for bucket in buckets):
             if isinstance(gradients, ShardedGradients) and gradients.whole is not None:
                 gradients.apply_zeroing()
-                self._control.consistency.expect_equal(
-                    gradients.whole,
-                    f"The ranks changed the gradients near '{gradients.slots[0].name}' in different ways, "
-                    "or only some did, and each steps a part of them. Change them alike on all ranks.",
-                )
+                for slot in filter(gradients.has, gradients.slots):  # the padding may hold anything
+                    self._control.consistency.expect_equal(
+                        slot.whole_in(gradients.whole),
+                        f"The ranks changed the gradient of '{slot.name}' in different ways, or only some "
+                        "did, and each steps a part of it. Change it alike on all ranks.",
+                    )
 
     def gather(self, gradients: ShardedGradients) -> None:
         if self._control.rank == 0:

@@ -59,7 +59,7 @@ class OptimizerState:
         self._serial = len(known)
         known.append(weakref.ref(self))
         control.services[Intent.READ_OPTIMIZER_STATE] = partial(_serve_reads, known)
-        self._is_marked = False
+        self._is_marked = self._was_accessed = self._has_missed = False
         self._outlines: dict[int, Any] = {}
         """By parameter index, as user code found them."""
         self._written: set[int] = set()
@@ -113,22 +113,26 @@ class OptimizerState:
             self._watch()
 
     def is_written(self) -> bool:
-        """Whether user code on this rank has changed the state since `compare_writes`."""
+        """Whether user code on this rank has changed the state since the last step, or missed some of it."""
         if self._is_marked:
             with self.opened():  # which finds what was assigned
                 pass
-        return bool(self._written)
+        return bool(self._written) or self._has_missed
 
     def compare_writes(self) -> None:
         """Each holder of a piece must have changed what any rank has. All call it, after a meeting."""
+        was_absent = not (self._was_accessed or self._written)
         if not self._is_marked:
             self._note_access(())
         entries, written, self._written = self._registry.entries, self._written, set()
         indices = sorted(self.holders)
         anywhere = compress(indices, self.control.maximum([index in written for index in indices]))
         missed = (index for index in anywhere if index not in written and self._held(entries[index]))
-        if any(self.control.maximum([any(self._outlines.get(index) for index in missed)])):
+        if any(self.control.maximum([was_absent, any(self._outlines.get(index) for index in missed)])):
             raise changed_on_some_ranks()
+
+    def forget_accesses(self) -> None:
+        self._was_accessed = self._has_missed = False
 
     def _watch(self) -> None:
         state = getattr(self.optimizer, "state", None)
@@ -147,9 +151,11 @@ class OptimizerState:
         entry = self._registry.by_id.get(id(param))
         if entry is None or entry.index not in self.holders or self._held(entry):
             return None
+        self._has_missed = True
         return self._marked(torch.empty(0, device=self.home.device), entry)
 
     def _note_access(self, replaced: Sequence[Any] | None) -> None:
+        self._was_accessed = True
         if replaced is None:
             self._written.update(self.holders)
         entries = (self._registry.by_id.get(id(param)) for param in replaced or ())

@@ -17,8 +17,8 @@ _COPYING = ("clone", "__deepcopy__", "__repr__", "__format__")
 
 def changed_on_some_ranks() -> RanksDisagreeError:
     return RanksDisagreeError(
-        "Only some ranks have changed `optimizer.state`, of which each holds a part. Change it alike on all "
-        "ranks."
+        "Only some ranks have changed `optimizer.state`, or have looked in it for what another rank holds. "
+        "Change it alike on all ranks, and read `optimizer.state_dict()`."
     )
 
 
@@ -49,8 +49,13 @@ class WatchedState(OpenState):
     """And at other times. A run in which user code never looks at it pays nothing."""
 
     __getitem__, __setitem__, __delitem__ = map(_reporting, ("__getitem__", "__setitem__", "__delitem__"))
-    get, values, items, pop = map(_reporting, ("get", "values", "items", "pop"))
+    values, items, pop = map(_reporting, ("values", "items", "pop"))
     setdefault, update, clear = map(_reporting, ("setdefault", "update", "clear"))
+
+    def get(self, param: Any, default: Any = None) -> Any:  # type: ignore[override]
+        self.on_access(())
+        self.empty_piece_of(param)  # which notes that this rank's answer is not the whole one
+        return dict.get(self, param, default)
 
     def __missing__(self, param: Any) -> Any:
         piece = self.empty_piece_of(param)

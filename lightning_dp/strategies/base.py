@@ -209,10 +209,10 @@ class BaseStrategy(MeetingStrategy):
         agree_on_epoch_length(trainer, self._control, self._undo)
 
     def _serve_during_users_collectives(self) -> None:
-        """A rank that waited in one could not help another to gather, so the ranks meet before each."""
+        """A rank that waited in one could not serve another, as one whose data has ended. So they meet."""
         control, world = self._control, dist.group.WORLD
         assert control is not None and world is not None
-        if control.world_size > 1 and (self._shards_state or has_listener(world)):
+        if control.world_size > 1 and (self._ranks_have_one_model or has_listener(world)):
             meet = partial(control.meet, Intent.CALL_TO_TORCH_DISTRIBUTED)
             before_collectives(world, meet if self._ranks_have_one_model else lambda: None, self._undo)
 

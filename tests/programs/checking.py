@@ -43,6 +43,7 @@ def _fails_in_backward_unevenly(program, action):
 _ERRORS = [
     ("the planted error", lambda _, action: action.verb == "fail"),
     ("some ranks only|Only some ranks|different (values|ways|numbers of writes)", _writes_alone),
+    ("so must code that changes `optimizer.state`", _writes_alone),
     ("some ranks only|Only some ranks", _loads_alone_into_shards),
     ("Only some ranks|out of step", _is_missed_by_an_idle_rank),
     ("Backward raised an exception on some ranks only", _fails_in_backward_unevenly),

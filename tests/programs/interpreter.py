@@ -161,7 +161,7 @@ def run(program, rank, folder):
 
     def fit(module, is_second, epochs, ckpt_path=None):
         stage, options = program.stage, program.options
-        if is_second and program.second_stage is not None:
+        if is_second and program.second_stage not in (None, stage):
             stage, options = program.second_stage, {}
         if "nvme" in options.values():
             options = options | {"offload_dir": tempfile.gettempdir()}

@@ -251,7 +251,10 @@ def _without_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if operation.kind is Kind.CONVERT:
         sample = spread.local.new_empty([1] * shard.ndim)
         result = func(sample, *tree_map_only(Shard, lambda other: other._spread.local, rest), **kwargs)
-        return shard if result is sample else NotImplemented if isinstance(result, Tensor) else result
+        if result is sample or not isinstance(result, Tensor):
+            return shard if result is sample else result
+        if spread.team.is_stepping and result.device == sample.device:  # its next line may expect a DTensor
+            return wrap(spread.local.to(result.dtype, copy=True), spread)
     if operation.kind is Kind.NORM and not _needs_graph(shard) and (order := norm_order(rest, kwargs)):
         return spread.read(order).to(shard.device) if order in READINGS else NotImplemented
     return NotImplemented
