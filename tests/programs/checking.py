@@ -130,7 +130,7 @@ def _judge(program, expected, ranks):
     if isinstance(expected, str):
         return "the planted error was lost"
     lone_writes = [action for action in program.actions if action.alone and action.kind in _WRITES]
-    if lone_writes and any("differs from rank 0's" in text for each in ranks for text in each["warnings"]):
+    if lone_writes and any("differs from rank" in text for each in ranks for text in each["warnings"]):
         return "error"  # of weights that every rank keeps whole, as under stock DDP
     for rank, result in enumerate(ranks):
         # What one rank writes to a model that is whole there need not reach the others at once.

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import compress
 from typing import Any
 
 import torch
@@ -84,8 +85,17 @@ class SideEffects:
             for key, value in values.items():
                 group[key] = group[key].copy_(value) if isinstance(group.get(key), Tensor) else value
         behind = control.maximum([control.idle and own.get(n, sum_) != sum_ for n, sum_ in theirs.items()])
-        changed = [whole[name] for name, differs in zip(theirs, behind, strict=True) if differs]
-        broadcast_tensors(changed, control.device_group, trainer.strategy.root_device, busy)
+        names = list(compress(theirs, behind))
+        if names and control.idle:
+            warnings.warn(
+                f"'{names[0]}' on rank {trainer.global_rank}, which has no batch, differs from rank "
+                f"{busy}'s, and takes its values. That is right if `training_step` has written it. A write "
+                "that this rank made alone is lost.",
+                stacklevel=1,
+            )
+        broadcast_tensors(
+            [whole[name] for name in names], control.device_group, trainer.strategy.root_device, busy
+        )
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
