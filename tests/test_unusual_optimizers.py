@@ -70,6 +70,16 @@ def test_one_rank_that_changes_a_whole_tensors_state_raises_whoever_holds_it(ran
         run_ranks(2, fit, Lone, 2, 2)
 
 
+def test_an_unsharded_step_that_differs_between_ranks_raises_under_fsdp2():
+    class Lone(case_with(optimizers.GloballyNormalisedSGD)):
+        def on_train_batch_end(self, *_):
+            if self.global_rank:
+                self.trainer.optimizers[0].state.clear()
+
+    with pytest.raises(RankError, match="different values on different ranks"):
+        run_ranks(2, fit, Lone, 2, "fsdp2")
+
+
 def test_an_optimizer_that_only_refines_loading_is_sharded():
     assert set(checking.outcomes(pytorch_optimizer.Lion, (2, 3, "fsdp2")).values()) == {"sharded"}
 

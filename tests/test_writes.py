@@ -151,6 +151,18 @@ def test_a_gradient_changed_on_one_rank_raises_whatever_the_padding_holds(stage)
         run_ranks(3, fit, Lone, 3, stage)
 
 
+def test_a_collective_on_a_gradient_waits_for_a_rank_that_reads_others():
+    class Summing(Case):
+        def on_before_optimizer_step(self, _):
+            if self.global_rank == 0:
+                self.seen.extend(param.grad.norm() for param in self.parameters())
+                self.seen.clear()
+            if dist.is_initialized():
+                dist.all_reduce(self.blocks[0][0].weight.grad, dist.ReduceOp.MAX)
+
+    assert_matches_one_process(Summing, 2)
+
+
 @pytest.mark.parametrize("stage", STRATEGIES)
 def test_a_collective_in_a_hook_while_one_rank_runs_out_of_data(stage):
     class Summing(Case):

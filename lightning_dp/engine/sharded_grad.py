@@ -8,6 +8,7 @@ from torch import Tensor
 from torch._guards import CompileContext
 from torch.utils._pytree import tree_map_only
 
+from lightning_dp.comm.users_calls import call_collective
 from lightning_dp.engine.guard import METADATA_FUNCTIONS
 
 _aten = torch.ops.aten
@@ -76,6 +77,6 @@ class ShardedGrad(Tensor):
 
 def _call_on_wholes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
     whole_args, whole_kwargs = tree_map_only(ShardedGrad, lambda g: g.whole(), (args, kwargs or {}))
-    result = func(*whole_args, **whole_kwargs)
+    result = call_collective(func, whole_args, whole_kwargs)  # so that a collective counts as the user's
     # `p.grad += x` must assign the stand-in back.
     return args[0] if args and result is whole_args[0] else result

@@ -2,6 +2,7 @@
 
 import traceback
 import warnings
+from functools import partial
 
 import torch
 from lightning.pytorch import seed_everything
@@ -31,21 +32,24 @@ class Swept(Case):
         seed_everything(self.global_step, verbose=False)  # for those that draw random numbers
 
 
-def outcomes(make, strategies):
+def outcomes(make, strategies, precisions=("64-true", "32-true")):
     """By strategy, "sharded" or "unsharded" if it is right, or else what is wrong.
 
     An optimizer that one process cannot train or resume gives "invalid".
     """
-    (expected,) = run_ranks(None, _attempt, make, None)
+    if not precisions:
+        return dict.fromkeys(strategies, "invalid")
+    train = partial(_train, make, precisions[0])
+    (expected,) = run_ranks(None, _attempt, train)
     start = {name: value.double() for name, value in weights_of(Swept(make)).items()}
     if isinstance(expected, str) or not 0 < (update := _distance(expected["weights"], start)) < float("inf"):
-        return dict.fromkeys(strategies, "invalid")
+        return outcomes(make, strategies, precisions[1:])
     # Stock Lightning damages some state when it resumes, such as a `deque`'s limit. To be spared is no fault.
-    (uninterrupted,) = run_ranks(None, _train, make, None, ((2, None),))
+    (uninterrupted,) = run_ranks(None, train, None, ((2, None),))
     found = {}
     for strategy in strategies:
         try:
-            results = run_ranks(_WORLD_SIZE, _train, make, strategy, deadline=60)
+            results = run_ranks(_WORLD_SIZE, train, strategy, deadline=60)
         except (AssertionError, RankError) as error:
             found[strategy] = str(error)
             continue
@@ -58,20 +62,20 @@ def outcomes(make, strategies):
     return found
 
 
-def _attempt(make, strategy):
+def _attempt(train):
     try:
-        return _train(make, strategy)
+        return train(None)
     except Exception:
         return traceback.format_exc()
 
 
-def _train(make, strategy, runs=((1, None), (2, "first.ckpt"))):
+def _train(make, precision, strategy, runs=((1, None), (2, "first.ckpt"))):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for epochs, start in runs:
             module = Swept(make)
             chosen = "auto" if strategy is None else make_strategy(strategy)
-            trainer = make_trainer(chosen, max_epochs=epochs, precision="64-true")
+            trainer = make_trainer(chosen, max_epochs=epochs, precision=precision)
             trainer.fit(module, ckpt_path=start, weights_only=False)
             if epochs == 1:
                 trainer.save_checkpoint("first.ckpt")

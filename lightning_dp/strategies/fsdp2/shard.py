@@ -231,6 +231,12 @@ def store_wholes(team: Team) -> None:
     if wholes:
         team.agreement.control.meet(Intent.WRITE_WEIGHTS)  # no rank is still reading
         for spread, whole in wholes.items():
+            team.agreement.control.consistency.expect_equal(
+                whole,
+                f"An unsharded optimizer's step gave {spread} different values on different ranks, of which "
+                "each keeps a part. Change its state alike on all ranks, and seed them alike if it draws "
+                "random numbers.",
+            )
             spread.store(whole)
         team.changes += 1
         team.has_new_writes = True
