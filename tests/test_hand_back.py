@@ -172,6 +172,43 @@ def load_on_rank_zero(stage, held, **settings):
     return weights_of(model)
 
 
+EXPORTS = {
+    "script": lambda model, _: model.to_torchscript(),
+    "script one layer": lambda model, _: torch.jit.script(model.network[0]),
+    "trace": lambda model, x: torch.jit.trace(model.network, x),
+    "onnx": lambda model, x: torch.onnx.export(model.network, (x,), io.BytesIO(), dynamo=False),
+    "export": lambda model, x: torch.export.export(model, (x,)),
+    "strict export": lambda model, x: torch.export.export(model.network, (x,), strict=True),
+}
+
+
+@pytest.mark.parametrize("how", EXPORTS)
+@pytest.mark.parametrize("stage", SHARDING)
+def test_exporting_a_sharded_model_raises_with_the_way_out(stage, how):
+    def main():
+        model, trainer = trained(Wrapper(network()), stage, unshard_after_run=False)
+        x = torch.ones(2, WIDTH)
+        with pytest.raises(Exception, match=r"is sharded.*full_parameters"):
+            EXPORTS[how](model, x)
+        with trainer.strategy.full_parameters():
+            EXPORTS[how](model, x)
+        return weights_of(model)
+
+    torch.testing.assert_close(run_ranks(2, main)[0], expected_weights())
+
+
+@pytest.mark.parametrize("use", [nn.Module.state_dict, lambda model: model(torch.ones(WIDTH))])
+@pytest.mark.parametrize("stage", SHARDING)
+def test_a_rank_that_uses_a_sharded_model_after_the_others_have_left_is_told_the_way_out(stage, use):
+    def main():
+        model, trainer = trained(Wrapper(network()), stage, unshard_after_run=False)
+        if trainer.is_global_zero:
+            torch.save(use(model), io.BytesIO())
+
+    with pytest.raises(RankError, match=r"this rank alone.*full_parameters"):
+        run_ranks(2, main)
+
+
 @pytest.mark.parametrize("stage", STAGES)
 def test_rank_zero_alone_loads_into_its_own_model(stage):
     first, second = run_ranks(2, load_on_rank_zero, stage, held=False)

@@ -21,6 +21,10 @@ from lightning_dp.comm.routine import Errand, Routine
 from lightning_dp.comm.topology import distances, is_large
 from lightning_dp.comm.users_calls import count_calls, count_launches
 
+_WAY_TO_WORK_ALONE = (
+    " If this rank alone is using sharded weights, do that inside "
+    "`with trainer.strategy.full_parameters():`, entered on all ranks."
+)
 # Outside a run no meeting is due, so a rank that asks for a service alone would wait for the whole timeout.
 PATIENCE_BETWEEN_RUNS = timedelta(seconds=60)
 
@@ -324,9 +328,12 @@ class ControlPlane:
                 return {own: range(self.world_size)}
             said = self._all_gather(list(own))
         except RuntimeError as error:
+            uses_shards = own.intent in (Intent.GATHER_WEIGHTS, Intent.WRITE_WEIGHTS, Intent.EDIT_WEIGHTS)
             raise PeersLostError(
                 f"Rank {self.rank} lost its peers while waiting for them at {_spell(Intent(own.intent))}: "
                 "another rank failed, left early, or is in a collective that this rank is not in."
+                + _WAY_TO_WORK_ALONE
+                * uses_shards
             ) from error
         ranks: dict[tuple[int, ...], list[int]] = {}
         for rank, row in enumerate(said):

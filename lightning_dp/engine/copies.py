@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from lightning_dp.engine.exports import BEFORE_SCRIPTING
+
 _PREFIX = "_lightning_dp"
 _RECORD = f"{_PREFIX}_additions"
 
@@ -106,6 +108,8 @@ def ordinary_form(module: nn.Module) -> tuple[type, dict[str, Any]]:
         elif name == "forward" and _is_ours(value):
             if (inner := _unwrapped(value)) is not None and not _is_method(inner, module):
                 ordinary[name] = inner
+        elif name == BEFORE_SCRIPTING and _is_ours(value):
+            continue
         elif name not in hidden and not str(name).startswith(_PREFIX):
             ordinary[name] = value
     return additions.classes.get(type(module), type(module)), ordinary

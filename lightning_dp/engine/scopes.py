@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from lightning_dp.engine.copies import hide_from_copies, stop_hiding
+from lightning_dp.engine.exports import BEFORE_SCRIPTING, refuse_if_exporting, refuse_scripting
 from lightning_dp.engine.unit import unit_of
 
 _SCOPE = "_lightning_dp_scope"
@@ -53,6 +54,7 @@ def assign_units(root: nn.Module, blocks: Sequence[nn.Module]) -> dict[int, int]
 def hook(members: Mapping[nn.Module, list[Tensor]]) -> None:
     for module, params in members.items():
         hide_from_copies(module)
+        refuse_scripting(module)
         scope = vars(module)[_SCOPE] = _Scope(params)
         scope.hooks.append(module.register_forward_pre_hook(_enter, prepend=True))
         scope.hooks.append(module.register_forward_hook(_leave, always_call=True))
@@ -64,6 +66,7 @@ def unhook(root: nn.Module) -> dict[nn.Module, list[Tensor]]:
     for module in root.modules():
         if (scope := vars(module).get(_SCOPE)) and not scope.calls:
             members[module] = vars(module).pop(_SCOPE).params
+            del vars(module)[BEFORE_SCRIPTING]
             for handle in scope.hooks:
                 handle.remove()
     stop_hiding(root)
@@ -71,6 +74,7 @@ def unhook(root: nn.Module) -> dict[nn.Module, list[Tensor]]:
 
 
 def _enter(module: nn.Module, _: object) -> None:
+    refuse_if_exporting()
     _lend(vars(module)[_SCOPE])
 
 

@@ -22,6 +22,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from lightning_dp.comm.control import Intent
 from lightning_dp.comm.users_calls import call_collective, is_collective
 from lightning_dp.engine.assigned import note_assignment
+from lightning_dp.engine.exports import refuse_if_exporting
 from lightning_dp.engine.operations import Kind, classify, norm_order
 from lightning_dp.engine.optimizer_trial import RAW_ACCESS
 from lightning_dp.strategies.fsdp2 import differentiation, elementwise
@@ -77,6 +78,10 @@ class Shard(_StandIn, DTensor):
     @grad.deleter
     def grad(self) -> None:
         self.grad = None
+
+    def __tensor_flatten__(self) -> Any:
+        refuse_if_exporting()
+        return super().__tensor_flatten__()
 
     def full_tensor(self, **_: Any) -> Tensor:
         with bare():
@@ -151,6 +156,7 @@ class _Copy:
 
 @torch.compiler.disable
 def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    refuse_if_exporting()
     operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
     if any(isinstance(operand, Former | Shard) and "_successor" in vars(operand) for operand in operands):
         args, kwargs = tree_map_only((Former, Shard), current, (args, kwargs))

@@ -14,6 +14,7 @@ from lightning_dp.comm.control import ControlPlane, Request
 from lightning_dp.comm.errors import PeersLostError, RanksDisagreeError
 from lightning_dp.comm.transport import Transport
 from lightning_dp.engine.copies import modules_of
+from lightning_dp.engine.exports import refuse_if_exporting, refuse_scripting
 from lightning_dp.engine.failed_backward import FailedBackward, failed_on_some_ranks
 from lightning_dp.engine.registry import ignored_ids
 from lightning_dp.strategies.fsdp2.agreement import Agreement, Job
@@ -71,6 +72,7 @@ class ShardedModel:
         for module in modules_of(model):
             if module is model or next(module.parameters(), None) is not None:
                 vars(module)[PART_OF] = self
+                refuse_scripting(module)
         inside = {module for block in self.blocks for module in block.modules()} - set(self.blocks)
         for module in model.modules():
             is_scripted = isinstance(module, torch.jit.ScriptModule)
@@ -264,6 +266,7 @@ class ShardedModel:
             self._root.is_entered = self.team.is_computing = False
 
     def _call_module(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        refuse_if_exporting()
         if not self._root.is_entered:
             return self._enter_for_one_call(partial(call, *args, **kwargs))
         if not torch.compiler.is_compiling() and not self._root.is_gathered:
