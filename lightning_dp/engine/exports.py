@@ -13,7 +13,8 @@ def refuse_scripting(module: nn.Module) -> None:
 
 
 def refuse_if_exporting() -> None:
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+    # In torch 2.11, `torch.compile` replaces a call of `is_exporting()` with True.
+    if torch.compiler._is_exporting_flag or torch.jit.is_tracing():
         _refuse()
 
 
