@@ -151,6 +151,16 @@ def test_a_gradient_changed_on_one_rank_raises_whatever_the_padding_holds(stage)
         run_ranks(3, fit, Lone, 3, stage)
 
 
+def test_a_load_on_one_rank_that_the_others_have_run_past_raises():
+    class Loading(Case):
+        def on_train_batch_start(self, batch, _):
+            if (batch, self.global_rank) == (2, 1):
+                self.head.load_state_dict(nn.Linear(WIDTH, 3).state_dict())
+
+    with pytest.raises(RankError, match=r"Only some ranks are changing 'head\.weight'"):
+        run_ranks(2, fit, Loading, 2, "fsdp2", strategy={"sharding_strategy": "NO_SHARD"})
+
+
 def test_a_collective_on_a_gradient_waits_for_a_rank_that_reads_others():
     class Summing(Case):
         def on_before_optimizer_step(self, _):

@@ -115,15 +115,17 @@ class Spread:
             try:
                 self.team.agreement.control.meet(Intent.WRITE_WEIGHTS, self._serial)
             except RanksDisagreeError as error:
-                raise RanksDisagreeError(
-                    f"Only some ranks are changing {self}, of which each holds a part. Make the same changes "
-                    "on all ranks, in the same order and after equally many backwards. Or make them on one "
-                    "inside `with trainer.strategy.full_parameters():`, entered on all, or use "
-                    "`strategy='ldp_ddp'`."
-                ) from error
+                raise self._changed_on_some_ranks() from error
             self.team.has_new_writes = True
             self._expect_equal(() if self.team.is_loading else operands)
         self.team.changes += 1
+
+    def _changed_on_some_ranks(self) -> RanksDisagreeError:
+        return RanksDisagreeError(
+            f"Only some ranks are changing {self}, which all of them hold together. Make the same changes on "
+            "all ranks, in the same order and after equally many backwards. Or make them on one inside "
+            "`with trainer.strategy.full_parameters():`, entered on all, or use `strategy='ldp_ddp'`."
+        )
 
     def overwrite(self, values: Tensor) -> None:
         """During a fit one rank may replace all of a weight for everyone, as when it loads weights."""
@@ -134,6 +136,10 @@ class Spread:
     def take(self, values: Tensor | None, requests: list[Request]) -> None:
         team, control = self.team, self.team.agreement.control
         if not control.is_from_all(requests):
+            progress = [control.milestones, ~control.milestones]
+            if team.settings.mesh.shard == 1 and control.maximum(progress) != progress:
+                # With nothing to gather, the others have run their next forward without a meeting.
+                raise self._changed_on_some_ranks()
             whole = torch.empty(self.spec.shape, dtype=self.local.dtype, device=team.settings.device)
             if values is not None:
                 whole.copy_(values)
