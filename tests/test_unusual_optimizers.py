@@ -12,7 +12,14 @@ from tests.optimizer_sweep import catalogue, checking
 from tests.support import cases_optimizers, optimizers
 from tests.support.optimizers import case_with
 from tests.support.ranks import RankError, run_ranks
-from tests.support.training import STRATEGIES, Case, assert_matches_one_process, fit
+from tests.support.training import (
+    STRATEGIES,
+    Case,
+    assert_matches_one_process,
+    fit,
+    make_strategy,
+    make_trainer,
+)
 
 
 @pytest.mark.parametrize("stage", [2, 3, "fsdp2"])
@@ -68,6 +75,17 @@ def test_one_rank_that_changes_a_whole_tensors_state_raises_whoever_holds_it(ran
 
     with pytest.raises(RankError, match=r"Only some ranks have changed `optimizer\.state`"):
         run_ranks(2, fit, Lone, 2, 2)
+
+
+def test_state_that_one_rank_drops_after_the_run_is_not_saved():
+    def main():
+        (trainer := make_trainer(make_strategy(1))).fit(model := Case(2))
+        if trainer.is_global_zero:
+            trainer.optimizers[0].state.pop(model.head.weight, None)
+        trainer.save_checkpoint("last.ckpt")
+
+    with pytest.raises(RankError, match=r"Only some ranks have changed `optimizer\.state`"):
+        run_ranks(2, main)
 
 
 def test_an_unsharded_step_that_differs_between_ranks_raises_under_fsdp2():

@@ -151,6 +151,18 @@ def test_a_gradient_changed_on_one_rank_raises_whatever_the_padding_holds(stage)
         run_ranks(3, fit, Lone, 3, stage)
 
 
+@pytest.mark.parametrize("stage", [3, "fsdp2"])
+def test_a_weight_outside_the_blocks_that_one_ranks_step_changes_raises(stage):
+    class Writing(Case):
+        def training_step(self, batch):
+            if self.global_rank:
+                self.head.weight.data[-2:] = 0.25
+            return super().training_step(batch)
+
+    with pytest.raises(RankError, match=r"some ranks.*full_parameters"):
+        run_ranks(2, fit, Writing, 2, stage)
+
+
 def test_a_load_on_one_rank_that_the_others_have_run_past_raises():
     class Loading(Case):
         def on_train_batch_start(self, batch, _):

@@ -157,7 +157,6 @@ class Engine:
     def before_saving(self) -> None:
         """All ranks must call it, after a meeting."""
         self._control.consistency.check(self._control)
-        self._steppers.compare_writes()
         self.buffers.sync_for_saving()
 
     def finish_gathers(self) -> None:

@@ -92,6 +92,14 @@ class Stepper:
             )
 
     @staticmethod
+    def compare_writes(optimizers: Sequence[Optimizer]) -> None:
+        """To their state, before it is saved. All ranks must call it, after a meeting."""
+        for optimizer in filter(Stepper.is_sharded, optimizers):
+            state = vars(optimizer)["_lightning_dp_stepper"].state
+            if any(state.control.maximum([state.is_written()])):
+                state.compare_writes()
+
+    @staticmethod
     def opened(optimizer: Optimizer) -> AbstractContextManager[None]:
         """A context in which its state holds this rank's pieces as ordinary tensors."""
         stepper = vars(optimizer).get("_lightning_dp_stepper")

@@ -24,12 +24,6 @@ class Steppers:
                 self._by_id[id(optimizer)] = self._build(optimizer)
             self._by_id[id(optimizer)].state.number = number
 
-    def compare_writes(self) -> None:
-        """To the optimizers' state, before it is saved. All ranks must call it, after a meeting."""
-        for state in (stepper.state for stepper in self._by_id.values()):
-            if state.holders and any(state.control.maximum([state.is_written()])):
-                state.compare_writes()
-
     def leave_buckets(self) -> None:
         for stepper in self._by_id.values():
             stepper.use([])

@@ -222,6 +222,7 @@ class EngineStrategy(CheckpointingStrategy):
     def _before_saving(self) -> None:
         if self._engine is not None:
             self._engine.before_saving()
+        Stepper.compare_writes(list(map(unwrap, self.optimizers)))
 
     @override
     def _is_sharded(self, optimizer: Optimizer) -> bool:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
-from tests.programs.actions import VERBS
+from tests.programs.actions import AFTER_TRAINING, VERBS
 
 BATCHES, EPOCHS = 4, 2
 LAYERS = ("blocks.0.0", "blocks.1.0", "blocks.1.2", "blocks.2.2", "head")
@@ -97,11 +97,14 @@ def programs(draw):
     chosen, accumulation = draw(st.lists(actions(), min_size=2, max_size=6)), draw(mostly(1, 2, 3))
     if any(action.verb == "fail_in_backward" and action.alone for action in chosen):
         accumulation = 1  # one process cannot drop what a single rank has accumulated
+    # A second run starts from rank 0's model, as under stock DDP, so another's late write would be lost.
+    writes_late = any(a.alone and a.kind == "write" and a.hook in AFTER_TRAINING for a in chosen)
+    second_run = draw(mostly("", "resume", "fit again"))
     return Program(
         actions=tuple(chosen),
         stage=stage,
         world_size=world_size,
-        lone_rank=draw(st.integers(0, world_size - 1)),
+        lone_rank=0 if writes_late and second_run else draw(st.integers(0, world_size - 1)),
         options=draw(strategy_options(stage)),
         low_thresholds=draw(mostly(True, False)),
         precision=draw(mostly("32-true", "64-true", "bf16-mixed", "bf16-true")),
@@ -110,7 +113,7 @@ def programs(draw):
         optimizer=draw(mostly("adam", "sgd", "per tensor", "coupled")),
         validates_every=draw(mostly(0, 2, BATCHES)),
         missing_batches=draw(st.sampled_from([0, 0, 0, 0, 1, 2])),
-        second_run=draw(mostly("", "resume", "fit again")),
+        second_run=second_run,
         second_stage=draw(st.none() | _STAGES),
     )
 

@@ -115,12 +115,12 @@ class Spread:
             try:
                 self.team.agreement.control.meet(Intent.WRITE_WEIGHTS, self._serial)
             except RanksDisagreeError as error:
-                raise self._changed_on_some_ranks() from error
+                raise self.changed_on_some_ranks() from error
             self.team.has_new_writes = True
             self._expect_equal(() if self.team.is_loading else operands)
         self.team.changes += 1
 
-    def _changed_on_some_ranks(self) -> RanksDisagreeError:
+    def changed_on_some_ranks(self) -> RanksDisagreeError:
         return RanksDisagreeError(
             f"Only some ranks are changing {self}, which all of them hold together. Make the same changes on "
             "all ranks, in the same order and after equally many backwards. Or make them on one inside "
@@ -139,7 +139,7 @@ class Spread:
             progress = [control.milestones, ~control.milestones]
             if team.settings.mesh.shard == 1 and control.maximum(progress) != progress:
                 # With nothing to gather, the others have run their next forward without a meeting.
-                raise self._changed_on_some_ranks()
+                raise self.changed_on_some_ranks()
             whole = torch.empty(self.spec.shape, dtype=self.local.dtype, device=team.settings.device)
             if values is not None:
                 whole.copy_(values)

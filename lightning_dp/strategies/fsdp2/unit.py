@@ -34,6 +34,7 @@ class Unit:
         self.weights: list[Weight] = []
         self.reduction: Reduction | None = None
         self.is_entered = False
+        self.is_block = number > 0
         self._has_second_graph = self._may_be_untidy = self._shows_shards = False
         self._number = number
         self._own_modules: list[nn.Module] = []

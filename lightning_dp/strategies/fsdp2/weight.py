@@ -185,7 +185,12 @@ class Weight:
         total, share = self._team.average(torch.stack([own.where(changed, 0).to(wide), changed.to(wide)]))
         mean = total / share
         conflicts = (changed & ~torch.isclose(own.to(wide), mean, 1e-5, 1e-8, equal_nan=True)).any()
-        if any(self._team.agreement.control.maximum([bool(conflicts)])):
+        control = self._team.agreement.control
+        is_missed = not (control.idle or (is_gathered and self.is_edited()) or self._may_be_edited_alone())
+        has_conflicts, was_missed = control.maximum([bool(conflicts), is_missed])
+        if was_missed:
+            raise spread.changed_on_some_ranks()
+        if has_conflicts:
             raise RanksDisagreeError(
                 f"The ranks' forwards wrote different values to '{self.name}', which is sharded. Derive "
                 "them from what all ranks share, or keep them in a buffer."
@@ -198,6 +203,10 @@ class Weight:
             own.copy_(values)
             self._version = self.whole._version
             self.whole._aliases[:] = [(alias, alias._version) for alias, _ in self.whole._aliases]
+
+    def _may_be_edited_alone(self) -> bool:
+        """By its own module. Outside the blocks weights are whole throughout a step, for any code to edit."""
+        return self._unit.is_block or any(getattr(module, "max_norm", None) for module, _ in self._places)
 
     def divert_gradients(self, accumulator: Any) -> None:
         """Autograd would store a whole gradient on the shard."""
