@@ -52,7 +52,7 @@ class WatchedState(OpenState):
     values, items, pop = map(_reporting, ("values", "items", "pop"))
     setdefault, update, clear = map(_reporting, ("setdefault", "update", "clear"))
 
-    def get(self, param: Any, default: Any = None) -> Any:  # type: ignore[override]
+    def get(self, param: Any, default: Any = None) -> Any:
         self.on_access(())
         self.empty_piece_of(param)  # which notes that this rank's answer is not the whole one
         return dict.get(self, param, default)
