@@ -299,3 +299,68 @@ def test_a_trained_module_pickles(stage):
         return weights_of(pickle.loads(pickle.dumps(trained(Case(2), stage)[0])))
 
     torch.testing.assert_close(run_ranks(2, main)[0], one_process(Case, 2)["weights"])
+
+
+@pytest.mark.parametrize("stage", STRATEGIES)
+def test_an_exception_on_all_ranks_leaves_the_whole_last_update(stage):
+    class Failing(Case):
+        def on_train_batch_end(self, _, batch, __):
+            if batch == 2:
+                raise ValueError
+
+    def main():
+        model = Failing(2)
+        with pytest.raises(ValueError):
+            make_trainer(make_strategy(stage) if torch.distributed.is_initialized() else "auto").fit(model)
+        return weights_of(model)
+
+    (expected,) = run_ranks(None, main)
+    for weights in run_ranks(2, main):
+        torch.testing.assert_close(weights, expected)
+
+
+@pytest.mark.parametrize("stage", SHARDING)
+def test_a_sharded_model_with_tied_weights_saves_with_transformers(stage):
+    def main():
+        torch.manual_seed(0)
+        model = Wrapper(GPT2LMHeadModel(GPT2Config(vocab_size=40, n_embd=16, n_layer=2, n_head=2)))
+        model.training_step = lambda _: model.network(torch.arange(5)[None]).logits.square().mean()
+        trained(model, stage, unshard_after_run=False)
+        model.network.save_pretrained(folder := f"rank{torch.distributed.get_rank()}")
+        weights = weights_of(model.network)
+        if torch.distributed.get_rank() == 0:
+            assert "lm_head.weight" not in safetensors.torch.load_file(f"{folder}/model.safetensors")
+            torch.testing.assert_close(weights_of(GPT2LMHeadModel.from_pretrained(folder)), weights)
+
+    run_ranks(2, main)
+
+
+@pytest.mark.parametrize("stage", SHARDING)
+def test_a_call_after_a_run_in_mixed_precision_is_in_fp32(stage):
+    def main():
+        model, x = Wrapper(network()), torch.ones(2, WIDTH)
+        make_trainer(make_strategy(stage, unshard_after_run=False), precision="bf16-mixed").fit(model)
+        torch.testing.assert_close(model(x), copy.deepcopy(model)(x))
+
+    run_ranks(2, main)
+
+
+def test_a_change_of_dtype_inside_full_parameters_is_not_dropped():
+    def main():
+        model, trainer = trained(Wrapper(network()), "fsdp2")
+        with trainer.strategy.full_parameters():
+            model.half()
+
+    with pytest.raises(RankError, match=r"cannot keep another dtype.*deepcopy"):
+        run_ranks(2, main)
+
+
+@pytest.mark.parametrize("stage", STRATEGIES)
+def test_full_parameters_entered_on_one_rank_is_named(stage):
+    def main():
+        _, trainer = trained(Wrapper(network()), stage)
+        with trainer.strategy.full_parameters() if trainer.is_global_zero else nullcontext():
+            trainer.strategy.barrier()
+
+    with pytest.raises(RankError, match=r"ranks \[0\] are at 'full parameters'"):
+        run_ranks(2, main)

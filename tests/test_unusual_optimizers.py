@@ -98,6 +98,26 @@ def test_an_unsharded_step_that_differs_between_ranks_raises_under_fsdp2():
         run_ranks(2, fit, Lone, 2, "fsdp2")
 
 
+@pytest.mark.parametrize("is_replaced", [True, False])
+def test_a_step_that_is_replaced_on_the_object_is_not_trusted(is_replaced):
+    def make(params):
+        optimizer = torch.optim.SGD(params, lr=0.05, momentum=0.5)
+        torch.optim.lr_scheduler.ConstantLR(optimizer, 1.0)  # which wraps `step` too
+        original = optimizer.step
+
+        def step(closure):
+            loss = closure()
+            torch.nn.utils.clip_grad_norm_(params, 0.1)
+            original()
+            return loss
+
+        if is_replaced:
+            optimizer.step = step
+        return optimizer
+
+    assert checking.outcomes(make, [2]) == {2: "unsharded" if is_replaced else "sharded"}
+
+
 def test_an_optimizer_that_only_refines_loading_is_sharded():
     assert set(checking.outcomes(pytorch_optimizer.Lion, (2, 3, "fsdp2")).values()) == {"sharded"}
 

@@ -2,6 +2,7 @@
 
 import time
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -161,6 +162,36 @@ def test_a_weight_outside_the_blocks_that_one_ranks_step_changes_raises(stage):
 
     with pytest.raises(RankError, match=r"some ranks.*full_parameters"):
         run_ranks(2, fit, Writing, 2, stage)
+
+
+@pytest.mark.parametrize("change", ["clip", "zero", "drop"])
+@pytest.mark.parametrize("stage", [2, 3, "fsdp2"])
+def test_gradients_changed_inside_full_parameters_land(stage, change):
+    class Changing(Case):
+        def on_before_optimizer_step(self, _):
+            with self.trainer.strategy.full_parameters() if dist.is_initialized() else nullcontext():
+                self.seen.append(self.head.weight.grad.clone())
+                if change == "clip":
+                    nn.utils.clip_grad_norm_(self.parameters(), 0.1)
+                else:
+                    self.blocks[1].zero_grad(set_to_none=change == "drop")
+
+    assert_matches_one_process(Changing, stage)
+
+
+@pytest.mark.parametrize("stage", [1, 3, "fsdp2"])
+def test_a_view_that_set_up_cuts_off_brings_a_warning(stage):
+    class Keeping(Case):
+        def build(self):
+            self.kept = self.head.weight.data
+
+    def main(case):
+        warnings.filterwarnings("error", ".*keeps a view")
+        fit(case, 2, stage)
+
+    run_ranks(2, main, Case)
+    with pytest.raises(RankError, match=r"moved 'head\.weight'.*take it again"):
+        run_ranks(2, main, Keeping)
 
 
 def test_a_load_on_one_rank_that_the_others_have_run_past_raises():

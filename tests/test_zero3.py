@@ -1,6 +1,7 @@
 """Stage 3: what is gathered when, how a model is built, and how it is used afterwards."""
 
 import copy
+import gc
 import io
 
 import pytest
@@ -237,6 +238,7 @@ def test_a_model_that_stays_sharded_after_fit_is_usable():
                 file.seek(0)
                 assert torch.equal(torch.jit.script(model.blocks[0])(x), model.blocks[0](x))
                 assert torch.equal(torch.load(file, weights_only=False)(x), model(x))
+                gc.collect()  # the scripted block, which holds the weights for as long as it lives
             model.head.weight.data.add_(1)
         if distributed:
             assert whole_elements(model.blocks.parameters()) < 100

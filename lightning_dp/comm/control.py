@@ -195,7 +195,7 @@ class ControlPlane:
     def meet(self, intent: Intent, subject: int = 0, detail: int = 0) -> list[Request]:
         """Wait until all ranks will do `intent`; return the requests of those that asked for it."""
         self.routine.note_break()
-        self.joint_calls += intent in (Intent.BARRIER, Intent.BROADCAST)
+        self.joint_calls += intent in (Intent.BARRIER, Intent.BROADCAST, Intent.FULL_PARAMETERS)
         requests = self._attend(intent, subject, detail)
         assert requests is not None
         return requests
@@ -408,7 +408,7 @@ def _require_unanimity(rows: Rows) -> None:
         raise RanksDisagreeError(
             f"The ranks are out of step: {positions}. Every rank must step the same optimizers, leave "
             "an epoch at the same batch, and make the same calls to `save_checkpoint`, `all_gather`, "
-            "`torch.distributed` and a metric's `compute`."
+            "`full_parameters`, `torch.distributed` and a metric's `compute`."
         )
 
 

@@ -1,6 +1,5 @@
 """The engine ties a module and its optimizers to a layout, and keeps that layout up to date."""
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -19,6 +18,7 @@ from lightning_dp.engine.bucket import Bucket
 from lightning_dp.engine.buffers import BufferSync
 from lightning_dp.engine.compression import Compression
 from lightning_dp.engine.config import EngineConfig
+from lightning_dp.engine.earlier_views import warn_of_cut_off_views
 from lightning_dp.engine.families import FamilyRules
 from lightning_dp.engine.gatherer import Gatherer
 from lightning_dp.engine.gradient_hooks import untraced
@@ -27,6 +27,7 @@ from lightning_dp.engine.layout import Family, TensorSpec, plan_buckets
 from lightning_dp.engine.lazy import LazyModules
 from lightning_dp.engine.local_gradients import LocalGradients
 from lightning_dp.engine.optimizer_state import OptimizerState
+from lightning_dp.engine.paged_module import units_in
 from lightning_dp.engine.pager import Pager
 from lightning_dp.engine.reducer import Reducer, treated_differently
 from lightning_dp.engine.registry import Entry, Registry, describe, ignored_ids, parameters_of, require_same
@@ -362,6 +363,12 @@ class Engine:
             if not any(self._control.maximum([self.store.is_aliased()])):
                 self._lay_out()
 
+    def _has_views(self) -> bool:
+        paged = (
+            weights for unit in units_in(self._module) for weights in unit.buckets
+        )  # before any layout too
+        return self.store.is_aliased() or any(weights.is_aliased() for weights in paged)
+
     @torch.no_grad()
     def _lay_out(self) -> None:
         """The one operation that moves weights, gradients and optimizer state to another layout."""
@@ -371,12 +378,8 @@ class Engine:
         if plans != self.store.plans:
             self._gatherer.end_rehearsal()
             self._gatherer.wait_all()
-            if self.store.is_aliased() and not self._materialised:  # or else the graph holds the views
-                warnings.warn(
-                    "The trained parameters have changed, so the weights move in memory. Views that your "
-                    "code keeps, such as a `state_dict()`, no longer follow training: take them again.",
-                    stacklevel=1,
-                )
+            if self._has_views() and not self._materialised:  # or else the graph holds the views
+                warn_of_cut_off_views("The trained parameters have changed, so the weights move in memory.")
             self._reducer.use([])
             self._steppers.leave_buckets()
             self.store.move_to(plans)

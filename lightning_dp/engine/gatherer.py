@@ -1,5 +1,6 @@
 """Share stepped weights between the ranks, while the next forward already runs."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -96,6 +97,12 @@ class Gatherer:
     def close(self) -> None:
         """Lift all guards, without waiting for ranks that may be gone."""
         self.end_rehearsal()
+        if self._hidden or self._exposed:
+            warnings.warn(
+                "The run has failed while the ranks were exchanging updated weights, so this rank's model "
+                "may be a mixture of its last two steps. Load a checkpoint before you use it.",
+                stacklevel=1,
+            )
         while self._hidden:
             self._hidden.popitem()[0].show()
         if self._stop_overlapping in callback_handler.start_callbacks:

@@ -37,6 +37,24 @@ class Verdict(NamedTuple):
     """Whether it reaches a parameter's memory past torch's operators."""
 
 
+def is_known(optimizer: Optimizer) -> bool:
+    return type(optimizer) in KNOWN_SPLITS and not _has_replaced_step(optimizer)
+
+
+def _has_replaced_step(optimizer: Optimizer) -> bool:
+    """On the object, by anyone but us and torch, whose schedulers wrap it."""
+    step = vars(optimizer).get("step")
+    while step is not None and (function := getattr(step, "__func__", step)) is not type(optimizer).step:
+        if (
+            not getattr(function, "__globals__", {})
+            .get("__name__", "")
+            .startswith(("torch.", "lightning_dp."))
+        ):
+            return True
+        step = getattr(function, "__wrapped__", None)
+    return False
+
+
 def has_own_format(optimizer: Optimizer) -> bool:
     """Whether only the optimizer itself knows what its state dict means."""
     return overrides(optimizer, "state_dict") or overrides(optimizer, "load_state_dict")
@@ -46,7 +64,7 @@ def judge(optimizer: Optimizer, declared: str = "auto") -> Verdict:
     """The finest split that gives the unsharded result. A declared one counts where the trial cannot tell."""
     if declared == "none":
         return Verdict(Split.REPLICATED)
-    if type(optimizer) in KNOWN_SPLITS:
+    if is_known(optimizer):
         return Verdict(Split.WHOLE_TENSORS if declared == "per_tensor" else KNOWN_SPLITS[type(optimizer)])
     finding = _by_inspection(optimizer, declared) or run_trial(optimizer)
     if finding.objection and (finding.is_certain or declared == "auto"):
@@ -58,7 +76,7 @@ def judge(optimizer: Optimizer, declared: str = "auto") -> Verdict:
 def judge_together(optimizer: Optimizer, declared: str, control: ControlPlane) -> Verdict:
     """`judge` on all ranks, after a meeting, with a warning if the optimizer must stay whole."""
     verdict = judge(optimizer, declared)
-    if type(optimizer) not in KNOWN_SPLITS and (rank := control.first_rank(bool(verdict.reason))) is not None:
+    if not is_known(optimizer) and (rank := control.first_rank(bool(verdict.reason))) is not None:
         verdict = Verdict(Split.REPLICATED, control.share(verdict.reason, rank))
         warn_of_whole_state(optimizer, verdict.reason, control)
     return verdict
@@ -81,6 +99,8 @@ def _by_inspection(optimizer: Optimizer, declared: str) -> Finding | None:
         return Finding("it couples all parameters")
     if any(isinstance(attribute, Optimizer) for attribute in attributes) or "state" not in vars(optimizer):
         return Finding("it wraps other optimizers")
+    if _has_replaced_step(optimizer):
+        return Finding("your code has replaced its `step`, which a trial cannot copy", is_certain=False)
     if hasattr(optimizer, "eval"):
         return Finding("its `eval()` rewrites weights from its state, outside the step")
     if overrides(optimizer, "state_dict") and declared == "auto":

@@ -304,7 +304,7 @@ class Reducer:
 def treated_differently(control: ControlPlane) -> RanksDisagreeError:
     return RanksDisagreeError(
         "Only some ranks have dropped, zeroed or replaced an averaged gradient. Call `zero_grad` and assign "
-        f"`.grad` alike on all ranks, and let none skip a step alone: {control.describe_positions()}."
+        f"`.grad` alike on all ranks, and let none skip a step or wait alone: {control.describe_positions()}."
     )
 
 

@@ -52,6 +52,9 @@ class WatchedState(OpenState):
     values, items, pop = map(_reporting, ("values", "items", "pop"))
     setdefault, update, clear = map(_reporting, ("setdefault", "update", "clear"))
 
+    def __contains__(self, param: object) -> bool:
+        return self.get(param) is not None
+
     def get(self, param: Any, default: Any = None) -> Any:
         self.on_access(())
         self.empty_piece_of(param)  # which notes that this rank's answer is not the whole one

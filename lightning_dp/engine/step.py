@@ -17,7 +17,7 @@ from lightning_dp.engine.borrowing import Borrower
 from lightning_dp.engine.bucket import Bucket
 from lightning_dp.engine.guard import is_guarded
 from lightning_dp.engine.host_step import scalars_on_host
-from lightning_dp.engine.optimizer_rules import KNOWN_SPLITS, has_own_format
+from lightning_dp.engine.optimizer_rules import has_own_format, is_known
 from lightning_dp.engine.optimizer_state import OptimizerState
 from lightning_dp.engine.optimizer_trial import checking_step, misjudged
 from lightning_dp.engine.registry import parameters_of
@@ -49,7 +49,7 @@ class Stepper:
         self._host: StepHost | None = host
         # An offloaded round passes through memory with its gradients and, typically, two moments.
         self._round_bytes = round_bytes // 4 if state.home.is_away else round_bytes
-        self._is_known = type(self.optimizer) in KNOWN_SPLITS
+        self._is_known = is_known(self.optimizer)
         self._displaced = vars(self.optimizer).get("step")
         self._original = original = self.optimizer.step
 

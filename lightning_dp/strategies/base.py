@@ -19,6 +19,7 @@ from lightning_dp.comm.topology import connect, connected_peers, connecting_on_d
 from lightning_dp.comm.transport import Traffic, Transport
 from lightning_dp.comm.users_calls import before_collectives, has_listener
 from lightning_dp.engine.copies import stop_hiding
+from lightning_dp.engine.earlier_views import EarlierViews
 from lightning_dp.engine.paged_module import commit_edits, gathered, is_held_whole, make_whole
 from lightning_dp.engine.registry import describe, ignored_ids, require_same, shared_tensors
 from lightning_dp.engine.shared_writes import sharing_writes
@@ -71,6 +72,9 @@ class BaseStrategy(MeetingStrategy):
     _ranks_have_one_model = True
     """Whether all ranks have the same weights after each step."""
     _shards_state = False
+    _earlier_views = EarlierViews()
+    _all_raised_alike = False
+    """If so, the run has failed, but every collective that this rank has launched will end."""
 
     def __init__(
         self,
@@ -132,7 +136,9 @@ class BaseStrategy(MeetingStrategy):
             raise RuntimeError(
                 "`full_parameters` needs a module: pass one, or call it after `fit` has begun."
             )
-        if self._ranks_have_one_model or self._pages_weights:
+        if self._ranks_have_one_model:
+            self._meet(Intent.FULL_PARAMETERS)
+        elif self._pages_weights:
             self.barrier()
         with ExitStack() as stack:
             self._finish_gathers()
@@ -170,7 +176,7 @@ class BaseStrategy(MeetingStrategy):
             resume_after_requeue(trainer, supervisor.undo)
             return supervisor.run(run)
         finally:
-            self._supervisor = outer
+            self._supervisor, self._all_raised_alike = outer, supervisor.all_raised_alike
             if supervisor.fatal_verdict is not None:
                 self._failed = True
                 refuse_to_save(trainer, "the ranks did not all stop at the same place", self._undo)
@@ -282,7 +288,12 @@ class BaseStrategy(MeetingStrategy):
                     "activation_checkpointing_policy", self._recompute_policy, self.model
                 )
                 recompute_in_backward(modules, self._undo)
+        override_on(self, "_earlier_views", EarlierViews(), self._undo)
+        if self._shards_state:
+            self._earlier_views.note(self.model)
         self._set_up_model(trainer, self.model)
+        if trainer.state.fn == TrainerFn.FITTING:
+            self._earlier_views.warn_if_kept(self.model)
         self._keep_in_step(trainer)
         self._defer_signals(trainer)
 

@@ -111,6 +111,8 @@ class EngineStrategy(CheckpointingStrategy):
         self.setup_optimizers(trainer)
         self.setup_precision_plugin()
         optimizers_to_device(self.optimizers, self.root_device)
+        if self._shards_state:  # again, since `configure_optimizers` saw the weights on their device
+            self._earlier_views.note(model)
         self._engine = self._last_engine = self._start_engine(model, self.optimizers)
         self._engine.is_manual = not self._module.automatic_optimization
         if self._engine.is_manual or is_overridden("backward", self._module):
@@ -265,6 +267,8 @@ class EngineStrategy(CheckpointingStrategy):
     def teardown(self) -> None:
         if self._engine is not None:
             engine, self._engine = self._engine, None
+            if self._all_raised_alike or self.world_size == 1:
+                engine.finish_gathers()
             engine.close(peers_are_alive=not self._failed)
         with ExitStack() as stack:
             for optimizer in self.optimizers:  # whose state Lightning moves to the CPU

@@ -38,6 +38,7 @@ class Supervisor:
         self.undo = ExitStack()
         """Closed when the run ends, which is after Lightning's teardown unless it has failed."""
         self.fatal_verdict: Verdict | None = None
+        self.all_raised_alike = False
         self._trainer = trainer
         self._watch: Watch | None = None
         self._over = threading.Event()
@@ -56,6 +57,7 @@ class Supervisor:
                 if self._watch is not None and (verdict := self._watch.report(error)).is_fatal:
                     self.fatal_verdict = verdict
                     self._blame(verdict, error)
+                self.all_raised_alike = self._watch is not None and self.fatal_verdict is None
                 raise
 
     def watch(

@@ -35,6 +35,8 @@ def run(commands: Sequence[Sequence[str]], seconds: float, environment: Mapping[
                 stdout=output,
                 stderr=errors,
                 start_new_session=True,
+                # A shell's background job ignores SIGINT, and its children would too.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
             stack.callback(_kill, process)
             started.append((process, output, errors))

@@ -12,6 +12,7 @@ results are shards too, so that any optimizer's state stays sharded.
 import copy
 from dataclasses import dataclass, replace
 from typing import Any, cast
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -85,7 +86,7 @@ class Shard(_StandIn, DTensor):
 
     def full_tensor(self, **_: Any) -> Tensor:
         with bare():
-            return _gather(self).whole
+            return _gather(self).whole.clone() if _SNAPSHOT in vars(self) else _gather(self).whole
 
 
 class View(_StandIn, Tensor):
@@ -179,7 +180,7 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             )
         with bare():
             if type(first) is Shard and _SNAPSHOT in vars(first):
-                return func(_snapshot(first), *args[1:], **kwargs)
+                return func(_snapshot(first).whole, *args[1:], **kwargs)
             return func(*args, **kwargs)
     if operation.name == "_foreach_norm":
         return [torch.linalg.vector_norm(tensor, *args[1:], **kwargs) for tensor in args[0]]
@@ -207,19 +208,24 @@ def _is_overwrite(target: Tensor, source: object = None) -> bool:
     return may_be_alone and target._spread.owner is not None and cast(Tensor, source).shape == target.shape
 
 
+_snapshots: "WeakValueDictionary[int, _Copy]" = WeakValueDictionary()
+"""By the id of the `Spread`. Tied entries share one, since writers find ties by their addresses."""
+
+
 def allow_raw_reads(entry: Any) -> None:
     """A writer such as safetensors reads a state dict's memory directly. It gets that of a whole copy."""
     if type(entry) is Shard and not getattr(entry, "_is_param", False):
         vars(entry)[_SNAPSHOT] = None
 
 
-def _snapshot(shard: Shard) -> Tensor:
+def _snapshot(shard: Shard) -> _Copy:
     spread = shard._spread
-    if vars(shard)[_SNAPSHOT] is None:
-        vars(shard)[_SNAPSHOT] = _Copy(spread, spread.read().to(shard.device, copy=True), spread.team.changes)
-    snapshot: _Copy = vars(shard)[_SNAPSHOT]
+    if (snapshot := _snapshots.get(id(spread))) is None:
+        whole = spread.read().to(shard.device, copy=True)
+        snapshot = _snapshots[id(spread)] = _Copy(spread, whole, spread.team.changes)
+    vars(shard)[_SNAPSHOT] = snapshot
     snapshot.refresh()
-    return snapshot.whole
+    return snapshot
 
 
 def _whole_in_a_step(shard: Shard) -> Tensor:
@@ -236,14 +242,16 @@ def store_wholes(team: Team) -> None:
     wholes, team.wholes = team.wholes, None
     if wholes:
         team.agreement.control.meet(Intent.WRITE_WEIGHTS)  # no rank is still reading
-        for spread, whole in wholes.items():
+        for spread, whole in sorted(wholes.items(), key=lambda item: item[0].serial):
+            spread.store(whole)
+            if spread.owner is None:  # a gradient, which only some ranks may have needed
+                continue
             team.agreement.control.consistency.expect_equal(
                 whole,
                 f"An unsharded optimizer's step gave {spread} different values on different ranks, of which "
                 "each keeps a part. Change its state alike on all ranks, and seed them alike if it draws "
                 "random numbers.",
             )
-            spread.store(whole)
         team.changes += 1
         team.has_new_writes = True
 
@@ -330,6 +338,8 @@ def _on_dtensors(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _gather(shard: Shard, may_round: bool = False) -> _Copy:
     """In a forward, the copy is what a block would get: on the device, and in 16 bits if the model is."""
+    if vars(shard).get(_SNAPSHOT) is not None:
+        return _snapshot(shard)
     spread = shard._spread
     team, whole = spread.team, spread.read()
     is_recording = torch.is_grad_enabled()
@@ -375,7 +385,8 @@ def _replace_values(shard: Shard, values: Tensor) -> None:
     ):
         raise RuntimeError(
             f"{old} is sharded, so its `.data` cannot take another shape or dtype. Assign a new "
-            "`nn.Parameter`, or use `strategy='ldp_ddp'`."
+            "`nn.Parameter`, change it between runs that have `unshard_after_run=True`, or use "
+            "`strategy='ldp_ddp'`."
         )
     if isinstance(values, View):
         values._copy.refresh()

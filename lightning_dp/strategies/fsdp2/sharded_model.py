@@ -169,7 +169,7 @@ class ShardedModel:
         whole, before = WholeModule(module, self.team, self.settings.device), self.team.is_held_whole
         self.team.is_held_whole, has_ended = True, False
         if self.team.is_fitting:
-            whole.pass_gradients_on()
+            whole.share_gradients()
         try:
             yield
             has_ended = True
@@ -287,8 +287,8 @@ class ShardedModel:
                 self.release()
 
     def _autocast(self) -> AbstractContextManager[Any]:
-        """Weights that are gathered for autocast need it in hooks and after `fit` too."""
-        if not self.settings.autocasts:
+        """Other layers gather exact weights without autocast, which split and FP8 ones cannot do."""
+        if not (self.settings.autocasts and (self.settings.mesh.tensor > 1 or self.settings.float8)):
             return nullcontext()
         return torch.autocast(self.settings.device.type, self.settings.low_dtype)
 

@@ -74,8 +74,8 @@ class Spread:
         self.is_gradient = is_gradient
         self.owner: Any = None
         """The `Weight`, if these are the values of one."""
-        self._serial, Spread.made = Spread.made, Spread.made + 1
-        _alive[self._serial] = self
+        self.serial, Spread.made = Spread.made, Spread.made + 1
+        _alive[self.serial] = self
 
     def read(self, order: float | None = None) -> Tensor:
         """A copy of the whole tensor, or its norm. Other ranks help as soon as they come to a meeting."""
@@ -89,7 +89,7 @@ class Spread:
                         "`strategy='ldp_zero2'`."
                     )
                 job = Job.READ_GRADIENT if self.is_gradient else Job.READ_WEIGHT
-                team.agreement.ask(job, self._serial * len(READINGS) + READINGS.index(order))
+                team.agreement.ask(job, self.serial * len(READINGS) + READINGS.index(order))
             return self.collect(order)
 
     def collect(self, order: float | None = None) -> Tensor:
@@ -113,7 +113,7 @@ class Spread:
             if self.owner is not None:
                 self.owner.release()
             try:
-                self.team.agreement.control.meet(Intent.WRITE_WEIGHTS, self._serial)
+                self.team.agreement.control.meet(Intent.WRITE_WEIGHTS, self.serial)
             except RanksDisagreeError as error:
                 raise self.changed_on_some_ranks() from error
             self.team.has_new_writes = True
@@ -130,7 +130,7 @@ class Spread:
     def overwrite(self, values: Tensor) -> None:
         """During a fit one rank may replace all of a weight for everyone, as when it loads weights."""
         self.owner.release()
-        self.take(values, self.team.agreement.ask(Job.OVERWRITE, self._serial))
+        self.take(values, self.team.agreement.ask(Job.OVERWRITE, self.serial))
 
     @torch.no_grad()
     def take(self, values: Tensor | None, requests: list[Request]) -> None:

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from lightning_dp.comm.trees import map_leaves
 from lightning_dp.engine.copies import become, modules_of, ordinary_form
+from lightning_dp.engine.sharded_grad import ShardedGrad
 from lightning_dp.strategies.fsdp2.shard import Shard, current, plain_copy
 from lightning_dp.strategies.fsdp2.spread import Team
 
@@ -21,6 +22,8 @@ class WholeModule:
     def __init__(self, root: nn.Module, team: Team, device: torch.device) -> None:
         self._team = team
         self._wholes: dict[Shard, Any] = {}
+        self._gradients: dict[Shard, ShardedGrad] = {}
+        self._dtypes: dict[Shard, torch.dtype] = {}
         self._forms: dict[nn.Module, tuple[type, dict[str, Any], dict[str, Any]]] = {}
         for module in modules_of(root):
             kind, fields = ordinary_form(module)
@@ -30,9 +33,14 @@ class WholeModule:
             if isinstance(module, nn.RNNBase):
                 module._init_flat_weights()
 
-    def pass_gradients_on(self) -> None:
-        """Of a forward that runs meanwhile."""
+    def share_gradients(self) -> None:
+        """`.grad` stands for the shard's, and that of a forward that runs meanwhile goes to the shard."""
         for shard, whole in self._wholes.items():
+            if (gradient := shard.grad) is not None:
+                read = partial(_zeroed_if_due, gradient, self._gradients, shard)
+                whole.grad = self._gradients[shard] = ShardedGrad(
+                    whole.shape, whole.stride(), whole, whole.device, read
+                )
             if whole.requires_grad:
                 whole.register_post_accumulate_grad_hook(partial(_pass_on, shard))
 
@@ -51,6 +59,8 @@ class WholeModule:
             sharded.update({name: now[name] for name in changed if name not in _OF_RECURRENT_LAYERS})
             if keep_values:
                 self._store(module, now["_parameters"])
+        if keep_values:
+            self._store_gradients()
         self._team.changes += 1
         self._team.has_new_writes = True
 
@@ -73,7 +83,7 @@ class WholeModule:
         if shard not in self._wholes:
             with torch.inference_mode(False):
                 self._wholes[shard] = whole = plain_copy(shard, for_computing=True)
-                whole.data = whole.data.to(device)
+                whole.data, self._dtypes[shard] = whole.data.to(device), whole.dtype
         return self._wholes[shard]
 
     def _store(self, module: nn.Module, wholes: dict[str, Any]) -> None:
@@ -83,11 +93,23 @@ class WholeModule:
                     raise RuntimeError(
                         f"{shard._spread} is sharded, and cannot be removed in `full_parameters()`."
                     )
+                if whole.dtype != self._dtypes[shard]:
+                    raise RuntimeError(
+                        f"{shard._spread} is sharded, and cannot keep another dtype after "
+                        "`full_parameters()`. Convert a `copy.deepcopy`, or set `unshard_after_run=True`."
+                    )
                 shard._spread.store(whole.detach())
                 shard.requires_grad_(whole.requires_grad)
             elif name in wholes:
                 module._parameters[name] = wholes[name]
         module._parameters.update({name: p for name, p in wholes.items() if name not in module._parameters})
+
+    def _store_gradients(self) -> None:
+        for shard, whole in self._wholes.items():
+            if whole.grad is not (given := self._gradients.get(shard)):
+                shard.grad = whole.grad
+            elif given is not None:
+                given.whole()
 
 
 def make_state_whole(optimizer: Optimizer) -> None:
@@ -104,8 +126,18 @@ def forget_earlier_sharding(root: nn.Module) -> None:
         _composable_state._module_state_mapping.pop(module, None)
 
 
+def _zeroed_if_due(gradient: Tensor, stand_ins: dict[Shard, ShardedGrad], shard: Shard) -> Tensor:
+    if stand_ins[shard].zeroed:
+        stand_ins[shard].zeroed = False
+        gradient.zero_()
+    return gradient
+
+
 def _pass_on(shard: Shard, whole: Tensor) -> None:
-    gradient, whole.grad = whole.grad, None
+    if isinstance(stand_in := whole.grad, ShardedGrad):
+        gradient, stand_in.incoming = stand_in.incoming, None
+    else:
+        gradient, whole.grad = whole.grad, None
     shard._spread.owner.take_stray((gradient,))
 
 
