@@ -325,8 +325,9 @@ def test_a_sharded_model_with_tied_weights_saves_with_transformers(stage):
         torch.manual_seed(0)
         model = Wrapper(GPT2LMHeadModel(GPT2Config(vocab_size=40, n_embd=16, n_layer=2, n_head=2)))
         model.training_step = lambda _: model.network(torch.arange(5)[None]).logits.square().mean()
-        trained(model, stage, unshard_after_run=False)
+        _, trainer = trained(model, stage, unshard_after_run=False)
         model.network.save_pretrained(folder := f"rank{torch.distributed.get_rank()}")
+        trainer.strategy.barrier()  # only rank 0 writes
         weights = weights_of(model.network)
         if torch.distributed.get_rank() == 0:
             assert "lm_head.weight" not in safetensors.torch.load_file(f"{folder}/model.safetensors")
