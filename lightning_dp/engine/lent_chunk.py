@@ -21,12 +21,11 @@ class LentChunk:
         self._answer: tuple[Queued, Tensor] | None = None
 
     def follow(self, own: Tensor) -> None:
-        if self._answer is not None:
-            self._answer[0]()  # the download still reads the flag
         self._changed = self._changed | (self.values.view(torch.int64) != own.view(torch.int64)).any()
         self.values.copy_(own)
         if self._copier is not None:
             changed, flag = self._changed, host_buffer(1, torch.bool, own.device)
+            changed.record_stream(self._copier.lane.stream)  # it may be dropped before the download ends
             self._answer = self._copier.lane.submit(lambda: flag.copy_(changed, non_blocking=True)), flag
 
     def has_changed(self) -> bool:

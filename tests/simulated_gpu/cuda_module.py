@@ -125,7 +125,7 @@ _REPLACEMENTS = {
     "Stream": Stream,
     "_exchange_device": _exchange_device,
     "_lazy_init": timeline.initialise,
-    "_maybe_exchange_device": _exchange_device,
+    "_maybe_exchange_device": lambda index: _exchange_device(index),  # the compiler needs two objects
     "current_device": lambda: _index(),
     "current_stream": lambda device=None: _stream_numbered(_library.current_stream(), device),
     "default_stream": lambda device=None: _stream_numbered(0, device),
