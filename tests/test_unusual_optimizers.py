@@ -77,6 +77,20 @@ def test_one_rank_that_changes_a_whole_tensors_state_raises_whoever_holds_it(ran
         run_ranks(2, fit, Lone, 2, 2)
 
 
+def test_whole_state_that_one_rank_changes_brings_a_warning():
+    class Lone(Case):
+        def on_train_epoch_end(self):
+            if self.global_rank:
+                self.trainer.optimizers[0].state.pop(self.head.weight)
+
+    def main():
+        warnings.filterwarnings("error", ".*differs from rank 0's")
+        fit(Lone, 2, 0)
+
+    with pytest.raises(RankError, match="The state of optimizer 0 on rank 1 differs"):
+        run_ranks(2, main)
+
+
 def test_state_that_one_rank_drops_after_the_run_is_not_saved():
     def main():
         (trainer := make_trainer(make_strategy(1))).fit(model := Case(2))

@@ -5,10 +5,16 @@ import warnings
 from contextlib import ExitStack
 from typing import Any
 
+from torch import Tensor
+
 from lightning_dp.comm.control import ControlPlane, Intent
+from lightning_dp.comm.trees import leaves
+from lightning_dp.engine.registry import ignored_ids
+from lightning_dp.engine.step import Stepper
 from lightning_dp.strategies._lightning import Trainer
 from lightning_dp.strategies.lockstep.side_effects import checksum, whole_parameters
 from lightning_dp.strategies.patches import override_on
+from lightning_dp.strategies.precision import unwrap
 
 
 def prevent_drift(trainer: Trainer, control: ControlPlane, undo: ExitStack) -> None:
@@ -49,15 +55,27 @@ def _require_equal_rates(trainer: Trainer, control: ControlPlane) -> None:
 
 
 def _compare_weights(trainer: Trainer, control: ControlPlane) -> None:
-    own = {name: checksum(param) for name, param in whole_parameters(trainer.lightning_module).items()}
-    for name, expected in control.share(own).items():
+    own = {f"'{name}'": checksum(param) for name, param in whole_parameters(trainer.lightning_module).items()}
+    for name, expected in control.share(own := own | _whole_state(trainer)).items():
         if not _is_close(own.get(name, expected), expected):
             warnings.warn(
-                f"'{name}' on rank {trainer.global_rank} differs from rank 0's, which is the one that is "
-                "saved. Something writes to it from a rank's own data or random numbers.",
+                f"{name} on rank {trainer.global_rank} differs from rank 0's, and a checkpoint has only "
+                "one of them. Something writes to it from a rank's own data or random numbers.",
                 stacklevel=1,
             )
             return
+
+
+def _whole_state(trainer: Trainer) -> dict[str, float]:
+    """Checksums of the optimizer state of which every rank has a copy."""
+    module, sums = trainer.lightning_module, {}
+    per_rank = ignored_ids(module)
+    for number, optimizer in enumerate(map(unwrap, trainer.optimizers)):
+        if not Stepper.is_sharded(optimizer):
+            states = (v for key, v in getattr(optimizer, "state", {}).items() if id(key) not in per_rank)
+            tensors = (leaf for state in states for _, leaf in leaves(state) if type(leaf) is Tensor)
+            sums[f"The state of optimizer {number}"] = sum(map(checksum, tensors))
+    return sums
 
 
 def _is_close(one: float, other: float) -> bool:
