@@ -23,3 +23,15 @@ def test_a_planted_fault_is_found_and_reduced():
     assert checking.outcomes([program]) == ["right"]
     with mock.patch.object(ResidentWeights, "update_shard", lambda _: None):
         assert checking.shrink(program).actions == (write,)
+
+
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+def test_a_gradient_edit_is_not_blended_when_the_first_backward_reorders_the_buckets(stage):
+    freeze = Action("freeze_or_thaw", "on_train_start", batch=0, layer="blocks.1.2")
+    edits = [
+        Action(verb, "on_before_optimizer_step", batch=0, layer="head", alone=alone)
+        for alone in (False, True)
+        for verb in ("scale_gradient", "drop_gradient", "zero_gradient", "assign_gradient")
+    ]
+    programs = [Program((freeze, edit), stage=stage, lone_rank=1) for edit in edits]
+    assert checking.outcomes(programs) == ["right"] * 4 + ["error"] * 4

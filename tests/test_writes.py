@@ -152,6 +152,28 @@ def test_a_gradient_changed_on_one_rank_raises_whatever_the_padding_holds(stage)
         run_ranks(3, fit, Lone, 3, stage)
 
 
+@pytest.mark.parametrize(
+    ("stage", "edit"), [(0, "drop"), (1, "zero"), (1, "scale"), (2, "drop"), (3, "zero"), (3, "scale")]
+)
+def test_a_gradient_changed_on_one_rank_raises_when_the_layout_changes_before_the_step(stage, edit):
+    class Lone(Case):
+        def __init__(self, world_size):
+            super().__init__(world_size)
+            self.blocks[1].requires_grad_(False)
+
+        def on_before_optimizer_step(self, _):
+            if self.global_step != 2:
+                return
+            if self.global_rank == 1 and edit == "scale":
+                self.head.weight.grad.mul_(3)
+            elif self.global_rank == 1:
+                self.head.zero_grad(set_to_none=edit == "drop")
+            self.blocks[1].requires_grad_(True)
+
+    with pytest.raises(RankError, match="in different ways" if edit == "scale" else "Only some ranks have"):
+        run_ranks(2, fit, Lone, 2, stage)
+
+
 @pytest.mark.parametrize("stage", [3, "fsdp2"])
 def test_a_weight_outside_the_blocks_that_one_ranks_step_changes_raises(stage):
     class Writing(Case):

@@ -222,8 +222,12 @@ class Engine:
     def _describe_treatment(self, number: int) -> int:
         """What user code has done to the gradients that this optimizer is about to use."""
         self.store.gradients.apply_zeroing()
-        seen = (b for b in self._buckets_of(number) if not self.is_manual or self._reducer.witness(b) is None)
+        seen = filter(self._is_seen_by_all, self._buckets_of(number))
         return hash(tuple(bucket.gradients.describe_treatment() for bucket in seen))
+
+    def _is_seen_by_all(self, bucket: Bucket) -> bool:
+        """Whether user code on every rank has had the bucket's averaged gradients."""
+        return not self.is_manual or self._reducer.witness(bucket) is None
 
     def _expect_equal_writes(self, buckets: list[Bucket]) -> None:
         for bucket in buckets:
@@ -331,7 +335,7 @@ class Engine:
             units.pop(id(entry.param), None)
         self._families = self._rules.assign(entries, self._optimizers, units)
         self._membership = self._current_membership()
-        self._lay_out()
+        self._lay_out(is_asked_by_all=self._control.is_from_all([r for r in requests if not r.subject]))
 
     def _admit(self, new: list[Entry]) -> None:
         """Check that the ranks agree on parameters and optimizers, and start to watch new parameters."""
@@ -369,8 +373,17 @@ class Engine:
         )  # before any layout too
         return self.store.is_aliased() or any(weights.is_aliased() for weights in paged)
 
+    def _check_averages(self, is_asked_by_all: bool) -> set[int]:
+        """Compare edits to averaged gradients, which a move would blend. Returns the parameters' indices."""
+        alike, unlike = self.store.gradients.compare_averages(self.store.buckets)
+        # A rank that only serves the request may not have reached its own `zero_grad` yet.
+        if is_asked_by_all and any(map(self._is_seen_by_all, unlike)):
+            raise treated_differently(self._control)
+        self.store.gradients.expect_equal_edits(alike)
+        return {slot.index for bucket in alike for slot in bucket.slots if bucket.gradients.has(slot)}
+
     @torch.no_grad()
-    def _lay_out(self) -> None:
+    def _lay_out(self, is_asked_by_all: bool = False) -> None:
         """The one operation that moves weights, gradients and optimizer state to another layout."""
         entries = self._order.sort(self._families)
         specs = [TensorSpec(e.index, len(e.geometry.everything), self._families[e]) for e in entries]
@@ -380,9 +393,10 @@ class Engine:
             self._gatherer.wait_all()
             if self._has_views() and not self._materialised:  # or else the graph holds the views
                 warn_of_cut_off_views("The trained parameters have changed, so the weights move in memory.")
+            averaged = self._check_averages(is_asked_by_all)
             self._reducer.use([])
             self._steppers.leave_buckets()
-            self.store.move_to(plans)
+            self.store.move_to(plans, averaged)
         self.compression.use(self.store.buckets, self._optimizers)
         self._reducer.use(self.store.buckets)
         self._steppers.move_to(self.store.buckets)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Sequence
-from itertools import compress
+from itertools import compress, islice
 
 from torch import Tensor
 
@@ -64,6 +64,21 @@ class GradientAccess:
         dropped = [slot.param.grad is None and self._control.rank == source for slot in bucket.slots]
         for slot in compress(bucket.slots, self._control.maximum(dropped)):
             slot.param.grad = None
+
+    def compare_averages(self, buckets: Sequence[Bucket]) -> tuple[list[Bucket], list[Bucket]]:
+        """Of the buckets that are averaged on all ranks, those that all have treated alike, and the rest."""
+        self.apply_zeroing()
+        flags: list[int] = []
+        for gradients in (bucket.gradients for bucket in buckets):
+            treatment = hash((gradients.describe_treatment(), *map(gradients.has, gradients.slots)))
+            flags += [not gradients.is_averaged(), treatment, ~treatment]
+        agreed = iter(self._control.maximum(flags) if flags else ())
+        alike, unlike = list[Bucket](), list[Bucket]()
+        for bucket in buckets:
+            is_local, highest, inverse_of_lowest = islice(agreed, 3)
+            if not is_local:
+                (alike if highest == ~inverse_of_lowest else unlike).append(bucket)
+        return alike, unlike
 
     def expect_equal_edits(self, buckets: Sequence[Bucket]) -> None:
         """Of the gradients that user code has had whole. All ranks must call it."""

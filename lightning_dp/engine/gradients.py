@@ -62,6 +62,14 @@ class Gradients(ABC):
             self.treatment, self._shows_results = self.describe_treatment(), False
         self._zeroed = set()
 
+    def is_averaged(self) -> bool:
+        """Whether this rank has added nothing since the last reduction."""
+        return self._shows_results and not self.dirty
+
+    def adopt_averages(self, slots: Sequence[Slot]) -> None:
+        """`.grad` of these holds results of an earlier layout, which are not to be reduced again."""
+        self._shows_results = True
+
     def needs_reduction(self) -> bool:
         return self.dirty or any(s.param.grad is not None and not self.has(s) for s in self.slots)
 
@@ -152,6 +160,13 @@ class ReplicatedGradients(Resident):
     @override
     def which_are_kept(self) -> list[bool]:
         return self.lent.which_are_in()
+
+    @override
+    def adopt_averages(self, slots: Sequence[Slot]) -> None:
+        super().adopt_averages(slots)
+        with self.transport.compute_streams.joined():
+            self.take(slots)
+        self._may_be_kept = True
 
     @override
     def needs_reduction(self) -> bool:

@@ -1,6 +1,6 @@
 """The buckets of the current layout, and the move from one layout to the next."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -53,8 +53,11 @@ class Store:
         self._pager = pager
         self._masters: dict[int, _Held] = {}  # outlives the buckets, for a checkpoint after `fit`
 
-    def move_to(self, plans: Sequence[BucketPlan]) -> None:
-        """Rebuild the buckets, keeping weights, masters and gradients. All ranks must call it."""
+    def move_to(self, plans: Sequence[BucketPlan], averaged: Collection[int]) -> None:
+        """Rebuild the buckets, keeping weights, masters and gradients. All ranks must call it.
+
+        `averaged` has the indices of the parameters whose `.grad` needs no further reduction.
+        """
         holders = {t.index: plan.holders(at) for plan in plans for at, t in enumerate(plan.tensors)}
         self._pager.flush_together(even_if_viewed=True)
         self._homes.start_new_files()
@@ -79,6 +82,8 @@ class Store:
         self.gradients.use(self.buckets)
         for bucket in self.buckets:
             self._restore_gradients(bucket, gradients)
+            if results := [slot for slot in bucket.slots if slot.index in averaged]:
+                bucket.gradients.adopt_averages(results)
             if bucket.weights is not None and (master := bucket.weights.master) is not None:
                 for slot in bucket.slots:
                     piece = Piece(slot.geometry, slot.piece, slot.piece_in(master))
