@@ -1,5 +1,6 @@
 """With no staleness it is DDP. What cannot be asynchronous is refused, and a fault ends the job."""
 
+import math
 import pickle
 import re
 import time
@@ -178,11 +179,13 @@ def test_without_staleness_it_trains_as_one_process(runs, in_one_process, case):
 
 
 def test_buffers_and_traffic_are_those_of_ddp(runs):
+    params = list(Normalised().parameters())
+    # An asynchronous step also sends its loss and two flags for each parameter, padded to 16 floats.
+    headers = Case.batches * 64 * math.ceil((2 + 2 * len(params)) / 16)
     for ours, ddp in zip(runs[Normalised], runs["ddp"], strict=True):
         torch.testing.assert_close(ours["weights"], ddp["weights"])
-        assert (
-            Case.batches * sum(p.nbytes for p in Normalised().parameters()) <= ours["bytes"] <= ddp["bytes"]
-        )
+        assert Case.batches * sum(p.nbytes for p in params) <= ours["bytes"] - headers <= ddp["bytes"]
+        assert ddp["bytes"] <= ours["bytes"]  # so DDP reduces no step twice when it reorders its buckets
 
 
 def test_buffers_can_be_left_to_each_rank(runs):
