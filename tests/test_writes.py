@@ -347,3 +347,20 @@ def test_ranks_whose_collectives_differ_fail_any_test(other):
 
     with pytest.raises(AssertionError, match="collective 0 of group"):
         run_ranks(2, main)
+
+
+@pytest.mark.parametrize("other", ["gradient", "operation"])
+def test_different_writes_to_one_fsdp2_weight_do_not_pair_up(other):
+    class Parting(Case):
+        @torch.no_grad()
+        def on_before_optimizer_step(self, _):
+            weight = self.head.weight
+            if self.global_rank == 0:
+                weight.mul_(0.5)
+            elif other == "operation":
+                weight.add_(0.5)
+            else:
+                weight.grad = torch.ones(weight.shape, device=self.device)
+
+    with pytest.raises(RankError, match=r"Only some ranks are changing 'head\.weight'"):
+        run_ranks(2, fit, Parting, 2, "fsdp2")

@@ -30,7 +30,7 @@ def run(func: Any, args: Any, kwargs: dict[str, Any], wrap: Callable[[Tensor, Sp
             return NotImplemented
     operands = tree_leaves((args[1:], kwargs))
     for spread in filter(None, spreads) if operation.in_place else ():
-        spread.before_write(*operands)
+        spread.before_write(func.__name__, *operands)
         operands = []
 
     def localise(item: Any) -> Any:

@@ -150,7 +150,7 @@ class _Copy:
             self.changes = self.spread.team.changes
 
     def write_back(self) -> None:
-        self.spread.before_write(self.whole)
+        self.spread.before_write("store", self.whole)
         self.spread.store(self.whole)
         self.changes = self.spread.team.changes
 
@@ -332,7 +332,7 @@ def _on_dtensors(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if classify(func).in_place:
         for target in tree_leaves(args[:1]):
             if isinstance(target, Shard):
-                target._spread.before_write()
+                target._spread.before_write(func.__name__)
     return func(*args, **kwargs)
 
 
@@ -392,7 +392,7 @@ def _replace_values(shard: Shard, values: Tensor) -> None:
         values._copy.refresh()
     if isinstance(values, Shard) and not elementwise.fits(values, old):
         values = values._spread.read()
-    old.before_write(values)
+    old.before_write("assign data", values)
     if old.owner is not None and old.owner.shard is shard:
         note_assignment(shard, old.owner.name, values._spread.local if isinstance(values, Shard) else values)
     part = values._local_tensor if isinstance(values, DTensor) else old.part_of(values.detach())
@@ -413,7 +413,7 @@ def _averaged_part(gradient: Tensor, shard: Shard) -> Tensor:
     if isinstance(gradient, DTensor) or gradient.shape != shard.shape:
         return gradient
     own = gradient.detach().to_dense().to(shard.dtype, copy=True)
-    shard._spread.before_write()
+    shard._spread.before_write("assign gradient")
     return part_as_shard(shard._spread.team.average(own), shard, is_gradient=True)
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 from weakref import WeakValueDictionary
+from zlib import crc32
 
 import torch
 from torch import Tensor, nn
@@ -104,16 +105,17 @@ class Spread:
             norms = self.team.within_replica.collect(torch.linalg.vector_norm(own, order, dtype=wide))
             return torch.linalg.vector_norm(norms, order).to(self.local.dtype)
 
-    def before_write(self, *operands: Any) -> None:
+    def before_write(self, operation: str, *operands: Any) -> None:
         """No rank writes its part until all will, or the values would be those of no rank's code.
 
-        `operands` are what the new values depend on, and must be the same on all ranks.
+        `operation` and `operands` are what the new values depend on, and must be the same on all ranks.
         """
         if not self.team.is_stepping:
             if self.owner is not None:
                 self.owner.release()
+            subject = abs(hash((self.serial, crc32(operation.encode()))))  # hash(str) differs by process
             try:
-                self.team.agreement.control.meet(Intent.WRITE_WEIGHTS, self.serial)
+                self.team.agreement.control.meet(Intent.WRITE_WEIGHTS, subject)
             except RanksDisagreeError as error:
                 raise self.changed_on_some_ranks() from error
             self.team.has_new_writes = True
