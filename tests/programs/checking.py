@@ -21,6 +21,10 @@ def _writes_alone(_, action):
     return action.alone and action.kind in _WRITES
 
 
+def _uses_a_gradient_alone(_, action):
+    return action.alone and (action.kind == "write gradient" or "gradient" in action.verb)
+
+
 def _loads_alone_into_shards(program, action):
     """Outside a fit, or under FSDP2 within a step, one rank cannot load for all."""
     in_a_step = action.hook in ("training_step", "validation_step") and "fsdp2" in program.stages
@@ -47,7 +51,7 @@ _ERRORS = [
     ("some ranks only|Only some ranks", _loads_alone_into_shards),
     ("Only some ranks|out of step", _is_missed_by_an_idle_rank),
     ("Backward raised an exception on some ranks only", _fails_in_backward_unevenly),
-    ("already dropped its part", lambda _, action: action.alone and "gradient" in action.verb),
+    ("already dropped its part", _uses_a_gradient_alone),
 ]
 
 
