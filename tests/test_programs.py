@@ -35,3 +35,10 @@ def test_a_gradient_edit_is_not_blended_when_the_first_backward_reorders_the_buc
     ]
     programs = [Program((freeze, edit), stage=stage, lone_rank=1) for edit in edits]
     assert checking.outcomes(programs) == ["right"] * 4 + ["error"] * 4
+
+
+@pytest.mark.parametrize("hook", ["on_train_end", "after_fit"])
+def test_a_save_reports_weights_that_one_rank_has_written_since_the_last_epoch(hook):
+    actions = (Action("load", hook, 5, "blocks.2.2", alone=True), Action("save", hook, 5))
+    programs = [Program(actions, stage=stage, lone_rank=1) for stage in (0, 2, 3)]
+    assert checking.outcomes(programs) == ["error"] * 3

@@ -32,6 +32,7 @@ from lightning_dp.strategies._lightning import (
 from lightning_dp.strategies.base import BaseStrategy
 from lightning_dp.strategies.checkpoint_store import CheckpointStore, is_custom
 from lightning_dp.strategies.last_link import keep_last_link_whole
+from lightning_dp.strategies.lockstep.drift import compare_weights
 from lightning_dp.strategies.precision import unwrap
 from lightning_dp.strategies.replay import Replay
 from lightning_dp.strategies.resuming import capture_rank, resume_ranks
@@ -82,6 +83,10 @@ class CheckpointingStrategy(BaseStrategy):
 
     def _before_saving(self) -> None:
         """Called on all ranks, after a meeting."""
+
+    def _ranks_have_equal_weights(self) -> bool:
+        """Whether a difference between their copies would be the doing of user code."""
+        return True
 
     def _is_sharded(self, optimizer: Optimizer) -> bool:
         return False
@@ -171,6 +176,8 @@ class CheckpointingStrategy(BaseStrategy):
         control = self._meeting(Intent.SAVE_CHECKPOINT)
         if not isinstance(control, Alone):
             self._before_saving()
+            if self._ranks_have_equal_weights():
+                compare_weights(self._module, control)
         self._store.wait()  # so that only one copy of the state is in memory
         weights = names.rename(self._local_weights(), names.plain_name)
         first_names = names.first_names(self._module)

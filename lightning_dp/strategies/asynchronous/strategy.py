@@ -111,6 +111,10 @@ class AsyncDPStrategy(CheckpointingStrategy):
     # Set-up
 
     @override
+    def _ranks_have_equal_weights(self) -> bool:
+        return False
+
+    @override
     def setup_distributed(self) -> None:
         super().setup_distributed()
         assert self._control is not None

@@ -35,6 +35,10 @@ class ReplicaStrategy(ZeROStrategy):
         self._trains_alone = False
 
     @override
+    def _ranks_have_equal_weights(self) -> bool:
+        return False
+
+    @override
     @torch.compiler.disable
     def gradient_norm(self, optimizer: Optimizer | None = None, norm_type: float = 2.0) -> Tensor:
         """The norm of this replica's gradients."""

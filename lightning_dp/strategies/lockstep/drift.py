@@ -5,7 +5,7 @@ import warnings
 from contextlib import ExitStack
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from lightning_dp.comm.control import ControlPlane, Intent
 from lightning_dp.comm.trees import leaves
@@ -29,7 +29,8 @@ def prevent_drift(trainer: Trainer, control: ControlPlane, undo: ExitStack) -> N
         end_epoch()
         control.meet(Intent.END_OF_EPOCH)
         _require_equal_rates(trainer, control)
-        _compare_weights(trainer, control)
+        checksums = _weights(trainer.lightning_module) | _whole_state(trainer)
+        _warn_of_differences(checksums, control, trainer.global_rank)
 
     override_on(loop.epoch_loop, "_get_monitor_value", mean_value, undo)
     override_on(loop, "on_advance_end", on_epoch_end, undo)
@@ -54,12 +55,21 @@ def _require_equal_rates(trainer: Trainer, control: ControlPlane) -> None:
             )
 
 
-def _compare_weights(trainer: Trainer, control: ControlPlane) -> None:
-    own = {f"'{name}'": checksum(param) for name, param in whole_parameters(trainer.lightning_module).items()}
-    for name, expected in control.share(own := own | _whole_state(trainer)).items():
+def compare_weights(module: nn.Module, control: ControlPlane) -> None:
+    """Those of which every rank has a copy. All ranks must call it, after a meeting."""
+    if control.world_size > 1:
+        _warn_of_differences(_weights(module), control, control.rank)
+
+
+def _weights(module: nn.Module) -> dict[str, float]:
+    return {f"'{name}'": checksum(param) for name, param in whole_parameters(module).items()}
+
+
+def _warn_of_differences(own: dict[str, float], control: ControlPlane, rank: int) -> None:
+    for name, expected in control.share(own).items():
         if not _is_close(own.get(name, expected), expected):
             warnings.warn(
-                f"{name} on rank {trainer.global_rank} differs from rank 0's, and a checkpoint has only "
+                f"{name} on rank {rank} differs from rank 0's, and a checkpoint has only "
                 "one of them. Something writes to it from a rank's own data or random numbers.",
                 stacklevel=1,
             )

@@ -129,7 +129,7 @@ def whole_parameters(module: nn.Module) -> dict[str, Tensor]:
 
 @torch.no_grad()
 def checksum(param: Tensor) -> float:
-    if is_lazy(param):
+    if is_lazy(param) or param.is_meta:
         return 0.0
     values = param.to_local().data if isinstance(param, DTensor) else param.data
     if type(values) is not Tensor or values.layout != torch.strided:  # quantised or sparse
