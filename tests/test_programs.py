@@ -42,3 +42,13 @@ def test_a_save_reports_weights_that_one_rank_has_written_since_the_last_epoch(h
     actions = (Action("load", hook, 5, "blocks.2.2", alone=True), Action("save", hook, 5))
     programs = [Program(actions, stage=stage, lone_rank=1) for stage in (0, 2, 3)]
     assert checking.outcomes(programs) == ["error"] * 3
+
+
+@pytest.mark.parametrize(("hook", "batch"), [("on_train_start", 0), ("training_step", 4)])
+def test_one_rank_may_read_another_block_between_two_writes_of_all_ranks(hook, batch):
+    write = Action("assign_data", hook, batch, "blocks.1.2")
+    read = Action("clone", hook, batch, "blocks.2.2", alone=True)
+    then = [(), (write._replace(layer="blocks.0.2"),), (read, write)]
+    programs = [Program((write, read, write, *rest), stage=3) for rest in then]
+    programs.append(Program((write._replace(verb="set_rows", alone=True), read), stage=3))
+    assert checking.outcomes(programs) == ["right"] * 3 + ["error"]

@@ -5,6 +5,9 @@ A rank keeps only its part of what it wrote, so an edit counts only once the ran
 is a service, less urgent than a gather: a rank that is still reading gets the old weights, and not half of
 the new ones. Edits that differ are an error. So is one that some ranks lack, unless they could not make it,
 having no batch or not running that block, or it replaces a whole parameter during a run, as loading does.
+
+A rank that alone reads another block in between two writes asks to compare before its peers do. So a rank
+that only wants to release a unit may keep it gathered when the edits differ, and compare again later.
 """
 
 from typing import TYPE_CHECKING
@@ -37,15 +40,24 @@ class Edits:
         self.are_from_a_checkpoint = False
         """If so, all ranks have the same values, and each reads only its part of them."""
         self._pager, self._control = pager, pager.control
+        self._may_postpone: Unit | None = None
         self._control.services[Intent.WRITE_WEIGHTS] = self._control.services[Intent.EDIT_WEIGHTS] = (
             self._serve
         )
 
-    def commit(self, unit: Unit) -> None:
+    def commit(self, unit: Unit, may_postpone: bool = False) -> bool:
+        """False if the ranks' edits differ so far, and the unit must therefore stay gathered."""
         # A rank in its forward must not be taken for one that has no batch by SyncBatchNorm's meetings.
         intent = Intent.EDIT_WEIGHTS if unit.is_lent_outside else Intent.WRITE_WEIGHTS
-        while unit.is_edited():
-            self._serve(self._control.meet(intent, unit.number * _PER_UNIT))
+        self._may_postpone = unit if may_postpone else None
+        try:
+            while unit.is_edited():
+                self._serve(self._control.meet(intent, unit.number * _PER_UNIT))
+                if may_postpone and self._may_postpone is None:
+                    return False
+        finally:
+            self._may_postpone = None
+        return True
 
     def overwrite(self, unit: Unit, position: int, values: Tensor) -> None:
         subject = unit.number * _PER_UNIT + position + 1
@@ -74,7 +86,7 @@ class Edits:
     def _commit(self, unit: Unit) -> None:
         control, has_edit = self._control, unit.is_edited()
         digest = hash(tuple(unit.fingerprints())) >> 1 if has_edit else 0
-        highest, inverse_of_lowest, source_from_end, is_lacked, is_missed, is_outside, is_rounded = (
+        highest, inverse_of_lowest, source_from_end, is_lacked, is_missed, is_outside, is_rounded, waits = (
             control.maximum(
                 [
                     *((digest, ~digest) if has_edit else (_NOTHING, _NOTHING)),
@@ -83,16 +95,23 @@ class Edits:
                     not has_edit and not control.idle,
                     has_edit and unit.is_lent_outside,
                     has_edit and unit.is_rounded,  # in other ranks' chunks, so these cannot be compared
+                    self._may_postpone is unit,
                 ]
             )
         )
         if not source_from_end:
             return
-        if (is_missed and is_outside) or (is_lacked and is_rounded):
+        is_partial = (is_missed and is_outside) or (is_lacked and is_rounded)
+        differs = highest != ~inverse_of_lowest and not is_rounded
+        if waits and (is_partial or differs):
+            if self._may_postpone is unit:
+                self._may_postpone = None
+            return
+        if is_partial:
             raise RanksDisagreeError(
                 f"The weights around '{unit.name}' were changed on some ranks only. {WAY_OUT}"
             )
-        if highest != ~inverse_of_lowest and not is_rounded:
+        if differs:
             raise RanksDisagreeError(f"The ranks wrote different values around '{unit.name}'. {WAY_OUT}")
         for weights in unit.buckets:
             transport = self._pager.transport

@@ -116,7 +116,8 @@ class Pager:
     @torch.no_grad()
     def _turn_to(self, unit: Unit, exact: bool) -> None:
         following = self._units.get(self.trace.record(unit.number)) if self._prefetch else None
-        self._release([other for other in self._present if other not in (unit, following)])
+        others = [other for other in self._present if other not in (unit, following)]
+        self._release(others, may_postpone=exact and self.is_running)
         for wanted in (unit, following):
             if wanted is not None and wanted not in self._present:
                 self._request(wanted, rounded=self._may_round and not (exact and wanted is unit))
@@ -255,13 +256,17 @@ class Pager:
                     weights.gather_into(room, codec).wait()
                     self._free.append(room)
 
-    def _release(self, units: Iterable[Unit], even_if_viewed: bool = False) -> None:
+    def _release(
+        self, units: Iterable[Unit], even_if_viewed: bool = False, may_postpone: bool = False
+    ) -> None:
         self._last_needed = None
         for unit in units:
             viewed = unit in self._pinned or any(weights.is_aliased() for weights in unit.buckets)
             if unit.users or (viewed and not even_if_viewed):
                 continue
-            self._write_back(unit)
+            if not self._write_back(unit, may_postpone):
+                may_postpone = False  # so that edits which really differ do not gather the whole model
+                continue
             unit.stop_watching()
             for weights, room in zip(unit.buckets, self._present.pop(unit), strict=True):
                 weights.release()
@@ -280,18 +285,20 @@ class Pager:
                 weights.update_offloaded_shard()
                 excess -= self._lent.pop(weights)
 
-    def _write_back(self, unit: Unit) -> None:
+    def _write_back(self, unit: Unit, may_postpone: bool = False) -> bool:
+        """False if it was postponed; see Note [Edits] in `edits.py`."""
         if not any(weights.may_be_written for weights in unit.buckets):
-            return
+            return True
         if self.rank_zero_decides:
             if self.control.rank == 0:
                 self._share(self.control.meet(Intent.SHARE_WEIGHTS, unit.number))
-            return
+            return True
         if unit.unedited is not None:
-            return self.edits.commit(unit)
+            return self.edits.commit(unit, may_postpone)
         # For a write that nothing shows, such as a custom kernel's.
         for weights in unit.buckets:
             weights.write_back(weights.current())
+        return True
 
     @torch.no_grad()
     def _share(self, requests: list[Request]) -> None:
