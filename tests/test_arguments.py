@@ -2,6 +2,7 @@ import subprocess
 import sys
 from datetime import timedelta
 from functools import partial
+from operator import attrgetter
 
 import pytest
 import yaml
@@ -10,11 +11,12 @@ from lightning.pytorch.strategies import Strategy, StrategyRegistry
 from torch import nn
 from torch.distributed.fsdp import wrap
 
+import lightning_dp
 from lightning_dp import BucketedDDPStrategy, ZeROStrategy
 from lightning_dp.compression import FP8, Int4, PowerSGD
 from lightning_dp.strategies.policies import select_modules
 from tests.support.ranks import RankError, run_ranks
-from tests.support.training import Case, fit
+from tests.support.training import Case, assert_matches_one_process, fit
 from tests.test_codecs import Rounding
 
 
@@ -155,3 +157,77 @@ def test_checkpointed_blocks_run_again_in_backward():
 def test_the_package_does_not_import_deepspeed():
     code = "import sys, lightning_dp; sys.exit('deepspeed' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0
+
+
+TYPED = [
+    ("ZeROStrategy", "offload_optimizer: CPU", lambda s: s._config.offload_optimizer, "cpu"),
+    ("ZeROStrategy", "offload_parameters: none", lambda s: s._config.offload_parameters, None),
+    ("ZeROStrategy", "state_dict_type: SHARDED", lambda s: s._saves_folders, True),
+    ("ZeROStrategy", "optimizer_sharding: None", lambda s: s._config.optimizer_sharding, "none"),
+    ("ZeROStrategy", "persistence_threshold: 1e5", lambda s: s._config.persistence_threshold, 100_000),
+    ("ZeROStrategy", "auto_wrap_policy: none, weight_compression: None", lambda s: s._wrap_policy, None),
+    ("ZeROStrategy", "unshard_after_run: none, timeout: none", lambda s: s._timeout, None),
+    ("BucketedDDPStrategy", "compression: FP8", lambda s: type(s._config.codec), FP8),
+    ("BucketedDDPStrategy", "compression: none, bucket_cap_mb: NONE", lambda s: s._config.codec, None),
+    ("BucketedDDPStrategy", "transport: P2P, start_method: Spawn", lambda s: s._start_method, "spawn"),
+    ("BucketedDDPStrategy", "process_group_backend: GLOO", lambda s: s.process_group_backend, "gloo"),
+    ("BucketedDDPStrategy", "timeout: 1e3", lambda s: s._timeout.seconds, 1000),
+    (
+        "FSDP2Strategy",
+        "sharding_strategy: no_shard, device_mesh: none",
+        lambda s: s.sharding_strategy,
+        "NO_SHARD",
+    ),
+    (
+        "FSDP2Strategy",
+        "tensor_parallel_size: 2, tensor_parallel_plan: {a: COLWISE}",
+        lambda s: s._plan,
+        {"a": "colwise"},
+    ),
+    ("DiLoCoStrategy", "sync_every: 1e3, local_share: none", lambda s: s._round_settings.sync_every, 1000),
+    ("DiLoCoStrategy", "min_replicas: none, outer_lr: 7e-1", lambda s: s._terms, None),
+    ("AsyncDPStrategy", "max_staleness: 1e1", lambda s: s.max_staleness, 10),
+    ("LRScaling", "base_batch_size: 1e3, rule: SQRT, batch_size: none", lambda c: c.rule, "sqrt"),
+    ("GradientNoiseScale", "every_n_steps: 1e2", lambda c: c.every_n_steps, 100),
+    (
+        "ScalingEfficiency",
+        "baseline: none, scaling: Strong, warmup_steps: 1e1",
+        lambda c: c._scaling,
+        "strong",
+    ),
+    ("compression.Int4", "block_size: 1e2, error_feedback: none", lambda c: c.block_size, 100),
+]
+
+
+@pytest.mark.parametrize(("name", "text", "read", "expected"), TYPED, ids=[row[1] for row in TYPED])
+def test_arguments_as_people_type_them(name, text, read, expected):
+    cls, config = attrgetter(name)(lightning_dp), ArgumentParser(exit_on_error=False)
+    config.add_argument("--it", type=cls)
+    parsed = config.parse_string(f"it: {{class_path: lightning_dp.{name}, init_args: {{{text}}}}}")
+    saved = config.parse_string(config.dump(parsed, skip_none=False))
+    in_python = cls(**yaml.safe_load(f"{{{text}}}"))
+    for made in (config.instantiate_classes(parsed).it, config.instantiate_classes(saved).it, in_python):
+        assert (read(made), type(read(made))) == (expected, type(expected))
+
+
+@pytest.mark.parametrize(
+    ("cls", "settings", "limit"),
+    [
+        (ZeROStrategy, {"bucket_cap_mb": 1e308}, "1,000,000,000,000 MiB"),
+        (ZeROStrategy, {"timeout": 1e18}, "1,000,000,000 seconds"),
+        (ZeROStrategy, {"timeout": timedelta.max}, "1,000,000,000 seconds"),
+        (ZeROStrategy, {"persistence_threshold": 1e300}, "1,000,000,000,000,000"),
+        (lightning_dp.DiLoCoStrategy, {"heartbeat_timeout": float("inf")}, "1,000,000,000 seconds"),
+        (lightning_dp.DiLoCoStrategy, {"sync_every": 10**400}, "9,223,372,036,854,775,807"),
+        (Int4, {"block_size": 1e12}, "1,073,741,824"),
+    ],
+)
+def test_an_absurd_value_is_told_the_limit(cls, settings, limit):
+    with pytest.raises(ValueError, match=f"`{next(iter(settings))}=.*The limit is {limit}"):
+        cls(**settings)
+
+
+@pytest.mark.parametrize("transport", ["auto", "p2p"])
+def test_values_at_their_limits_train(transport):
+    limits = {"bucket_cap_mb": 1e12, "timeout": 1e9, "persistence_threshold": 1e15, "async_save": True}
+    assert_matches_one_process(Case, 3, strategy={"transport": transport, **limits})

@@ -38,12 +38,6 @@ def has_accumulation_schedule(trainer: Trainer) -> bool:
     return any(isinstance(c, GradientAccumulationScheduler) for c in trainer.callbacks)  # type: ignore[attr-defined]
 
 
-def optional_size(name: str, value: int | None) -> int | None:
-    if value is not None and (type(value) is not int or value < 1):
-        raise ValueError(f"`{name}={value!r}` is not valid. Give a whole number of samples, one or more.")
-    return value
-
-
 def _batch_size(loader: Any) -> int | None:
     batches = getattr(loader, "batch_sampler", None)
     if batches is None and isinstance(getattr(loader, "sampler", None), BatchSampler):

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from collections.abc import Iterator
 from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
@@ -16,20 +17,23 @@ from lightning_dp.checkpoint import format
 from lightning_dp.checkpoint.boxes import Box
 from lightning_dp.checkpoint.format import CheckpointError, naming_damage
 from lightning_dp.checkpoint.full_file import read_file
+from lightning_dp.checkpoint.index import checksum_of, save_id_in
 from lightning_dp.checkpoint.names import number_optimizers
-from lightning_dp.checkpoint.reading import StoredTensor, read_box
-from lightning_dp.checkpoint.storage import Location, verify_archive
-from lightning_dp.comm.trees import Path, dotted, map_leaves
+from lightning_dp.checkpoint.reading import Chunk, StoredTensor, read_box
+from lightning_dp.checkpoint.shard_files import ShardFiles, StoredPiece
+from lightning_dp.checkpoint.storage import Location
+from lightning_dp.comm.trees import Path, dotted, leaves, map_leaves
 
 
-def read_folder(url: str, weights_only: bool | None, share: slice) -> dict[str, Any]:
-    """Verify a share of the folder, and return a checkpoint whose large tensors are read on use."""
+def read_folder(url: str, weights_only: bool | None, share: slice) -> tuple[dict[str, Any], int]:
+    """Verify a share of the folder. Returns a checkpoint whose tensors are read on use, and its digest."""
     folder = _Folder(url)
     folder.verify(share)
     if format.TRAINER_ITEM in folder.items:
         item = folder.load_object(format.TRAINER_ITEM, weights_only)
         checkpoint = item["small"]
         format.require_readable(checkpoint, url)
+        folder.require_index_of(item["skeleton"], checkpoint[format.PRIVATE_KEY].get("format_version", 1))
         large = map_leaves(folder.tensor_or, item["skeleton"])
         checkpoint[format.PRIVATE_KEY].update(large.pop(format.PRIVATE_KEY))
     else:
@@ -37,44 +41,60 @@ def read_folder(url: str, weights_only: bool | None, share: slice) -> dict[str, 
             raise CheckpointError(
                 f"'{url}' has no '{format.STOCK_TRAINER_FILE}', so it is not a whole Lightning checkpoint."
             )
-        checkpoint = read_file(f"{url}/{format.STOCK_TRAINER_FILE}", weights_only, share)
+        checkpoint, _ = read_file(f"{url}/{format.STOCK_TRAINER_FILE}", weights_only, share)
         large = folder.stock_state(weights_only)
     checkpoint.update(large)
     number_optimizers(checkpoint)
-    return checkpoint
+    return checkpoint, folder.digest
 
 
 class _Folder:
     def __init__(self, url: str) -> None:
         self.url, self.location = url, Location.of(url)
         index_file = self.location / format.INDEX_FILE
-        if not index_file.exists and (self.location / "zero_to_fp32.py").exists:
+        has_index = index_file.is_file
+        if not has_index and (self.location / "zero_to_fp32.py").exists:
             raise CheckpointError(
                 f"'{url}' is a DeepSpeed checkpoint. Convert it with Lightning's "
                 "`convert_zero_checkpoint_to_fp32_state_dict`, and start from those weights."
             )
-        if not index_file.exists:
+        if not has_index:
             raise CheckpointError(
                 f"The folder '{url}' has no '{format.INDEX_FILE}': it is not a checkpoint, or its save "
                 "never finished."
             )
         with naming_damage(url, f"'{format.INDEX_FILE}'"):
-            index = _IndexUnpickler(io.BytesIO(index_file.fs.cat_file(index_file.path))).load()
+            data = index_file.fs.cat_file(index_file.path)
+            self.digest, self._has_trailer = checksum_of(data), save_id_in(data) is not None
+            index = _IndexUnpickler(io.BytesIO(data)).load()
             self.items: dict[str, Any] = index.state_dict_metadata
             self._paths: dict[str, Path] = index.planner_data or {}
-            self._places: dict[dcp.MetadataIndex, _StorageInfo] = index.storage_data
+            self._places = {
+                at: StoredPiece(place.relative_path, place.offset, place.length, at.fqn)
+                for at, place in index.storage_data.items()
+            }
             self._require_consistent()
+            self._files = ShardFiles(url, self._places.values(), is_stamped=self._has_trailer)
         self._tensors: dict[Any, Tensor] = {}
         self._last_read: list[StoredTensor] = []
 
     def verify(self, share: slice) -> None:
-        distinct = {(place.relative_path, place.offset): (at, place) for at, place in self._places.items()}
-        for _, (at, place) in sorted(distinct.items())[share]:
-            with naming_damage(self.url, f"'{at.fqn}' in '{place.relative_path}'"):
-                verify_archive(self._fetch(place))
+        """Besides its share, each rank needs the objects and the counters at once."""
+        small = {key for key, item in self.items.items() if getattr(item, "size", torch.Size()).numel() <= 1}
+        own = self._files.share_of(share.start or 0, share.step or 1)
+        self._files.check([*own, *(piece for piece in self._places.values() if piece.key in small)])
+
+    def require_index_of(self, skeleton: Any, version: int) -> None:
+        with naming_damage(self.url, f"'{format.INDEX_FILE}'"):
+            if version > 1 and not self._has_trailer:
+                raise ValueError("its checksum is missing")
+            known = {format.TRAINER_ITEM, *(dotted(path) for path, _ in leaves(skeleton))}
+            if strays := self.items.keys() - known:
+                raise ValueError(f"it lists '{min(strays)}', which was not saved")
 
     def load_object(self, key: str, weights_only: bool | None) -> Any:
-        return torch.load(self._fetch(self._places[dcp.MetadataIndex(key)]), "cpu", weights_only=weights_only)
+        (data,) = self._files.read([self._places[dcp.MetadataIndex(key)]])
+        return torch.load(data, "cpu", weights_only=weights_only)
 
     def tensor_or(self, path: Path, value: Any) -> Any:
         return self._tensor(dotted(path)) if value is None and dotted(path) in self.items else value
@@ -92,29 +112,19 @@ class _Folder:
     def _tensor(self, key: str) -> Tensor:
         item = self.items[key]
         located = self._chunks(key)
-        identity = tuple((place.relative_path, place.offset) for _, place in located) or key
+        identity = tuple(piece[:2] for _, piece in located) or key
         if identity not in self._tensors:  # tied tensors are stored once
-            chunks: Any = [(box, partial(self._load_chunk, place)) for box, place in located]
-            tensor: Tensor = StoredTensor(item.size, item.properties.dtype, chunks, self._last_read)
+            load = partial(_load_chunks, self.url, self._files, item.properties.dtype)
+            tensor: Tensor = StoredTensor(item.size, item.properties.dtype, located, load, self._last_read)
             # Optimizers adopt a step count as it is, without any operation that would read it.
             self._tensors[identity] = (
                 tensor if tensor.numel() > 1 else read_box(tensor, *Box.whole(item.size))
             )
         return self._tensors[identity]
 
-    def _chunks(self, key: str) -> list[tuple[Box, _StorageInfo]]:
+    def _chunks(self, key: str) -> list[Chunk]:
         boxes = (Box(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in self.items[key].chunks)
         return [(box, self._places[dcp.MetadataIndex(key, box.offsets)]) for box in boxes if box.numel]
-
-    def _load_chunk(self, place: _StorageInfo) -> Tensor:
-        return torch.load(self._fetch(place), "cpu", weights_only=True)
-
-    def _fetch(self, place: _StorageInfo) -> io.BytesIO:
-        file = self.location / place.relative_path
-        data = file.fs.cat_file(file.path, start=place.offset, end=place.offset + place.length)
-        if len(data) != place.length:
-            raise EOFError("the file is cut short")
-        return io.BytesIO(data)
 
     def _require_consistent(self) -> None:
         for key, item in self.items.items():
@@ -122,6 +132,15 @@ class _Folder:
                 whole = Box.whole(item.size)
                 if sum(box.overlap(whole).numel for box, _ in self._chunks(key)) != whole.numel:
                     raise ValueError(f"the parts of '{key}' do not add up to it")
+
+
+def _load_chunks(url: str, files: ShardFiles, dtype: torch.dtype, chunks: list[Chunk]) -> Iterator[Tensor]:
+    for (box, piece), data in zip(chunks, files.read([piece for _, piece in chunks]), strict=True):
+        with naming_damage(url, f"'{piece.key}' in '{piece.file}'"):
+            values = torch.load(data, "cpu", weights_only=True)
+            if (values.dtype, tuple(values.shape)) != (dtype, box.sizes):
+                raise ValueError("it is not what the index describes")
+        yield values
 
 
 class _IndexUnpickler(pickle.Unpickler):

@@ -4,24 +4,32 @@ Note [Committing a folder]
 Every save names its files anew, and the index, which alone says which files count, is replaced last and
 in one step. So a folder is at all times the old checkpoint or the new one, also on an object store. A
 new local folder is filled under a hidden name, where `ckpt_path="last"` cannot find it half done.
+
+Two jobs may save to one folder at once, and the later index wins. So a save removes only files that can
+never count again: those of the index that it has replaced, and those of saves that have ended.
 """
 
+import errno
 import io
-import uuid
+import logging
+import posixpath
 from contextlib import suppress
+from functools import partial
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lightning_dp.checkpoint import format, index
+from lightning_dp.checkpoint import format, index, save_ids
 from lightning_dp.checkpoint.full_file import save_to
 from lightning_dp.checkpoint.storage import Location
 from lightning_dp.checkpoint.survey import Part, take_survey
 from lightning_dp.checkpoint.teamwork import on_rank_zero, together
 from lightning_dp.comm.control import ControlPlane
 from lightning_dp.comm.routes import fold
+
+_log = logging.getLogger(__name__)
 
 
 class FolderWriter:
@@ -35,9 +43,10 @@ class FolderWriter:
         self._target = Location.of(url)
         self._survey = take_survey(large, control)
         self._trainer_item = io.BytesIO()
+        self._save_id: str | None = None
         plan = on_rank_zero(control, self._doing, lambda: self._prepare(small))
-        self._token, staged, self._most_dims = control.share(plan)
-        self._folder = self._target.beside("partial") if staged else self._target
+        self._token, staging, self._most_dims = control.share(plan)
+        self._folder = self._target.parent / staging if staging else self._target
         self._is_snapshot = snapshot
         if snapshot:
             self._survey.mine = together(control, self._doing, lambda: list(map(_copied, self._survey.mine)))
@@ -55,19 +64,25 @@ class FolderWriter:
             raise
         finally:
             self._survey.mine = []
-        on_rank_zero(control, self._doing, lambda: self._commit(table, control.world_size))
+        try:
+            on_rank_zero(control, self._doing, lambda: self._commit(table, control.world_size))
+        finally:
+            self._save_id = None  # so that the next save removes what a failed commit has left
 
-    def _prepare(self, small: dict[str, Any]) -> tuple[str, bool, int]:
+    def _prepare(self, small: dict[str, Any]) -> tuple[str, str, int]:
         target, survey = self._target, self._survey
         item = {"small": small, "skeleton": survey.skeleton}
         torch.save(item, self._trainer_item)
         target.require_replaceable()
-        staged = target.is_local and (target.is_link or not target.is_folder)
-        if staged:
-            target.beside("partial").remove()
-        elif target.fs.isfile(target.path):
+        self._save_id, staging = save_ids.new(), ""
+        if target.is_local and (target.is_link or not target.is_folder):
+            staging = posixpath.basename(target.staging(self._save_id).path)
+        elif not target.is_object_store and target.is_file:
             target.remove()
-        return uuid.uuid4().hex[:8], staged, max((len(e.shape) for e in survey.entries.values()), default=0)
+        else:
+            self._remove_outdated(set())
+        most_dims = max((len(entry.shape) for entry in survey.entries.values()), default=0)
+        return str(self._save_id), staging, most_dims
 
     def _file_name(self, rank: int) -> str:
         return f"__{rank}_{self._token}{format.SHARD_SUFFIX}"
@@ -75,18 +90,20 @@ class FolderWriter:
     def _write_own(self, rank: int) -> Tensor:
         """Returns this rank's rows of the table that `index.py` describes."""
         rows, width = [], index.DIMENSIONS + 2 * self._most_dims
+        stamp = self._file_name(rank).encode()
         with (self._folder / self._file_name(rank)).writing() as file:
             for part in self._survey.mine:
                 start = file.tell()
                 save_to(file, (part if self._is_snapshot else _copied(part)).values)
                 row = [part.entry, rank, start, file.tell() - start, *chain(*zip(*part.box, strict=True))]
                 rows.append(row + [0] * (width - len(row)))
+                file.write(stamp)
             if rank == 0:
                 self._trainer_span = (file.tell(), file.write(self._trainer_item.getvalue()))
+                file.write(stamp)
         return torch.tensor(rows, dtype=torch.int64, device="cpu").view(-1, width)
 
     def _require_visible(self, world_size: int) -> None:
-        self._folder.fs.invalidate_cache()
         present = set(self._folder.names())
         if unseen := [rank for rank in range(world_size) if self._file_name(rank) not in present]:
             raise format.CheckpointError(
@@ -97,15 +114,58 @@ class FolderWriter:
     def _commit(self, table: Tensor | None, world_size: int) -> None:
         assert table is not None
         files, entries = list(map(self._file_name, range(world_size))), self._survey.entries
+        pieces = index.index_bytes(entries, table.numpy(), files, self._trainer_span, self._token)
         with (self._folder / format.INDEX_FILE).replacing() as file:
-            for piece in index.index_bytes(entries, table.numpy(), files, self._trainer_span, self._token):
+            for piece in index.with_trailer(pieces, self._token):
                 file.write(piece)
+            replaced = self._committed_id()
         if self._folder != self._target:
+            self._publish(files)
+        self._remove_outdated({replaced, self._token, None})
+
+    def _publish(self, files: list[str]) -> None:
+        try:
             self._folder.move_to(self._target)
-        for name in self._target.names():
-            is_data = name.endswith(format.SHARD_SUFFIX) or name == format.STOCK_TRAINER_FILE
-            if is_data and self._token not in name:
-                (self._target / name).remove()
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+            for name in (*files, format.INDEX_FILE):  # another job has made the folder meanwhile
+                (self._folder / name).move_to(self._target / name)
+            self._folder.remove()
+
+    def _committed_id(self) -> str | None:
+        file = self._target / format.INDEX_FILE
+        file.fs.invalidate_cache()
+        try:
+            return index.save_id_in(file.fs.cat_file(file.path, start=-index.TRAILER_BYTES))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def _remove_outdated(self, ended: set[str | None]) -> None:
+        """In `ended`, None stands for files without an id, which another version or library wrote."""
+        try:
+            files: dict[str | None, list[Location]] = {}
+            for name in self._target.names():
+                if name.endswith(format.SHARD_SUFFIX) or name == format.STOCK_TRAINER_FILE:
+                    files.setdefault(save_ids.in_name(name), []).append(self._target / name)
+            if None in ended and self._target.is_object_store and self._target.is_file:
+                files.setdefault(None, []).append(self._target)
+            ended = ended | {
+                save_id
+                for save_id, those in files.items()
+                if save_id and save_id not in ended and save_ids.has_ended(save_id, partial(_newest, those))
+            }
+            if committed := self._committed_id():  # read last, since a save commits before it ends
+                ended.discard(committed)
+            for file in chain.from_iterable(files.get(save_id, ()) for save_id in ended):
+                file.remove()
+        except (OSError, NotImplementedError) as error:
+            if not isinstance(error, FileNotFoundError):  # or another job is removing them too
+                _log.warning("Outdated files in '%s' could not be removed: %s", self._target.path, error)
+
+
+def _newest(files: list[Location]) -> float:
+    return max(file.modified for file in files)
 
 
 def _copied(part: Part) -> Part:

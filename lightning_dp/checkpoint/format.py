@@ -1,5 +1,6 @@
 """What marks a checkpoint as ours, and the error for one that cannot be used."""
 
+import errno
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -37,7 +38,18 @@ def naming_damage(path: str, what: str) -> Iterator[None]:
     except (PermissionError, MemoryError, CheckpointError):
         raise
     except Exception as error:
+        if _is_a_failed_request(error):
+            raise CheckpointError(
+                f"The storage failed while {what} of the checkpoint '{path}' was read "
+                f"({type(error).__name__}: {error}). The checkpoint may be whole: try again."
+            ) from error
         raise CheckpointError(
             f"The checkpoint '{path}' is damaged: {what} cannot be read ({type(error).__name__}: {error}). "
             "Nothing was loaded; use an earlier checkpoint."
         ) from error
+
+
+def _is_a_failed_request(error: Exception) -> bool:
+    if isinstance(error, OSError):  # a damaged archive can ask for a position before its start
+        return not isinstance(error, FileNotFoundError) and error.errno != errno.EINVAL
+    return "botocore" in type(error).__module__ or "aiohttp" in type(error).__module__

@@ -8,8 +8,17 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_dp.checkpoint.boxes import Leaf, shape_of
-from lightning_dp.checkpoint.format import CheckpointError
-from lightning_dp.checkpoint.names import first_names, keys_of, optimized_names, plain_name, rekey, rename
+from lightning_dp.checkpoint.format import PRIVATE_KEY, CheckpointError
+from lightning_dp.checkpoint.names import (
+    OPTIMIZER_CLASSES,
+    class_names,
+    first_names,
+    keys_of,
+    optimized_names,
+    plain_name,
+    rekey,
+    rename,
+)
 
 _SHAPED_LIKE_THE_PARAMETER = (
     "exp_avg",
@@ -19,7 +28,7 @@ _SHAPED_LIKE_THE_PARAMETER = (
     "square_avg",
     "sum",
 )
-_TELLTALE_SETTINGS = ("alpha", "betas", "eps", "momentum", "rho")
+_TELLTALE_SETTINGS = ("alpha", "betas", "eps", "etas", "lr_decay", "momentum", "momentum_decay", "rho")
 
 
 def match_weights(
@@ -79,6 +88,17 @@ def match_optimizer(
     if type(optimizer).__module__.startswith("torch.optim"):
         _require_same_kind(packed, optimizer, live_names)
     return packed
+
+
+def require_same_class(saved: Sequence[str], optimizer: Optimizer) -> None:
+    """Another rule may keep state under the same keys. A subclass, as AdamW is of Adam, passes."""
+    live = class_names(optimizer)
+    if saved[0] not in live and live[0] not in saved:
+        raise CheckpointError(
+            f"its optimizer is {saved[0]}, so it is not {live[0]}. In `on_load_checkpoint`, empty "
+            f"`checkpoint['optimizer_states']` to start this optimizer afresh, or delete "
+            f"`checkpoint['{PRIVATE_KEY}']['{OPTIMIZER_CLASSES}']` if it understands that state."
+        )
 
 
 def _positions(names: list[str], live_names: list[str], sizes: list[int]) -> list[int]:

@@ -13,6 +13,8 @@ from lightning_dp.checkpoint.format import PRIVATE_KEY
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 OPTIMIZED_NAMES = "optimized_names"
 """Under the private key: for each optimizer, its parameters' names in the order of its groups."""
+OPTIMIZER_CLASSES = "optimizer_classes"
+"""Under the private key: for each optimizer, the names of its class and of that one's bases."""
 OPAQUE = "own_format"
 """In a folder, the key under which an optimizer's state dict lies if it is not in torch's format."""
 
@@ -53,6 +55,10 @@ def optimized_names(module: nn.Module, optimizer: Optimizer) -> list[str]:
     names = {id(param): plain_name(name) for name, param in module.named_parameters()}
     params = (param for group in optimizer.param_groups for param in group["params"])
     return [names.get(id(param), f"unnamed:{number}") for number, param in enumerate(params)]
+
+
+def class_names(optimizer: Optimizer) -> list[str]:
+    return [cls.__name__ for cls in type(optimizer).__mro__ if cls not in Optimizer.__mro__] or ["Optimizer"]
 
 
 def keys_of(packed: Mapping[str, Any]) -> list[Any]:

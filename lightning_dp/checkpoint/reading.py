@@ -1,6 +1,6 @@
 """Read parts of a checkpoint's tensors, whether they are in memory, mapped, or still in a folder."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,9 @@ from lightning_dp.engine.slots import Geometry
 
 __all__ = ["read_box", "read_piece"]
 
-Chunk = tuple[Box, Callable[[], Tensor]]
+Chunk = tuple[Box, Any]
+"""A box of a tensor, and where it is stored."""
+Loader = Callable[[list[Chunk]], Iterable[Tensor]]
 _NEEDS_NO_VALUES = frozenset(
     {"__len__", "dim", "element_size", "is_complex", "is_floating_point", "nelement", "numel", "size"}
 )
@@ -22,6 +24,7 @@ class StoredTensor(Tensor):
     """A tensor in a folder. Any operation on it reads it, and gives ordinary tensors."""
 
     _chunks: list[Chunk]
+    _load: Loader
     _loaded: Tensor | None
     """What was last read. It is kept if it is edited in place, as `on_load_checkpoint` may do."""
     _version_when_read: int
@@ -30,10 +33,15 @@ class StoredTensor(Tensor):
 
     @staticmethod
     def __new__(
-        cls: type, shape: torch.Size, dtype: torch.dtype, chunks: list[Chunk], last_read: list["StoredTensor"]
+        cls: type,
+        shape: torch.Size,
+        dtype: torch.dtype,
+        chunks: list[Chunk],
+        load: Loader,
+        last_read: list["StoredTensor"],
     ) -> Any:
         tensor: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
-        tensor._chunks, tensor._loaded, tensor._last_read = chunks, None, last_read
+        tensor._chunks, tensor._load, tensor._loaded, tensor._last_read = chunks, load, None, last_read
         return tensor
 
     def _read(self) -> Tensor:
@@ -87,12 +95,11 @@ def _fill(value: Tensor, targets: list[tuple[Box, Tensor]]) -> None:
     if any(box.overlap(Box.whole(shape)) != box for box, _ in targets):
         raise ValueError(f"The part to read lies outside the saved tensor of shape {list(shape)}.")
     if isinstance(value, StoredTensor) and value._loaded is None:
-        chunks = value._chunks
+        chunks = [chunk for chunk in value._chunks if any(box.overlap(chunk[0]).numel for box, _ in targets)]
+        sources = zip((box for box, _ in chunks), value._load(chunks), strict=True)
     else:
-        chunks = [(Box.whole(shape), lambda: value)]
-    for chunk, load in chunks:
-        wanted = [(box, part, target) for box, target in targets if (part := box.overlap(chunk)).numel]
-        if wanted:
-            stored = load()
-            for box, part, target in wanted:
+        sources = zip([Box.whole(shape)], [value], strict=True)
+    for chunk, stored in sources:
+        for box, target in targets:
+            if (part := box.overlap(chunk)).numel:
                 part.of(target, box.offsets).copy_(part.of(stored, chunk.offsets))

@@ -1,6 +1,5 @@
 """Files on any fsspec file system: replaced in one step, and checked before they are trusted."""
 
-import hashlib
 import os
 import posixpath
 import zipfile
@@ -12,9 +11,13 @@ from typing import IO, Any
 from fsspec.core import url_to_fs  # type: ignore[import-untyped]
 from fsspec.implementations.local import LocalFileSystem  # type: ignore[import-untyped]
 
+from lightning_dp.checkpoint import save_ids
 from lightning_dp.checkpoint.format import INDEX_FILE, SHARD_SUFFIX
 
 _ZIP_MAGIC = b"PK\x03\x04"
+_PARTIAL = ".partial-"
+# Their uploads become visible in one step, when they are committed. Their "rename" is a copy.
+_OBJECT_STORES = frozenset({"s3", "gs"})
 
 
 @dataclass(frozen=True)
@@ -32,12 +35,31 @@ class Location:
         return Location(self.fs, f"{self.path}/{name}")
 
     @property
+    def parent(self) -> "Location":
+        return Location(self.fs, posixpath.dirname(self.path))
+
+    @property
     def is_local(self) -> bool:
         return isinstance(self.fs, LocalFileSystem)
 
     @property
+    def is_object_store(self) -> bool:
+        protocols = self.fs.protocol
+        return not _OBJECT_STORES.isdisjoint([protocols] if isinstance(protocols, str) else protocols)
+
+    @property
     def is_link(self) -> bool:
         return self.is_local and os.path.islink(self.path)
+
+    @property
+    def is_file(self) -> bool:
+        """Unlike fsspec's `isfile`, it does not take a failed request for a missing file."""
+        self.fs.invalidate_cache()
+        try:
+            path = os.path.realpath(self.path) if self.is_local else self.path
+            return self.fs.info(path)["type"] == "file"
+        except (FileNotFoundError, NotADirectoryError):
+            return False
 
     @property
     def is_folder(self) -> bool:
@@ -47,22 +69,50 @@ class Location:
     def exists(self) -> bool:
         return self.is_link or self.fs.exists(self.path)
 
-    def beside(self, purpose: str) -> "Location":
-        """A hidden neighbour. Lightning finds checkpoints by name, so it does not contain ours."""
-        parent, name = posixpath.split(self.path)
-        return Location(self.fs, f"{parent}/.{purpose}-{hashlib.sha256(name.encode()).hexdigest()[:12]}")
+    @property
+    def modified(self) -> float:
+        return self.fs.modified(self.path).timestamp()
+
+    def committed_file(self) -> "Location | None":
+        """The file that makes this a whole checkpoint: a folder's index, or the file itself.
+
+        An object store can have both under one name, in the middle of a change of format.
+        """
+        return next((file for file in (self / INDEX_FILE, self) if file.is_file), None)
 
     def names(self) -> list[str]:
-        return [posixpath.basename(path.rstrip("/")) for path in self.fs.ls(self.path, detail=False)]
+        """Of what the folder holds. A folder that is missing holds nothing."""
+        self.fs.invalidate_cache()
+        try:
+            paths = [path.rstrip("/") for path in self.fs.ls(self.path or "/", detail=False)]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        return [posixpath.basename(path) for path in paths if path != self.path]
 
     def remove(self) -> None:
-        if self.is_link:
-            os.unlink(self.path)
-        elif self.exists:
-            self.fs.rm(self.path, recursive=True)
+        with suppress(FileNotFoundError):
+            if self.is_link:
+                os.unlink(self.path)
+            elif self.is_object_store:
+                self.fs.rm_file(self.path)  # and not the folder that may have the same name
+            else:
+                self.fs.rm(self.path, recursive=True)
+
+    def staging(self, save_id: str) -> "Location":
+        """A hidden neighbour to write to, after those that killed saves have left are removed."""
+        for name in self.parent.names():
+            if name.startswith(_PARTIAL) and (other := save_ids.in_name(name)):
+                with suppress(OSError, NotImplementedError):
+                    if save_ids.has_ended(other, (self.parent / name)._last_write):
+                        (self.parent / name).remove()
+        return self.parent / f"{_PARTIAL}{save_id}"
 
     @contextmanager
     def writing(self) -> Iterator[IO[bytes]]:
+        if self.is_object_store:
+            with self._uploading() as file:
+                yield file
+            return
         self.fs.makedirs(posixpath.dirname(self.path), exist_ok=True)
         with self.fs.open(self.path, "wb") as file:
             yield file
@@ -71,11 +121,31 @@ class Location:
                 os.fsync(file.fileno())
 
     @contextmanager
+    def _uploading(self) -> Iterator[IO[bytes]]:
+        file = self.fs.open(self.path, "wb", autocommit=False)
+        self.fs.transaction.files.remove(file)  # or fsspec would keep it for a transaction
+        try:
+            yield file
+            file.close()
+            file.commit()
+        except BaseException:
+            file.closed = True  # or its finalizer would upload the rest
+            with suppress(Exception):
+                file.discard()
+            raise
+
+    @contextmanager
     def replacing(self) -> Iterator[IO[bytes]]:
         """Write a file that takes this place only once it is complete."""
         self.require_replaceable()
-        partial = self.beside("partial")
-        partial.remove()
+        if self.is_object_store:
+            with self.writing() as file:
+                yield file
+            for name in sorted(self.names(), key=lambda name: name != INDEX_FILE):
+                (self / name).remove()
+            return
+        save_id = save_ids.new()
+        partial = self.staging(save_id)
         try:
             with partial.writing() as file:
                 yield file
@@ -85,37 +155,43 @@ class Location:
                 partial.remove()
 
     def move_to(self, target: "Location") -> None:
+        """It raises `OSError` if both are folders."""
         if not self.is_local:
             if target.is_folder:
                 target.remove()
             self.fs.mv(self.path, target.path)
-        elif target.exists and (self._is_real_folder or target._is_real_folder):
+            return
+        try:
+            os.replace(self.path, target.path)
+        except (IsADirectoryError, NotADirectoryError):
             # No rename puts a folder in a file's place or the reverse, so a change of format takes two.
-            previous = target.beside("previous")
-            previous.remove()
-            os.replace(target.path, previous.path)
-            os.replace(self.path, target.path)
-            previous.remove()
-        else:
-            os.replace(self.path, target.path)
+            previous = target.parent / f".previous-{save_ids.new()}"
+            with suppress(FileNotFoundError):
+                os.replace(target.path, previous.path)
+            try:
+                self.move_to(target)
+            finally:
+                if target.exists:
+                    previous.remove()
 
     def link_to(self, target: "Location") -> None:
-        partial = self.beside("partial")
-        partial.remove()
+        save_id = save_ids.new()
+        partial = self.staging(save_id)
         try:
             os.symlink(os.path.relpath(target.path, posixpath.dirname(self.path)), partial.path)
         except OSError:  # a file system without links
             self.fs.copy(target.path, partial.path, recursive=True)
+            if partial.is_folder:
+                self.remove()
         partial.move_to(self)
 
     def require_replaceable(self) -> None:
-        names = self.names() if self._is_real_folder else []
+        names = [] if self.is_link else self.names()
         if names and not any(name == INDEX_FILE or name.endswith(SHARD_SUFFIX) for name in names):
             raise IsADirectoryError(f"'{self.path}' is a folder that holds other files, not a checkpoint.")
 
-    @property
-    def _is_real_folder(self) -> bool:
-        return self.is_folder and not self.is_link
+    def _last_write(self) -> float:
+        return max(each.modified for each in (self, *(self / name for name in self.names())))
 
 
 def is_archive(file: IO[bytes]) -> bool:
@@ -125,11 +201,15 @@ def is_archive(file: IO[bytes]) -> bool:
     return magic == _ZIP_MAGIC
 
 
-def verify_archive(file: IO[bytes], share: slice = slice(None)) -> None:
-    """Compare a share of the records with the checksums that `torch.save` writes but never reads."""
+def verify_archive(file: IO[bytes], share: slice = slice(None)) -> int:
+    """Compare a share of the records with the checksums that `torch.save` writes but never reads.
+
+    Returns a digest of all the checksums, which identifies the contents.
+    """
     with zipfile.ZipFile(file) as archive:
         for record in archive.infolist()[share]:
             if record.CRC:  # zero if checksums were switched off
                 with archive.open(record) as stream:
                     while stream.read(2**22):
                         pass
+        return hash(tuple((record.CRC, record.file_size) for record in archive.infolist()))

@@ -63,7 +63,9 @@ def take_survey(tree: Any, control: ControlPlane) -> Survey:
     tensors, others = _merged(control, own.tensors), _merged(control, own.others)
     plan = control.share(on_rank_zero(control, _DOING, lambda: _plan(survey, own.skeleton, tensors, others)))
     numbers, owners = json.loads(plan)
-    for line, (parts, is_whole) in own.parts.items():
+    # What every rank will read comes first in a file, so that few requests fetch it: counters, then copies.
+    ordered = sorted(own.parts.items(), key=lambda x: (any(b.numel > 1 for b, _ in x[1][0]), not x[1][1]))
+    for line, (parts, is_whole) in ordered:
         if not is_whole or owners[numbers[line]] == control.rank:
             survey.mine += [Part(numbers[line], box, values) for box, values in parts]
     held = _count_elements(survey, len(owners), control)

@@ -3,8 +3,9 @@
 import queue
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol
 
@@ -12,6 +13,7 @@ import torch
 
 Job = Callable[[], object]
 _Item = tuple[Job, Future[None], list[BaseException]]
+_SECONDS_TO_END = 2.0
 
 
 class Lane(Protocol):
@@ -115,14 +117,13 @@ class ThreadLane:
     """
 
     def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[_Item | None] = queue.SimpleQueue()
+        self._worker = _Worker()
         self._errors: list[BaseException] = []
-        threading.Thread(target=_work, args=(self._jobs,), name="lightning_dp", daemon=True).start()
-        weakref.finalize(self, self._jobs.put, None).atexit = False
+        weakref.finalize(self, self._worker.jobs.put, None).atexit = False
 
     def submit(self, job: Job) -> Job:
         done: Future[None] = Future()
-        self._jobs.put((job, done, self._errors))
+        self._worker.submit((job, done, self._errors))
         return partial(self._wait, done, self._errors)
 
     def _wait(self, done: Future[None], errors: list[BaseException]) -> None:
@@ -132,18 +133,61 @@ class ThreadLane:
             raise error
 
 
-def _work(jobs: "queue.SimpleQueue[_Item | None]") -> None:
-    while (item := jobs.get()) is not None:
-        job, done, errors = item
-        if errors:
-            done.set_exception(errors[0])
-            continue
-        try:
-            with torch.inference_mode():  # the caller's buffers may be of either kind
-                job()
-        except BaseException as error:
-            errors.append(error)
-            done.set_exception(error)
-        else:
-            del job, item  # an idle lane must hold no view of a buffer
-            done.set_result(None)
+class _Worker:
+    """Its thread starts with the first job, and ends when it finds None with no job behind it."""
+
+    is_between_runs = False
+
+    def __init__(self) -> None:
+        self.jobs: queue.SimpleQueue[_Item | None] = queue.SimpleQueue()
+        self.thread: threading.Thread | None = None
+        self._lock = threading.Lock()
+        _workers.add(self)
+
+    def submit(self, item: _Item) -> None:
+        with self._lock:
+            self.jobs.put(item)
+            if self.is_between_runs:
+                self.jobs.put(None)
+            if self.thread is None:
+                self.thread = threading.Thread(target=self._work, name="lightning_dp", daemon=True)
+                self.thread.start()
+
+    def _work(self) -> None:
+        while True:
+            while (item := self.jobs.get()) is not None:
+                job, done, errors = item
+                if errors:
+                    done.set_exception(errors[0])
+                    continue
+                try:
+                    with torch.inference_mode():  # the caller's buffers may be of either kind
+                        job()
+                except BaseException as error:
+                    errors.append(error)
+                    done.set_exception(error)
+                else:
+                    del job, item  # an idle lane must hold no view of a buffer
+                    done.set_result(None)
+            with self._lock:
+                if self.jobs.empty():
+                    self.thread = None
+                    return
+
+
+_workers: "weakref.WeakSet[_Worker]" = weakref.WeakSet()
+
+
+@contextmanager
+def keeping_threads() -> Iterator[None]:
+    """Around a run. After it, a lane has a thread only while it has work."""
+    _Worker.is_between_runs = False
+    try:
+        yield
+    finally:
+        _Worker.is_between_runs = True
+        threads = {worker: thread for worker in list(_workers) if (thread := worker.thread)}
+        for worker in threads:
+            worker.jobs.put(None)
+        for thread in threads.values():
+            thread.join(_SECONDS_TO_END / len(threads))

@@ -38,6 +38,8 @@ class Star:
             link.settimeout(_SEND_SECONDS)
             link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self._selector.register(link, selectors.EVENT_READ, rank)
+        self._waker, self._woken = socket.socketpair()
+        self._selector.register(self._woken, selectors.EVENT_READ)
         _stars.add(self)
 
     @classmethod
@@ -68,9 +70,16 @@ class Star:
         with suppress(OSError):  # `receive` tells of the loss
             self._links[rank].sendall(json.dumps(message).encode() + b"\n")
 
+    def wake(self) -> None:
+        """End another thread's wait in `receive`."""
+        self._waker.send(b"!")
+
     def receive(self, seconds: float | None) -> Iterator[tuple[int, Any]]:
         """Wait for messages and give each with its sender. None says that the sender's process has ended."""
         for key, _ in self._selector.select(seconds):
+            if key.fileobj is self._woken:
+                self._woken.recv(2**10)
+                continue
             rank, data = key.data, b""
             with suppress(OSError):
                 data = self._links[rank].recv(2**16)

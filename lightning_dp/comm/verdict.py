@@ -41,9 +41,8 @@ def judge(reports: Mapping[int, Report], ranks: Sequence[int], age: float) -> Ve
         return _judge_failure(failed[0], reports, len(ranks), age)
     if silent := [rank for rank in ranks if rank not in reports]:
         return stopped(silent) if age > SILENCE_SECONDS else None
-    if finished := in_state("finished"):
-        text = f"{_spell(finished)} had left the run, while the others were waiting in a collective."
-        return Verdict("finished", finished, text)
+    if have_left := in_state("finished"):
+        return finished(have_left)
     if age < _SETTLING_SECONDS:
         return None
     if busy := sorted(in_state("busy")):
@@ -61,6 +60,11 @@ def judge(reports: Mapping[int, Report], ranks: Sequence[int], age: float) -> Ve
 def stopped(ranks: Sequence[int]) -> Verdict:
     text = f"{_spell(ranks)} stopped responding: the process is suspended, or its host is unreachable."
     return Verdict("silent", ranks, text)
+
+
+def finished(ranks: Sequence[int]) -> Verdict:
+    text = f"{_spell(ranks)} had left the run, while the others were waiting in a collective."
+    return Verdict("finished", ranks, text)
 
 
 def died(rank: int) -> Verdict:

@@ -4,7 +4,7 @@ Note [Inquiries]
 The thread waits until a rank raises, a process ends in mid-run, or a collective fails or hangs on the
 device. The hub then asks all ranks how they are until it can name the first cause, and tells them. Unless
 all have raised at the same place, each then breaks its process groups, so that its collectives raise
-instead of waiting.
+instead of waiting. The threads end when all ranks have left their run, and start again with the next.
 """
 
 import threading
@@ -20,6 +20,7 @@ from lightning_dp.comm.verdict import SILENCE_SECONDS, Report, Verdict
 
 _POLL_SECONDS = 0.05
 _LOOK_SECONDS = 1.0
+_SECONDS_FOR_ALL_TO_LEAVE = 1.0
 
 
 class Watch:
@@ -46,7 +47,9 @@ class Watch:
         self._reports: dict[int, Report] = {}
         self._asked: set[int] = set()
         self._last_asked = 0.0
-        threading.Thread(target=self._listen, name="lightning_dp_watch", daemon=True).start()
+        self._listener: threading.Thread | None = None
+        self._resting: set[int] = set()
+        """Who has no thread that would answer."""
 
     @property
     def fatal_verdict(self) -> Verdict | None:
@@ -61,12 +64,20 @@ class Watch:
             self._counts, self._on_fatal, self._failure, self._stall = counts, on_fatal, None, stall
             self.verdict = self.fatal_verdict
             self._announce(True)
+            self._resting.discard(self._position)
+            if self._listener is None:
+                self._listener = threading.Thread(target=self._listen, name="lightning_dp_watch", daemon=True)
+                self._listener.start()
 
     def end_run(self) -> None:
         with self._changed:
             final = list(self._counts())  # the function holds on to the run's model
             self._counts, self._on_fatal, self._stall = final.copy, None, None
             self._announce(False)
+            listener = self._listener
+        if listener is not None:
+            self._star.wake()
+            listener.join(_SECONDS_FOR_ALL_TO_LEAVE)
 
     def report(self, error: BaseException) -> Verdict:
         """Tell the others that this rank has failed, and wait for the first cause: seconds at most."""
@@ -92,6 +103,9 @@ class Watch:
             self._inquire()
         elif HUB in self._gone:
             self._conclude(Verdict("finished", self._ranks[:1], f"Rank {self._ranks[0]} has exited."))
+        elif HUB in self._resting:
+            if time.monotonic() - self._last_heard > SILENCE_SECONDS:
+                self._conclude(verdict.finished(self._ranks[:1]))
         elif time.monotonic() - self._last_heard > SILENCE_SECONDS:
             self._conclude(verdict.stopped(self._ranks[:1]))
 
@@ -126,7 +140,7 @@ class Watch:
         return own
 
     def _listen(self) -> None:
-        while self.fatal_verdict is None and len(self._gone) < len(self._others):
+        while True:
             received = list(self._star.receive(_LOOK_SECONDS if self._opened is None else _POLL_SECONDS))
             with self._changed:
                 for sender, message in received:
@@ -134,6 +148,14 @@ class Watch:
                     self._handle(sender, message)
                 self._look_for_a_stall()
                 self._inquire()
+                if self._position == HUB and self._running <= self._gone and self._opened is None:
+                    self._resting = {HUB, *self._others}
+                    for other in self._others:
+                        self._star.send(other, {"rest": self._runs})
+                is_alone = len(self._gone) == len(self._others)
+                if self.fatal_verdict is not None or is_alone or self._position in self._resting:
+                    self._listener = None
+                    return
 
     def _handle(self, sender: int, message: dict[str, Any] | None) -> None:
         if self.fatal_verdict is not None:
@@ -146,6 +168,10 @@ class Watch:
                 self._conclude(verdict.died(self._ranks[HUB]))
         elif "running" in message:
             (self._running.add if message["running"] else self._running.discard)(sender)
+            self._resting.discard(sender)
+        elif "rest" in message:
+            has_left = message["rest"] == self._runs and self._position not in self._running
+            self._resting = {HUB, self._position} if has_left else {HUB}
         elif "question" in message:
             self._star.send(HUB, {"answer": self._own_report(), "inquiry": message["question"]})
         elif "report" in message:
@@ -172,7 +198,7 @@ class Watch:
             self._last_asked = now
             self._record(HUB, self._own_report())
             for other in self._others:
-                if other in self._gone:
+                if other in self._gone or other in self._resting:
                     self._record(other, Report("finished"))
                 elif other not in self._asked:
                     self._asked.add(other)

@@ -19,6 +19,8 @@ from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.optimizer import Optimizer, ParamsT
 
+from lightning_dp import _values
+from lightning_dp._values import Count
 from lightning_dp.optim.settings import BETAS, NOT_NEGATIVE, POSITIVE, Rule, check_group
 
 _RULES: dict[str, Rule] = {
@@ -51,9 +53,10 @@ class OneBitAdam(Optimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
-        warmup_steps: int = 1000,
+        warmup_steps: Count = 1000,
         max_update: float = 1.0,
     ) -> None:
+        warmup_steps = _values.count("warmup_steps", warmup_steps, 1)
         settings = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, {**settings, "warmup_steps": warmup_steps, "max_update": max_update})
 

@@ -30,6 +30,7 @@ from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher as MultiProcessingLauncher
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher as SubprocessScriptLauncher
 from lightning.pytorch.trainer.call import _call_strategy_hook as call_strategy_hook
+from lightning.pytorch.trainer.connectors import checkpoint_connector
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.tuner.lr_finder import _LRCallback as LRFinderCallback
 from lightning.pytorch.utilities.exceptions import SIGTERMException
@@ -76,6 +77,7 @@ __all__ = [
     "TunerExitException",
     "WeightAveraging",
     "call_strategy_hook",
+    "checkpoint_connector",
     "is_overridden",
     "optimizers_to_device",
     "rank_zero_only",

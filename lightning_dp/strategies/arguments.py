@@ -2,11 +2,10 @@
 
 import difflib
 import inspect
-import math
-from collections.abc import Collection, Set
-from datetime import timedelta
+from collections.abc import Set
 from typing import Any
 
+from lightning_dp import _values
 from lightning_dp.strategies import replacements
 
 
@@ -40,7 +39,7 @@ def check_stock_arguments(
     given = locals()
     defaults = inspect.signature(check_stock_arguments).parameters
     for name, replacement in replacements.OF_DDP.items():
-        if given[name] != defaults[name].default:
+        if _values.optional(given[name]) != defaults[name].default:
             raise ValueError(f"`{name}={given[name]!r}` is not supported: {replacement}.")
 
 
@@ -55,33 +54,6 @@ def reject_unknown(strategy: type, given: Set[str]) -> None:
             raise TypeError(f"{strategy.__name__} has no argument `{name}`: {advice}.")
         hint = "".join(f" Did you mean `{close}`?" for close in difflib.get_close_matches(name, valid, 1))
         raise TypeError(f"{strategy.__name__} has no argument `{name}`.{hint} It takes: {', '.join(valid)}.")
-
-
-def one_of(name: str, value: Any, choices: Collection[Any]) -> Any:
-    if not any(value == choice and type(value) is type(choice) for choice in choices):
-        raise ValueError(f"`{name}={value!r}` is not valid. Choose from: {', '.join(map(repr, choices))}.")
-    return value
-
-
-def flag(name: str, value: Any) -> bool:
-    return one_of(name, value, (True, False))
-
-
-def positive(name: str, value: Any, unit: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise ValueError(f"`{name}={value!r}` is not valid. Give a positive number of {unit}.")
-    return value
-
-
-def count(name: str, value: Any) -> int:
-    if type(value) is not int or value < 0:
-        raise ValueError(f"`{name}={value!r}` is not valid. Give a whole number, zero or more.")
-    return value
-
-
-def duration(name: str, value: timedelta | float) -> timedelta:
-    seconds = value.total_seconds() if isinstance(value, timedelta) else value
-    return timedelta(seconds=positive(name, seconds, "seconds, or a `timedelta`"))
 
 
 def _is_ours(cls: type) -> bool:

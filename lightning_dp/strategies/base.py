@@ -1,19 +1,23 @@
 """What all our strategies share: arguments, process groups, the control plane and set-up."""
 
+import signal
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from typing_extensions import override
 
+from lightning_dp import _values
+from lightning_dp._values import NoneWord
 from lightning_dp.comm.broadcast import broadcast_tensors
 from lightning_dp.comm.control import ControlPlane, Intent
 from lightning_dp.comm.groups import TRANSPORTS, Groups, device_timeout, open_groups, open_transport
+from lightning_dp.comm.lanes import keeping_threads
 from lightning_dp.comm.restarts import init_on_unused_keys, store_outlives_ranks
 from lightning_dp.comm.topology import connect, connected_peers, connecting_on_demand
 from lightning_dp.comm.transport import Traffic, Transport
@@ -36,15 +40,16 @@ from lightning_dp.strategies._lightning import (
 from lightning_dp.strategies.arguments import check_stock_arguments
 from lightning_dp.strategies.batchnorm import enable_cpu_sync_batchnorm
 from lightning_dp.strategies.collectives import MeetingStrategy
+from lightning_dp.strategies.finding import find_whole_checkpoints
 from lightning_dp.strategies.hand_back import ShardedInPlace, sharded_models_in
 from lightning_dp.strategies.launchers import ProcessLauncher, ScriptLauncher
+from lightning_dp.strategies.loader_workers import protect_loader_workers
 from lightning_dp.strategies.lockstep import agree_on_epoch_length, keep_in_step
 from lightning_dp.strategies.patches import override_on
 from lightning_dp.strategies.policies import Policy, check_policy, select_modules
 from lightning_dp.strategies.precision import check_plugin
-from lightning_dp.strategies.preemption import resume_after_requeue
 from lightning_dp.strategies.recompute import recompute_in_backward
-from lightning_dp.strategies.signals import defer_signals, hold_requeue_signal
+from lightning_dp.strategies.signals import defer_signals, hold_requeue_signal, save_signal
 from lightning_dp.strategies.slots import check_slots
 from lightning_dp.strategies.supervision import Supervisor, refuse_to_save
 
@@ -64,7 +69,8 @@ class BaseStrategy(MeetingStrategy):
             few so that the ranks get equal shares.
         timeout: How long a rank waits for the others, as a `timedelta` or in seconds.
         process_group_backend: The backend of `torch.distributed`; NCCL on GPUs and Gloo on CPUs by default.
-        start_method: How ranks are started, unless `torchrun` or SLURM has started them.
+        start_method: How ranks are started, unless `torchrun` or SLURM has started them: "popen", "spawn",
+            "fork" or "forkserver".
     """
 
     _pages_weights = False
@@ -82,9 +88,9 @@ class BaseStrategy(MeetingStrategy):
         transport: str = "auto",
         activation_checkpointing_policy: Policy = None,
         exact_evaluation: bool = False,
-        timeout: float | timedelta | None = 1800,
+        timeout: float | timedelta | NoneWord | None = 1800,
         process_group_backend: str | None = None,
-        start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
+        start_method: str = "popen",
         accelerator: Accelerator | None = None,
         parallel_devices: list[torch.device] | None = None,
         cluster_environment: ClusterEnvironment | None = None,
@@ -94,10 +100,14 @@ class BaseStrategy(MeetingStrategy):
     ) -> None:
         arguments.reject_unknown(type(self), kwargs.keys())
         check_stock_arguments(**kwargs)
-        arguments.one_of("start_method", start_method, ("popen", "spawn", "fork", "forkserver"))
+        methods = ("popen", "spawn", "fork", "forkserver")
+        activation_checkpointing_policy = _values.optional(activation_checkpointing_policy)
+        process_group_backend = _values.optional(process_group_backend)
         if process_group_backend is not None and ":" not in str(process_group_backend):
             backends = [name for name in dist.Backend.backend_list if dist.is_backend_available(name)]
-            arguments.one_of("process_group_backend", str(process_group_backend).lower(), backends)
+            process_group_backend = _values.one_of(
+                "process_group_backend", str(process_group_backend), backends
+            )
         check_policy("activation_checkpointing_policy", activation_checkpointing_policy)
         super().__init__(
             accelerator=accelerator,
@@ -106,14 +116,14 @@ class BaseStrategy(MeetingStrategy):
             checkpoint_io=checkpoint_io,
             precision_plugin=precision_plugin,
             process_group_backend=process_group_backend,
-            timeout=None if timeout is None else arguments.duration("timeout", timeout),
-            start_method=start_method,
+            timeout=None if _values.optional(timeout) is None else _values.duration("timeout", timeout),
+            start_method=_values.one_of("start_method", start_method, methods),
         )
         self.traffic = Traffic()
         """What this rank has sent for gradients and weights, and how long it has waited."""
-        self._transport_name = arguments.one_of("transport", transport, ("auto", *TRANSPORTS))
+        self._transport_name = _values.one_of("transport", transport, ("auto", *TRANSPORTS))
         self._recompute_policy = activation_checkpointing_policy
-        self._exact_evaluation = arguments.flag("exact_evaluation", exact_evaluation)
+        self._exact_evaluation = _values.flag("exact_evaluation", exact_evaluation)
         self._control: ControlPlane | None = None
         self._transport: Transport | None = None
         self._undo = ExitStack()
@@ -173,7 +183,10 @@ class BaseStrategy(MeetingStrategy):
         outer, supervisor = self._supervisor, Supervisor(trainer)
         self._supervisor = supervisor
         try:
-            resume_after_requeue(trainer, supervisor.undo)
+            if outer is None:
+                supervisor.undo.enter_context(keeping_threads())
+            find_whole_checkpoints(trainer, supervisor.undo)
+            protect_loader_workers({signal.SIGTERM, save_signal(trainer) or signal.SIGTERM}, supervisor.undo)
             return supervisor.run(run)
         finally:
             self._supervisor, self._all_raised_alike = outer, supervisor.all_raised_alike

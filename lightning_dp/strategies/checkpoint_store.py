@@ -17,7 +17,7 @@ from lightning_dp.checkpoint.format import PRIVATE_KEY, require_readable
 from lightning_dp.checkpoint.full_file import write_file
 from lightning_dp.checkpoint.gathering import gather
 from lightning_dp.checkpoint.names import name_optimizers
-from lightning_dp.checkpoint.opening import open_checkpoint
+from lightning_dp.checkpoint.opening import open_on_all_ranks, require_same_checkpoint
 from lightning_dp.checkpoint.storage import Location
 from lightning_dp.checkpoint.teamwork import on_rank_zero, together
 from lightning_dp.comm.control import ControlPlane
@@ -103,14 +103,19 @@ class CheckpointStore:
             background.submit(partial(writer.write, background.control))
 
     def load(self, url: str, io: CheckpointIO, weights_only: bool | None, control: ControlPlane) -> Any:
-        def read() -> Any:
-            if url.startswith(("http://", "https://")) or (is_custom(io) and not _is_folder(url)):
-                checkpoint = io.load_checkpoint(url, weights_only=weights_only)
-                require_readable(checkpoint, url)
-                return checkpoint
-            return open_checkpoint(url, weights_only, slice(control.rank, None, control.world_size))
+        doing = f"opening '{url}'"
+        needs_the_plugin = together(control, doing, lambda: _needs_the_plugin(url, io))
+        if control.first_rank(needs_the_plugin) is None:  # all ranks must take one path
+            return open_on_all_ranks(url, weights_only, control)
 
-        return together(control, f"opening '{url}'", read)
+        def read() -> Any:
+            checkpoint = io.load_checkpoint(url, weights_only=weights_only)
+            require_readable(checkpoint, url)
+            return checkpoint
+
+        checkpoint = together(control, doing, read)
+        require_same_checkpoint(checkpoint, url, control)
+        return checkpoint
 
     def after_saves(self, job: Callable[[], object]) -> None:
         if self._background is None:
@@ -141,8 +146,8 @@ class CheckpointStore:
         return CheckpointStore, ()
 
 
-def _is_folder(url: str) -> bool:
+def _needs_the_plugin(url: str, io: CheckpointIO) -> bool:
     try:
-        return Location.of(url).is_folder
+        return url.startswith(("http://", "https://")) or (is_custom(io) and not Location.of(url).is_folder)
     except (ValueError, ImportError):  # a scheme that only the custom `CheckpointIO` knows
-        return False
+        return True

@@ -3,16 +3,17 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_dp import _values
 from lightning_dp.checkpoint import frozen, memory, names, rank_states
 from lightning_dp.checkpoint.format import FORMAT_VERSION, PRIVATE_KEY, CheckpointError
-from lightning_dp.checkpoint.matching import match_optimizer, match_weights
+from lightning_dp.checkpoint.matching import match_optimizer, match_weights, require_same_class
 from lightning_dp.checkpoint.strays import copy_strays
 from lightning_dp.checkpoint.teamwork import Alone, on_rank_zero, together
 from lightning_dp.comm.control import ControlPlane, Intent
@@ -20,7 +21,7 @@ from lightning_dp.comm.trees import map_leaves
 from lightning_dp.engine.optimizer_rules import has_own_format
 from lightning_dp.engine.paged_module import commit_edits
 from lightning_dp.engine.unit import unit_of
-from lightning_dp.strategies import arguments, meta
+from lightning_dp.strategies import meta
 from lightning_dp.strategies._lightning import (
     LightningModule,
     Path,
@@ -38,7 +39,14 @@ from lightning_dp.strategies.replay import Replay
 from lightning_dp.strategies.resuming import capture_rank, resume_ranks
 from lightning_dp.strategies.signals import PREEMPTION
 
-_OWN_KEYS = ("format_version", "omitted", rank_states.KEY, rank_states.LISTED_KEY, names.OPTIMIZED_NAMES)
+_OWN_KEYS = (
+    "format_version",
+    "omitted",
+    rank_states.KEY,
+    rank_states.LISTED_KEY,
+    names.OPTIMIZED_NAMES,
+    names.OPTIMIZER_CLASSES,
+)
 
 
 class CheckpointingStrategy(BaseStrategy):
@@ -56,17 +64,17 @@ class CheckpointingStrategy(BaseStrategy):
     def __init__(
         self,
         *,
-        state_dict_type: Literal["full", "sharded"] = "full",
+        state_dict_type: str = "full",
         save_trainable_only: bool = False,
         async_save: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self._saves_folders = (
-            arguments.one_of("state_dict_type", state_dict_type, ("full", "sharded")) != "full"
+            _values.one_of("state_dict_type", state_dict_type, ("full", "sharded")) != "full"
         )
-        self._save_trainable_only = arguments.flag("save_trainable_only", save_trainable_only)
-        self._async_save = arguments.flag("async_save", async_save)
+        self._save_trainable_only = _values.flag("save_trainable_only", save_trainable_only)
+        self._async_save = _values.flag("async_save", async_save)
         self._uninitialised: list[str] = []
         """Set during `setup`: the tensors from the meta device that only a checkpoint can fill."""
         self._store = CheckpointStore()
@@ -232,6 +240,7 @@ class CheckpointingStrategy(BaseStrategy):
             private[names.OPTIMIZED_NAMES] = [
                 names.optimized_names(module, unwrap(o)) for o in self.optimizers
             ]
+            private[names.OPTIMIZER_CLASSES] = [names.class_names(unwrap(o)) for o in self.optimizers]
             if trainer is not None and control.world_size == self.world_size:
                 own = capture_rank(trainer, checkpoint)
                 if preempted and self._replay is not None:
@@ -292,6 +301,9 @@ class CheckpointingStrategy(BaseStrategy):
         with self._naming_a_mismatch():
             if states and len(states) != len(optimizers):  # a hook empties the list to start afresh
                 raise CheckpointError(f"it has {len(states)} optimizers, and this run has {len(optimizers)}.")
+            classes = private.get(names.OPTIMIZER_CLASSES, []) if states else []
+            for saved_class, optimizer in zip(classes, optimizers, strict=False):
+                require_same_class(saved_class, optimizer)
             states = [
                 state
                 if self._is_opaque(optimizers[number])

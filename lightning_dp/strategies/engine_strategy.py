@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_dp import _values
+from lightning_dp._values import NoneWord
 from lightning_dp.checkpoint.names import plain_name
 from lightning_dp.checkpoint.reading import read_piece
 from lightning_dp.comm.codecs import Codec, resolve_codec
@@ -22,7 +24,7 @@ from lightning_dp.engine.paged_module import emptied, local_state_dict
 from lightning_dp.engine.pager import Pager
 from lightning_dp.engine.step import Stepper
 from lightning_dp.engine.unit import unit_of
-from lightning_dp.strategies import arguments, meta
+from lightning_dp.strategies import meta
 from lightning_dp.strategies._lightning import Trainer, TrainerFn, is_overridden, optimizers_to_device
 from lightning_dp.strategies.blocks import find_blocks
 from lightning_dp.strategies.checkpointing import CheckpointingStrategy
@@ -47,24 +49,24 @@ class EngineStrategy(CheckpointingStrategy):
     def __init__(
         self,
         *,
-        bucket_cap_mb: float | None = 25,
+        bucket_cap_mb: float | NoneWord | None = 25,
         overlap: bool = True,
         compression: Codec | str | None = None,
         fp32_gradients: bool = False,
-        broadcast_buffers: bool | None = True,
-        forward_sync_buffers: bool | None = None,
+        broadcast_buffers: bool | NoneWord | None = True,
+        forward_sync_buffers: bool | NoneWord | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        cap = 25 if bucket_cap_mb is None else arguments.positive("bucket_cap_mb", bucket_cap_mb, "MiB")
-        arguments.one_of("broadcast_buffers", broadcast_buffers, (True, False, None))
-        arguments.one_of("forward_sync_buffers", forward_sync_buffers, (True, False, None))
+        cap = 25 if _values.optional(bucket_cap_mb) is None else bucket_cap_mb
+        broadcast_buffers = _values.optional_flag("broadcast_buffers", broadcast_buffers)
+        forward_sync_buffers = _values.optional_flag("forward_sync_buffers", forward_sync_buffers)
         self._share_buffers_at_start = broadcast_buffers is not False or forward_sync_buffers is not None
         self._config = EngineConfig(
-            bucket_cap_bytes=int(cap * 2**20),
-            overlap=arguments.flag("overlap", overlap),
+            bucket_cap_bytes=int(_values.positive("bucket_cap_mb", cap, "MiB", most=1e12) * 2**20),
+            overlap=_values.flag("overlap", overlap),
             codec=resolve_codec(compression),
-            fp32_gradients=arguments.flag("fp32_gradients", fp32_gradients),
+            fp32_gradients=_values.flag("fp32_gradients", fp32_gradients),
             sync_buffers=self._share_buffers_at_start and forward_sync_buffers is not False,
         )
         self._wrap_policy: Policy = None

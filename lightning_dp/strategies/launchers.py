@@ -5,8 +5,8 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -14,11 +14,19 @@ from typing import Any
 from typing_extensions import override
 
 from lightning_dp.comm.verdict import Verdict
-from lightning_dp.strategies._lightning import MultiProcessingLauncher, SubprocessScriptLauncher, Trainer
+from lightning_dp.strategies._lightning import (
+    MultiProcessingLauncher,
+    SIGTERMException,
+    SubprocessScriptLauncher,
+    Trainer,
+)
+from lightning_dp.strategies.signals import handle
 from lightning_dp.strategies.supervision import refuse_to_save
 
 _PARENT = "LIGHTNING_DP_PARENT_PID"
 _EXIT_SECONDS = 10.0
+
+_has_started_ranks_as: int | None = None
 
 
 class _Supervised:
@@ -38,8 +46,8 @@ class ScriptLauncher(_Supervised, SubprocessScriptLauncher):
 
     @override
     def _call_children_scripts(self) -> None:
-        os.environ[_PARENT] = str(os.getpid())
-        super()._call_children_scripts()
+        with _as_parent():
+            super()._call_children_scripts()
         if self.spares_survivors:
             self.unobserved, self.procs = self.procs, []
 
@@ -76,13 +84,52 @@ class ProcessLauncher(_Supervised, MultiProcessingLauncher):
                 f"`start_method={self._start_method!r}` would lose LightningCLI's `optimizer`, and use the "
                 "module's own. Use `start_method='popen'`, or choose it in `configure_optimizers`."
             )
+        self._is_terminated = False
         try:
-            return super().launch(function, *args, trainer=trainer, **kwargs)
-        except BaseException:
+            with _as_parent(), ExitStack() as undo:
+                handle(signal.SIGTERM, self._pass_on_sigterm, undo)
+                return super().launch(function, *args, trainer=trainer, **kwargs)
+        except BaseException as error:
             if trainer is not None:
                 reason = "this process has only started the ranks, and has none of their progress"
                 refuse_to_save(trainer, reason, trainer.strategy._undo)
+            ended = getattr(error, "exit_code", None) in (128 + signal.SIGTERM, -signal.SIGTERM)
+            if self._is_terminated and ended:
+                stop = SIGTERMException()
+                stop.code = 128 + signal.SIGTERM
+                raise stop from None
             raise
+
+    def _pass_on_sigterm(self, *_: Any) -> None:
+        """If this process died of it, torch would interrupt the ranks before they have saved."""
+        if not self.procs:  # they are still starting
+            raise SystemExit(128 + signal.SIGTERM)
+        self._is_terminated = True
+        self.kill(signal.SIGTERM)
+
+    @override
+    def _wrapping_function(self, *args: Any, **kwargs: Any) -> None:
+        if signal.getsignal(signal.SIGTERM) == self._pass_on_sigterm:  # inherited by a fork
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        super()._wrapping_function(*args, **kwargs)
+
+
+@contextmanager
+def _as_parent() -> Iterator[None]:
+    """Tell the ranks that start meanwhile which process has started them."""
+    global _has_started_ranks_as
+    _has_started_ranks_as, before = os.getpid(), os.environ.get(_PARENT)
+    os.environ[_PARENT] = str(os.getpid())
+    try:
+        yield
+    finally:
+        del os.environ[_PARENT]
+        os.environ.update({} if before is None else {_PARENT: before})
+
+
+def launching_process() -> str | None:
+    """The id of the process that has started this host's ranks, if one of Lightning's launchers has."""
+    return str(os.getpid()) if _has_started_ranks_as == os.getpid() else os.environ.get(_PARENT)
 
 
 def _run_rank(trainer: Trainer, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -95,7 +142,8 @@ def reap(children: list["subprocess.Popen[bytes]"]) -> None:
         with suppress(subprocess.TimeoutExpired):
             child.wait(max(deadline - time.monotonic(), 0))
         child.kill()
-        child.wait()
+        with suppress(subprocess.TimeoutExpired):  # stuck in a driver, or on a lost mount
+            child.wait(_EXIT_SECONDS)
 
 
 def _kill_parent() -> None:

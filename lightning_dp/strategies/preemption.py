@@ -6,9 +6,7 @@ import signal
 import subprocess
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Any
 
-from lightning_dp.checkpoint.storage import Location
 from lightning_dp.comm.control import ControlPlane, Intent, Notice
 from lightning_dp.strategies._lightning import (
     ModelCheckpoint,
@@ -18,9 +16,10 @@ from lightning_dp.strategies._lightning import (
     SLURMEnvironment,
     TorchElasticEnvironment,
     Trainer,
-    TrainerFn,
 )
 from lightning_dp.strategies.patches import override_on
+
+_SECONDS_FOR_SLURM = 20
 
 _log = logging.getLogger(__name__)
 
@@ -33,13 +32,16 @@ def requeue_signal(trainer: Trainer) -> int | None:
 
 
 def preempt(trainer: Trainer, control: ControlPlane, notice: Notice) -> None:
-    """Save and stop, on all ranks. It returns only if the job was merely to be requeued, and cannot be."""
+    """Save and stop, on all ranks. It returns if the job was merely to be requeued, and cannot be."""
     stop = SIGTERMException()
     if TorchElasticEnvironment.detect() or isinstance(trainer.strategy.launcher, MultiProcessingLauncher):
         stop.code = 128 + signal.SIGTERM  # these take Lightning's status of 0 for a finished run
     path = save_for_resume(trainer, stop)
     if trainer.is_global_zero:
-        _log.warning("Preempted after step %d, which is saved as '%s'.", trainer.global_step, path)
+        event = "Preempted" if Notice.TERMINATE in notice or requeue_signal(trainer) else "Signalled"
+        _log.warning("%s after step %d, which is saved as '%s'.", event, trainer.global_step, path)
+    if requeue_signal(trainer) is None and Notice.TERMINATE not in notice:
+        return
     if requeue_signal(trainer) is not None:
         for logger in trainer.loggers:  # SLURM may end the job as soon as it is requeued
             logger.save()
@@ -56,29 +58,6 @@ def replace_saves_on_exception(trainer: Trainer, hook: Callable[..., None], undo
     for callback in trainer.checkpoint_callbacks:
         if isinstance(callback, OnExceptionCheckpoint) or getattr(callback, "save_on_exception", False):
             override_on(callback, "on_exception", hook, undo)
-
-
-def resume_after_requeue(trainer: Trainer, undo: ExitStack) -> None:
-    """Lightning looks for the checkpoint of a requeued job only if `fit` has no `ckpt_path`."""
-    connector = trainer._checkpoint_connector
-    choose = connector._parse_ckpt_path
-
-    def choose_newest(function: TrainerFn, given: Any, **kwargs: Any) -> Any:
-        preempted = connector._hpc_resume_path if function == TrainerFn.FITTING else None
-        chosen = choose(function, given, **kwargs)
-        if preempted is None or not (given == "last" or int(os.environ.get("SLURM_RESTART_COUNT", 0))):
-            return chosen
-        return max(filter(None, (preempted, chosen)), key=_modified)
-
-    if requeue_signal(trainer) is not None:
-        override_on(connector, "_parse_ckpt_path", choose_newest, undo)
-
-
-def _modified(path: Any) -> float:
-    location = Location.of(str(path))
-    with suppress(OSError, NotImplementedError):
-        return location.fs.modified(location.path).timestamp()
-    return float("inf")  # a folder on an object store has no time; the first of equals wins
 
 
 def save_for_resume(trainer: Trainer, stop: BaseException) -> str:
@@ -111,8 +90,8 @@ def _requeue(terminated: bool) -> bool:
         _log.warning("Job %s is %s, so SLURM decides whether it runs again.", job, state)
         return False
     try:
-        subprocess.run(["scontrol", "requeue", job], check=True)
-    except (OSError, subprocess.CalledProcessError) as error:
+        subprocess.run(["scontrol", "requeue", job], check=True, timeout=_SECONDS_FOR_SLURM)
+    except (OSError, subprocess.SubprocessError) as error:
         _log.warning("Job %s could not be requeued (was it submitted with --requeue?): %s", job, error)
         return False
     return True
@@ -121,5 +100,7 @@ def _requeue(terminated: bool) -> bool:
 def _job_state(job: str) -> str:
     with suppress(OSError, subprocess.TimeoutExpired):
         command = ["squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T"]
-        return subprocess.run(command, capture_output=True, text=True, timeout=10).stdout.strip()
+        return subprocess.run(
+            command, capture_output=True, text=True, timeout=_SECONDS_FOR_SLURM / 2
+        ).stdout.strip()
     return ""

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 
 from lightning_dp.checkpoint import random_state
 from lightning_dp.comm.trees import dotted, is_plain, leaves, map_leaves
+from lightning_dp.strategies import worker_generators
 from lightning_dp.strategies._lightning import Trainer
 from lightning_dp.strategies.patches import override_on
 
@@ -35,6 +36,8 @@ def capture_rank(trainer: Trainer, checkpoint: Mapping[str, Any]) -> dict[str, A
         "epoch_is_over": _epoch_is_over(trainer),
         "validating": trainer.validating,
         "validation_is_due": _validation_is_due(trainer),
+        "workers": worker_generators.capture(loop._combined_loader, not _epoch_is_over(trainer)),
+        "validation_workers": worker_generators.capture(loop.epoch_loop.val_loop._combined_loader, False),
     }
 
 
@@ -42,7 +45,9 @@ def resume_ranks(trainer: Trainer, ranks: Sequence[Mapping[str, Any]], undo: Exi
     if len(ranks) == trainer.world_size:
         _Resumption(trainer, ranks[trainer.global_rank], undo)
         return
-    _Resumption(trainer, {**ranks[0], "random": None, "loaders": []}, undo)
+    _Resumption(
+        trainer, {**ranks[0], "random": None, "loaders": [], "workers": [], "validation_workers": []}, undo
+    )
     if trainer.is_global_zero and ranks[0]["loaders"] != [] and not ranks[0]["epoch_is_over"]:
         warnings.warn(
             f"The checkpoint was saved in mid-epoch by {len(ranks)} ranks, and this run has "
@@ -71,6 +76,15 @@ class _Resumption:
         validation = loop.epoch_loop.val_loop
         for name in ("on_run_end", "increment_progress_to_evaluation_end"):
             override_on(validation, name, partial(self._after_validation, getattr(validation, name)), undo)
+        self._validation_workers = saved.get("validation_workers", [])
+        override_on(validation, "reset", partial(self._start_validation, validation.reset), undo)
+
+    def _start_validation(self, reset: Callable[[], None]) -> None:
+        workers, self._validation_workers = self._validation_workers, []
+        if self._saved["validation_is_due"]:  # that validation would have started them
+            workers = [states or [] for states in workers]
+        worker_generators.restore(self._loop.epoch_loop.val_loop._combined_loader, workers)
+        reset()
 
     def _withhold_loader_states(self) -> None:
         """Lightning would give every rank the place that rank 0 had in its data."""
@@ -104,6 +118,8 @@ class _Resumption:
         if self._in_first_epoch:
             if self._saved["epoch_is_over"]:
                 self._finish_loaders()
+            if self._saved["epoch_is_over"] or self._saved.get("replay"):
+                worker_generators.restore(self._loop._combined_loader, self._saved.get("workers", []))
             self._restore_generators()
 
     def _on_epoch_start(self, fetcher: Any) -> None:
@@ -131,8 +147,10 @@ class _Resumption:
         validation = self._loop.epoch_loop.val_loop._combined_loader
         if self._saved["validation_is_due"] and validation is not None:
             # That validation is skipped, and its loaders would each have drawn a seed.
+            running = map(bool, self._saved.get("validation_workers", []))
             for loader in validation.flattened:
-                if isinstance(loader, DataLoader) and loader.generator is None:
+                keeps_its_seed = worker_generators.is_persistent(loader) and next(running, False)
+                if isinstance(loader, DataLoader) and loader.generator is None and not keeps_its_seed:
                     torch.empty((), dtype=torch.int64, device="cpu").random_()
 
     def _continue_loaders(self, fetcher: Any) -> None:

@@ -4,6 +4,7 @@ Lightning's own handlers communicate on the spot, and its loop broadcasts on eve
 ride on the control plane's meetings instead, at no cost.
 """
 
+import os
 import signal
 import threading
 from collections.abc import Callable
@@ -21,14 +22,19 @@ PREEMPTION = Notice.TERMINATE | Notice.REQUEUE
 
 def handle(number: int, handler: Callable[..., Any], undo: ExitStack) -> None:
     """Handle a signal for the time being, unless the user does."""
-    if threading.current_thread() is threading.main_thread() and signal.getsignal(number) == signal.SIG_DFL:
-        signal.signal(number, handler)
-        undo.callback(signal.signal, number, signal.SIG_DFL)
+    is_main = threading.current_thread() is threading.main_thread()
+    if is_main and signal.getsignal(number) in (signal.SIG_DFL, signal.SIG_IGN):
+        undo.callback(signal.signal, number, signal.signal(number, handler))
+
+
+def save_signal(trainer: Trainer) -> int | None:
+    """The one that asks for a checkpoint. `lightning-dp launch` passes SLURM's on, but hides SLURM."""
+    return signal.SIGUSR1 if "LIGHTNING_DP_INCARNATION" in os.environ else requeue_signal(trainer)
 
 
 def hold_requeue_signal(trainer: Trainer, control: ControlPlane, undo: ExitStack) -> None:
     """Until Lightning installs its handlers, after a set-up that may be long, the signal would be fatal."""
-    if (number := requeue_signal(trainer)) is not None:
+    if (number := save_signal(trainer)) is not None:
         handle(number, lambda *_: note_requeue(trainer, control), undo)
 
 
@@ -66,7 +72,6 @@ class _Boundaries:
 
     def __init__(self, trainer: Trainer, control: ControlPlane, undo: ExitStack) -> None:
         self._trainer, self._control = trainer, control
-        self._handled = Notice(0)
         self._last_step = 0
         self._loop = loop = trainer.fit_loop
         self._end_batch, self._end_epoch = loop.epoch_loop.on_advance_end, loop.on_advance_end
@@ -98,9 +103,10 @@ class _Boundaries:
 
     @property
     def _due(self) -> int:
-        return self._control.agreed_notices and self._control.agreed_notices & PREEMPTION & ~self._handled
+        return self._control.agreed_notices and self._control.agreed_notices & PREEMPTION
 
     def _act(self) -> None:
-        due = Notice(self._due)
-        self._handled |= due
-        preempt(self._trainer, self._control, due)
+        preempt(self._trainer, self._control, Notice(self._due))
+        # The run goes on, and the next such signal saves again.
+        self._control.notices &= ~Notice.REQUEUE
+        self._control.agreed_notices &= ~Notice.REQUEUE

@@ -10,13 +10,15 @@ from typing import Any
 from torch import nn
 from typing_extensions import override
 
+from lightning_dp import _values
+from lightning_dp._values import Count, NoneWord
 from lightning_dp.comm.codecs import Codec, resolve_weight_codec
 from lightning_dp.comm.control import PATIENCE_BETWEEN_RUNS, Intent
 from lightning_dp.engine.compression import codec_for_stage
 from lightning_dp.engine.construction import Sharder
 from lightning_dp.engine.optimizer_rules import DECLARED_SPLITS
 from lightning_dp.engine.paged_module import make_whole, units_in
-from lightning_dp.strategies import arguments, hand_back, meta
+from lightning_dp.strategies import hand_back, meta
 from lightning_dp.strategies._lightning import Trainer
 from lightning_dp.strategies.engine_strategy import EngineStrategy
 from lightning_dp.strategies.patches import override_on
@@ -54,21 +56,20 @@ class ZeROStrategy(EngineStrategy):
         offload_parameters: bool | str | None = None,
         offload_dir: str | Path | None = None,
         auto_wrap_policy: Policy = None,
-        persistence_threshold: int = 4096,
+        persistence_threshold: Count = 4096,
         weight_compression: Codec | str | None = None,
         optimizer_sharding: str = "auto",
-        unshard_after_run: bool | None = None,
+        unshard_after_run: bool | NoneWord | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         if stage in (0, "0"):
             raise ValueError("`stage=0` shards nothing: use `BucketedDDPStrategy`.")
-        self.stage: int = arguments.one_of("stage", stage, (1, 2, 3))
+        self.stage: int = _values.one_of("stage", stage, (1, 2, 3))
         self._pages_weights = self._shards_weights = stage == 3
         self._shards_state = True
-        self._unshard_after_run = arguments.one_of(
-            "unshard_after_run", unshard_after_run, (None, True, False)
-        )
+        self._unshard_after_run = _values.optional_flag("unshard_after_run", unshard_after_run)
+        auto_wrap_policy = _values.optional(auto_wrap_policy)
         check_policy("auto_wrap_policy", auto_wrap_policy)
         self._wrap_policy = auto_wrap_policy
         self._weight_codec = resolve_weight_codec(weight_compression)
@@ -78,21 +79,21 @@ class ZeROStrategy(EngineStrategy):
             codec=codec_for_stage(self._config.codec, stage),
             offload_optimizer=_offload("offload_optimizer", offload_optimizer),
             offload_parameters=_offload("offload_parameters", offload_parameters),
-            offload_dir=offload_dir or "",
-            persistence_threshold=max(1, arguments.count("persistence_threshold", persistence_threshold)),
-            optimizer_sharding=arguments.one_of(
+            offload_dir=_values.optional(offload_dir) or "",
+            persistence_threshold=max(1, _values.count("persistence_threshold", persistence_threshold)),
+            optimizer_sharding=_values.one_of(
                 "optimizer_sharding", optimizer_sharding, ("auto", *DECLARED_SPLITS)
             ),
         )
         for name, value in (
-            ("offload_parameters", offload_parameters),
+            ("offload_parameters", config.offload_parameters),
             ("auto_wrap_policy", auto_wrap_policy),
-            ("weight_compression", weight_compression),
+            ("weight_compression", self._weight_codec),
         ):
             if value and stage < 3:
                 raise ValueError(f"`{name}` needs `stage=3`: below it the parameters are not sharded.")
         if "nvme" in (config.offload_optimizer, config.offload_parameters) and not (
-            offload_dir and isinstance(offload_dir, str | Path)
+            config.offload_dir and isinstance(offload_dir, str | Path)
         ):
             raise ValueError(
                 f'Offloading to "nvme" needs `offload_dir`, a folder on a local disk; got {offload_dir!r}.'
@@ -201,5 +202,5 @@ class ZeROStrategy(EngineStrategy):
 
 
 def _offload(name: str, value: bool | str | None) -> str | None:
-    arguments.one_of(name, value, (None, "cpu", "nvme", True, False))
+    value = _values.one_of(name, value, (None, "cpu", "nvme", True, False))
     return "cpu" if value is True else value or None

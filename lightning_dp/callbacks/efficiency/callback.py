@@ -3,12 +3,14 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_dp import _values
+from lightning_dp._values import Count, NoneWord
 from lightning_dp.callbacks.base import BaseCallback
 from lightning_dp.callbacks.batch_size import data_parallel_ranks, ranks_per_step
 from lightning_dp.callbacks.efficiency import text
@@ -18,7 +20,6 @@ from lightning_dp.callbacks.efficiency.recorder import Recorder
 from lightning_dp.callbacks.efficiency.report import knows_all_ranks, summarise
 from lightning_dp.callbacks.efficiency.stopwatch import OPTIMIZER
 from lightning_dp.callbacks.efficiency.tally import Tally, gather
-from lightning_dp.strategies import arguments
 from lightning_dp.strategies._lightning import LightningModule, Trainer
 from lightning_dp.strategies.asynchronous import AsyncDPStrategy
 from lightning_dp.strategies.diloco import DiLoCoStrategy
@@ -52,39 +53,39 @@ class ScalingEfficiency(BaseCallback):
         self,
         baseline: float | str | Path | None = None,
         *,
-        scaling: Literal["weak", "strong"] = "weak",
-        warmup_steps: int = 5,
+        scaling: str = "weak",
+        warmup_steps: Count = 5,
         json_path: str | Path | None = None,
-        log_every_n_steps: int | None = None,
-        batch_size: int | Callable[[Any], int] | None = None,
-        tokens_per_sample: int | None = None,
-        count_tokens: Callable[[Any], Any] | None = None,
+        log_every_n_steps: Count | NoneWord | None = None,
+        batch_size: Count | NoneWord | Callable[[Any], int] | None = None,
+        tokens_per_sample: Count | NoneWord | None = None,
+        count_tokens: NoneWord | Callable[[Any], Any] | None = None,
         verbose: bool = True,
     ) -> None:
+        baseline, json_path, count_tokens = map(_values.optional, (baseline, json_path, count_tokens))
         self._baseline: Baseline | None = None
         if isinstance(baseline, str | os.PathLike):
             self._baseline = Baseline.of(check_report(read_json(baseline), baseline))
         elif baseline is not None:
-            self._baseline = Baseline(arguments.positive("baseline", baseline, "samples a second, or a path"))
-        for name, value in {"batch_size": batch_size, "tokens_per_sample": tokens_per_sample}.items():
-            is_function = callable(value) and name == "batch_size"
-            if value is not None and not is_function and (type(value) is not int or value < 1):
-                raise ValueError(f"`{name}={value!r}` is not valid. Give a whole number above zero.")
+            self._baseline = Baseline(
+                _values.positive("baseline", baseline, "samples a second, or a path", most=1e18)
+            )
+        samples = batch_size if callable(batch_size) else _values.optional_count("batch_size", batch_size, 1)
+        tokens_per_sample = _values.optional_count("tokens_per_sample", tokens_per_sample, 1)
         if count_tokens is not None and (tokens_per_sample is not None or not callable(count_tokens)):
             raise ValueError("`count_tokens` takes a function of the batch, in place of `tokens_per_sample`.")
         if json_path is not None and (
             not isinstance(json_path, str | os.PathLike) or os.path.isdir(json_path)
         ):
             raise ValueError(f"`json_path={json_path!r}` is not valid. Name a file, such as 'run.json'.")
-        if log_every_n_steps is not None:
-            arguments.count("log_every_n_steps", log_every_n_steps)
+        log_every_n_steps = _values.optional_count("log_every_n_steps", log_every_n_steps)
         self.report: dict[str, Any] | None = None
         """What the JSON file holds, on every rank, once training has ended."""
-        self._scaling = arguments.one_of("scaling", scaling, ("weak", "strong"))
-        self._warmup_steps = arguments.count("warmup_steps", warmup_steps)
-        self._verbose = arguments.flag("verbose", verbose)
+        self._scaling = _values.one_of("scaling", scaling, ("weak", "strong"))
+        self._warmup_steps = _values.count("warmup_steps", warmup_steps)
+        self._verbose = _values.flag("verbose", verbose)
         self._json_path, self._log_every_n_steps = json_path, log_every_n_steps
-        self._counting = (batch_size, tokens_per_sample, count_tokens)
+        self._counting: tuple[Any, int | None, Any] = (samples, tokens_per_sample, count_tokens)
         self._recorder: Recorder | None = None
 
     @override

@@ -5,13 +5,15 @@ import warnings
 from collections import Counter
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_dp import _values
+from lightning_dp._values import Count, NoneWord
 from lightning_dp.callbacks.base import BaseCallback
-from lightning_dp.callbacks.batch_size import has_accumulation_schedule, optional_size
+from lightning_dp.callbacks.batch_size import has_accumulation_schedule
 from lightning_dp.callbacks.lr_scaling.derived import without_scaled_rates
 from lightning_dp.callbacks.lr_scaling.global_batch import GlobalBatch
 from lightning_dp.callbacks.lr_scaling.rates import Rates, base_rates, is_scaled, unscale
@@ -21,7 +23,6 @@ from lightning_dp.callbacks.lr_scaling.wrapping import (
     wrap_optimizer,
     wrap_scheduler,
 )
-from lightning_dp.strategies import arguments
 from lightning_dp.strategies._lightning import LearningRateFinder, LightningModule, Trainer
 from lightning_dp.strategies.namespace import require_own_trainer
 from lightning_dp.strategies.precision import unwrap
@@ -45,20 +46,21 @@ class LRScaling(BaseCallback):
 
     def __init__(
         self,
-        base_batch_size: int | None = None,
-        rule: Literal["linear", "sqrt"] = "linear",
-        warmup_steps: int = 0,
+        base_batch_size: Count | NoneWord | None = None,
+        rule: str = "linear",
+        warmup_steps: Count = 0,
         *,
-        global_batch_size: int | None = None,
-        batch_size: int | None = None,
+        global_batch_size: Count | NoneWord | None = None,
+        batch_size: Count | NoneWord | None = None,
     ) -> None:
-        if base_batch_size is None and global_batch_size is None:
+        if _values.optional(base_batch_size) is None and _values.optional(global_batch_size) is None:
             raise ValueError("LRScaling needs `base_batch_size`, the global batch that your rates are for.")
-        self.base_batch_size = optional_size("base_batch_size", base_batch_size)
-        self.rule = arguments.one_of("rule", rule, ("linear", "sqrt"))
-        self.warmup_steps = arguments.count("warmup_steps", warmup_steps)
+        self.base_batch_size = _values.optional_count("base_batch_size", base_batch_size, 1)
+        self.rule = _values.one_of("rule", rule, ("linear", "sqrt"))
+        self.warmup_steps = _values.count("warmup_steps", warmup_steps)
         self._batch = GlobalBatch(
-            optional_size("batch_size", batch_size), optional_size("global_batch_size", global_batch_size)
+            _values.optional_count("batch_size", batch_size, 1),
+            _values.optional_count("global_batch_size", global_batch_size, 1),
         )
         self._steps: Counter[int] = Counter()
         """By optimizer, the steps since scaling began. `global_step` lumps the optimizers together."""

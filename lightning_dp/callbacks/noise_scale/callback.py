@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_dp import _values
+from lightning_dp._values import Count, NoneWord
 from lightning_dp.callbacks.base import BaseCallback
-from lightning_dp.callbacks.batch_size import optional_size
 from lightning_dp.callbacks.noise_scale.window import Window
 from lightning_dp.strategies._lightning import LightningModule, Trainer
 from lightning_dp.strategies.namespace import require_own_trainer
@@ -23,15 +24,12 @@ class GradientNoiseScale(BaseCallback):
         batch_size: The samples in one batch on one rank, if the loader does not tell or tells wrong.
     """
 
-    def __init__(self, decay: float = 0.99, every_n_steps: int = 1, *, batch_size: int | None = None) -> None:
-        if isinstance(decay, bool) or not isinstance(decay, int | float) or not 0 <= decay < 1:
-            raise ValueError(f"`decay={decay!r}` is not valid. Give a number from 0 up to, but not, 1.")
-        if type(every_n_steps) is not int or every_n_steps < 1:
-            raise ValueError(
-                f"`every_n_steps={every_n_steps!r}` is not valid. Give a whole number, 1 or more."
-            )
-        self.decay, self.every_n_steps = decay, every_n_steps
-        self.batch_size = optional_size("batch_size", batch_size)
+    def __init__(
+        self, decay: float = 0.99, every_n_steps: Count = 1, *, batch_size: Count | NoneWord | None = None
+    ) -> None:
+        self.decay = _values.fraction("decay", decay)
+        self.every_n_steps = _values.count("every_n_steps", every_n_steps, 1)
+        self.batch_size = _values.optional_count("batch_size", batch_size, 1)
         self._averages = _nothing()
         """Of S and of |G|². They start at zero, which cancels in their ratio."""
         self._window: Window | None = None

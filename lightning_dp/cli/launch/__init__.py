@@ -10,6 +10,7 @@ from argparse import REMAINDER, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from lightning_dp import _values
 from lightning_dp.cli.launch.job import Job, LaunchError, is_loopback, listen, resolve, say
 from lightning_dp.cli.launch.ranks import python
 from lightning_dp.cli.launch.replica import DEFAULT_RESTARTS, RESTARTS_AFTER_ERRORS
@@ -25,7 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--replica-size", type=_at_least(1), default=1, metavar="N", help="ranks in a replica (default: 1)")
     add(
         "--max-restarts",
-        type=_at_least(0),
+        type=_at_least(0, 2**63 - 1),
         metavar="N",
         help=f"of each replica (default: {DEFAULT_RESTARTS}, but {RESTARTS_AFTER_ERRORS} after errors)",
     )
@@ -128,11 +129,14 @@ def _make_strict(parser: Any) -> None:
     parser.error, parser.parse_known_args = fail, parse_all
 
 
-def _at_least(least: int) -> Callable[[str], int]:
+def _at_least(least: int, most: int = 2**20) -> Callable[[str], int]:
     def count(text: str) -> int:
-        if not text.isdecimal() or int(text) < least:
-            raise ArgumentTypeError(f"expected a whole number of at least {least}, not '{text}'")
-        return int(text)
+        try:
+            return _values.count("", int(text) if text.isdecimal() else text, least, most)
+        except ValueError:
+            raise ArgumentTypeError(
+                f"expected a whole number of at least {least} and at most {most:,}, not '{text}'"
+            ) from None
 
     return count
 

@@ -16,8 +16,13 @@ Spawn = Callable[[dict[str, str], int], "subprocess.Popen[bytes]"]
 def python(arguments: Sequence[str]) -> Spawn:
     command = [sys.executable, "-u", *arguments]
     return lambda variables, kept: subprocess.Popen(
-        command, env=variables, pass_fds=[kept], start_new_session=True
+        command, env=variables, pass_fds=[kept], start_new_session=True, preexec_fn=_ignore_sigusr1
     )
+
+
+def _ignore_sigusr1() -> None:
+    """It would kill a rank that is not in `fit`, where the strategy handles it."""
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
 
 
 class Rank:
@@ -50,7 +55,7 @@ class Rank:
         return f"rank {self.number} was killed by {names.get(-status, f'signal {-status}')}"
 
     def send(self, number: int) -> None:
-        """To the rank alone, which needs its loader workers to finish the step."""
+        """To the rank alone, which may need its children to finish the step."""
         self._process.send_signal(number)
 
     def kill(self) -> None:

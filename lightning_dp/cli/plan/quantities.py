@@ -55,8 +55,8 @@ def parameter_count(text: str) -> int:
     if unit.lower() not in _COUNTS:
         raise _invalid(name, text, example)
     count = round(value * _COUNTS[unit.lower()])
-    if not 10**6 <= count <= 10**14:
-        raise PlanError(f"{name} {text!r} means {count:,}. Give one from 1M to 100T, such as {example}.")
+    if not 10**6 <= count <= 10**13:
+        raise PlanError(f"{name} {text!r} means {count:,}. Give one from 1M to 10T, such as {example}.")
     return count
 
 

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from lightning_dp import _values
+from lightning_dp._values import Count, NoneWord
 from lightning_dp.comm.codecs.block_channel import BlockChannel
 from lightning_dp.comm.codecs.channel import Channel, Segment
 from lightning_dp.comm.codecs.wire import Wire
@@ -27,14 +29,12 @@ class Codec:
     keeps_nonfinite: bool = False
     """Whether a block with inf or NaN decodes to one. Otherwise a byte a block carries the news."""
 
-    def __init__(self, block_size: int | None = None, error_feedback: bool | None = None) -> None:
-        if block_size is not None:
-            self.block_size = whole_number("block_size", block_size)
-        if error_feedback is not None:
-            if not isinstance(error_feedback, bool):
-                raise ValueError(
-                    f"`error_feedback={error_feedback!r}` is not valid. Give True, False or None."
-                )
+    def __init__(
+        self, block_size: Count | NoneWord | None = None, error_feedback: bool | NoneWord | None = None
+    ) -> None:
+        if _values.optional(block_size) is not None:
+            self.block_size = _values.count("block_size", block_size, 1, most=2**30)
+        if (error_feedback := _values.optional_flag("error_feedback", error_feedback)) is not None:
             self.error_feedback = error_feedback
 
     def encode(self, blocks: Tensor) -> Tensor | tuple[Tensor, ...]:
@@ -59,16 +59,11 @@ class Codec:
     def check(self) -> None:
         """Raise now what would otherwise go wrong in the first backward."""
         if type(self).open is Codec.open:
-            whole_number("block_size", self.block_size)
+            if type(size := _values.count("block_size", self.block_size, 1)) is not type(self.block_size):
+                self.block_size = size
             Wire(self)
 
     def __repr__(self) -> str:
         """Ranks compare it, so it shows only plain, public settings."""
         plain = {k: v for k, v in vars(self).items() if isinstance(v, int | float | str) and k[0] != "_"}
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in plain.items())})"
-
-
-def whole_number(name: str, value: int) -> int:
-    if type(value) is not int or value < 1:
-        raise ValueError(f"`{name}={value!r}` is not valid. Give a whole number, one or more.")
-    return value

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_dp._values import Count, NoneWord
 from lightning_dp.comm.codecs.codec import Codec
 
 _TINY = torch.finfo(torch.float32).tiny
@@ -22,7 +23,7 @@ class BF16(_Halving):
     block_size = 1
     keeps_nonfinite = True
 
-    def __init__(self, error_feedback: bool | None = False) -> None:
+    def __init__(self, error_feedback: bool | NoneWord | None = False) -> None:
         super().__init__(error_feedback=error_feedback)
 
     @override
@@ -40,7 +41,7 @@ class _Scaled(Codec):
     keeps_nonfinite = True  # in the scale
     _largest: float
 
-    def __init__(self, block_size: int = 128, error_feedback: bool | None = False) -> None:
+    def __init__(self, block_size: Count = 128, error_feedback: bool | NoneWord | None = False) -> None:
         super().__init__(block_size, error_feedback)
 
     @override
@@ -100,7 +101,7 @@ class Int4(_Scaled):
 
     _largest = 7.0
 
-    def __init__(self, block_size: int = 64, error_feedback: bool | None = None) -> None:
+    def __init__(self, block_size: Count = 64, error_feedback: bool | NoneWord | None = None) -> None:
         super().__init__(block_size, error_feedback)
         if self.block_size % 2:
             raise ValueError(

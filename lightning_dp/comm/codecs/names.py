@@ -1,5 +1,6 @@
 """The codecs that a name stands for."""
 
+from lightning_dp import _values
 from lightning_dp.comm.codecs.codec import Codec
 from lightning_dp.comm.codecs.formats import BF16, FP8, FP16, Int4, Int8, TopK
 from lightning_dp.comm.codecs.powersgd import PowerSGD
@@ -16,10 +17,10 @@ CODECS: dict[str, type[Codec]] = {
 
 
 def resolve_codec(compression: Codec | str | None, argument: str = "compression") -> Codec | None:
-    if compression is None:
+    if _values.optional(compression) is None:
         return None
-    if isinstance(compression, str) and compression in CODECS:
-        return CODECS[compression]()
+    if isinstance(compression, str) and compression.lower() in CODECS:
+        return CODECS[compression.lower()]()
     if isinstance(compression, Codec):
         compression.check()
         return compression

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_dp import _values
+from lightning_dp._values import Count
 from lightning_dp.comm.bounds import Bounds
 from lightning_dp.comm.codecs.channel import Channel, Segment, State, forget_nonfinite, piece_numel
-from lightning_dp.comm.codecs.codec import Codec, whole_number
+from lightning_dp.comm.codecs.codec import Codec
 from lightning_dp.comm.transport import Transport
 
 # In place of a zero in Q, which would hide a column that has a gradient only now and then.
@@ -29,8 +31,8 @@ class PowerSGD(Codec):
 
     error_feedback = sends_a_part = True
 
-    def __init__(self, rank: int = 8) -> None:
-        self.rank = whole_number("rank", rank)
+    def __init__(self, rank: Count = 8) -> None:
+        self.rank = _values.count("rank", rank, 1)
 
     @override
     def open(self, transport: Transport, numel: int, segments: Sequence[Segment]) -> Channel:

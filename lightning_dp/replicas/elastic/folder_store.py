@@ -61,8 +61,9 @@ class FolderStore:
         """A writer that is far behind makes an old version again, which no reader takes."""
         place = self._place(key)
         place.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=place, buffering=0) as draft:
+        with tempfile.NamedTemporaryFile(dir=place) as draft:
             draft.write(value.encode() if isinstance(value, str) else value)
+            draft.flush()
             try:
                 os.link(draft.name, place / str(version))
             except FileExistsError:

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from lightning_dp.comm.transport import Traffic
+from lightning_dp.replicas.elastic.admission import Admission, command_checksum
 from lightning_dp.replicas.elastic.door import Door
 from lightning_dp.replicas.elastic.exchanges import Exchanges
 from lightning_dp.replicas.elastic.ledger import REQUEUED, Ask, Beat, Record, Terms, describe_change, slot_of
@@ -57,7 +58,7 @@ class Keeper:
     ) -> None:
         self.token = f"{slot}:{secrets.token_hex(4)}"
         self.roll, self.terms = roll, terms
-        self.beat = Beat(self.token, fit)
+        self.beat = Beat(self.token, fit, terms.job, command_checksum())
         self.member = Member(self.token, settings, terms)
         self.record = Record()
         """The last that `member.state` is known to match."""
@@ -68,6 +69,7 @@ class Keeper:
         self._wake, self._closed, self._has_read = threading.Event(), threading.Event(), threading.Event()
         self._rules = Rules(roll, terms, self.token, fit)
         self._door = Door(self.beat, terms.address, terms.heartbeat_timeout / 4)
+        self._admission = Admission(roll, self._door, self.beat)
         self._outsider = Outsider(roll, self._rules, self._door, self.beat, terms)
         self._exchanges = Exchanges(roll, self.member, self._fetch, self._wake.set)
         self._question: _Question | None = None
@@ -121,8 +123,10 @@ class Keeper:
             try:
                 if self.exit is None:
                     self._turn()
+                    self._reached = time.monotonic()  # only now, since a store may be read and not written
             except StoreUnreachableError as error:
-                if (silence := time.monotonic() - self._reached) > self.terms.patience:
+                patience = _SECONDS_FOR_SIGNALS if self.signal() else self.terms.patience
+                if (silence := time.monotonic() - self._reached) > patience:
                     self._end("cut off", f"the store has been unreachable for {silence:.0f} s ({error})")
                 self._closed.wait(min(self.terms.heartbeat_timeout / 10, 1.0))
             except Exception as error:
@@ -142,9 +146,13 @@ class Keeper:
         self._door.tend()
         roll.read()
         self._has_read.set()
-        self._reached, beat.signal = time.monotonic(), self.signal()
+        if not self._admission.is_granted():
+            if self._admission.refusal:
+                self._end("refused", self._admission.refusal)
+            return
+        beat.signal = self.signal()
         if roll.record is not before:
-            self._active = self._reached
+            self._active = time.monotonic()
         if not self._is_complete:
             self._follow(roll.record)
         self._door.look_after(roll.silent(), roll.dead)
@@ -192,6 +200,7 @@ class Keeper:
     def _note(self, record: Record) -> None:
         old, self.record = self.record, record
         self._outsider.note_membership()
+        self.beat.run = record.run
         if set(old.members) != set(record.members) and record.members[:1] == [self.token]:
             _log.info(describe_change(old.members, record.members, self.roll.slots))
         if not self.is_member:

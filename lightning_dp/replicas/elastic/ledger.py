@@ -29,6 +29,8 @@ class Terms:
     """How long a run waits for a replica or a store of which there is no sign."""
     incarnation: str = ""
     """Set under `lightning-dp launch`, whose store serves one job only."""
+    job: str = ""
+    """Names the job, if its launcher or the user does."""
     address: str | None = None
     """The one to listen on. With None, Gloo chooses."""
 
@@ -57,6 +59,11 @@ class Beat:
     """Names one replica for one `fit` of one process."""
     fit: int = 0
     """How many runs the script has completed before this one."""
+    job: str = ""
+    command: int = 0
+    """A checksum of the command line."""
+    run: str = ""
+    """The record's, once it has been a member."""
     pulse: int = 0
     gone: bool = False
     commits: int = 0

@@ -12,7 +12,7 @@ from lightning_dp.replicas.elastic.store import Line
 
 PREFIX = "lightning_dp/elastic/"
 _OUTCOME = "lightning_dp/outcome"
-_RECORD, _NOTES = PREFIX + "record", PREFIX + "notes"
+_RECORD, _NOTES, _JOB = PREFIX + "record", PREFIX + "notes", PREFIX + "job"
 _BLANK = "{}"
 
 
@@ -34,7 +34,7 @@ class Roll:
         self.now = 0.0
         """Counts only time in which this process ran and the store answered."""
         self._timeout, self._pulse_seconds = heartbeat_timeout, min(heartbeat_timeout / 20, 0.5)
-        self._keys = [_RECORD, *beat_keys(slots), _NOTES]  # the order matters where a read is not atomic
+        self._keys = [_RECORD, *beat_keys(slots), _JOB, _NOTES]  # in this order, since reads are not atomic
         self._texts = [""] * len(self._keys)
         self._heard = [0.0] * slots
         self._by_slot = [Beat() for _ in range(slots)]
@@ -49,7 +49,7 @@ class Roll:
         old, self._texts = self._texts, texts
         if texts[0] != old[0]:
             self.record = Record.parse(texts[0])
-        for slot, (text, before) in enumerate(zip(texts[1:-1], old[1:-1], strict=True)):
+        for slot, (text, before) in enumerate(zip(texts[1:-2], old[1:-2], strict=True)):
             if text != before:
                 self._by_slot[slot], self._heard[slot] = Beat(**json.loads(text)), self.now
                 self.dead.discard(self._by_slot[slot].token)
@@ -86,6 +86,16 @@ class Roll:
         """Unless another replica has been quicker."""
         old = self._texts[0]
         self.line.call(lambda store: store.compare_set(_RECORD, old, spell(record)))
+
+    @property
+    def job(self) -> str:
+        """The last named job that has claimed the store."""
+        return "" if self._texts[-2] == _BLANK else self._texts[-2]
+
+    def claim_for(self, job: str) -> None:
+        """Unless another has been quicker."""
+        old = self._texts[-2]
+        self.line.call(lambda store: store.compare_set(_JOB, old, job))
 
     def post_notes(self, run: str, notes: Any) -> None:
         self.line.call(lambda store: store.set(_NOTES, json.dumps({run: notes}, default=str)))

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_dp import _values
+from lightning_dp._values import Count, NoneWord
 from lightning_dp.comm.broadcast import broadcast_tensors
 from lightning_dp.comm.control import Intent
 from lightning_dp.comm.groups import open_transport
@@ -21,7 +23,7 @@ from lightning_dp.replicas.versions.lines import open_version_groups
 from lightning_dp.replicas.versions.member import Member
 from lightning_dp.replicas.versions.packing import Packing
 from lightning_dp.replicas.versions.plane import VersionPlane
-from lightning_dp.strategies import arguments, meta
+from lightning_dp.strategies import meta
 from lightning_dp.strategies._lightning import Trainer, TrainerFn, optimizers_to_device
 from lightning_dp.strategies.asynchronous import limits
 from lightning_dp.strategies.asynchronous.clocks import agree_on_clocks
@@ -59,19 +61,21 @@ class AsyncDPStrategy(CheckpointingStrategy):
 
     def __init__(
         self,
-        max_staleness: int = 4,
-        backup_workers: int = 0,
+        max_staleness: Count = 4,
+        backup_workers: Count = 0,
         *,
-        broadcast_buffers: bool | None = True,
-        forward_sync_buffers: bool | None = None,
-        bucket_cap_mb: float | None = None,
+        broadcast_buffers: bool | NoneWord | None = True,
+        forward_sync_buffers: bool | NoneWord | None = None,
+        bucket_cap_mb: float | NoneWord | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.max_staleness = arguments.count("max_staleness", max_staleness)
-        self.backup_workers = arguments.count("backup_workers", backup_workers)
-        arguments.one_of("broadcast_buffers", broadcast_buffers, (True, False, None))
-        arguments.one_of("forward_sync_buffers", forward_sync_buffers, (True, False, None))
+        self.max_staleness = _values.count("max_staleness", max_staleness)
+        if _values.optional(bucket_cap_mb) is not None:
+            _values.positive("bucket_cap_mb", bucket_cap_mb, "MiB", most=1e12)
+        self.backup_workers = _values.count("backup_workers", backup_workers)
+        broadcast_buffers = _values.optional_flag("broadcast_buffers", broadcast_buffers)
+        forward_sync_buffers = _values.optional_flag("forward_sync_buffers", forward_sync_buffers)
         self._shares_buffers_at_start = broadcast_buffers is not False or forward_sync_buffers is not None
         self._shares_buffers = self._shares_buffers_at_start and forward_sync_buffers is not False
         self._link: Transport | None = None

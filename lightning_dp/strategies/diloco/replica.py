@@ -8,14 +8,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_dp import _values
+from lightning_dp._values import Count
 from lightning_dp.engine.local_gradients import LocalGradients
 from lightning_dp.engine.registry import parameters_of, shared_tensors
 from lightning_dp.engine.step import Stepper
 from lightning_dp.engine.weights import needs_master
-from lightning_dp.strategies import arguments
 from lightning_dp.strategies._lightning import Trainer, TrainerFn, optimizers_to_device
 from lightning_dp.strategies.checkpointing import CheckpointingStrategy
-from lightning_dp.strategies.diloco.options import whole_number
 from lightning_dp.strategies.precision import adapt_precision, unwrap
 from lightning_dp.strategies.zero import ZeROStrategy
 
@@ -23,10 +23,10 @@ from lightning_dp.strategies.zero import ZeROStrategy
 class ReplicaStrategy(ZeROStrategy):
     _ranks_have_one_model = False
 
-    def __init__(self, *, replica_size: int = 1, stage: int = 0, **kwargs: Any) -> None:
-        arguments.one_of("stage", stage, (0, 1, 2, 3))
+    def __init__(self, *, replica_size: Count = 1, stage: int = 0, **kwargs: Any) -> None:
+        _values.one_of("stage", stage, (0, 1, 2, 3))
         super().__init__(stage=max(stage, 1), **kwargs)
-        self.replica_size = whole_number("replica_size", replica_size, 1)
+        self.replica_size = _values.count("replica_size", replica_size, 1)
         self.stage, self._config = stage, replace(self._config, stage=stage)
         if stage == 0 and self._config.offload_optimizer:
             raise ValueError(

@@ -3,6 +3,7 @@
 from datetime import timedelta
 from typing import Any
 
+from lightning_dp._values import Count, NoneWord
 from lightning_dp.comm.codecs import Codec
 from lightning_dp.strategies.diloco import options
 from lightning_dp.strategies.diloco.elastic.strategy import ElasticStrategy
@@ -37,17 +38,17 @@ class DiLoCoStrategy(ElasticStrategy):
 
     def __init__(
         self,
-        sync_every: int = 500,
+        sync_every: Count = 500,
         *,
         outer_lr: float = 0.7,
         outer_momentum: float = 0.9,
-        fragments: int = 1,
-        overlap_steps: int = 0,
-        local_share: float | None = None,
+        fragments: Count = 1,
+        overlap_steps: Count = 0,
+        local_share: float | NoneWord | None = None,
         compression: Codec | str | None = None,
-        replica_size: int = 1,
+        replica_size: Count = 1,
         stage: int = 0,
-        min_replicas: int | None = None,
+        min_replicas: Count | NoneWord | None = None,
         asynchronous: bool = False,
         grace_period: float | timedelta = 5,
         heartbeat_timeout: float | timedelta = 10,

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lightning_dp.strategies import arguments
+from lightning_dp import _values
 
 SHARDING_STRATEGIES = ("FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD", "_HYBRID_SHARD_ZERO2")
 
@@ -17,31 +17,29 @@ _REPLACEMENTS = {
 
 def refuse_unless_none(**given: Any) -> None:
     for name, value in given.items():
-        if value is not None:
+        if _values.optional(value) is not None:
             raise ValueError(f"`{name}={value!r}` is not supported: {_REPLACEMENTS[name]}.")
 
 
 def sharding_strategy_name(value: Any) -> str:
     name = getattr(value, "name", value)  # torch's enum
-    return arguments.one_of(
-        "sharding_strategy", name.upper() if isinstance(name, str) else name, SHARDING_STRATEGIES
-    )
+    return _values.one_of("sharding_strategy", name, SHARDING_STRATEGIES)
 
 
 def offloads(value: Any) -> bool:
-    return arguments.flag("cpu_offload", False if value is None else getattr(value, "offload_params", value))
+    value = _values.optional(value)
+    return _values.flag("cpu_offload", False if value is None else getattr(value, "offload_params", value))
 
 
 def compile_options(value: Any) -> dict[str, Any] | None:
     if isinstance(value, dict):
-        for name in value:
-            arguments.one_of("compile", name, ("backend", "dynamic", "fullgraph", "mode", "options"))
-        return value
-    return {} if arguments.flag("compile", value) else None
+        names = ("backend", "dynamic", "fullgraph", "mode", "options")
+        return {_values.one_of("compile", name, names): _values.optional(value[name]) for name in value}
+    return {} if _values.flag("compile", value) else None
 
 
 def mesh_shape(value: Any, sharding_strategy: str) -> tuple[int, int] | None:
-    if value is None:
+    if _values.optional(value) is None:
         return None
     shape = getattr(value, "shape", value)  # a `DeviceMesh`
     if not (isinstance(shape, tuple | list) and len(shape) == 2 and all(map(is_count, shape))):

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
+from lightning_dp import _values
+from lightning_dp._values import Count, NoneWord
 from lightning_dp.comm.broadcast import broadcast_tensors
 from lightning_dp.comm.control import Intent
 from lightning_dp.comm.groups import open_transport
@@ -19,7 +21,7 @@ from lightning_dp.engine.buffers import BufferSync
 from lightning_dp.engine.failed_backward import watch_backwards
 from lightning_dp.engine.local_gradients import LocalGradients
 from lightning_dp.engine.registry import describe, ignored_ids, parameters_of, require_same, shared_tensors
-from lightning_dp.strategies import arguments, hand_back, meta
+from lightning_dp.strategies import hand_back, meta
 from lightning_dp.strategies._lightning import Trainer, TrainerFn, is_overridden
 from lightning_dp.strategies.blocks import find_blocks
 from lightning_dp.strategies.fsdp2 import limits, meta_start, options, shards, tensor_parallel
@@ -70,10 +72,10 @@ class FSDP2Strategy(DTensorCheckpointing):
         cpu_offload: bool | Any = False,
         compile: bool | dict[str, Any] = False,
         float8: bool = False,
-        tensor_parallel_size: int = 1,
-        tensor_parallel_plan: dict[str, Any] | None = None,
+        tensor_parallel_size: Count = 1,
+        tensor_parallel_plan: dict[str, Any] | NoneWord | None = None,
         device_mesh: tuple[int, int] | Any = None,
-        unshard_after_run: bool | None = False,
+        unshard_after_run: bool | NoneWord | None = False,
         activation_checkpointing: Policy = None,
         # These only tune torch's first FSDP.
         use_orig_params: bool = True,
@@ -94,31 +96,29 @@ class FSDP2Strategy(DTensorCheckpointing):
             param_init_fn=param_init_fn,
             device_id=device_id,
         )
-        if kwargs.pop("compression", None) is not None:
+        if _values.optional(kwargs.pop("compression", None)) is not None:
             raise ValueError("FSDP2Strategy has no codecs. Use `ZeROStrategy(stage=3, compression=...)`.")
-        if activation_checkpointing is not None:
-            if kwargs.get("activation_checkpointing_policy") is not None:
+        if _values.optional(activation_checkpointing) is not None:
+            if _values.optional(kwargs.get("activation_checkpointing_policy")) is not None:
                 raise ValueError("Give `activation_checkpointing_policy` alone, without its older name.")
             kwargs["activation_checkpointing_policy"] = activation_checkpointing
         super().__init__(**kwargs)
+        auto_wrap_policy = _values.optional(auto_wrap_policy)
         check_policy("auto_wrap_policy", auto_wrap_policy)
-        if not options.is_count(tensor_parallel_size):
-            raise ValueError(f"`tensor_parallel_size={tensor_parallel_size!r}` is not a positive integer.")
-        tensor_parallel.check_plan(tensor_parallel_size, tensor_parallel_plan)
-        if arguments.flag("float8", float8):
+        self.tensor_parallel_size = _values.count("tensor_parallel_size", tensor_parallel_size, 1)
+        self._plan = tensor_parallel.check_plan(
+            self.tensor_parallel_size, _values.optional(tensor_parallel_plan)
+        )
+        if _values.flag("float8", float8):
             require_torchao()
         self.sharding_strategy = options.sharding_strategy_name(sharding_strategy)
-        self.tensor_parallel_size = tensor_parallel_size
         self._mesh_shape = options.mesh_shape(device_mesh, self.sharding_strategy)
         self._cpu_offload = options.offloads(cpu_offload)
         self._compile = options.compile_options(compile)
         self._wrap_policy = auto_wrap_policy
         self._float8 = float8
-        self._unshard_after_run = arguments.one_of(
-            "unshard_after_run", unshard_after_run, (None, True, False)
-        )
+        self._unshard_after_run = _values.optional_flag("unshard_after_run", unshard_after_run)
         self._buffers: BufferSync | None = None
-        self._plan = tensor_parallel_plan or {}
         self._stepping: Stepping | None = None
         """Set while fitting."""
 

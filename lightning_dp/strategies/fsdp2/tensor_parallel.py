@@ -12,8 +12,8 @@ from torch import nn
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
 
+from lightning_dp import _values
 from lightning_dp.comm.broadcast import broadcast_tensors
-from lightning_dp.strategies import arguments
 
 _STYLES: dict[str, Any] = {
     "colwise": ColwiseParallel,
@@ -23,15 +23,18 @@ _STYLES: dict[str, Any] = {
 }
 
 
-def check_plan(size: int, plan: Mapping[str, Any] | None) -> None:
+def check_plan(size: int, plan: Mapping[str, Any] | None) -> dict[str, Any]:
     if (size > 1) != bool(plan) or not isinstance(plan or {}, Mapping):
         raise ValueError(
             "Tensor parallelism needs both a `tensor_parallel_size` over 1 and a `tensor_parallel_plan`, "
             "such as {'blocks.*.up': 'colwise', 'blocks.*.down': 'rowwise'}."
         )
-    for pattern, style in (plan or {}).items():
-        if not isinstance(style, ParallelStyle):
-            arguments.one_of(f"tensor_parallel_plan['{pattern}']", style, _STYLES)
+    return {
+        pattern: style
+        if isinstance(style, ParallelStyle)
+        else _values.one_of(f"tensor_parallel_plan['{pattern}']", style, _STYLES)
+        for pattern, style in (plan or {}).items()
+    }
 
 
 def resolve_plan(model: nn.Module, plan: Mapping[str, Any], size: int) -> dict[str, ParallelStyle]:

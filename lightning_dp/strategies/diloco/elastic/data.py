@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from lightning_dp.comm.errors import PeersLostError
 from lightning_dp.engine.paged_weights import checksum
 from lightning_dp.replicas.elastic.keeper import Keeper
 from lightning_dp.replicas.elastic.ledger import slot_of
@@ -35,6 +36,7 @@ def await_preparation(trainer: Trainer, keeper: Keeper, replica_size: int) -> No
 def _another_prepares(keeper: Keeper, slots: range) -> bool:
     """Waits until one of `slots` has the data. False if all that come before this one stay away."""
     roll, own, last_seen = keeper.roll, keeper.beat, time.monotonic()
+    deadline = last_seen + keeper.terms.timeout
     while keeper.exit is None:
         beats = [beat for beat in roll.beats.values() if slot_of(beat.token) in slots]
         if any(b.token in roll.pulsing and (b.fit, b.has_data) > (own.fit, False) for b in beats):
@@ -43,6 +45,11 @@ def _another_prepares(keeper: Keeper, slots: range) -> bool:
             last_seen = time.monotonic()
         elif time.monotonic() - last_seen > keeper.terms.patience:
             return False
+        if time.monotonic() > deadline:
+            raise PeersLostError(
+                f"Replica {slot_of(own.token)} has waited {keeper.terms.timeout:.0f} s for another to finish "
+                "`prepare_data`. If that takes longer, raise `timeout`."
+            )
         time.sleep(_POLL_SECONDS)
     return True
 

@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import signal
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -31,7 +30,7 @@ from lightning_dp.strategies.diloco.elastic.venue import INCARNATION, venue_of
 from lightning_dp.strategies.diloco.replica import ReplicaStrategy
 from lightning_dp.strategies.launchers import ScriptLauncher, reap
 from lightning_dp.strategies.patches import override_on
-from lightning_dp.strategies.signals import handle, hold_requeue_signal, note_requeue
+from lightning_dp.strategies.signals import hold_requeue_signal
 
 
 class MemberStrategy(ConfinedStrategy):
@@ -106,7 +105,7 @@ class MemberStrategy(ConfinedStrategy):
         assert self._terms is not None and self._control is not None
         venue, control = self._venue, self._control
         if venue.position == 0:
-            terms = replace(self._terms, address=venue.address)
+            terms = replace(self._terms, address=venue.address, job=venue.job)
             if INCARNATION in os.environ:  # a restart is to be expected
                 terms = replace(terms, incarnation=os.environ[INCARNATION])
                 terms = replace(terms, patience=min(2 * terms.patience, terms.timeout))
@@ -151,8 +150,6 @@ class MemberStrategy(ConfinedStrategy):
             super()._watch_peers(trainer)
         elif self._supervisor is not None and control is not None:
             hold_requeue_signal(trainer, control, self._supervisor.undo)
-            if INCARNATION in os.environ:  # the launcher passes SLURM's warning on, but hides SLURM
-                handle(signal.SIGUSR1, lambda *_: note_requeue(trainer, control), self._supervisor.undo)
             self._supervisor.watch(
                 control, lambda: (control.meetings, traffic.collectives), self._venue.address
             )

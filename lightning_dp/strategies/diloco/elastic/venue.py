@@ -20,11 +20,12 @@ from lightning_dp.replicas.elastic.holder import hold_store
 from lightning_dp.replicas.elastic.roll import beat_keys
 from lightning_dp.replicas.elastic.store import Line
 from lightning_dp.replicas.elastic.team import gloo_options
-from lightning_dp.strategies._lightning import ClusterEnvironment
+from lightning_dp.strategies._lightning import ClusterEnvironment, SLURMEnvironment
+from lightning_dp.strategies.launchers import launching_process
 from lightning_dp.strategies.patches import override_on
 
 INCARNATION = "LIGHTNING_DP_INCARNATION"
-_STORE, _ADDRESS = "LIGHTNING_DP_STORE", "LIGHTNING_DP_ADDRESS"
+_STORE, _ADDRESS, _JOB = "LIGHTNING_DP_STORE", "LIGHTNING_DP_ADDRESS", "LIGHTNING_DP_JOB"
 _LOOPBACK = "127.0.0.1"
 _CONNECT = timedelta(seconds=10)
 _SECONDS_OF_SILENCE = 60.0
@@ -43,6 +44,7 @@ class Venue:
         self.is_writer = self.slot == 0
         self.address = os.environ.get(_ADDRESS)
         """The one to listen on. With None, Gloo chooses."""
+        self.job = _job_id(environment, num_nodes)
         self._group: dist.ProcessGroup | None = None
         self._held: dist.Store | None = None
         self._path: str | None = None
@@ -51,7 +53,7 @@ class Venue:
         if place := os.environ.get(_STORE):
             self._use(place)
         elif num_nodes == 1 or os.environ.get("MASTER_ADDR", "") in (_LOOPBACK, "localhost", "::1"):
-            self._folder, self.address = folder_for(_name_of_job(environment)), self.address or _LOOPBACK
+            self._folder, self.address = folder_for(_folder_name(environment)), self.address or _LOOPBACK
         else:
             self._use_main_host(environment)
 
@@ -92,7 +94,7 @@ class Venue:
                 backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout, **kwargs
             )
         else:
-            prefix = f"lightning_dp/replica/{self.slot}/{os.environ.get(INCARNATION, '')}"
+            prefix = f"lightning_dp/replica/{self.job}/{self.slot}/{os.environ.get(INCARNATION, '')}"
             own = dist.PrefixStore(prefix, shared)
             init_in_store(own, backend, rank=self.position, world_size=size, timeout=timeout, **kwargs)
         self._group = dist.group.WORLD
@@ -154,7 +156,18 @@ def venue_of(environment: ClusterEnvironment, num_nodes: int, replica_size: int)
 _venues: dict[tuple[Any, ...], Venue] = {}
 
 
-def _name_of_job(environment: ClusterEnvironment) -> str:
+def _job_id(environment: ClusterEnvironment, num_nodes: int) -> str:
+    """What tells this job from another at the same store. Ranks that are started by hand may have none."""
+    if name := os.environ.get(_JOB):
+        return f"'{name}'"
+    if isinstance(environment, SLURMEnvironment):
+        return f"SLURM job {os.environ.get('SLURM_JOB_ID')}.{os.environ.get('SLURM_STEP_ID', 0)}"
+    if num_nodes == 1 and INCARNATION not in os.environ and (parent := launching_process()):
+        return f"the job of process {parent} on {socket.gethostname()}"
+    return ""
+
+
+def _folder_name(environment: ClusterEnvironment) -> str:
     """The port, by which a restarted rank finds the job too, unless the script has made its own group."""
     if not dist.is_initialized():
         return str(environment.main_port)

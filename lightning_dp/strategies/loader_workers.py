@@ -1,0 +1,82 @@
+"""Data loader workers that outlive a signal to the whole job, so that their rank can save.
+
+`torchrun`, SLURM and container runtimes signal all of a job's processes, and torch lets a worker die of that.
+Here a worker starts with those signals blocked and then ignores them. Its own rank ends it by another signal.
+"""
+
+import inspect
+import multiprocessing.forkserver
+import os
+import signal
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from functools import partial
+from multiprocessing.process import BaseProcess
+from typing import Any
+from weakref import proxy
+
+from torch.utils.data._utils import signal_handling
+
+from lightning_dp.strategies.patches import override_on
+from lightning_dp.strategies.worker_generators import WorkerGenerators
+
+_SECONDS_TO_QUIT = 2.0
+# A fork server would die of the signal too, and one that blocks it must not serve the user's own processes.
+_fork_server = multiprocessing.forkserver.ForkServer()
+
+
+def protect_loader_workers(signals: Collection[int], undo: ExitStack) -> None:
+    """For all that start during the run, also those of loaders that Lightning does not see."""
+    if not hasattr(signal, "pthread_sigmask"):
+        return
+    start = BaseProcess.start
+
+    def start_process(process: Any) -> None:
+        if getattr(process._target, "__name__", "") == "_worker_loop":  # torch's or torchdata's
+            _start_worker(process, start, signals)
+        else:
+            start(process)
+
+    undo.callback(setattr, BaseProcess, "start", start)
+    BaseProcess.start = start_process  # type: ignore[method-assign, assignment]
+
+
+def _start_worker(process: Any, start: Callable[[Any], None], signals: Collection[int]) -> None:
+    arguments = inspect.signature(process._target).bind(*process._args, **process._kwargs).arguments
+    generators = WorkerGenerators() if arguments.get("persistent_workers") else None
+    process._target = partial(_run_worker, process._target, signals, generators)
+    with ExitStack() as meanwhile:
+        usual_server: Any = multiprocessing.forkserver._forkserver
+        _fork_server.set_forkserver_preload(usual_server._preload_modules)
+        connect = _fork_server.connect_to_new_process
+        override_on(multiprocessing.forkserver, "connect_to_new_process", connect, meanwhile)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+        meanwhile.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+        start(process)
+    process.generators = generators
+    process._popen.terminate = partial(_terminate, proxy(process._popen))  # which an exit calls too
+
+
+def _run_worker(
+    loop: Callable[..., None], signals: Collection[int], generators: WorkerGenerators | None, /, *args: Any
+) -> None:
+    set_torchs_handlers = signal_handling._set_worker_signal_handlers
+
+    def set_handlers() -> None:
+        set_torchs_handlers()
+        for number in signals:
+            signal.signal(number, lambda *_: None)  # unlike `SIG_IGN`, it is not passed on to subprocesses
+            signal.siginterrupt(number, False)
+        signal.signal(signal.SIGURG, lambda *_: os._exit(0))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
+
+    signal_handling._set_worker_signal_handlers = set_handlers
+    if generators is not None:
+        generators.follow_worker()
+    loop(*args)
+
+
+def _terminate(child: Any) -> None:
+    child._send_signal(signal.SIGURG)
+    if child.wait(_SECONDS_TO_QUIT) is None:
+        child.kill()
