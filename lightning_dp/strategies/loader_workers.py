@@ -9,7 +9,7 @@ import multiprocessing.forkserver
 import os
 import signal
 from collections.abc import Callable, Collection
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -37,8 +37,22 @@ def protect_loader_workers(signals: Collection[int], undo: ExitStack) -> None:
         else:
             start(process)
 
+    check = partial(_report_dead_workers, signal_handling._error_if_any_worker_fails)
+    override_on(signal_handling, "_error_if_any_worker_fails", check, undo)
     undo.callback(setattr, BaseProcess, "start", start)
     BaseProcess.start = start_process  # type: ignore[method-assign, assignment]
+
+
+def _report_dead_workers(check: Callable[[], None]) -> None:
+    """torch would raise from its `SIGCHLD` handler, at any line: in a lock, or while an error is reported.
+
+    The loader raises by itself once it needs a batch from that worker.
+    """
+    try:
+        check()
+    except RuntimeError as error:
+        with suppress(OSError):
+            os.write(2, f"{error}\n".encode())
 
 
 def _start_worker(process: Any, start: Callable[[Any], None], signals: Collection[int]) -> None:
