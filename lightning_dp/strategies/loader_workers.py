@@ -8,8 +8,9 @@ import inspect
 import multiprocessing.forkserver
 import os
 import signal
-from collections.abc import Callable, Collection
-from contextlib import ExitStack, suppress
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -21,38 +22,47 @@ from lightning_dp.strategies.patches import override_on
 from lightning_dp.strategies.worker_generators import WorkerGenerators
 
 _SECONDS_TO_QUIT = 2.0
+_SECONDS_TO_DIE = 0.2
 # A fork server would die of the signal too, and one that blocks it must not serve the user's own processes.
 _fork_server = multiprocessing.forkserver.ForkServer()
 
 
-def protect_loader_workers(signals: Collection[int], undo: ExitStack) -> None:
-    """For all that start during the run, also those of loaders that Lightning does not see."""
-    if not hasattr(signal, "pthread_sigmask"):
-        return
-    start = BaseProcess.start
+@contextmanager
+def protecting_loader_workers(signals: Collection[int]) -> Iterator[None]:
+    """For all that start meanwhile, also those of loaders that Lightning does not see."""
+    start, raise_for_a_death = BaseProcess.start, signal_handling._error_if_any_worker_fails
+    deaths: list[str] = []
 
     def start_process(process: Any) -> None:
-        if getattr(process._target, "__name__", "") == "_worker_loop":  # torch's or torchdata's
+        is_worker = getattr(process._target, "__name__", "") == "_worker_loop"  # torch's or torchdata's
+        if is_worker and os.name == "posix":
             _start_worker(process, start, signals)
         else:
             start(process)
 
-    check = partial(_report_dead_workers, signal_handling._error_if_any_worker_fails)
-    override_on(signal_handling, "_error_if_any_worker_fails", check, undo)
-    undo.callback(setattr, BaseProcess, "start", start)
-    BaseProcess.start = start_process  # type: ignore[method-assign, assignment]
+    def note_deaths() -> None:
+        """torch would raise from its `SIGCHLD` handler at any line, even inside a lock.
 
+        The loader raises by itself once it needs a batch from that worker.
+        """
+        try:
+            raise_for_a_death()
+        except RuntimeError as error:
+            deaths.append(str(error).strip())
 
-def _report_dead_workers(check: Callable[[], None]) -> None:
-    """torch would raise from its `SIGCHLD` handler, at any line: in a lock, or while an error is reported.
-
-    The loader raises by itself once it needs a batch from that worker.
-    """
-    try:
-        check()
-    except RuntimeError as error:
-        with suppress(OSError):
-            os.write(2, f"{error}\n".encode())
+    with ExitStack() as undo:
+        override_on(signal_handling, "_error_if_any_worker_fails", note_deaths, undo)
+        undo.callback(setattr, BaseProcess, "start", start)
+        BaseProcess.start = start_process  # type: ignore[method-assign, assignment]
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, ConnectionError | EOFError):  # a worker that died while it passed a batch
+                time.sleep(_SECONDS_TO_DIE)
+                note_deaths()
+            for death in deaths:
+                error.__dict__.setdefault("__notes__", []).append(f"Before that: {death}")
+            raise
 
 
 def _start_worker(process: Any, start: Callable[[Any], None], signals: Collection[int]) -> None:

@@ -56,7 +56,7 @@ def _draw(generator, kinds):
     job = Job(
         choose(STRATEGIES),
         choose(
-            ("plain", "persistent") if kind == "killed worker" else ("none", "none", "plain", "persistent")
+            ("plain", "persistent") if kind == "killed worker" else ("none",) * 3 + ("plain", "persistent")
         ),
         choose((2, 2, 2, 3)),
         choose(("full", "sharded")),

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from contextlib import suppress
 from unittest import mock
 
 import torch
@@ -27,6 +28,8 @@ def prepare(transport):
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     shared_memory._SMALLEST_BYTES = 1  # or the tests' buckets would all travel by `p2p`
+    with suppress(ImportError):
+        import s3fs  # noqa: F401  # or Lightning would import it in every rank
     sequences.record()
     TRANSPORTS["poison"] = TRANSPORTS[transport] if transport else PoisonTransport
 

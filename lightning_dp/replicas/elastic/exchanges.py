@@ -44,6 +44,9 @@ class Exchanges:
         plan, team, terms = record.plan, self._team, self._member.terms
         assert plan is not None
         if self.merge is not None:
+            if self.merge.team.is_overdue:  # Gloo itself tries to connect for five times its timeout
+                self.merge.team.sever()
+                self.error, beat.failed = RuntimeError("the replicas cannot connect"), plan.number
             return
         if (
             plan.kind == Ask.JOIN

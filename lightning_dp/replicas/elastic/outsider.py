@@ -41,6 +41,8 @@ class Outsider:
         if is_asking and beat.signal:
             return Exit("left", "It had not yet joined the others.")
         if waited > max(terms.timeout, terms.patience + terms.heartbeat_timeout):
+            if roll.record.failures:
+                return Exit("cut off", "the exchanges between the replicas keep failing")
             return Exit(
                 "refused",
                 f"Fewer than `min_replicas={terms.min_replicas}` replicas have started within the timeout of "

@@ -50,11 +50,17 @@ class Team:
         self._rank = self.members.index(token)
         self._broken = threading.Event()
         self._backend: Any = None
+        self._created = time.monotonic()
         self.transport = P2PTransport(cast(dist.ProcessGroup, self), HOST, Traffic())
 
     @property
     def is_broken(self) -> bool:
         return self._broken.is_set()
+
+    @property
+    def is_overdue(self) -> bool:
+        """Whether it should have connected by now."""
+        return self._backend is None and self.size() > 1 and time.monotonic() - self._created > self.seconds
 
     def connect(self, line: Line, number: int, address: str | None) -> None:
         if self._backend is not None or self.size() == 1:
