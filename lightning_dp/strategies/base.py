@@ -43,7 +43,7 @@ from lightning_dp.strategies.collectives import MeetingStrategy
 from lightning_dp.strategies.finding import find_whole_checkpoints
 from lightning_dp.strategies.hand_back import ShardedInPlace, sharded_models_in
 from lightning_dp.strategies.launchers import ProcessLauncher, ScriptLauncher
-from lightning_dp.strategies.loader_workers import protecting_loader_workers
+from lightning_dp.strategies.loader_workers import LoaderWorkers
 from lightning_dp.strategies.lockstep import agree_on_epoch_length, keep_in_step
 from lightning_dp.strategies.patches import override_on
 from lightning_dp.strategies.policies import Policy, check_policy, select_modules
@@ -187,7 +187,7 @@ class BaseStrategy(MeetingStrategy):
                 supervisor.undo.enter_context(keeping_threads())
             find_whole_checkpoints(trainer, supervisor.undo)
             signals = {signal.SIGTERM, save_signal(trainer) or signal.SIGTERM}
-            return supervisor.run(protecting_loader_workers(signals)(run))
+            return supervisor.run(partial(LoaderWorkers(signals, supervisor.undo).naming_deaths, run))
         finally:
             self._supervisor, self._all_raised_alike = outer, supervisor.all_raised_alike
             if supervisor.fatal_verdict is not None:

@@ -9,11 +9,11 @@ import multiprocessing.forkserver
 import os
 import signal
 import time
-from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
 from functools import partial
 from multiprocessing.process import BaseProcess
-from typing import Any
+from typing import Any, TypeVar
 from weakref import proxy
 
 from torch.utils.data._utils import signal_handling
@@ -21,48 +21,51 @@ from torch.utils.data._utils import signal_handling
 from lightning_dp.strategies.patches import override_on
 from lightning_dp.strategies.worker_generators import WorkerGenerators
 
+_T = TypeVar("_T")
 _SECONDS_TO_QUIT = 2.0
 _SECONDS_TO_DIE = 0.2
 # A fork server would die of the signal too, and one that blocks it must not serve the user's own processes.
 _fork_server = multiprocessing.forkserver.ForkServer()
 
 
-@contextmanager
-def protecting_loader_workers(signals: Collection[int]) -> Iterator[None]:
-    """For all that start meanwhile, also those of loaders that Lightning does not see."""
-    start, raise_for_a_death = BaseProcess.start, signal_handling._error_if_any_worker_fails
-    deaths: list[str] = []
+class LoaderWorkers:
+    """Protects all that start until `undo` closes, also those of loaders that Lightning does not see."""
 
-    def start_process(process: Any) -> None:
-        is_worker = getattr(process._target, "__name__", "") == "_worker_loop"  # torch's or torchdata's
-        if is_worker and os.name == "posix":
-            _start_worker(process, start, signals)
-        else:
-            start(process)
+    def __init__(self, signals: Collection[int], undo: ExitStack) -> None:
+        self._deaths: list[str] = []
+        self._raise_for_a_death, start = signal_handling._error_if_any_worker_fails, BaseProcess.start
 
-    def note_deaths() -> None:
+        def start_process(process: Any) -> None:
+            is_worker = getattr(process._target, "__name__", "") == "_worker_loop"  # torch's or torchdata's
+            if is_worker and os.name == "posix":
+                _start_worker(process, start, signals)
+            else:
+                start(process)
+
+        override_on(signal_handling, "_error_if_any_worker_fails", self._note_deaths, undo)
+        undo.callback(setattr, BaseProcess, "start", start)
+        BaseProcess.start = start_process  # type: ignore[method-assign, assignment]
+
+    def naming_deaths(self, run: Callable[[], _T]) -> _T:
+        try:
+            return run()
+        except Exception as error:
+            if isinstance(error, ConnectionError | EOFError):  # a worker that died while it passed a batch
+                time.sleep(_SECONDS_TO_DIE)
+                self._note_deaths()
+            for death in self._deaths:
+                error.__dict__.setdefault("__notes__", []).append(f"Before that: {death}")
+            raise
+
+    def _note_deaths(self) -> None:
         """torch would raise from its `SIGCHLD` handler at any line, even inside a lock.
 
         The loader raises by itself once it needs a batch from that worker.
         """
         try:
-            raise_for_a_death()
+            self._raise_for_a_death()
         except RuntimeError as error:
-            deaths.append(str(error).strip())
-
-    with ExitStack() as undo:
-        override_on(signal_handling, "_error_if_any_worker_fails", note_deaths, undo)
-        undo.callback(setattr, BaseProcess, "start", start)
-        BaseProcess.start = start_process  # type: ignore[method-assign, assignment]
-        try:
-            yield
-        except Exception as error:
-            if isinstance(error, ConnectionError | EOFError):  # a worker that died while it passed a batch
-                time.sleep(_SECONDS_TO_DIE)
-                note_deaths()
-            for death in deaths:
-                error.__dict__.setdefault("__notes__", []).append(f"Before that: {death}")
-            raise
+            self._deaths.append(str(error).strip())
 
 
 def _start_worker(process: Any, start: Callable[[Any], None], signals: Collection[int]) -> None:
