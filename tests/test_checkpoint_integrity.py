@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.plugins import TorchCheckpointIO
 
-from lightning_dp import LAMB
+from lightning_dp import LAMB, OneBitAdam
 from lightning_dp.checkpoint import save_ids
 from lightning_dp.checkpoint.format import CheckpointError
 from lightning_dp.checkpoint.opening import open_checkpoint
@@ -119,13 +119,14 @@ def test_another_optimizer_with_the_same_keys_is_refused_with_a_way_out(runs, ki
     def with_optimizer(optimizer, on_load=lambda _: None):
         hooks = {"optimizer": lambda _, p: optimizer(p), "on_load_checkpoint": lambda _, c: on_load(c)}
         case = type("Changed", (Saved,), hooks)
-        return train(case, "zero2", resume=runs / f"one-{kind}.ckpt", max_epochs=2)
+        return train(case, "ddp", resume=runs / f"one-{kind}.ckpt", max_epochs=2)
 
     def check():
-        for optimizer in (torch.optim.RAdam, torch.optim.Adamax, LAMB):
+        for optimizer in (torch.optim.Adam, torch.optim.RAdam, torch.optim.Adamax, LAMB):
             with pytest.raises(CheckpointError, match=f"is AdamW, so it is not {optimizer.__name__}"):
                 with_optimizer(optimizer)
-        with_optimizer(torch.optim.Adam)
+        with_optimizer(type("Own", (torch.optim.AdamW,), {}))
+        with_optimizer(OneBitAdam)
         with_optimizer(torch.optim.Adamax, lambda checkpoint: checkpoint["optimizer_states"].clear())
         with_optimizer(torch.optim.RAdam, lambda saved: saved["lightning_dp"].pop("optimizer_classes"))
 
@@ -172,3 +173,9 @@ def test_a_save_spares_the_files_of_one_under_way_until_they_are_old(tmp_path, k
             assert [file for file in files if file.exists()] == survivors and step_of(path) == 4
 
     run_ranks(1, check)
+
+
+def test_no_rank_unpickles_a_file_in_which_another_finds_damage(runs, tmp_path):
+    whole = (runs / "one-full.ckpt").read_bytes()
+    (tmp_path / "damaged.ckpt").write_bytes(whole.replace(b"_rebuild_tensor_v2", b"_rebuild_tensor_v9"))
+    run_ranks(2, assert_refused, tmp_path / "damaged.ckpt", "is damaged.*data.pkl")

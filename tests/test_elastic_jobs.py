@@ -43,6 +43,7 @@ def start_stranger(job, folder, ranks, **settings):
         (None, None, "is running already"),
         ("a", "b", "Another job, which is 'a',"),
         (None, "b", "Another job"),
+        ("a", None, "Another job"),
     ],
 )
 def test_a_second_job_is_refused_and_the_first_is_unharmed(tmp_path, ours, theirs, message):

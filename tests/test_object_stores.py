@@ -216,3 +216,12 @@ def test_a_shard_that_is_cut_short_or_missing_is_named(bucket):
                 step_of(path)
 
     run_ranks(1, check)
+
+
+def test_a_file_opens_without_the_right_to_list_the_bucket(server, bucket):
+    def check():
+        train(Saved, "zero2").save_checkpoint(f"{bucket}/one.ckpt")
+        set_rules(server, {"pattern": r"list-type|\.metadata", "status": 403})
+        assert step_of(f"{bucket}/one.ckpt") == 4
+
+    run_ranks(1, check)

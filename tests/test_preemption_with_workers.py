@@ -121,3 +121,45 @@ def test_a_worker_ignores_sigterm_but_its_rank_and_its_own_children_do_not_notic
         assert model.seen == [0] and not signal.pthread_sigmask(signal.SIG_BLOCK, [])
 
     run_ranks(1, check)
+
+
+def test_a_worker_that_is_killed_with_half_a_batch_sent_is_named():
+    class Loading(Case):
+        def train_dataloader(self):
+            return DataLoader(range(6), batch_size=None, num_workers=1, collate_fn=lambda _: bytes(2**22))
+
+        def training_step(self, batch):
+            time.sleep(0.5)  # until it has filled the pipe
+            for worker in multiprocessing.active_children():
+                worker.kill()
+            time.sleep(0.1)
+            return self.loss(0, 0)
+
+    def check():
+        with pytest.raises(RuntimeError, match=r"DataLoader worker .* killed by signal"):
+            make_trainer(make_strategy(0)).fit(Loading())
+
+    run_ranks(1, check, deadline=30)
+
+
+def test_persistent_workers_resume_exactly_after_an_epoch_that_was_cut_short(tmp_path):
+    class Cut(Case):
+        def train_dataloader(self):
+            settings = {"num_workers": 1, "persistent_workers": True, "batch_size": None}
+            return DataLoader(range(9), collate_fn=lambda _: time.sleep(0.2) or torch.rand(1), **settings)
+
+        def training_step(self, batch):
+            self.seen.append(batch.item())
+            return self.loss(0, 0)
+
+    def fit(epochs, ckpt_path=None):
+        trainer = make_trainer(make_strategy(0), max_epochs=epochs, limit_train_batches=2)
+        model = Cut()
+        model.on_train_epoch_end = lambda: trainer.save_checkpoint(tmp_path / f"{epochs}.ckpt")
+        trainer.fit(model, ckpt_path=ckpt_path)
+        return model.seen
+
+    def check():
+        assert fit(1) + fit(2, tmp_path / "1.ckpt") == fit(2)
+
+    run_ranks(1, check)

@@ -16,40 +16,19 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 from lightning_dp.checkpoint import format
 from lightning_dp.checkpoint.boxes import Box
 from lightning_dp.checkpoint.format import CheckpointError, naming_damage
-from lightning_dp.checkpoint.full_file import read_file
-from lightning_dp.checkpoint.index import checksum_of, save_id_in
+from lightning_dp.checkpoint.full_file import VerifiedFile
 from lightning_dp.checkpoint.names import number_optimizers
 from lightning_dp.checkpoint.reading import Chunk, StoredTensor, read_box
 from lightning_dp.checkpoint.shard_files import ShardFiles, StoredPiece
 from lightning_dp.checkpoint.storage import Location
+from lightning_dp.checkpoint.trailer import checksum_of, save_id_in
 from lightning_dp.comm.trees import Path, dotted, leaves, map_leaves
 
 
-def read_folder(url: str, weights_only: bool | None, share: slice) -> tuple[dict[str, Any], int]:
-    """Verify a share of the folder. Returns a checkpoint whose tensors are read on use, and its digest."""
-    folder = _Folder(url)
-    folder.verify(share)
-    if format.TRAINER_ITEM in folder.items:
-        item = folder.load_object(format.TRAINER_ITEM, weights_only)
-        checkpoint = item["small"]
-        format.require_readable(checkpoint, url)
-        folder.require_index_of(item["skeleton"], checkpoint[format.PRIVATE_KEY].get("format_version", 1))
-        large = map_leaves(folder.tensor_or, item["skeleton"])
-        checkpoint[format.PRIVATE_KEY].update(large.pop(format.PRIVATE_KEY))
-    else:
-        if not (folder.location / format.STOCK_TRAINER_FILE).exists:
-            raise CheckpointError(
-                f"'{url}' has no '{format.STOCK_TRAINER_FILE}', so it is not a whole Lightning checkpoint."
-            )
-        checkpoint, _ = read_file(f"{url}/{format.STOCK_TRAINER_FILE}", weights_only, share)
-        large = folder.stock_state(weights_only)
-    checkpoint.update(large)
-    number_optimizers(checkpoint)
-    return checkpoint, folder.digest
+class VerifiedFolder:
+    """Its index is checked, and so is a share of its shards."""
 
-
-class _Folder:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, share: slice) -> None:
         self.url, self.location = url, Location.of(url)
         index_file = self.location / format.INDEX_FILE
         has_index = index_file.is_file
@@ -77,14 +56,38 @@ class _Folder:
             self._files = ShardFiles(url, self._places.values(), is_stamped=self._has_trailer)
         self._tensors: dict[Any, Tensor] = {}
         self._last_read: list[StoredTensor] = []
+        self._verify(share)
 
-    def verify(self, share: slice) -> None:
+    def load(self, weights_only: bool | None) -> dict[str, Any]:
+        """Its large tensors are read on use."""
+        if format.TRAINER_ITEM in self.items:
+            item = self._load_object(format.TRAINER_ITEM, weights_only)
+            checkpoint = item["small"]
+            format.require_readable(checkpoint, self.url)
+            self._require_index_of(item["skeleton"], checkpoint[format.PRIVATE_KEY].get("format_version", 1))
+            large = map_leaves(self._tensor_or, item["skeleton"])
+            checkpoint[format.PRIVATE_KEY].update(large.pop(format.PRIVATE_KEY))
+        else:
+            if not (self.location / format.STOCK_TRAINER_FILE).exists:
+                raise CheckpointError(
+                    f"'{self.url}' has no '{format.STOCK_TRAINER_FILE}', so it is not a whole Lightning "
+                    "checkpoint."
+                )
+            checkpoint = VerifiedFile(f"{self.url}/{format.STOCK_TRAINER_FILE}", slice(None)).load(
+                weights_only
+            )
+            large = self._stock_state(weights_only)
+        checkpoint.update(large)
+        number_optimizers(checkpoint)
+        return checkpoint
+
+    def _verify(self, share: slice) -> None:
         """Besides its share, each rank needs the objects and the counters at once."""
         small = {key for key, item in self.items.items() if getattr(item, "size", torch.Size()).numel() <= 1}
         own = self._files.share_of(share.start or 0, share.step or 1)
         self._files.check([*own, *(piece for piece in self._places.values() if piece.key in small)])
 
-    def require_index_of(self, skeleton: Any, version: int) -> None:
+    def _require_index_of(self, skeleton: Any, version: int) -> None:
         with naming_damage(self.url, f"'{format.INDEX_FILE}'"):
             if version > 1 and not self._has_trailer:
                 raise ValueError("its checksum is missing")
@@ -92,18 +95,18 @@ class _Folder:
             if strays := self.items.keys() - known:
                 raise ValueError(f"it lists '{min(strays)}', which was not saved")
 
-    def load_object(self, key: str, weights_only: bool | None) -> Any:
+    def _load_object(self, key: str, weights_only: bool | None) -> Any:
         (data,) = self._files.read([self._places[dcp.MetadataIndex(key)]])
         return torch.load(data, "cpu", weights_only=weights_only)
 
-    def tensor_or(self, path: Path, value: Any) -> Any:
+    def _tensor_or(self, path: Path, value: Any) -> Any:
         return self._tensor(dotted(path)) if value is None and dotted(path) in self.items else value
 
-    def stock_state(self, weights_only: bool | None) -> dict[str, Any]:
+    def _stock_state(self, weights_only: bool | None) -> dict[str, Any]:
         state: dict[str, Any] = {}
         for key, item in self.items.items():
             is_tensor = isinstance(item, dcp.TensorStorageMetadata)
-            value = self._tensor(key) if is_tensor else self.load_object(key, weights_only)
+            value = self._tensor(key) if is_tensor else self._load_object(key, weights_only)
             set_element(state, self._paths.get(key, (key,)), value)
         if "model" in state:  # `FSDPStrategy`'s name for it
             state["state_dict"] = state.pop("model")

@@ -21,7 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_dp.checkpoint import format, index, save_ids
+from lightning_dp.checkpoint import format, index, save_ids, trailer
 from lightning_dp.checkpoint.full_file import save_to
 from lightning_dp.checkpoint.storage import Location
 from lightning_dp.checkpoint.survey import Part, take_survey
@@ -75,6 +75,7 @@ class FolderWriter:
         torch.save(item, self._trainer_item)
         target.require_replaceable()
         self._save_id, staging = save_ids.new(), ""
+        self._replaces_a_file = target.is_object_store and target.is_file
         if target.is_local and (target.is_link or not target.is_folder):
             staging = posixpath.basename(target.staging(self._save_id).path)
         elif not target.is_object_store and target.is_file:
@@ -116,9 +117,9 @@ class FolderWriter:
         files, entries = list(map(self._file_name, range(world_size))), self._survey.entries
         pieces = index.index_bytes(entries, table.numpy(), files, self._trainer_span, self._token)
         with (self._folder / format.INDEX_FILE).replacing() as file:
-            for piece in index.with_trailer(pieces, self._token):
+            for piece in trailer.with_trailer(pieces, self._token):
                 file.write(piece)
-            replaced = self._committed_id()
+            replaced = self._target.committed_id()
         if self._folder != self._target:
             self._publish(files)
         self._remove_outdated({replaced, self._token, None})
@@ -133,14 +134,6 @@ class FolderWriter:
                 (self._folder / name).move_to(self._target / name)
             self._folder.remove()
 
-    def _committed_id(self) -> str | None:
-        file = self._target / format.INDEX_FILE
-        file.fs.invalidate_cache()
-        try:
-            return index.save_id_in(file.fs.cat_file(file.path, start=-index.TRAILER_BYTES))
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-
     def _remove_outdated(self, ended: set[str | None]) -> None:
         """In `ended`, None stands for files without an id, which another version or library wrote."""
         try:
@@ -148,14 +141,14 @@ class FolderWriter:
             for name in self._target.names():
                 if name.endswith(format.SHARD_SUFFIX) or name == format.STOCK_TRAINER_FILE:
                     files.setdefault(save_ids.in_name(name), []).append(self._target / name)
-            if None in ended and self._target.is_object_store and self._target.is_file:
+            if None in ended and self._replaces_a_file:
                 files.setdefault(None, []).append(self._target)
             ended = ended | {
                 save_id
                 for save_id, those in files.items()
                 if save_id and save_id not in ended and save_ids.has_ended(save_id, partial(_newest, those))
             }
-            if committed := self._committed_id():  # read last, since a save commits before it ends
+            if committed := self._target.committed_id():  # read last, since a save commits before it ends
                 ended.discard(committed)
             for file in chain.from_iterable(files.get(save_id, ()) for save_id in ended):
                 file.remove()

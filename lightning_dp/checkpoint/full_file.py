@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import weakref
 from typing import Any
 
 import torch
@@ -24,25 +25,33 @@ def save_to(file: Any, value: Any) -> None:
         raise
 
 
-def read_file(url: str, weights_only: bool | None, share: slice) -> tuple[Any, int | None]:
-    """Verify a share of the file. Returns its contents, and a digest if it has checksums.
+class VerifiedFile:
+    """Open from the search for damage until it is loaded, so that a later save cannot come between."""
 
-    A local file is mapped, so a rank reads only what it uses.
-    """
-    location, digest = Location.of(url), None
-    with location.fs.open(location.path, "rb") as file:
-        if zipped := is_archive(file):
+    def __init__(self, url: str, share: slice) -> None:
+        self._url, self._location = url, Location.of(url)
+        self._file = file = self._location.fs.open(self._location.path, "rb")
+        weakref.finalize(self, file.close)
+        self.digest: int | None = None
+        """None if it has no checksums."""
+        if is_archive(file):
             with naming_damage(url, "the file"):
-                digest = verify_archive(file, share)
+                self.digest = verify_archive(file, share)
+
+    def load(self, weights_only: bool | None) -> Any:
+        """A local file is mapped, so a rank reads only what it uses."""
+        mapped = self.digest is not None and self._location.is_local
+        with self._file as file:
             file.seek(0)
-        mapped = zipped and location.is_local
-        try:
-            source = _path_of(file) or location.path if mapped else file
-            return torch.load(source, "cpu", weights_only=weights_only, mmap=mapped), digest
-        except (pickle.UnpicklingError, EOFError, RuntimeError, LookupError) as error:
-            if zipped:
-                raise  # intact, but it holds objects that `weights_only` forbids, as torch explains
-            raise CheckpointError(f"'{url}' is damaged or is not a checkpoint: {error!r}") from error
+            try:
+                source = (_path_of(file) or self._location.path) if mapped else file
+                return torch.load(source, "cpu", weights_only=weights_only, mmap=mapped)
+            except (pickle.UnpicklingError, EOFError, RuntimeError, LookupError) as error:
+                if self.digest is not None and "PytorchStreamReader" not in str(error):
+                    raise  # intact, but it holds objects that `weights_only` forbids, as torch explains
+                raise CheckpointError(
+                    f"'{self._url}' is damaged or is not a checkpoint: {error!r}"
+                ) from error
 
 
 def _path_of(file: Any) -> str | None:

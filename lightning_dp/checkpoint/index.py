@@ -2,16 +2,11 @@
 
 A thousand ranks have nearly a million boxes. Making their objects and pickling them would take rank 0 half
 a minute, so the pickle's instructions are laid out as rows of a byte matrix instead.
-
-A trailer, which torch's reader ignores, follows the pickle: the save's id, a CRC-32 of all before it, and a
-mark. Folders of format 1 and Lightning's own have none.
 """
 
 import io
 import pickle
-import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +14,6 @@ from torch import Size
 from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, _StorageInfo
 
-from lightning_dp.checkpoint import save_ids
 from lightning_dp.checkpoint.format import TRAINER_ITEM
 from lightning_dp.checkpoint.survey import Entry
 from lightning_dp.comm.trees import Path, dotted
@@ -30,32 +24,6 @@ ENTRY, RANK, START, LENGTH, DIMENSIONS = range(5)
 # The pickle's memo holds these, then the files' names, and then the key that is being listed.
 _CLASSES = (Size, dcp.ChunkStorageMetadata, dcp.MetadataIndex, _StorageInfo)
 _Column = bytes | np.ndarray
-
-_MARK = b"lightning_dp"
-TRAILER_BYTES = save_ids.LENGTH + 4 + len(_MARK)
-
-
-def with_trailer(pieces: Iterable[bytes], save_id: str) -> Iterator[bytes]:
-    checksum = 0
-    for piece in chain(pieces, [save_id.encode()]):
-        checksum = zlib.crc32(piece, checksum)
-        yield piece
-    yield checksum.to_bytes(4, "little") + _MARK
-
-
-def save_id_in(ending: bytes) -> str | None:
-    """Of an index that ends in these bytes, if it has a trailer."""
-    return ending[-TRAILER_BYTES:][: save_ids.LENGTH].decode("latin-1") if ending.endswith(_MARK) else None
-
-
-def checksum_of(data: bytes) -> int:
-    """It raises if the index has a trailer that does not match."""
-    if save_id_in(data) is None:
-        return zlib.crc32(data)
-    end = len(data) - len(_MARK)
-    if (checksum := zlib.crc32(memoryview(data)[: end - 4])) != int.from_bytes(data[end - 4 : end], "little"):
-        raise ValueError("it fails its checksum")
-    return checksum
 
 
 def index_bytes(

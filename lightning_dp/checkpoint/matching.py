@@ -19,6 +19,7 @@ from lightning_dp.checkpoint.names import (
     rekey,
     rename,
 )
+from lightning_dp.optim.onebit_adam import OneBitAdam
 
 _SHAPED_LIKE_THE_PARAMETER = (
     "exp_avg",
@@ -91,9 +92,10 @@ def match_optimizer(
 
 
 def require_same_class(saved: Sequence[str], optimizer: Optimizer) -> None:
-    """Another rule may keep state under the same keys. A subclass, as AdamW is of Adam, passes."""
+    """Another rule may keep state under the same keys. A subclass passes."""
     live = class_names(optimizer)
-    if saved[0] not in live and live[0] not in saved:
+    takes_over = isinstance(optimizer, OneBitAdam) and not {"Adam", "AdamW"}.isdisjoint(saved)
+    if saved[0] not in live and live[0] not in saved and not takes_over:
         raise CheckpointError(
             f"its optimizer is {saved[0]}, so it is not {live[0]}. In `on_load_checkpoint`, empty "
             f"`checkpoint['optimizer_states']` to start this optimizer afresh, or delete "

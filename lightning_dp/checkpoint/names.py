@@ -58,7 +58,13 @@ def optimized_names(module: nn.Module, optimizer: Optimizer) -> list[str]:
 
 
 def class_names(optimizer: Optimizer) -> list[str]:
-    return [cls.__name__ for cls in type(optimizer).__mro__ if cls not in Optimizer.__mro__] or ["Optimizer"]
+    """Up to the first of torch's, since its AdamW derives from Adam and yet has another rule."""
+    names = []
+    for cls in (cls for cls in type(optimizer).__mro__ if cls not in Optimizer.__mro__):
+        names.append(cls.__name__)
+        if cls.__module__.startswith("torch.optim"):
+            break
+    return names or [Optimizer.__name__]
 
 
 def keys_of(packed: Mapping[str, Any]) -> list[Any]:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_dp.checkpoint.folder_reader import read_folder
+from lightning_dp.checkpoint.folder_reader import VerifiedFolder
 from lightning_dp.checkpoint.format import PRIVATE_KEY, CheckpointError, require_readable
-from lightning_dp.checkpoint.full_file import read_file
+from lightning_dp.checkpoint.full_file import VerifiedFile
 from lightning_dp.checkpoint.storage import Location
 from lightning_dp.checkpoint.teamwork import together
 from lightning_dp.comm.control import ControlPlane
@@ -21,7 +21,7 @@ _LARGE = ("state_dict", "current_model_state", "optimizer_states", PRIVATE_KEY)
 
 def open_checkpoint(url: str, weights_only: bool | None) -> dict[str, Any]:
     """Weights and optimizer state are read on use."""
-    return _open(url, weights_only, slice(None))[0]
+    return _load(_open(url, slice(None)), url, weights_only)
 
 
 def open_on_all_ranks(url: str, weights_only: bool | None, control: ControlPlane) -> dict[str, Any]:
@@ -29,8 +29,9 @@ def open_on_all_ranks(url: str, weights_only: bool | None, control: ControlPlane
     doing = f"opening '{url}'"
     is_one_file = _is_equal(together(control, doing, lambda: _file_identity(url)), control)
     share = slice(control.rank, None, control.world_size) if is_one_file else slice(None)
-    checkpoint, digest = together(control, doing, lambda: _open(url, weights_only, share))
-    require_same_checkpoint(checkpoint, url, control, digest)
+    verified = together(control, doing, lambda: _open(url, share))  # before any rank unpickles it
+    checkpoint = together(control, doing, lambda: _load(verified, url, weights_only))
+    require_same_checkpoint(checkpoint, url, control, verified.digest)
     return checkpoint
 
 
@@ -52,16 +53,18 @@ def require_same_checkpoint(
         )
 
 
-def _open(url: str, weights_only: bool | None, share: slice) -> tuple[dict[str, Any], int | None]:
+def _open(url: str, share: slice) -> VerifiedFile | VerifiedFolder:
     location = Location.of(url)
     committed = location.committed_file()
     if committed is None and not location.is_folder:
         raise FileNotFoundError(f"Checkpoint file not found: {url}")
-    if committed != location:
-        return read_folder(url, weights_only, share)
-    checkpoint, digest = read_file(url, weights_only, share)
+    return VerifiedFile(url, share) if committed == location else VerifiedFolder(url, share)
+
+
+def _load(verified: VerifiedFile | VerifiedFolder, url: str, weights_only: bool | None) -> dict[str, Any]:
+    checkpoint = verified.load(weights_only)
     require_readable(checkpoint, url)
-    return map_leaves(_detach_from_file, checkpoint), digest
+    return map_leaves(_detach_from_file, checkpoint) if isinstance(verified, VerifiedFile) else checkpoint
 
 
 def _file_identity(url: str) -> int:

@@ -11,7 +11,7 @@ from typing import IO, Any
 from fsspec.core import url_to_fs  # type: ignore[import-untyped]
 from fsspec.implementations.local import LocalFileSystem  # type: ignore[import-untyped]
 
-from lightning_dp.checkpoint import save_ids
+from lightning_dp.checkpoint import save_ids, trailer
 from lightning_dp.checkpoint.format import INDEX_FILE, SHARD_SUFFIX
 
 _ZIP_MAGIC = b"PK\x03\x04"
@@ -78,7 +78,23 @@ class Location:
 
         An object store can have both under one name, in the middle of a change of format.
         """
-        return next((file for file in (self / INDEX_FILE, self) if file.is_file), None)
+        try:
+            if (self / INDEX_FILE).is_file:
+                return self / INDEX_FILE
+        except PermissionError:  # S3's answer about a missing key, to one who may not list the bucket
+            if not self.is_file:
+                raise
+        return self if self.is_file else None
+
+    def committed_id(self) -> str | None:
+        """Of the save that wrote this folder's index, if that tells."""
+        self.fs.invalidate_cache()
+        try:
+            return trailer.save_id_in(
+                self.fs.cat_file((self / INDEX_FILE).path, start=-trailer.TRAILER_BYTES)
+            )
+        except (FileNotFoundError, NotADirectoryError):
+            return None
 
     def names(self) -> list[str]:
         """Of what the folder holds. A folder that is missing holds nothing."""
@@ -139,9 +155,12 @@ class Location:
         """Write a file that takes this place only once it is complete."""
         self.require_replaceable()
         if self.is_object_store:
+            # The folder that is there now, and not what another job is writing meanwhile.
+            ids = (None, self.committed_id()) if (names := self.names()) else ()
             with self.writing() as file:
                 yield file
-            for name in sorted(self.names(), key=lambda name: name != INDEX_FILE):
+            outdated = (name for name in names if save_ids.in_name(name) in ids)
+            for name in sorted(outdated, key=lambda name: name != INDEX_FILE):
                 (self / name).remove()
             return
         save_id = save_ids.new()

@@ -4,11 +4,15 @@
 Here a worker starts with those signals blocked and then ignores them. Its own rank ends it by another signal.
 """
 
+import _thread
 import inspect
 import multiprocessing.forkserver
 import os
 import signal
+import sys
+import threading
 import time
+import traceback
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from functools import partial
@@ -33,6 +37,8 @@ class LoaderWorkers:
 
     def __init__(self, signals: Collection[int], undo: ExitStack) -> None:
         self._deaths: list[str] = []
+        self._is_over = threading.Event()
+        undo.callback(self._is_over.set)
         self._raise_for_a_death, start = signal_handling._error_if_any_worker_fails, BaseProcess.start
 
         def start_process(process: Any) -> None:
@@ -58,14 +64,23 @@ class LoaderWorkers:
             raise
 
     def _note_deaths(self) -> None:
-        """torch would raise from its `SIGCHLD` handler at any line, even inside a lock.
+        """In place of torch's `SIGCHLD` handler, which would raise at any line, even inside a lock.
 
-        The loader raises by itself once it needs a batch from that worker.
+        This one raises only in a wait for a batch, which would never end if the worker had sent half of it.
         """
         try:
             self._raise_for_a_death()
         except RuntimeError as error:
+            if not self._deaths:
+                _thread.start_new_thread(self._repeat_the_signal, ())  # `threading` would take locks
             self._deaths.append(str(error).strip())
+        callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
+        if self._deaths and "_try_get_data" in callers:
+            raise RuntimeError(self._deaths[0])
+
+    def _repeat_the_signal(self) -> None:
+        while not self._is_over.wait(_SECONDS_TO_DIE):
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGCHLD)
 
 
 def _start_worker(process: Any, start: Callable[[Any], None], signals: Collection[int]) -> None:

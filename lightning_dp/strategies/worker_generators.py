@@ -3,7 +3,10 @@
 Other workers are seeded by their rank at each epoch's start, so the rank's own generators are enough.
 """
 
+import math
 import multiprocessing
+import time
+import warnings
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +19,7 @@ from lightning_dp.checkpoint import random_state
 from lightning_dp.comm import messages
 
 _SLOT_BYTES = 2**14 + 2**12
+_SECONDS_FOR_PREFETCHES = 20
 _CPU = torch.device("cpu")
 
 
@@ -42,6 +46,8 @@ class WorkerGenerators:
         """Empty in the worker's first epoch."""
         self.latest = _Slot()
         self.for_next_epoch = _Slot()
+        self.fetched: Any = multiprocessing.RawValue("d")
+        """How many batches it has made in this epoch. Infinite once an iterable dataset has ended."""
 
     def follow_worker(self) -> None:
         """Call it in the worker, which makes a fetcher for each epoch."""
@@ -55,13 +61,17 @@ class WorkerGenerators:
                     self.for_next_epoch.write(None)
                 self.at_epoch_start.write(_current())
             is_first_epoch, fetcher = False, create_fetcher(*args)
-            fetch = fetcher.fetch
+            fetch, self.fetched.value = fetcher.fetch, 0
 
             def fetch_and_record(indices: Any) -> Any:
                 try:
                     return fetch(indices)
+                except StopIteration:
+                    self.fetched.value = math.inf
+                    raise
                 finally:
                     self.latest.write(_current())
+                    self.fetched.value += 1
 
             fetcher.fetch = fetch_and_record
             self.latest.write(_current())
@@ -72,6 +82,8 @@ class WorkerGenerators:
 
 def capture(combined_loader: Any, at_epoch_start: bool) -> list[list[Tensor | None] | None]:
     """For each persistent loader its workers' states, or None if it had no workers at that moment."""
+    for loader in () if at_epoch_start else _persistent(combined_loader):
+        _await_prefetches(loader)
     states = (
         [(each.at_epoch_start if at_epoch_start else each.latest).read() for each in _generators_of(loader)]
         for loader in _persistent(combined_loader)
@@ -100,6 +112,18 @@ def is_persistent(loader: Any) -> bool:
 
 def _persistent(combined_loader: Any) -> list[DataLoader[Any]]:
     return [] if combined_loader is None else list(filter(is_persistent, combined_loader.flattened))
+
+
+def _await_prefetches(loader: Any) -> None:
+    """After an epoch that `limit_train_batches` has cut short, they still draw random numbers."""
+    workers, deadline = _generators_of(loader), time.monotonic() + _SECONDS_FOR_PREFETCHES
+    while workers and sum(worker.fetched.value for worker in workers) < loader._iterator._send_idx:
+        if not all(process.is_alive() for process in loader._iterator._workers):
+            return
+        if time.monotonic() > deadline:
+            warnings.warn("A loader's workers are still busy, so a resume will not be exact.", stacklevel=1)
+            return
+        time.sleep(0.005)
 
 
 def _generators_of(loader: DataLoader[Any]) -> list[WorkerGenerators]:

@@ -66,7 +66,8 @@ class Server:
                     time.sleep(rule.get("delay", 0))
                     if "status" in rule:
                         Request(environ).get_data()
-                        response = Response("<Error><Code>InternalError</Code></Error>", rule["status"])
+                        code = "AccessDenied" if rule["status"] == 403 else "InternalError"
+                        response = Response(f"<Error><Code>{code}</Code></Error>", rule["status"])
             response = response or Response.from_app(moto, environ, buffered=True)
             entry |= {"start": start, "end": time.monotonic(), "sent": len(response.get_data())}
             entry |= {"copies": "X-Amz-Copy-Source" in request.headers, "status": response.status_code}

@@ -4,8 +4,11 @@ What a job that has ended left in the store looks the same at first. Only heartb
 apart, so the replica waits until each one in its way has either changed or counts as dead.
 """
 
+import os
+import socket
 import sys
 import zlib
+from contextlib import suppress
 
 from lightning_dp.replicas.elastic.door import Door
 from lightning_dp.replicas.elastic.ledger import Beat, slot_of
@@ -18,7 +21,24 @@ _WAY_OUT = (
 
 
 def command_checksum() -> int:
-    return zlib.crc32(repr(sys.argv[1:]).encode())
+    return zlib.crc32(repr([*map(os.path.basename, sys.argv[:1]), *sys.argv[1:]]).encode())
+
+
+def named_job(name: str) -> str:
+    return f"'{name}'"
+
+
+def launched_job(process: str) -> str:
+    return f"on {socket.gethostname()} under process {process}"
+
+
+def _is_launcher_alive(job: str) -> bool:
+    """A job has no heartbeats between two calls of `fit`."""
+    if job.startswith(launched_job("")):
+        with suppress(OSError):
+            os.kill(int(job.rpartition(" ")[2]), 0)
+            return True
+    return False
 
 
 class Admission:
@@ -37,6 +57,8 @@ class Admission:
         rivals, reason = self._rivals()
         if any(rival.token in roll.pulsing for rival in rivals):
             self.refusal = f"{reason} {_WAY_OUT}"
+        elif job and roll.job != job and _is_launcher_alive(roll.job):
+            self.refusal = f"Another job, which is {roll.job}, is using this job's store. {_WAY_OUT}"
         elif rivals:
             self._door.look_after(rivals, roll.dead)
         elif job and roll.job != job:
@@ -48,7 +70,8 @@ class Admission:
     def _rivals(self) -> tuple[list[Beat], str]:
         roll, own, slot = self._roll, self._beat, slot_of(self._beat.token)
         living = list(roll.living().values())
-        if own.job and roll.job != own.job:
+        has_a_name = any(beat.job.startswith("'") for beat in living)  # which all its ranks must then have
+        if roll.job != own.job and (own.job or has_a_name):
             other = next((f", which is {beat.job}," for beat in living if beat.job), "")
             return living, f"Another job{other} is using this job's store."
         before = next((beat for beat in roll.beats.values() if slot_of(beat.token) == slot), None)
@@ -56,8 +79,9 @@ class Admission:
             return [before], f"Replica {slot} is running already, so this process belongs to another job."
         if before is not None and before.run and before.command != own.command and not own.job:
             return [beat for beat in living if beat.run == before.run], (
-                f"Replica {slot} of the job at this store had other command-line arguments, so this process "
-                "belongs to another job. If it does not, give all replicas one name in `LIGHTNING_DP_JOB`."
+                f"Replica {slot} of the job at this store had another script or other command-line "
+                "arguments, so this process belongs to another job. If it does not, "
+                "give all replicas one name in `LIGHTNING_DP_JOB`."
             )
         return [], ""
 

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from lightning_dp.comm.restarts import init_in_store, store_outlives_ranks
+from lightning_dp.replicas.elastic.admission import launched_job, named_job
 from lightning_dp.replicas.elastic.folder_store import FolderStore, folder_for
 from lightning_dp.replicas.elastic.holder import hold_store
 from lightning_dp.replicas.elastic.roll import beat_keys
@@ -159,11 +160,11 @@ _venues: dict[tuple[Any, ...], Venue] = {}
 def _job_id(environment: ClusterEnvironment, num_nodes: int) -> str:
     """What tells this job from another at the same store. Ranks that are started by hand may have none."""
     if name := os.environ.get(_JOB):
-        return f"'{name}'"
+        return named_job(name)
     if isinstance(environment, SLURMEnvironment):
         return f"SLURM job {os.environ.get('SLURM_JOB_ID')}.{os.environ.get('SLURM_STEP_ID', 0)}"
     if num_nodes == 1 and INCARNATION not in os.environ and (parent := launching_process()):
-        return f"the job of process {parent} on {socket.gethostname()}"
+        return launched_job(parent)
     return ""
 
 
