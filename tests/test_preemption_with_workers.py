@@ -1,5 +1,6 @@
 """A signal to all processes of a job, loader workers included, under each launcher."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -163,3 +164,23 @@ def test_persistent_workers_resume_exactly_after_an_epoch_that_was_cut_short(tmp
         assert fit(1) + fit(2, tmp_path / "1.ckpt") == fit(2)
 
     run_ranks(1, check)
+
+
+def test_a_worker_does_not_collect_its_ranks_garbage():
+    """As an elastic replica leaves it: a Gloo group, whose threads a forked process does not have."""
+
+    class Littering(Case):
+        def train_dataloader(self):
+            gc.collect()
+            gc.set_threshold(10**9)
+            cycle = [torch.distributed.ProcessGroupGloo(torch.distributed.HashStore(), 0, 1)]
+            cycle.append(cycle)
+            return DataLoader(
+                range(2), batch_size=None, num_workers=1, collate_fn=lambda n: gc.collect() * 0 + n
+            )
+
+    def check():
+        make_trainer(make_strategy(0)).fit(Littering())
+        assert gc.isenabled()
+
+    run_ranks(1, check, deadline=30)

@@ -5,6 +5,7 @@ Here a worker starts with those signals blocked and then ignores them. Its own r
 """
 
 import _thread
+import gc
 import inspect
 import multiprocessing.forkserver
 import os
@@ -86,7 +87,7 @@ class LoaderWorkers:
 def _start_worker(process: Any, start: Callable[[Any], None], signals: Collection[int]) -> None:
     arguments = inspect.signature(process._target).bind(*process._args, **process._kwargs).arguments
     generators = WorkerGenerators() if arguments.get("persistent_workers") else None
-    process._target = partial(_run_worker, process._target, signals, generators)
+    process._target = partial(_run_worker, process._target, signals, generators, gc.isenabled())
     with ExitStack() as meanwhile:
         usual_server: Any = multiprocessing.forkserver._forkserver
         _fork_server.set_forkserver_preload(usual_server._preload_modules)
@@ -94,14 +95,24 @@ def _start_worker(process: Any, start: Callable[[Any], None], signals: Collectio
         override_on(multiprocessing.forkserver, "connect_to_new_process", connect, meanwhile)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
         meanwhile.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+        meanwhile.callback(gc.enable if gc.isenabled() else gc.disable)
+        gc.disable()
         start(process)
     process.generators = generators
     process._popen.terminate = partial(_terminate, proxy(process._popen))  # which an exit calls too
 
 
 def _run_worker(
-    loop: Callable[..., None], signals: Collection[int], generators: WorkerGenerators | None, /, *args: Any
+    loop: Callable[..., None],
+    signals: Collection[int],
+    generators: WorkerGenerators | None,
+    collects: bool,
+    /,
+    *args: Any,
 ) -> None:
+    gc.freeze()  # the rank's garbage may hold a Gloo group, whose destructor crashes without its threads
+    if collects:
+        gc.enable()
     set_torchs_handlers = signal_handling._set_worker_signal_handlers
 
     def set_handlers() -> None:
