@@ -89,7 +89,7 @@ def _check(fault, folder, references):
 
 
 def _judge_end(fault, reports, struck_at):
-    ends = set()
+    ends, has_finished = set(), any(report["end"] == "finished" for report in reports)
     for rank, report in enumerate(reports):
         end, is_struck = report["end"], rank == fault.victim or fault.kind == "sigterm to all"
         seconds = report.get("time", struck_at) - struck_at
@@ -97,6 +97,8 @@ def _judge_end(fault, reports, struck_at):
             raise MishandledError(f"rank {rank} took {seconds:.0f} s to end\n{_describe(reports)}")
         if end == "finished" or (is_struck and end == f"signal {int(_SIGNALS.get(fault.kind, 0))}"):
             ends.add(end)
+        elif end.startswith("SystemExit: 0") and fault.job.strategy == "elastic" and has_finished:
+            ends.add("dropped")  # and the others finished before it could join again
         elif "SIGTERMException" in end and (fault.kind.startswith("sigterm") or _stops_on_sigusr1(fault)):
             ends.add("stopped")
         elif fault.kind in _CAUSES and re.search(_CAUSES[fault.kind].format(victim=fault.victim), end):

@@ -97,8 +97,7 @@ def fit(job, folder, epochs, fault, ckpt_path, report):
 
     rank = int(os.environ["LOCAL_RANK"])
     _reach_in_storage(reach)
-    waits = fault is not None and fault.kind in ("freeze", "partition")
-    strategy = _strategy(job, SHORT_TIMEOUT if waits else 60)
+    strategy = _strategy(job, timeout_for(fault))
     saver = ModelCheckpoint(
         folder / "saved", "{epoch}", save_top_k=-1, save_last=job.save_last, enable_version_counter=False
     )
@@ -112,6 +111,10 @@ def fit(job, folder, epochs, fault, ckpt_path, report):
         report.update(step=trainer.global_step, first_step=getattr(model, "first_step", trainer.global_step))
     # Reading FSDP2's weights takes collectives, which a fault at the very end would strike outside the run.
     report["weights"] = weights_of(model) if fault is None or fault.kind == "sigusr1" else None
+
+
+def timeout_for(fault):
+    return SHORT_TIMEOUT if fault is not None and fault.kind in ("freeze", "partition") else 60
 
 
 def _strategy(job, timeout):

@@ -10,12 +10,13 @@ import tempfile
 import time
 import traceback
 from contextlib import suppress
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 from tests.campaign.faults import EPOCHS
-from tests.campaign.job import fit
+from tests.campaign.job import fit, timeout_for
 
 DEADLINE = 60
 _NEW_MOUNTS, _NEW_NETWORK = 0x20000, 0x40000000
@@ -62,7 +63,8 @@ def run(job, folder, epochs=EPOCHS, fault=None, ckpt_path="last"):
         try:
             if job.strategy != "elastic":
                 store = dist.FileStore("store", job.world_size)
-                dist.init_process_group("gloo", store=store, rank=rank, world_size=job.world_size)
+                timeout = timedelta(seconds=timeout_for(fault))  # as Lightning would pass it
+                dist.init_process_group("gloo", None, timeout, job.world_size, rank, store)
             fit(job, folder, epochs, fault, ckpt_path, report)
         except BaseException as error:
             report["end"] = "".join(traceback.format_exception_only(error))
