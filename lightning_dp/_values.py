@@ -44,7 +44,8 @@ def count(name: str, value: Any, least: int = 0, most: int = _MOST_COUNT) -> int
     if number is not None and number > most:
         raise _invalid(name, value, f"The limit is {most:,}")
     if number is None or not number >= least or number % 1:
-        raise _invalid(name, value, f"Give a whole number, {least} or more")
+        kind = "a positive integer: a whole number" if least else "a whole number"
+        raise _invalid(name, value, f"Give {kind}, {least} or more")
     return int(number)
 
 

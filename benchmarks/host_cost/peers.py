@@ -1,6 +1,5 @@
 """Stand-ins for all ranks but the first. They agree with it, and their messages are as large as its own."""
 
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,14 +11,14 @@ from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.host_cost.meta_device import META, replace
-from lightning_dp.checkpoint import folder_writer, index
+from lightning_dp.checkpoint import folder_writer, index, save_ids
 from lightning_dp.comm import messages
 from lightning_dp.comm.control import ControlPlane
 from lightning_dp.comm.topology import distances
 from lightning_dp.engine import movement
 
 RANKS_PER_NODE = 8
-_TOKEN = uuid.uuid4()
+_TOKEN = save_ids.new()
 
 
 class Peers:
@@ -43,12 +42,12 @@ class Peers:
         replace("lightning_dp.checkpoint.survey.fold", self._fold_listings)
         replace("lightning_dp.checkpoint.survey._excess", lambda *_: 0)
         replace("lightning_dp.checkpoint.folder_writer.fold", self._fold_tables)
-        replace("lightning_dp.checkpoint.folder_writer.uuid.uuid4", lambda: _TOKEN)
+        replace("lightning_dp.checkpoint.save_ids.new", lambda: _TOKEN)
 
     def write_their_files(self, folder: Path) -> None:
         folder.mkdir()
         for rank in range(1, self._world_size):
-            (folder / f"__{rank}_{_TOKEN.hex[:8]}{folder_writer.format.SHARD_SUFFIX}").touch()
+            (folder / f"__{rank}_{_TOKEN}{folder_writer.format.SHARD_SUFFIX}").touch()
 
     def _shift(self, tensor: Tensor, distance: int) -> Tensor:
         self.messages += 1

@@ -163,10 +163,10 @@ def _require_unbroken(job, reports, references):
 def _reference(job, references):
     path = references / f"{job.strategy}-{job.workers}-{job.world_size}"
     if not path.exists():
-        with tempfile.TemporaryDirectory(dir=references) as name:
+        with tempfile.TemporaryDirectory() as name:  # a short path, since workers put sockets there
             _require_finished(reports := running.run(job, Path(name)))
-            torch.save(reports[0]["weights"], Path(name, "weights"))
-            Path(name, "weights").rename(path)
+            torch.save(reports[0]["weights"], draft := references / Path(name).name)
+            draft.rename(path)
     return torch.load(path)
 
 

@@ -229,7 +229,8 @@ class Keeper:
         record, state, offer = self.record, self.member.state, question.offer
         is_late = offer.rounds != state.rounds
         looks_alone = self.terms.asynchronous or self.beat.step <= max(record.looked, record.step)
-        can_leave = self.beat.signal != REQUEUED and self._rules.can_spare_signalled()
+        is_announced = bool(self.roll.beats.get(self.token, Beat()).signal)  # or all might leave, unsaved
+        can_leave = is_announced and self.beat.signal != REQUEUED and self._rules.can_spare_signalled()
         signalled = self._rules.waited("signal", bool(self.beat.signal) and can_leave and not record.calling)
         if record.outcome:
             self._reply()
