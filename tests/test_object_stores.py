@@ -16,7 +16,7 @@ from lightning_dp.checkpoint.format import CheckpointError
 from lightning_dp.checkpoint.storage import Location
 from tests.support import s3
 from tests.support.ranks import run_ranks
-from tests.test_checkpoint_storage import both_formats, step_of
+from tests.test_checkpoint_storage import step_of
 from tests.test_checkpoints import Saved, assert_close, final_weights, train
 
 SHARDED = {"state_dict_type": "sharded"}
@@ -134,20 +134,22 @@ def test_a_folder_loads_when_the_temporary_folder_has_no_room(bucket, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("kind", "pattern"),
+    ("before", "kind", "pattern"),
     [
-        ("full", "^PUT"),
-        ("full", "^POST .*uploadId"),
-        ("sharded", "^PUT .*__1_"),
-        ("sharded", r"^PUT .*\.meta"),
+        ("full", "full", "^PUT"),
+        ("full", "full", "^POST .*uploadId"),
+        ("sharded", "sharded", "^PUT .*__1_"),
+        ("sharded", "sharded", r"^PUT .*\.meta"),
+        ("sharded", "full", r"^PUT .*one\.ckpt\?"),
+        ("full", "sharded", r"^PUT .*\.metadata\?"),
     ],
 )
 def test_a_failed_upload_raises_on_all_ranks_and_leaves_the_previous_checkpoint(
-    server, bucket, kind, pattern
+    server, bucket, before, kind, pattern
 ):
     def check():
         path = f"{bucket}/one.ckpt"
-        train(Saved, "zero2", {"state_dict_type": kind}).save_checkpoint(path)
+        train(Saved, "zero2", {"state_dict_type": before}).save_checkpoint(path)
         later = train(Saved, "zero2", {"state_dict_type": kind}, max_epochs=2)
         set_rules(server, {"pattern": pattern, "status": 500})
         with pytest.raises((OSError, CheckpointError), match=r"saving 's3://.*one\.ckpt'"):
@@ -184,23 +186,6 @@ def test_a_failing_store_is_taken_neither_for_damage_nor_for_an_empty_folder(ser
             with pytest.raises(OSError):
                 train(Saved, "zero2", SHARDED, "last", saver(bucket), max_epochs=2)
             assert not server.requests("^(PUT|POST|DELETE)")
-
-    run_ranks(2, check)
-
-
-@both_formats
-def test_either_format_replaces_the_other_and_a_failure_between_loses_nothing(server, bucket, kind):
-    def check():
-        path, other = f"{bucket}/one.ckpt", "full" if kind == "sharded" else "sharded"
-        train(Saved, "zero2", {"state_dict_type": other}).save_checkpoint(path)
-        later = train(Saved, "zero2", {"state_dict_type": kind}, max_epochs=2)
-        set_rules(server, {"pattern": r"^PUT .*(\.metadata|one\.ckpt)\?", "status": 500})
-        with pytest.raises((OSError, CheckpointError)):
-            later.save_checkpoint(path)
-        set_rules(server)
-        assert step_of(path) == 4
-        later.save_checkpoint(path)
-        assert step_of(path) == 8 and len(objects(bucket)) == (1 if kind == "full" else 3)
 
     run_ranks(2, check)
 

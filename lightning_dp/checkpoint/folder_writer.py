@@ -23,7 +23,7 @@ from torch import Tensor
 
 from lightning_dp.checkpoint import format, index, save_ids, trailer
 from lightning_dp.checkpoint.full_file import save_to
-from lightning_dp.checkpoint.storage import Location
+from lightning_dp.checkpoint.storage import Location, last_modified
 from lightning_dp.checkpoint.survey import Part, take_survey
 from lightning_dp.checkpoint.teamwork import on_rank_zero, together
 from lightning_dp.comm.control import ControlPlane
@@ -146,7 +146,9 @@ class FolderWriter:
             ended = ended | {
                 save_id
                 for save_id, those in files.items()
-                if save_id and save_id not in ended and save_ids.has_ended(save_id, partial(_newest, those))
+                if save_id
+                and save_id not in ended
+                and save_ids.has_ended(save_id, partial(last_modified, those))
             }
             if committed := self._target.committed_id():  # read last, since a save commits before it ends
                 ended.discard(committed)
@@ -155,10 +157,6 @@ class FolderWriter:
         except (OSError, NotImplementedError) as error:
             if not isinstance(error, FileNotFoundError):  # or another job is removing them too
                 _log.warning("Outdated files in '%s' could not be removed: %s", self._target.path, error)
-
-
-def _newest(files: list[Location]) -> float:
-    return max(file.modified for file in files)
 
 
 def _copied(part: Part) -> Part:

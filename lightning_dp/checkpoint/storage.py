@@ -210,7 +210,11 @@ class Location:
             raise IsADirectoryError(f"'{self.path}' is a folder that holds other files, not a checkpoint.")
 
     def _last_write(self) -> float:
-        return max(each.modified for each in (self, *(self / name for name in self.names())))
+        return last_modified([self, *(self / name for name in self.names())])
+
+
+def last_modified(locations: list[Location]) -> float:
+    return max(location.modified for location in locations)
 
 
 def is_archive(file: IO[bytes]) -> bool:

@@ -32,15 +32,16 @@ def requeue_signal(trainer: Trainer) -> int | None:
 
 
 def preempt(trainer: Trainer, control: ControlPlane, notice: Notice) -> None:
-    """Save and stop, on all ranks. It returns if the job was merely to be requeued, and cannot be."""
+    """Save and stop, on all ranks. It returns if the signal only asks for a save, or a requeue fails."""
     stop = SIGTERMException()
     if TorchElasticEnvironment.detect() or isinstance(trainer.strategy.launcher, MultiProcessingLauncher):
         stop.code = 128 + signal.SIGTERM  # these take Lightning's status of 0 for a finished run
     path = save_for_resume(trainer, stop)
+    only_saves = requeue_signal(trainer) is None and Notice.TERMINATE not in notice
     if trainer.is_global_zero:
-        event = "Preempted" if Notice.TERMINATE in notice or requeue_signal(trainer) else "Signalled"
+        event = "Signalled" if only_saves else "Preempted"
         _log.warning("%s after step %d, which is saved as '%s'.", event, trainer.global_step, path)
-    if requeue_signal(trainer) is None and Notice.TERMINATE not in notice:
+    if only_saves:
         return
     if requeue_signal(trainer) is not None:
         for logger in trainer.loggers:  # SLURM may end the job as soon as it is requeued
