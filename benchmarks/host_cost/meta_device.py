@@ -9,7 +9,7 @@ from lightning.pytorch.accelerators import CPUAccelerator
 from torch import _meta_registrations
 from torch._decomp import global_decomposition_table
 
-from lightning_dp.comm.lanes import Job
+from lightning_dp.comm.streams import Job
 
 META = torch.device("meta")
 _COMPOSITES = ("ImplicitAutograd", "ExplicitAutograd", "ExplicitAutogradNonFunctional")
@@ -49,8 +49,9 @@ def install() -> None:
     replace("torch.optim.adam._device_dtype_check_for_fused", lambda *_, **__: None)
     fsdp = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
     replace(f"{fsdp}.FSDPParamGroup._validate_no_meta_params", lambda _: None)
-    replace("lightning_dp.strategies.meta.has_meta_tensors", lambda _: False)
-    replace("lightning_dp.comm.transport.open_lane", lambda _: _CallersLane())
+    for module in ("base", "ddp", "zero", "fsdp2"):
+        replace(f"lightning_dp.strategies.{module}.has_meta_tensors", lambda _: False)
+    replace("lightning_dp.comm.transport.open_work_queue", lambda _: _CallersLane())
     replace("lightning_dp.checkpoint.folder_writer._copied", lambda part: part)
     _use_compiled_kernels()
 

@@ -11,14 +11,16 @@ from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.host_cost.meta_device import META, replace
-from lightning_dp.checkpoint import folder_writer, index, save_ids
+from lightning_dp.checkpoint import folder_writer
+from lightning_dp.checkpoint import folder_writer as index
+from lightning_dp.checkpoint import format as save_ids
 from lightning_dp.comm import messages
 from lightning_dp.comm.control import ControlPlane
 from lightning_dp.comm.topology import distances
-from lightning_dp.engine import movement
+from lightning_dp.engine import redistribute
 
 RANKS_PER_NODE = 8
-_TOKEN = save_ids.new()
+_TOKEN = save_ids.new_save_id()
 
 
 class Peers:
@@ -31,18 +33,18 @@ class Peers:
     def install(self) -> None:
         dist.destroy_process_group()
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=self._world_size)
-        new_group, move_state = dist.new_group, movement.move_state
+        new_group, move_state = dist.new_group, redistribute.move_state
         replace("torch.distributed.new_group", lambda ranks, _, __, **rest: new_group(ranks, **rest))
         replace("torch.distributed.get_backend_config", lambda _: "cuda:nccl")
         replace("torch.distributed.ProcessGroup._get_sequence_number_for_group", lambda _: 0)
-        replace("lightning_dp.strategies.supervision.Supervisor.watch", lambda *_: None)
+        replace("lightning_dp.loop.supervision.Supervisor.watch", lambda *_: None)
         replace("lightning_dp.comm.control.ControlPlane._shift", self._shift)
         replace("lightning_dp.comm.messages.exchange", self._exchange)
-        replace("lightning_dp.engine.store.move_state", lambda *args: self._move(move_state, *args))
-        replace("lightning_dp.checkpoint.survey.fold", self._fold_listings)
-        replace("lightning_dp.checkpoint.survey._excess", lambda *_: 0)
+        replace("lightning_dp.engine.relayout.move_state", lambda *args: self._move(move_state, *args))
+        replace("lightning_dp.checkpoint.gathering.fold", self._fold_listings)
+        replace("lightning_dp.checkpoint.gathering._excess", lambda *_: 0)
         replace("lightning_dp.checkpoint.folder_writer.fold", self._fold_tables)
-        replace("lightning_dp.checkpoint.save_ids.new", lambda: _TOKEN)
+        replace("lightning_dp.checkpoint.folder_writer.new_save_id", lambda: _TOKEN)
 
     def write_their_files(self, folder: Path) -> None:
         folder.mkdir()
@@ -58,10 +60,10 @@ class Peers:
         return dict(zip(sources, outgoing.values(), strict=False))
 
     def _move(
-        self, move_state: Callable[..., Iterator[Any]], moves: Sequence[movement.Move], *rest: Any
+        self, move_state: Callable[..., Iterator[Any]], moves: Sequence[redistribute.Move], *rest: Any
     ) -> Any:
         """Weights are passed on as usual, and what arrives has the right sizes."""
-        deliver = movement.deliver
+        deliver = redistribute.deliver
         parcels: dict[int, dict[int, Tensor]] = {}
         for move in moves:
             for source, part in move.sources(0):
@@ -72,7 +74,7 @@ class Peers:
             deliver(*args)
             return parcels
 
-        with patch.object(movement, "deliver", deliver_both_ways):
+        with patch.object(redistribute, "deliver", deliver_both_ways):
             yield from move_state(moves, *rest)
 
     def _fold_listings(self, _: ControlPlane, message: Any, combine: Callable[[Any, Any], Any]) -> Any:

@@ -20,9 +20,8 @@ from benchmarks.pacer import WARM_UP_STEPS, Pacer
 from benchmarks.settings import Settings
 from benchmarks.team import run_once
 from benchmarks.workload import build_batches
-from lightning_dp.comm.control import Request
-from lightning_dp.comm.routine import Routine
-from lightning_dp.strategies.lockstep import keep_in_step
+from lightning_dp.comm.control import CachedSchedule, Request
+from lightning_dp.loop.lockstep import keep_in_step
 
 _HOST_READS = ("item", "tolist", "cpu", "numpy", "__bool__", "__int__", "__float__", "__index__")
 _ALWAYS_ON_THE_CPU = ("lightning_dp.comm.control", "lightning_dp.comm.messages")
@@ -98,21 +97,25 @@ class _Alternation(Callback):
             with _stopwatch(seconds):
                 return exchange(*args, **kwargs)
 
-        timers = {name: partial(timed, getattr(self._control, name)) for name in ("_roll_call", "maximum")}
+        timers = {
+            name: partial(timed, getattr(self._control, name)) for name in ("_exchange_rows", "maximum")
+        }
         with self._untimed(), patch.multiple(self._control, **timers), _stopwatch(self.findings.steps):
             yield
         self.findings.exchange_seconds.append(seconds)
 
     @contextmanager
     def _bare(self) -> Iterator[None]:
-        def meet(_: object, subject: int = 0, detail: int = 0, *_instead: Any, **_kind: Any) -> list[Request]:
+        def negotiate(
+            _: object, subject: int = 0, detail: int = 0, *_instead: Any, **_kind: Any
+        ) -> list[Request]:
             return [Request(range(self._control.world_size), subject, detail)]
 
         stubs: dict[str, Any] = {
-            "meet": meet,
-            "meet_routinely": meet,
+            "negotiate": negotiate,
+            "negotiate_cached": negotiate,
             "maximum": list,
-            "routine": Routine(int),
+            "schedule": CachedSchedule(int),
         }
         with patch.multiple(self._control, **stubs), _stopwatch(self.findings.bare_steps):
             yield

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves
 
 from lightning_dp.cli import main
-from lightning_dp.engine.unit import unit_of
+from lightning_dp.engine.zero3.units import unit_of
 
 
 def plan(*arguments: object) -> dict[str, Any]:

@@ -20,9 +20,8 @@ from typing import Any, cast
 
 from benchmarks.soak.recipe import HOSTS, REPLICAS_A_HOST
 from benchmarks.soak.switch import SWITCH_ADDRESS, address_of, enter_namespace, plug_in, set_up_host
-from lightning_dp.cli.launch.job import Job
-from lightning_dp.cli.launch.store import TcpPlace
-from lightning_dp.cli.launch.supervisor import supervise
+from lightning_dp.cli.launch.job import LaunchJob
+from lightning_dp.cli.launch.supervisor import TcpPlace, supervise
 
 _FORK = multiprocessing.get_context("fork")
 _PORT = 29400
@@ -41,12 +40,12 @@ def cluster(script: Callable[[], None], restarts: int, log: Path) -> Iterator[li
             os.dup2(file.fileno(), 1)
             os.dup2(file.fileno(), 2)
         if host is None:
-            sys.exit(supervise(Job(replicas=0), spawn, place, is_host=True))
+            sys.exit(supervise(LaunchJob(replicas=0), spawn, place, is_host=True))
         enter_namespace()
         ready.wait()
         ready.wait()  # for the cable
         set_up_host(host)
-        job = Job(
+        job = LaunchJob(
             REPLICAS_A_HOST, num_nodes=HOSTS, node_rank=host, address=address_of(host), max_restarts=restarts
         )
         sys.exit(supervise(job, spawn, place, is_host=False))

@@ -18,8 +18,8 @@ from benchmarks.convergence.training import _Learner, _loaders
 from benchmarks.soak.journal import note
 from benchmarks.soak.recipe import MIN_REPLICAS, REPLICAS, Recipe
 from lightning_dp import DiLoCoStrategy
-from lightning_dp.replicas.elastic.keeper import Keeper
-from lightning_dp.replicas.elastic.merge import Merge
+from lightning_dp.diloco.elastic.coordinator import Coordinator
+from lightning_dp.diloco.elastic.merge import Merge
 
 MODEL = convergence.MODEL(ranks=REPLICAS)
 TOKENS_A_BATCH = MODEL.batch_size * MODEL.sequence_length
@@ -73,13 +73,13 @@ class _Counter(Callback):
 
 def _note_merges(journal: Path) -> None:
     """Only the merge knows whose work counted. These wrappers read, and change nothing."""
-    merge_weights, commit = Merge._merge_weights, Keeper._commit
+    merge_weights, commit = Merge._merge_weights, Coordinator._commit
 
     def count(merge: Any, reports: Any) -> None:
         merge.batches = sum(work for report in reports.values() for work, _ in report["offers"])
         merge_weights(merge, reports)
 
-    def record(keeper: Keeper, merge: Any, *args: Any) -> None:
+    def record(coordinator: Coordinator, merge: Any, *args: Any) -> None:
         checksum = 0
         for tensor in merge.member.state.weights.values():
             checksum = zlib.crc32(tensor.numpy(), checksum)
@@ -90,6 +90,6 @@ def _note_merges(journal: Path) -> None:
             batches=getattr(merge, "batches", 0),
             checksum=checksum,
         )
-        commit(keeper, merge, *args)
+        commit(coordinator, merge, *args)
 
-    Merge._merge_weights, Keeper._commit = count, record  # type: ignore[method-assign, assignment]
+    Merge._merge_weights, Coordinator._commit = count, record  # type: ignore[method-assign, assignment]

@@ -1,28 +1,33 @@
-"""Each rank's own state, as a row of bytes in one sharded matrix, so that rank 0 need not parse them all."""
+"""Each rank's own state, as a row of bytes in one sharded matrix, so that rank 0 need not parse them all.
 
+A rank's random generators, as data that `weights_only=True` loads.
+"""
+
+import random
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from lightning_dp.checkpoint.reading import read_box
+from lightning_dp.checkpoint.boxes import read_box
 from lightning_dp.comm import messages
 from lightning_dp.comm.control import ControlPlane
-from lightning_dp.engine.slots import Geometry, Piece
+from lightning_dp.engine.layout import Geometry, LocalShard
 
 KEY = "rank_states"
 LISTED_KEY = "ranks"
 """Holds a plain list of states in format 1, and where an elastic replica has saved one for all."""
 
 
-def as_row(state: Mapping[str, Any], control: ControlPlane) -> Piece:
+def as_row(state: Mapping[str, Any], control: ControlPlane) -> LocalShard:
     """All ranks must call it, after a meeting."""
     own = messages.to_bytes(state)
     (width,) = control.maximum([len(own)])
     geometry = Geometry(torch.Size([control.world_size, width]), (width, 1))
     elements = range(control.rank * width, (control.rank + 1) * width)
     row = torch.nn.functional.pad(own, (0, width - len(own)))
-    return Piece(geometry, elements, row.view(geometry.shape_of(elements)))
+    return LocalShard(geometry, elements, row.view(geometry.shape_of(elements)))
 
 
 def read(private: Mapping[str, Any], rank: int) -> list[Any]:
@@ -36,3 +41,25 @@ def read(private: Mapping[str, Any], rank: int) -> list[Any]:
         if row < count
     }
     return [found.get(row, found[0]) for row in range(count)]
+
+
+def capture_generators(device: torch.device) -> dict[str, Any]:
+    version, words, gaussian = random.getstate()
+    state = {"cpu": torch.get_rng_state(), "python": (version, torch.tensor(words, device="cpu"), gaussian)}
+    if device.type != "cpu":
+        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    if numpy := sys.modules.get("numpy"):
+        kind, keys, *rest = numpy.random.get_state()
+        state["numpy"] = (kind, torch.tensor(keys.tolist(), device="cpu"), *rest)
+    return state
+
+
+def restore_generators(state: Mapping[str, Any], device: torch.device) -> None:
+    version, words, gaussian = state["python"]
+    random.setstate((version, tuple(words.tolist()), gaussian))
+    torch.set_rng_state(state["cpu"].clone())
+    if device.type != "cpu" and device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type].clone(), device)
+    if "numpy" in state and (numpy := sys.modules.get("numpy")):
+        kind, keys, *rest = state["numpy"]
+        numpy.random.set_state((kind, keys.tolist(), *rest))

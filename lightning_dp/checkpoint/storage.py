@@ -1,18 +1,41 @@
-"""Files on any fsspec file system: replaced in one step, and checked before they are trusted."""
+"""Files on any fsspec file system: replaced in one step, and checked before they are trusted.
+
+A checkpoint as one ordinary `torch.save` file.
+
+Whether a full checkpoint fits in this host's memory.
+"""
 
 import os
+import pickle
 import posixpath
+import re
+import warnings
+import weakref
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import filterfalse
+from pathlib import Path
 from typing import IO, Any
 
+import torch
 from fsspec.core import url_to_fs  # type: ignore[import-untyped]
 from fsspec.implementations.local import LocalFileSystem  # type: ignore[import-untyped]
+from torch import nn
+from torch.nn.parameter import is_lazy
 
-from lightning_dp.checkpoint import save_ids, trailer
-from lightning_dp.checkpoint.format import INDEX_FILE, SHARD_SUFFIX
+from lightning_dp.checkpoint.format import (
+    INDEX_FILE,
+    SHARD_SUFFIX,
+    TRAILER_BYTES,
+    CheckpointError,
+    naming_damage,
+    new_save_id,
+    save_has_ended,
+    save_id_in,
+    save_id_in_name,
+)
 
 _ZIP_MAGIC = b"PK\x03\x04"
 _PARTIAL = ".partial-"
@@ -90,9 +113,7 @@ class Location:
         """Of the save that wrote this folder's index, if that tells."""
         self.fs.invalidate_cache()
         try:
-            return trailer.save_id_in(
-                self.fs.cat_file((self / INDEX_FILE).path, start=-trailer.TRAILER_BYTES)
-            )
+            return save_id_in(self.fs.cat_file((self / INDEX_FILE).path, start=-TRAILER_BYTES))
         except (FileNotFoundError, NotADirectoryError):
             return None
 
@@ -117,9 +138,9 @@ class Location:
     def staging(self, save_id: str) -> "Location":
         """A hidden neighbour to write to, after those that killed saves have left are removed."""
         for name in self.parent.names():
-            if name.startswith(_PARTIAL) and (other := save_ids.in_name(name)):
+            if name.startswith(_PARTIAL) and (other := save_id_in_name(name)):
                 with suppress(OSError, NotImplementedError):
-                    if save_ids.has_ended(other, (self.parent / name)._last_write):
+                    if save_has_ended(other, (self.parent / name)._last_write):
                         (self.parent / name).remove()
         return self.parent / f"{_PARTIAL}{save_id}"
 
@@ -159,11 +180,11 @@ class Location:
             ids = (None, self.committed_id()) if (names := self.names()) else ()
             with self.writing() as file:
                 yield file
-            outdated = (name for name in names if save_ids.in_name(name) in ids)
+            outdated = (name for name in names if save_id_in_name(name) in ids)
             for name in sorted(outdated, key=lambda name: name != INDEX_FILE):
                 (self / name).remove()
             return
-        save_id = save_ids.new()
+        save_id = new_save_id()
         partial = self.staging(save_id)
         try:
             with partial.writing() as file:
@@ -184,7 +205,7 @@ class Location:
             os.replace(self.path, target.path)
         except (IsADirectoryError, NotADirectoryError):
             # No rename puts a folder in a file's place or the reverse, so a change of format takes two.
-            previous = target.parent / f".previous-{save_ids.new()}"
+            previous = target.parent / f".previous-{new_save_id()}"
             with suppress(FileNotFoundError):
                 os.replace(target.path, previous.path)
             try:
@@ -194,7 +215,7 @@ class Location:
                     previous.remove()
 
     def link_to(self, target: "Location") -> None:
-        save_id = save_ids.new()
+        save_id = new_save_id()
         partial = self.staging(save_id)
         try:
             os.symlink(os.path.relpath(target.path, posixpath.dirname(self.path)), partial.path)
@@ -236,3 +257,89 @@ def verify_archive(file: IO[bytes], share: slice = slice(None)) -> int:
                     while stream.read(2**22):
                         pass
         return hash(tuple((record.CRC, record.file_size) for record in archive.infolist()))
+
+
+def write_file(checkpoint: dict[str, Any], url: str) -> None:
+    with Location.of(url).replacing() as file:
+        save_to(file, checkpoint)
+
+
+def save_to(file: Any, value: Any) -> None:
+    try:
+        torch.save(value, file)
+    except RuntimeError as error:
+        if isinstance(error.__context__, OSError):  # torch hides a full disk behind "unexpected pos"
+            raise error.__context__ from None
+        raise
+
+
+class VerifiedFile:
+    """Open from the search for damage until it is loaded, so that a later save cannot come between."""
+
+    def __init__(self, url: str, share: slice) -> None:
+        self._url, self._location = url, Location.of(url)
+        self._file = file = self._location.fs.open(self._location.path, "rb")
+        weakref.finalize(self, file.close)
+        self.digest: int | None = None
+        """None if it has no checksums."""
+        if is_archive(file):
+            with naming_damage(url, "the file"):
+                self.digest = verify_archive(file, share)
+
+    def load(self, weights_only: bool | None) -> Any:
+        """A local file is mapped, so a rank reads only what it uses."""
+        mapped = self.digest is not None and self._location.is_local
+        with self._file as file:
+            file.seek(0)
+            try:
+                source = (_path_of(file) or self._location.path) if mapped else file
+                return torch.load(source, "cpu", weights_only=weights_only, mmap=mapped)
+            except (pickle.UnpicklingError, EOFError, RuntimeError, LookupError) as error:
+                if self.digest is not None and "PytorchStreamReader" not in str(error):
+                    raise  # intact, but it holds objects that `weights_only` forbids, as torch explains
+                raise CheckpointError(
+                    f"'{self._url}' is damaged or is not a checkpoint: {error!r}"
+                ) from error
+
+
+def _path_of(file: Any) -> str | None:
+    """One that leads to the open file even after another job has replaced it."""
+    path = f"/proc/self/fd/{file.fileno()}"
+    return path if os.path.exists(path) else None
+
+
+_MOMENTS_BYTES, _MASTER_BYTES = 8, 4  # for each trained element, assuming Adam
+
+
+def warn_if_too_large(module: nn.Module, trainable_only: bool) -> None:
+    needed, free = full_state_bytes(module, trainable_only), available_bytes()
+    if needed > free:
+        warnings.warn(
+            f"A full checkpoint gathers about {needed / 2**30:.1f} GiB on rank 0, whose host has "
+            f'{free / 2**30:.1f} GiB free. Use `state_dict_type="sharded"`.',
+            stacklevel=1,
+        )
+
+
+def full_state_bytes(module: nn.Module, trainable_only: bool) -> int:
+    total = sum(buffer.numel() * buffer.element_size() for buffer in filterfalse(is_lazy, module.buffers()))
+    for param in filterfalse(is_lazy, module.parameters()):
+        size = param.dtype.itemsize
+        if param.requires_grad:
+            total += param.numel() * (size + _MOMENTS_BYTES + (_MASTER_BYTES if size < 4 else 0))
+        elif not trainable_only:
+            total += param.numel() * size
+    return total
+
+
+def available_bytes() -> float:
+    """Infinite where the system does not say."""
+    available = float("inf")
+    with suppress(OSError):
+        if match := re.search(r"MemAvailable:\s+(\d+) kB", Path("/proc/meminfo").read_text()):
+            available = int(match[1]) * 1024
+    with suppress(OSError, ValueError):  # a container's limit; "max" if there is none
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        used = re.search(r"^anon (\d+)", Path("/sys/fs/cgroup/memory.stat").read_text(), re.MULTILINE)
+        available = min(available, limit - (int(used[1]) if used else 0))
+    return available

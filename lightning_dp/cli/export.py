@@ -4,9 +4,8 @@ import pickle
 import sys
 from argparse import ArgumentParser, Namespace
 
-from lightning_dp.checkpoint.export import export_full, export_safetensors, select_weights
 from lightning_dp.checkpoint.format import CheckpointError
-from lightning_dp.checkpoint.opening import open_checkpoint
+from lightning_dp.checkpoint.opening import export_full, export_safetensors, open_checkpoint, select_weights
 from lightning_dp.checkpoint.storage import Location
 
 

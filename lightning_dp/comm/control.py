@@ -1,11 +1,24 @@
-"""The control plane: how ranks agree on what happens next, on the CPU, so that no GPU waits for it."""
+"""Agree on a run of gathers and reductions at one meeting, instead of meeting before each.
+
+Note [Routine]
+
+Each rank remembers the *errands* of its last two passes of a kind, and brings to a meeting a digest of
+those that followed both times. If all ranks bring the same, they have *promised* that run and go through
+it without meeting. A rank whose code takes another turn first keeps its promise, as it would serve the
+others, and only then meets them. So a wrong forecast costs time, and nothing else.
+
+The control plane: how ranks agree on what happens next, on the CPU, so that no GPU waits for it.
+"""
 
 import weakref
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from datetime import timedelta
-from enum import IntEnum, IntFlag, auto
+from enum import Enum, IntEnum, IntFlag, auto
 from functools import reduce
-from itertools import count
+from itertools import count, takewhile
 from operator import or_
 from typing import Any, NamedTuple, Protocol
 
@@ -16,10 +29,111 @@ from torch import Tensor
 from lightning_dp.comm import messages
 from lightning_dp.comm.consistency import Consistency
 from lightning_dp.comm.errors import PeersLostError, RanksDisagreeError
-from lightning_dp.comm.pipes import MOST_VALUES, Pipes
-from lightning_dp.comm.routine import Errand, Routine
+from lightning_dp.comm.shared_memory import MOST_VALUES
 from lightning_dp.comm.topology import distances, is_large
-from lightning_dp.comm.users_calls import count_calls, count_launches
+from lightning_dp.comm.transport import LocalChannel
+from lightning_dp.comm.user_collectives import count_calls, count_launches
+
+# A rank that turns away reduces these buckets early, and holds their gradients until a second round.
+_MOST_REDUCTIONS = 12
+
+
+@dataclass(frozen=True)
+class ScheduledOp:
+    key: tuple[int, ...]
+    is_reduction: bool
+    instead: Callable[[], object] | None = field(compare=False)
+    """How to take part in it for the others' sake, without meeting. With None it is never promised."""
+
+    def stand_in(self) -> None:
+        assert self.instead is not None
+        self.instead()
+
+
+class _Break(Enum):
+    MEETING = auto()
+    USERS_COLLECTIVE = auto()
+    """A rank that waits in one serves nobody, so the run before it is never promised."""
+
+
+_Pass = list[ScheduledOp | _Break]
+
+
+class CachedSchedule:
+    def __init__(self, count_collectives: Callable[[], int]) -> None:
+        """`count_collectives` tells how many there have been on the group that users have."""
+        self._count_collectives = count_collectives
+        self._collectives = 0
+        self._promised: deque[ScheduledOp] = deque()
+        self._passes: dict[str, tuple[_Pass, _Pass]] = {}
+        self._current: _Pass | None = None
+        self._usual: _Pass = []
+
+    def begin(self, kind: str | None) -> None:
+        """Start a pass, such as a training batch. Between passes, with None, nothing is forecast."""
+        self.keep_promises()
+        self.note_break()
+        self._current, self._usual = None, []
+        if kind is not None:
+            older, last = self._passes.get(kind, ([], []))
+            alike = takewhile(lambda pair: pair[0] == pair[1], zip(last, older, strict=False))
+            self._current, self._usual = [], [entry for entry, _ in alike]
+            self._passes[kind] = (last, self._current)
+
+    def forget(self) -> None:
+        """Without communication, for the end of a run."""
+        self._promised.clear()
+        self._passes.clear()
+        self._current, self._usual = None, []
+
+    def note(self, errand: ScheduledOp) -> None:
+        if self._current is not None:
+            if (collectives := self._count_collectives()) != self._collectives:
+                self.note_break()
+            self._collectives = collectives
+            self._record(errand)
+
+    def note_break(self) -> None:
+        if self._current and isinstance(self._current[-1], ScheduledOp):
+            is_users = self._count_collectives() != self._collectives
+            self._record(_Break.USERS_COLLECTIVE if is_users else _Break.MEETING)
+
+    def take(self, errand: ScheduledOp) -> bool:
+        """Whether `errand` was promised. If so, what was promised before it is now done."""
+        if errand not in self._promised:
+            return False
+        while (earlier := self._promised.popleft()) != errand:
+            earlier.stand_in()
+        return True
+
+    def keep_promises(self) -> None:
+        while self._promised:
+            self._promised.popleft().stand_in()
+
+    def forecast(self, errand: ScheduledOp) -> list[ScheduledOp]:
+        """What usually follows the errand that was just noted.
+
+        Reductions are promised only from within a backward, since `zero_grad` may come before one.
+        """
+        reductions = _MOST_REDUCTIONS if errand.is_reduction else 0
+        run: list[ScheduledOp] = []
+        for following in self._usual[len(self._current or ()) :]:
+            if not isinstance(following, ScheduledOp):
+                return run if following is _Break.MEETING else []
+            if following.instead is None or (reductions := reductions - following.is_reduction) < 0:
+                break
+            run.append(following)
+        return run
+
+    def promise(self, run: Sequence[ScheduledOp]) -> None:
+        self._promised.extend(run)
+
+    def _record(self, entry: ScheduledOp | _Break) -> None:
+        assert self._current is not None
+        if self._usual[len(self._current) : len(self._current) + 1] != [entry]:
+            self._usual = []
+        self._current.append(entry)
+
 
 _WAY_TO_WORK_ALONE = (
     " If this rank alone is using sharded weights, do that inside "
@@ -29,7 +143,7 @@ _WAY_TO_WORK_ALONE = (
 PATIENCE_BETWEEN_RUNS = timedelta(seconds=60)
 
 
-class Intent(IntEnum):
+class Op(IntEnum):
     """What a rank is about to do with the others. Services come first, the most urgent on top."""
 
     BORROW_BATCH = auto()
@@ -93,17 +207,20 @@ class Request(NamedTuple):
         return self.ranks[0]
 
 
+Handler = Callable[[list[Request]], object]
+
+
 class Row(NamedTuple):
-    intent: int
+    op: int
     subject: int
     detail: int
     notices: int
-    milestones: int
+    votes: int
     forecast: int
     launches: int
     plane: int
     """The number of the control plane, and so of the engine, that the request is for."""
-    is_service: int
+    has_handler: int
 
 
 Rows = dict[Row, Sequence[int]]
@@ -118,7 +235,7 @@ class Backlog(Protocol):
     def launch_ready(self, count: int) -> None: ...
 
 
-_pipes_by_group: "weakref.WeakKeyDictionary[dist.ProcessGroup, Pipes]" = weakref.WeakKeyDictionary()
+_pipes_by_group: "weakref.WeakKeyDictionary[dist.ProcessGroup, LocalChannel]" = weakref.WeakKeyDictionary()
 
 
 class _Shared:
@@ -128,7 +245,7 @@ class _Shared:
         self.numbers = count(1)
         self.planes: weakref.WeakValueDictionary[int, ControlPlane] = weakref.WeakValueDictionary()
         group = weakref.ref(device_group)
-        self.routine = Routine(lambda: count_calls(group()))
+        self.schedule = CachedSchedule(lambda: count_calls(group()))
 
 
 _shared_by_group: "weakref.WeakKeyDictionary[dist.ProcessGroup, _Shared]" = weakref.WeakKeyDictionary()
@@ -161,68 +278,81 @@ class ControlPlane:
         """The same ranks on the devices' backend, for tensors that travel during a meeting."""
         self.rank = group.rank()
         self.world_size = group.size()
-        self.services: dict[Intent, Callable[[list[Request]], object]] = {}
+        self._handlers: dict[Op, Handler] = {}
         self.notices = 0
         """Bits that this rank wants everyone to know of. Safe to set in a signal handler."""
         self.agreed_notices = 0
         """All ranks' notices at the last meeting that every rank asked for."""
         self.patience: timedelta | None = None
         """How long to wait for a peer, if not for the group's timeout."""
-        self.meetings = 0
+        self.negotiations = 0
         """How many this rank has come to, which after a failure shows who was behind."""
         self.joint_calls = 0
         """How many meetings were for calls that all ranks must make, and that no backend counts."""
         self.log_collectives = 0
         """How many collectives reduced logged values, which a rank can serve from anywhere."""
-        self.milestones = 0
+        self.votes = 0
         self._shared = _shared_by_group.setdefault(group, _Shared(self.device_group))
         self.number = next(self._shared.numbers)
         self._shared.planes[self.number] = self
-        self.routine = self._shared.routine
+        self.schedule = self._shared.schedule
         self.consistency = Consistency()
         self.backlog: Backlog | None = None
         self.idle = False
         """Whether this rank has no batch of its own in the current step."""
         self._last_rows: Rows = {}
 
-    def switch_to(self, pipes: Pipes) -> None:
+    def register(self, op: Op, handler: Handler, undo: ExitStack | None = None) -> None:
+        """Take part in `op` through `handler` whenever another rank asks for it during a negotiation."""
+        assert op <= Op.REDUCE_GRADIENTS, f"{op.name} needs every rank's own call, and so takes no handler"
+        self._handlers[op] = handler
+        if undo is not None:
+            undo.callback(self.unregister, op)
+
+    def unregister(self, op: Op) -> None:
+        self._handlers.pop(op, None)
+
+    def handles(self, op: int) -> bool:
+        return op in self._handlers
+
+    def switch_to(self, pipes: LocalChannel) -> None:
         """Meet through pipes from now on. Call it only after a meeting.
 
         So do the group's other planes, or ranks in different Trainers would miss each other.
         """
         _pipes_by_group[self.group] = pipes
 
-    def meet(self, intent: Intent, subject: int = 0, detail: int = 0) -> list[Request]:
-        """Wait until all ranks will do `intent`; return the requests of those that asked for it."""
-        self.routine.note_break()
-        self.joint_calls += intent in (Intent.BARRIER, Intent.BROADCAST, Intent.FULL_PARAMETERS)
-        requests = self._attend(intent, subject, detail)
+    def negotiate(self, op: Op, subject: int = 0, detail: int = 0) -> list[Request]:
+        """Wait until all ranks will do `op`; return the requests of those that asked for it."""
+        self.schedule.note_break()
+        self.joint_calls += op in (Op.BARRIER, Op.BROADCAST, Op.FULL_PARAMETERS)
+        requests = self._attend(op, subject, detail)
         assert requests is not None
         return requests
 
-    def meet_routinely(
+    def negotiate_cached(
         self,
-        intent: Intent,
+        op: Op,
         subject: int,
         detail: int,
         instead: Callable[[], object] | None,
         reduces: bool = False,
     ) -> list[Request]:
-        """Like `meet`, but with no message if the ranks have promised this. See Note [Routine]."""
-        errand = Errand((self.number, intent, subject, detail), reduces, instead)
+        """Like `negotiate`, but with no message if the ranks have promised this. See Note [Routine]."""
+        errand = ScheduledOp((self.number, op, subject, detail), reduces, instead)
         self.finish_what_is_owed()
-        self.routine.note(errand)
-        if self.routine.take(errand):
+        self.schedule.note(errand)
+        if self.schedule.take(errand):
             return [Request(range(self.world_size), subject, detail)]
-        requests = self._attend(intent, subject, detail, self.routine.forecast(errand))
+        requests = self._attend(op, subject, detail, self.schedule.forecast(errand))
         assert requests is not None
         return requests
 
-    def unanimous(self, milestone: Intent, condition: bool) -> bool:
+    def unanimous(self, vote_op: Op, condition: bool) -> bool:
         """Whether `condition` holds on all ranks. All must call it, but only those where it holds wait."""
-        self.routine.note_break()
-        holds = condition and self._attend(milestone, 0, 0) is not None
-        self.milestones += 1
+        self.schedule.note_break()
+        holds = condition and self._attend(vote_op, 0, 0) is not None
+        self.votes += 1
         return holds
 
     def finish_what_is_owed(self) -> None:
@@ -277,60 +407,60 @@ class ControlPlane:
         return known[-self.rank :] + known[: -self.rank]
 
     @property
-    def _pipes(self) -> Pipes | None:
+    def _pipes(self) -> LocalChannel | None:
         return _pipes_by_group.get(self.group) if self.world_size > 1 else None
 
     def _attend(
-        self, intent: Intent, subject: int, detail: int, forecast: Sequence[Errand] = ()
+        self, op: Op, subject: int, detail: int, forecast: Sequence[ScheduledOp] = ()
     ) -> list[Request] | None:
-        """The requests for `intent` once it is its turn, or None if a rank has passed this milestone."""
+        """The requests for `op` once it is its turn, or None if a rank has passed this milestone."""
         self.finish_what_is_owed()
-        self.routine.keep_promises()
+        self.schedule.keep_promises()
         digest = hash(tuple(errand.key for errand in forecast))
         while True:
-            progress = (self.notices, self.milestones, digest, self.count_launches())
-            rows = self._last_rows = self._roll_call(
-                Row(intent, subject, detail, *progress, self.number, intent in self.services)
+            progress = (self.notices, self.votes, digest, self.count_launches())
+            rows = self._last_rows = self._exchange_rows(
+                Row(op, subject, detail, *progress, self.number, op in self._handlers)
             )
             if forecast and len({row._replace(notices=0) for row in rows}) == 1:
-                self.routine.promise(forecast)
-            passed = [row for row in rows if row.intent >= Intent.END_OF_DATA and _is_passed(row, rows)]
+                self.schedule.promise(forecast)
+            passed = [row for row in rows if row.op >= Op.END_OF_DATA and _is_passed(row, rows)]
             if any(self.rank in rows[row] for row in passed):
                 return None
             if passed:
                 continue
-            turns = {row: (row.milestones, row.intent, row.plane) for row in rows if row.is_service}
+            turns = {row: (row.votes, row.op, row.plane) for row in rows if row.has_handler}
             first = min(turns.values(), default=None)
             requests = _requests({row: ranks for row, ranks in rows.items() if turns.get(row) == first})
             if first is None:
                 _require_unanimity(rows)
                 self.agreed_notices = reduce(or_, (row.notices for row in rows))
             else:
-                _require_same_launches(rows, Intent(first[1]))
+                _require_same_launches(rows, Op(first[1]))
             if any(self.rank in request.ranks for request in requests):
                 return requests
             assert first is not None
-            self._serve_for(first[2], Intent(first[1]), requests)
+            self._serve_for(first[2], Op(first[1]), requests)
 
-    def _serve_for(self, number: int, intent: Intent, requests: list[Request]) -> None:
+    def _serve_for(self, number: int, op: Op, requests: list[Request]) -> None:
         plane = self._shared.planes.get(number)
-        if plane is None or intent not in plane.services:
+        if plane is None or op not in plane._handlers:
             raise RanksDisagreeError(
-                f"Rank {requests[0].rank} is at {_spell(intent)} for a model or a run that rank {self.rank} "
+                f"Rank {requests[0].rank} is at {_spell(op)} for a model or a run that rank {self.rank} "
                 "no longer has. Keep a sharded model on all ranks for as long as one of them uses it."
             )
-        plane.services[intent](requests)
+        plane._handlers[op](requests)
 
-    def _roll_call(self, own: Row) -> Rows:
-        self.meetings += 1
+    def _exchange_rows(self, own: Row) -> Rows:
+        self.negotiations += 1
         try:
             if self._pipes is None and is_large(self.world_size) and self._all_say(own):
                 return {own: range(self.world_size)}
             said = self._all_gather(list(own))
         except RuntimeError as error:
-            uses_shards = own.intent in (Intent.GATHER_WEIGHTS, Intent.WRITE_WEIGHTS, Intent.EDIT_WEIGHTS)
+            uses_shards = own.op in (Op.GATHER_WEIGHTS, Op.WRITE_WEIGHTS, Op.EDIT_WEIGHTS)
             raise PeersLostError(
-                f"Rank {self.rank} lost its peers while waiting for them at {_spell(Intent(own.intent))}: "
+                f"Rank {self.rank} lost its peers while waiting for them at {_spell(Op(own.op))}: "
                 "another rank failed, left early, or is in a collective that this rank is not in."
                 + _WAY_TO_WORK_ALONE
                 * uses_shards
@@ -373,8 +503,8 @@ class ControlPlane:
         return received
 
 
-def _is_passed(milestone: Row, rows: Rows) -> bool:
-    return any(row.plane == milestone.plane and row.milestones > milestone.milestones for row in rows)
+def _is_passed(vote_op: Row, rows: Rows) -> bool:
+    return any(row.plane == vote_op.plane and row.votes > vote_op.votes for row in rows)
 
 
 def _requests(rows: Rows) -> list[Request]:
@@ -391,15 +521,15 @@ def _camps(rows: Rows, key: Callable[[Row], Any]) -> dict[Any, Sequence[int]]:
 
 def _describe_positions(rows: Rows) -> str:
     return "; ".join(
-        f"ranks {ranks} are at {_spell(Intent(intent))}" + (f" ({subject})" if subject else "")
-        for (intent, subject), ranks in _camps(rows, lambda row: (row.intent, row.subject)).items()
+        f"ranks {ranks} are at {_spell(Op(op))}" + (f" ({subject})" if subject else "")
+        for (op, subject), ranks in _camps(rows, lambda row: (row.op, row.subject)).items()
     )
 
 
 def _require_unanimity(rows: Rows) -> None:
-    if len({(row.intent, row.subject) for row in rows}) > 1:
+    if len({(row.op, row.subject) for row in rows}) > 1:
         positions = _describe_positions(rows)
-        if any(row.intent == Intent.WRITE_WEIGHTS for row in rows):
+        if any(row.op == Op.WRITE_WEIGHTS for row in rows):
             raise RanksDisagreeError(
                 f"Only some ranks are changing a sharded weight or gradient: {positions}. Change it alike on "
                 "all ranks, or on one inside `with trainer.strategy.full_parameters():`, entered on all, or "
@@ -412,16 +542,16 @@ def _require_unanimity(rows: Rows) -> None:
         )
 
 
-def _require_same_launches(rows: Rows, service: Intent) -> None:
+def _require_same_launches(rows: Rows, handler: Op) -> None:
     """See Note [Launch order] in `users_calls.py`."""
     if len(camps := _camps(rows, lambda row: row.launches)) > 1:
         raise RanksDisagreeError(
             f"Ranks {camps[max(camps)]} have launched a collective of your own that the others have not "
-            f"reached, and all must {_spell(service)} first. NCCL may hang on two orders. Use "
+            f"reached, and all must {_spell(handler)} first. NCCL may hang on two orders. Use "
             "`self.all_gather` or `trainer.strategy.reduce`, or call `trainer.strategy.barrier()` just "
             "before the collective."
         )
 
 
-def _spell(intent: Intent) -> str:
-    return f"'{intent.name.lower().replace('_', ' ')}'"
+def _spell(op: Op) -> str:
+    return f"'{op.name.lower().replace('_', ' ')}'"

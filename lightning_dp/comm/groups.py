@@ -1,7 +1,15 @@
-"""The process groups that we keep apart from the one that users' collectives run on."""
+"""The process groups that we keep apart from the one that users' collectives run on.
+
+Let ranks that `torchrun` has restarted find each other.
+
+Its store outlives the workers, so a rank that is early reads the address of a dead peer, and fails or hangs.
+The restart count cannot tell the attempts apart, since each node keeps its own.
+"""
 
 import os
+import secrets
 import threading
+import time
 from collections.abc import Collection
 from contextlib import suppress
 from datetime import timedelta
@@ -11,14 +19,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from lightning_dp.comm import pipes
-from lightning_dp.comm.errors import PeersLostError
-from lightning_dp.comm.native import NativeTransport
 from lightning_dp.comm.p2p import P2PTransport
 from lightning_dp.comm.shared_memory import AutomaticTransport, SharedMemoryTransport
 from lightning_dp.comm.topology import connected_peers, open_group
-from lightning_dp.comm.transport import Traffic, Transport
-from lightning_dp.comm.users_calls import count_calls
+from lightning_dp.comm.transport import NativeTransport, Traffic, Transport
+from lightning_dp.comm.user_collectives import severed
 
 TRANSPORTS: dict[str, type[Transport]] = {
     "native": NativeTransport,
@@ -68,15 +73,6 @@ def open_transport(name: str, group: dist.ProcessGroup, device: torch.device, tr
     return TRANSPORTS[name](group, device, traffic)
 
 
-def count_users_collectives() -> int:
-    """How many calls this rank has made on the default group."""
-    world: Any = dist.group.WORLD
-    count = count_calls(world)
-    if world in pipes.severed:  # asked second, since severing, on another thread, adds to the count
-        raise PeersLostError(f"Rank {world.rank()} lost its peers: another rank has failed.")
-    return count
-
-
 def sever_groups(ranks: Collection[int]) -> None:
     """Make this process's collectives among `ranks` fail, those that it is waiting in too."""
     members = dist.distributed_c10d._world.pg_group_ranks
@@ -94,7 +90,7 @@ def sever_groups(ranks: Collection[int]) -> None:
 
 
 def _sever(group: dist.ProcessGroup) -> None:
-    pipes.severed.add(group)
+    severed.add(group)
     if "gloo" in dist.get_backend_config(group):
         # Gloo has no abort, but a wait that times out closes all connections on the tag's interface.
         interfaces = len(os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
@@ -104,3 +100,60 @@ def _sever(group: dist.ProcessGroup) -> None:
                     group.recv([torch.empty(1, device="cpu")], peer, tag).wait(timedelta(milliseconds=1))
     with suppress(RuntimeError):
         group.abort()
+
+
+_NONCE_LENGTH = 16
+_POLL_SECONDS = 0.01
+
+
+def store_outlives_ranks() -> bool:
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
+def init_on_unused_keys(
+    backend: str, *, rank: int, world_size: int, timeout: timedelta | None, **kwargs: Any
+) -> None:
+    """`init_process_group`, in a part of the store that no earlier attempt has written to."""
+    store, _, _ = next(
+        dist.rendezvous("env://", rank, world_size, timeout=timeout or dist.default_pg_timeout)
+    )
+    own = dist.PrefixStore("lightning_dp", store)
+    init_in_store(own, backend, rank=rank, world_size=world_size, timeout=timeout, **kwargs)
+
+
+def init_in_store(
+    store: dist.Store, backend: str, *, rank: int, world_size: int, timeout: timedelta | None, **kwargs: Any
+) -> None:
+    patience = timeout or dist.default_pg_timeout
+    prefix = _announce_prefix(store, world_size, patience) if rank == 0 else _ask_for_prefix(store)
+    dist.distributed_c10d.init_process_group(
+        backend,
+        store=dist.PrefixStore(prefix, store),
+        rank=rank,
+        world_size=world_size,
+        timeout=timeout,
+        **kwargs,
+    )
+
+
+def _ask_for_prefix(store: dist.Store) -> str:
+    nonce = secrets.token_hex(_NONCE_LENGTH // 2)
+    store.append("questions", nonce)  # type: ignore[attr-defined]
+    prefix = store.get(nonce).decode()
+    store.add(f"{prefix}/joined", 1)
+    return prefix
+
+
+def _announce_prefix(store: dist.Store, world_size: int, patience: timedelta) -> str:
+    """Answer all questions, since those of earlier attempts look the same."""
+    prefix, answered = secrets.token_hex(8), 0
+    deadline = time.monotonic() + patience.total_seconds()
+    while (missing := world_size - 1 - store.add(f"{prefix}/joined", 0)) > 0:
+        if time.monotonic() > deadline:
+            raise dist.DistStoreError(f"{missing} of {world_size} ranks did not start within the timeout.")
+        questions = store.get("questions").decode()
+        for start in range(answered, len(questions), _NONCE_LENGTH):
+            store.set(questions[start : start + _NONCE_LENGTH], prefix)
+        answered = len(questions)
+        time.sleep(_POLL_SECONDS)
+    return prefix

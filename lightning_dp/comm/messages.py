@@ -1,7 +1,13 @@
-"""Nested plain data and tensors between ranks, as JSON and raw bytes: never a pickle."""
+"""Nested plain data and tensors between ranks, as JSON and raw bytes: never a pickle.
 
+Nests of dicts, lists and tuples, addressed by path.
+
+Copy one rank's tensors to all ranks, in few messages.
+"""
+
+import copy
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -112,3 +118,71 @@ def _build(description: Any, for_tensor: Callable[..., Tensor]) -> Any:
 
 def _refuse(value: Any, *_: Any) -> NoReturn:
     raise TypeError(f"Only tensors and plain data can be sent between ranks, not {type(value).__name__}.")
+
+
+Path = tuple[Any, ...]
+
+
+def map_leaves(function: Callable[[Path, Any], Any], tree: Any, path: Path = ()) -> Any:
+    if isinstance(tree, dict):
+        result = copy.copy(tree)  # keeps the class, and a state dict's `_metadata`
+        for key, value in tree.items():
+            result[key] = map_leaves(function, value, (*path, key))
+        return result
+    if type(tree) in (list, tuple):
+        return type(tree)(map_leaves(function, value, (*path, index)) for index, value in enumerate(tree))
+    return function(path, tree)
+
+
+def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    if isinstance(tree, dict) or type(tree) in (list, tuple):
+        for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from leaves(value, (*path, key))
+    else:
+        yield path, tree
+
+
+def is_plain(value: Any) -> bool:
+    return value is None or isinstance(value, bool | int | float | str)
+
+
+def dotted(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
+_BATCH_BYTES = 8 * 2**20
+
+
+@torch.no_grad()
+def broadcast_tensors(
+    tensors: Iterable[Tensor], group: dist.ProcessGroup | None, device: torch.device, source: int = 0
+) -> None:
+    """The tensors may be anywhere; they pass through `device` a batch at a time."""
+    if dist.get_world_size(group) == 1:
+        return
+    by_kind: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
+    for tensor in tensors:
+        if tensor.numel() and tensor.layout == torch.strided:
+            # Through `.data`, so that a graph that saved the tensor stays usable.
+            by_kind.setdefault((tensor.dtype, tensor.device), []).append(tensor.data)
+    for same_kind in by_kind.values():
+        for batch in _batches(same_kind):
+            flat = torch.cat([tensor.reshape(-1) for tensor in batch]).to(device)
+            dist.broadcast(flat.view(torch.uint8), group=group, group_src=source)
+            if dist.get_rank(group) != source:
+                for tensor, values in zip(batch, flat.split([t.numel() for t in batch]), strict=True):
+                    # An expanded tensor takes writes only through one copy of its repeated elements.
+                    once = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
+                    tensor[once].copy_(values.view(tensor.shape)[once])
+
+
+def _batches(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
+    batch: list[Tensor] = []
+    size = 0
+    for tensor in tensors:
+        if batch and size + tensor.nbytes > _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+        batch.append(tensor)
+        size += tensor.nbytes
+    yield batch

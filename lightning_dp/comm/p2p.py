@@ -1,6 +1,12 @@
-"""Collectives from sends and receives, which put on the wire only what must go there."""
+"""Collectives from sends and receives, which put on the wire only what must go there.
 
-from collections.abc import Iterator, Sequence
+Reduce-scatter and all-gather in log N messages between neighbours. See Note [Neighbours].
+
+After the gather's round with distance d, a rank has the 2d chunks from its own on, wrapping around. A
+reduction runs the same rounds backwards. Both send each byte once, as a ring does.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 
 import torch
@@ -8,10 +14,9 @@ import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_dp.comm import doubling
 from lightning_dp.comm.bounds import Bounds, OwnedBounds, all_chunks, chunk_of, even_bounds
-from lightning_dp.comm.lanes import Job
-from lightning_dp.comm.topology import is_large
+from lightning_dp.comm.streams import Job
+from lightning_dp.comm.topology import distances, is_large
 from lightning_dp.comm.transport import Transport
 
 # Peers' contributions arrive in pieces of this total size, so they are summed while still in cache.
@@ -51,7 +56,7 @@ class P2PTransport(Transport):
     @override
     def _all_gather(self, buffer: Tensor, bounds: Bounds) -> None:
         if is_large(self.world_size):
-            doubling.all_gather(buffer, bounds, self.rank, self._start)
+            all_gather_by_doubling(buffer, bounds, self.rank, self._start)
             return
         chunks = all_chunks(buffer, bounds)
         _wait(self._post([chunks[self.rank]] * self.world_size, chunks))
@@ -63,11 +68,11 @@ class P2PTransport(Transport):
             (buffer[body:], OwnedBounds.of({0: len(buffer) - body}, self.world_size)),
         ):
             self._mean_by_doubling(part, bounds)
-            doubling.all_gather(part, bounds, self.rank, self._start)
+            all_gather_by_doubling(part, bounds, self.rank, self._start)
 
     def _mean_by_doubling(self, buffer: Tensor, bounds: Bounds) -> Tensor:
         divisor = self._divisor_after_sum(buffer)
-        doubling.sum_chunks(buffer, bounds, self.rank, self._start)
+        sum_chunks_by_halving(buffer, bounds, self.rank, self._start)
         return chunk_of(buffer, bounds, self.rank).div_(divisor)
 
     def _reduce_pieces(self, chunks: ByRank, out: Tensor, add: bool) -> Iterator[ByRank]:
@@ -142,3 +147,37 @@ class P2PTransport(Transport):
 def _wait(works: list[dist.Work]) -> None:
     for work in works:
         work.wait()
+
+
+# Starts receives and sends, each a tensor and a peer.
+Post = Callable[[Sequence[tuple[Tensor, int]], Sequence[tuple[Tensor, int]]], list[dist.Work]]
+
+
+def all_gather_by_doubling(buffer: Tensor, bounds: Bounds, rank: int, post: Post) -> None:
+    size = len(bounds) - 1
+    for distance in distances(size):
+        count = min(distance, size - distance)
+        ahead, behind = (rank + distance) % size, (rank - distance) % size
+        receives = [(part, ahead) for part in _run_of_chunks(buffer, bounds, ahead, count)]
+        for work in post(receives, [(part, behind) for part in _run_of_chunks(buffer, bounds, rank, count)]):
+            work.wait()
+
+
+def sum_chunks_by_halving(buffer: Tensor, bounds: Bounds, rank: int, post: Post) -> None:
+    """Leave the sum over the ranks in this rank's chunk."""
+    size = len(bounds) - 1
+    for distance in reversed(distances(size)):
+        count = min(distance, size - distance)
+        ahead, behind = (rank + distance) % size, (rank - distance) % size
+        kept = _run_of_chunks(buffer, bounds, rank, count)
+        receives = [(torch.empty_like(part), behind) for part in kept]
+        for work in post(receives, [(part, ahead) for part in _run_of_chunks(buffer, bounds, ahead, count)]):
+            work.wait()
+        for part, (received, _) in zip(kept, receives, strict=True):
+            part.add_(received)
+
+
+def _run_of_chunks(buffer: Tensor, bounds: Bounds, first: int, count: int) -> list[Tensor]:
+    size = len(bounds) - 1
+    before_end = buffer[bounds[first] : bounds[min(first + count, size)]]
+    return [part for part in (before_end, buffer[: bounds[max(first + count - size, 0)]]) if len(part)]

@@ -1,26 +1,225 @@
-"""Collectives for CPU ranks on one host, which work in each other's buffers.
+"""Memory that the other ranks of a host can read and write.
+
+A segment is a Linux memory file. It has no name in any folder, so nothing is left behind however a
+process ends, and the size of `/dev/shm` does not limit it. A peer opens it through `/proc`, which the
+kernel allows only to the same user.
+
+Short messages between the ranks of a host.
+
+Gloo would pass each through a third thread, which spins whenever the ranks have no core to spare.
+
+Collectives for CPU ranks on one host, which work in each other's buffers.
 
 Ranks tell each other through pipes where a buffer is and when they are done with it. `p2p` carries
 whatever is small or could not be shared. In a small group both add in the same order.
 """
 
+import mmap
 import os
+import secrets
+import select
+import struct
+import time
 import warnings
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
 from functools import cached_property
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_dp.comm import doubling, segments
 from lightning_dp.comm.bounds import Bounds, all_chunks, even_bounds
 from lightning_dp.comm.errors import PeersLostError
-from lightning_dp.comm.p2p import P2PTransport
-from lightning_dp.comm.pipes import Pipes
-from lightning_dp.comm.segments import Address, Remote
+from lightning_dp.comm.p2p import P2PTransport, all_gather_by_doubling
+from lightning_dp.comm.user_collectives import severed
+
+# A segment takes two descriptors, and most of a process's allowance must stay with the user.
+_DESCRIPTORS_PER_SEGMENT = 8
+
+
+class Address(NamedTuple):
+    pid: int = 0
+    """0 for memory that is not shared."""
+    descriptor: int = 0
+    token: int = 0
+    offset: int = 0
+
+
+_segments: dict[int, Address] = {}  # by the start of this process's mapping
+
+
+def create_segment(nbytes: int) -> Tensor:
+    """Zeroed bytes that are reserved, so that no write can find memory short. Raises `OSError`."""
+    if not hasattr(os, "memfd_create"):
+        raise OSError("it needs Linux")
+    if len(_segments) * _DESCRIPTORS_PER_SEGMENT >= os.sysconf("SC_OPEN_MAX"):
+        raise OSError("the limit on open files is too low")
+    token = secrets.randbits(63)
+    descriptor = os.memfd_create(_name(token))
+    try:
+        os.fchmod(descriptor, 0o600)
+        os.posix_fallocate(descriptor, 0, nbytes)
+        mapped = mmap.mmap(descriptor, nbytes)
+    except OSError:
+        os.close(descriptor)
+        raise
+    with torch.inference_mode(False):
+        tensor = torch.frombuffer(mapped, dtype=torch.uint8)
+    address = _segments[tensor.data_ptr()] = Address(os.getpid(), descriptor, token)
+    weakref.finalize(mapped, _forget, tensor.data_ptr(), address).atexit = False
+    return tensor
+
+
+def require_descriptors(count: int) -> None:
+    """Raise `OSError` unless that many are free, besides those that segments may take."""
+    limit = os.sysconf("SC_OPEN_MAX")
+    if len(os.listdir("/proc/self/fd")) + count + 2 * limit // _DESCRIPTORS_PER_SEGMENT > limit:
+        raise OSError("the limit on open files is too low")
+
+
+def locate_segment(tensor: Tensor) -> Address:
+    start = tensor.untyped_storage().data_ptr()
+    address = _segments.get(start, Address())
+    if address.pid != os.getpid():  # a forked process has its parent's table
+        return Address()
+    return address._replace(offset=tensor.data_ptr() - start)
+
+
+class Remote:
+    """A peer's buffer. It is mapped a window at a time, so that it does not count as this rank's memory."""
+
+    def __init__(self, address: Address) -> None:
+        self._offset = address.offset
+        name = f"/memfd:{_name(address.token)} "
+        self._descriptor = open_peers_file(address.pid, address.descriptor, name, os.O_RDWR)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+
+    def window(self, start: int, numel: int, dtype: torch.dtype) -> Tensor:
+        position = self._offset + start * dtype.itemsize
+        slack = position % mmap.ALLOCATIONGRANULARITY
+        flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+        mapped = mmap.mmap(self._descriptor, slack + numel * dtype.itemsize, flags, offset=position - slack)
+        return torch.frombuffer(mapped, dtype=dtype, offset=slack)
+
+    def read_into(self, target: Tensor) -> None:
+        """For a plain copy of bytes, which takes half as long as through windows."""
+        position, rest = self._offset, target.numpy().data
+        while rest:
+            if not (done := os.preadv(self._descriptor, [rest], position)):
+                raise OSError("a peer's buffer ended early")
+            position, rest = position + done, rest[done:]
+
+
+def open_peers_file(pid: int, descriptor: int, name: str, flags: int) -> int:
+    """The numbers may mean another file here, so it is opened for use only if it has that name."""
+    handle = os.open(f"/proc/{pid}/fd/{descriptor}", os.O_PATH)
+    try:
+        if not os.readlink(path := f"/proc/self/fd/{handle}").startswith(name):
+            raise FileNotFoundError(f"process {pid} does not have {name}")
+        return os.open(path, flags)
+    finally:
+        os.close(handle)
+
+
+def _name(token: int) -> str:
+    return f"lightning_dp_{token:x}"
+
+
+def _forget(start: int, address: Address) -> None:
+    if _segments.get(start) is address:
+        del _segments[start]
+    os.close(address.descriptor)
+
+
+_GLANCE_MILLISECONDS = 200
+
+MOST_VALUES = 512
+"""In a message. Linux delivers a write of 4 KiB whole."""
+
+
+class Pipes:
+    """They fail as the group does: when a peer has gone, after its timeout, or once it is severed."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group = group
+        if "gloo" not in dist.get_backend_config(group):
+            raise OSError("it needs Gloo")
+        self._timeout = cast(Any, group._get_backend(torch.device("cpu"))).options._timeout
+        self._files, self._spare_ends = ExitStack(), ExitStack()
+        self._inboxes: dict[int, int] = {}
+        self._outboxes: list[int] = []
+        self._arrivals = [select.poll() for _ in range(group.size())]
+        self._is_unfinished = False
+        self.description: list[int] = []
+        """For each rank, the descriptor and the inode of the pipe that it writes to."""
+        weakref.finalize(self, self._files.close).atexit = False
+        self._files.push(self._spare_ends)
+        for rank in range(group.size()):
+            self._inboxes[rank], spare = os.pipe()
+            self._files.callback(os.close, self._inboxes[rank])
+            self._spare_ends.callback(os.close, spare)
+            self._arrivals[rank].register(self._inboxes[rank], select.POLLIN)
+            self.description += [spare, os.fstat(spare).st_ino]
+
+    def connect(self, pid: int, description: Sequence[int]) -> None:
+        """To a peer, by its `description`."""
+        descriptor, inode = description[2 * self._group.rank() :][:2]
+        self._outboxes.append(open_peers_file(pid, descriptor, f"pipe:[{inode}]", os.O_WRONLY))
+        self._files.callback(os.close, self._outboxes[-1])
+
+    def seal(self) -> None:
+        """Once all have connected. From then on a pipe ends when its peer and the peer's forks do."""
+        self._spare_ends.close()
+
+    @contextmanager
+    def conversation(self) -> Iterator[None]:
+        """Several `tell`s. If one rank breaks off, its peers must not take what it says next for the rest."""
+        try:
+            yield
+        except BaseException:
+            self._is_unfinished = True
+            self._files.close()
+            raise
+
+    def tell(self, row: Sequence[int], patience: timedelta | None = None) -> list[tuple[int, ...]]:
+        """Every rank's `row`, once all have come here."""
+        form, own = struct.Struct(f"{len(row)}q"), self._group.rank()
+        message = form.pack(*row)
+        deadline = time.monotonic() + (patience or self._timeout).total_seconds()
+        try:
+            if self._is_unfinished:
+                raise OSError("an earlier collective failed")
+            self._is_unfinished = True  # also if an interrupt leaves a message unread
+            for outbox in self._outboxes:
+                os.write(outbox, message)
+            rows = [
+                form.unpack(message if rank == own or not row else self._receive(rank, form.size, deadline))
+                for rank in self._inboxes
+            ]
+            self._is_unfinished = False
+            return rows
+        except OSError as error:
+            self._files.close()
+            raise PeersLostError(
+                f"Rank {self._group.rank()} lost its peers in a collective: {error}."
+            ) from error
+
+    def _receive(self, rank: int, size: int, deadline: float) -> bytes:
+        while self._group not in severed:
+            if self._arrivals[rank].poll(_GLANCE_MILLISECONDS):
+                if message := os.read(self._inboxes[rank], size):
+                    return message
+                raise OSError(f"rank {rank} has gone")
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"rank {rank} did not come within the timeout")
+        raise OSError("another rank has failed")
+
 
 _SMALLEST_BYTES = 2**17  # below it, telling the peers costs as much as sending
 _WINDOW_BYTES = 2**21
@@ -41,7 +240,7 @@ class SharedMemoryTransport(P2PTransport):
     _has_given_way = False
 
     @override
-    def pipes_for_meetings(self) -> Pipes | None:
+    def local_channel(self) -> Pipes | None:
         return self._connection.for_meetings if self.world_size > 1 and self._connection else None
 
     @override
@@ -50,7 +249,7 @@ class SharedMemoryTransport(P2PTransport):
         if nbytes >= _SMALLEST_BYTES and self.world_size > 1 and not self._has_given_way:
             try:
                 with torch.inference_mode(False):
-                    return segments.create(nbytes).view(dtype)
+                    return create_segment(nbytes).view(dtype)
             except OSError as error:
                 self._warn(f"a buffer could not be shared: {error}")
         return self.allocate(numel, dtype)
@@ -76,10 +275,10 @@ class SharedMemoryTransport(P2PTransport):
         with connection.pipes.conversation():
             while any(map(len, rest)):
                 offer = rest[self.rank]
-                if not segments.locate(offer).pid:
+                if not locate_segment(offer).pid:
                     outbox = connection.outboxes[turn % 2]
                     offer = outbox[: len(offer)].copy_(offer[: len(outbox)])
-                rows = connection.pipes.tell([len(offer), *segments.locate(offer)])
+                rows = connection.pipes.tell([len(offer), *locate_segment(offer)])
                 for rank, (length, *address) in enumerate(rows):
                     if rank != self.rank and length:
                         _open(rank, Address(*address)).read_into(rest[rank][:length])
@@ -97,7 +296,7 @@ class SharedMemoryTransport(P2PTransport):
         chunks = buffer.tensor_split(self.world_size) if bounds is None else all_chunks(buffer, bounds)
         hand_back, out = out is None, chunks[self.rank] if out is None else out
         with connection.pipes.conversation():
-            addresses = [Address(*row) for row in connection.pipes.tell(segments.locate(buffer))]
+            addresses = [Address(*row) for row in connection.pipes.tell(locate_segment(buffer))]
             if not all(address.pid for address in addresses):
                 return False
             remotes = [_open(rank, address) for rank, address in enumerate(addresses) if rank != self.rank]
@@ -124,12 +323,12 @@ class SharedMemoryTransport(P2PTransport):
             return None
         row = [0] * (1 + len(Address._fields) + 4 * self.world_size)
         try:
-            segments.require_descriptors(_DESCRIPTORS_PER_RANK * self.world_size)
+            require_descriptors(_DESCRIPTORS_PER_RANK * self.world_size)
             own = _Connection(
-                segments.create(2 * _OUTBOX_BYTES).chunk(2), Pipes(self.group), Pipes(self.group)
+                create_segment(2 * _OUTBOX_BYTES).chunk(2), Pipes(self.group), Pipes(self.group)
             )
             network = os.stat("/proc/self/ns/net").st_ino
-            row = [network, *segments.locate(own.outboxes[0]), *own.pipes.description]
+            row = [network, *locate_segment(own.outboxes[0]), *own.pipes.description]
             row += own.for_meetings.description
         except OSError as error:
             own, reason = None, str(error)
@@ -149,7 +348,9 @@ class SharedMemoryTransport(P2PTransport):
 
     def _tell_over_gloo(self, row: Sequence[int]) -> list[list[int]]:
         rows = torch.tensor([row] * self.world_size, dtype=torch.int64, device="cpu")
-        doubling.all_gather(rows.view(-1), even_bounds(rows.numel(), self.world_size), self.rank, self._start)
+        all_gather_by_doubling(
+            rows.view(-1), even_bounds(rows.numel(), self.world_size), self.rank, self._start
+        )
         return rows.tolist()
 
     def _warn(self, reason: str) -> None:

@@ -1,4 +1,6 @@
-"""The streams on which users' code computes.
+"""All that differs by device: where work runs while the caller computes, and pinned memory.
+
+The streams on which users' code computes.
 
 Note [Several streams]
 
@@ -8,14 +10,198 @@ So whenever we touch a bucket, the current stream first waits for all that are k
 wait for it afterwards. With one stream, as is usual, that costs nothing on the device.
 """
 
+import queue
 import threading
+import weakref
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from functools import partial
+from typing import Any, Protocol
 
 import torch
 
-from lightning_dp.comm.lanes import is_accelerator, is_lanes_stream
+Job = Callable[[], object]
+_Item = tuple[Job, Future[None], list[BaseException]]
+_SECONDS_TO_END = 2.0
+
+
+class WorkQueue(Protocol):
+    def submit(self, job: Job) -> Job:
+        """Run `job` after earlier jobs. Once the returned function is called, its results may be used."""
+
+
+def open_work_queue(device: torch.device) -> WorkQueue:
+    return CommStream(device) if is_accelerator(device) else WorkerThread()
+
+
+def host_buffer(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """CPU memory that `device` can copy to and from at full speed."""
+    return torch.empty(numel, dtype=dtype, device="cpu", pin_memory=is_accelerator(device))
+
+
+def drain(device: torch.device) -> None:
+    """Wait for the work that the caller has queued on `device`."""
+    if is_accelerator(device):
+        torch.get_device_module(device).current_stream(device).synchronize()
+
+
+def record_marker(device: torch.device) -> Job:
+    """Returns what makes the host wait for the work that is now queued on the current stream."""
+    wait: Job = torch.get_device_module(device).current_stream(device).record_event().synchronize
+    return wait
+
+
+def numel_at_once(device: torch.device, on_cpu: int, itemsize: int) -> int:
+    """How much of a buffer to work on at a time: what fits a CPU's cache, or a GPU's spare memory."""
+    return on_cpu if device.type == "cpu" else 2**28 // itemsize
+
+
+def is_accelerator(device: torch.device) -> bool:
+    return device.type not in ("cpu", "meta")
+
+
+def is_comm_stream(stream: Any) -> bool:
+    return any(stream == lane.stream for lane in list(_comm_streams))
+
+
+class CommStream:
+    """Orders work by events, so the host never waits for the device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._module = torch.get_device_module(device)
+        self._device = device
+        self.stream = self._module.Stream(device, priority=-1)
+        self.submitted = self.known_finished = 0
+        _comm_streams.add(self)
+
+    def submit(self, job: Job) -> "Queued":
+        self.stream.wait_stream(self.callers_stream())
+        with self._module.stream(self.stream), torch.no_grad():
+            job()
+        self.submitted += 1
+        return Queued(self, job)
+
+    def for_a_thread(self, job: Job) -> Job:
+        """`job`, to follow what the caller has queued so far. Its thread waits until it has finished."""
+        ready = self.callers_stream().record_event()
+
+        def run() -> None:
+            self.stream.wait_event(ready)
+            with self._module.stream(self.stream):
+                job()
+            self.stream.synchronize()
+
+        return run
+
+    def callers_stream(self) -> Any:
+        return self._module.current_stream(self._device)
+
+
+class Queued:
+    """The latest job of a stream. Holding it keeps its tensors from the allocator until the wait."""
+
+    def __init__(self, lane: CommStream, job: Job) -> None:
+        self._work_queue, self._job, self._number = lane, job, lane.submitted
+        self._done = lane.stream.record_event()
+
+    def __call__(self) -> None:
+        """Make the current stream wait."""
+        self._work_queue.callers_stream().wait_event(self._done)
+
+    def finish(self) -> None:
+        """Make the host wait."""
+        if self._number > self._work_queue.known_finished:
+            self._done.synchronize()
+            self._work_queue.known_finished = self._number
+
+
+_comm_streams: "weakref.WeakSet[CommStream]" = weakref.WeakSet()
+
+
+class WorkerThread:
+    """A daemon thread: unlike an executor's, it cannot keep a failed rank from exiting.
+
+    Jobs behind a failed one fail with it until the caller has seen the error. Otherwise a peer would take
+    the next collective's messages for those of the failed one.
+    """
+
+    def __init__(self) -> None:
+        self._worker = _Worker()
+        self._errors: list[BaseException] = []
+        weakref.finalize(self, self._worker.jobs.put, None).atexit = False
+
+    def submit(self, job: Job) -> Job:
+        done: Future[None] = Future()
+        self._worker.submit((job, done, self._errors))
+        return partial(self._wait, done, self._errors)
+
+    def _wait(self, done: Future[None], errors: list[BaseException]) -> None:
+        if (error := done.exception()) is not None:
+            if errors is self._errors:
+                self._errors = []
+            raise error
+
+
+class _Worker:
+    """Its thread starts with the first job, and ends when it finds None with no job behind it."""
+
+    is_between_runs = False
+
+    def __init__(self) -> None:
+        self.jobs: queue.SimpleQueue[_Item | None] = queue.SimpleQueue()
+        self.thread: threading.Thread | None = None
+        self._lock = threading.Lock()
+        _workers.add(self)
+
+    def submit(self, item: _Item) -> None:
+        with self._lock:
+            self.jobs.put(item)
+            if self.is_between_runs:
+                self.jobs.put(None)
+            if self.thread is None:
+                self.thread = threading.Thread(target=self._work, name="lightning_dp", daemon=True)
+                self.thread.start()
+
+    def _work(self) -> None:
+        while True:
+            while (item := self.jobs.get()) is not None:
+                job, done, errors = item
+                if errors:
+                    done.set_exception(errors[0])
+                    continue
+                try:
+                    with torch.inference_mode():  # the caller's buffers may be of either kind
+                        job()
+                except BaseException as error:
+                    errors.append(error)
+                    done.set_exception(error)
+                else:
+                    del job, item  # an idle lane must hold no view of a buffer
+                    done.set_result(None)
+            with self._lock:
+                if self.jobs.empty():
+                    self.thread = None
+                    return
+
+
+_workers: "weakref.WeakSet[_Worker]" = weakref.WeakSet()
+
+
+@contextmanager
+def keeping_threads() -> Iterator[None]:
+    """Around a run. After it, a lane has a thread only while it has work."""
+    _Worker.is_between_runs = False
+    try:
+        yield
+    finally:
+        _Worker.is_between_runs = True
+        threads = {worker: thread for worker in list(_workers) if (thread := worker.thread)}
+        for worker in threads:
+            worker.jobs.put(None)
+        for thread in threads.values():
+            thread.join(_SECONDS_TO_END / len(threads))
+
 
 _NOTHING = nullcontext()
 
@@ -75,7 +261,7 @@ class ComputeStreams:
             kind.wait_stream, kind.wait_event = usual
 
     def _note(self, stream: Any) -> None:
-        if stream not in self._known and not is_lanes_stream(stream):
+        if stream not in self._known and not is_comm_stream(stream):
             self._known.append(stream)
             for earlier in self._known[:-1]:  # which have waited for all the weights that are in use
                 stream.wait_stream(earlier)

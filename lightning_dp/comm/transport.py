@@ -1,23 +1,34 @@
-"""The asynchronous interface through which all gradients and weights travel."""
+"""The asynchronous interface through which all gradients and weights travel.
 
+The backend's own collectives, one for each call and each on a whole buffer.
+
+Sums are divided by us: `ReduceOp.AVG` is a pre-multiplied sum in NCCL, for which it turns off NVLS and PAT.
+
+Spare CPU ranks the page faults of activations and gradients that are freed and made again each step.
+"""
+
+import ctypes
+import os
+import platform
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
+from typing import Protocol
 from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from typing_extensions import override
 
-from lightning_dp.comm.bounds import Bounds
-from lightning_dp.comm.heap import keep_freed_memory
-from lightning_dp.comm.lanes import Job, Lane, open_lane
-from lightning_dp.comm.pipes import Pipes
-from lightning_dp.comm.streams import ComputeStreams
+from lightning_dp._compat import all_gather_single, reduce_scatter_single
+from lightning_dp.comm.bounds import Bounds, chunk_of, filled_chunks
+from lightning_dp.comm.streams import ComputeStreams, Job, WorkQueue, open_work_queue
 
 # Two models' transports on one group must keep one order, which two threads would not.
-_lanes: "WeakValueDictionary[tuple[int, torch.device], Lane]" = WeakValueDictionary()
+_lanes: "WeakValueDictionary[tuple[int, torch.device], WorkQueue]" = WeakValueDictionary()
 
 
 @dataclass
@@ -55,6 +66,12 @@ class Pending:
                 follow_up()
 
 
+class LocalChannel(Protocol):
+    """An all-gather of a few integers between the ranks of one host, which is faster than Gloo's."""
+
+    def tell(self, values: Sequence[int], patience: timedelta | None) -> Sequence[Sequence[int]]: ...
+
+
 class Transport(ABC):
     """Collectives on flat buffers. They run in the order of the calls, which all ranks must share."""
 
@@ -65,11 +82,13 @@ class Transport(ABC):
         self.rank = group.rank()
         self.world_size = group.size()
         self.compute_streams = ComputeStreams(device)
-        self._lane = _lanes[id(group), device] = _lanes.get((id(group), device)) or open_lane(device)
+        self._work_queue = _lanes[id(group), device] = _lanes.get((id(group), device)) or open_work_queue(
+            device
+        )
         if device.type == "cpu":
             keep_freed_memory()
 
-    def pipes_for_meetings(self) -> Pipes | None:
+    def local_channel(self) -> LocalChannel | None:
         """A faster way for the control plane, if there is one. All ranks call it, with nothing in flight."""
         return None
 
@@ -145,7 +164,7 @@ class Transport(ABC):
     def _launch(self, job: Job, sent: int) -> Pending:
         self.traffic.bytes_sent += sent
         self.traffic.collectives += 1
-        return Pending(self._lane.submit(job), self.traffic)
+        return Pending(self._work_queue.submit(job), self.traffic)
 
     def _divisor_after_sum(self, buffer: Tensor) -> int:
         """fp16 is divided here and now, since its sum could overflow."""
@@ -162,3 +181,83 @@ class Transport(ABC):
 
     @abstractmethod
     def _all_gather(self, buffer: Tensor, bounds: Bounds) -> None: ...
+
+
+class NativeTransport(Transport):
+    """Uneven chunks are padded to the largest. If that would more than double them, all ranks sum the whole
+    buffer instead, which sends twice its size. A lone chunk is reduced or broadcast."""
+
+    @override
+    def _all_reduce(self, buffer: Tensor) -> None:
+        divisor = self._divisor_after_sum(buffer)
+        dist.all_reduce(buffer, group=self.group)
+        if divisor > 1:
+            buffer.div_(divisor)
+
+    @override
+    def _reduce_scatter(self, buffer: Tensor, bounds: Bounds, out: Tensor, add: bool) -> None:
+        divisor = self._divisor_after_sum(buffer)
+        total = self._sum_own_chunk(buffer, bounds)
+        if add:
+            out.add_(total, alpha=1 / divisor)
+        else:
+            torch.div(total, divisor, out=out)
+
+    @override
+    def _all_gather(self, buffer: Tensor, bounds: Bounds) -> None:
+        own = chunk_of(buffer, bounds, self.rank)
+        if isinstance(bounds, range):
+            all_gather_single(_real(buffer), _real(own), self.group)
+        elif len(chunks := filled_chunks(bounds)) == 1:
+            dist.broadcast(_real(buffer), group=self.group, group_src=next(iter(chunks)))
+        elif (rows := self._padded_rows(buffer, chunks)) is not None:
+            rows[self.rank, : len(own)] = own
+            all_gather_single(_real(rows.view(-1)), _real(rows[self.rank]), self.group)
+            torch._foreach_copy_(*_paired(buffer, rows, chunks))
+        elif chunks:
+            buffer[: bounds[self.rank]].zero_()
+            buffer[bounds[self.rank + 1] :].zero_()
+            dist.all_reduce(buffer.view(torch.uint8), group=self.group)  # a sum of integers keeps every bit
+
+    def _sum_own_chunk(self, buffer: Tensor, bounds: Bounds) -> Tensor:
+        own = chunk_of(buffer, bounds, self.rank)
+        if isinstance(bounds, range):
+            reduce_scatter_single(_real(own), _real(buffer), dist.ReduceOp.SUM, self.group)
+        elif len(chunks := filled_chunks(bounds)) == 1:
+            dist.reduce(_real(buffer), group=self.group, group_dst=next(iter(chunks)))
+        elif (rows := self._padded_rows(buffer, chunks)) is not None:
+            plain, padded = _paired(buffer, rows, chunks)
+            torch._foreach_copy_(padded, plain)
+            reduce_scatter_single(_real(rows[self.rank]), _real(rows.view(-1)), dist.ReduceOp.SUM, self.group)
+            return rows[self.rank, : len(own)]
+        elif chunks:
+            dist.all_reduce(buffer, group=self.group)
+        return own
+
+    def _padded_rows(self, buffer: Tensor, chunks: dict[int, slice]) -> Tensor | None:
+        width = max((chunk.stop - chunk.start for chunk in chunks.values()), default=0)
+        fits = 0 < width * self.world_size <= 2 * len(buffer)
+        return buffer.new_zeros(self.world_size, width) if fits else None
+
+
+def _paired(buffer: Tensor, rows: Tensor, chunks: dict[int, slice]) -> tuple[list[Tensor], list[Tensor]]:
+    return (
+        [buffer[chunk] for chunk in chunks.values()],
+        [rows[rank, : chunk.stop - chunk.start] for rank, chunk in chunks.items()],
+    )
+
+
+def _real(flat: Tensor) -> Tensor:
+    return flat.view(flat.dtype.to_real()) if flat.is_complex() else flat
+
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_USERS_SETTINGS = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "GLIBC_TUNABLES")
+
+
+def keep_freed_memory() -> None:
+    """Have glibc keep up to 256 MiB, where it would hand back anything over 64 MiB at best."""
+    if platform.libc_ver()[0] == "glibc" and os.environ.keys().isdisjoint(_USERS_SETTINGS):
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # as far as glibc would raise it by itself
+        libc.mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)

@@ -1,23 +1,34 @@
-"""Turn a layout into buckets with memory."""
+"""Turn a layout into buckets with memory.
 
-from collections.abc import Callable, Sequence
+Decide how each parameter is stored: which family it belongs to, if it needs a bucket at all.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import nn
+from torch.optim import Optimizer
 
 from lightning_dp.comm.control import ControlPlane
 from lightning_dp.comm.transport import Transport
 from lightning_dp.engine.config import EngineConfig
-from lightning_dp.engine.gradient_shards import ResidentShards, ShardedGradients, StagedShards, Staging
+from lightning_dp.engine.gradient_shards import (
+    OffloadedShards,
+    ResidentShards,
+    ShardedGradients,
+    StagedShards,
+    Staging,
+)
 from lightning_dp.engine.gradients import Gradients, ReplicatedGradients
-from lightning_dp.engine.homes import Home, Homes
-from lightning_dp.engine.layout import BucketPlan
-from lightning_dp.engine.offloaded_gradients import OffloadedShards
-from lightning_dp.engine.paged_weights import PagedWeights
-from lightning_dp.engine.slots import Slot
-from lightning_dp.engine.sparse import SparseGradients
-from lightning_dp.engine.swap import transfer
+from lightning_dp.engine.interop.guard import can_guard
+from lightning_dp.engine.interop.optimizer_rules import ShardingRule, judge, judge_together
+from lightning_dp.engine.interop.sparse import SparseGradients, tables_in
+from lightning_dp.engine.layout import BucketKey, BucketPlan, ParamView, Split
+from lightning_dp.engine.offload import OffloadTarget, OffloadTargets, transfer
+from lightning_dp.engine.registry import ParamEntry, parameters_of
 from lightning_dp.engine.weights import ResidentWeights, Weights, needs_master
+from lightning_dp.engine.zero3.weights import ShardedWeights
 
 STAGING_BUFFERS = 2  # one fills while the other is in flight
 
@@ -25,7 +36,7 @@ STAGING_BUFFERS = 2  # one fills while the other is in flight
 @dataclass(frozen=True, eq=False)
 class Bucket:
     plan: BucketPlan
-    slots: list[Slot]
+    param_views: list[ParamView]
     gradients: Gradients
     weights: Weights | None
     """None if the optimizer steps the parameters as they are."""
@@ -38,13 +49,13 @@ class BucketFactory:
         control: ControlPlane,
         transport: Transport,
         config: EngineConfig,
-        homes: Homes,
+        offload: OffloadTargets,
         request_gather: Callable[[ShardedGradients], None],
     ) -> None:
         self._control = control
         self._transport = transport
         self._config = config
-        self._homes = homes
+        self._offload = offload
         self._request_gather = request_gather
         staged = [plan for plan in plans if plan.sharded and config.stage >= 2]
         self._staging: dict[int, Staging] = {}
@@ -53,32 +64,95 @@ class BucketFactory:
             room = Staging(max(plan.numel * self._gradient_dtype(plan).itemsize for plan in users), transport)
             self._staging.update((id(plan), room) for plan in users)
 
-    def build(self, plan: BucketPlan, slots: list[Slot], paged: PagedWeights | None) -> Bucket:
-        family, weights = plan.family, None
-        mastered = needs_master(family.dtype) and family.movable and family.optimizers
+    def build(self, plan: BucketPlan, param_views: list[ParamView], paged: ShardedWeights | None) -> Bucket:
+        bucket_key, weights = plan.bucket_key, None
+        mastered = needs_master(bucket_key.dtype) and bucket_key.movable and bucket_key.optimizers
         if plan.sharded or mastered:
-            weights = paged or ResidentWeights(plan, slots, self._transport)
+            weights = paged or ResidentWeights(plan, param_views, self._transport)
             if mastered:
-                home = self._homes.optimizer if plan.sharded else Home(self._transport.device)
+                home = self._offload.optimizer if plan.sharded else OffloadTarget(self._transport.device)
                 weights.master = home.allocate(len(weights.shard), torch.float32)
                 transfer(weights.master, weights.shard)
-        return Bucket(plan, slots, self._gradients(plan, slots), weights)
+        return Bucket(plan, param_views, self._gradients(plan, param_views), weights)
 
-    def _gradients(self, plan: BucketPlan, slots: list[Slot]) -> Gradients:
-        if plan.family.sparse:
-            return SparseGradients(plan, slots, self._transport, self._control)
+    def _gradients(self, plan: BucketPlan, param_views: list[ParamView]) -> Gradients:
+        if plan.bucket_key.sparse:
+            return SparseGradients(plan, param_views, self._transport, self._control)
         dtype = self._gradient_dtype(plan)
-        if dtype != plan.family.dtype:
-            for slot in slots:
+        if dtype != plan.bucket_key.dtype:
+            for slot in param_views:
                 slot.param.grad_dtype = dtype
-        common = (plan, slots, self._transport, dtype)
+        common = (plan, param_views, self._transport, dtype)
         if not plan.sharded:
             return ReplicatedGradients(*common)
         if self._config.stage == 1:
             return ResidentShards(*common, self._request_gather)
-        kind = OffloadedShards if self._homes.optimizer.is_away else StagedShards
-        return kind(*common, self._request_gather, self._staging[id(plan)], self._homes.optimizer)
+        kind = OffloadedShards if self._offload.optimizer.is_away else StagedShards
+        return kind(*common, self._request_gather, self._staging[id(plan)], self._offload.optimizer)
 
     def _gradient_dtype(self, plan: BucketPlan) -> torch.dtype:
-        widened = self._config.fp32_gradients and needs_master(plan.family.dtype)
-        return torch.float32 if widened else plan.family.dtype
+        widened = self._config.fp32_gradients and needs_master(plan.bucket_key.dtype)
+        return torch.float32 if widened else plan.bucket_key.dtype
+
+
+class BucketKeyRules:
+    def __init__(
+        self,
+        module: nn.Module,
+        config: EngineConfig,
+        device: torch.device,
+        control: ControlPlane | None = None,
+    ) -> None:
+        self._control = control
+        self._module = module
+        self._config = config
+        self._device = device
+        self._verdicts: dict[Optimizer, ShardingRule] = {}
+
+    def assign(
+        self, entries: Sequence[ParamEntry], optimizers: Sequence[Optimizer], units: Mapping[int, int]
+    ) -> dict[ParamEntry, BucketKey]:
+        """`units` has the stage-3 unit of each parameter, by id."""
+        users: dict[int, tuple[int, ...]] = {}
+        tables = tables_in(self._module)
+        sparse = {id(table.weight) for table in tables if table.sparse}
+        unpaged = {id(table.weight) for table in tables if table.max_norm is not None}
+        for norm in (m for m in self._module.modules() if isinstance(m, nn.SyncBatchNorm)):
+            unpaged.update(map(id, norm.parameters()))  # no gather may come between its meeting and its sum
+        for number, optimizer in enumerate(optimizers):
+            if isinstance(optimizer, torch.optim.SparseAdam):
+                sparse.update(map(id, parameters_of(optimizer)))
+            users.update(
+                (key, (*users.get(key, ()), number)) for key in set(map(id, parameters_of(optimizer)))
+            )
+        bucket_keys = {}
+        for entry in entries:
+            param, numbers = entry.param, users.get(id(entry.param), ())
+            movable = entry.movable and param.device == self._device
+            pageable = movable and can_guard(param) and param.numel() >= self._config.persistence_threshold
+            unit = units.get(id(param)) if pageable and id(param) not in unpaged else None
+            if not entry.trainable:
+                if unit is not None:
+                    bucket_keys[entry] = BucketKey(param.dtype, Split.EVEN, unit=unit, trainable=False)
+            elif id(param) in sparse:
+                bucket_keys[entry] = BucketKey(
+                    param.dtype, Split.REPLICATED, numbers, movable=False, sparse=True
+                )
+            elif self._config.stage > 0 and len(numbers) == 1 and movable:
+                split = self._split(optimizers[numbers[0]])
+                unit = None if split is Split.REPLICATED else unit
+                bucket_keys[entry] = BucketKey(param.dtype, split, numbers, unit=unit)
+            else:  # with no optimizer or with several, every rank needs the whole gradient
+                bucket_keys[entry] = BucketKey(param.dtype, Split.REPLICATED, numbers, movable)
+        return bucket_keys
+
+    def is_verified(self, optimizer: Optimizer) -> bool:
+        """Whether a copy of it can repeat a step, so that each step can be checked."""
+        return optimizer in self._verdicts and self._verdicts[optimizer].is_repeatable
+
+    def _split(self, optimizer: Optimizer) -> Split:
+        if optimizer not in self._verdicts:
+            declared, control = self._config.optimizer_sharding, self._control
+            verdict = judge_together(optimizer, declared, control) if control else judge(optimizer, declared)
+            self._verdicts[optimizer] = verdict
+        return self._verdicts[optimizer].split

@@ -1,25 +1,97 @@
-"""Give each bucket its link, and carry the residuals through new layouts, loss scales and checkpoints."""
+"""How a bucket's gradients travel: as they are, through a codec, or as `OneBitAdam`'s momentum.
+
+Give each bucket its link, and carry the residuals through new layouts, loss scales and checkpoints.
+"""
 
 import copy
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
+from typing_extensions import override
 
+from lightning_dp.comm.bounds import Bounds
 from lightning_dp.comm.codecs import Channel, Codec
-from lightning_dp.comm.codecs.channel import State
+from lightning_dp.comm.codecs.codec import State
 from lightning_dp.comm.codecs.formats import Sign
-from lightning_dp.comm.transport import Transport
+from lightning_dp.comm.transport import Pending, Transport
 from lightning_dp.engine.bucket import Bucket
-from lightning_dp.engine.links import CodecLink, Link, MomentumLink, segments_of
-from lightning_dp.engine.movement import PieceReader
-from lightning_dp.engine.slots import Geometry, Piece
+from lightning_dp.engine.gradients import Flags, GradientRoute
+from lightning_dp.engine.layout import Geometry, LocalShard, ParamView, segments_of
+from lightning_dp.engine.redistribute import ShardReader
 from lightning_dp.optim.onebit_adam import OneBitAdam
+
+
+class CodecRoute(GradientRoute):
+    """A gradient that no rank has stays None, so what is sent for it is lost. Its residual must wait."""
+
+    def __init__(self, channel: Channel, param_views: list[ParamView]) -> None:
+        super().__init__(channel.transport)
+        self._channel = channel
+        self._slots = param_views
+
+    @override
+    def all_reduce(self, buffer: Tensor, contributed: Flags) -> Pending:
+        return self._channel.all_reduce(buffer, self._without(contributed))
+
+    @override
+    def reduce_scatter(
+        self, buffer: Tensor, bounds: Bounds, out: Tensor, contributed: Flags, add: bool = False
+    ) -> Pending:
+        return self._channel.reduce_scatter(buffer, bounds, out, add, self._without(contributed))
+
+    def _without(self, flags: Flags) -> set[str]:
+        return {slot.name for slot, flag in zip(self._slots, flags, strict=True) if not flag}
+
+
+class MomentumRoute(CodecRoute):
+    """See Note [Momentum travels as a gradient] in `optim/onebit_adam.py`."""
+
+    def __init__(
+        self,
+        channel: Channel,
+        param_views: list[ParamView],
+        optimizer: OneBitAdam,
+        loss_scale: Callable[[], float],
+    ) -> None:
+        super().__init__(channel, param_views)
+        self.optimizer = optimizer
+        self.sent_momentum = False
+        """Whether the last reduction was past the warm-up."""
+        self._loss_scale = loss_scale
+
+    @override
+    def all_reduce(self, buffer: Tensor, contributed: Flags) -> Pending:
+        offsets = self.optimizer.momentum_offsets([slot.param for slot in self._slots])
+        self.sent_momentum = offsets is not None
+        if offsets is None:
+            return self._transport.all_reduce(buffer)
+        by_factor: dict[float, list[tuple[Tensor, Tensor]]] = {}
+        for slot, offset in zip(self._slots, offsets, strict=True):
+            if offset is not None:
+                momentum, factor = offset
+                by_factor.setdefault(factor * self._loss_scale(), []).append(
+                    (slot.whole_in(buffer), momentum)
+                )
+
+        def shift(sign: int) -> None:
+            for factor, pairs in by_factor.items():
+                gradients, momenta = zip(*pairs, strict=True)
+                torch._foreach_add_(gradients, momenta, alpha=sign * factor)
+
+        shift(1)
+        return super().all_reduce(buffer, contributed).followed_by(partial(shift, -1))
+
+    @override
+    def settle(self, present: Flags) -> None:
+        if self.sent_momentum:  # or the errors of momenta that nobody takes would pile up
+            self._channel.forget(self._without(present))
 
 
 def codec_for_stage(codec: Codec | None, stage: int) -> Codec | None:
@@ -44,16 +116,16 @@ def codec_for_stage(codec: Codec | None, stage: int) -> Codec | None:
 
 class Compression:
     def __init__(
-        self, codec: Codec | None, stage: int, transport: Transport, read_piece: PieceReader
+        self, codec: Codec | None, stage: int, transport: Transport, read_shard: ShardReader
     ) -> None:
         self.loss_scale = 1.0
         """The factor on the gradients, and so on the residuals."""
         self._codec = codec
         self._stage = stage
         self._transport = transport
-        self._read_piece = read_piece
+        self._read_piece = read_shard
         self._channels: list[Channel] = []
-        self._momentum_links: list[MomentumLink] = []
+        self._momentum_links: list[MomentumRoute] = []
         self._parked: State = {}  # the state of the parameters that have no channel at the moment
 
     def use(self, buckets: Sequence[Bucket], optimizers: Sequence[Optimizer]) -> None:
@@ -92,7 +164,7 @@ class Compression:
         rank, world_size = self._transport.rank, self._transport.world_size
         rows = {
             name: {
-                key: Piece(_rows(world_size, values), _row(rank, values), values.reshape(-1))
+                key: LocalShard(_rows(world_size, values), _row(rank, values), values.reshape(-1))
                 for key, values in state.items()
             }
             for name, state in self._state().items()
@@ -135,20 +207,22 @@ class Compression:
             for segment in channel.segments:
                 self._parked.pop(segment.name, None)
 
-    def _link(self, bucket: Bucket, optimizers: Sequence[Optimizer]) -> Link:
-        family = bucket.plan.family
-        optimizer = optimizers[family.optimizers[0]] if len(family.optimizers) == 1 else None
+    def _link(self, bucket: Bucket, optimizers: Sequence[Optimizer]) -> GradientRoute:
+        bucket_key = bucket.plan.bucket_key
+        optimizer = optimizers[bucket_key.optimizers[0]] if len(bucket_key.optimizers) == 1 else None
         codec = Sign() if isinstance(optimizer, OneBitAdam) else self._codec
         alone = self._transport.world_size == 1
-        if codec is None or alone or family.sparse or not codec.applies_to(bucket.gradients.shard.dtype):
-            return Link(self._transport)
-        channel = codec.open(self._transport, bucket.plan.numel, segments_of(bucket.slots))
+        if codec is None or alone or bucket_key.sparse or not codec.applies_to(bucket.gradients.shard.dtype):
+            return GradientRoute(self._transport)
+        channel = codec.open(self._transport, bucket.plan.numel, segments_of(bucket.param_views))
         self._channels.append(channel)
         if not isinstance(optimizer, OneBitAdam):
-            return CodecLink(channel, bucket.slots)
+            return CodecRoute(channel, bucket.param_views)
         optimizer.compressed = True
         owner = weakref.proxy(self)  # with no cycle, the residuals go when the engine does
-        self._momentum_links.append(MomentumLink(channel, bucket.slots, optimizer, lambda: owner.loss_scale))
+        self._momentum_links.append(
+            MomentumRoute(channel, bucket.param_views, optimizer, lambda: owner.loss_scale)
+        )
         return self._momentum_links[-1]
 
     def _check(self, buckets: Sequence[Bucket], optimizers: Sequence[Optimizer]) -> None:
@@ -160,7 +234,7 @@ class Compression:
                 )
             if self._codec is not None:
                 raise ValueError("OneBitAdam does its own compression. Drop `compression=`, or use AdamW.")
-        dtypes = {bucket.gradients.shard.dtype for bucket in buckets if not bucket.plan.family.sparse}
+        dtypes = {bucket.gradients.shard.dtype for bucket in buckets if not bucket.plan.bucket_key.sparse}
         if self._codec is not None and dtypes and not any(map(self._codec.applies_to, dtypes)):
             raise ValueError(
                 f"{self._codec!r} cannot make gradients of {', '.join(sorted(map(str, dtypes)))} smaller. "

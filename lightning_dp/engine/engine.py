@@ -1,7 +1,7 @@
 """The engine ties a module and its optimizers to a layout, and keeps that layout up to date."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -10,33 +10,37 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_dp.comm.broadcast import broadcast_tensors
-from lightning_dp.comm.control import Intent, Request
-from lightning_dp.engine.arrival import ArrivalOrder
-from lightning_dp.engine.assigned import check_assignments, forget_assignments
-from lightning_dp.engine.bucket import Bucket
-from lightning_dp.engine.buffers import BufferSync
+from lightning_dp.comm.control import ControlPlane, Op, Request
+from lightning_dp.comm.messages import broadcast_tensors
+from lightning_dp.comm.transport import Transport
+from lightning_dp.engine.all_gather import WeightGatherer
+from lightning_dp.engine.bucket import Bucket, BucketKeyRules
+from lightning_dp.engine.clipping import LocalGradients
 from lightning_dp.engine.compression import Compression
 from lightning_dp.engine.config import EngineConfig
-from lightning_dp.engine.earlier_views import warn_of_cut_off_views
-from lightning_dp.engine.families import FamilyRules
-from lightning_dp.engine.gatherer import Gatherer
-from lightning_dp.engine.gradient_hooks import untraced
-from lightning_dp.engine.homes import Homes
-from lightning_dp.engine.layout import Family, TensorSpec, plan_buckets
-from lightning_dp.engine.lazy import LazyModules
-from lightning_dp.engine.local_gradients import LocalGradients
+from lightning_dp.engine.interop.lazy import LazyModules
+from lightning_dp.engine.interop.param_data import check_assignments, forget_assignments
+from lightning_dp.engine.interop.sparse import RenormedRows
+from lightning_dp.engine.interop.writes import warn_of_cut_off_views
+from lightning_dp.engine.layout import BucketKey, TensorSpec, plan_buckets
+from lightning_dp.engine.offload import OffloadTargets
+from lightning_dp.engine.optimizer import ManagedOptimizer, ManagedOptimizers
 from lightning_dp.engine.optimizer_state import OptimizerState
-from lightning_dp.engine.paged_module import units_in
-from lightning_dp.engine.pager import Pager
-from lightning_dp.engine.reducer import Reducer, treated_differently
-from lightning_dp.engine.registry import Entry, Registry, describe, ignored_ids, parameters_of, require_same
-from lightning_dp.engine.scopes import assign_units
-from lightning_dp.engine.sparse import RenormedRows
-from lightning_dp.engine.step import Stepper
-from lightning_dp.engine.steppers import Steppers
-from lightning_dp.engine.store import Store
+from lightning_dp.engine.redistribute import ShardReader
+from lightning_dp.engine.reducer import ArrivalOrder, Reducer, treated_differently, untraced
+from lightning_dp.engine.registry import (
+    BufferSync,
+    ParamEntry,
+    Registry,
+    describe,
+    ignored_ids,
+    parameters_of,
+    require_same,
+)
+from lightning_dp.engine.relayout import BucketStore
 from lightning_dp.engine.weights import ResidentWeights
+from lightning_dp.engine.zero3.module import assign_units, units_in
+from lightning_dp.engine.zero3.units import Unsharder
 
 
 class Engine:
@@ -45,9 +49,13 @@ class Engine:
         module: nn.Module,
         optimizers: Sequence[Optimizer],
         config: EngineConfig,
-        pager: Pager,
-        homes: Homes,
-        find_blocks: Callable[[nn.Module], list[nn.Module]],
+        control: ControlPlane,
+        transport: Transport,
+        *,
+        read_shard: ShardReader,
+        offload: OffloadTargets,
+        unsharder: Unsharder | None = None,
+        find_blocks: Callable[[nn.Module], list[nn.Module]] = lambda _: [],
     ) -> None:
         """The module must be on the training device, with the same weights on all ranks.
 
@@ -56,20 +64,20 @@ class Engine:
         self._module = module
         self._optimizers = list(optimizers)
         self._config = config
-        self._pager, self._control, self._transport = pager, pager.control, pager.transport
-        self._homes = homes
+        self._unsharder, self._control, self._transport = unsharder, control, transport
+        self._offload = offload
         self._find_blocks = find_blocks
-        control, transport = self._control, self._transport
+        self._read_shard = read_shard
         self._registry = Registry(module)
         self._order = ArrivalOrder(control)
-        self._rules = FamilyRules(module, config, transport.device, control)
-        self.store = Store(self._registry, control, transport, config, homes, pager)
-        self.compression = Compression(config.codec, config.stage, transport, pager.read_piece)
-        self._gatherer = Gatherer(transport, config.overlap)
+        self._rules = BucketKeyRules(module, config, transport.device, control)
+        self.store = BucketStore(self._registry, control, transport, config, offload, read_shard, unsharder)
+        self.compression = Compression(config.codec, config.stage, transport, read_shard)
+        self._gatherer = WeightGatherer(transport, config.overlap)
         self._reducer = Reducer(control, transport.compute_streams, config, self._learn_order)
         self.buffers = BufferSync(module, control, transport.device, config.sync_buffers)
-        self._steppers = Steppers(self._build_stepper)
-        self._families: dict[Entry, Family] = {}
+        self._managed = ManagedOptimizers(self._build_stepper)
+        self._bucket_keys: dict[ParamEntry, BucketKey] = {}
         self._lazy = LazyModules(module, control, self._change_layout)
         self._renormed = RenormedRows(module, control, transport)
         self.is_manual = False
@@ -82,14 +90,14 @@ class Engine:
         self._while_idle = ExitStack()
         self._had_no_gradient: set[int] = set()
         self._already_shared = {id(param) for param in module.parameters()}
-        control.services[Intent.CHANGE_LAYOUT] = self._change_layout
+        control.register(Op.CHANGE_LAYOUT, self._change_layout)
 
     # What the training loop calls
 
     def refresh(self) -> None:
         """Follow what user code has changed: unfrozen parameters, new groups, new optimizers."""
         if self._membership != self._current_membership() or any(p.requires_grad for p in self._frozen):
-            self._change_layout(self._control.meet(Intent.CHANGE_LAYOUT))
+            self._change_layout(self._control.negotiate(Op.CHANGE_LAYOUT))
 
     def before_batch(self, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers = list(optimizers)
@@ -101,7 +109,7 @@ class Engine:
         self._gatherer.rehearse_once(self.store.buckets)
         self.buffers.sync_if_due()
         self._while_idle.close()
-        for entry in self._families if self._control.idle else ():
+        for entry in self._bucket_keys if self._control.idle else ():
             if entry.param.requires_grad:
                 self._while_idle.enter_context(
                     entry.param.register_hook(partial(self._note_none, entry.param))
@@ -113,7 +121,7 @@ class Engine:
         self._reducer.end()
         self._begin_backward()
         try:
-            with self._pager.training():
+            with nullcontext() if self._unsharder is None else self._unsharder.training():
                 yield
         except Exception:
             self.note_failed_backward()
@@ -139,7 +147,7 @@ class Engine:
     def local_gradients(self, optimizer: Optimizer | None = None) -> LocalGradients:
         """The averaged gradients of one optimizer's parameters, or of all. All ranks must call it."""
         self._finish_gradients()
-        self._control.meet(Intent.USE_GRADIENTS)
+        self._control.negotiate(Op.USE_GRADIENTS)
         self.buffers.note_step()  # which an overflow may yet prevent
         params = [e.param for e in self._registry.entries] if optimizer is None else parameters_of(optimizer)
         gradients = self.store.gradients.local(params, self._per_rank)
@@ -148,8 +156,9 @@ class Engine:
 
     def settle(self, all_buffers: bool = False) -> None:
         """Before the model is validated or handed back. All ranks must call it."""
-        self._pager.commit_edits()
-        self._control.meet(Intent.SYNC_BUFFERS)
+        if self._unsharder is not None:
+            self._unsharder.commit_edits()
+        self._control.negotiate(Op.SYNC_BUFFERS)
         self._control.consistency.check(self._control)
         self._renormed.share()
         self.buffers.is_due |= all_buffers
@@ -166,7 +175,7 @@ class Engine:
 
     def make_optimizers_whole(self) -> None:
         """After `close`. All ranks must call it."""
-        self._steppers.follow([])
+        self._managed.follow([])
 
     def close(self, peers_are_alive: bool) -> None:
         """Hand the model back. There is no collective in here, since other ranks may be gone."""
@@ -175,29 +184,32 @@ class Engine:
         forget_assignments()
         if peers_are_alive:
             self._gatherer.wait_all()
-            self._pager.flush()
+            if self._unsharder is not None:
+                self._unsharder.flush()
         self._gatherer.close()
-        self._pager.free_buffers()
-        self._homes.start_new_files()
+        if self._unsharder is not None:
+            self._unsharder.free_buffers()
+        self._offload.start_new_files()
         self._reducer.hooks.close()
         self._lazy.close()
         self._renormed.close()
-        self._steppers.retire()
+        self._managed.retire()
         self._reducer.use([])
         self.store.close()
         self.compression.close()
         self._control.backlog = None
-        for intent in (Intent.CHANGE_LAYOUT, Intent.BACKWARD, Intent.READ_GRADIENTS):
-            self._control.services.pop(intent, None)
+        for op in (Op.CHANGE_LAYOUT, Op.BACKWARD, Op.READ_GRADIENTS):
+            self._control.unregister(op)
 
     # What a step calls
 
     def prepare_step(self, state: OptimizerState) -> None:
         number, is_written = state.number, state.is_written()
         self._finish_gradients()
-        self._pager.commit_edits()
+        if self._unsharder is not None:
+            self._unsharder.commit_edits()
         detail = self._describe_treatment(number) & ~1 | is_written
-        requests = self._control.meet(Intent.OPTIMIZER_STEP, number, detail)
+        requests = self._control.negotiate(Op.OPTIMIZER_STEP, number, detail)
         if len(requests) > 1:
             treatment = self._describe_treatment(number)  # again, since this rank may have served a backward
             if self._control.maximum([treatment, ~treatment]) != [treatment, ~treatment]:
@@ -208,7 +220,8 @@ class Engine:
         self.buffers.note_step()
         self._renormed.share()
         self.finish_gathers()
-        self._pager.flush()
+        if self._unsharder is not None:
+            self._unsharder.flush()
         self._control.consistency.count_step(self._control)
         self.store.gradients.apply_zeroing()
         for bucket in self._buckets_of(number):
@@ -217,7 +230,7 @@ class Engine:
         self._expect_equal_writes(self._buckets_of(number))
 
     def _buckets_of(self, number: int) -> list[Bucket]:
-        return [bucket for bucket in self.store.buckets if number in bucket.plan.family.optimizers]
+        return [bucket for bucket in self.store.buckets if number in bucket.plan.bucket_key.optimizers]
 
     def _describe_treatment(self, number: int) -> int:
         """What user code has done to the gradients that this optimizer is about to use."""
@@ -244,7 +257,8 @@ class Engine:
 
     def finish_step(self) -> None:
         self._gatherer.wait_exposed()
-        self._pager.regather()
+        if self._unsharder is not None:
+            self._unsharder.regather()
 
     def average_loss(self, loss: Any) -> Any:
         """An optimizer that looks at the loss, as in a line search, must decide alike on all ranks."""
@@ -262,11 +276,11 @@ class Engine:
     def load_extras(self, extras: Mapping[str, Any]) -> None:
         self.refresh()
         if "arrival_order" in extras:  # with the same buckets, sums run in the same order and round alike
-            self._control.meet(Intent.SET_UP)
+            self._control.negotiate(Op.SET_UP)
             self._order.load_state_dict(extras["arrival_order"])
             self._lay_out()
         masters = extras.get("masters", {})
-        by_id = {id(entry.param): masters[entry.name] for entry in self._families if entry.name in masters}
+        by_id = {id(entry.param): masters[entry.name] for entry in self._bucket_keys if entry.name in masters}
         self.store.load_masters(by_id)
         self.compression.load_extras(extras)
 
@@ -327,17 +341,17 @@ class Engine:
             for entry, is_trainable in zip(entries, trainable, strict=True):
                 entry.trainable = bool(is_trainable)
             self._frozen = [entry.param for entry in entries if not entry.trainable]
-        self._steppers.follow(self._optimizers)
+        self._managed.follow(self._optimizers)
         units = assign_units(self._module, self._find_blocks(self._module)) if self._config.stage == 3 else {}
         for entry in compress(
             entries, self._control.maximum([id(e.param) in self._materialised for e in entries])
         ):
             units.pop(id(entry.param), None)
-        self._families = self._rules.assign(entries, self._optimizers, units)
+        self._bucket_keys = self._rules.assign(entries, self._optimizers, units)
         self._membership = self._current_membership()
         self._lay_out(is_asked_by_all=self._control.is_from_all([r for r in requests if not r.subject]))
 
-    def _admit(self, new: list[Entry]) -> None:
+    def _admit(self, new: list[ParamEntry]) -> None:
         """Check that the ranks agree on parameters and optimizers, and start to watch new parameters."""
         names = {key: entry.name for key, entry in self._registry.by_id.items()}
         descriptions = [describe(entry.name, entry.param) for entry in new]
@@ -352,15 +366,17 @@ class Engine:
         for entry in new if self._optimizers else ():
             self._reducer.hooks.watch(entry.param, self._on_gradient)
 
-    def _build_stepper(self, optimizer: Optimizer) -> Stepper:
-        home, read_piece = self._homes.optimizer, self._pager.read_piece
-        state = OptimizerState(optimizer, self._registry, self._control, home, read_piece)
-        return Stepper(
+    def _build_stepper(self, optimizer: Optimizer) -> ManagedOptimizer:
+        home, read_shard = self._offload.optimizer, self._read_shard
+        state = OptimizerState(optimizer, self._registry, self._control, home, read_shard)
+        return ManagedOptimizer(
             state, self, self._config.bucket_cap_bytes, partial(self._rules.is_verified, optimizer)
         )
 
     def _learn_order(self, arrivals: list[int]) -> None:
-        trainable = {entry: family for entry, family in self._families.items() if family.trainable}
+        trainable = {
+            entry: bucket_key for entry, bucket_key in self._bucket_keys.items() if bucket_key.trainable
+        }
         if self._order.learn(arrivals, self._registry.entries, trainable):
             self._gatherer.wait_all()
             # Moving the weights would cut off the views that user code holds. Keep the order, then.
@@ -380,13 +396,13 @@ class Engine:
         if is_asked_by_all and any(map(self._is_seen_by_all, unlike)):
             raise treated_differently(self._control)
         self.store.gradients.expect_equal_edits(alike)
-        return {slot.index for bucket in alike for slot in bucket.slots if bucket.gradients.has(slot)}
+        return {slot.index for bucket in alike for slot in bucket.param_views if bucket.gradients.has(slot)}
 
     @torch.no_grad()
     def _lay_out(self, is_asked_by_all: bool = False) -> None:
         """The one operation that moves weights, gradients and optimizer state to another layout."""
-        entries = self._order.sort(self._families)
-        specs = [TensorSpec(e.index, len(e.geometry.everything), self._families[e]) for e in entries]
+        entries = self._order.sort(self._bucket_keys)
+        specs = [TensorSpec(e.index, len(e.geometry.everything), self._bucket_keys[e]) for e in entries]
         plans = plan_buckets(specs, self._control.world_size, self._config.bucket_cap_bytes)
         if plans != self.store.plans:
             self._gatherer.end_rehearsal()
@@ -395,8 +411,8 @@ class Engine:
                 warn_of_cut_off_views("The trained parameters have changed, so the weights move in memory.")
             averaged = self._check_averages(is_asked_by_all)
             self._reducer.use([])
-            self._steppers.leave_buckets()
+            self._managed.leave_buckets()
             self.store.move_to(plans, averaged)
         self.compression.use(self.store.buckets, self._optimizers)
         self._reducer.use(self.store.buckets)
-        self._steppers.move_to(self.store.buckets)
+        self._managed.move_to(self.store.buckets)

@@ -1,4 +1,7 @@
-"""Which tensors share a bucket, and which rank holds what. Pure data: no tensors and no process group."""
+"""Which tensors share a bucket, and which rank holds what. Pure data: no tensors and no process group.
+
+A parameter's place in a bucket.
+"""
 
 import heapq
 from bisect import bisect_right
@@ -6,11 +9,14 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 from itertools import accumulate
 
 import torch
+from torch import Tensor
 
 from lightning_dp.comm.bounds import Bounds, OwnedBounds, even_bounds
+from lightning_dp.comm.codecs import Segment
 
 ALIGNMENT_BYTES = 64
 
@@ -27,7 +33,7 @@ class Split(Enum):
 
 
 @dataclass(frozen=True)
-class Family:
+class BucketKey:
     """What the tensors of a bucket have in common."""
 
     dtype: torch.dtype
@@ -46,12 +52,12 @@ class Family:
 class TensorSpec:
     index: int
     numel: int
-    family: Family
+    bucket_key: BucketKey
 
 
 @dataclass(frozen=True)
 class BucketPlan:
-    family: Family
+    bucket_key: BucketKey
     tensors: tuple[TensorSpec, ...]
     offsets: tuple[int, ...]
     bounds: Bounds
@@ -63,16 +69,18 @@ class BucketPlan:
 
     @property
     def sharded(self) -> bool:
-        return self.family.split is not Split.REPLICATED
+        return self.bucket_key.split is not Split.REPLICATED
 
-    def span(self, rank: int) -> range:
+    def shard_range(self, rank: int) -> range:
         """The part of the bucket that `rank` steps."""
         return range(self.bounds[rank], self.bounds[rank + 1]) if self.sharded else range(self.numel)
 
-    def piece(self, position: int, rank: int) -> range:
+    def local_range(self, position: int, rank: int) -> range:
         """The elements of one tensor that lie in `rank`'s span."""
-        span, offset = self.span(rank), self.offsets[position]
-        return overlap(range(span.start - offset, span.stop - offset), range(self.tensors[position].numel))
+        shard_range, offset = self.shard_range(rank), self.offsets[position]
+        return overlap(
+            range(shard_range.start - offset, shard_range.stop - offset), range(self.tensors[position].numel)
+        )
 
     def holders(self, position: int) -> Holders:
         if not self.sharded:
@@ -120,18 +128,18 @@ def overlap(one: range, other: range) -> range:
 def plan_buckets(tensors: Sequence[TensorSpec], world_size: int, cap_bytes: int) -> list[BucketPlan]:
     """Bucket `tensors`, given in the order in which their gradients arrive, in the order that they fill."""
     arrival = {tensor.index: position for position, tensor in enumerate(tensors)}
-    families: dict[Family, list[TensorSpec]] = {}
+    bucket_keys: dict[BucketKey, list[TensorSpec]] = {}
     by_optimizer: dict[tuple[int, ...], list[TensorSpec]] = {}
     for tensor in tensors:
-        families.setdefault(tensor.family, []).append(tensor)
-        if tensor.family.split is Split.WHOLE_TENSORS:
-            by_optimizer.setdefault(tensor.family.optimizers, []).append(tensor)
+        bucket_keys.setdefault(tensor.bucket_key, []).append(tensor)
+        if tensor.bucket_key.split is Split.WHOLE_TENSORS:
+            by_optimizer.setdefault(tensor.bucket_key.optimizers, []).append(tensor)
     # Across families, or at stage 3 the largest tensor of every block would go to rank 0.
     owners = {key: _balance(members, world_size) for key, members in by_optimizer.items()}
     plans = []
-    for family, members in families.items():
-        ranks = owners[family.optimizers] if family.split is Split.WHOLE_TENSORS else None
-        if family.unit is None:
+    for bucket_key, members in bucket_keys.items():
+        ranks = owners[bucket_key.optimizers] if bucket_key.split is Split.WHOLE_TENSORS else None
+        if bucket_key.unit is None:
             plans += [_arrange(run, world_size, ranks) for run in _runs(members, cap_bytes)]
         else:  # one collective for a block, in an order that learning the arrivals does not change
             plans.append(_arrange(sorted(members, key=lambda tensor: -tensor.index), world_size, ranks))
@@ -142,7 +150,7 @@ def _runs(tensors: list[TensorSpec], cap_bytes: int) -> Iterator[list[TensorSpec
     run: list[TensorSpec] = []
     size = 0
     for tensor in tensors:
-        nbytes = _padded(tensor) * tensor.family.dtype.itemsize
+        nbytes = _padded(tensor) * tensor.bucket_key.dtype.itemsize
         if run and size + nbytes > cap_bytes:
             yield run
             run, size = [], 0
@@ -163,27 +171,112 @@ def _balance(tensors: list[TensorSpec], world_size: int) -> dict[int, int]:
 
 
 def _arrange(tensors: list[TensorSpec], world_size: int, ranks: dict[int, int] | None) -> BucketPlan:
-    family = tensors[0].family
+    bucket_key = tensors[0].bucket_key
     if ranks is not None:
         tensors = sorted(tensors, key=lambda tensor: ranks[tensor.index])
     *offsets, end = accumulate(map(_padded, tensors), initial=0)
     if ranks is None:
-        bounds = even_bounds(_round_up(end, world_size * _alignment(family)), world_size)
+        bounds = even_bounds(_round_up(end, world_size * _alignment(bucket_key)), world_size)
     else:
         sizes: Counter[int] = Counter()
         for tensor in tensors:
             sizes[ranks[tensor.index]] += _padded(tensor)
         bounds = OwnedBounds.of(sizes, world_size)
-    return BucketPlan(family, tuple(tensors), tuple(offsets), bounds)
+    return BucketPlan(bucket_key, tuple(tensors), tuple(offsets), bounds)
 
 
-def _alignment(family: Family) -> int:
-    return ALIGNMENT_BYTES // family.dtype.itemsize
+def _alignment(bucket_key: BucketKey) -> int:
+    return ALIGNMENT_BYTES // bucket_key.dtype.itemsize
 
 
 def _padded(tensor: TensorSpec) -> int:
-    return _round_up(tensor.numel, _alignment(tensor.family))
+    return _round_up(tensor.numel, _alignment(tensor.bucket_key))
 
 
 def _round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """How a tensor maps to a flat run of elements. Strides are kept, so `channels_last` survives."""
+
+    shape: torch.Size
+    stride: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Geometry":
+        return cls(tensor.shape, torch.empty_like(tensor, device="meta").stride())
+
+    @cached_property
+    def everything(self) -> range:
+        return range(self.shape.numel())
+
+    def shape_of(self, piece: range) -> torch.Size:
+        """A piece is flat, unless it is the whole tensor."""
+        return self.shape if piece == self.everything else torch.Size([len(piece)])
+
+    def view(self, flat: Tensor, start: int, piece: range) -> Tensor:
+        """The elements of `flat` from `start` on, as `piece` of this tensor."""
+        if piece == self.everything:
+            return flat.as_strided(self.shape, self.stride, int(flat.storage_offset()) + start)
+        return flat[start : start + len(piece)]
+
+    def flatten(self, whole: Tensor) -> Tensor:
+        if whole.stride() != self.stride:
+            whole = whole.new_empty_strided(self.shape, self.stride).copy_(whole)
+        return whole.as_strided((whole.numel(),), (1,))
+
+
+@dataclass(frozen=True, eq=False)
+class ParamView:
+    index: int
+    """The parameter's number, which is the same on all ranks and in all layouts."""
+    name: str
+    param: Tensor
+    geometry: Geometry
+    position: int
+    offset: int
+    local_range: range
+    """The elements that this rank steps."""
+    shard_offset: int
+
+    def whole_in(self, bucket: Tensor) -> Tensor:
+        return self.geometry.view(bucket, self.offset, self.geometry.everything)
+
+    def shard_in(self, shard: Tensor) -> Tensor:
+        return self.geometry.view(shard, self.shard_offset, self.local_range)
+
+
+def make_param_views(
+    plan: BucketPlan, rank: int, params: Sequence[tuple[str, Tensor, Geometry]]
+) -> list[ParamView]:
+    param_views = []
+    for position, (name, param, geometry) in enumerate(params):
+        offset, piece = plan.offsets[position], plan.local_range(position, rank)
+        start = offset + piece.start - plan.shard_range(rank).start if piece else 0
+        param_views.append(
+            ParamView(plan.tensors[position].index, name, param, geometry, position, offset, piece, start)
+        )
+    return param_views
+
+
+@dataclass(frozen=True)
+class LocalShard:
+    """What one rank holds of a sharded tensor. No two ranks hold the same element."""
+
+    geometry: Geometry
+    elements: range
+    """In the order of `geometry.flatten`. It may be empty."""
+    values: Tensor
+    """Shaped as `geometry.shape_of(elements)`. It may be on any device, or mapped from a swap file."""
+
+
+def segments_of(param_views: Sequence[ParamView]) -> list[Segment]:
+    """With the dimensions in the order that they have in memory."""
+    segments = []
+    for slot in param_views:
+        shape, stride = slot.geometry.shape, slot.geometry.stride
+        order = sorted(range(len(shape)), key=lambda dim: -stride[dim])
+        segments.append(Segment(slot.name, slot.offset, [shape[dim] for dim in order]))
+    return segments

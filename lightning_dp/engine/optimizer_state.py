@@ -14,22 +14,21 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lightning_dp.comm.control import ControlPlane, Intent, Request
+from lightning_dp.comm.control import ControlPlane, Op, Request
 from lightning_dp.comm.errors import PeersLostError, RanksDisagreeError
-from lightning_dp.engine.homes import Home
-from lightning_dp.engine.layout import Holders
-from lightning_dp.engine.movement import Move, PieceReader, cut, move_state
-from lightning_dp.engine.optimizer_copies import BOUND_FIELDS
-from lightning_dp.engine.registry import Entry, Registry, parameters_of
-from lightning_dp.engine.slots import Piece
-from lightning_dp.engine.state_pieces import (
+from lightning_dp.engine.interop.optimizer_rules import BOUND_FIELDS
+from lightning_dp.engine.interop.state_shards import (
     OpenState,
-    StatePiece,
+    StateShard,
     WatchedState,
     changed_on_some_ranks,
     mark,
     unmark,
 )
+from lightning_dp.engine.layout import Holders, LocalShard
+from lightning_dp.engine.offload import OffloadTarget
+from lightning_dp.engine.redistribute import Move, ShardReader, cut, move_state
+from lightning_dp.engine.registry import ParamEntry, Registry, parameters_of
 
 # By control plane, every optimizer that it has had. An earlier fit's may still be asked for its state.
 _states: "weakref.WeakKeyDictionary[ControlPlane, list[weakref.ref[OptimizerState]]]" = (
@@ -39,7 +38,12 @@ _states: "weakref.WeakKeyDictionary[ControlPlane, list[weakref.ref[OptimizerStat
 
 class OptimizerState:
     def __init__(
-        self, optimizer: Optimizer, registry: Registry, control: ControlPlane, home: Home, read: PieceReader
+        self,
+        optimizer: Optimizer,
+        registry: Registry,
+        control: ControlPlane,
+        home: OffloadTarget,
+        read: ShardReader,
     ) -> None:
         self.optimizer = optimizer
         self.number = 0
@@ -51,14 +55,14 @@ class OptimizerState:
         self.control = control
         self._read = read
         self._wants_whole = True
-        self._loading: dict[Entry, Any] = {}
+        self._loading: dict[ParamEntry, Any] = {}
         self._is_loading_own_part = False
         self.patience: timedelta | None = None
         """How long a read of the whole state waits for the other ranks, if not for the group's timeout."""
         known = _states.setdefault(control, [])
         self._serial = len(known)
         known.append(weakref.ref(self))
-        control.services[Intent.READ_OPTIMIZER_STATE] = partial(_serve_reads, known)
+        control.register(Op.READ_OPTIMIZER_STATE, partial(_serve_reads, known))
         self._is_marked = self._was_accessed = self._has_missed = False
         self._outlines: dict[int, Any] = {}
         """By parameter index, as user code found them."""
@@ -164,7 +168,7 @@ class OptimizerState:
             self._is_marked = True
             self._mark()
 
-    def _sharded_states(self) -> Iterator[tuple[Entry, dict[str, Any]]]:
+    def _sharded_states(self) -> Iterator[tuple[ParamEntry, dict[str, Any]]]:
         for entry in (self._registry.entries[index] for index in self.holders):
             if (values := dict.get(self.optimizer.state, entry.param)) is not None:
                 yield entry, values
@@ -177,7 +181,7 @@ class OptimizerState:
                 if isinstance(leaf, Tensor) and leaf.ndim:
                     self._marked(leaf, entry)
 
-    def _marked(self, piece: Tensor, entry: Entry) -> Tensor:
+    def _marked(self, piece: Tensor, entry: ParamEntry) -> Tensor:
         return mark(piece, (entry.geometry, self._held(entry)), lambda: self._written.add(entry.index))
 
     def _fit_what_was_assigned(self) -> None:
@@ -195,7 +199,7 @@ class OptimizerState:
                     piece = cut(value, geometry, geometry.everything, held)
                     values[key] = self._placed(entry, {key: piece})[key]
                 else:
-                    tree_map_only(StatePiece, unmark, value)
+                    tree_map_only(StateShard, unmark, value)
 
     def send_home(self, indices: Iterable[int]) -> None:
         """Offload the state that the optimizer has just created."""
@@ -207,7 +211,7 @@ class OptimizerState:
     def unshard(self) -> None:
         """Leave an ordinary optimizer behind. All ranks must call it."""
         if self.holders:
-            self.control.meet(Intent.SET_UP, self.number)
+            self.control.negotiate(Op.SET_UP, self.number)
             self.move_to({}, self._mastered)
         for hook in self._hooks:
             hook.remove()
@@ -253,14 +257,14 @@ class OptimizerState:
             for entry in (self._registry.entries[index] for index in self.holders):
                 state.pop(entry.param, None)
                 if values := whole.get(entry.index):
-                    state[entry.param] = self._placed(entry, values, Home(entry.param.device))
+                    state[entry.param] = self._placed(entry, values, OffloadTarget(entry.param.device))
             fields["state"] = state
         return fields
 
     def _read_whole(self) -> Any:
         usual, self.control.patience = self.control.patience, self.patience or self.control.patience
         try:
-            requests = self.control.meet(Intent.READ_OPTIMIZER_STATE, self._serial)
+            requests = self.control.negotiate(Op.READ_OPTIMIZER_STATE, self._serial)
         except PeersLostError as error:
             raise PeersLostError(
                 "The optimizer's state is sharded, and no other rank came to gather it. If none has failed, "
@@ -289,13 +293,13 @@ class OptimizerState:
             if values:
                 state[key] = values
 
-    def _as_pieces(self, entry: Entry, values: Any) -> Any:
+    def _as_pieces(self, entry: ParamEntry, values: Any) -> Any:
         held, values = self._held(entry), tree_map_only(Tensor, Tensor.detach, values)
         if held == entry.geometry.everything:
             return values
         shape = entry.geometry.shape_of(held)
         return tree_map_only(
-            Tensor, lambda t: Piece(entry.geometry, held, t) if t.shape == shape else t, values
+            Tensor, lambda t: LocalShard(entry.geometry, held, t) if t.shape == shape else t, values
         )
 
     def load_own_part(self, packed: dict[str, Any]) -> None:
@@ -353,9 +357,11 @@ class OptimizerState:
         if not self._is_loading_own_part:
             self._watch()
 
-    def _placed(self, entry: Entry, values: dict[str, Any], home: Home | None = None) -> dict[str, Any]:
+    def _placed(
+        self, entry: ParamEntry, values: dict[str, Any], home: OffloadTarget | None = None
+    ) -> dict[str, Any]:
         """State in the dtype and the place that the step expects."""
-        home = home or (self.home if entry.index in self.holders else Home(entry.param.device))
+        home = home or (self.home if entry.index in self.holders else OffloadTarget(entry.param.device))
         dtype = torch.float32 if entry.index in self._mastered else entry.param.dtype
 
         def place(tensor: Tensor) -> Tensor:
@@ -374,11 +380,11 @@ class OptimizerState:
     def _counts_on_device(self) -> bool:
         return any(group.get("fused") or group.get("capturable") for group in self.optimizer.param_groups)
 
-    def _held(self, entry: Entry) -> range:
+    def _held(self, entry: ParamEntry) -> range:
         held = self.holders.get(entry.index)
         return entry.geometry.everything if held is None else held.get(self.control.rank, range(0))
 
-    def _entries_by_key(self, packed: dict[str, Any]) -> Iterator[tuple[Any, Entry]]:
+    def _entries_by_key(self, packed: dict[str, Any]) -> Iterator[tuple[Any, ParamEntry]]:
         keys = [key for group in packed["param_groups"] for key in group["params"]]
         for key, param in zip(keys, parameters_of(self.optimizer), strict=True):
             if (entry := self._registry.by_id.get(id(param))) is not None:
@@ -399,14 +405,14 @@ def _serve_reads(known: "list[weakref.ref[OptimizerState]]", requests: list[Requ
 
 
 def _outline(values: dict[str, Any]) -> list[Any]:
-    """It shows the changes that a `StatePiece` cannot: to the keys, to numbers, and by assignment."""
+    """It shows the changes that a `StateShard` cannot: to the keys, to numbers, and by assignment."""
     return [
         (key, id(value), value._version if isinstance(value, Tensor) and not value.ndim else None)
         for key, value in values.items()
     ]
 
 
-def _require_fitting(state: dict[str, Any], entry: Entry) -> None:
+def _require_fitting(state: dict[str, Any], entry: ParamEntry) -> None:
     for key, value in state.items():
         if isinstance(value, Tensor) and value.numel() > 1 and value.shape != entry.geometry.shape:
             raise ValueError(

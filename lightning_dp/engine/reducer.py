@@ -1,32 +1,107 @@
-"""Average gradients over the ranks, a bucket at a time, while backward still runs.
+"""Post-accumulate hooks: the engine's own, and the user's, which must wait for the averaged gradient.
+
+Average gradients over the ranks, a bucket at a time, while backward still runs.
 
 Note [Rounds]
 
 Ranks meet at the start of a backward and fix a *round*: the buckets that each of them launches, in
 order, whatever its own graph does. At the end they agree on which parameters had a gradient anywhere,
 and on which buckets are dirty because a gradient came late or unannounced. Those get a second round.
+
+The order in which gradients arrive, as all ranks agree on it.
+
+Keep a backward's reductions in one order with users' collectives. See Note [Launch order].
+
+When a bucket is ready depends on a rank's graph, so ranks could launch it on different sides of such a call.
 """
 
+import math
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import reduce
 from itertools import count, islice
 from operator import attrgetter, or_
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._dynamo.decorators import skip
+from torch.utils.hooks import RemovableHandle
 
-from lightning_dp.comm.control import ControlPlane, Intent, Request
+from lightning_dp.comm.control import ControlPlane, Op, Request
 from lightning_dp.comm.errors import RanksDisagreeError
 from lightning_dp.comm.streams import ComputeStreams
 from lightning_dp.comm.transport import Pending
+from lightning_dp.comm.user_collectives import is_nccl
 from lightning_dp.engine.bucket import Bucket
 from lightning_dp.engine.config import EngineConfig
-from lightning_dp.engine.failed_backward import FailedBackward, failed_on_some_ranks
-from lightning_dp.engine.gradient_hooks import GradientHooks, untraced
-from lightning_dp.engine.launch_order import LaunchOrder
-from lightning_dp.engine.slots import Slot
+from lightning_dp.engine.interop.failed_backward import FailedBackward, failed_on_some_ranks
+from lightning_dp.engine.layout import BucketKey, ParamView
+from lightning_dp.engine.registry import ParamEntry
+
+Hook = Callable[[Tensor], None]
+
+untraced = skip
+"""`torch.compiler.disable` without its cost on each call. What the function calls needs its own mark."""
+
+
+class _Watched(NamedTuple):
+    param: Tensor
+    hooks: dict[int, Any]
+    own: RemovableHandle
+
+
+class _Deferred:
+    """Takes the place of a user's hook, whose handle still removes it."""
+
+    def __init__(self, hook: Hook, due: set[int]) -> None:
+        self.hook = hook
+        self._due = due
+
+    def __call__(self, param: Tensor) -> None:
+        self._due.add(id(param))
+
+
+class GradientHooks:
+    def __init__(self, control: ControlPlane) -> None:
+        self.due: set[int] = set()
+        """The ids of the parameters whose hooks autograd has called since the last `run`."""
+        self._control = control
+        self._watched: dict[int, _Watched] = {}
+
+    def watch(self, param: Tensor, own_hook: Hook) -> None:
+        """Frozen ones too, since a plain `backward()` is the first sign that they have thawed."""
+        if id(param) not in self._watched and not param.is_inference():
+            required = param.requires_grad
+            own = param.requires_grad_().register_post_accumulate_grad_hook(own_hook)
+            param.requires_grad_(required)
+            self._watched[id(param)] = _Watched(param, param._post_accumulate_grad_hooks, own)
+
+    def defer(self) -> bool:
+        """Hold back the user's hooks, and tell whether there are any."""
+        hooked = [watched for watched in self._watched.values() if len(watched.hooks) > 1]
+        for _, hooks, own in hooked:
+            for key, hook in hooks.items():
+                if key != own.id and not isinstance(hook, _Deferred):
+                    hooks[key] = _Deferred(hook, self.due)
+        return bool(hooked)
+
+    def run(self) -> None:
+        """Call the hooks that are due on any rank, on all ranks, after a reduction."""
+        due = self._control.maximum([key in self.due for key in self._watched])
+        self.due.clear()
+        for watched, is_due in zip(list(self._watched.values()), due, strict=True):
+            for hook in list(watched.hooks.values()) if is_due else ():
+                if isinstance(hook, _Deferred):
+                    hook.hook(watched.param)
+
+    def close(self) -> None:
+        while self._watched:
+            _, hooks, own = self._watched.popitem()[1]
+            own.remove()
+            hooks.update({key: hook.hook for key, hook in hooks.items() if isinstance(hook, _Deferred)})
+
 
 # Larger gradients are moved as they arrive, which frees their memory. The others wait for one bulk copy.
 _EAGER_NUMEL = 2**14
@@ -64,17 +139,17 @@ class Reducer:
         self._opened: set[Bucket] = set()  # by this backward, if its gradients stay local
         self._launched: dict[Bucket, Pending] = {}
         self.use([])
-        control.services[Intent.BACKWARD] = self._join
+        control.register(Op.BACKWARD, self._join)
         control.backlog = self
 
     def use(self, buckets: list[Bucket]) -> None:
         self._buckets = buckets
-        self._places: dict[int, tuple[Bucket, Slot, bool]] = {
+        self._places: dict[int, tuple[Bucket, ParamView, bool]] = {
             id(slot.param): (bucket, slot, len(slot.geometry.everything) >= _EAGER_NUMEL)
             for bucket in buckets
-            for slot in bucket.slots
+            for slot in bucket.param_views
         }
-        self._families = len({replace(bucket.plan.family, unit=None) for bucket in buckets})
+        self._bucket_keys = len({replace(bucket.plan.bucket_key, unit=None) for bucket in buckets})
 
     @torch.no_grad()
     def begin(self) -> None:
@@ -87,7 +162,7 @@ class Reducer:
             for bucket in filter(_expects_gradients, self._buckets):
                 bucket.gradients.fetch_kept()
                 expected |= _optimizer_bit(bucket)
-            self._start_round(self._requested(self._control.meet(Intent.BACKWARD, detail=expected)))
+            self._start_round(self._requested(self._control.negotiate(Op.BACKWARD, detail=expected)))
         self.in_backward = True
 
     @untraced
@@ -114,7 +189,7 @@ class Reducer:
 
     @torch.compiler.disable
     @torch.no_grad()
-    def _keep_local(self, bucket: Bucket, slot: Slot, large: bool) -> None:
+    def _keep_local(self, bucket: Bucket, slot: ParamView, large: bool) -> None:
         self._opened.add(bucket)
         with self._streams.joined():
             bucket.gradients.open()
@@ -123,7 +198,7 @@ class Reducer:
 
     @torch.compiler.disable
     @torch.no_grad()
-    def _advance(self, bucket: Bucket, slot: Slot, large: bool) -> None:
+    def _advance(self, bucket: Bucket, slot: ParamView, large: bool) -> None:
         if large:
             # At stage 2 only the next bucket has room to take a gradient.
             if self._config.stage < 2 or bucket is self._queue[0]:
@@ -166,7 +241,7 @@ class Reducer:
         for bucket in self._buckets:
             bucket.gradients.dirty = bucket.gradients.needs_reduction()
         if any(bucket.gradients.dirty for bucket in self._buckets):
-            self._join(self._control.meet(Intent.BACKWARD))
+            self._join(self._control.negotiate(Op.BACKWARD))
 
     def count_ready(self) -> int:
         return next(position for position in count() if not self._is_ready(position))
@@ -216,11 +291,11 @@ class Reducer:
         if position >= len(self._queue) or not (self._config.overlap or self._config.stage >= 2):
             return False
         # A bucket that lacks a gradient is given up on before those behind it pile up.
-        return self._missing[self._queue[position]] <= 0 or len(self._waiting) > self._families + position
+        return self._missing[self._queue[position]] <= 0 or len(self._waiting) > self._bucket_keys + position
 
     def _launch_next(self) -> None:
         if self._takes_turns():
-            self._control.meet_routinely(Intent.REDUCE_GRADIENTS, 0, 0, self._launch_first, reduces=True)
+            self._control.negotiate_cached(Op.REDUCE_GRADIENTS, 0, 0, self._launch_first, reduces=True)
         self._launch_first()
 
     def _launch_first(self) -> None:
@@ -254,7 +329,7 @@ class Reducer:
         while self._queue:
             self._launch_next()
         if self._takes_turns():
-            self._control.meet(Intent.REDUCE_GRADIENTS)
+            self._control.negotiate(Op.REDUCE_GRADIENTS)
         launched, self._launched = self._launched, {}
         treatment = hash(tuple(bucket.gradients.treatment for bucket in launched))
         flags = [
@@ -277,7 +352,7 @@ class Reducer:
             for bucket, pending in launched.items():
                 pending.wait()
                 bucket.gradients.treatment = 0
-                bucket.gradients.close(list(islice(agreed, len(bucket.slots))))
+                bucket.gradients.close(list(islice(agreed, len(bucket.param_views))))
         return dirty
 
     def _takes_turns(self) -> bool:
@@ -285,7 +360,7 @@ class Reducer:
         return self._config.stage == 3 or self._syncs_statistics()
 
     def _syncs_statistics(self) -> bool:
-        return Intent.SYNC_BATCH_NORM in self._control.services
+        return self._control.handles(Op.SYNC_BATCH_NORM)
 
     @torch.compiler.disable
     def _queue_end(self, *_: object) -> None:
@@ -309,9 +384,92 @@ def treated_differently(control: ControlPlane) -> RanksDisagreeError:
 
 
 def _expects_gradients(bucket: Bucket) -> bool:
-    return any(slot.param.requires_grad for slot in bucket.slots)
+    return any(slot.param.requires_grad for slot in bucket.param_views)
 
 
 def _optimizer_bit(bucket: Bucket) -> int:
-    optimizers = bucket.plan.family.optimizers
+    optimizers = bucket.plan.bucket_key.optimizers
     return 1 << (optimizers[0] % 62 if optimizers else 62)
+
+
+class ArrivalOrder:
+    """Starts from the reverse of the order of definition, and learns from each optimizer's first backward."""
+
+    def __init__(self, control: ControlPlane) -> None:
+        self._control = control
+        self._seen: dict[str, int] = {}
+        self._settled: set[str] = set()
+
+    def sort(self, entries: Iterable[ParamEntry]) -> list[ParamEntry]:
+        return sorted(entries, key=lambda entry: (self._seen.get(entry.name, len(self._seen)), -entry.index))
+
+    def learn(
+        self, arrivals: list[int], entries: list[ParamEntry], bucket_keys: Mapping[ParamEntry, BucketKey]
+    ) -> bool:
+        """Learn from one backward, on all ranks at once, and tell whether that taught anything."""
+        unsettled = [entry for entry in bucket_keys if entry.name not in self._settled]
+        if not unsettled:
+            return False
+        positions = [-1] * len(entries)
+        for position, index in enumerate(arrivals):
+            positions[index] = position
+        positions = self._control.maximum(positions)
+        # A backward that reaches a family settles all of it: what it missed counts as arriving last.
+        reached = {bucket_keys[entry] for entry in unsettled if positions[entry.index] >= 0}
+        if reached:
+            self._settled.update(entry.name for entry in unsettled if bucket_keys[entry] in reached)
+            arrived = sorted(
+                (e for e in entries if positions[e.index] >= 0), key=lambda e: positions[e.index]
+            )
+            names = dict.fromkeys(entry.name for entry in arrived)
+            self._set_seen([*(name for name in self._seen if name not in names), *names])
+        return bool(reached)
+
+    def state_dict(self) -> dict[str, list[str]]:
+        return {"seen": list(self._seen), "settled": sorted(self._settled)}
+
+    def load_state_dict(self, state: dict[str, list[str]]) -> None:
+        self._set_seen(state["seen"])
+        self._settled = set(state["settled"])
+
+    def _set_seen(self, names: list[str]) -> None:
+        self._seen = {name: position for position, name in enumerate(names)}
+
+
+class LaunchOrder:
+    def __init__(self, control: ControlPlane, holds_at_first: bool) -> None:
+        """Holding back the first backward's reductions is safest, but takes room for all gradients."""
+        self._control = control
+        self._matters = control.world_size > 1 and is_nccl(control.device_group)
+        self._most: float = math.inf if holds_at_first and self._matters else 0
+        """The number of users' collectives in the backward that had most."""
+        self._at_start = 0
+        self._positions: list[int] = []
+
+    def begin_round(self) -> None:
+        self._at_start, self._positions = self._control.count_launches(), []
+
+    def is_holding(self) -> bool:
+        """Whether more of users' collectives may follow in this backward."""
+        return bool(self._most) and self._position() < self._most
+
+    def note_launch(self) -> None:
+        if self._matters:
+            self._positions.append(self._position())
+
+    def summary(self) -> tuple[int, int]:
+        """For `require_agreement`, which takes their maxima over the ranks."""
+        digest = hash(tuple(self._positions))
+        return digest, ~digest
+
+    def require_agreement(self, highest: int, inverse_of_lowest: int) -> None:
+        self._most = max(self._position(), 0 if self._most == math.inf else self._most)
+        if highest != ~inverse_of_lowest:
+            raise RanksDisagreeError(
+                "This backward has collectives of your own, and gradients that came in different orders on "
+                "different ranks, so NCCL got the reductions in different places and may hang. Use the same "
+                "parameters on all ranks, or `strategy='ldp_ddp'` or ZeRO-1 with `overlap=False`."
+            )
+
+    def _position(self) -> int:
+        return self._control.count_launches() - self._at_start

@@ -10,13 +10,11 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_dp.comm.lanes import numel_at_once
+from lightning_dp.comm.streams import numel_at_once
 from lightning_dp.comm.transport import Transport
-from lightning_dp.engine.assigned import note_assignment
-from lightning_dp.engine.guard import Keeper, guard, unguard
-from lightning_dp.engine.layout import BucketPlan
-from lightning_dp.engine.placeholders import moving_data, placeholders_for
-from lightning_dp.engine.slots import Slot
+from lightning_dp.engine.interop.guard import ValueProvider, guard, unguard
+from lightning_dp.engine.interop.param_data import moving_data, note_assignment, placeholders_for
+from lightning_dp.engine.layout import BucketPlan, ParamView
 
 _COMPARE_NUMEL = 2**19  # bounds the temporaries of `follow_writes`
 
@@ -46,7 +44,7 @@ def with_own_storage(view: Tensor) -> Tensor:
         return view.new_empty(0).set_(storage, 0, view.shape, view.stride())
 
 
-def changed_error(slot: Slot) -> RuntimeError:
+def changed_error(slot: ParamView) -> RuntimeError:
     return RuntimeError(
         f"Parameter '{slot.name}' changed its shape, dtype or device during training. "
         "Cast, move or resize the model before `fit`."
@@ -57,7 +55,7 @@ def fits(values: Tensor, view: Tensor) -> bool:
     return (values.shape, values.dtype, values.device) == (view.shape, view.dtype, view.device)
 
 
-def adopt(slot: Slot, view: Tensor) -> bool:
+def adopt(slot: ParamView, view: Tensor) -> bool:
     """Move a parameter's values into `view`, if they fit."""
     values = slot.param.data
     if not fits(values, view):
@@ -87,18 +85,19 @@ class Weights(ABC):
 class ResidentWeights(Weights):
     """Below stage 3, where every rank keeps the whole bucket."""
 
-    def __init__(self, plan: BucketPlan, slots: list[Slot], transport: Transport) -> None:
+    def __init__(self, plan: BucketPlan, param_views: list[ParamView], transport: Transport) -> None:
         self.complaint = (
-            f"The weights near '{slots[0].name}' were changed on some ranks only, or in different ways, and "
+            f"The weights near '{param_views[0].name}' were changed on some ranks only, or in different "
+            "ways, and "
             "each rank steps a part of them. Change weights alike on all ranks, or on one inside `with "
             "trainer.strategy.full_parameters():`, entered on all ranks."
         )
-        self._slots = slots
-        self.full = transport.allocate(plan.numel, plan.family.dtype)
-        span = plan.span(transport.rank)
-        self.shard = self.full[span.start : span.stop]
-        self._views = [with_own_storage(slot.whole_in(self.full)) for slot in slots]
-        for slot, view in zip(slots, self._views, strict=True):
+        self._slots = param_views
+        self.full = transport.allocate(plan.numel, plan.bucket_key.dtype)
+        shard_range = plan.shard_range(transport.rank)
+        self.shard = self.full[shard_range.start : shard_range.stop]
+        self._views = [with_own_storage(slot.whole_in(self.full)) for slot in param_views]
+        for slot, view in zip(param_views, self._views, strict=True):
             if not adopt(slot, view):
                 raise changed_error(slot)
         self._storages = [view.untyped_storage() for view in self._views]
@@ -125,11 +124,11 @@ class ResidentWeights(Weights):
     def unguarded(self) -> Iterator[None]:
         yield  # a step begins with all gathers finished
 
-    def hide(self, keeper: Keeper) -> None:
+    def hide(self, provider: ValueProvider) -> None:
         with moving_data():
             for slot, placeholder in zip(self._slots, self._placeholders, strict=True):
                 slot.param.data = placeholder
-                guard(slot.param, keeper)
+                guard(slot.param, provider)
 
     def show(self) -> None:
         with moving_data():

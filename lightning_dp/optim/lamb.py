@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lightning_dp.optim.layerwise import Layers, LayerwiseOptimizer, scale_by_trust
-from lightning_dp.optim.settings import BETAS, POSITIVE, Rule
+from lightning_dp.optim.layerwise import BETAS, POSITIVE, Layers, LayerwiseOptimizer, Rule, scale_by_trust
 
 
 class LAMB(LayerwiseOptimizer):

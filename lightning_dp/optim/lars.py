@@ -7,8 +7,14 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lightning_dp.optim.layerwise import Layers, LayerwiseOptimizer, scale_by_trust
-from lightning_dp.optim.settings import NOT_NEGATIVE, POSITIVE, Rule
+from lightning_dp.optim.layerwise import (
+    NOT_NEGATIVE,
+    POSITIVE,
+    Layers,
+    LayerwiseOptimizer,
+    Rule,
+    scale_by_trust,
+)
 
 
 class LARS(LayerwiseOptimizer):

@@ -21,7 +21,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 from lightning_dp import _values
 from lightning_dp._values import Count
-from lightning_dp.optim.settings import BETAS, NOT_NEGATIVE, POSITIVE, Rule, check_group
+from lightning_dp.optim.layerwise import BETAS, NOT_NEGATIVE, POSITIVE, Rule, check_group
 
 _RULES: dict[str, Rule] = {
     "lr": NOT_NEGATIVE,

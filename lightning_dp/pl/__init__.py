@@ -1,36 +1,31 @@
-"""The names of `lightning_dp`, for projects that import `pytorch_lightning`. See `_namespaces`."""
+"""The names of `lightning_dp`, for projects that import `pytorch_lightning`.
 
-# mypy: disable-error-code="import-not-found, import-untyped"
+`_compat/namespaces.py` loads the submodules, and `__init__.pyi` describes the result to type checkers.
+"""
 
-import pytorch_lightning  # noqa: F401 (which registers the `ldp_*` names there)
+import sys
 
-from lightning_dp._namespaces import renaming as _renaming
+import pytorch_lightning  # noqa: F401
 
-if _mismatch := _renaming.version_mismatch():
+from lightning_dp._compat import namespaces as _namespaces
+
+if _mismatch := _namespaces.version_mismatch():
     raise ImportError(_mismatch)
+if _namespaces.SecondCopyFinder not in sys.meta_path:
+    sys.meta_path.insert(0, _namespaces.SecondCopyFinder)
 
-from lightning_dp import LAMB, LARS, Codec, OneBitAdam, PeersLostError
-from lightning_dp.pl.callbacks.efficiency import ScalingEfficiency
-from lightning_dp.pl.callbacks.lr_scaling import LRScaling
-from lightning_dp.pl.callbacks.noise_scale import GradientNoiseScale
-from lightning_dp.pl.strategies.asynchronous import AsyncDPStrategy
-from lightning_dp.pl.strategies.ddp import BucketedDDPStrategy
-from lightning_dp.pl.strategies.diloco import DiLoCoStrategy
-from lightning_dp.pl.strategies.fsdp2 import FSDP2Strategy
-from lightning_dp.pl.strategies.zero import ZeROStrategy
+from lightning_dp import LAMB, LARS, Codec, OneBitAdam, PeersLostError, __all__  # noqa: F401
+from lightning_dp.pl.callbacks.efficiency import ScalingEfficiency  # noqa: F401
+from lightning_dp.pl.callbacks.lr_scaling import LRScaling  # noqa: F401
+from lightning_dp.pl.callbacks.noise_scale import GradientNoiseScale  # noqa: F401
+from lightning_dp.pl.strategies import (  # noqa: F401
+    AsyncDPStrategy,
+    BucketedDDPStrategy,
+    DiLoCoStrategy,
+    FSDP2Strategy,
+    ZeROStrategy,
+    register_names,
+)
 
-__all__ = [
-    "LAMB",
-    "LARS",
-    "AsyncDPStrategy",
-    "BucketedDDPStrategy",
-    "Codec",
-    "DiLoCoStrategy",
-    "FSDP2Strategy",
-    "GradientNoiseScale",
-    "LRScaling",
-    "OneBitAdam",
-    "PeersLostError",
-    "ScalingEfficiency",
-    "ZeROStrategy",
-]
+register_names()
+del register_names, sys

@@ -1,9 +1,327 @@
-"""Data parallelism with a whole model and optimizer on every rank."""
+"""The strategy behind DDP and ZeRO: it tells the engine where Lightning's loop is.
 
-from lightning_dp.strategies.engine_strategy import EngineStrategy
+Data parallelism with a whole model and optimizer on every rank.
+
+Have `torch.compile` split a graph into parts of about a bucket, as it does under torch's DDP.
+
+A compiled graph hands over all its gradients at once, when its backward ends. In one piece nothing would
+overlap that backward, and stage 2 would hold every gradient. `torch._dynamo.config.optimize_ddp` rules it.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_dp import _values
+from lightning_dp._compat.lightning import Trainer, TrainerFn, is_overridden, optimizers_to_device
+from lightning_dp._compat.patches import override_on
+from lightning_dp._values import NoneWord
+from lightning_dp.checkpoint.boxes import read_shard
+from lightning_dp.checkpoint.names import plain_name
+from lightning_dp.comm.codecs import Codec, resolve_codec
+from lightning_dp.comm.control import ControlPlane
+from lightning_dp.engine.config import EngineConfig
+from lightning_dp.engine.engine import Engine
+from lightning_dp.engine.interop.failed_backward import watch_backwards
+from lightning_dp.engine.interop.lazy import shape_lazy_tensors, without_lazy_tensors
+from lightning_dp.engine.offload import OffloadTargets
+from lightning_dp.engine.optimizer import ManagedOptimizer
+from lightning_dp.engine.zero3.module import emptied, local_state_dict
+from lightning_dp.engine.zero3.units import Unsharder, unit_of
+from lightning_dp.loop.precision import adapt_precision, unwrap, watch_loss_scale
+from lightning_dp.model.meta_init import has_meta_tensors, materialise
+from lightning_dp.model.policies import Policy, find_blocks
+from lightning_dp.strategies.base import CheckpointingStrategy
+
+
+class EngineStrategy(CheckpointingStrategy):
+    """
+    Args:
+        bucket_cap_mb: The size of a bucket, in MiB. A larger tensor gets a bucket of its own.
+        overlap: Whether to reduce gradients during backward, and to gather weights during the next forward.
+        compression: How gradients are encoded on the wire: "bf16", "fp16", "fp8", "int8", "int4", "topk",
+            "powersgd" or a `lightning_dp.compression.Codec`. None sends them as they are.
+        fp32_gradients: Whether to accumulate and send the gradients of 16-bit parameters in fp32.
+        broadcast_buffers: Whether rank 0's buffers replace the others', at the start and once for each step.
+        forward_sync_buffers: If given, it decides about every step, as in torch's DDP.
+    """
+
+    def __init__(
+        self,
+        *,
+        bucket_cap_mb: float | NoneWord | None = 25,
+        overlap: bool = True,
+        compression: Codec | str | None = None,
+        fp32_gradients: bool = False,
+        broadcast_buffers: bool | NoneWord | None = True,
+        forward_sync_buffers: bool | NoneWord | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        cap = 25 if _values.optional(bucket_cap_mb) is None else bucket_cap_mb
+        broadcast_buffers = _values.optional_flag("broadcast_buffers", broadcast_buffers)
+        forward_sync_buffers = _values.optional_flag("forward_sync_buffers", forward_sync_buffers)
+        self._share_buffers_at_start = broadcast_buffers is not False or forward_sync_buffers is not None
+        self._config = EngineConfig(
+            bucket_cap_bytes=int(_values.positive("bucket_cap_mb", cap, "MiB", most=1e12) * 2**20),
+            overlap=_values.flag("overlap", overlap),
+            codec=resolve_codec(compression),
+            fp32_gradients=_values.flag("fp32_gradients", fp32_gradients),
+            sync_buffers=self._share_buffers_at_start and forward_sync_buffers is not False,
+        )
+        self._wrap_policy: Policy = None
+        self._engine_control: ControlPlane | None = None
+        """Under DiLoCo it spans one replica, while `_control` may span all."""
+        self._unsharder: Unsharder | None = None
+        self._offload: OffloadTargets | None = None
+        self._engine: Engine | None = None
+        """Set while fitting."""
+        self._last_engine: Engine | None = None
+        """Also set afterwards, when it can still write the optimizers' state."""
+
+    @torch.compiler.disable
+    def gradient_norm(self, optimizer: Optimizer | None = None, norm_type: float = 2.0) -> Tensor:
+        """The norm of the averaged gradients of an optimizer's parameters, or of all, without a gather.
+
+        Call it on every rank, for example in `on_before_optimizer_step`.
+        """
+        if self._engine is None:
+            raise RuntimeError("`gradient_norm` is available only during `fit`.")
+        gradients = self._engine.local_gradients(None if optimizer is None else unwrap(optimizer))
+        return gradients.norm(float(norm_type)).float()
+
+    @override
+    def setup_distributed(self) -> None:
+        super().setup_distributed()
+        assert self._control is not None and self._transport is not None
+        self._engine_control = self._control
+        self._offload = OffloadTargets.of(self._config, self.root_device)
+
+    @override
+    def _common_settings(self, trainer: Trainer) -> dict[str, Any]:
+        return super()._common_settings(trainer) | {"compression": repr(self._config.codec)}
+
+    @override
+    def _set_up_model(self, trainer: Trainer, model: nn.Module) -> None:
+        with without_lazy_tensors(model):
+            self._share_model(model)
+        unrounded = self._cast_and_move(model)
+        if trainer.state.fn != TrainerFn.FITTING:
+            self.setup_precision_plugin()
+            if self._pages_weights:
+                self._start_engine(model, []).close(peers_are_alive=True)  # paging goes on without it
+            return
+        self.setup_optimizers(trainer)
+        self.setup_precision_plugin()
+        optimizers_to_device(self.optimizers, self.root_device)
+        if self._shards_state:  # again, since `configure_optimizers` saw the weights on their device
+            self._earlier_views.note(model)
+        self._engine = self._last_engine = self._start_engine(model, self.optimizers)
+        self._engine.is_manual = not self._module.automatic_optimization
+        if self._engine.is_manual or is_overridden("backward", self._module):
+            assert self._engine_control is not None
+            watch_backwards(self._engine_control, self._engine.note_failed_backward, self._undo)
+        self._engine.store.load_masters(unrounded)
+        adapt_precision(self.precision_plugin, self._engine.local_gradients, self._undo)
+        watch_loss_scale(self.precision_plugin, self._engine.compression.follow_loss_scale, self._undo)
+
+    def _share_model(self, model: nn.Module) -> None:
+        """Give every rank the values that rank 0 has."""
+        if has_meta_tensors(model):
+            self._uninitialised = materialise(model, self.root_device)
+        self._broadcast_model(model, self._share_buffers_at_start)
+
+    def _cast_and_move(self, model: nn.Module) -> dict[int, Tensor]:
+        """Return the values from before the cast, by parameter id, for the masters to start from."""
+        before = {id(param): param.data for param in model.parameters() if unit_of(param) is None}
+        with emptied(model):
+            self.precision_plugin.convert_module(model)
+            cast = [id(p) for p in model.parameters() if id(p) in before and before[id(p)].dtype != p.dtype]
+            before = {key: before[key] for key in cast}
+            self.model_to_device()
+        return before
+
+    def _start_engine(self, model: nn.Module, optimizers: list[Optimizer]) -> Engine:
+        assert self._engine_control is not None and self._transport is not None and self._offload is not None
+        engine = Engine(
+            model,
+            list(map(unwrap, optimizers)),
+            self._config,
+            self._engine_control,
+            self._transport,
+            read_shard=read_shard,
+            offload=self._offload,
+            unsharder=self._unsharder,
+            find_blocks=partial(find_blocks, policy=self._wrap_policy),
+        )
+        engine.refresh()
+        return engine
+
+    @override
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        if self._engine is not None:
+            self._engine.before_batch([unwrap(optimizer) for optimizer in self.optimizers])
+
+    @override
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        config = self._config
+        splits = config.stage == 2 or (config.stage < 2 and config.overlap and self._reduces_across_ranks)
+        with self._watching_streams(), splitting_graphs(config.bucket_cap_bytes) if splits else nullcontext():
+            return super().training_step(*args, **kwargs)
+
+    @override
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._watching_streams():
+            return super().validation_step(*args, **kwargs)
+
+    @override
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._watching_streams():
+            return super().test_step(*args, **kwargs)
+
+    @override
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._watching_streams():
+            return super().predict_step(*args, **kwargs)
+
+    @property
+    def _reduces_across_ranks(self) -> bool:
+        return self._transport is not None and self._transport.world_size > 1
+
+    def _watching_streams(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._transport is None else self._transport.compute_streams.watching_forks()
+
+    @override
+    @torch.compiler.disable
+    def backward(
+        self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        plugin, module = self.precision_plugin, self.lightning_module
+        assert module is not None
+        self.pre_backward(closure_loss)
+        closure_loss = plugin.pre_backward(closure_loss, module)
+        with self._engine.backward() if self._engine is not None else nullcontext():
+            plugin.backward(closure_loss, module, optimizer, *args, **kwargs)
+        closure_loss = plugin.post_backward(closure_loss, module)
+        self.post_backward(closure_loss)
+        return closure_loss
+
+    @override
+    @contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        with self._engine.no_sync() if self._engine is not None else nullcontext():
+            yield
+
+    @override
+    def on_validation_start(self) -> None:
+        if self._engine is not None:
+            self._engine.settle()
+
+    @override
+    def on_train_end(self) -> None:
+        if self._engine is not None:
+            self._engine.settle(all_buffers=True)
+
+    @override
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        shape_lazy_tensors(self._module, lambda name: checkpoint["state_dict"].get(plain_name(name)))
+        super().load_model_state_dict(checkpoint, strict)
+
+    @override
+    def _finish_gathers(self) -> None:
+        if self._engine is not None:
+            self._engine.finish_gathers()
+
+    @override
+    def _before_saving(self) -> None:
+        if self._engine is not None:
+            self._engine.before_saving()
+        ManagedOptimizer.compare_writes(list(map(unwrap, self.optimizers)))
+
+    @override
+    def _is_sharded(self, optimizer: Optimizer) -> bool:
+        return ManagedOptimizer.is_sharded(optimizer)
+
+    @override
+    def _local_weights(self) -> dict[str, Any]:
+        return local_state_dict(self._module)
+
+    @override
+    def _local_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return ManagedOptimizer.local_state_dict(optimizer)
+
+    @override
+    def _local_extras(self) -> dict[str, Any]:
+        return {} if self._last_engine is None else self._last_engine.local_extras()
+
+    @override
+    def _load_weights(self, state_dict: Mapping[str, Any], strict: bool) -> None:
+        with ExitStack() as undo:
+            if self._unsharder is not None:
+                override_on(self._unsharder.edits, "are_from_a_checkpoint", True, undo)
+            super()._load_weights(state_dict, strict)
+        if self._engine is not None:  # weights that were saved in fp32 are masters too
+            named = self._module.named_parameters()
+            self._engine.store.load_masters(
+                {id(p): state_dict[name] for name, p in named if name in state_dict}
+            )
+
+    @override
+    def _load_optimizer_state(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+        ManagedOptimizer.load_state_dict(optimizer, state_dict)
+
+    @override
+    def _load_extras(self, extras: dict[str, Any]) -> None:
+        if self._engine is not None:
+            self._engine.load_extras(extras)
+
+    @override
+    def teardown(self) -> None:
+        if self._engine is not None:
+            engine, self._engine = self._engine, None
+            if self._all_raised_alike or self.world_size == 1:
+                engine.finish_gathers()
+            engine.close(peers_are_alive=not self._failed)
+        with ExitStack() as stack:
+            for optimizer in self.optimizers:  # whose state Lightning moves to the CPU
+                stack.enter_context(ManagedOptimizer.opened(unwrap(optimizer)))
+            self._hand_back(stack)
+            super().teardown()
+
+    def _hand_back(self, during_teardown: ExitStack) -> None:
+        """Decide what becomes of the weights, once the engine is closed."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            **super().__getstate__(),
+            **dict.fromkeys(("_engine", "_last_engine", "_engine_control", "_unsharder", "_offload")),
+        }
 
 
 class BucketedDDPStrategy(EngineStrategy):
     """Averages gradients in buckets while backward runs. Any optimizer works, and no flag is needed."""
 
     strategy_name = "ldp_ddp"
+
+
+_FIRST_BUCKET_BYTES = 2**20  # Dynamo refuses a size below that of its own first part
+
+
+@contextmanager
+def splitting_graphs(bucket_bytes: int) -> Iterator[None]:
+    """Dynamo looks for an active DDP module, and reads only its bucket size."""
+    bucket_bytes = max(bucket_bytes, _FIRST_BUCKET_BYTES)
+    ddp: Any = DistributedDataParallel
+    usual, ddp._active_ddp_module = ddp._active_ddp_module, SimpleNamespace(bucket_bytes_cap=bucket_bytes)
+    try:
+        yield
+    finally:
+        ddp._active_ddp_module = usual

@@ -11,18 +11,22 @@ from torch import nn
 from typing_extensions import override
 
 from lightning_dp import _values
+from lightning_dp._compat.lightning import Trainer
+from lightning_dp._compat.patches import override_on
 from lightning_dp._values import Count, NoneWord
+from lightning_dp.checkpoint.boxes import read_shard
 from lightning_dp.comm.codecs import Codec, resolve_weight_codec
-from lightning_dp.comm.control import PATIENCE_BETWEEN_RUNS, Intent
+from lightning_dp.comm.control import PATIENCE_BETWEEN_RUNS, Op
 from lightning_dp.engine.compression import codec_for_stage
-from lightning_dp.engine.construction import Sharder
-from lightning_dp.engine.optimizer_rules import DECLARED_SPLITS
-from lightning_dp.engine.paged_module import make_whole, units_in
-from lightning_dp.strategies import hand_back, meta
-from lightning_dp.strategies._lightning import Trainer
-from lightning_dp.strategies.engine_strategy import EngineStrategy
-from lightning_dp.strategies.patches import override_on
-from lightning_dp.strategies.policies import Policy, check_policy
+from lightning_dp.engine.interop.optimizer_rules import DECLARED_SPLITS
+from lightning_dp.engine.zero3.init import Sharder
+from lightning_dp.engine.zero3.module import make_whole, units_in
+from lightning_dp.engine.zero3.units import Unsharder
+from lightning_dp.loop.precision import unwrap
+from lightning_dp.model.after_run import optimizers_should_be_whole, weights_fit
+from lightning_dp.model.meta_init import has_meta_tensors, materialise
+from lightning_dp.model.policies import Policy, check_policy
+from lightning_dp.strategies.ddp import EngineStrategy
 
 
 class ZeROStrategy(EngineStrategy):
@@ -102,9 +106,12 @@ class ZeROStrategy(EngineStrategy):
     @override
     def setup_distributed(self) -> None:
         super().setup_distributed()
-        assert self._pager is not None
-        self._pager.patience = None
-        self._pager.codec = self._weight_codec
+        assert self._control is not None and self._transport is not None
+        control = self._control
+        if self.stage == 3:
+            if self._unsharder is None or self._unsharder.control is not control:
+                self._unsharder = Unsharder(control, self._transport, read_shard, self._config.overlap)
+            self._unsharder.patience, self._unsharder.codec = None, self._weight_codec
 
     @override
     def _common_settings(self, trainer: Trainer) -> dict[str, Any]:
@@ -121,22 +128,22 @@ class ZeROStrategy(EngineStrategy):
         if not self._pages_weights:
             return super()._share_model(model)
         sharder = self._sharder()
-        if meta.has_meta_tensors(model):
+        if has_meta_tensors(model):
             with sharder.building(model):
-                self._uninitialised = meta.materialise(model, self.root_device, sharder.offer)
+                self._uninitialised = materialise(model, self.root_device, sharder.offer)
         super()._share_model(model)
         sharder.shard_all(model)
 
     def _sharder(self) -> Sharder:
-        assert self._pager is not None and self._homes is not None
-        return Sharder(self._pager, self._homes.parameters, self._config)
+        assert self._unsharder is not None and self._offload is not None
+        return Sharder(self._unsharder, self._offload.parameters, self._config)
 
     # Each kind of step touches the weights in an order of its own, which is what prefetching learns.
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         self._begin_pass("train")
-        with self._pager.training() if self._pager is not None else nullcontext():
+        with self._unsharder.training() if self._unsharder is not None else nullcontext():
             return super().training_step(*args, **kwargs)
 
     @override
@@ -155,33 +162,37 @@ class ZeROStrategy(EngineStrategy):
         self._begin_pass(kind)
         output = step()
         if self._control is not None:
-            self._control.routine.begin(None)  # no meeting need follow, so promises are kept now
+            self._control.schedule.begin(None)  # no meeting need follow, so promises are kept now
         return output
 
     def _begin_pass(self, kind: str) -> None:
-        if self._pages_weights and self._pager is not None:
-            self._pager.begin_pass(kind)
-            self._pager.release_all()
+        if self._pages_weights and self._unsharder is not None:
+            self._unsharder.begin_pass(kind)
+            self._unsharder.release_all()
 
     @override
     def teardown(self) -> None:
-        pager, module, engine = self._pager, self.lightning_module, self._engine
-        if pager is None or module is None:
+        control, unsharder = self._engine_control, self._unsharder
+        module, engine = self.lightning_module, self._engine
+        if control is None or module is None:
             return super().teardown()
         if self._failed:
-            pager.control.routine.forget()  # or this rank would try to keep its promises
-        pager.begin_pass(None)
+            control.schedule.forget()  # or this rank would try to run the rest of its cached schedule
+        control.schedule.begin(None)
+        if unsharder is not None:
+            unsharder.begin_pass(None)
         frees_optimizers = False
         if not self._failed and self.stage > 0:
-            pager.commit_edits()
-            pager.control.meet(Intent.END_OF_RUN)  # ranks that have more batches still need this one's shards
-            pager.control.consistency.check(pager.control)
-            frees_optimizers = hand_back.optimizers_should_be_whole(
-                module, self.optimizers, self.num_processes, pager.control
-            )
+            if unsharder is not None:
+                unsharder.commit_edits()
+            control.negotiate(Op.END_OF_RUN)  # ranks that have more batches still need this one's shards
+            control.consistency.check(control)
+            optimizers = list(map(unwrap, self.optimizers))
+            frees_optimizers = optimizers_should_be_whole(module, optimizers, self.num_processes, control)
         super().teardown()
-        pager.control.routine.forget()
-        pager.patience = min(PATIENCE_BETWEEN_RUNS, self._timeout or PATIENCE_BETWEEN_RUNS)
+        control.schedule.forget()
+        if unsharder is not None:
+            unsharder.patience = min(PATIENCE_BETWEEN_RUNS, self._timeout or PATIENCE_BETWEEN_RUNS)
         if frees_optimizers and engine is not None:
             engine.make_optimizers_whole()
         if units_in(module):
@@ -189,12 +200,12 @@ class ZeROStrategy(EngineStrategy):
 
     @override
     def _hand_back(self, during_teardown: ExitStack) -> None:
-        module, pager = self.lightning_module, self._pager
-        if module is None or pager is None or not self._pages_weights:
+        module, unsharder = self.lightning_module, self._unsharder
+        if module is None or unsharder is None or not self._pages_weights:
             return
         unshards = self._unshard_after_run
         if unshards is None and not self._failed:
-            unshards = hand_back.weights_fit(module, self.num_processes, pager.control)
+            unshards = weights_fit(module, self.num_processes, unsharder.control)
         if unshards and not self._failed:
             make_whole(module)
         else:

@@ -4,10 +4,10 @@ import torch
 from lightning.pytorch.plugins import MixedPrecision
 
 from tests import simulated_gpu
+from tests.engine.test_offload import offloading
 from tests.support import hardware
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_same, assert_trained, fit, one_process
-from tests.test_offload import offloading
 
 TOLERANCE = 1e-4
 PLAIN = {"ddp": (0, {}), "zero1": (1, {}), "zero2": (2, {}), "zero3": (3, {}), "fsdp2": ("fsdp2", {})}

@@ -3,10 +3,10 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 
+from tests.checkpoint.test_checkpoints import Saved
 from tests.gpu.support import OFFLOADED, PLAIN, TOLERANCE, on_each
 from tests.support import hardware
 from tests.support.training import assert_same, fit, one_process
-from tests.test_checkpoints import Saved
 
 pytestmark = pytest.mark.gpu
 

@@ -1,10 +1,10 @@
 import pytest
 
 from lightning_dp.compression import PowerSGD
+from tests.engine.test_compression import Linear, OneBit, distance
 from tests.gpu.support import on_each
 from tests.support import hardware
 from tests.support.training import fit, weights_of
-from tests.test_compression import Linear, OneBit, distance
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:.*keeps a residual")]
 

@@ -10,11 +10,11 @@ from torch import nn
 
 from lightning_dp import GradientNoiseScale, LRScaling, ScalingEfficiency
 from lightning_dp.compression import PowerSGD
+from tests.engine.test_precision import Fused
 from tests.gpu.support import OFFLOADED, PLAIN, on_each, with_loss_scale
 from tests.support import diloco
 from tests.support.ranks import run_ranks
 from tests.support.training import WIDTH, Case, make_strategy, make_trainer
-from tests.test_precision import Fused
 
 pytestmark = [pytest.mark.gpu, pytest.mark.simulator]
 

@@ -11,10 +11,10 @@ from lightning_dp import PeersLostError
 from lightning_dp.comm import groups
 from lightning_dp.comm.groups import device_timeout
 from tests import simulated_gpu
+from tests.fsdp2.test_fsdp2 import PLAN, Clipped
 from tests.support.faults import die, fit_and_fail, get_stuck, raise_an_error
 from tests.support.ranks import run_ranks
 from tests.support.training import Case, make_strategy, make_trainer
-from tests.test_fsdp2 import PLAN, Clipped
 
 pytestmark = pytest.mark.gpu
 

@@ -5,10 +5,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from lightning_dp.comm.control import ControlPlane, Intent
+from lightning_dp.comm.control import ControlPlane, Op
 from lightning_dp.comm.errors import RanksDisagreeError
 from lightning_dp.comm.topology import open_group
-from lightning_dp.engine.launch_order import LaunchOrder
+from lightning_dp.engine.reducer import LaunchOrder
 from tests.gpu.support import PLAIN, TOLERANCE, assert_match_one_process, on_each
 from tests.support.ranks import run_ranks
 from tests.support.training import WIDTH, Case, assert_same, fit
@@ -71,10 +71,10 @@ def test_reductions_on_different_sides_of_such_a_collective_are_refused_after_th
 def test_a_gather_for_a_rank_that_has_launched_more_than_the_others_is_refused():
     def cross():
         control = ControlPlane(open_group("control", None), dist.group.WORLD)
-        control.services[Intent.GATHER_WEIGHTS] = pytest.fail
+        control.register(Op.GATHER_WEIGHTS, pytest.fail)
         control.count_launches = lambda: control.rank  # as if rank 1 had launched a collective
         with pytest.raises(RanksDisagreeError, match=r"Ranks \[1\] have launched a collective of your own"):
-            control.meet(Intent.GATHER_WEIGHTS if control.rank == 0 else Intent.BARRIER)
+            control.negotiate(Op.GATHER_WEIGHTS if control.rank == 0 else Op.BARRIER)
 
     run_ranks(2, cross)
 

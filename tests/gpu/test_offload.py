@@ -1,11 +1,11 @@
 import pytest
 import torch
 
+from tests.engine.test_precision import Fused
 from tests.gpu.support import OFFLOADED, assert_match_one_process, with_loss_scale
 from tests.gpu.test_strategies import Accumulating
 from tests.support import scenarios
 from tests.support.training import Case
-from tests.test_precision import Fused
 
 pytestmark = pytest.mark.gpu
 
@@ -47,6 +47,6 @@ def test_writes_reach_offloaded_weights(case):
 
 
 def test_with_no_room_for_copies_in_flight(monkeypatch):
-    monkeypatch.setattr("lightning_dp.engine.pager._LENT_BYTES", 1)
-    monkeypatch.setattr("lightning_dp.engine.offloading._MOST_BYTES_PASSING", 1)
+    monkeypatch.setattr("lightning_dp.engine.zero3.units._LENT_BYTES", 1)
+    monkeypatch.setattr("lightning_dp.engine.offload._MOST_BYTES_PASSING", 1)
     assert_match_one_process(scenarios.ForwardWritesItsWeights, OF_WEIGHTS, accumulate_grad_batches=2)

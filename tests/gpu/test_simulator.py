@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lightning_dp.comm import lanes
+from lightning_dp.comm import streams
 from tests.simulated_gpu import library
 from tests.support.ranks import RankError, run_ranks
 from tests.support.training import Case, fit
@@ -122,7 +122,7 @@ def test_a_planted_fault_fails_and_its_mended_twin_passes(program):
 
 @pytest.mark.parametrize("stage", [0, 3, "fsdp2"])
 def test_a_dropped_wait_for_a_collective_fails(stage, monkeypatch):
-    monkeypatch.setattr(lanes.Queued, "__call__", lambda _: None)
+    monkeypatch.setattr(streams.Queued, "__call__", lambda _: None)
     with pytest.raises(RankError, match=r"race: .*comm/native\.py"):
         run_ranks(2, fit, Case, 2, stage)
 

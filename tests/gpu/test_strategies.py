@@ -6,13 +6,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader
 
+from tests.engine.test_buffers import Normalised, OneLargeBatch
+from tests.engine.test_equivalence import TwentySteps
+from tests.fsdp2.test_fsdp2 import MODES, Clipped, assert_matches
 from tests.gpu.support import PLAIN, TOLERANCE, assert_match_one_process, on_each, with_loss_scale
 from tests.support import hardware, scenarios
 from tests.support.ranks import run_ranks
 from tests.support.training import WIDTH, Case, assert_same, fit, one_process
-from tests.test_buffers import Normalised, OneLargeBatch
-from tests.test_equivalence import TwentySteps
-from tests.test_fsdp2 import MODES, Clipped, assert_matches
 
 pytestmark = pytest.mark.gpu
 
@@ -57,7 +57,7 @@ def test_fsdp2_mode(mode):
 def test_float8():
     if run_ranks(None, torch.cuda.get_device_capability)[0] < (8, 9):
         pytest.skip("needs FP8 hardware")
-    from tests.test_fsdp2_features import assert_float8_trains_and_gathers_bytes
+    from tests.fsdp2.test_fsdp2_features import assert_float8_trains_and_gathers_bytes
 
     assert_float8_trains_and_gathers_bytes(2, precision="bf16-mixed")
 

@@ -1,4 +1,4 @@
-"""A fifth of the compatibility table. `pytest --gpu simulated tests/test_scenarios.py` runs all of it."""
+"""A fifth of the compatibility table. `tests/engine/test_scenarios.py` with `--gpu simulated` runs it all."""
 
 import pytest
 

@@ -134,8 +134,8 @@ class Scripted(Local):
     script = {}  # noqa: RUF012
 
     @staticmethod
-    def keeper():
-        return Scripted.strategy._keeper
+    def coordinator():
+        return Scripted.strategy._coordinator
 
     def on_fit_start(self):
         Scripted.strategy = self.trainer.strategy
@@ -156,7 +156,7 @@ def assert_agree(results):
 
 
 def wait_for_a_joiner():
-    wait_until(Scripted.keeper()._rules._joiners)
+    wait_until(Scripted.coordinator()._rules._joiners)
 
 
 def after(name):

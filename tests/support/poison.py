@@ -2,8 +2,7 @@
 
 import torch
 
-from lightning_dp.comm.native import NativeTransport
-from lightning_dp.comm.transport import Pending
+from lightning_dp.comm.transport import NativeTransport, Pending
 
 
 class PoisonTransport(NativeTransport):

@@ -11,11 +11,18 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from lightning_dp import _values
-from lightning_dp.cli.launch.job import Job, LaunchError, is_loopback, listen, resolve, say
-from lightning_dp.cli.launch.ranks import python
-from lightning_dp.cli.launch.replica import DEFAULT_RESTARTS, RESTARTS_AFTER_ERRORS
-from lightning_dp.cli.launch.store import Place, TcpPlace, parse_place
-from lightning_dp.cli.launch.supervisor import supervise
+from lightning_dp.cli.launch.job import (
+    DEFAULT_RESTARTS,
+    RESTARTS_AFTER_ERRORS,
+    LaunchError,
+    LaunchJob,
+    is_loopback,
+    listen,
+    python,
+    resolve,
+    say,
+)
+from lightning_dp.cli.launch.supervisor import Place, TcpPlace, parse_place, supervise
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -33,7 +40,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "--grace-period",
         type=_seconds,
-        default=Job.grace_period,
+        default=LaunchJob.grace_period,
         metavar="SECONDS",
         help="before a replica that is suspended, or does not stop, is killed (default: %(default)g)",
     )
@@ -42,7 +49,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("several hosts").add_argument
     add("--num-nodes", type=_at_least(1), default=1, metavar="N", help="the most hosts that may take part")
     add("--node-rank", type=_at_least(0), default=0, metavar="N", help="this host's number, from 0")
-    add("--address", default=Job.address, help="where this host's ranks listen (default: %(default)s)")
+    add("--address", default=LaunchJob.address, help="where this host's ranks listen (default: %(default)s)")
     add("--store", help="HOST:PORT, which node 0 hosts, or file:///PATH (default: a free port at --address)")
     add("--external-store", action="store_true", help="node 0 does not host the store either")
     add("--store-only", action="store_true", help="host the store until the run is over, and run no script")
@@ -62,9 +69,9 @@ def run(arguments: Namespace) -> None:
         sys.exit(status)
 
 
-def _job(arguments: Namespace) -> Job:
+def _job(arguments: Namespace) -> LaunchJob:
     if arguments.store_only:
-        return Job(replicas=0, grace_period=arguments.grace_period)
+        return LaunchJob(replicas=0, grace_period=arguments.grace_period)
     if arguments.node_rank >= arguments.num_nodes:
         raise LaunchError(f"--node-rank must be less than --num-nodes, which is {arguments.num_nodes}.")
     address = resolve(arguments.address)
@@ -75,10 +82,10 @@ def _job(arguments: Namespace) -> Job:
     except OSError as error:
         raise LaunchError(f"--address {arguments.address} is not an address of this host.") from error
     names = ("replicas", "replica_size", "num_nodes", "node_rank", "max_restarts", "grace_period")
-    return Job(address=address, **{name: getattr(arguments, name) for name in names})
+    return LaunchJob(address=address, **{name: getattr(arguments, name) for name in names})
 
 
-def _place(arguments: Namespace, job: Job) -> Place:
+def _place(arguments: Namespace, job: LaunchJob) -> Place:
     place = None if arguments.store is None else parse_place(arguments.store)
     if arguments.store_only and (arguments.external_store or not isinstance(place, TcpPlace)):
         raise LaunchError("--store-only needs --store HOST:PORT, and no --external-store.")

@@ -1,9 +1,20 @@
-"""What one host runs, and what each of its ranks is told."""
+"""What one host runs, and what each of its ranks is told.
+
+A rank's process, in a session of its own that holds whatever it starts, such as loader workers.
+
+The ranks that start, die and restart together.
+"""
 
 import ipaddress
 import os
+import secrets
+import signal
 import socket
+import subprocess
 import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 # By these Lightning would take another launcher's word for a rank's number.
@@ -42,7 +53,7 @@ def listen(address: str, port: int) -> socket.socket:
 
 
 @dataclass(frozen=True)
-class Job:
+class LaunchJob:
     replicas: int = 1
     """On this host. With none, the launcher only hosts the store."""
     replica_size: int = 1
@@ -90,3 +101,148 @@ class Job:
             "PYTHONWARNINGS": ",".join(filter(None, (inherited.get("PYTHONWARNINGS"), _SRUN_HINT))),
         }
         return defaults | inherited | {name: str(value) for name, value in own.items()}
+
+
+_REAP_SECONDS = 10.0
+
+Spawn = Callable[[dict[str, str], int], "subprocess.Popen[bytes]"]
+"""Starts the leader of a new session with this environment, and leaves this descriptor open in it."""
+
+
+def python(arguments: Sequence[str]) -> Spawn:
+    command = [sys.executable, "-u", *arguments]
+    return lambda variables, kept: subprocess.Popen(
+        command, env=variables, pass_fds=[kept], start_new_session=True, preexec_fn=_ignore_sigusr1
+    )
+
+
+def _ignore_sigusr1() -> None:
+    """It would kill a rank that is not in `fit`, where the strategy handles it."""
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+
+
+class Rank:
+    def __init__(self, number: int, spawn: Spawn, environment: dict[str, str]) -> None:
+        self.number = number
+        their_end, self._lifeline = os.pipe()
+        try:
+            self._process = spawn(environment, their_end)
+            _kill_on_hangup(their_end, self._process.pid)
+        finally:
+            os.close(their_end)
+
+    @property
+    def status(self) -> int | None:
+        """None while it runs, and minus the signal's number if one has ended it."""
+        return self._process.poll()
+
+    @property
+    def is_suspended(self) -> bool:
+        if sys.platform == "linux" and self.status is None:
+            with suppress(ChildProcessError):
+                return bool(os.waitid(os.P_PID, self._process.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT))
+        return False
+
+    def describe_end(self) -> str:
+        status = self.status or 0
+        if status >= 0:
+            return f"rank {self.number} exited with status {status}"
+        names = {member.value: member.name for member in signal.Signals}
+        return f"rank {self.number} was killed by {names.get(-status, f'signal {-status}')}"
+
+    def send(self, number: int) -> None:
+        """To the rank alone, which may need its children to finish the step."""
+        self._process.send_signal(number)
+
+    def kill(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+
+    def reap(self) -> None:
+        with suppress(subprocess.TimeoutExpired):  # stuck in the kernel, in a driver or on a lost mount
+            self._process.wait(_REAP_SECONDS)
+        os.close(self._lifeline)
+
+
+def _kill_on_hangup(pipe: int, group: int) -> None:
+    """Have the kernel kill the group when the pipe's other end closes, as it does however the launcher ends.
+
+    A parent-death signal would reach only the rank, and not its children.
+    """
+    if sys.platform == "linux":
+        import fcntl
+
+        fcntl.fcntl(pipe, fcntl.F_SETOWN, -group)
+        fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
+
+
+DEFAULT_RESTARTS = 20
+RESTARTS_AFTER_ERRORS = 3
+_HEALTHY_SECONDS = 600.0
+_FIRST_DELAY, _LONGEST_DELAY = 0.5, 10.0
+
+
+class Replica:
+    def __init__(self, number: int, job: LaunchJob, start_rank: Callable[[int, str], Rank]) -> None:
+        self.number, self._job, self._start_rank = number, job, start_rank
+        self.ranks: list[Rank] = []
+        self.incarnation = ""
+        self.due: float | None = 0.0
+        """When it starts next, once that is planned."""
+        self.failure: str | None = "it never started"
+        """Why its last life ended, unless all its ranks exited with status 0."""
+        self._restarts = self._errors_in_a_row = 0
+        self._started = 0.0
+        self._suspended_since: float | None = None
+        self._was_error = self._is_given_up = False
+
+    @property
+    def needs_start(self) -> bool:
+        return not self.ranks and self.failure is not None and not self._is_given_up
+
+    def start(self) -> None:
+        self.incarnation, self.due = secrets.token_hex(8), None
+        self._started, self._suspended_since = time.monotonic(), None
+        for rank in self._job.ranks_of(self.number):
+            self.ranks.append(self._start_rank(rank, self.incarnation))
+
+    def has_ended(self, patience: float, wait_for_mates: bool) -> bool:
+        """Whether its life is over, in which case nothing is left of it. Suspension for too long ends it."""
+        statuses = [rank.status for rank in self.ranks]
+        failed = [rank for rank, status in zip(self.ranks, statuses, strict=True) if status]
+        if failed and not (wait_for_mates and None in statuses):
+            first = min(failed, key=lambda rank: rank.status or 0)  # a rank that is killed makes others raise
+            from_outside = first.status in (-signal.SIGKILL, -signal.SIGTERM)
+            self.end(first.describe_end(), is_error=not from_outside)
+        elif None not in statuses:
+            self.end(None)
+        elif suspended := [rank.number for rank in self.ranks if rank.is_suspended]:
+            self._suspended_since = self._suspended_since or time.monotonic()
+            if time.monotonic() - self._suspended_since >= patience:
+                self.end(f"rank {suspended[0]} was suspended")
+        else:
+            self._suspended_since = None
+        return not self.ranks
+
+    def end(self, failure: str | None, is_error: bool = False) -> None:
+        ranks, self.ranks = self.ranks, []
+        self.failure, self._was_error = failure, is_error
+        for rank in ranks:
+            rank.kill()
+        for rank in ranks:
+            rank.reap()
+
+    def plan_restart(self) -> None:
+        now, limit = time.monotonic(), self._job.max_restarts
+        is_early_error = self._was_error and now - self._started < _HEALTHY_SECONDS
+        self._errors_in_a_row = self._errors_in_a_row + 1 if is_early_error else 0
+        hopeless = limit is None and self._errors_in_a_row > RESTARTS_AFTER_ERRORS
+        if hopeless or self._restarts >= (DEFAULT_RESTARTS if limit is None else limit):
+            say(f"replica {self.number} is given up after {self._restarts} restarts: {self.failure}.")
+            self._is_given_up = True
+            return
+        delay = min(_FIRST_DELAY * 2 ** min(max(self._errors_in_a_row - 1, 0), 10), _LONGEST_DELAY)
+        self._restarts += 1
+        self.due = now + delay
+        say(f"replica {self.number} is down: {self.failure}. Restart {self._restarts} in {delay:g} s.")

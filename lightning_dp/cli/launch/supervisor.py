@@ -1,29 +1,237 @@
-"""Keep one host's replicas running until the run is over, and leave no process behind."""
+"""Where the rendezvous store is, and how to host it or reach it.
 
+What launchers and replicas tell each other through the store.
+
+A call to a store that is cut off blocks, so a thread makes them, and supervision reads its last results.
+
+Keep one host's replicas running until the run is over, and leave no process behind.
+"""
+
+import errno
 import os
 import signal
+import socket
+import threading
 import time
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
 
-from lightning_dp.cli.launch.board import Board
-from lightning_dp.cli.launch.job import Job, say
-from lightning_dp.cli.launch.ranks import Rank, Spawn
-from lightning_dp.cli.launch.replica import Replica
-from lightning_dp.cli.launch.store import Place, TcpPlace
+import torch.distributed as dist
+
+from lightning_dp.cli.launch.job import LaunchError, LaunchJob, Rank, Replica, Spawn, listen, resolve, say
+
+PATIENCE_SECONDS = 300.0
+"""For a store that is not up yet, and for a silent host while the run is not over."""
+_TIMEOUT = timedelta(seconds=10)
+
+
+@dataclass(frozen=True)
+class FilePlace:
+    path: Path
+
+    def __str__(self) -> str:
+        return f"file://{self.path}"
+
+    def connect(self) -> dist.Store:
+        self.path.open("ab").close()  # torch would wait for minutes for a folder that is missing
+        return dist.FileStore(str(self.path), -1)
+
+
+@dataclass(frozen=True)
+class TcpPlace:
+    address: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.address}]:{self.port}" if ":" in self.address else f"{self.address}:{self.port}"
+
+    def connect(self) -> dist.Store:
+        # torch prints a stack trace for each attempt that fails.
+        socket.create_connection((self.address, self.port), _TIMEOUT.total_seconds()).close()
+        return dist.TCPStore(self.address, self.port, timeout=_TIMEOUT)
+
+    def host(self) -> dist.TCPStore:
+        """Without a socket of ours, torch would listen on all interfaces."""
+        try:
+            listener = listen(self.address, self.port)
+        except OSError as error:
+            other = "another port" if error.errno == errno.EADDRINUSE else "an address of this host"
+            raise LaunchError(
+                f"cannot host the store at {self}: {os.strerror(error.errno or 0)}. Give --store {other}, "
+                "or pass --external-store or this host's --node-rank if the store runs already."
+            ) from error
+        port = listener.getsockname()[1]
+        return dist.TCPStore(
+            self.address,
+            port,
+            is_master=True,
+            timeout=_TIMEOUT,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
+
+
+Place = FilePlace | TcpPlace
+
+
+def parse_place(text: str) -> Place:
+    if text.startswith("file://"):
+        return FilePlace(Path(text.removeprefix("file://")).absolute())
+    host, _, port = text.removeprefix("tcp://").rpartition(":")
+    if not host or not port.isdecimal() or not 0 < int(port) < 2**16:
+        raise LaunchError(f"--store must be HOST:PORT or file:///PATH, not '{text}'.")
+    return TcpPlace(resolve(host.strip("[]")), int(port))
+
+
+def wait_for(place: Place) -> dist.Store:
+    """Hosts may start in any order."""
+    deadline, has_said = time.monotonic() + PATIENCE_SECONDS, False
+    while True:
+        try:
+            return place.connect()
+        except (OSError, RuntimeError) as error:
+            if isinstance(place, FilePlace) or time.monotonic() > deadline:
+                reason = getattr(error, "strerror", None) or str(error).partition("\n")[0]
+                raise LaunchError(f"cannot reach the store at {place}: {reason}.") from error
+        if not has_said:
+            say(f"waiting up to {PATIENCE_SECONDS:g} s for the store at {place}.")
+            has_said = True
+        time.sleep(0.5)
+
+
+_OUTCOME = "lightning_dp/outcome"
+_ENDED = "lightning_dp/ended/{}"
+_SHAPE = "lightning_dp/launch/shape"
+_MASTER = "lightning_dp/launch/master"
+_PULSE = "lightning_dp/launch/pulse/{}"
+_LEFT = "left"
+_PULSE_SECONDS = 1.0
+_ANSWER_SECONDS = 5.0
+
+
+class Board:
+    def __init__(self, place: Place, job: LaunchJob, is_host: bool) -> None:
+        self.place, self._job, self._is_host = place, job, is_host
+        self.outcome: str | None = None
+        """`finished` or `stopped: <reason>`, once the strategy has ended the run."""
+        self.present_at_the_end: set[str] = set()
+        self._pulses: dict[int, tuple[str | None, float]] = {}
+        self._store: dist.Store | None = wait_for(place)
+        self._wake, self._answered = threading.Event(), threading.Condition()
+        self._last_look, self._is_closing = 0.0, False
+        self.master = self._register() if job.replicas else ("", 0)
+        """For strategies that are not elastic."""
+
+    def watch(self, incarnations: Callable[[], list[str]]) -> None:
+        self._thread = threading.Thread(target=self._watch, args=(incarnations,), daemon=True)
+        self._thread.start()
+
+    def refresh(self) -> None:
+        """Learn all that was written before this call, if the store answers."""
+        now = time.monotonic()
+        with self._answered:
+            self._wake.set()
+            self._answered.wait_for(lambda: self._last_look > now, _ANSWER_SECONDS)
+
+    def is_needed_elsewhere(self, is_ending: bool) -> bool:
+        """Whether this launcher hosts the store, and another may still use it."""
+        if not (pulses := list(self._pulses.values())):
+            return not self._job.replicas and not is_ending  # a store on its own waits for the first host
+        patience = self._job.grace_period if is_ending else PATIENCE_SECONDS
+        done = (_LEFT, None) if is_ending else (_LEFT,)
+        return any(pulse not in done and time.monotonic() - since < patience for pulse, since in pulses)
+
+    def close(self) -> bool:
+        """False if the thread is still blocked on the store."""
+        self._is_closing = True
+        self._wake.set()
+        self._thread.join(_ANSWER_SECONDS)
+        return not self._thread.is_alive()
+
+    def _read(self, key: str) -> str | None:
+        assert self._store is not None
+        return self._store.get(key).decode(errors="replace") if self._store.check([key]) else None
+
+    def _register(self) -> tuple[str, int]:
+        job, store = self._job, self._store
+        assert store is not None
+        if (outcome := self._read(_OUTCOME)) is not None:
+            raise LaunchError(f"the run at {self.place} is over ({outcome}). A new run needs a new store.")
+        shape = f"--replicas {job.replicas} --replica-size {job.replica_size} --num-nodes {job.num_nodes}"
+        if (first := store.compare_set(_SHAPE, "", shape).decode()) != shape:
+            raise LaunchError(f"the run at {self.place} has {first}, but this host has {shape}.")
+        key = _PULSE.format(job.node_rank)
+        if (pulse := self._read(key)) not in (None, _LEFT):
+            time.sleep(3 * _PULSE_SECONDS)
+            if self._read(key) not in (pulse, _LEFT):
+                raise LaunchError(f"--node-rank {job.node_rank} is running already. Give each host its own.")
+        store.set(key, "starting")
+        with listen(job.address, 0) as free:
+            master = f"{job.address} {free.getsockname()[1]}"
+        if job.node_rank == 0:
+            store.set(_MASTER, master)
+        deadline = time.monotonic() + _ANSWER_SECONDS  # an elastic run needs no first host
+        while not store.check([_MASTER]) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        address, port = (self._read(_MASTER) or master).split()
+        return address, int(port)
+
+    def _watch(self, incarnations: Callable[[], list[str]]) -> None:
+        while not self._is_closing:
+            self._wake.clear()
+            began, was_connected = time.monotonic(), self._store is not None
+            try:
+                self._store = self._store or self.place.connect()
+                self._beat(str(began))
+                self._look(incarnations())
+                if not was_connected:
+                    say(f"the store at {self.place} answers again.")
+            except (OSError, RuntimeError):
+                if was_connected and self.outcome is None:
+                    say(f"the store at {self.place} does not answer. No replica can join without it.")
+                self._store = None
+            with self._answered:
+                self._last_look = began
+                self._answered.notify_all()
+            if not self._is_closing:
+                self._wake.wait(_PULSE_SECONDS)
+        with suppress(OSError, RuntimeError):
+            self._beat(_LEFT)
+
+    def _beat(self, pulse: str) -> None:
+        if self._job.replicas and self._store is not None:
+            self._store.set(_PULSE.format(self._job.node_rank), pulse)
+
+    def _look(self, incarnations: list[str]) -> None:
+        outcome = self._read(_OUTCOME)
+        if outcome is not None:
+            self.present_at_the_end |= {name for name in incarnations if self._read(_ENDED.format(name))}
+        self.outcome = outcome
+        if self._is_host and (shape := self._read(_SHAPE)):
+            for node in range(int(shape.split()[-1])):
+                if self._job.replicas and node == self._job.node_rank:
+                    continue
+                pulse = self._read(_PULSE.format(node))
+                if node not in self._pulses or self._pulses[node][0] != pulse:
+                    self._pulses[node] = (pulse, time.monotonic())
+
 
 _POLL_SECONDS = 0.05
 _SUSPENDED_SECONDS_AT_THE_END = 1.0
 _FINISHED = "finished"
 
 
-def supervise(job: Job, spawn: Spawn, place: Place, is_host: bool) -> int:
+def supervise(job: LaunchJob, spawn: Spawn, place: Place, is_host: bool) -> int:
     """The launcher's exit status."""
     if is_host:
         assert isinstance(place, TcpPlace)
         server = place.host()
         place = TcpPlace(place.address, server.port)
     board = Board(place, job, is_host)
-    supervisor = _Supervisor(job, spawn, board)
+    supervisor = _ReplicaSupervisor(job, spawn, board)
     board.watch(lambda: [replica.incarnation for replica in supervisor.replicas])
     try:
         status = supervisor.run()
@@ -34,8 +242,8 @@ def supervise(job: Job, spawn: Spawn, place: Place, is_host: bool) -> int:
     return status
 
 
-class _Supervisor:
-    def __init__(self, job: Job, spawn: Spawn, board: Board) -> None:
+class _ReplicaSupervisor:
+    def __init__(self, job: LaunchJob, spawn: Spawn, board: Board) -> None:
         self._job, self._spawn, self._board = job, spawn, board
         self.replicas = [Replica(number, job, self._start_rank) for number in job.numbers]
         self._signals: list[int] = []

@@ -8,12 +8,20 @@ from typing import TypeVar
 from torch import nn
 
 from lightning_dp.cli.plan import quantities
-from lightning_dp.cli.plan.optimizers import NAMED
-from lightning_dp.cli.plan.quantities import PlanError, bytes_a_second, memory_bytes, number, whole_number
-from lightning_dp.cli.plan.settings import PRECISIONS, Cluster, Job, compute_dtype
-from lightning_dp.cli.plan.sources import Source
-from lightning_dp.cli.plan.workload import TABLES
-from lightning_dp.comm.codecs.names import CODECS
+from lightning_dp.cli.plan.quantities import (
+    PRECISIONS,
+    Cluster,
+    PlanError,
+    TrainingJob,
+    bytes_a_second,
+    compute_dtype,
+    memory_bytes,
+    number,
+    whole_number,
+)
+from lightning_dp.cli.plan.sources import ModelSource
+from lightning_dp.cli.plan.workload import NAMED, TABLES
+from lightning_dp.comm.codecs import CODECS
 
 T = TypeVar("T")
 
@@ -140,7 +148,7 @@ def read_cluster(given: Namespace) -> Cluster:
     )
 
 
-def read_precision(given: Namespace, source: Source) -> str:
+def read_precision(given: Namespace, source: ModelSource) -> str:
     text = given.precision or source.trainer_setting("precision")
     if text is None:
         return "32-true" if source.is_users_code else "bf16-true"
@@ -157,7 +165,9 @@ def read_input_shape(given: Namespace) -> list[int] | None:
     ]
 
 
-def read_job(given: Namespace, source: Source, cluster: Cluster, precision: str, model: nn.Module) -> Job:
+def read_job(
+    given: Namespace, source: ModelSource, cluster: Cluster, precision: str, model: nn.Module
+) -> TrainingJob:
     if given.step_time is not None and given.tflops is not None:
         raise PlanError("--step-time and --tflops both give the compute time. Drop one.")
     batches = given.accumulate_grad_batches or source.trainer_setting("accumulate_grad_batches") or "1"
@@ -165,7 +175,7 @@ def read_job(given: Namespace, source: Source, cluster: Cluster, precision: str,
     has_tokens = any(isinstance(module, TABLES) for module in model.modules())
     tflops = _CPU_TFLOPS if cluster.accelerator == "cpu" else _GPU_TFLOPS[compute_dtype(precision).itemsize]
     codecs = [name for names in given.compression or ["fp8,powersgd"] for name in names.split(",")]
-    return Job(
+    return TrainingJob(
         precision=precision,
         batch_size=whole_number("--batch-size", given.batch_size),
         sequence_length=_read(given, "sequence_length", whole_number)

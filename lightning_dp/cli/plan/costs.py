@@ -1,9 +1,45 @@
-"""What a strategy costs a rank, and the clock on which its step is played through."""
+"""What a strategy costs a rank, and the clock on which its step is played through.
 
-from dataclasses import dataclass, field
+Ask the transport and the codecs what they would send.
+
+The costs of DDP and ZeRO, read off the buckets that the engine would lay out.
+
+The costs of `FSDP2Strategy`, read off the units that it would shard.
+"""
+
+import math
+import timeit
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
-from lightning_dp.cli.plan.settings import CPU_SOCKET_SPEED
+import torch
+from torch import Tensor, nn
+
+from lightning_dp.cli.plan.quantities import (
+    CPU_SOCKET_SPEED,
+    GPU_CODEC_SPEED,
+    HOST_BANDWIDTH,
+    HOST_LINK,
+    Cluster,
+)
+from lightning_dp.cli.plan.workload import Layer, Workload
+from lightning_dp.comm.bounds import Bounds, filled_chunks
+from lightning_dp.comm.codecs import CODECS, Codec, Segment, resolve_codec
+from lightning_dp.comm.codecs.codec import Wire
+from lightning_dp.comm.streams import Job
+from lightning_dp.comm.transport import Pending, Traffic, Transport
+from lightning_dp.engine.bucket import STAGING_BUFFERS, BucketKeyRules
+from lightning_dp.engine.config import EngineConfig
+from lightning_dp.engine.layout import BucketPlan, Split, TensorSpec, plan_buckets
+from lightning_dp.engine.weights import needs_master
+from lightning_dp.engine.zero3.units import Trace
+from lightning_dp.fsdp2.reduction import unshardable
+from lightning_dp.fsdp2.settings import ShardingSettings, choose_mesh
+from lightning_dp.fsdp2.sharding import assign_parameters, precision_policy
+from lightning_dp.fsdp2.weight import autocast_rounds
 
 
 def pinned_bytes(nbytes: int) -> int:
@@ -58,7 +94,7 @@ class Estimate:
     def sent(self) -> float:
         return self.sent_within + self.sent_between
 
-    def add(self, timeline: "Timeline", times: int = 1) -> None:
+    def add(self, timeline: "StepSimulation", times: int = 1) -> None:
         self.sent_within += times * timeline.sent
         self.step_seconds += times * timeline.now
         self.waiting_seconds += times * timeline.waited
@@ -72,7 +108,7 @@ class Transfer(NamedTuple):
     """On the device, which cannot train meanwhile."""
 
 
-class Timeline:
+class StepSimulation:
     """A device that computes, and a link that carries one collective after the other."""
 
     def __init__(self, accelerator: str) -> None:
@@ -94,3 +130,423 @@ class Timeline:
     def wait(self, until: float) -> None:
         self.waited += max(until - self.now, 0)
         self.now = max(self.now, until)
+
+
+META = torch.device("meta")
+
+
+class DryTransport(Transport):
+    """One rank of many, with no peers. It counts bytes as a real one does, and runs nothing."""
+
+    def __init__(self, world_size: int, rank: int = 0, device: torch.device = META) -> None:
+        self.world_size, self.rank, self.device = world_size, rank, device
+        self.traffic = Traffic()
+        self.last_job: Job = tuple
+
+    def sent_by(self, collective: Callable[..., object], *arguments: Any) -> int:
+        before = self.traffic.bytes_sent
+        collective(*arguments)
+        return self.traffic.bytes_sent - before
+
+    def all_reduce_bytes(self, nbytes: int) -> int:
+        return self.sent_by(self.all_reduce, _room(nbytes, torch.uint8))
+
+    def reduce_scatter_bytes(self, bounds: Bounds, dtype: torch.dtype) -> int:
+        own = _room(bounds[self.rank + 1] - bounds[self.rank], dtype)
+        return self.sent_by(self.reduce_scatter, _room(bounds[-1], dtype), bounds, own)
+
+    def all_gather_bytes(self, bounds: Bounds, dtype: torch.dtype) -> int:
+        return self.sent_by(self.all_gather, _room(bounds[-1], dtype), bounds)
+
+    def exchange(self, outgoing: Sequence[Tensor], incoming: Tensor, sizes: Sequence[int]) -> Job:
+        incoming.zero_()
+        return lambda: None
+
+    def _launch(self, job: Job, sent: int) -> Pending:
+        self.traffic.bytes_sent += sent
+        self.last_job = job
+        return Pending(lambda: None, self.traffic)
+
+    def _nothing(self, *_: Any, **__: Any) -> None:
+        pass
+
+    _all_reduce = _reduce_scatter = _all_gather = _nothing
+
+
+def _room(numel: int, dtype: torch.dtype) -> Tensor:
+    return torch.empty(numel, dtype=dtype, device=META)
+
+
+@cache
+def encoded_bytes(name: str, shape: torch.Size) -> int:
+    """The size of a tensor on the wire. Blocks never span two tensors, so the sizes add up."""
+    codec, numel = CODECS[name](), shape.numel()
+    if type(codec).open is Codec.open:
+        return math.ceil(numel / codec.block_size) * sum(Wire(codec).row_bytes)
+    pair = DryTransport(2)  # each of two ranks sends the whole size once
+    return pair.sent_by(
+        codec.open(pair, numel, [Segment("", 0, shape)]).all_reduce, _room(numel, torch.float32)
+    )
+
+
+@cache
+def codec_speed(name: str, accelerator: str) -> float:
+    """The values a second that an all-reduce encodes and decodes. A CPU's is timed here, on one thread."""
+    if accelerator != "cpu":
+        return GPU_CODEC_SPEED
+    values = torch.randn(2048, 2048, generator=torch.Generator().manual_seed(0))
+    pair = DryTransport(2, device=values.device)
+    CODECS[name]().open(pair, values.numel(), [Segment("", 0, values.shape)]).all_reduce(values.view(-1))
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return values.numel() / min(timeit.repeat(pair.last_job, number=1, repeat=3))
+    finally:
+        torch.set_num_threads(threads)
+
+
+@dataclass(frozen=True, eq=False)
+class _BucketCost:
+    plan: BucketPlan
+    params: list[Tensor]
+
+    @property
+    def nbytes(self) -> int:
+        return self.plan.numel * self.plan.bucket_key.dtype.itemsize
+
+
+class EngineCosts:
+    def __init__(self, work: Workload, cluster: Cluster, ranks: int, arguments: dict[str, Any]) -> None:
+        """`arguments` are the strategy's, and `ranks` those that train one copy of the model."""
+        self._work, self._cluster, self._ranks, self._arguments = work, cluster, ranks, arguments
+        self._stage = arguments.get("stage", 0)
+        config = EngineConfig(stage=self._stage, optimizer_sharding=work.optimizers.sharding or "auto")
+        if work.job.bucket_cap_mb is not None:
+            config = replace(config, bucket_cap_bytes=int(work.job.bucket_cap_mb * 2**20))
+        self._cap = config.bucket_cap_bytes
+        units = work.units if self._stage == 3 else {}
+        bucket_keys = BucketKeyRules(work.model, config, META).assign(
+            work.entries, work.optimizers.members, units
+        )
+        specs = [
+            TensorSpec(e.index, e.param.numel(), bucket_key)
+            for e, bucket_key in reversed(bucket_keys.items())
+        ]
+        self._buckets = [
+            _BucketCost(plan, [work.entries[tensor.index].param for tensor in plan.tensors])
+            for plan in plan_buckets(specs, ranks, self._cap)
+        ]
+        self._trained = [bucket for bucket in self._buckets if bucket.plan.bucket_key.trainable]
+        self._bucket_of = {id(param): bucket for bucket in self._buckets for param in bucket.params}
+        self._units: dict[int, list[_BucketCost]] = {}
+        for bucket in self._buckets:
+            if (unit := bucket.plan.bucket_key.unit) is not None:
+                self._units.setdefault(unit, []).append(bucket)
+        self._transport = DryTransport(ranks, self._busiest_rank())
+
+    def estimate(self, name: str, recompute: bool) -> Estimate:
+        strategy = "ZeROStrategy" if self._stage else "BucketedDDPStrategy"
+        estimate = Estimate(name, strategy, dict(self._arguments), recompute)
+        estimate.exact = "compression" not in self._arguments
+        estimate.device, estimate.host, estimate.host_working = self._state()
+        estimate.working = self._working_bytes() + self._work.autocast_copies(recompute, self._stage == 3)
+        estimate.activations = self._work.activation_bytes(recompute)
+        batches = self._work.job.accumulate_grad_batches
+        estimate.add(self._play(recompute, first=True, last=batches == 1))
+        if batches > 1:
+            estimate.add(self._play(recompute, first=False, last=False), batches - 2)
+            estimate.add(self._play(recompute, first=False, last=True))
+        if host := estimate.host:
+            shards = host.gradients * (batches + (not host.weights)) + host.weights * 2 * batches
+            estimate.step_seconds += shards / HOST_LINK + 2 * host.total / HOST_BANDWIDTH
+        return estimate
+
+    # Memory
+
+    def _busiest_rank(self) -> int:
+        loads = [0] * self._ranks
+        for plan in (b.plan for b in self._buckets if b.plan.bucket_key.split is Split.WHOLE_TENSORS):
+            for rank, chunk in filled_chunks(plan.bounds).items():
+                loads[rank] += chunk.stop - chunk.start
+        return loads.index(max(loads))
+
+    def _state(self) -> tuple[State, State, int]:
+        """On the device and on the host, and the bytes by which the host's pinned blocks are rounded up."""
+        work, rank = self._work, self._transport.rank
+        loose = sum(param.nbytes for param in work.model.parameters() if id(param) not in self._bucket_of)
+        device, host = State(weights=loose + work.buffer_bytes), State()
+        pinned: list[int] = []
+        for bucket in self._buckets:
+            plan, bucket_key = bucket.plan, bucket.plan.bucket_key
+            span = len(plan.shard_range(rank))
+            shard = span * bucket_key.dtype.itemsize
+            if bucket_key.unit is None:
+                device.weights += bucket.nbytes
+            elif "offload_parameters" in self._arguments:
+                host.weights += shard
+                pinned.append(shard)
+            else:
+                device.weights += shard
+            if not bucket_key.trainable:
+                continue
+            home = host if plan.sharded and "offload_optimizer" in self._arguments else device
+            if plan.sharded and self._stage >= 2:
+                home.gradients += shard
+                pinned += [shard] * (home is host)
+            else:
+                device.gradients += bucket.nbytes
+            if needs_master(bucket_key.dtype) and bucket_key.movable and bucket_key.optimizers:
+                home.masters += 4 * span
+                pinned += [4 * span] * (home is host)
+            for position, param in enumerate(bucket.params):
+                home.optimizer += work.state_bytes(param, len(plan.local_range(position, rank)))
+        return device, host, sum(map(pinned_bytes, pinned)) - sum(pinned)
+
+    def _working_bytes(self) -> int:
+        """Two gathered units, the staging buckets, a fresh gradient, a round's fp32 gradients, residuals."""
+        gathered = sorted(sum(bucket.nbytes for bucket in unit) for unit in self._units.values())[-2:]
+        staged = [bucket.nbytes for bucket in self._trained if bucket.plan.sharded and self._stage >= 2]
+        staging = [max(staged[turn::STAGING_BUFFERS], default=0) for turn in range(STAGING_BUFFERS)]
+        fresh = max(param.nbytes for bucket in self._trained for param in bucket.params)
+        spans = [
+            len(b.plan.shard_range(self._transport.rank)) for b in self._trained if b.params[0].itemsize == 2
+        ]
+        upcast = 4 * max(*spans, min(sum(spans), self._cap // 2)) if spans else 0
+        codec = resolve_codec(self._arguments.get("compression"))
+        keeps_residual = codec is not None and codec.error_feedback is not False and self._stage < 2
+        residual = 4 * sum(bucket.plan.numel for bucket in self._trained) if keeps_residual else 0
+        on_host = "offload_optimizer" in self._arguments
+        return sum(gathered) + sum(staging) + fresh + (0 if on_host else upcast) + residual
+
+    # Traffic
+
+    @cached_property
+    def _reductions(self) -> dict[_BucketCost, Transfer]:
+        def sent(bucket: _BucketCost) -> int:
+            if bucket.plan.sharded:
+                return self._transport.reduce_scatter_bytes(bucket.plan.bounds, bucket.plan.bucket_key.dtype)
+            return self._transport.all_reduce_bytes(bucket.nbytes)
+
+        return {b: self._transfer(b, sent(b), self._arguments.get("compression")) for b in self._trained}
+
+    @cached_property
+    def _gathers(self) -> dict[_BucketCost, Transfer]:
+        codec, count = self._arguments.get("weight_compression"), self._transport.all_gather_bytes
+        return {
+            b: self._transfer(
+                b, count(b.plan.bounds, b.plan.bucket_key.dtype), codec if self._is_paged(b) else None
+            )
+            for b in self._buckets
+            if b.plan.sharded
+        }
+
+    def _transfer(self, bucket: _BucketCost, sent: int, codec_name: str | None) -> Transfer:
+        plan, on_the_link = bucket.plan, sent
+        if plan.bucket_key.split is Split.WHOLE_TENSORS:  # the largest chunk sets the pace, whoever owns it
+            sizes = [chunk.stop - chunk.start for chunk in filled_chunks(plan.bounds).values()]
+            # NCCL pads the chunks, or else sums the whole buffer. See `NativeTransport`.
+            most = plan.numel * (2 if self._cluster.accelerator != "cpu" and len(sizes) > 1 else 1)
+            on_the_link = (
+                min(max(sizes, default=0) * (self._ranks - 1), most) * plan.bucket_key.dtype.itemsize
+            )
+        seconds = on_the_link / self._cluster.speed_among(self._ranks)
+        codec = resolve_codec(codec_name)
+        if codec_name is None or codec is None or not codec.applies_to(plan.bucket_key.dtype):
+            return Transfer(sent, seconds)
+        ratio = sum(encoded_bytes(codec_name, param.shape) for param in bucket.params) / bucket.nbytes
+        values = plan.numel / 2 if plan.sharded else plan.numel  # one of an all-reduce's two legs
+        coding = values / codec_speed(codec_name, self._cluster.accelerator)
+        return Transfer(round(sent * ratio), seconds * ratio, coding)
+
+    # Time
+
+    def _play(self, recompute: bool, first: bool, last: bool) -> StepSimulation:
+        """One batch. The first of a step follows the optimizer, and the last leads to it."""
+        work, line = self._work, StepSimulation(self._cluster.accelerator)
+        stepped = [b for b in reversed(self._trained) if first and b.plan.sharded and not self._is_paged(b)]
+        arrivals = {bucket: line.start(self._gathers[bucket]) for bucket in stepped}
+        forward = [self._units_of(layer.params) for layer in work.layers]
+        backward = [self._units_in_backward(layer, recompute) for layer in reversed(work.layers)]
+        cache = _UnitCache(line, [unit for units in forward + backward for unit in units], self._unit_gathers)
+        for layer, units in zip(work.layers, forward, strict=True):
+            cache.need(units)
+            for param in layer.params:
+                line.wait(arrivals.get(self._bucket_of.get(id(param)), 0))  # type: ignore[arg-type]
+            line.compute(work.seconds(layer.forward))
+
+        queue = self._trained if last or self._stage >= 2 else []
+        uses = Counter(self._bucket_of.get(id(param)) for layer in work.layers for param in layer.params)
+        launched: list[float] = []
+        for layer, units in zip(reversed(work.layers), backward, strict=True):
+            cache.need(units)
+            line.compute(work.backward_seconds(layer, recompute))
+            uses.subtract(self._bucket_of.get(id(param)) for param in layer.params)
+            while len(launched) < len(queue):
+                if self._stage >= 2 and len(launched) >= STAGING_BUFFERS:  # the next bucket needs room
+                    line.wait(launched[-STAGING_BUFFERS])
+                if uses[bucket := queue[len(launched)]]:
+                    break
+                launched.append(line.start(self._reductions[bucket]))
+        line.wait(line.link_free)
+        return line
+
+    @cached_property
+    def _unit_gathers(self) -> dict[int, list[Transfer]]:
+        return {unit: [self._gathers[bucket] for bucket in buckets] for unit, buckets in self._units.items()}
+
+    @staticmethod
+    def _is_paged(bucket: _BucketCost) -> bool:
+        return bucket.plan.bucket_key.unit is not None
+
+    def _units_of(self, params: Iterable[Tensor]) -> list[int]:
+        buckets = (self._bucket_of.get(id(param)) for param in params)
+        return [
+            bucket.plan.bucket_key.unit
+            for bucket in buckets
+            if bucket and bucket.plan.bucket_key.unit is not None
+        ]
+
+    def _units_in_backward(self, layer: Layer, recompute: bool) -> list[int]:
+        if recompute and layer.block is not None and layer.has_backward:
+            return self._units_of(layer.params)
+        if not layer.reads_weights_in_backward:
+            return []
+        # Under autocast backward has its own copies of frozen matrices.
+        copied = self._work.job.autocasts
+        kept = {id(m) for m in layer.matrices if copied and m.itemsize > 2 and not m.requires_grad}
+        return self._units_of(param for param in layer.matrices or layer.params if id(param) not in kept)
+
+
+class _UnitCache:
+    """Like the pager, it holds the unit in use and the one that the engine's `Trace` expects next."""
+
+    def __init__(self, line: StepSimulation, order: list[int], gathers: dict[int, list[Transfer]]) -> None:
+        self._line, self._gathers = line, gathers
+        self._present: dict[int, float] = {}
+        self._trace = Trace()
+        self._trace.begin("train")
+        for unit in order:
+            self._trace.record(unit)
+        self._trace.begin("train")
+
+    def need(self, units: list[int]) -> None:
+        for unit in units:
+            wanted = [number for number in (unit, self._trace.record(unit)) if number in self._gathers]
+            self._present = {
+                number: self._present[number]
+                if number in self._present
+                else max(map(self._line.start, self._gathers[number]))
+                for number in wanted
+            }
+            self._line.wait(self._present[unit])
+
+
+@dataclass
+class _UnitCost:
+    """The bytes of one rank's shards, in the dtypes in which they travel."""
+
+    gathered: int = 0
+    gradients: int = 0
+    reduced: int = 0
+
+
+class FSDP2Costs:
+    def __init__(self, work: Workload, cluster: Cluster, sharding_strategy: str) -> None:
+        self._work, self._cluster, self._sharding_strategy = work, cluster, sharding_strategy
+        self._mesh = choose_mesh(sharding_strategy, None, 1, cluster.nodes, cluster.ranks_per_node)
+        self._transport = DryTransport(self._mesh.shard)
+        self._state = State(weights=work.buffer_bytes)
+        self._units: dict[nn.Module, _UnitCost] = {}
+        settings = ShardingSettings(
+            self._mesh, META, work.job.precision, True, cpu_offload=False, float8=False
+        )
+        reduce_dtype = precision_policy(settings).reduce_dtype
+        plain = unshardable(work.model)
+        for param in plain:
+            self._hold(param, param.numel(), param.dtype)
+        self._plain_bytes = sum(param.nbytes for param in plain if param.requires_grad)
+        for module, parameters in assign_parameters(work.model, work.blocks, set(plain))[0].items():
+            unit = self._units[module] = _UnitCost()
+            for places in parameters:
+                param = places[0].parameter(work.model)
+                stored = param.dtype
+                if settings.low_dtype is not None:  # the model is not cast, and what trains is kept in fp32
+                    stored = torch.float32 if param.requires_grad else work.built_dtypes[id(param)]
+                rounds = not settings.autocasts or all(autocast_rounds(p.owner(work.model)) for p in places)
+                whole = settings.low_dtype if settings.low_dtype is not None and rounds else stored
+                shard = math.ceil(len(param) / self._mesh.shard) * (param.numel() // len(param))
+                self._hold(param, shard, stored)
+                unit.gathered += shard * whole.itemsize
+                unit.gradients += shard * whole.itemsize * param.requires_grad
+                unit.reduced += shard * (reduce_dtype or stored).itemsize * param.requires_grad
+
+    def _hold(self, param: Tensor, numel: int, dtype: torch.dtype) -> None:
+        self._state.weights += numel * dtype.itemsize
+        self._state.gradients += numel * dtype.itemsize * param.requires_grad
+        self._state.optimizer += self._work.state_bytes(param, numel)
+
+    def estimate(self, name: str, recompute: bool) -> Estimate:
+        arguments = {} if self._mesh.replicate == 1 else {"sharding_strategy": self._sharding_strategy}
+        estimate = Estimate(name, "FSDP2Strategy", arguments, recompute, device=replace(self._state))
+        root, *blocks = self._units.values()
+        # A block is gathered into a buffer and copied out of it, while the one before is still in use.
+        busiest = max((3 * unit.gathered + unit.gradients + unit.reduced for unit in blocks), default=0)
+        estimate.working = self._mesh.shard * (root.gathered + root.gradients + max(busiest, root.reduced))
+        estimate.activations = self._work.activation_bytes(recompute)
+        batches = self._work.job.accumulate_grad_batches
+        estimate.add(self._play(recompute), batches)
+        estimate.sent_between = batches * sum(map(self._between_replicas, self._units.values()))
+        return estimate
+
+    def _between_replicas(self, unit: _UnitCost) -> int:
+        return DryTransport(self._mesh.replicate).all_reduce_bytes(unit.reduced)
+
+    def _transfer(self, shard_bytes: int) -> Transfer:
+        """With even shards, a gather and a reduce-scatter send the same."""
+        bounds = range(0, shard_bytes * self._mesh.shard + 1, shard_bytes or 1)
+        sent = self._transport.all_gather_bytes(bounds, torch.uint8) if shard_bytes else 0
+        return Transfer(sent, sent / self._cluster.speed_among(self._mesh.shard))
+
+    def _play(self, recompute: bool) -> StepSimulation:
+        """One batch. On a CPU, which has no streams, only backward's gathers overlap with anything."""
+        work, line = self._work, StepSimulation(self._cluster.accelerator)
+        streams = self._cluster.accelerator != "cpu"
+        root, *blocks = self._units.values()
+        layers: dict[nn.Module | None, list[Layer]] = {block: [] for block in (*work.blocks, None)}
+        for layer in work.layers:
+            layers[layer.block].append(layer)
+        *by_block, outside = layers.values()
+        replicas_done = 0.0
+
+        def gather(position: int) -> float:
+            return line.start(self._transfer(blocks[position].gathered)) if 0 <= position < len(blocks) else 0
+
+        def reduce(unit: _UnitCost) -> float:
+            nonlocal replicas_done
+            done = line.start(self._transfer(unit.reduced))
+            seconds = self._between_replicas(unit) / self._cluster.speed_between_replicas
+            replicas_done = max(replicas_done, done) + seconds
+            line.wait(0 if streams else replicas_done)
+            return done
+
+        line.wait(line.start(self._transfer(root.gathered)))
+        upcoming = gather(0) if streams else 0.0
+        for position, members in enumerate(by_block):
+            line.wait(upcoming if streams else gather(position))
+            upcoming = gather(position + 1) if streams else 0
+            line.compute(sum(work.seconds(layer.forward) for layer in members))
+        line.compute(sum(work.seconds(layer.forward + layer.backward) for layer in outside))
+        upcoming = reduced = 0.0  # the last block has stayed gathered
+        for position, members in reversed(list(enumerate(by_block))):
+            if not any(layer.has_backward for layer in members):
+                break
+            line.wait(upcoming)
+            upcoming = gather(position - 1)
+            line.compute(sum(work.backward_seconds(layer, recompute) for layer in members))
+            line.wait(reduced)  # there is one buffer for the gradients in flight
+            reduced = reduce(blocks[position])
+        reduce(root)
+        plain = DryTransport(self._cluster.ranks).all_reduce_bytes(self._plain_bytes)
+        line.start(Transfer(plain, plain / self._cluster.speed_among(self._cluster.ranks)))
+        line.wait(max(line.link_free, replicas_done))
+        return line

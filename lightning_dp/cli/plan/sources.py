@@ -1,6 +1,12 @@
-"""Turn what the user names into a model on the meta device."""
+"""Turn what the user names into a model on the meta device.
+
+Models from Hugging Face configs. Only classes that ship with `transformers` are ever run.
+
+The transformer that stands in for a bare parameter count. It is never run.
+"""
 
 import importlib
+import json
 import pkgutil
 import re
 import sys
@@ -8,33 +14,32 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import yaml  # type: ignore[import-untyped]
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from lightning_dp._namespaces import FIRST, SECOND, lightning_base
-from lightning_dp.cli.plan import hugging_face
-from lightning_dp.cli.plan.quantities import PlanError, first_line, parameter_count
-from lightning_dp.cli.plan.settings import weight_dtype
-from lightning_dp.cli.plan.transformer import AssumedTransformer
+from lightning_dp._compat.namespaces import FIRST, SECOND, lightning_base
+from lightning_dp.cli.plan.quantities import PlanError, first_line, parameter_count, weight_dtype
 
 _COUNT = re.compile(r"\s*[-+]?[\d.][\d.,_ ]*([eEx][-+]?\d+)?\s*[A-Za-z]*\s*")
 _IMPORT_PATH = re.compile(r"[^\W\d]\w*([.:][^\W\d]\w*)+|.+\.py(:[\w.]+)?")
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     name: str
     arguments: dict[str, Any]
     config: dict[str, Any] | None
     """A LightningCLI config."""
 
     @classmethod
-    def of(cls, name: str, config_file: str | None, assignments: list[str]) -> "Source":
+    def of(cls, name: str, config_file: str | None, assignments: list[str]) -> "ModelSource":
         arguments = dict(map(_assignment, assignments))
         if config_file is None and name.lower().endswith((".yaml", ".yml")):
             config_file, name = name, ""
@@ -102,11 +107,11 @@ class Source:
             return assumed, f"an assumed transformer ({assumed.shape})"
         if not path.exists() and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(?<!\.json)", self.name):
             raise PlanError(f"There is no file or folder {self.name!r}.")
-        model = hugging_face.from_config(str(path) if path.exists() else self.name, self.arguments)
+        model = model_from_config(str(path) if path.exists() else self.name, self.arguments)
         return model, type(model).__name__
 
     def _construct(self, factory: Any, precision: str) -> nn.Module:
-        with hugging_face.without_pretrained_weights():
+        with without_pretrained_weights():
             if isinstance(factory, nn.Module):
                 raise PlanError(
                     f"{self.name!r} is a model that is built already. Name a class or a function."
@@ -231,3 +236,120 @@ def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
         yield
     finally:
         torch.set_default_dtype(before)
+
+
+# These can name kernels to fetch from the Hub, or weights that are not the ones to be trained.
+_DROPPED = ("attn_implementation", "experts_implementation", "quantization_config")
+
+
+def model_from_config(source: str, overrides: dict[str, Any]) -> nn.Module:
+    """`source` is a JSON file, a folder with a `config.json`, or a name on the Hub."""
+    try:
+        import transformers
+    except ImportError:
+        raise PlanError(
+            f"{source!r} is read as a Hugging Face model, which needs `pip install 'transformers>=5'`."
+        ) from None
+    fields = _read(source)
+    kind = fields.get("model_type") if isinstance(fields, dict) else None
+    if not isinstance(kind, str):
+        raise PlanError(f"{source!r} has no `model_type`, so it is not a Hugging Face model's config.")
+    if kind not in transformers.CONFIG_MAPPING:
+        raise PlanError(
+            f"transformers {transformers.__version__} has no model type {kind!r}, and the code that "
+            f"{source!r} may name is never run. Give an import path or a parameter count."
+        )
+    config_class = transformers.CONFIG_MAPPING[kind]
+    config = config_class.from_dict(_plain(fields))
+    for name in overrides:
+        if not hasattr(config, name):
+            raise PlanError(f"--model-arg {name!r} is not a field of {config_class.__name__}.")
+    overrides = {config.attribute_map.get(name, name): value for name, value in overrides.items()}
+    config = config_class.from_dict(_plain(fields | overrides))
+    named = getattr(transformers, (config.architectures or [""])[0], None)
+    with torch.device("meta"):
+        if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
+            return named._from_config(config, dtype=torch.float32)
+        is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        auto = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
+        return auto.from_config(config, dtype=torch.float32, trust_remote_code=False)
+
+
+def _read(source: str) -> Any:
+    from transformers.utils import cached_file
+
+    path = Path(source) / "config.json" if Path(source).is_dir() else Path(source)
+    if not Path(source).exists():
+        try:
+            path = Path(cached_file(source, "config.json") or source)
+        except (OSError, ValueError) as error:
+            raise PlanError(
+                f"{source!r} is no file, parameter count or import path, and the Hugging Face Hub gave no "
+                f"config for it ({first_line(error)})."
+            ) from None
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise PlanError(f"Cannot read {str(path)!r} as a JSON config ({first_line(error)}).") from None
+
+
+def _plain(fields: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: _plain(value) if isinstance(value, dict) else value
+        for name, value in fields.items()
+        if not name.lstrip("_").startswith(_DROPPED)
+    }
+
+
+@contextmanager
+def without_pretrained_weights() -> Iterator[None]:
+    """Make `from_pretrained` in the user's code read the config alone."""
+    if find_spec("transformers") is None:
+        yield
+        return
+    from transformers import PreTrainedModel
+
+    def build(cls: Any, name: str, *_: Any, config: Any = None, **options: Any) -> nn.Module:
+        dtype = options.pop("dtype", None) or options.pop("torch_dtype", None)
+        options.pop("attn_implementation", None)
+        if not isinstance(config, cls.config_class):
+            config = cls.config_class.from_pretrained(config or name, **options)
+        return cls._from_config(config, dtype=config.dtype if dtype in (None, "auto") else dtype)
+
+    with patch.object(PreTrainedModel, "from_pretrained", classmethod(build)):
+        yield
+
+
+_WIDTH_A_BLOCK = 128  # as in GPT-3 and Llama
+_VOCABULARY = 32_000
+
+
+class TransformerBlock(nn.Module):
+    def __init__(self, width: int, hidden: int) -> None:
+        super().__init__()
+        self.attention_norm = nn.RMSNorm(width)
+        self.attention = nn.ModuleList(nn.Linear(width, width, bias=False) for _ in "qkvo")
+        self.mlp_norm = nn.RMSNorm(width)
+        self.gate = nn.Linear(width, hidden, bias=False)
+        self.up = nn.Linear(width, hidden, bias=False)
+        self.down = nn.Linear(hidden, width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:  # only a module with a `forward` counts as a block
+        raise NotImplementedError
+
+
+class AssumedTransformer(nn.Module):
+    """Shaped like Llama. The MLP is as wide as it takes to reach `count`."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        depth = round((count / 12 / _WIDTH_A_BLOCK**2) ** (1 / 3))  # a block has about 12 width² parameters
+        width = _WIDTH_A_BLOCK * depth
+        vocabulary = min(_VOCABULARY, count // (10 * width))
+        in_a_block = (count - (2 * vocabulary + 1) * width) / depth
+        hidden = round((in_a_block - 4 * width**2 - 2 * width) / (3 * width))
+        self.embedding = nn.Embedding(vocabulary, width)
+        self.blocks = nn.ModuleList(TransformerBlock(width, hidden) for _ in range(depth))
+        self.norm = nn.RMSNorm(width)
+        self.head = nn.Linear(width, vocabulary, bias=False)
+        self.shape = f"{depth} blocks of width {width}, gated MLP of {hidden}, vocabulary of {vocabulary}"

@@ -1,4 +1,8 @@
-"""Run the user's script as one rank of a job: `python -m lightning_dp.cli.scale.rank JOB.json`.
+"""Make one of Lightning's namespaces train as the job says, whatever the script asks of it.
+
+Strong scaling: share the script's batch out among the ranks.
+
+Run the user's script as one rank of a job: `python -m lightning_dp.cli.scale.rank JOB.json`.
 
 The script gets its own arguments only. The job's settings go straight into the Trainer that it builds.
 """
@@ -10,20 +14,126 @@ import runpy
 import signal
 import sys
 import threading
-from functools import partial
+from functools import partial, wraps
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
-from lightning_dp._namespaces import FIRST, SECOND, namespace_of
-from lightning_dp._namespaces.hooks import after_import
-from lightning_dp.cli.scale.causes import note_cause, note_error
-from lightning_dp.cli.scale.inputs import model_class_path
-from lightning_dp.cli.scale.job import Job
-from lightning_dp.cli.scale.takeover import take_over
+from lightning_dp._compat.namespaces import FIRST, OUR_PACKAGE, SECOND, after_import, namespace_of
+from lightning_dp.cli.scale.job import SweepJob, listed, model_class_path, note_cause, note_error
+
+_VALIDATION_BATCHES = 2  # not none, since schedulers and callbacks may monitor what they log
+
+
+def take_over(namespace: str, job: SweepJob, other_ranks: list[str]) -> None:
+    """`other_ranks` is the command that starts them."""
+    launcher = import_module(f"{namespace}.strategies.launchers.subprocess_script")
+    vars(launcher)["_basic_subprocess_cmd"] = lambda: other_ranks
+    _take_over_trainer(namespace, job)
+    _take_over_parsing(namespace, job)
+
+
+def _take_over_trainer(namespace: str, job: SweepJob) -> None:
+    trainer_class = import_module(namespace).Trainer
+    construct, fit = trainer_class.__init__, trainer_class.fit
+
+    @wraps(construct)  # LightningCLI reads the signature
+    def construct_for_job(trainer: Any, **given: Any) -> None:
+        construct(trainer, **given | _settings(namespace, job, given))
+
+    @wraps(fit)
+    def fit_and_exit(trainer: Any, *args: Any, **kwargs: Any) -> None:
+        if any(getattr(callback, "_early_exit", False) for callback in trainer.callbacks):
+            return fit(trainer, *args, **kwargs)  # for a `Tuner`; the real one comes later
+        probe = import_module(f"{OUR_PACKAGE[namespace]}.callbacks.efficiency").SweepProbe
+        settings = {"scaling": job.scaling, "warmup_steps": job.warmup_steps, "json_path": job.report_file}
+        probe(job.steps, job.scratch, job.progress_file, **settings).join(trainer)
+        kwargs.pop("ckpt_path", None)  # its step count would end the run at once
+        fit(trainer, *args[:4], **kwargs)
+        sys.exit(0)  # before the script tests a model of a few steps, or saves it over a real one
+
+    trainer_class.__init__, trainer_class.fit = construct_for_job, fit_and_exit
+
+
+def _settings(namespace: str, job: SweepJob, given: dict[str, Any]) -> dict[str, Any]:
+    steps, chosen, epochs = job.warmup_steps + job.steps, given.get("devices"), given.get("max_epochs")
+    if isinstance(chosen, str) and "," in chosen:
+        chosen = [int(index) for index in listed([chosen])]
+    names_enough = isinstance(chosen, list | tuple) and len(chosen) >= job.devices
+    settings = {
+        "devices": list(chosen[: job.devices]) if names_enough and chosen else job.devices,
+        "num_nodes": job.nodes,
+        "max_steps": steps,
+        "max_epochs": epochs if epochs in (None, -1) else max(epochs, steps),
+        "limit_val_batches": 0 if given.get("limit_val_batches") == 0 else _VALIDATION_BATCHES,
+        "num_sanity_val_steps": 0,
+        "default_root_dir": job.scratch,
+        "logger": given.get("logger") is not False and not given.get("barebones"),
+        "fast_dev_run": False,
+        **dict.fromkeys(("min_steps", "min_epochs", "max_time", "profiler")),
+    }
+    if job.strategy is not None:
+        settings["strategy"] = _build(namespace, job.strategy)
+    return settings
+
+
+def _build(namespace: str, strategy: str | dict[str, Any]) -> Any:
+    if isinstance(strategy, str):
+        return strategy
+    parser = import_module(f"{namespace}.cli").LightningArgumentParser(exit_on_error=False)
+    parser.add_argument("--strategy", type=import_module(f"{namespace}.strategies").Strategy)
+    return parser.instantiate_classes(parser.parse_object({"strategy": strategy})).strategy
+
+
+def _take_over_parsing(namespace: str, job: SweepJob) -> None:
+    cli_class = import_module(f"{namespace}.cli").LightningCLI
+    parse = cli_class.parse_arguments
+
+    def parse_for_job(cli: Any, parser: Any, args: Any) -> None:
+        needs_subcommand = args is None and hasattr(cli, "_subcommand_method_arguments")
+        if job.implies_fit and needs_subcommand and cli.subcommands().keys().isdisjoint(sys.argv[1:2]):
+            sys.argv.insert(1, "fit")
+        parse(cli, parser, args)
+        if job.scaling == "strong":
+            divide_batch(cli.config.get(str(cli.config.get("subcommand")), cli.config), job)
+
+    cli_class.parse_arguments = parse_for_job
+
+
+def divide_batch(config: Any, job: SweepJob) -> None:
+    """`config` is what LightningCLI has parsed. Options that it links are all called `batch_size`."""
+    sizes = {key: value for key, value in config.items() if type(value) is int}
+    if job.batch_option is None:
+        keys = [key for key in sizes if key.startswith(("data.", "model.")) and key.endswith(".batch_size")]
+    else:
+        keys = [key for key in sizes if _short(key) == _short(job.batch_option.lstrip("-"))]
+    if not keys:
+        similar = ", ".join(_short(key) for key in sizes if "batch" in key and not key.startswith("trainer."))
+        raise SystemExit(
+            f"The script has no whole-number option `{job.batch_option or 'batch_size'}` to divide among the "
+            "ranks. Name the one for its batch with --batch-option"
+            + (f", perhaps: {similar}" if similar else ".")
+        )
+    readers = max(1, job.ranks // _tensor_parallel_size(config, job))
+    for key in keys:
+        whole = job.global_batch or sizes[key]
+        if whole % readers:
+            raise SystemExit(f"A batch of {whole} does not divide among {readers} ranks. Set --global-batch.")
+        config[key] = whole // readers
+
+
+def _short(key: str) -> str:
+    return key.replace(".init_args.", ".")
+
+
+def _tensor_parallel_size(config: Any, job: SweepJob) -> int:
+    strategy = config.get("trainer.strategy") if job.strategy is None else job.strategy
+    size = (strategy.get("init_args") or {}).get("tensor_parallel_size") if hasattr(strategy, "get") else 1
+    return size if type(size) is int and size > 0 else 1
 
 
 def main(job_file: str, lifeline: str | None = None) -> None:
-    job = Job(**json.loads(Path(job_file).read_text()))
+    job = SweepJob(**json.loads(Path(job_file).read_text()))
     if lifeline is not None:
         threading.Thread(target=_end_with_the_command, args=(int(lifeline),), daemon=True).start()
     other_ranks = [sys.executable, "-m", "lightning_dp.cli.scale.rank", job_file]
@@ -42,7 +152,7 @@ def main(job_file: str, lifeline: str | None = None) -> None:
     note_cause(job, "The script ended without calling `Trainer.fit`.")
 
 
-def _run_script(job: Job) -> None:
+def _run_script(job: SweepJob) -> None:
     sys.argv = [job.script or "lightning-dp", *job.arguments]
     if job.script is None:
         model_class = pydoc.locate(str(model_class_path(job.arguments)))

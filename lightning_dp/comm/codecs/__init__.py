@@ -1,9 +1,11 @@
-"""Codecs: how gradients, deltas and weights are made smaller on the wire."""
+"""Codecs: how gradients, deltas and weights are made smaller on the wire.
 
-from lightning_dp.comm.codecs.channel import Channel, Segment
-from lightning_dp.comm.codecs.codec import Codec
+The codecs that a name stands for.
+"""
+
+from lightning_dp import _values
+from lightning_dp.comm.codecs.codec import Channel, Codec, Segment
 from lightning_dp.comm.codecs.formats import BF16, FP8, FP16, Int4, Int8, TopK
-from lightning_dp.comm.codecs.names import resolve_codec, resolve_weight_codec
 from lightning_dp.comm.codecs.powersgd import PowerSGD
 
 __all__ = [
@@ -20,3 +22,41 @@ __all__ = [
     "resolve_codec",
     "resolve_weight_codec",
 ]
+
+
+CODECS: dict[str, type[Codec]] = {
+    "bf16": BF16,
+    "fp16": FP16,
+    "fp8": FP8,
+    "int8": Int8,
+    "int4": Int4,
+    "topk": TopK,
+    "powersgd": PowerSGD,
+}
+
+
+def resolve_codec(compression: Codec | str | None, argument: str = "compression") -> Codec | None:
+    if _values.optional(compression) is None:
+        return None
+    if isinstance(compression, str) and compression.lower() in CODECS:
+        return CODECS[compression.lower()]()
+    if isinstance(compression, Codec):
+        compression.check()
+        return compression
+    hint = ""
+    if isinstance(compression, type) and issubclass(compression, Codec):
+        hint = f" Pass an instance: `{compression.__name__}()`."
+    raise ValueError(
+        f"`{argument}={compression!r}` is not valid. Choose from: None, {', '.join(map(repr, CODECS))}, "
+        f"or a `lightning_dp.compression.Codec`.{hint}"
+    )
+
+
+def resolve_weight_codec(compression: Codec | str | None) -> Codec | None:
+    codec = resolve_codec(compression, "weight_compression")
+    if codec and (codec.sends_a_part or codec.error_feedback or type(codec).open is not Codec.open):
+        raise ValueError(
+            f"`weight_compression={compression!r}` is not valid: a gather must bring every weight at once, "
+            "with no error feedback. Use 'int8', 'fp8', 'int4', 'bf16' or 'fp16'."
+        )
+    return codec

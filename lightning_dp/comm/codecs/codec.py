@@ -1,16 +1,161 @@
-"""The interface that every codec has."""
+"""A channel is a codec at work on one flat buffer.
 
-from collections.abc import Sequence
+Note [Residuals]
+
+A residual is what this rank has contributed and not yet sent, laid out like the buffer. The mean of all
+ranks' residuals is what the results so far have fallen short by, so it keeps its meaning under another
+layout or world size.
+
+The interface that every codec has.
+
+A codec's `encode` and `decode`, as bytes with a known size for each block.
+
+Cut a flat buffer into blocks that never span two tensors, and copy them in and out.
+
+Collectives for codecs that encode block by block.
+
+Encoded values are never summed. Each rank sends every other the encoded chunk that the other owns. The
+owner adds them in fp32 to its own, which has not been rounded; that is a reduce-scatter. For an
+all-reduce it encodes the mean and sends it to all. The error of that second leg becomes the residual of
+its own chunk, where the first leg has left none. See Note [Residuals].
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import accumulate, pairwise, zip_longest
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
 from lightning_dp import _values
 from lightning_dp._values import Count, NoneWord
-from lightning_dp.comm.codecs.block_channel import BlockChannel
-from lightning_dp.comm.codecs.channel import Channel, Segment
-from lightning_dp.comm.codecs.wire import Wire
-from lightning_dp.comm.transport import Transport
+from lightning_dp.comm.bounds import Bounds
+from lightning_dp.comm.transport import Pending, Transport
+
+State = dict[str, dict[str, Tensor]]
+
+
+class Segment(NamedTuple):
+    """A tensor that lies in a flat buffer, row by row."""
+
+    name: str
+    offset: int
+    shape: Sequence[int]
+
+    @property
+    def stop(self) -> int:
+        return self.offset + math.prod(self.shape)
+
+    def within(self, buffer: Tensor) -> Tensor:
+        return buffer[self.offset : self.stop].view(tuple(self.shape))
+
+
+class Channel(ABC):
+    """Like `Transport`'s collectives, but lossy. All ranks end with the same bits."""
+
+    def __init__(
+        self, transport: Transport, numel: int, segments: Sequence[Segment], error_feedback: bool
+    ) -> None:
+        self.transport = transport
+        self.numel = numel
+        self.segments = sorted((s for s in segments if s.stop > s.offset), key=lambda s: s.offset)
+        self._alone = transport.world_size == 1  # nothing travels, so nothing is rounded
+        keeps_residual = error_feedback and not self._alone
+        self._residual = transport.allocate(numel, torch.float32) if keeps_residual else None
+
+    def all_reduce(self, buffer: Tensor, idle: Collection[str] = ()) -> Pending:
+        """Replace `buffer` with its mean over the ranks.
+
+        This rank holds back the residuals of the `idle` segments, whose results may be thrown away.
+        """
+        if self._alone:
+            return self.transport.all_reduce(buffer)
+        return self.transport.run(self._holding(idle, self._all_reduce), self._bytes_sent(None), buffer)
+
+    def reduce_scatter(
+        self, buffer: Tensor, bounds: Bounds, out: Tensor, add: bool = False, idle: Collection[str] = ()
+    ) -> Pending:
+        """Write the mean of this rank's chunk to `out`, or add it. `buffer` is left undefined."""
+        if self._alone:
+            return self.transport.reduce_scatter(buffer, bounds, out, add)
+
+        def job(buffer: Tensor, out: Tensor) -> None:
+            self._reduce_scatter(buffer, bounds, out, add)
+            if not add:
+                self._clear_gaps(out, bounds[self.transport.rank])
+
+        return self.transport.run(self._holding(idle, job), self._bytes_sent(bounds), buffer, out)
+
+    def forget(self, names: Collection[str]) -> None:
+        """Drop the residuals of some segments."""
+        for segment in self.segments:
+            if self._residual is not None and segment.name in names:
+                segment.within(self._residual).zero_()
+
+    def state_dict(self) -> State:
+        """This rank's state by segment name, as views. Wait for what is in flight first."""
+        if self._residual is None:
+            return {}
+        return {segment.name: {"residual": segment.within(self._residual)} for segment in self.segments}
+
+    @torch.no_grad()
+    def load_state_dict(self, state: Mapping[str, Mapping[str, Tensor]]) -> None:
+        """Take what fits. A segment that `state` lacks, or has in another shape, stays as it is."""
+        for name, tensors in self.state_dict().items():
+            for key, tensor in tensors.items():
+                saved = state.get(name, {}).get(key)
+                if saved is not None and saved.shape == tensor.shape:
+                    tensor.copy_(saved)
+
+    def _holding(self, idle: Collection[str], job: Callable[..., None]) -> Callable[..., None]:
+        if self._residual is None or not idle:
+            return job
+        residuals = [segment.within(self._residual) for segment in self.segments if segment.name in idle]
+
+        def holding(*buffers: Tensor) -> None:
+            held = [residual.clone() for residual in residuals]
+            for residual in residuals:
+                residual.zero_()
+            job(*buffers)
+            for residual, values in zip(residuals, held, strict=True):
+                residual.add_(values)
+
+        return holding
+
+    def _clear_gaps(self, chunk: Tensor, start: int) -> None:
+        ends = [0, *(segment.stop for segment in self.segments)]
+        starts = [*(segment.offset for segment in self.segments), self.numel]
+        gaps = [
+            chunk[max(low - start, 0) : high - start]
+            for low, high in zip(ends, starts, strict=True)
+            if max(low, start) < min(high, start + len(chunk))
+        ]
+        if gaps:
+            torch._foreach_zero_(gaps)
+
+    @abstractmethod
+    def _bytes_sent(self, bounds: Bounds | None) -> int:
+        """By this rank in a reduce-scatter with `bounds`, or else in an all-reduce."""
+
+    @abstractmethod
+    def _all_reduce(self, buffer: Tensor) -> None: ...
+
+    @abstractmethod
+    def _reduce_scatter(self, buffer: Tensor, bounds: Bounds, out: Tensor, add: bool) -> None: ...
+
+
+def piece_numel(device: torch.device) -> int:
+    """How much to work on at a time: what fits a CPU's cache, or is worth a GPU's kernel launches."""
+    return 2**18 if device.type == "cpu" else 2**23
+
+
+def forget_nonfinite(residual: Tensor) -> Tensor:
+    """An overflow shows in the result, whose step is skipped. It must not come back in the next."""
+    return residual.nan_to_num_(0.0, 0.0, 0.0)
 
 
 class Codec:
@@ -67,3 +212,306 @@ class Codec:
         """Ranks compare it, so it shows only plain, public settings."""
         plain = {k: v for k, v in vars(self).items() if isinstance(v, int | float | str) and k[0] != "_"}
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in plain.items())})"
+
+
+class Wire:
+    def __init__(self, codec: "Codec") -> None:
+        """Learn the format from a trial, so that receivers know what to expect."""
+        self.block_size = codec.block_size
+        self._codec = codec
+        name = type(codec).__name__
+        trial = torch.linspace(-1, 1, 3 * self.block_size, dtype=torch.float32, device="cpu")
+        trial = trial.view(3, self.block_size)
+        with torch.random.fork_rng(devices=[]):
+            parts = self._parts(blocks := trial.clone())
+        if not all(isinstance(part, Tensor) and part.shape[:1] == (len(trial),) for part in parts):
+            raise ValueError(f"`{name}.encode` must return tensors that have one row for each block.")
+        if not torch.equal(blocks, trial):
+            raise ValueError(f"`{name}.encode` must not change its input.")
+        self._formats = [(part.dtype, part.shape[1:]) for part in parts]
+        self.row_bytes = [part.nbytes // len(trial) for part in parts]
+        decoded = codec.decode(*(parts if codec.keeps_nonfinite else parts[:-1]))
+        if not isinstance(decoded, Tensor) or decoded.shape != trial.shape:
+            raise ValueError(f"`{name}.decode` must return a tensor of shape (blocks, {self.block_size}).")
+
+    def encode(self, blocks: Tensor) -> list[Tensor]:
+        if not len(blocks):
+            return [blocks.new_empty(0, dtype=torch.uint8) for _ in self._formats]
+        parts = self._parts(blocks)
+        found = [(part.dtype, part.shape) for part in parts]
+        if found != [(dtype, (len(blocks), *shape)) for dtype, shape in self._formats]:
+            raise RuntimeError(
+                f"`{type(self._codec).__name__}.encode` returned {found} for {len(blocks)} blocks. Each "
+                "tensor needs one row a block, with a dtype and shape that do not depend on the values."
+            )
+        return [part.contiguous().view(-1).view(torch.uint8) for part in parts]
+
+    def decode(self, message: Sequence[Tensor]) -> Tensor:
+        if not len(message[0]):
+            return message[0].new_empty(0, self.block_size, dtype=torch.float32)
+        parts = [
+            raw.view(dtype).view(-1, *shape)
+            for raw, (dtype, shape) in zip(message, self._formats, strict=True)
+        ]
+        if self._codec.keeps_nonfinite:
+            return self._codec.decode(*parts).float()
+        *parts, finite = parts
+        return self._codec.decode(*parts).float() + torch.where(finite, 0.0, torch.nan)
+
+    def _parts(self, blocks: Tensor) -> list[Tensor]:
+        encoded = self._codec.encode(blocks)
+        parts = list(encoded) if isinstance(encoded, tuple | list) else [encoded]
+        if not self._codec.keeps_nonfinite:
+            parts.append(blocks.abs().amax(1, keepdim=True).isfinite())
+        return parts
+
+
+class Blocks:
+    """Ranges of a buffer as the rows of a matrix. Each range starts a row, and zeros fill its last."""
+
+    def __init__(self, ranges: Iterable[range], block_size: int) -> None:
+        self.ranges = list(ranges)
+        self._block_size = block_size
+        *self._starts, numel = accumulate((_rows(r, block_size) * block_size for r in self.ranges), initial=0)
+        self.rows = numel // block_size
+        self._is_plain = len(self.ranges) == 1 and len(self.ranges[0]) == numel
+
+    def read(self, buffer: Tensor, plus: Tensor | None = None) -> Tensor:
+        """The blocks of `buffer + plus` in fp32, which may be a view of `buffer`."""
+        if self._is_plain:
+            flat = self._within(buffer)[0].float()
+            if plus is not None:
+                flat = flat + self._within(plus)[0]
+        else:
+            flat = buffer.new_zeros(self.rows * self._block_size, dtype=torch.float32)
+            if self.ranges:
+                torch._foreach_copy_(self._parts(flat), self._within(buffer))
+                if plus is not None:
+                    torch._foreach_add_(self._parts(flat), self._within(plus))
+        return flat.view(self.rows, self._block_size)
+
+    def write(self, blocks: Tensor, buffer: Tensor, start: int = 0, add: bool = False) -> None:
+        """`buffer` may be only the chunk that begins at `start`."""
+        if self.ranges:
+            write = torch._foreach_add_ if add else torch._foreach_copy_
+            write(self._within(buffer, start), self._parts(blocks.reshape(-1)))
+
+    def add(self, blocks: Tensor, others: Tensor) -> None:
+        """Add `others` to `blocks`, but leave the padding at zero."""
+        if self.ranges:
+            torch._foreach_add_(self._parts(blocks.view(-1)), self._parts(others.reshape(-1)))
+
+    def clear(self, buffer: Tensor) -> None:
+        if self.ranges:
+            torch._foreach_zero_(self._within(buffer))
+
+    def _within(self, buffer: Tensor, start: int = 0) -> list[Tensor]:
+        return [buffer[r.start - start : r.stop - start] for r in self.ranges]
+
+    def _parts(self, flat: Tensor) -> list[Tensor]:
+        return [flat[start : start + len(r)] for start, r in zip(self._starts, self.ranges, strict=True)]
+
+
+class Turn(NamedTuple):
+    """A piece of every rank's chunk."""
+
+    own: Blocks
+    others: Blocks
+    """In the order of the ranks."""
+    rows: list[int]
+    """How many of `others` are each rank's."""
+
+
+def plan_turns(
+    segments: Sequence[Segment], bounds: Bounds, rank: int, block_size: int, piece_numel: int
+) -> list[Turn]:
+    """Ranks get the same number of turns, in each of which they send about `piece_numel` elements."""
+    rows = max(1, piece_numel // block_size // max(len(bounds) - 2, 1))
+    chunks = (_ranges(segments, start, stop, block_size) for start, stop in pairwise(bounds))
+    turns = []
+    for pieces in zip_longest(*(_pieces(chunk, rows, block_size) for chunk in chunks), fillvalue=()):
+        others = [() if peer == rank else piece for peer, piece in enumerate(pieces)]
+        counts = [sum(_rows(r, block_size) for r in piece) for piece in others]
+        joined = Blocks((r for piece in others for r in piece), block_size)
+        turns.append(Turn(Blocks(pieces[rank], block_size), joined, counts))
+    return turns
+
+
+def even_bounds(segments: Sequence[Segment], numel: int, world_size: int, block_size: int) -> Bounds:
+    """Chunks with nearly equal numbers of blocks."""
+    starts = [range(segment.offset, segment.stop, block_size) for segment in segments]
+    total = sum(map(len, starts))
+    bounds, passed = [0], 0
+    for blocks in starts:
+        while len(bounds) < world_size and (first := total * len(bounds) // world_size - passed) < len(
+            blocks
+        ):
+            bounds.append(blocks[first])
+        passed += len(blocks)
+    return bounds + [numel] * (world_size + 1 - len(bounds))
+
+
+def _ranges(segments: Sequence[Segment], start: int, stop: int, block_size: int) -> list[range]:
+    """What the segments have in a chunk. Neighbours that meet at the end of a block are joined."""
+    ranges: list[range] = []
+    for segment in segments:
+        if part := range(max(segment.offset, start), min(segment.stop, stop)):
+            if ranges and ranges[-1].stop == part.start and len(ranges[-1]) % block_size == 0:
+                part = range(ranges.pop().start, part.stop)
+            ranges.append(part)
+    return ranges
+
+
+def _pieces(ranges: list[range], rows: int, block_size: int) -> Iterator[Sequence[range]]:
+    piece: list[range] = []
+    room = rows
+    for rest in ranges:
+        while rest:
+            piece.append(rest[: room * block_size])
+            rest, room = rest[room * block_size :], room - _rows(piece[-1], block_size)
+            if not room:
+                yield piece
+                piece, room = [], rows
+    if piece:
+        yield piece
+
+
+def _rows(elements: range, block_size: int) -> int:
+    return -(-len(elements) // block_size)
+
+
+# A leg has about this much on its way before it waits, which hides the latency of a long link.
+_BYTES_IN_FLIGHT = 4 * 2**20
+
+Message = list[Tensor]
+Arrival = Callable[[], Tensor]
+"""Waits for the other ranks' messages, and decodes them."""
+
+
+class BlockChannel(Channel):
+    def __init__(
+        self, wire: Wire, transport: Transport, numel: int, segments: Sequence[Segment], error_feedback: bool
+    ) -> None:
+        super().__init__(transport, numel, segments, error_feedback)
+        self._wire = wire
+        self._piece_numel = piece_numel(transport.device)
+        self._plans: dict[tuple[int, ...], list[Turn]] = {}
+
+    def all_gather(self, buffer: Tensor, bounds: Bounds, fill: Callable[[Tensor], object]) -> Pending:
+        """Have `fill` write this rank's chunk, which stays exact, and receive the others' rounded."""
+        turns, rank = self._turns(bounds), self.transport.rank
+
+        def gather(turn: Turn, buffer: Tensor) -> Iterator[None]:
+            arrival = self._share(turn, self._wire.encode(turn.own.read(buffer)))
+            yield
+            turn.others.write(arrival(), buffer)
+
+        def job(buffer: Tensor) -> None:
+            fill(buffer[bounds[rank] : bounds[rank + 1]])
+            self._pipeline([gather(turn, buffer) for turn in turns], legs=1)
+
+        return self.transport.run(job, self._second_leg_bytes(turns), buffer)
+
+    @override
+    def _bytes_sent(self, bounds: Bounds | None) -> int:
+        turns = self._turns(bounds or self._even_bounds)
+        first_leg = sum(turn.others.rows for turn in turns) * sum(self._wire.row_bytes)
+        return first_leg if bounds else first_leg + self._second_leg_bytes(turns)
+
+    def _second_leg_bytes(self, turns: list[Turn]) -> int:
+        rows = sum(turn.own.rows for turn in turns)
+        return rows * sum(self._wire.row_bytes) * (self.transport.world_size - 1)
+
+    @override
+    def _all_reduce(self, buffer: Tensor) -> None:
+        def reduce(turn: Turn) -> Iterator[None]:
+            arrival = self._contribute(turn, buffer)
+            yield
+            arrival = self._publish(turn, self._mean(turn.own, buffer, arrival()), buffer)
+            yield
+            turn.others.write(arrival(), buffer)
+
+        self._pipeline([reduce(turn) for turn in self._turns(self._even_bounds)], legs=2)
+
+    @override
+    def _reduce_scatter(self, buffer: Tensor, bounds: Bounds, out: Tensor, add: bool) -> None:
+        def reduce(turn: Turn) -> Iterator[None]:
+            arrival = self._contribute(turn, buffer)
+            yield
+            turn.own.write(self._mean(turn.own, buffer, arrival()), out, bounds[self.transport.rank], add)
+            if self._residual is not None:
+                turn.own.clear(self._residual)
+
+        self._pipeline([reduce(turn) for turn in self._turns(bounds)], legs=1)
+
+    def _contribute(self, turn: Turn, buffer: Tensor) -> Arrival:
+        """Send the others their pieces of `buffer`, and receive theirs of this rank's."""
+        values = turn.others.read(buffer, self._residual)
+        message = self._wire.encode(values)
+        outgoing = [
+            part.split([rows * size for rows in turn.rows])
+            for part, size in zip(message, self._wire.row_bytes, strict=True)
+        ]
+        arrival = self._exchange(outgoing, self._from_peers(turn.own.rows))
+        if self._residual is not None:
+            turn.others.write(forget_nonfinite(values - self._wire.decode(message)), self._residual)
+        return arrival
+
+    def _publish(self, turn: Turn, mean: Tensor, buffer: Tensor) -> Arrival:
+        """Send all others the mean of this rank's piece, and keep it as they will see it."""
+        message = self._wire.encode(mean)
+        arrival = self._share(turn, message)
+        rounded = self._wire.decode(message)
+        if self._residual is not None:
+            error = (mean - rounded).mul_(self.transport.world_size)
+            turn.own.write(forget_nonfinite(error), self._residual)
+        turn.own.write(rounded, buffer)
+        return arrival
+
+    def _share(self, turn: Turn, message: Message) -> Arrival:
+        """Send all others this rank's piece, and receive theirs."""
+        outgoing = [[part if peer else part[:0] for peer in self._from_peers(1)] for part in message]
+        return self._exchange(outgoing, turn.rows)
+
+    def _mean(self, own: Blocks, buffer: Tensor, others: Tensor) -> Tensor:
+        world_size = self.transport.world_size
+        if world_size > 2:
+            others = others.reshape(world_size - 1, own.rows, self._wire.block_size).sum(0)
+        total = own.read(buffer, self._residual)
+        own.add(total, others)
+        return total.mul_(1 / world_size)
+
+    def _exchange(self, outgoing: Sequence[Sequence[Tensor]], rows: list[int]) -> Arrival:
+        incoming, waits = [], []
+        for by_rank, size in zip(outgoing, self._wire.row_bytes, strict=True):
+            incoming.append(torch.empty(sum(rows) * size, dtype=torch.uint8, device=self.transport.device))
+            waits.append(self.transport.exchange(by_rank, incoming[-1], [count * size for count in rows]))
+
+        def arrival(_keep: object = outgoing) -> Tensor:
+            for wait in waits:
+                wait()
+            return self._wire.decode(incoming)
+
+        return arrival
+
+    def _pipeline(self, turns: list[Iterator[None]], legs: int) -> None:
+        """Run turns that pause after starting each leg, so that later ones start while earlier ones wait."""
+        turn_bytes = max(1, self._piece_numel // self._wire.block_size) * sum(self._wire.row_bytes)
+        lag = max(1, min(len(turns), _BYTES_IN_FLIGHT // turn_bytes))
+        for time in range(len(turns) + legs * lag):
+            for position in range(time, time - legs * lag - 1, -lag):
+                if 0 <= position < len(turns):
+                    next(turns[position], None)
+
+    def _turns(self, bounds: Bounds) -> list[Turn]:
+        if (key := tuple(bounds)) not in self._plans:
+            rank, block_size = self.transport.rank, self._wire.block_size
+            self._plans[key] = plan_turns(self.segments, bounds, rank, block_size, self._piece_numel)
+        return self._plans[key]
+
+    def _from_peers(self, count: int) -> list[int]:
+        return [0 if rank == self.transport.rank else count for rank in range(self.transport.world_size)]
+
+    @cached_property
+    def _even_bounds(self) -> Bounds:
+        return even_bounds(self.segments, self.numel, self.transport.world_size, self._wire.block_size)

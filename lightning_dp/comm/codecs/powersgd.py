@@ -12,8 +12,7 @@ from typing_extensions import override
 from lightning_dp import _values
 from lightning_dp._values import Count
 from lightning_dp.comm.bounds import Bounds
-from lightning_dp.comm.codecs.channel import Channel, Segment, State, forget_nonfinite, piece_numel
-from lightning_dp.comm.codecs.codec import Codec
+from lightning_dp.comm.codecs.codec import Channel, Codec, Segment, State, forget_nonfinite, piece_numel
 from lightning_dp.comm.transport import Transport
 
 # In place of a zero in Q, which would hide a column that has a gradient only now and then.

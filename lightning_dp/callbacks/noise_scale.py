@@ -1,0 +1,455 @@
+"""The callback: moving averages of noise and signal (McCandlish et al., arXiv 1812.06162).
+
+The backwards between two optimizer steps, and what they tell of noise and signal.
+
+Note [The estimator]
+
+A step adds up n gradients g_i, one for each rank and micro-batch that had data, of b_i samples each. They
+are independent, with mean G and a covariance whose trace is S / b_i. So, without bias,
+
+    |G|² ≈ (|Σ g_i|² - Σ |g_i|²) / (n·(n - 1))        S ≈ (Σ |g_i|² - n·|G|²) / Σ (1 / b_i)
+
+For equal batches these are the usual formulas, with a local batch b and a global one of n·b.
+
+Squared norms of a rank's own gradients and of the averaged ones, under each kind of strategy.
+
+The set-ups whose gradients would give a wrong noise scale, or none.
+"""
+
+import math
+import warnings
+from collections.abc import Iterable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.tensor import DTensor, Replicate
+from torch.nn.parameter import is_lazy
+from torch.utils._pytree import tree_leaves
+from typing_extensions import override
+
+from lightning_dp import _values
+from lightning_dp._compat.lightning import LightningModule, Trainer
+from lightning_dp._values import Count, NoneWord
+from lightning_dp.callbacks.base import (
+    BaseCallback,
+    data_parallel_ranks,
+    has_accumulation_schedule,
+    loader_batch_size,
+    ranks_per_step,
+    require_own_trainer,
+)
+from lightning_dp.comm.codecs.formats import BF16, FP16
+from lightning_dp.engine.registry import parameters_of
+from lightning_dp.optim.onebit_adam import OneBitAdam
+from lightning_dp.strategies.base import BaseStrategy
+
+
+class GradientNoiseScale(BaseCallback):
+    """Logs `gradient_noise_scale`: the global batch, in samples, beyond which a larger one gains little.
+
+    Args:
+        decay: That of the moving averages of noise and signal, which span about 1 / (1 - decay) estimates.
+        every_n_steps: How many optimizer steps apart the estimates are.
+        batch_size: The samples in one batch on one rank, if the loader does not tell or tells wrong.
+    """
+
+    def __init__(
+        self, decay: float = 0.99, every_n_steps: Count = 1, *, batch_size: Count | NoneWord | None = None
+    ) -> None:
+        self.decay = _values.fraction("decay", decay)
+        self.every_n_steps = _values.count("every_n_steps", every_n_steps, 1)
+        self.batch_size = _values.optional_count("batch_size", batch_size, 1)
+        self._averages = _nothing()
+        """Of S and of |G|². They start at zero, which cancels in their ratio."""
+        self._window: Window | None = None
+
+    @property
+    def noise_scale(self) -> float | None:
+        """The estimate, or None while the noise still hides the gradient."""
+        value = float(self._ratio())
+        return None if math.isnan(value) else value
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        require_own_trainer(self, trainer)
+        if stage == "fit" and trainer.global_step == 0:  # a checkpoint is loaded later
+            self._averages = _nothing()
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._window = Window(trainer, self.batch_size, self.every_n_steps)
+
+    @override
+    def on_train_epoch_start(self, *_: Any) -> None:
+        if self._window is not None:
+            self._window.start_epoch()
+
+    @override
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, *_: Any) -> None:
+        if self._window is not None:
+            self._window.start_batch(batch)
+
+    @override
+    def on_before_zero_grad(self, *_: Any) -> None:
+        if self._window is not None:
+            self._window.open()
+
+    @override
+    def on_before_backward(self, *_: Any) -> None:
+        if self._window is not None:
+            self._window.before_backward()
+
+    @override
+    def on_after_backward(self, *_: Any) -> None:
+        """Here the gradients are averaged, and nothing has unscaled or clipped them yet."""
+        if self._window is not None:
+            self._window.after_backward()
+
+    @override
+    def on_before_optimizer_step(self, *_: Any) -> None:
+        if self._window is not None and (estimate := self._window.close()) is not None:
+            averages = self._averages.to(estimate)
+            # An overflow, or a step with one gradient, leaves the averages as they are.
+            self._averages = averages.lerp(estimate, 1 - self.decay).where(
+                estimate.isfinite().all(), averages
+            )
+
+    @override
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        if not trainer.barebones:
+            pl_module.log("gradient_noise_scale", self._ratio(), on_step=True, on_epoch=False, batch_size=1)
+
+    @override
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._stop()
+        if trainer.is_global_zero and (value := self.noise_scale) is not None:
+            size = f"about {value:.4g} samples" if value > 0 else "too small to measure at this batch size"
+            print(f"GradientNoiseScale: the critical batch size is {size}.")
+        elif trainer.is_global_zero:
+            print("GradientNoiseScale: no estimate. Train longer, with a larger global batch or `decay`.")
+
+    @override
+    def on_exception(self, *_: Any) -> None:
+        self._stop()
+
+    @override
+    def state_dict(self) -> dict[str, Any]:
+        return dict(zip(("noise", "signal"), self._averages.tolist(), strict=True))
+
+    @override
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._averages = _nothing().new_tensor([state_dict["noise"], state_dict["signal"]])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_window": None, "_averages": self._averages.cpu()}
+
+    def _ratio(self) -> Tensor:
+        noise, signal = self._averages
+        return (noise.clamp(min=0) / signal).where(signal > 0, math.nan)
+
+    def _stop(self) -> None:
+        if self._window is not None:
+            self._window.own.close()
+        self._window = None
+
+
+def _nothing() -> Tensor:
+    return torch.zeros(2, dtype=torch.float32, device="cpu")
+
+
+_NO_SIZE = (
+    "cannot tell the batch size from the training data loader. Pass `GradientNoiseScale(batch_size=...)`, "
+    "the samples in one batch on one rank"
+)
+
+
+class Window:
+    def __init__(self, trainer: Trainer, batch_size: int | None, every_n_steps: int) -> None:
+        self.own = OwnGradients(trainer.strategy.root_device)
+        self._trainer = trainer
+        self._averaging = Averaging(trainer)
+        self._is_manual = not trainer.lightning_module.automatic_optimization
+        self._given_size, self._every_n_steps = batch_size, every_n_steps
+        if (size := batch_size or loader_batch_size(trainer)) is None:
+            raise ValueError(f"GradientNoiseScale {_NO_SIZE}.")
+        self._full_size = self._samples = float(size)
+        self._leads_with_samples: bool | None = None
+        self._sums: Tensor | None = None
+        """While it is open, this rank's Σ |g_i|², n and Σ (1 / b_i)."""
+        self._estimate: Tensor | None = None
+        self._backwards = self._backwards_in_batch = self._optimizers_stepped = 0
+        self._is_first_step = True
+        self._warned: set[str] = set()
+        check_setup(trainer, self._averaging.ranks)
+        if self._is_manual:
+            self.open()
+
+    def open(self, steps_ahead: int = 0) -> None:
+        """Call it when the gradients start from zero."""
+        self._sums, self._backwards = None, 0
+        step = (self._trainer.global_step + steps_ahead) // len(self._trainer.optimizers)
+        if step % self._every_n_steps == 0:
+            self._sums = torch.zeros(3, dtype=torch.float32, device=self._trainer.strategy.root_device)
+
+    def start_epoch(self) -> None:
+        """The loader may be a new one."""
+        self._full_size = self._given_size or loader_batch_size(self._trainer) or math.nan
+        if math.isnan(self._full_size):
+            self._warn(f"it {_NO_SIZE}")
+
+    def start_batch(self, batch: Any) -> None:
+        """An epoch's last batch may be short. The first tells whether lengths count samples at all."""
+        self._backwards_in_batch, self._samples = 0, self._full_size
+        length = next((len(x) for x in tree_leaves(batch) if isinstance(x, Tensor) and x.ndim), None)
+        if self._leads_with_samples is None:
+            self._leads_with_samples = length == self._samples
+        if self._leads_with_samples and length and not math.isnan(self._full_size):
+            self._samples = length
+
+    def before_backward(self) -> None:
+        averaging = self._averaging
+        if averaging.is_asynchronous and all(leaf.grad is None for leaf in averaging.leaves()):
+            self.open()  # a fast rank starts several gradients in one step
+        self._backwards, self._backwards_in_batch = self._backwards + 1, self._backwards_in_batch + 1
+        if self._optimizers_stepped:
+            self._warn("only some of the optimizers have stepped, so the losses may differ")
+            self._sums, self._estimate, self._optimizers_stepped = None, None, 0
+        if self._sums is None:
+            return
+        if self._is_manual and self._backwards_in_batch > 1:
+            self._warn("a batch has several backwards, whose losses may differ")
+            self._sums.fill_(math.nan)  # still sent, since another rank may have had only one
+        self.own.watch(averaging.leaves())
+
+    @torch.no_grad()
+    def after_backward(self) -> None:
+        if (sums := self._sums) is None:
+            return
+        trainer, averaging, square = self._trainer, self._averaging, self.own.collect()
+        if square is not None and getattr(trainer.strategy, "has_batch", True):
+            sums[0] += square
+            sums[1] += 1
+            sums[2] += 1 / self._samples
+        self._estimate = None
+        if not self._may_be_complete():
+            return
+        totals, square_of_sum = averaging.totals(sums)
+        squares, count, inverse_sizes = totals / averaging.tensor_parallel_ranks
+        count = count.round()
+        signal = (square_of_sum - squares) / (count * (count - 1))
+        noise = (squares - count * signal) / inverse_sizes
+        self._estimate = torch.stack([noise, signal]) / self._loss_factor(sums).square()
+
+    def close(self) -> Tensor | None:
+        """At the last optimizer's step, estimates of S and |G|². They are not finite if of no use."""
+        self._optimizers_stepped = (self._optimizers_stepped + 1) % len(self._trainer.optimizers)
+        if self._optimizers_stepped:
+            return None
+        if self._is_manual and self._is_first_step and self._backwards * self._averaging.ranks < 2:
+            self._warn("it needs two or more gradients from `manual_backward`, over ranks or batches")
+        estimate, self._estimate, self._sums, self._is_first_step = self._estimate, None, None, False
+        if self._is_manual:
+            self.open(steps_ahead=1)
+        return estimate
+
+    def _may_be_complete(self) -> bool:
+        if self._averaging.is_asynchronous:
+            return self._backwards == self._trainer.accumulate_grad_batches
+        if self._is_manual:
+            return not self._averaging.is_deferred()
+        return not self._trainer.fit_loop._should_accumulate()
+
+    def _loss_factor(self, like: Tensor) -> Tensor:
+        """What Lightning has multiplied the loss by, which may change from step to step."""
+        factor = like.new_full((), 1 / self._trainer.accumulate_grad_batches)
+        scaler = getattr(self._trainer.precision_plugin, "scaler", None)
+        return factor if scaler is None else scaler.scale(factor)
+
+    def _warn(self, cause: str) -> None:
+        """What shows only in mid-run costs estimates, and must not cost the run."""
+        if cause not in self._warned:
+            self._warned.add(cause)
+            warnings.warn(f"GradientNoiseScale leaves out this step and any like it: {cause}.", stacklevel=1)
+
+
+class Averaging:
+    """The ranks that average their gradients in backward. They exchange a few numbers and nothing else."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._strategy: Any = trainer.strategy
+        self._is_ours = isinstance(trainer.strategy, BaseStrategy)
+        self.is_asynchronous = hasattr(trainer.strategy, "gradients_per_step")
+        """If so, the ranks' gradients may be of different weights, and each rank is on its own here."""
+        self.ranks = 1 if self.is_asynchronous else ranks_per_step(trainer)
+        self.tensor_parallel_ranks = max(1, trainer.world_size // data_parallel_ranks(trainer))
+        self._processes = self.ranks * self.tensor_parallel_ranks
+        model: Any = trainer.model
+        units: list[Any] = FullyShardedDataParallel.fsdp_modules(model)
+        self._flat_units = [unit for unit in units if unit._flat_param is not None]
+
+    def leaves(self) -> list[Tensor]:
+        """The tensors that autograd hands this rank's own gradients to. Call it after the forward."""
+        params = self._parameters()
+        if self._flat_units:
+            params = [unit._flat_param for unit in self._flat_units]
+        elif not self._is_ours:  # `fully_shard` computes with gathered copies, and ignores the shards' hooks
+            gathered = _gathered_copies(self._trainer.lightning_module)
+            params = [gathered.get(id(param), param) for param in params]
+        return [p for p in params if not is_lazy(p) and p.requires_grad]
+
+    def is_deferred(self) -> bool:
+        """Whether this backward ran under `no_sync`."""
+        if (engine := getattr(self._strategy, "_engine", None)) is not None:
+            return bool(engine.is_accumulating)
+        return not getattr(self._strategy.model, "require_backward_grad_sync", True)
+
+    def totals(self, own: Tensor) -> tuple[Tensor, Tensor]:
+        """The sum of the vector `own` over the ranks, and the squared norm of the sum of their gradients."""
+        strategy, optimizers = self._strategy, self._trainer.optimizers
+        if self._is_ours and (self._processes > 1 or getattr(strategy, "_engine", None) is not None):
+            norms = [strategy.gradient_norm(o) for o in optimizers]  # a meeting, as the transport needs
+            if self._processes > 1:
+                own = strategy._transport.allocate(len(own), own.dtype).copy_(own)
+                strategy._transport.all_reduce(own).wait()
+            return own * self._processes, _sum_of_squares(norms, own.device) * self.ranks**2
+        square = _sum_of_squares([_norm(*part) for part in self._averaged_gradients()], own.device)
+        both = torch.cat([own, square.view(1) / self._processes])
+        if self._processes > 1:
+            dist.all_reduce(both)
+        return both[:-1], both[-1] * self.ranks**2
+
+    def _parameters(self) -> list[Tensor]:
+        return list({id(p): p for o in self._trainer.optimizers for p in parameters_of(o)}.values())
+
+    def _averaged_gradients(self) -> Iterable[tuple[Tensor, int]]:
+        for unit in self._flat_units:
+            if unit._flat_param.grad is not None:
+                yield unit._flat_param.grad, unit.world_size if unit._handle.uses_sharded_strategy else 1
+        for param in () if self._flat_units else self._parameters():
+            if param.grad is not None:
+                yield _local_part(param.grad)
+
+
+class OwnGradients:
+    """Takes the norm of each gradient as backward produces it, before anything is added to it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._hooks = ExitStack()
+        self._norms: dict[int, Tensor] = {}
+        self._in_parts: set[int] = set()
+        """The leaves whose gradient comes in parts, as a shared weight's does under reentrant checkpoints."""
+        self._sums: dict[int, Tensor] = {}
+        self._has_missed_a_part = False
+
+    def watch(self, leaves: list[Tensor]) -> None:
+        """Only for one backward: `torch.autograd.grad` in a forward would call the hooks too."""
+        self.close()
+        for leaf in leaves:
+            self._hooks.enter_context(leaf.register_hook(partial(self._on_gradient, id(leaf))))
+
+    def collect(self) -> Tensor | None:
+        """The squared norm, as a mean over tensor-parallel ranks. None if there was no gradient."""
+        norms = [*self._norms.values(), *(_norm(*_local_part(total)) for total in self._sums.values())]
+        flaw = math.nan if self._has_missed_a_part else 0.0
+        self.close()
+        return _sum_of_squares(norms, self._device) + flaw if norms else None
+
+    def close(self) -> None:
+        self._hooks.close()
+        self._norms, self._sums, self._has_missed_a_part = {}, {}, False
+
+    @torch.compiler.disable
+    @torch.no_grad()
+    def _on_gradient(self, key: int, gradient: Tensor | None) -> None:
+        if gradient is None:
+            return
+        if key in self._sums:
+            self._sums[key] = _whole(self._sums[key]) + _whole(gradient)
+        elif key in self._in_parts:
+            self._sums[key] = gradient.clone()
+        elif key in self._norms:  # the norm of a sum needs the parts: keep them from the next time on
+            self._in_parts.add(key)
+            self._has_missed_a_part = True
+        else:
+            self._norms[key] = _norm(*_local_part(gradient))
+
+
+def _local_part(gradient: Tensor) -> tuple[Tensor, int]:
+    """This rank's values, and into how many different parts the tensor is cut."""
+    if not isinstance(gradient, DTensor):
+        return gradient.coalesce()._values() if gradient.is_sparse else gradient, 1
+    placements = [Replicate() if placement.is_partial() else placement for placement in gradient.placements]
+    mesh = gradient.device_mesh
+    pieces = math.prod(mesh.size(axis) for axis, p in enumerate(placements) if not p.is_replicate())
+    if tuple(placements) != gradient.placements:
+        gradient = gradient.redistribute(placements=placements)
+    return gradient._local_tensor, pieces
+
+
+def _norm(part: Tensor, pieces: int) -> Tensor:
+    """So weighted that the mean of its square over the ranks is the whole tensor's."""
+    norm = torch.linalg.vector_norm(part, dtype=torch.promote_types(part.dtype, torch.float32))
+    return norm if pieces == 1 else norm * math.sqrt(pieces)
+
+
+def _sum_of_squares(norms: list[Tensor], device: torch.device) -> Tensor:
+    zero = torch.zeros((), dtype=torch.float32, device=device)
+    return torch.stack([zero, *(norm.to(zero) for norm in norms)]).square().sum()
+
+
+def _whole(gradient: Tensor) -> Tensor:
+    return gradient.full_tensor() if isinstance(gradient, DTensor) else gradient.to_dense()
+
+
+def _gathered_copies(model: nn.Module) -> dict[int, Tensor]:
+    states = (module._get_fsdp_state() for module in model.modules() if isinstance(module, FSDPModule))
+    groups = (state._fsdp_param_group for state in states if state._fsdp_param_group is not None)
+    params = (param for group in groups for param in group.fsdp_params)
+    return {id(p.sharded_param): p._unsharded_param for p in params if hasattr(p, "_unsharded_param")}
+
+
+_FAITHFUL_HOOKS = ("allreduce_hook", "fp16_compress_hook", "bf16_compress_hook")
+
+
+def check_setup(trainer: Trainer, ranks: int) -> None:
+    """`ranks` average their gradients in backward."""
+    strategy: Any = trainer.strategy
+    module = trainer.lightning_module
+    params = [id(p) for optimizer in trainer.optimizers for p in set(parameters_of(optimizer))]
+    if len(set(params)) < len(params):
+        _refuse("it follows one loss, and two optimizers share a parameter", "Give each parameter to one")
+    if strategy.handles_gradient_accumulation:
+        _refuse(f"{type(strategy).__name__} hides the gradients", "Use `strategy='ldp_zero2'`")
+    may_accumulate = has_accumulation_schedule(trainer) or not module.automatic_optimization
+    if ranks * trainer.accumulate_grad_batches == 1 and not may_accumulate:
+        _refuse(
+            "it compares two or more gradients at the same weights, and a step here has one",
+            "Accumulate gradients, as with `accumulate_grad_batches=2`, or average them over two ranks or "
+            "more with a synchronous strategy (under DiLoCo, `replica_size=2`)",
+        )
+    if ranks == 1:
+        return
+    codec = getattr(getattr(strategy, "_config", None), "codec", None)
+    if codec is not None and type(codec) not in (BF16, FP16):
+        _refuse(
+            f"{codec!r} adds noise of its own", "Measure in a short run without `compression`, or in 'bf16'"
+        )
+    hook = getattr(strategy, "_ddp_comm_hook", None)
+    if hook is not None and getattr(hook, "__name__", None) not in _FAITHFUL_HOOKS:
+        _refuse("`ddp_comm_hook` changes the averaged gradient", "Measure in a short run without it")
+    if any(isinstance(optimizer, OneBitAdam) and optimizer.compressed for optimizer in trainer.optimizers):
+        _refuse("OneBitAdam shares no gradient after its warm-up", "Measure in a short run with AdamW")
+    ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+    if local := [name for name, p in module.named_parameters() if name in ignored and p.requires_grad]:
+        _refuse(f"the gradient of '{local[0]}' is not averaged", "Measure on one device, with accumulation")
+
+
+def _refuse(cause: str, way_out: str) -> None:
+    raise ValueError(f"GradientNoiseScale cannot estimate here: {cause}. {way_out}, or remove the callback.")

@@ -1,0 +1,337 @@
+"""Scaled rates that know the schedule's rate, so that `group["lr"] *= 0.5` is not scaled a second time.
+
+Keep two rates for each parameter group: the schedule's, and the scaled one that is in force.
+
+`param_groups` hold the scaled rate. Schedulers run while they hold the schedule's, so each computes just
+what it would without scaling, whether from the last rate, from its base rates, or against a floor.
+
+Show the schedule's rates to the code that derives rates, and the scaled ones to the code that logs.
+"""
+
+import math
+import operator
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from itertools import zip_longest
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from lightning_dp._compat.lightning import (
+    BaseFinetuning,
+    Callback,
+    LearningRateMonitor,
+    StochasticWeightAveraging,
+)
+from lightning_dp.comm.messages import map_leaves
+
+
+class ScaledRate(float):
+    """Arithmetic on it is also done on `base`. A rate that is written with a `base` is taken at that."""
+
+    __slots__ = ("base",)
+    base: float
+
+    def __new__(cls, value: float, base: float) -> "ScaledRate":
+        self = super().__new__(cls, value)
+        self.base = base
+        return self
+
+    def __reduce__(self) -> Any:
+        return float, (float(self),)
+
+
+def _following(operation: Callable[[Any, Any], Any], reflected: bool) -> Callable[[ScaledRate, Any], Any]:
+    def method(rate: ScaledRate, other: Any) -> Any:
+        if not isinstance(other, int | float):
+            return NotImplemented
+        pairs = [(float(rate), float(other)), (rate.base, getattr(other, "base", None) or float(other))]
+        value, base = (operation(*(reversed(pair) if reflected else pair)) for pair in pairs)
+        return ScaledRate(value, base)
+
+    return method
+
+
+for _name in ("add", "sub", "mul", "truediv"):
+    setattr(ScaledRate, f"__{_name}__", _following(getattr(operator, _name), reflected=False))
+    setattr(ScaledRate, f"__r{_name}__", _following(getattr(operator, _name), reflected=True))
+
+
+class ScaledTensor(Tensor):
+    """A rate that is a tensor. It notes being multiplied or divided in place."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    on_scaling: Callable[[Callable[[], Tensor]], Tensor]
+
+    def __imul__(self, factor: Any) -> Any:  # type: ignore[misc]
+        return self.mul_(factor)
+
+    def __itruediv__(self, divisor: Any) -> Any:  # type: ignore[misc]
+        return self.div_(divisor)
+
+    def mul_(self, factor: Any) -> Any:
+        return self.on_scaling(lambda: Tensor.mul_(self, factor))
+
+    def div_(self, divisor: Any) -> Any:  # type: ignore[override]
+        return self.on_scaling(lambda: Tensor.div_(self, divisor))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.detach().clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().__reduce_ex__(protocol)
+
+
+def as_plain(rate: Any) -> Any:
+    if type(rate) is ScaledTensor:
+        rate.__class__ = Tensor  # type: ignore[assignment]
+        del vars(rate)["on_scaling"]
+    return float(rate) if type(rate) is ScaledRate else rate
+
+
+def without_scaled_rates(tree: Any) -> Any:
+    """`torch.load(weights_only=True)` would refuse them."""
+    return map_leaves(lambda _, leaf: float(leaf) if type(leaf) is ScaledRate else leaf, tree)
+
+
+Rate = float | Tensor
+# On the optimizer, which may outlive the callback and come back in another `fit`.
+_RECORDS = "_lightning_dp_rates"
+
+
+@dataclass
+class _GroupRates:
+    base: Rate
+    factor: float
+    written: Rate
+    version: int
+    is_replaced: bool = False
+
+    def is_untouched(self, rate: Rate) -> bool:
+        return rate is self.written and getattr(rate, "_version", 0) == self.version
+
+    def holds(self, rate: Rate) -> bool:
+        """Whether `rate` is what we wrote, or a copy. A tensor is read only if it has been written to."""
+        return not self.is_replaced and (self.is_untouched(rate) or bool(rate == self.base * self.factor))
+
+    def follow(self, change: Callable[[], Tensor]) -> Tensor:
+        """A tensor is multiplied in place. If it held our rate, the schedule's changes by the same factor."""
+        was_ours = self.is_untouched(self.written)
+        rate = change()
+        if was_ours:
+            self.base, self.version = rate.detach() / self.factor, rate._version
+        return rate
+
+
+class Rates:
+    def __init__(self) -> None:
+        self._scaled: list[tuple[Optimizer, float]] = []
+        self._is_hand_written = self._has_warned = False
+
+    def scale(self, optimizers: Sequence[Optimizer], factors: Sequence[float], has_batch: bool) -> None:
+        """A rank without a batch is sent the others' rates, which are scaled already."""
+        self._scaled = list(zip(optimizers, factors, strict=True))
+        for optimizer, factor in self._scaled:
+            pairs = list(zip(optimizer.param_groups, _records(optimizer), strict=False))
+            # The next rate of a schedule that is written by hand may happen to equal the one in force.
+            for group, record in pairs if self._is_hand_written and has_batch else ():
+                record.is_replaced = not record.is_untouched(group["lr"])
+            is_edited = not all(record.holds(group["lr"]) for group, record in pairs)
+            self._is_hand_written |= is_edited
+            is_set = any(not r.holds(g["lr"]) and type(g["lr"]) is not ScaledRate for g, r in pairs)
+            if is_set and factor != 1:
+                self._warn_of_an_edit()
+            if is_edited or [record.factor for _, record in pairs] != [factor] * len(optimizer.param_groups):
+                _scale(optimizer, factor)
+
+    def unscale(self) -> None:
+        scaled, self._scaled = self._scaled, []
+        for optimizer, _ in scaled:
+            unscale(optimizer)
+
+    def leave_in_force(self) -> None:
+        for optimizer, factor in self._scaled:
+            if any(type(group.get("lr")) is ScaledRate for group in optimizer.param_groups):
+                _scale(optimizer, factor)  # one may have been derived since
+            make_plain(optimizer)
+
+    def call_unscaled(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        scaled = self._scaled
+        self.unscale()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._scaled = scaled
+            for optimizer, factor in scaled:
+                _scale(optimizer, factor)
+
+    def state(self) -> list[tuple[float, list[float]]]:
+        """Each optimizer's factor and base rates."""
+        return [(factor, list(map(float, base_rates(optimizer)))) for optimizer, factor in self._scaled]
+
+    def adopt(self, state: list[tuple[float, list[float]]]) -> None:
+        """Recognise the rates that a peer has scaled, which a DiLoCo replica gets when it joins."""
+        for number, ((optimizer, _), (factor, bases)) in enumerate(zip(self._scaled, state, strict=False)):
+            rates = [float(group["lr"]) for group in optimizer.param_groups]
+            pairs = zip(rates, bases, strict=False)
+            if len(rates) == len(bases) and all(math.isclose(r, b * factor, rel_tol=1e-6) for r, b in pairs):
+                _write(optimizer, bases)
+                vars(optimizer).pop(_RECORDS, None)
+                _scale(optimizer, factor)
+                self._scaled[number] = optimizer, factor
+
+    def _warn_of_an_edit(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                "Your code has set a learning rate in `param_groups`. LRScaling takes it as a rate for "
+                "`base_batch_size`, and scales it. To change the rate in force instead, multiply it, as in "
+                "`group['lr'] *= 0.5`.",
+                stacklevel=1,
+            )
+
+
+def base_rates(optimizer: Optimizer) -> list[Rate]:
+    """The schedule's rates. One that we did not write is such a rate itself."""
+    records = _records(optimizer)
+    rates: list[Any] = [group.get("lr") for group in optimizer.param_groups]
+    if any(rate is None for rate in rates):
+        raise ValueError(
+            f"{type(optimizer).__name__} has a parameter group with no `lr`, so LRScaling has nothing to "
+            "scale. Give it a rate, or remove the callback."
+        )
+    shared = {id(record.written): record for record in records if isinstance(record.written, Tensor)}
+    bases = []
+    for position, rate in enumerate(rates):
+        # A new group that is given no rate gets the optimizer's default, which may be a tensor in use.
+        record = records[position] if position < len(records) else shared.get(id(rate))
+        if record is not None and record.holds(rate):
+            bases.append(record.base)
+        elif type(rate) is ScaledRate:
+            bases.append(rate.base)
+        else:
+            bases.append(rate.detach().clone() if isinstance(rate, Tensor) else rate)
+    return bases
+
+
+def is_scaled(optimizer: Optimizer) -> bool:
+    return _RECORDS in vars(optimizer)
+
+
+def unscale(optimizer: Optimizer) -> None:
+    if is_scaled(optimizer):
+        _write(optimizer, base_rates(optimizer))
+        del vars(optimizer)[_RECORDS]
+        make_plain(optimizer)
+
+
+def make_plain(optimizer: Optimizer) -> None:
+    """Leave the rates in force, as ordinary numbers and tensors."""
+    for group, record in zip_longest(optimizer.param_groups, _records(optimizer)):
+        if group is not None and "lr" in group:
+            is_ours = record is not None and group["lr"] is record.written
+            group["lr"] = as_plain(group["lr"])
+            if is_ours:
+                record.written = group["lr"]
+
+
+def _scale(optimizer: Optimizer, factor: float) -> None:
+    bases = base_rates(optimizer)
+    _write(optimizer, [_scaled(base, factor) for base in bases])
+    records = vars(optimizer)[_RECORDS] = [
+        _GroupRates(base, factor, group["lr"], getattr(group["lr"], "_version", 0))
+        for base, group in zip(bases, optimizer.param_groups, strict=True)
+    ]
+    for record in records if factor != 1 else ():
+        if type(record.written) in (Tensor, ScaledTensor):
+            vars(record.written)["on_scaling"] = record.follow
+            record.written.__class__ = ScaledTensor
+
+
+def _scaled(base: Rate, factor: float) -> Rate:
+    return base * factor if factor == 1 or isinstance(base, Tensor) else ScaledRate(base * factor, base)
+
+
+def _write(optimizer: Optimizer, rates: Sequence[Rate]) -> None:
+    for group, rate in zip(optimizer.param_groups, rates, strict=True):
+        if isinstance(group["lr"], Tensor):  # in place, for compiled and captured steps
+            group["lr"].detach().copy_(torch.as_tensor(rate, dtype=group["lr"].dtype))
+        else:
+            group["lr"] = rate
+
+
+def _records(optimizer: Optimizer) -> list[_GroupRates]:
+    return vars(optimizer).get(_RECORDS, [])
+
+
+_STEPS = ("step", "step_update")  # timm's schedulers have both
+
+
+def wrap(instance: object, name: str, around: Callable[..., Any], undo: ExitStack) -> None:
+    """Call `around(method, ...)` in place of a method. A strategy may take its own override off first."""
+    fields = vars(instance)
+    before, wrapper = fields.get(name), partial(around, getattr(instance, name))
+    fields[name] = wrapper
+
+    @undo.callback
+    def restore() -> None:
+        if fields.get(name) is wrapper:
+            del fields[name]
+            if before is not None:
+                fields[name] = before
+
+
+def kept_schedulers(owners: Iterable[object]) -> list[LRScheduler]:
+    """Those that the user keeps in an attribute, alone or in a container, to step them by hand."""
+    found = []
+    for value in (value for owner in owners for value in vars(owner).values()):
+        items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+        found += [item for item in items if isinstance(item, LRScheduler)]
+    return found
+
+
+def wrap_scheduler(scheduler: Any, rates: Rates, undo: ExitStack) -> None:
+    wrappers: dict[str, Callable[..., Any]] = dict.fromkeys(_STEPS, rates.call_unscaled)
+    wrappers |= {"get_last_lr": partial(_rates_in_force, scheduler), "state_dict": _without_wrappers}
+    for name, around in wrappers.items():
+        if hasattr(scheduler, name):
+            wrap(scheduler, name, around, undo)
+
+
+def wrap_optimizer(optimizer: Any, undo: ExitStack) -> None:
+    if hasattr(optimizer, "_optimizer_state_dict_post_hooks"):
+        undo.enter_context(
+            optimizer.register_state_dict_post_hook(lambda _, packed: without_scaled_rates(packed))
+        )
+
+
+def wrap_callbacks(
+    callbacks: Iterable[Callback], rates: Rates, refresh: Callable[[], None], undo: ExitStack
+) -> None:
+    """So that their place in the Trainer's list does not matter."""
+
+    def refreshed(hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        refresh()
+        hook(*args, **kwargs)
+
+    for callback in callbacks:
+        if isinstance(callback, BaseFinetuning | StochasticWeightAveraging):
+            wrap(callback, "on_train_epoch_start", rates.call_unscaled, undo)
+        elif isinstance(callback, LearningRateMonitor):
+            for name in ("on_train_epoch_start", "on_train_batch_start"):
+                wrap(callback, name, refreshed, undo)
+
+
+def _rates_in_force(scheduler: Any, _: object) -> list[Any]:
+    return [as_plain(group["lr"] * 1) for group in scheduler.optimizer.param_groups]  # a tensor is copied
+
+
+def _without_wrappers(state_dict: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """A scheduler's state is all of its attributes."""
+    return {k: v for k, v in state_dict().items() if k not in (*_STEPS, "get_last_lr", "state_dict")}

@@ -1,0 +1,491 @@
+"""A Gloo group for one set of members, which any thread can break, and which is then built anew.
+
+One member's part in one plan: it works out the result, and changes nothing. See Note [Merges].
+
+Runs a member's part in each plan on a thread of its own, and keeps the team while it works.
+"""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from itertools import accumulate, zip_longest
+from typing import Any, NamedTuple, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_dp.comm import messages
+from lightning_dp.comm.codecs import Segment
+from lightning_dp.comm.messages import leaves, map_leaves
+from lightning_dp.comm.p2p import P2PTransport
+from lightning_dp.comm.transport import Traffic
+from lightning_dp.diloco.elastic.membership import (
+    PREFIX,
+    Ask,
+    Beat,
+    ElasticSettings,
+    Membership,
+    Plan,
+    RunRecord,
+    slot_of,
+)
+from lightning_dp.diloco.elastic.store import StoreClient
+from lightning_dp.diloco.groups import HOST
+from lightning_dp.diloco.outer import GlobalState, Offer, RoundSettings, Tensors, squared_norm
+from lightning_dp.engine.zero3.weights import checksum
+
+_PIECE_BYTES = 2**22
+_POLL_SECONDS = 0.005
+_UNUSED_TAG = 2**20
+
+
+def gloo_options(address: str, timeout: timedelta) -> Any:
+    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+    options._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
+    options._timeout = timeout
+    return options
+
+
+class _GlooTransfer(NamedTuple):
+    work: dist.Work
+    seconds: float
+
+    def wait(self) -> None:
+        self.work.wait(timedelta(seconds=self.seconds))
+
+
+class MergeGroup:
+    """Has as much of a process group as the transport and the messages use."""
+
+    def __init__(self, members: Sequence[str], token: str, seconds: float) -> None:
+        self.members = sorted(members, key=lambda member: (len(member), member))
+        self.seconds = seconds
+        """How long a piece may take."""
+        self.bytes_sent = 0
+        self._rank = self.members.index(token)
+        self._broken = threading.Event()
+        self._backend: Any = None
+        self._created = time.monotonic()
+        self.transport = P2PTransport(cast(dist.ProcessGroup, self), HOST, Traffic())
+
+    @property
+    def is_broken(self) -> bool:
+        return self._broken.is_set()
+
+    @property
+    def is_overdue(self) -> bool:
+        """Whether it should have connected by now."""
+        return self._backend is None and self.size() > 1 and time.monotonic() - self._created > self.seconds
+
+    def connect(self, line: StoreClient, number: int, address: str | None) -> None:
+        if self._backend is not None or self.size() == 1:
+            return
+        self._store = _Addresses(line, f"{PREFIX}team/{number}/", self._broken, self.seconds)
+        timeout = timedelta(seconds=self.seconds)
+        options = timeout if address is None else gloo_options(address, timeout)
+        self._backend = dist.ProcessGroupGloo(self._store, self._rank, self.size(), options)
+        if self.is_broken:
+            self.sever()
+
+    def sever(self) -> None:
+        """Gloo has no abort, but a wait that times out closes all connections."""
+        self._broken.set()
+        for peer in self.peers if self._backend is not None else ():
+            with suppress(RuntimeError):
+                work = self._backend.recv([torch.empty(1, device=HOST)], peer, _UNUSED_TAG)
+                work.wait(timedelta(milliseconds=1))
+
+    @property
+    def peers(self) -> list[int]:
+        return [rank for rank in range(self.size()) if rank != self._rank]
+
+    def rank(self) -> int:
+        return self._rank
+
+    def size(self) -> int:
+        return len(self.members)
+
+    def send(self, tensors: list[Tensor], peer: int, tag: int) -> _GlooTransfer:
+        return _GlooTransfer(self._backend.send(tensors, peer, tag), self.seconds)
+
+    def recv(self, tensors: list[Tensor], peer: int, tag: int) -> _GlooTransfer:
+        return _GlooTransfer(self._backend.recv(tensors, peer, tag), self.seconds)
+
+    def share_all(self, message: Any) -> dict[str, Any]:
+        received = self._exchange(dict.fromkeys(self.peers, message), self.peers)
+        return {member: received.get(rank, message) for rank, member in enumerate(self.members)}
+
+    def send_tree(self, tree: Any, member: str) -> None:
+        """Plain data in one message, and then the tensors in pieces, with no second copy of them all."""
+
+        def outline(_: Any, leaf: Any) -> Any:
+            return (
+                {"tensor of": leaf.new_empty(0), "shape": [*leaf.shape]} if isinstance(leaf, Tensor) else leaf
+            )
+
+        peer = self.members.index(member)
+        self._exchange({peer: map_leaves(outline, tree)}, [])
+        for tensor in (leaf for _, leaf in leaves(tree) if isinstance(leaf, Tensor)):
+            for piece in _pieces(tensor.detach().to(HOST).contiguous()):
+                self.send([piece], peer, 0).wait()
+            self.bytes_sent += tensor.nbytes
+
+    def receive_tree(self, member: str) -> Any:
+        peer = self.members.index(member)
+
+        def filled(node: Any) -> Any:
+            if isinstance(node, list | tuple):
+                return type(node)(map(filled, node))
+            if not isinstance(node, dict):
+                return node
+            if "tensor of" not in node:
+                return {key: filled(value) for key, value in node.items()}
+            tensor = node["tensor of"].new_empty(node["shape"])
+            for piece in _pieces(tensor):
+                self.recv([piece], peer, 0).wait()
+            return tensor
+
+        return filled(self._exchange({}, [peer])[peer])
+
+    def _exchange(self, outgoing: dict[int, Any], sources: Sequence[int]) -> dict[int, Any]:
+        return messages.exchange(cast(dist.ProcessGroup, self), outgoing, sources, HOST)
+
+
+def _pieces(tensor: Tensor) -> Sequence[Tensor]:
+    return tensor.view(-1).view(torch.uint8).split(_PIECE_BYTES) if tensor.numel() else ()
+
+
+class _Addresses(dist.Store):
+    """Where Gloo's ranks find each other. Unlike a store's, its waits end when the team is broken."""
+
+    def __init__(self, line: StoreClient, prefix: str, broken: threading.Event, seconds: float) -> None:
+        super().__init__()
+        self._line, self._prefix, self._broken, self._seconds = line, prefix, broken, seconds
+
+    def set(self, key: str, value: Any) -> None:
+        self._line.call(lambda store: store.set(self._prefix + key, value))
+
+    def get(self, key: str) -> bytes:
+        self.wait([key])
+        return self._line.call(lambda store: store.get(self._prefix + key))
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        deadline = time.monotonic() + self._seconds
+        while not self._line.call(lambda store: store.check([self._prefix + key for key in keys])):
+            if self._broken.wait(_POLL_SECONDS) or time.monotonic() > deadline:
+                raise RuntimeError("A replica did not come to the exchange.")
+
+
+class ReplicasDifferError(RuntimeError):
+    pass
+
+
+class Wish(NamedTuple):
+    """What joiners need from the thread that trains."""
+
+    tensors: list[str]
+    training: bool
+
+
+@dataclass
+class MergeMember:
+    token: str
+    settings: RoundSettings
+    elastic: ElasticSettings
+    description: list[str] = field(default_factory=list)
+    """Of all that must be alike in the replicas."""
+    state: GlobalState = field(default_factory=GlobalState)
+    late: list[Offer] = field(default_factory=list)
+    """Offers that have missed their round."""
+    residuals: dict[str, Any] = field(default_factory=dict)
+
+
+class Merge:
+    def __init__(
+        self,
+        plan: Plan,
+        member: MergeMember,
+        offer: Offer | None,
+        team: MergeGroup,
+        fetch: Callable[[Wish], Any],
+    ) -> None:
+        self.plan, self.team, self.offer = plan, team, offer
+        self.member = replace(member, late=list(member.late))
+        """Becomes what this member is if the plan is committed."""
+        self.late = [] if plan.kind == Ask.LOOK else list(member.late)
+        self.handover: dict[str, Any] | None = None
+        self.bytes_sent = 0
+        self._fetch = fetch
+        self._is_joining = member.token in plan.joiners
+        self._fresh = offer if member.token in plan.askers and plan.kind != Ask.JOIN else None
+
+    def run(self, step: int) -> None:
+        team = self.team
+        before = team.bytes_sent + team.transport.traffic.bytes_sent
+        reports = team.share_all(self._report(step))
+        if self.plan.joiners:
+            self._admit(reports)
+        if self.plan.kind != Ask.JOIN:
+            self._merge_weights(reports)
+            self._merge_followers({token: report for token, report in reports.items() if report["fresh"]})
+        self.bytes_sent = team.bytes_sent + team.transport.traffic.bytes_sent - before
+
+    @property
+    def _offers(self) -> list[Offer]:
+        return [offer for offer in (self._fresh, *self.late) if offer is not None and offer.deltas]
+
+    def _report(self, step: int) -> dict[str, Any]:
+        member, fresh = self.member, self._fresh
+        report: dict[str, Any] = {"offers": [(o.work, o.squares) for o in self._offers], "fresh": None}
+        if fresh is not None:
+            changed = fresh.followers.items()
+            report["fresh"] = {
+                "work": fresh.work,
+                "followers": {n: (fresh.checksums[n], str(t.dtype), tuple(t.shape)) for n, t in changed},
+                "thawed": fresh.thawed,
+                "frozen": fresh.frozen,
+            }
+        if self.plan.joiners and (self._is_joining or member.token == self.plan.askers[0]):
+            assert self.offer is not None
+            report |= {"description": member.description, "checksums": self.offer.checksums, "step": step}
+            if self.plan.kind == Ask.JOIN:  # replicas that were seeded alike need no weights
+                report["weights"] = [checksum(values) for values in member.state.weights.values()]
+        return report
+
+    # Joining
+
+    def _admit(self, reports: Mapping[str, Any]) -> None:
+        team, member, plan, source = self.team, self.member, self.plan, self.plan.askers[0]
+        for joiner in plan.joiners:
+            if reports[joiner]["description"] != reports[source]["description"]:
+                raise _difference(reports, source, joiner, joiner == member.token or plan.kind == Ask.JOIN)
+        usual, team.seconds = team.seconds, member.elastic.timeout  # it takes as long as the model is large
+        if member.token == source:
+            self._hand_over(reports)
+        elif self._is_joining:
+            fields, self.handover = team.receive_tree(source)
+            member.state = GlobalState(**{"weights": member.state.weights, **fields})
+        team.share_all(None)
+        team.seconds = usual
+
+    def _hand_over(self, reports: Mapping[str, Any]) -> None:
+        state, own = self.member.state, reports[self.member.token]
+        theirs = [reports[joiner] for joiner in self.plan.joiners]
+        untracked = (n for n in own["checksums"] if n not in state.followers and n not in state.weights)
+        differing = [
+            n for n in untracked if any(r["checksums"].get(n) != own["checksums"][n] for r in theirs)
+        ]
+        is_ahead = self.plan.kind != Ask.JOIN or any(report["step"] != own["step"] for report in theirs)
+        handover = self._fetch(Wish(differing, is_ahead))
+        for joiner, report in zip(self.plan.joiners, theirs, strict=True):
+            fields = dict(vars(state))
+            if "weights" in own and report["weights"] == own["weights"]:
+                del fields["weights"]
+            self.team.send_tree((fields, handover), joiner)
+
+    # The outer optimizer's parameters
+
+    def _merge_weights(self, reports: Mapping[str, Any]) -> None:
+        member, kind, state = self.member, self.plan.kind, self.member.state
+        offers = [offer for report in reports.values() for offer in report["offers"]]
+        fresh = [report["fresh"] for report in reports.values() if report["fresh"]]
+        work, replicas = sum(amount for amount, _ in offers), self.team.size() - len(self.plan.joiners)
+        by_work = bool(work) and not member.elastic.asynchronous
+        total = work if by_work else len(self.plan.askers)
+        if kind == Ask.STOP and member.elastic.asynchronous:
+            total = replicas
+        elif kind == Ask.STOP and by_work and not any(report["work"] for report in fresh):
+            total += state.work  # late work is part of the round that has just ended
+        if kind == Ask.ROUND:
+            state = member.state = replace(state, rounds=state.rounds + 1, work=work)
+        if not offers:
+            return
+        delta = self._mean([(offer.work if by_work else 1, offer) for offer in self._offers], total)
+        # Momentum must move neither frozen parameters nor a model that nobody has trained.
+        frozen = [name for name in delta if all(name in report["frozen"] for report in fresh)]
+        plain = {name: delta.pop(name) for name in (frozen if kind == Ask.ROUND and work else list(delta))}
+        still = {name for name in frozen if not any(report["frozen"][name] for report in fresh)}
+        state = state.moved({name: values for name, values in plain.items() if name not in still})
+        if kind == Ask.ROUND and work and member.elastic.asynchronous:
+            state = state.after_arrival(delta, member.settings, replicas)
+        elif kind == Ask.ROUND and work:
+            spread = sum(amount * squares for amount, squares in offers) / work
+            spread -= sum(squared_norm(values.view(-1)) for values in (*delta.values(), *plain.values()))
+            state = replace(state.stepped(delta, member.settings), drift=math.sqrt(max(spread, 0.0)))
+        member.state = state
+
+    def _mean(self, weighted: Sequence[tuple[int, Offer]], total: int) -> Tensors:
+        member, transport = self.member, self.team.transport
+        codec = member.settings.codec if self.plan.kind == Ask.ROUND and self.team.size() > 1 else None
+        means: Tensors = {}
+        for flat, segments in _flats(member.state.weights):
+            for weight, offer in weighted:
+                for segment in (s for s in segments if weight and s.name in offer.deltas):
+                    segment.within(flat).add_(
+                        offer.deltas[segment.name], alpha=weight * self.team.size() / total
+                    )
+            if codec is not None and flat.numel():
+                channel, narrow = codec.open(transport, flat.numel(), segments), flat.float()
+                channel.load_state_dict(member.residuals)
+                channel.all_reduce(narrow).wait()
+                flat.copy_(narrow)
+                member.residuals = member.residuals | channel.state_dict()
+            else:
+                self._average(flat)
+            means |= {segment.name: segment.within(flat) for segment in segments}
+        return means
+
+    def _average(self, flat: Tensor) -> None:
+        if self.team.size() > 1 and flat.numel():
+            self.team.transport.all_reduce(flat).wait()
+
+    # Followers: the weighted mean of those that have changed, or, if they are integers, the busiest's
+
+    def _merge_followers(self, reports: Mapping[str, Any]) -> None:
+        member, team = self.member, self.team
+        fresh = {token: report["fresh"] for token, report in reports.items()}
+        own = {} if self._fresh is None else self._fresh.followers
+        names = dict.fromkeys(name for report in fresh.values() for name in report["followers"])
+        copied: dict[str, list[str]] = {}
+        shares: dict[str, float] = {}
+        templates: Tensors = {}
+        for name in (name for name in names if name not in member.state.weights):
+            forms = {
+                t: report["followers"][name] for t, report in fresh.items() if name in report["followers"]
+            }
+            busiest = max(forms, key=lambda token: fresh[token]["work"])
+            _, dtype, shape = forms[busiest]
+            work = {t: fresh[t]["work"] for t, form in forms.items() if form[1:] == (dtype, shape)}
+            template = torch.empty(shape, dtype=getattr(torch, dtype.removeprefix("torch.")), device="meta")
+            if template.is_floating_point() and work[busiest] and len({forms[t] for t in work}) > 1:
+                templates[name], shares[name] = template, work.get(member.token, 0) / sum(work.values())
+            else:
+                copied.setdefault(busiest, []).append(name)
+        values: Tensors = {}
+        for flat, segments in _flats(templates):
+            for segment in (segment for segment in segments if shares[segment.name]):
+                torch.mul(own[segment.name], shares[segment.name] * team.size(), out=segment.within(flat))
+            self._average(flat)
+            values |= {segment.name: segment.within(flat) for segment in segments}
+        for source, some in copied.items():
+            if source != member.token:
+                values |= team.receive_tree(source)
+                continue
+            values |= (tree := {name: own[name] for name in some})
+            for peer in team.peers:
+                team.send_tree(tree, team.members[peer])
+        thawed = dict.fromkeys(name for report in fresh.values() for name in report["thawed"])
+        member.state = member.state.with_followers(values, thawed if self.plan.kind == Ask.ROUND else ())
+
+
+def _flats(tensors: Mapping[str, Tensor]) -> list[tuple[Tensor, list[Segment]]]:
+    """A zeroed buffer for the tensors of each precision."""
+    flats = []
+    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors.values()):
+        alike = {name: tensor for name, tensor in tensors.items() if tensor.dtype == dtype}
+        *offsets, size = accumulate((tensor.numel() for tensor in alike.values()), initial=0)
+        segments = [Segment(n, at, tuple(t.shape)) for (n, t), at in zip(alike.items(), offsets, strict=True)]
+        flats.append((torch.zeros(size, dtype=dtype, device=HOST), segments))
+    return flats
+
+
+def _difference(reports: Mapping[str, Any], source: str, joiner: str, is_fatal: bool) -> RuntimeError:
+    pairs = zip_longest(reports[source]["description"], reports[joiner]["description"], fillvalue="nothing")
+    ours, theirs = next(pair for pair in pairs if pair[0] != pair[1])
+    return (ReplicasDifferError if is_fatal else RuntimeError)(
+        f"The replicas have different settings or models: where replica {slot_of(source)} has {ours}, "
+        f"replica {slot_of(joiner)} has {theirs}. Start all with the same script and arguments."
+    )
+
+
+_log = logging.getLogger(__name__)
+
+
+class Exchanges:
+    def __init__(
+        self,
+        membership: Membership,
+        member: MergeMember,
+        fetch: Callable[[Wish], Any],
+        on_over: Callable[[], object],
+    ) -> None:
+        self.merge: Merge | None = None
+        """The one that is under way, or waits to be committed."""
+        self.error: Exception | None = None
+        """Since the last commit."""
+        self._roll, self._member, self._fetch, self._on_over = membership, member, fetch, on_over
+        self._team: MergeGroup | None = None
+        self._threads: list[threading.Thread] = []
+
+    def settle(self, record: RunRecord) -> Merge | None:
+        """The merge that `record` commits. One that it withdraws is broken off."""
+        merge = self.merge
+        if merge is None or (record.plan is not None and record.plan.number == merge.plan.number):
+            return None
+        self.merge = None
+        if record.committed == merge.plan.number:
+            self.error = None
+            return merge
+        merge.team.sever()
+        return None
+
+    def take_part(self, record: RunRecord, beat: Beat, offer: Offer | None) -> None:
+        plan, team, elastic = record.plan, self._team, self._member.elastic
+        assert plan is not None
+        if self.merge is not None:
+            if self.merge.team.is_overdue:  # Gloo itself tries to connect for five times its timeout
+                self.merge.team.sever()
+                self.error, beat.failed = RuntimeError("the replicas cannot connect"), plan.number
+            return
+        if (
+            plan.kind == Ask.JOIN
+            and beat.token in plan.askers
+            and not record.outcome
+            and record.step > plan.step
+        ):
+            _log.warning(
+                "No replica is left of the run that had reached step %d. It begins again at step %d.",
+                *(record.step, plan.step),
+            )
+        # All members come to the same choice. After a plan that was withdrawn, any may have broken the team.
+        if (
+            team is None
+            or plan.joiners
+            or {*team.members} != {*plan.members}
+            or record.committed != plan.number - 1
+        ):
+            team = self._team = MergeGroup(plan.members, beat.token, 3 * elastic.heartbeat_timeout)
+        self.merge = Merge(plan, self._member, offer, team, self._fetch)
+        thread = threading.Thread(target=self._run, args=(self.merge, beat), daemon=True)
+        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+        thread.start()
+
+    def close(self) -> None:
+        if self.merge is not None and not isinstance(self.error, ReplicasDifferError):
+            self.merge.team.sever()
+        for thread in self._threads:  # one that woke up while Python exits would abort the process
+            thread.join(1.0)
+        self.merge = self._team = None
+
+    def _run(self, merge: Merge, beat: Beat) -> None:
+        try:
+            with torch.no_grad():
+                merge.team.connect(self._roll.line, merge.plan.number, self._member.elastic.address)
+                merge.run(beat.step)
+        except ReplicasDifferError as error:  # the others may have yet to read the same reports
+            self.error = error
+        except Exception as error:
+            _log.debug("An exchange between replicas has failed.", exc_info=True)
+            merge.team.sever()
+            if merge is self.merge:
+                self.error, beat.failed = RuntimeError(str(error)), merge.plan.number
+        else:
+            if merge is self.merge:
+                beat.holds = merge.plan.number
+        self._on_over()

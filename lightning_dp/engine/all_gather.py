@@ -1,0 +1,138 @@
+"""Share stepped weights between the ranks, while the next forward already runs."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch._dynamo import callback_handler
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from typing_extensions import override
+
+from lightning_dp.comm.transport import Pending, Transport
+from lightning_dp.engine.bucket import Bucket
+from lightning_dp.engine.interop.guard import (
+    ValueProvider,
+    can_guard,
+    close_bypasses,
+    guard,
+    is_guarded,
+    unguard,
+)
+from lightning_dp.engine.weights import ResidentWeights
+
+
+class _UntilFirstUse(ValueProvider):
+    def __init__(self, unguard: Callable[[], None]) -> None:
+        self._unguard = unguard
+
+    @override
+    @contextmanager
+    def lend(self, to_read: bool = False) -> Iterator[None]:
+        with temporarily_clear_interpreter_stack():  # of `torch.func`, which would wrap our tensors
+            self._unguard()
+        yield
+
+
+class WeightGatherer:
+    """A gather may outlive the step only if a guard will see the first use of its weights.
+
+    Compiled code, TorchScript and C++ extensions read tensors past the guard. Compilation announces
+    itself. The others show in a *rehearsal*: the first forward runs with guards on valid weights, and
+    a parameter that gets a gradient with its guard untouched was read behind our back.
+    """
+
+    def __init__(self, transport: Transport, overlap: bool) -> None:
+        self._transport = transport
+        self._overlap = overlap
+        self._hidden: dict[ResidentWeights, Pending] = {}
+        self._exposed: list[Pending] = []
+        self.rehearsing: dict[int, Tensor] = {}
+        self._rehearsed = False
+
+    def rehearse_once(self, buckets: list[Bucket]) -> None:
+        if self._overlap and not self._rehearsed:
+            self._rehearsed = True
+            if any(map(_is_gathered_after_steps, buckets)):
+                close_bypasses()
+            self._watch_compiler()
+            params = (
+                slot.param
+                for bucket in filter(_is_gathered_after_steps, buckets)
+                for slot in bucket.param_views
+            )
+            self.rehearsing = {id(param): param for param in params if can_guard(param)}
+            for param in self.rehearsing.values():
+                guard(param, _UntilFirstUse(partial(unguard, param)))
+
+    @torch.compiler.disable
+    def check_rehearsal(self, param_with_gradient: Tensor) -> None:
+        if id(param_with_gradient) in self.rehearsing and is_guarded(param_with_gradient):
+            self._stop_overlapping()
+
+    def end_rehearsal(self) -> None:
+        while self.rehearsing:
+            unguard(self.rehearsing.popitem()[1])
+
+    def publish(self, bucket: Bucket) -> None:
+        """Start to gather a bucket that every rank has just stepped."""
+        if not _is_gathered_after_steps(bucket):
+            return
+        weights = bucket.weights
+        assert isinstance(weights, ResidentWeights)
+        hide = (
+            self._overlap and not weights.is_aliased() and all(can_guard(s.param) for s in bucket.param_views)
+        )
+        pending = self._transport.all_gather(weights.full, bucket.plan.bounds)
+        if hide:
+            close_bypasses()
+            self._watch_compiler()
+            self._hidden[weights] = pending
+            weights.hide(_UntilFirstUse(partial(self._reveal, weights)))
+        else:
+            self._exposed.append(pending)
+
+    def wait_exposed(self) -> None:
+        while self._exposed:
+            with self._transport.compute_streams.joined():
+                self._exposed.pop().wait()
+
+    def wait_all(self) -> None:
+        self.wait_exposed()
+        for weights in list(self._hidden):
+            self._reveal(weights)
+
+    def close(self) -> None:
+        """Lift all guards, without waiting for ranks that may be gone."""
+        self.end_rehearsal()
+        if self._hidden or self._exposed:
+            warnings.warn(
+                "The run has failed while the ranks were exchanging updated weights, so this rank's model "
+                "may be a mixture of its last two steps. Load a checkpoint before you use it.",
+                stacklevel=1,
+            )
+        while self._hidden:
+            self._hidden.popitem()[0].show()
+        if self._stop_overlapping in callback_handler.start_callbacks:
+            callback_handler.remove_start_callback(self._stop_overlapping)
+
+    def _reveal(self, weights: ResidentWeights) -> None:
+        with self._transport.compute_streams.joined():
+            self._hidden[weights].wait()
+        del self._hidden[weights]
+        weights.show()
+
+    def _stop_overlapping(self, *_: object) -> None:
+        self._overlap = False
+        self.end_rehearsal()
+        self.wait_all()
+
+    def _watch_compiler(self) -> None:
+        if self._stop_overlapping not in callback_handler.start_callbacks:  # `compiler.reset()` clears them
+            callback_handler.register_start_callback(self._stop_overlapping)
+
+
+def _is_gathered_after_steps(bucket: Bucket) -> bool:
+    return bucket.plan.sharded and isinstance(bucket.weights, ResidentWeights)

@@ -1,0 +1,97 @@
+"""Norms, clipping and unscaling of gradients that may be spread over the ranks."""
+
+import math
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from lightning_dp.comm.transport import Transport
+from lightning_dp.engine.offload import is_swapped, trim
+
+
+@dataclass
+class LocalGradients:
+    """This rank's part of some parameters' averaged gradients. All ranks must call the same methods."""
+
+    transport: Transport
+    sharded: bool = False
+    """Whether any rank has pieces, so that results must be combined."""
+    pieces: list[Tensor] = field(default_factory=list)
+    """No other rank counts these."""
+    replicated: list[Tensor] = field(default_factory=list)
+    copies: list[Tensor] = field(default_factory=list)
+    """Other ranks' pieces, gathered for user code. They follow every change but do not count."""
+    may_clip: bool = True
+
+    @torch.no_grad()
+    def norm(self, order: float = 2.0) -> Tensor:
+        parts = [self._norm(self.replicated, order).view(1)]
+        if self.sharded:
+            parts.append(self.transport.collect(self._norm(self.pieces, order)))
+        return torch.linalg.vector_norm(torch.cat(parts), order)
+
+    @torch.no_grad()
+    def clip_by_norm(self, limit: float) -> None:
+        if not self.may_clip:
+            return _warn_of_no_clip()
+        scale = (limit / (self.norm() + 1e-6)).clamp_(max=1.0)
+        if scale.is_cpu and scale == 1:  # a GPU would have to be waited for
+            return
+        for tensors in _by_kind(self._all()):
+            torch._foreach_mul_(tensors, scale.to(tensors[0].device, _wide(tensors[0]).to_real()))
+
+    @torch.no_grad()
+    def clip_by_value(self, limit: float) -> None:
+        if not self.may_clip:
+            return _warn_of_no_clip()
+        for tensors in _by_kind(self._all()):
+            torch._foreach_clamp_min_(tensors, -limit)
+            torch._foreach_clamp_max_(tensors, limit)
+
+    @torch.no_grad()
+    def unscale(self, inverse_scale: Tensor) -> Tensor:
+        """Multiply by `inverse_scale`, and return 1 if any rank has a non-finite value, or else 0."""
+        overflow = torch.zeros((), dtype=torch.float32, device=self.transport.device)
+        for tensors in _by_kind(self._all()):
+            found = torch.zeros((), dtype=torch.float32, device=tensors[0].device)
+            torch._amp_foreach_non_finite_check_and_unscale_(tensors, found, inverse_scale.to(found))
+            overflow = torch.maximum(overflow, found.to(overflow))
+        return self.transport.collect(overflow).max() if self.sharded else overflow
+
+    def _all(self) -> list[Tensor]:
+        return [*self.pieces, *self.replicated, *self.copies]
+
+    def _norm(self, tensors: list[Tensor], order: float) -> Tensor:
+        if not 0 < order <= math.inf:
+            raise ValueError(f"The order of a gradient norm must be positive, got {order}.")
+        # In fp64, so that ranks whose pieces have different dtypes send the same bytes.
+        norms = [torch.zeros(1, dtype=torch.float64, device=self.transport.device)]
+        for kind in _by_kind(tensors):
+            norms.append(torch.stack(torch._foreach_norm(kind, order, dtype=_wide(kind[0]))).to(norms[0]))
+        return torch.linalg.vector_norm(torch.cat(norms), order)
+
+
+def _warn_of_no_clip() -> None:
+    warnings.warn(
+        "OneBitAdam's warm-up is over, and with it clipping: the ranks now share their momentum, so there "
+        "is no averaged gradient to clip. `OneBitAdam(max_update=...)` bounds the steps from here on.",
+        stacklevel=1,
+    )
+
+
+def _wide(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def _by_kind(tensors: list[Tensor]) -> Iterable[list[Tensor]]:
+    kinds: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    for tensor in tensors:
+        if is_swapped(tensor):  # one at a time, to bound the memory that is mapped
+            yield [tensor]
+            trim()
+        else:
+            kinds.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+    yield from kinds.values()

@@ -1,0 +1,114 @@
+"""Averaged gradients for those who need them: as local pieces, or gathered for user code."""
+
+import warnings
+from collections.abc import Collection, Sequence
+from itertools import compress, islice
+
+from torch import Tensor
+
+from lightning_dp.comm.control import ControlPlane, Op, Request
+from lightning_dp.comm.messages import broadcast_tensors
+from lightning_dp.comm.transport import Transport
+from lightning_dp.engine.bucket import Bucket
+from lightning_dp.engine.clipping import LocalGradients
+from lightning_dp.engine.gradient_shards import ShardedGradients
+from lightning_dp.engine.gradients import ReplicatedGradients
+
+
+class GradientAccess:
+    def __init__(self, control: ControlPlane, transport: Transport) -> None:
+        self._control = control
+        self._transport = transport
+        self.use([])
+        control.register(Op.READ_GRADIENTS, self._serve)
+
+    def use(self, buckets: Sequence[Bucket]) -> None:
+        self.sharded = [b.gradients for b in buckets if isinstance(b.gradients, ShardedGradients)]
+        self._places = {
+            id(s.param): (gradients, s) for gradients in self.sharded for s in gradients.param_views
+        }
+
+    def apply_zeroing(self) -> None:
+        for gradients in self.sharded:
+            gradients.apply_zeroing()
+
+    def local(self, params: Sequence[Tensor], per_rank: Collection[int]) -> LocalGradients:
+        """`per_rank` has the ids of the parameters of which each rank has its own."""
+        self.apply_zeroing()
+        local = LocalGradients(self._transport, sharded=bool(per_rank))
+        for key, param in {id(param): param for param in params}.items():
+            if key not in self._places:
+                counted = local.pieces if key in per_rank else local.replicated
+                if param.grad is not None and param.grad.is_sparse:
+                    counted.append(param.grad.copy_(param.grad.coalesce())._values())
+                elif param.grad is not None:
+                    counted.append(param.grad)
+                continue
+            local.sharded = True
+            gradients, slot = self._places[key]
+            if gradients.has(slot):
+                if slot.local_range:
+                    local.pieces.append(slot.shard_in(gradients.shard))
+                if gradients.whole is not None:
+                    flat = slot.geometry.flatten(slot.whole_in(gradients.whole))
+                    local.copies += [flat[: slot.local_range.start], flat[slot.local_range.stop :]]
+        return local
+
+    def take_edits_from(self, source: int, bucket: Bucket) -> None:
+        """A rank that skipped backward got its gradients only now, after its code could clip them."""
+        gradients = bucket.gradients
+        if isinstance(gradients, ShardedGradients):
+            values = gradients.whole  # nobody has edited them unless they were gathered
+        else:
+            values = gradients.buffer if isinstance(gradients, ReplicatedGradients) else None
+        if values is not None:
+            broadcast_tensors([values], self._control.device_group, self._transport.device, source)
+        dropped = [slot.param.grad is None and self._control.rank == source for slot in bucket.param_views]
+        for slot in compress(bucket.param_views, self._control.maximum(dropped)):
+            slot.param.grad = None
+
+    def compare_averages(self, buckets: Sequence[Bucket]) -> tuple[list[Bucket], list[Bucket]]:
+        """Of the buckets that are averaged on all ranks, those that all have treated alike, and the rest."""
+        self.apply_zeroing()
+        flags: list[int] = []
+        for gradients in (bucket.gradients for bucket in buckets):
+            treatment = hash((gradients.describe_treatment(), *map(gradients.has, gradients.param_views)))
+            flags += [not gradients.is_averaged(), treatment, ~treatment]
+        agreed = iter(self._control.maximum(flags) if flags else ())
+        alike, unlike = list[Bucket](), list[Bucket]()
+        for bucket in buckets:
+            is_local, highest, inverse_of_lowest = islice(agreed, 3)
+            if not is_local:
+                (alike if highest == ~inverse_of_lowest else unlike).append(bucket)
+        return alike, unlike
+
+    def expect_equal_edits(self, buckets: Sequence[Bucket]) -> None:
+        """Of the gradients that user code has had whole. All ranks must call it."""
+        for gradients in (bucket.gradients for bucket in buckets):
+            if isinstance(gradients, ShardedGradients) and gradients.whole is not None:
+                gradients.apply_zeroing()
+                for slot in filter(gradients.has, gradients.param_views):  # the padding may hold anything
+                    self._control.consistency.expect_equal(
+                        slot.whole_in(gradients.whole),
+                        f"The ranks changed the gradient of '{slot.name}' in different ways, or only some "
+                        "did, and each steps a part of it. Change it alike on all ranks.",
+                    )
+
+    def gather(self, gradients: ShardedGradients) -> None:
+        if self._control.rank == 0:
+            warnings.warn(
+                "Reading or changing `.grad` under ZeRO gathers whole gradients, at a cost. "
+                "`self.clip_gradients(...)` and `trainer.strategy.gradient_norm()` work on the shards.",
+                stacklevel=1,
+            )
+        self._serve(self._control.negotiate(Op.READ_GRADIENTS, self.sharded.index(gradients)))
+
+    def _serve(self, requests: list[Request]) -> None:
+        for gradients in (self.sharded[number] for number in sorted({r.subject for r in requests})):
+            if any(self._control.maximum([gradients.is_open])):
+                raise RuntimeError(
+                    f"Rank {requests[0].rank} read gradients near '{gradients.param_views[0].name}' "
+                    "when another rank had already begun its next backward. Read gradients on all ranks, or "
+                    "before the step, in `on_before_optimizer_step`."
+                )
+            gradients.gather()

@@ -1,0 +1,119 @@
+"""What a parameter's `.data` is while its values are elsewhere. Code that gets past the guard finds an error.
+
+A placeholder is a lazily negated NaN. torch resolves that negation by `copy_` before any kernel reads the
+tensor, which gives us a hook below Python, where `torch.tensor(param)` and TorchScript pass too.
+
+After `param.data = tensor`, one process has one memory for both. A sharded parameter takes a copy.
+
+So a later write to that tensor raises, and keeping it brings a warning.
+"""
+
+import warnings
+import weakref
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_dp.engine.interop.guard import is_guarded, provider_of
+from lightning_dp.engine.layout import ParamView
+
+_NEGATIVE = torch._C.DispatchKeySet(torch._C.DispatchKey.Negative)
+_MARK = "_lightning_dp_placeholder"
+
+moving_data = partial(torch._C._ExcludeDispatchKeyGuard, _NEGATIVE)
+"""A context for our own assignments to `.data`, in which a placeholder is an ordinary tensor."""
+
+
+def placeholders_for(
+    param_views: Sequence[ParamView], dtype: torch.dtype, device: torch.device
+) -> list[Tensor]:
+    _register_kernels()
+    with torch.inference_mode(False):
+        nan = torch.full((), torch.nan, dtype=dtype, device=device)
+        placeholders = [nan.expand(slot.geometry.shape).data for slot in param_views]
+    setattr(nan.untyped_storage(), _MARK, True)
+    for placeholder in placeholders if device.type != "meta" else ():
+        torch._C._set_neg(placeholder, True)
+    return placeholders
+
+
+@cache
+def _register_kernels() -> torch.library.Library:
+    """For good, since placeholders may outlive a run. Only lazily negated tensors come here."""
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about replacing kernels that only pass the call on
+        library.impl("copy_", _copy, "Negative")
+        library.impl("_has_compatible_shallow_copy_type", _before_assigning_data, "Negative")
+    return library
+
+
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    with torch._C.DisableTorchFunction(), moving_data():
+        if isinstance(source, Tensor) and hasattr(source.untyped_storage(), _MARK):
+            raise RuntimeError(
+                "This code reads a parameter in a way that ZeRO cannot intercept, such as "
+                "`torch.tensor(param)`, while its values are on other ranks. Pass `param.detach()` instead."
+            )
+        return target.copy_(source, non_blocking)
+
+
+def _before_assigning_data(target: Tensor, source: Tensor) -> bool:
+    """`target.data = param` asks this first, and then takes whatever memory the parameter has."""
+    if is_guarded(source) and (provider := provider_of(source)) is not None:
+        with provider.lend():
+            pass
+    with torch._C.DisableTorchFunction(), moving_data():
+        return torch._has_compatible_shallow_copy_type(target, source)
+
+
+class _AssignedTensor(NamedTuple):
+    name: str
+    storage: "weakref.ref[torch.UntypedStorage]"
+    layout: tuple[int, torch.Size, tuple[int, ...]]
+    dtype: torch.dtype
+    digest: Tensor
+
+
+_sources: dict[int, _AssignedTensor] = {}
+"""By the parameter's id."""
+
+
+def note_assignment(param: Tensor, name: str, values: Tensor) -> None:
+    if type(values) is Tensor and values.layout == torch.strided and not values.is_meta:
+        layout = (int(values.storage_offset()), values.shape, values.stride())
+        storage = weakref.ref(values.untyped_storage())
+        _sources[id(param)] = _AssignedTensor(name, storage, layout, values.dtype, _digest(values))
+
+
+def check_assignments() -> None:
+    """Call it once for each step, when all assignments so far are noted."""
+    for key, source in list(_sources.items()):
+        if (storage := source.storage()) is None:
+            del _sources[key]
+            continue
+        values = torch.empty(0, dtype=source.dtype, device=storage.device).set_(storage, *source.layout)
+        problem = (
+            f"A tensor was assigned to the `.data` of '{source.name}', which is sharded and took a copy of it"
+        )
+        advice = "Write `param.data.copy_(tensor)` each time, or use `strategy='ldp_ddp'`."
+        if not torch.allclose(_digest(values), source.digest, rtol=0, atol=0, equal_nan=True):
+            del _sources[key]
+            raise RuntimeError(f"{problem}. A later change to that tensor cannot reach it. {advice}")
+        warnings.warn(
+            "Your code keeps a tensor that it has assigned to a sharded parameter's `.data`. The parameter "
+            f"took a copy, so that tensor does not follow training. {advice}",
+            stacklevel=1,
+        )
+
+
+def forget_assignments() -> None:
+    _sources.clear()
+
+
+def _digest(values: Tensor) -> Tensor:
+    values = values.detach().to(torch.promote_types(values.dtype, torch.float32))
+    return torch.stack([values.sum(), values.abs().sum().to(values.dtype)])

@@ -1,0 +1,353 @@
+"""Tensors that live in swap files.
+
+A swapped tensor is an ordinary CPU tensor mapped from a file, so rare operations need no special code.
+The hot paths go through `transfer`, which reads and writes the file and leaves the mapping cold.
+The files have no names: jobs cannot collide, and nothing is left behind however a process ends.
+
+Copies between an accelerator and its host, which hold up neither the host nor the stream that computes.
+
+Where shards live between their uses: on the training device, in CPU memory, or on disk.
+
+Bring shards to the device of the step and back, while the step works on other shards.
+"""
+
+import mmap
+import os
+import re
+import tempfile
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import IO
+
+import torch
+from torch import Tensor
+
+from lightning_dp.comm.streams import (
+    CommStream,
+    Job,
+    WorkerThread,
+    host_buffer,
+    is_accelerator,
+    record_marker,
+)
+from lightning_dp.engine.config import EngineConfig
+from lightning_dp.engine.layout import ALIGNMENT_BYTES, Geometry
+
+_SMALLEST_FILE = 2**28  # sparse until it is used
+_BOUNCE_BYTES = 2**24
+
+
+class _SwapFile(mmap.mmap):
+    """Closed, and so deleted, when its last tensor goes."""
+
+    file: IO[bytes]
+    directory: Path
+    address: int
+    used: int
+
+
+_open_files: "weakref.WeakSet[_SwapFile]" = weakref.WeakSet()
+
+
+class SwapSpace:
+    def __init__(self, directory: str | os.PathLike[str]) -> None:
+        """Variables in `directory` are expanded here, so on each rank's own node."""
+        expanded = os.path.expanduser(os.path.expandvars(directory))
+        if unset := re.search(r"\$\{?(\w+)", expanded):
+            raise ValueError(
+                f"`offload_dir={str(directory)!r}` names ${unset[1]}, which is not set on this node."
+            )
+        self._directory = Path(expanded).absolute()
+        with _naming_the_disk(self._directory):
+            self._directory.mkdir(parents=True, exist_ok=True)
+        self._file: _SwapFile | None = self._open(_SMALLEST_FILE)
+
+    def allocate(self, numel: int, dtype: torch.dtype) -> Tensor:
+        """A zeroed tensor whose disk space is reserved, so that no later write finds the disk full."""
+        if not numel:
+            return torch.empty(0, dtype=dtype, device="cpu")
+        nbytes = -(-numel * dtype.itemsize // ALIGNMENT_BYTES) * ALIGNMENT_BYTES
+        if self._file is None or self._file.used + nbytes > len(self._file):
+            self._file = self._open(max(nbytes, 2 * len(self._file) if self._file else _SMALLEST_FILE))
+        start = self._file.used
+        with _naming_the_disk(self._directory):
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(self._file.file.fileno(), start, nbytes)
+            else:  # macOS
+                os.pwrite(self._file.file.fileno(), bytes(nbytes), start)
+        self._file.used += nbytes
+        with torch.inference_mode(False):
+            return torch.frombuffer(self._file, dtype=dtype, count=numel, offset=start)
+
+    def start_new_file(self) -> None:
+        """Space comes back a file at a time, so what is about to go must not share one with what comes."""
+        self._file = None
+
+    def _open(self, size: int) -> _SwapFile:
+        with _naming_the_disk(self._directory):
+            file = tempfile.TemporaryFile(dir=self._directory, prefix="lightning_dp_")  # noqa: SIM115
+            file.truncate(size)
+            mapped = _SwapFile(file.fileno(), size)
+        weakref.finalize(mapped, file.close)
+        mapped.file, mapped.directory, mapped.used = file, self._directory, 0
+        mapped.address = torch.frombuffer(mapped, dtype=torch.uint8).data_ptr()
+        _open_files.add(mapped)
+        return mapped
+
+
+def is_swapped(tensor: Tensor) -> bool:
+    return _file_of(tensor) is not None
+
+
+def trim() -> None:
+    """Unmap the pages that were touched through swapped tensors. Their contents stay in the files."""
+    for mapped in list(_open_files):
+        mapped.madvise(mmap.MADV_DONTNEED)
+
+
+def transfer(target: Tensor, source: Tensor) -> None:
+    """Copy between any two places, and return when it is done."""
+    swapped = [is_swapped(target), is_swapped(source)]
+    if sum(swapped) != 1 or (target.dtype, target.stride()) != (source.dtype, source.stride()):
+        target.copy_(source)
+        if any(swapped):
+            trim()
+        return
+    writing = swapped[0]
+    on_disk, in_memory = map(_bytes_of, (target, source) if writing else (source, target))
+    if in_memory.is_cpu:
+        _read_or_write(on_disk, in_memory, writing)
+        return
+    bounce = host_buffer(min(len(in_memory), _BOUNCE_BYTES), torch.uint8, in_memory.device)
+    for disk_part, part in zip(on_disk.split(_BOUNCE_BYTES), in_memory.split(_BOUNCE_BYTES), strict=True):
+        staged = bounce[: len(part)]
+        _read_or_write(disk_part, staged.copy_(part) if writing else staged, writing)
+        if not writing:
+            part.copy_(staged)
+
+
+def _read_or_write(on_disk: Tensor, in_memory: Tensor, writing: bool) -> None:
+    mapped = _file_of(on_disk)
+    assert mapped is not None
+    position, rest = on_disk.data_ptr() - mapped.address, in_memory.numpy().data
+    with _naming_the_disk(mapped.directory):
+        while rest:
+            done = (os.pwritev if writing else os.preadv)(mapped.file.fileno(), [rest], position)
+            if not done:
+                raise OSError("a swap file ended early")
+            position, rest = position + done, rest[done:]
+
+
+def _bytes_of(dense: Tensor) -> Tensor:
+    return dense.detach().as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
+def _file_of(tensor: Tensor) -> _SwapFile | None:
+    if not _open_files or not tensor.is_cpu or tensor.is_sparse or not tensor.numel():
+        return None
+    address = tensor.data_ptr()
+    return next((f for f in list(_open_files) if f.address <= address < f.address + len(f)), None)
+
+
+@contextmanager
+def _naming_the_disk(directory: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"Cannot use swap files in `offload_dir` '{directory}': {error.strerror or error}. "
+            "Choose a writable folder on a disk with more room.",
+        ) from error
+
+
+# The host runs ahead of the device, so without a limit all that is on disk would end up in pinned memory.
+_MOST_BYTES_PASSING = 2**28
+
+
+class Copier:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._passing: deque[tuple[int, Job]] = deque()
+        """The pinned buffers through which swapped tensors pass: their sizes, and waits for their end."""
+        self._bytes_passing = 0
+
+    @cached_property
+    def comm_stream(self) -> CommStream:
+        return CommStream(self._device)
+
+    def upload(self, target: Tensor, source: Tensor) -> None:
+        """Queue a copy of a flat tensor on the current stream."""
+        if not is_swapped(source):
+            target.copy_(source, non_blocking=True)
+            return
+        pinned = self._pinned_like(source)
+        transfer(pinned, source)
+        target.copy_(pinned, non_blocking=True)
+        self._passing.append((pinned.nbytes, record_marker(self._device)))
+
+    def download_to_disk(self, target: Tensor, source: Tensor, add: bool, first: Job) -> tuple[Job, Job]:
+        """Copy or add, after `first`. Returns a stream's wait until `source` is free, and the host's wait."""
+        holder = [self._pinned_like(source)]  # emptied by the write, since the waits keep both jobs
+
+        def download() -> None:
+            first()
+            holder[0].copy_(source, non_blocking=True)
+
+        downloaded = self.comm_stream.submit(download)
+
+        def write() -> None:
+            downloaded.finish()
+            if add:
+                target.add_(holder.pop())
+                trim()
+            else:
+                transfer(target, holder.pop())
+
+        written = self._thread.submit(write)
+        self._passing.append((source.nbytes, written))
+        return downloaded, written
+
+    def _pinned_like(self, flat: Tensor) -> Tensor:
+        while self._passing and self._bytes_passing + flat.nbytes > _MOST_BYTES_PASSING:
+            nbytes, wait = self._passing.popleft()
+            wait()
+            self._bytes_passing -= nbytes
+        self._bytes_passing += flat.nbytes
+        return host_buffer(len(flat), flat.dtype, self._device)
+
+    @cached_property
+    def _thread(self) -> WorkerThread:
+        return WorkerThread()
+
+
+@dataclass(frozen=True)
+class OffloadTarget:
+    training_device: torch.device
+    offloaded: bool = False
+    swap: SwapSpace | None = None
+    copier: Copier | None = None
+    """Set if the training device is an accelerator."""
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu") if self.offloaded else self.training_device
+
+    @property
+    def is_away(self) -> bool:
+        """Whether using a shard on the training device takes a transfer."""
+        return self.swap is not None or self.device != self.training_device
+
+    def allocate(self, numel: int, dtype: torch.dtype) -> Tensor:
+        if self.swap is not None:
+            return self.swap.allocate(numel, dtype)
+        with torch.inference_mode(False):
+            if self.offloaded:
+                return host_buffer(numel, dtype, self.training_device).zero_()
+            return torch.zeros(numel, dtype=dtype, device=self.device)
+
+    def keep(self, tensor: Tensor) -> Tensor:
+        """`tensor` if it is here already, or else a copy that is."""
+        if self.swap is None or not tensor.ndim:
+            return tensor.to(self.device)
+        if is_swapped(tensor):
+            return tensor
+        geometry = Geometry.of(tensor)
+        copy = geometry.view(self.allocate(tensor.numel(), tensor.dtype), 0, geometry.everything)
+        transfer(copy, tensor)
+        return copy
+
+
+@dataclass(frozen=True)
+class OffloadTargets:
+    optimizer: OffloadTarget
+    """Of optimizer state, masters and gradient shards. The step runs on its device."""
+    parameters: OffloadTarget
+
+    @classmethod
+    def of(cls, config: EngineConfig, device: torch.device) -> "OffloadTargets":
+        def home(offload: str | None) -> OffloadTarget:
+            swap = SwapSpace(config.offload_dir) if offload == "nvme" else None
+            return OffloadTarget(
+                device, offload is not None, swap, Copier(device) if is_accelerator(device) else None
+            )
+
+        return cls(home(config.offload_optimizer), home(config.offload_parameters))
+
+    def start_new_files(self) -> None:
+        for home in (self.optimizer, self.parameters):
+            if home.swap is not None:
+                home.swap.start_new_file()
+
+
+class StagedTensors:
+    """Copies of the tensors that are not at hand. Any other tensor stands for itself."""
+
+    def __init__(self, copies: dict[int, Tensor], arrived: Job) -> None:
+        self.copies = copies
+        self.wait = arrived
+
+    def __getitem__(self, tensor: Tensor) -> Tensor:
+        return self.copies.get(id(tensor), tensor)
+
+
+class OffloadStaging:
+    """Two trays take turns: one is stepped while the other is written back and refilled.
+
+    Transfers run in order on one thread, so a tray is never refilled before it is written back.
+    """
+
+    def __init__(self, home: OffloadTarget) -> None:
+        self._home = home
+        self._trays: list[Tensor | None] = [None, None]
+
+    def fetch(self, tensors: Iterable[Tensor], bounded: bool) -> StagedTensors:
+        """Start to copy. If the amount is not `bounded`, swapped tensors are used through their mappings."""
+        away = [t for t in tensors if t.device != self._home.device or (bounded and is_swapped(t))]
+        if not away:
+            return StagedTensors({}, _nothing)
+        sizes = [-(-tensor.nbytes // ALIGNMENT_BYTES) * ALIGNMENT_BYTES for tensor in away]
+        copies = {}
+        for tensor, room in zip(away, self._next_tray(sum(sizes)).split(sizes), strict=True):
+            geometry = Geometry.of(tensor)
+            copies[id(tensor)] = geometry.view(room.view(tensor.dtype), 0, geometry.everything)
+        return StagedTensors(copies, self._transfer([(copies[id(tensor)], tensor) for tensor in away]))
+
+    def put_back(self, loan: StagedTensors, changed: Iterable[Tensor]) -> Job | None:
+        """Start to copy back, and return what waits for that, if there is anything to copy."""
+        pairs = [(tensor, loan[tensor]) for tensor in changed if loan[tensor] is not tensor]
+        return self._transfer(pairs) if pairs else None
+
+    def _transfer(self, pairs: list[tuple[Tensor, Tensor]]) -> Job:
+        def job() -> None:
+            for target, source in pairs:
+                if is_swapped(target) or is_swapped(source):
+                    transfer(target, source)
+                else:
+                    target.copy_(source, non_blocking=True)
+
+        copier = self._home.copier
+        return self._thread.submit(job if copier is None else copier.comm_stream.for_a_thread(job))
+
+    def _next_tray(self, nbytes: int) -> Tensor:
+        tray = self._trays.pop(0)
+        if tray is None or len(tray) < nbytes:
+            if self._home.offloaded:
+                tray = host_buffer(nbytes, torch.uint8, self._home.training_device)
+            else:
+                tray = self._home.allocate(nbytes, torch.uint8)
+        self._trays.append(tray)
+        return tray[:nbytes]
+
+    @cached_property
+    def _thread(self) -> WorkerThread:
+        return WorkerThread()
+
+
+def _nothing() -> None:
+    pass

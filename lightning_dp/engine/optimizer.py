@@ -1,0 +1,483 @@
+"""The arguments of a call to an optimizer's `step`, whose closure can be replaced where it was given.
+
+Take over an optimizer's `step`, however it is called, and run it a few buckets at a time.
+
+The steppers of an engine, one for each optimizer that the trainer has now.
+
+Show the user's own optimizer this rank's pieces in place of the parameters.
+
+Outside the step, `param_groups` hold the real parameters, so schedulers, `toggle_optimizer` and
+`add_param_group` work as ever. Inside it, each parameter's `.data` and `.grad` point at this rank's
+piece, or its fp32 master, and the groups list only the parameters that have one. The parameter
+objects stay the same, so `optimizer.state` is keyed as usual.
+
+Give an optimizer that steps on the CPU its scalars there.
+"""
+
+import inspect
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import wraps
+from types import MethodType
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_dp.comm.control import PATIENCE_BETWEEN_RUNS
+from lightning_dp.comm.messages import map_leaves
+from lightning_dp.comm.streams import Job
+from lightning_dp.engine.bucket import Bucket
+from lightning_dp.engine.interop.guard import is_guarded
+from lightning_dp.engine.interop.optimizer_rules import checking_step, has_own_format, is_known, misjudged
+from lightning_dp.engine.interop.param_data import moving_data
+from lightning_dp.engine.offload import OffloadStaging, StagedTensors, trim
+from lightning_dp.engine.optimizer_state import OptimizerState
+from lightning_dp.engine.registry import parameters_of
+from lightning_dp.engine.weights import Weights, follow_writes
+
+Closure = Callable[[], Any]
+
+
+class StepArguments:
+    def __init__(self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._args, self._kwargs = args, kwargs
+        self._position: int | None = None
+        closure = kwargs.get("closure")
+        if args and "closure" not in kwargs:
+            names = list(inspect.signature(step).parameters)
+            position = names.index("closure") if "closure" in names else 0
+            if position < len(args):
+                self._position, closure = position, args[position]
+        self.closure: Closure | None = closure if callable(closure) else None
+
+    def with_closure(self, closure: Closure) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if self.closure is None:
+            return self._args, self._kwargs
+        if self._position is None:
+            return self._args, {**self._kwargs, "closure": closure}
+        return (*self._args[: self._position], closure, *self._args[self._position + 1 :]), self._kwargs
+
+    def call(self, step: Callable[..., Any], closure: Closure) -> Any:
+        args, kwargs = self.with_closure(closure)
+        return step(*args, **kwargs)
+
+
+_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+
+
+class StepHost(Protocol):
+    """What a step needs from the engine."""
+
+    def prepare_step(self, state: OptimizerState) -> None: ...
+
+    def publish(self, buckets: Sequence[Bucket]) -> None: ...
+
+    def finish_step(self) -> None: ...
+
+    def average_loss(self, loss: Any) -> Any: ...
+
+
+class ManagedOptimizer:
+    def __init__(
+        self, state: OptimizerState, host: StepHost, round_bytes: int, is_repeatable: Callable[[], bool]
+    ) -> None:
+        self._is_repeatable, self._steps = is_repeatable, 0
+        self.state = state
+        self.optimizer = state.optimizer
+        self._host: StepHost | None = host
+        # An offloaded round passes through memory with its gradients and, typically, two moments.
+        self._round_bytes = round_bytes // 4 if state.home.is_away else round_bytes
+        self._is_known = is_known(self.optimizer)
+        self._displaced = vars(self.optimizer).get("step")
+        self._original = original = self.optimizer.step
+
+        @wraps(getattr(original, "__func__", original))
+        def step(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            return self._step(*args, **kwargs)
+
+        vars(self.optimizer).update(step=MethodType(step, self.optimizer), _lightning_dp_stepper=self)
+        vars(self.optimizer)["__getstate__"] = state.fields_for_a_copy
+        self.use([])
+
+    @staticmethod
+    def release_previous(optimizer: Optimizer) -> None:
+        """Undo what an earlier `fit` has left on `optimizer`."""
+        if (previous := vars(optimizer).get("_lightning_dp_stepper")) is not None:
+            previous.release()
+
+    @staticmethod
+    def local_state_dict(optimizer: Optimizer) -> dict[str, Any]:
+        stepper = vars(optimizer).get("_lightning_dp_stepper")
+        return optimizer.state_dict() if stepper is None else stepper.state.local_state_dict()
+
+    @staticmethod
+    def is_sharded(optimizer: Optimizer) -> bool:
+        stepper = vars(optimizer).get("_lightning_dp_stepper")
+        return stepper is not None and bool(stepper.state.holders)
+
+    @staticmethod
+    def load_state_dict(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+        """The hooks of `OptimizerState` read and place this rank's pieces, where the format is torch's."""
+        stepper = vars(optimizer).get("_lightning_dp_stepper")
+        if stepper is None or not has_own_format(optimizer):
+            return optimizer.load_state_dict(state_dict)
+        if stepper.state.holders:
+            return stepper.state.load_own_part(state_dict)
+        borrower, buckets = stepper._binder, stepper._buckets
+        with borrower.borrow(buckets, borrower.fetch(buckets), with_the_rest=True):  # in the masters' dtype
+            optimizer.load_state_dict(
+                map_leaves(lambda _, x: x.clone() if isinstance(x, Tensor) else x, state_dict)
+            )
+
+    @staticmethod
+    def compare_writes(optimizers: Sequence[Optimizer]) -> None:
+        """To their state, before it is saved. All ranks must call it, after a meeting."""
+        for optimizer in filter(ManagedOptimizer.is_sharded, optimizers):
+            state = vars(optimizer)["_lightning_dp_stepper"].state
+            if any(state.control.maximum([state.is_written()])):
+                state.compare_writes()
+
+    @staticmethod
+    def opened(optimizer: Optimizer) -> AbstractContextManager[None]:
+        """A context in which its state holds this rank's pieces as ordinary tensors."""
+        stepper = vars(optimizer).get("_lightning_dp_stepper")
+        return nullcontext() if stepper is None else stepper.state.opened()
+
+    def use(self, buckets: Sequence[Bucket]) -> None:
+        """Step `buckets` in the order that forward needs them, in rounds of about one bucket's size."""
+        self._buckets = [bucket for bucket in reversed(buckets) if bucket.weights is not None]
+        self._binder = ShardBinder(self.state, self._buckets, bounded=self._is_known)
+        self._rounds: list[list[Bucket]] = [[]]
+        size = 0
+        for bucket in self._buckets:
+            nbytes = bucket.gradients.shard.nbytes
+            # An unknown optimizer may count its calls, so it gets just one.
+            if size and size + nbytes > self._round_bytes and self._is_known:
+                self._rounds.append([])
+                size = 0
+            self._rounds[-1].append(bucket)
+            size += nbytes
+
+    def retire(self) -> None:
+        """Training is over. Sharded state stays as it is, for checkpoints, until someone steps again."""
+        self._host, self._is_repeatable = None, bool
+        self.state.patience = PATIENCE_BETWEEN_RUNS
+        self.use([])
+        if not self.state.holders:
+            self.release()
+
+    def release(self) -> None:
+        self.state.unshard()
+        fields = vars(self.optimizer)
+        if fields.get("_lightning_dp_stepper") is self:
+            del fields["step"], fields["__getstate__"], fields["_lightning_dp_stepper"]
+            if self._displaced is not None:
+                fields["step"] = self._displaced
+
+    @torch.compiler.disable
+    def _step(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = StepArguments(self._original, args, kwargs)
+        closure = arguments.closure
+        if (host := self._host) is None:
+            self.release()
+            return self._original(*args, **kwargs)
+
+        def evaluate() -> Any:
+            with torch.enable_grad():
+                loss = closure() if closure else None
+            host.prepare_step(self.state)
+            return loss
+
+        def call(inner: Closure) -> Any:
+            return arguments.call(self._original, inner)
+
+        with self._hooks_outside(args, kwargs):
+            if closure is None or self.state.holders or self._is_known:
+                loss = evaluate()
+                on_host = scalars_on_host(self.optimizer) if self.state.home.offloaded else nullcontext()
+                with on_host, self.state.opened():
+                    if self._is_known or not self.state.holders:
+                        result = self._step_in_rounds(host, lambda: call(lambda: loss))
+                    else:
+                        mean = host.average_loss(loss) if closure else None
+                        result = self._step_in_rounds(host, lambda: self._call_checked(arguments, mean))
+            else:
+                result = self._step_around_closure(call, lambda: host.average_loss(evaluate()))
+            host.finish_step()
+        return result
+
+    def _call_checked(self, arguments: StepArguments, loss: Any) -> Any:
+        """An unknown optimizer must go on as it did in its trial. Its closure has run already."""
+        optimizer, consistency, calls = self.optimizer, self.state.control.consistency, list[bool]()
+        at_hand = (param for param in parameters_of(optimizer) if not is_guarded(param))
+        watched = min(at_hand, key=Tensor.numel, default=torch.zeros(0))
+        before = watched.detach().clone()
+
+        def closure() -> Any:
+            if calls:
+                raise RuntimeError(misjudged(optimizer, "calls its closure several times"))
+            calls.append(True)
+            has_moved = ~torch.isclose(watched.detach(), before, rtol=0, atol=0, equal_nan=True).all()
+            consistency.expect_false(has_moved, misjudged(optimizer, "moves weights before its closure"))
+            return loss
+
+        def repeat(copy: Optimizer) -> None:
+            arguments.call(copy.step, lambda: loss)
+
+        self._steps += 1
+        with (
+            checking_step(optimizer, self._steps, repeat, consistency)
+            if self._is_repeatable()
+            else nullcontext()
+        ):
+            return arguments.call(self._original, closure)
+
+    def _step_in_rounds(self, host: StepHost, call: Callable[[], Any]) -> Any:
+        """While one round is stepped, the next is fetched, and the one before is put back and shared."""
+        borrower, rounds = self._binder, self._rounds
+        upcoming = borrower.fetch(rounds[0])
+        unfinished: list[tuple[Callable[[], object], list[Bucket]]] = []
+
+        def finish(leaving: int) -> None:
+            while len(unfinished) > leaving:
+                wait, buckets = unfinished.pop(0)
+                wait()
+                host.publish(buckets)
+
+        for number, buckets in enumerate(rounds):
+            loan = upcoming
+            if number + 1 < len(rounds):
+                upcoming = borrower.fetch(rounds[number + 1])
+            with borrower.borrow(buckets, loan, with_the_rest=number == 0):
+                result = call()
+            # Whether there is anything to put back differs between ranks, and the order of gathers must not.
+            returned = borrower.put_back(buckets, loan)
+            unfinished.append((returned or (lambda: None), buckets))
+            finish(leaving=0 if returned is None else 1)
+        finish(leaving=0)
+        trim()
+        return result
+
+    def _step_around_closure(self, call: Callable[[Closure], Any], evaluate: Closure) -> Any:
+        """For replicated optimizers such as L-BFGS, which decide when and how often the closure runs."""
+        with ExitStack() as borrowed:
+
+            def borrow() -> None:
+                loan = self._binder.fetch(self._buckets)
+                borrowed.enter_context(self._binder.borrow(self._buckets, loan, with_the_rest=True))
+
+            def closure() -> Any:
+                borrowed.close()
+                loss = evaluate()
+                borrow()
+                return loss
+
+            borrow()
+            return call(closure)
+
+    @contextmanager
+    def _hooks_outside(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
+        """Run the optimizer's step hooks once, on whole parameters, instead of in every round."""
+        fields = vars(self.optimizer)
+        hooks = {name: fields[name] for name in _HOOKS if self._buckets and fields.get(name)}
+        before, after = (list(hooks.get(name, {}).values()) for name in _HOOKS)
+        arguments = ((self.optimizer, *args), kwargs)
+        for hook in before:
+            if hook(self.optimizer, *arguments) is not None:
+                raise RuntimeError(
+                    "A step pre-hook cannot replace the arguments of a sharded or 16-bit step."
+                )
+        fields.update((name, OrderedDict()) for name in hooks)
+        try:
+            yield
+        finally:
+            fields.update(hooks)
+        for hook in after:
+            hook(self.optimizer, *arguments)
+
+
+class ManagedOptimizers:
+    def __init__(self, build: Callable[[Optimizer], ManagedOptimizer]) -> None:
+        self._build = build
+        self._by_id: dict[int, ManagedOptimizer] = {}
+
+    def follow(self, optimizers: Sequence[Optimizer]) -> None:
+        """Take over the new optimizers, and hand back those that are gone."""
+        current = {id(optimizer) for optimizer in optimizers}
+        for key in [key for key in self._by_id if key not in current]:
+            self._by_id.pop(key).release()
+        for number, optimizer in enumerate(optimizers):
+            if id(optimizer) not in self._by_id:
+                ManagedOptimizer.release_previous(optimizer)
+                self._by_id[id(optimizer)] = self._build(optimizer)
+            self._by_id[id(optimizer)].state.number = number
+
+    def leave_buckets(self) -> None:
+        for stepper in self._by_id.values():
+            stepper.use([])
+
+    def move_to(self, buckets: Sequence[Bucket]) -> None:
+        for stepper in self._by_id.values():
+            own = [bucket for bucket in buckets if stepper.state.number in bucket.plan.bucket_key.optimizers]
+            stepper.use(own)
+            holders = {s.index: bucket.plan.holders(s.position) for bucket in own for s in bucket.param_views}
+            mastered = {
+                s.index for b in own if b.weights and b.weights.master is not None for s in b.param_views
+            }
+            stepper.state.move_to(holders, mastered)
+
+    def retire(self) -> None:
+        for stepper in self._by_id.values():
+            stepper.retire()
+
+
+class ShardBinder:
+    def __init__(self, state: OptimizerState, buckets: Sequence[Bucket], bounded: bool) -> None:
+        """If `bounded`, buckets come a few at a time, and the memory to work on them is kept."""
+        self._state = state
+        self._optimizer = state.optimizer
+        self._bounded = bounded
+        self._ours = {id(slot.param) for bucket in buckets for slot in bucket.param_views}
+        self._workbench = OffloadStaging(state.home)
+        self._upcast_room: Tensor | None = None
+
+    def fetch(self, buckets: Sequence[Bucket]) -> StagedTensors:
+        for bucket in buckets:
+            _weights(bucket).update_shard()
+        gradients = [bucket.gradients.shard for bucket in buckets if bucket.plan.sharded]
+        return self._workbench.fetch([*self._stepped(buckets), *gradients], self._bounded)
+
+    def put_back(self, buckets: Sequence[Bucket], loan: StagedTensors) -> Job | None:
+        returned = self._workbench.put_back(loan, self._stepped(buckets))
+        self._state.send_home(
+            slot.index for bucket in buckets if bucket.plan.sharded for slot in bucket.param_views
+        )
+        return returned
+
+    @contextmanager
+    def borrow(self, buckets: Sequence[Bucket], loan: StagedTensors, with_the_rest: bool) -> Iterator[None]:
+        """The rest are the parameters that are stepped as they are."""
+        if not self._ours:
+            yield
+            return
+        loan.wait()
+        with ExitStack() as undo:
+            lent: list[tuple[Tensor, Tensor, Tensor, Tensor | None]] = []
+            for bucket, gradients in zip(buckets, self._gradient_shards(buckets, loan), strict=True):
+                weights = _weights(bucket)
+                undo.enter_context(weights.unguarded())
+                stepped = shard = loan[weights.shard]
+                if weights.master is not None:
+                    follow_writes(stepped := loan[weights.master], shard)
+                    undo.callback(shard.copy_, stepped)
+                for slot in (slot for slot in bucket.param_views if slot.local_range):
+                    param, piece = slot.param, slot.shard_in(stepped)
+                    lent.append((param, piece, param.data, param.grad))
+                    _point(param, piece, slot.shard_in(gradients) if bucket.gradients.has(slot) else None)
+            undo.callback(_give_back, lent)
+            if loan.copies:
+                undo.enter_context(self._state_at_hand(buckets, loan))
+            ids = {id(param) for param, *_ in lent}
+            with _only(self._optimizer, lambda key: key in ids or (with_the_rest and key not in self._ours)):
+                yield
+
+    def _stepped(self, buckets: Sequence[Bucket]) -> list[Tensor]:
+        """All that a step changes, of the buckets that may be offloaded."""
+        sharded = [_weights(bucket) for bucket in buckets if bucket.plan.sharded]
+        tensors = [t for weights in sharded for t in (weights.shard, weights.master) if t is not None]
+        return tensors + [tensor for _, _, tensor in self._offloaded_state(buckets)]
+
+    def _offloaded_state(self, buckets: Sequence[Bucket]) -> list[tuple[dict[str, Any], str, Tensor]]:
+        if not self._state.home.is_away:
+            return []
+        params = (slot.param for bucket in buckets if bucket.plan.sharded for slot in bucket.param_views)
+        states = [self._optimizer.state[param] for param in params if param in self._optimizer.state]
+        return [(s, key, value) for s in states for key, value in s.items() if isinstance(value, Tensor)]
+
+    @contextmanager
+    def _state_at_hand(self, buckets: Sequence[Bucket], loan: StagedTensors) -> Iterator[None]:
+        places = [place for place in self._offloaded_state(buckets) if loan[place[2]] is not place[2]]
+        for state, key, original in places:
+            state[key] = loan[original]
+        try:
+            yield
+        finally:
+            for state, key, original in places:
+                if state[key] is not loan[original]:  # the optimizer has made a new tensor
+                    loan[original].copy_(state[key])
+                state[key] = original
+
+    def _gradient_shards(self, buckets: Sequence[Bucket], loan: StagedTensors) -> list[Tensor]:
+        """The buckets' gradients in the dtype of their masters."""
+        shards = [loan[bucket.gradients.shard] for bucket in buckets]
+        needed = sum(len(shard) for shard in shards if shard.itemsize < 4)
+        room, used = self._upcast_room, 0
+        if needed and (room is None or len(room) < needed):
+            room = torch.empty(needed, dtype=torch.float32, device=self._state.home.device)
+            self._upcast_room = room if self._bounded else None
+        for position, shard in enumerate(shards):
+            if shard.itemsize < 4:
+                assert room is not None
+                upcast = room[used : (used := used + len(shard))]
+                shards[position] = upcast.copy_(shard) if shard.device == room.device else shard.float()
+        return shards
+
+
+def _weights(bucket: Bucket) -> Weights:
+    assert bucket.weights is not None
+    return bucket.weights
+
+
+def _point(param: Tensor, data: Tensor, gradient: Tensor | None) -> None:
+    param.grad = None  # it must fit `.data` at all times
+    with moving_data():
+        param.data = data
+    param.grad = gradient
+
+
+def _give_back(lent: list[tuple[Tensor, Tensor, Tensor, Tensor | None]]) -> None:
+    for param, piece, data, gradient in lent:
+        if param.data_ptr() != piece.data_ptr():  # the optimizer has assigned `.data`
+            piece.copy_(param.data)
+        _point(param, data, gradient)
+
+
+@contextmanager
+def _only(optimizer: Optimizer, is_wanted: Callable[[int], bool]) -> Iterator[None]:
+    """Leave in the optimizer's groups only the parameters whose ids are wanted."""
+    groups = optimizer.param_groups
+    saved: list[dict[str, Any]] = [{k: g[k] for k in ("params", "param_names") if k in g} for g in groups]
+    for group, lists in zip(groups, saved, strict=True):
+        positions = [position for position, param in enumerate(group["params"]) if is_wanted(id(param))]
+        group.update((key, [values[position] for position in positions]) for key, values in lists.items())
+    try:
+        yield
+    finally:
+        for group, lists in zip(groups, saved, strict=True):
+            group.update(lists)
+
+
+@contextmanager
+def scalars_on_host(optimizer: Optimizer) -> Iterator[None]:
+    """A loss scale, an overflow flag or a rate may be a tensor on the device.
+
+    torch's fused optimizers would copy it with `non_blocking=True`, and read it before it has arrived.
+    """
+    places = [
+        (fields, key, value)
+        for fields in (vars(optimizer), *optimizer.param_groups)
+        for key, value in fields.items()
+        if isinstance(value, Tensor) and value.numel() == 1 and not value.is_cpu
+    ]
+    copies = [value.cpu() for *_, value in places]
+    for (fields, key, _), copy in zip(places, copies, strict=True):
+        fields[key] = copy
+    try:
+        yield
+    finally:
+        for (fields, key, value), copy in zip(places, copies, strict=True):
+            if fields.get(key) is copy:
+                fields[key] = value.copy_(copy) if copy._version else value

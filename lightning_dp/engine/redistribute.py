@@ -1,0 +1,114 @@
+"""Move per-parameter state from one set of holders to another: for a new layout, a save or a resume.
+
+State is any nest of tensors and plain data. A tensor that is shaped like the piece held is cut and
+joined element by element; the rest, such as a step count, is copied to each new holder.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map, tree_map_only
+
+from lightning_dp.comm.control import ControlPlane
+from lightning_dp.comm.routes import deliver
+from lightning_dp.engine.layout import Geometry, Holders, holders_of
+from lightning_dp.engine.offload import trim
+
+# Gives the elements of a whole tensor that a rank holds, as a tensor of its own.
+ShardReader = Callable[[Tensor, Geometry, range], Tensor]
+
+_BATCH_NUMEL = 2**21  # bounds the memory that messages take
+
+
+@dataclass(frozen=True)
+class Move:
+    index: int
+    geometry: Geometry
+    old: Holders
+    new: Holders
+
+    def had(self, rank: int) -> range:
+        return self.geometry.everything if self.old is None else self.old.get(rank, range(0))
+
+    def gets(self, rank: int) -> range:
+        return self.geometry.everything if self.new is None else self.new.get(rank, range(0))
+
+    def sources(self, rank: int) -> list[tuple[int, range]]:
+        """Who sends which elements to `rank`, in order."""
+        wanted = self.gets(rank)
+        if self.old is None:
+            return [(rank, wanted)] if wanted else []
+        return list(holders_of(self.old, wanted).items())
+
+    def targets(self, rank: int, world_size: int) -> dict[int, range]:
+        """Which ranks get which of the elements that `rank` had."""
+        if self.old is None:
+            return {rank: wanted} if (wanted := self.gets(rank)) else {}
+        if self.new is None:
+            return dict.fromkeys(range(world_size), self.had(rank))
+        return holders_of(self.new, self.had(rank))
+
+
+def move_state(
+    moves: Sequence[Move], fetch: Callable[[int], Any], control: ControlPlane, device: torch.device
+) -> Iterator[tuple[int, Any]]:
+    """Yield (index, state) for what this rank gets. All ranks must exhaust it, after a meeting."""
+    rank = control.rank
+    for batch in _batches(moves):
+        parcels: dict[int, dict[int, Any]] = {}
+        for move in batch:
+            if not (had := move.had(rank)):
+                continue
+            state = fetch(move.index)
+            for target, part in move.targets(rank, control.world_size).items():
+                parcels.setdefault(target, {})[move.index] = cut(state, move.geometry, had, part)
+        kept = parcels.pop(rank, {})
+        senders = sorted({source for move in batch for source, _ in move.sources(rank)} - {rank})
+        received = {rank: kept}
+        if any(move.old not in (None, move.new) for move in batch):
+            received.update(deliver(control, parcels, senders, device))
+        for move in batch:
+            if sources := move.sources(rank):
+                parts = [(received[source].pop(move.index), part) for source, part in sources]
+                yield move.index, _join(parts, move.geometry, move.gets(rank), device)
+        trim()
+
+
+def cut(state: Any, geometry: Geometry, held: range, part: range) -> Any:
+    """The state of `part`, out of the state of `held`."""
+    if part == held:
+        return state
+
+    def cut_tensor(tensor: Tensor) -> Tensor:
+        if tensor.shape != geometry.shape_of(held):
+            return tensor
+        flat = geometry.flatten(tensor) if held == geometry.everything else tensor
+        return flat[part.start - held.start : part.stop - held.start].clone()
+
+    return tree_map_only(Tensor, cut_tensor, state)
+
+
+def _join(parts: list[tuple[Any, range]], geometry: Geometry, piece: range, device: torch.device) -> Any:
+    def join_leaves(*leaves: Any) -> Any:
+        sized = zip(leaves, parts, strict=True)
+        if all(isinstance(leaf, Tensor) and leaf.shape == (len(part),) for leaf, (_, part) in sized):
+            target = "cpu" if leaves[0].is_cpu else device
+            return geometry.view(torch.cat([leaf.to(target) for leaf in leaves]), 0, piece)
+        return leaves[0]
+
+    return parts[0][0] if len(parts) == 1 else tree_map(join_leaves, *(state for state, _ in parts))
+
+
+def _batches(moves: Sequence[Move]) -> Iterator[list[Move]]:
+    batch: list[Move] = []
+    size = 0
+    for move in moves:
+        batch.append(move)
+        size += len(move.geometry.everything)
+        if size >= _BATCH_NUMEL:
+            yield batch
+            batch, size = [], 0
+    yield batch

@@ -1,0 +1,317 @@
+"""A sharded model at run time: every call enters through one root, which gathers what no block owns.
+
+A block's compiled `forward`.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_dp.comm.buffer_pool import BufferPool
+from lightning_dp.comm.control import ControlPlane, Request
+from lightning_dp.comm.errors import PeersLostError, RanksDisagreeError
+from lightning_dp.comm.transport import Transport
+from lightning_dp.engine.interop.failed_backward import FailedBackward, failed_on_some_ranks
+from lightning_dp.engine.interop.module_copies import modules_of, refuse_if_exporting, refuse_scripting
+from lightning_dp.engine.registry import ignored_ids
+from lightning_dp.fsdp2.collectives import CollectiveOrder, TransportAllGather, TransportReduceScatter, UnitOp
+from lightning_dp.fsdp2.distributed_values import MeshContext
+from lightning_dp.fsdp2.reduction import Replicated, turn_of
+from lightning_dp.fsdp2.shard import Shard
+from lightning_dp.fsdp2.state import WholeModule
+from lightning_dp.fsdp2.unit import WEIGHTS_PER_UNIT, FSDPUnit
+from lightning_dp.model.after_run import PART_OF
+
+_T = TypeVar("_T")
+_ATTRIBUTE = "_lightning_dp_sharded"
+
+
+class Root(nn.Module):
+    """The root of `fully_shard`, outside the user's module, whose class and `forward` it leaves alone."""
+
+    def __init__(self, model: nn.Module, tied: Sequence[nn.Parameter]) -> None:
+        super().__init__()
+        self.model = model
+        self.tied = nn.ParameterList(tied)  # `fully_shard` does not look for parameters inside blocks
+
+    def forward(self, function: Callable[[], _T]) -> _T:
+        return function()
+
+
+class ShardedModel:
+    """It stays on the model, which stays sharded, for later calls and later Trainers."""
+
+    def __init__(
+        self, model: nn.Module, units: list[FSDPUnit], plain: list[nn.Parameter], context: MeshContext
+    ) -> None:
+        """`plain` are the parameters that stay whole on every rank."""
+        self.context = context
+        self.settings = context.settings
+        self.blocks: list[nn.Module] = [unit.module for unit in units[1:]]
+        self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self.per_rank = ignored_ids(model) & set(map(id, model.parameters()))
+        """The ids of the parameters of which each rank has its own."""
+        self._failure: FailedBackward | None = None
+        self._model = model
+        self._units = units
+        self._root = units[0]
+        self._replicated = Replicated(context, self._reduce_when_backward_ends)
+        self._replicated.add(plain)
+        self._scratch, self._gradients = BufferPool(), BufferPool()
+        self._in_training_step = self._in_own_backward = False
+        self._awaited_backward = -1
+        self._root.start_root(self._after_any_backward)
+        names = {id(param): name for name, param in model.named_parameters()}
+        for unit in units:
+            unit.start(names)
+            unit.on_stray_gradient = self._reduce_when_backward_ends
+        vars(model)[_ATTRIBUTE] = self
+        for module in modules_of(model):
+            if module is model or next(module.parameters(), None) is not None:
+                vars(module)[PART_OF] = self
+                refuse_scripting(module)
+        inside = {module for block in self.blocks for module in block.modules()} - set(self.blocks)
+        for module in model.modules():
+            is_scripted = isinstance(module, torch.jit.ScriptModule)
+            if module not in inside and not is_scripted and next(module.parameters(), None) is not None:
+                vars(module)["_call_impl"] = partial(self._call_module, module._call_impl)
+
+    @staticmethod
+    def of(model: nn.Module) -> "ShardedModel | None":
+        return vars(model).get(_ATTRIBUTE)
+
+    def connect(self, control: ControlPlane, transport: Transport, everyone: Transport) -> None:
+        """`transport` spans the ranks that share one replica."""
+        agreement = CollectiveOrder(control)
+        # Gradients refer to the agreement from C++, where the collector would not see a cycle.
+        model = weakref.proxy(self)
+        agreement.servers = {
+            UnitOp.GATHER: lambda number, _: model._units[number].serve_gather(),
+            UnitOp.REDUCE: lambda *job: model._serve_reduction(*job),
+            UnitOp.KEEP_EDITS: lambda *job: model._serve_edits(*job),
+            UnitOp.AVERAGE_REPLICATED: lambda _, requests: model._replicated.serve(requests),
+            UnitOp.FINISH_BACKWARD: lambda _, requests: model._require_like_outcomes(requests),
+        }
+        self.context.connect(agreement, transport, everyone)
+        all_gather = TransportAllGather(transport, self._scratch)
+        reduce_scatter = TransportReduceScatter(transport, self._scratch, self._gradients)
+        for unit in self._units:
+            unit.module.set_custom_all_gather(all_gather)
+            unit.module.set_custom_reduce_scatter(reduce_scatter)
+
+    def training_step(self, step: Callable[[], _T], automatic: bool) -> _T:
+        self._in_training_step = True
+        self.context.agreement.control.finish_what_is_owed()
+        self.context.agreement.control.schedule.begin("train")
+        try:
+            # A manual step also clips and steps, for which the modules must hold their shards.
+            return self._enter(step) if automatic else step()
+        finally:
+            self._in_training_step = False
+
+    def evaluation_step(self, step: Callable[[], _T]) -> _T:
+        routine = self.context.agreement.control.schedule
+        routine.begin("evaluate")
+        try:
+            output = self._enter(step)
+            routine.begin(None)
+            return output
+        finally:
+            self.release()
+            self._tidy()
+
+    def backward(self, run: Callable[[], object]) -> None:
+        """Return once no rank has gradients left to reduce, with the shards back on the modules."""
+        self.context.agreement.control.finish_what_is_owed()
+        self._in_own_backward = True
+        try:
+            run()
+        except Exception as error:
+            if not isinstance(error, PeersLostError | RanksDisagreeError):
+                self.note_failed_backward()
+            raise
+        finally:
+            self._in_own_backward = False
+        self._finish_backward(has_failed=False)
+
+    def note_failed_backward(self) -> None:
+        if self._root.is_in_backward:
+            self.context.holds_back_gradients = True
+            try:
+                self._root.end_backward()
+            finally:
+                self.context.holds_back_gradients = False
+            finish = partial(self._finish_backward, has_failed=True)
+            self._failure = FailedBackward(self.parameters(), finish, self.context.agreement.control)
+
+    def forget_failure(self) -> None:
+        if self._failure is not None:
+            self._failure.abandon()
+            self._failure = None
+
+    def _finish_backward(self, has_failed: bool) -> None:
+        self.release()
+        self._reduce_leftovers()
+        self._require_like_outcomes(self.context.agreement.ask(UnitOp.FINISH_BACKWARD, detail=has_failed))
+
+    def _require_like_outcomes(self, requests: list[Request]) -> None:
+        failed = [request for request in requests if request.detail]
+        if failed and not self.context.agreement.control.is_from_all(failed):
+            raise failed_on_some_ranks()
+
+    @contextmanager
+    def held_whole(self, module: nn.Module) -> Iterator[None]:
+        """A context in which `module` is an ordinary one. All ranks must leave it with the same weights."""
+        self.release()
+        whole, before = WholeModule(module, self.context, self.settings.device), self.context.is_held_whole
+        self.context.is_held_whole, has_ended = True, False
+        if self.context.is_fitting:
+            whole.share_gradients()
+        try:
+            yield
+            has_ended = True
+        finally:
+            self.context.is_held_whole = before
+            if whole.is_sharded_anew():
+                whole.keep(self.optimizers)
+            else:
+                self.release()
+                whole.restore(keep_values=has_ended)
+
+    def make_whole(self) -> None:
+        """For good, in host memory. All ranks must call it."""
+        self.release()
+        self._replicated.hooks.close()
+        WholeModule(self._model, self.context, torch.device("cpu")).keep(self.optimizers)
+        self.free_buffers()
+
+    def discover(self, optimized: Iterable[Tensor]) -> None:
+        """Take in the layers and optimized tensors that are new."""
+        self.release()
+        plain = []
+        for param in self._model.parameters():
+            if type(param) is Shard:
+                if (weight := param._spread.owner) is not None and weight.shard is not param:
+                    weight.pass_on_to(param)
+            elif param.requires_grad:
+                plain.append(param)
+        self._replicated.discover([*plain, *optimized], self.per_rank)
+
+    def settle_gradients(self, optimized: Iterable[Tensor]) -> None:
+        """Before gradients are used: reduce those that were assigned by hand."""
+        self.release()  # or what a forward without a backward has left gathered would go stale
+        self._replicated.discover(optimized, self.per_rank)
+        self._reduce_leftovers()
+
+    def parameters(self) -> list[Tensor]:
+        return [*(weight.shard for unit in self._units for weight in unit.weights), *self._replicated.params]
+
+    def after_step(self) -> None:
+        self.context.changes += 1
+        self._tidy()
+
+    def release(self) -> None:
+        for unit in self._units:
+            unit.release()
+            unit.forget_forwards()
+
+    def free_buffers(self) -> None:
+        self._scratch.clear()
+        self._gradients.clear()
+
+    def _tidy(self) -> None:
+        for unit in self._units:
+            unit.tidy()
+
+    def _reduce_leftovers(self) -> None:
+        self.context.agreement.control.finish_what_is_owed()
+        with torch._C._DisableFuncTorch():
+            for unit in reversed(self._units):
+                if unit.reduction is not None:
+                    unit.reduction.reduce_leftovers()
+            self._replicated.average()
+
+    def _after_any_backward(self) -> None:
+        """For a plain `loss.backward()`, whose end only autograd knows."""
+        if not (self._in_own_backward or self.context.holds_back_gradients):
+            self._reduce_leftovers()
+
+    def _reduce_when_backward_ends(self) -> None:
+        if (backward := torch._C._current_graph_task_id()) not in (self._awaited_backward, -1):
+            self._awaited_backward = backward
+            torch.autograd.Variable._execution_engine.queue_callback(self._after_any_backward)
+
+    def _serve_edits(self, number: int, _: list[Request]) -> None:
+        unit, position = self._units[number // WEIGHTS_PER_UNIT], number % WEIGHTS_PER_UNIT
+        unit.weights[position].keep_edits(unit.is_gathered)
+
+    def _serve_reduction(self, turn: int, requests: list[Request]) -> None:
+        reduction = self._units[turn_of(turn)].reduction
+        assert reduction is not None
+        reduction.serve(requests)
+
+    def _enter(self, function: Callable[[], _T]) -> _T:
+        self._root.is_entered = self.context.is_computing = True
+        try:
+            with _outside_inference_mode():
+                return self._root.module(function)
+        except Exception:
+            for unit in self._units:
+                unit.end_forward()
+            raise
+        finally:
+            self._root.is_entered = self.context.is_computing = False
+
+    def _call_module(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        refuse_if_exporting()
+        if not self._root.is_entered:
+            return self._enter_for_one_call(partial(call, *args, **kwargs))
+        if not torch.compiler.is_compiling() and not self._root.is_gathered:
+            self._root.module.unshard()  # a `state_dict()` or an `autograd.grad` has released it
+        return call(*args, **kwargs)
+
+    @torch.compiler.disable
+    def _enter_for_one_call(self, call: Callable[[], _T]) -> _T:
+        if torch._C._current_graph_task_id() != -1:  # a recomputation in backward
+            return call() if self._root.is_gathered else self._enter(call)
+        try:
+            with self._autocast():
+                return self._enter(call)
+        finally:
+            if self._in_training_step:
+                self._root.release()
+            else:
+                self.release()
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        """Other layers gather exact weights without autocast, which split and FP8 ones cannot do."""
+        if not (self.settings.autocasts and (self.settings.mesh.tensor > 1 or self.settings.float8)):
+            return nullcontext()
+        return torch.autocast(self.settings.device.type, self.settings.low_dtype)
+
+
+@contextmanager
+def _outside_inference_mode() -> Iterator[None]:
+    """The gathered parameters are made once, and could never be trained if they were inference tensors."""
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False), torch.no_grad():
+            yield
+    else:
+        yield
+
+
+class Compiled:
+    """A class of ours around it, so that a copy of the block gets the original."""
+
+    def __init__(self, forward: Callable[..., Any], options: dict[str, Any]) -> None:
+        self.__wrapped__ = forward
+        self._compiled = torch.compile(forward, **options)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._compiled(*args, **kwargs)

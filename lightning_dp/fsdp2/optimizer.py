@@ -1,0 +1,273 @@
+"""An optimizer's step on shards. See Note [Shards].
+
+Show an element-wise optimizer this rank's parts as ordinary tensors.
+
+DTensor's own dispatch of a list operation takes time with the square of the list's length.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial, wraps
+from types import MethodType
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from lightning_dp._compat.patches import override_on
+from lightning_dp.comm.control import Op, Request
+from lightning_dp.engine.interop.optimizer_rules import KNOWN_SPLITS, judge_together, warn_of_whole_state
+from lightning_dp.engine.interop.param_data import check_assignments
+from lightning_dp.engine.interop.state_shards import changed_on_some_ranks
+from lightning_dp.engine.layout import Split
+from lightning_dp.engine.optimizer import StepArguments, scalars_on_host
+from lightning_dp.engine.reducer import treated_differently
+from lightning_dp.engine.registry import BufferSync, parameters_of
+from lightning_dp.fsdp2.distributed_values import DistributedValue
+from lightning_dp.fsdp2.model import ShardedModel
+from lightning_dp.fsdp2.shard import Shard, adopt, bare, current, part_as_shard, store_wholes, wrap
+from lightning_dp.fsdp2.sharding import check_optimizer
+from lightning_dp.optim.lamb import LAMB
+from lightning_dp.optim.lars import LARS
+
+unsharded: "WeakSet[Optimizer]" = WeakSet()
+"""The optimizers that step on whole copies, and so have ordinary state."""
+_gradient_of: Any = Tensor.grad.__get__  # type: ignore[union-attr]
+
+
+class Stepping:
+    def __init__(self, sharded: ShardedModel, buffers: BufferSync, undo: ExitStack) -> None:
+        self._buffers = buffers
+        self._sharded = sharded
+        self._context = sharded.context
+        self._undo = undo
+        self._watched: list[Optimizer] = []
+        self._during_step = ExitStack()
+        self._known_states = 0
+        undo.callback(self._leave)
+
+    def watch(self, optimizers: list[Optimizer]) -> None:
+        """Follow optimizers and parameters that are new."""
+        self._leave()  # after a step that raised
+        for optimizer in optimizers:
+            _follow_successors(optimizer)
+            if optimizer not in self._watched:
+                check_optimizer(optimizer)
+                self._watched.append(optimizer)
+                self._sharded.optimizers.add(optimizer)
+                self._take_over(optimizer)
+        self._sharded.discover(param for optimizer in optimizers for param in parameters_of(optimizer))
+
+    def _take_over(self, optimizer: Optimizer) -> None:
+        if self._must_stay_whole(optimizer):
+            unsharded.add(optimizer)
+            original = optimizer.step
+
+            @wraps(getattr(original, "__func__", original))
+            def step(_: Optimizer, *args: Any, **kwargs: Any) -> Any:
+                return self._step_whole(optimizer, original, StepArguments(original, args, kwargs))
+
+            override_on(optimizer, "step", MethodType(step, optimizer), self._undo)
+            return
+        self._shard_state(optimizer)
+        self._undo.enter_context(optimizer.register_step_pre_hook(self._before_step))
+        after = self._undo.enter_context(optimizer.register_step_post_hook(self._after_step))
+        optimizer._optimizer_step_post_hooks.move_to_end(after.id, last=False)  # type: ignore[attr-defined]
+
+    def _must_stay_whole(self, optimizer: Optimizer) -> bool:
+        if type(optimizer) in KNOWN_SPLITS or _knows_dtensors(optimizer):
+            return False
+        if not any(type(param) is Shard for param in parameters_of(optimizer)):
+            return not hasattr(optimizer, "_optimizer_step_pre_hooks")
+        control = self._context.agreement.control
+        control.negotiate(Op.SET_UP)
+        verdict = judge_together(optimizer, "auto", control)
+        if verdict.needs_memory:
+            warn_of_whole_state(optimizer, "it writes to its parameters' memory directly", control)
+        return bool(verdict.reason) or verdict.needs_memory
+
+    @torch.compiler.disable
+    def _step_whole(self, optimizer: Optimizer, step: Callable[..., Any], arguments: StepArguments) -> Any:
+        def closure() -> Any:
+            assert arguments.closure is not None
+            store_wholes(self._context)
+            return self._enter(optimizer, arguments.closure())
+
+        self._sharded.release()
+        if arguments.closure is None:
+            self._enter(optimizer, None)
+        self._context.wholes = {}
+        try:
+            result = arguments.call(step, closure)
+            store_wholes(self._context)
+        finally:
+            self._leave()
+        self._sharded.after_step()
+        return result
+
+    def _shard_state(self, optimizer: Optimizer) -> None:
+        """State that was made outside a step is whole, and state that was loaded is bare."""
+        for param in (param for param in parameters_of(optimizer) if type(param) is Shard):
+            state = optimizer.state.get(param, {})
+            for key, value in state.items() if isinstance(state, dict) else ():
+                if type(value) is Tensor and value.ndim and value.shape == param.shape:
+                    state[key] = part_as_shard(value, param)
+                elif type(value) is DTensor and _is_like(value, param):
+                    adopt(value, self._context)
+
+    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        arguments = StepArguments(optimizer.step, args[1:], kwargs)
+        if arguments.closure is None:
+            self._enter(optimizer, None)
+            return None
+        rest, kwargs = arguments.with_closure(partial(self._run_closure, optimizer, arguments.closure))
+        return (args[0], *rest), kwargs
+
+    @torch.compiler.disable
+    def _run_closure(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
+        self._leave()
+        return self._enter(optimizer, closure())
+
+    @torch.compiler.disable
+    def _enter(self, optimizer: Optimizer, loss: Any) -> Any:
+        """The ranks meet after the closure, since some may run more backwards than others."""
+        self._leave()
+        params = parameters_of(optimizer)
+        if self._context.is_held_whole:
+            raise RuntimeError(
+                "FSDP2Strategy cannot step an optimizer inside `full_parameters()`. Leave it first."
+            )
+        self._sharded.settle_gradients(params)
+        control, has_loss = self._context.agreement.control, isinstance(loss, Tensor | float)
+        if optimizer not in unsharded:
+            self._shard_state(optimizer)
+        number, held = self._watched.index(optimizer), hash(_describe(optimizer, params)) >> 2
+        requests = control.negotiate(Op.OPTIMIZER_STEP, number, 2 * held + has_loss)
+        if len({request.detail >> 1 for request in requests}) > 1:
+            own = _describe(optimizer, params)  # again, since this rank may have served a reduction
+            for digest, error in zip(
+                own, (treated_differently(control), changed_on_some_ranks()), strict=True
+            ):
+                if control.maximum([digest, ~digest]) != [digest, ~digest]:
+                    raise error
+        control.consistency.count_step(control)
+        check_assignments()
+        self._buffers.note_step()
+        self._context.changes += 1
+        if optimizer in unsharded:
+            self._context.wholes = {}
+            return self._mean(loss, requests)
+        self._known_states = len(optimizer.state)
+        self._context.is_stepping = True
+        if self._context.settings.cpu_offload:
+            self._during_step.enter_context(scalars_on_host(optimizer))
+        if can_step_locally(optimizer, params):
+            self._during_step.enter_context(local_parts(optimizer))
+        elif _knows_dtensors(optimizer) and all(type(param) is Shard for param in params):
+            self._bare(optimizer, params)
+        else:
+            return self._mean(loss, requests)
+        return loss
+
+    def _mean(self, loss: Any, requests: list[Request]) -> Any:
+        """A line search must go the same way on all ranks."""
+        if not any(request.detail & 1 for request in requests):
+            return loss
+        own = loss if isinstance(loss, Tensor | float) else 0.0
+        mean = self._context.average(
+            torch.as_tensor(own, device=self._context.settings.device).detach().double().mean()
+        )
+        return mean.to(loss) if isinstance(loss, Tensor) else mean
+
+    def _bare(self, optimizer: Optimizer, params: list[Tensor]) -> None:
+        with bare():
+            states = (value for param in params for value in optimizer.state.get(param, {}).values())
+            tensors: Iterable[Any] = (*params, *(param.grad for param in params), *states)
+            shards = [tensor for tensor in tensors if type(tensor) is Shard]
+        _become(DTensor, shards)
+        self._during_step.callback(_become, Shard, shards)
+
+    @torch.compiler.disable
+    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        self._leave()
+        if len(optimizer.state) != self._known_states:
+            self._shard_state(optimizer)
+        self._sharded.after_step()
+
+    def _leave(self) -> None:
+        self._during_step.close()
+        self._context.is_stepping, self._context.wholes = False, None
+
+
+def _describe(optimizer: Optimizer, params: list[Tensor]) -> tuple[int, int]:
+    """Digests of which shards have gradients, and of which have state."""
+    shards = [param for param in params if type(param) is Shard]
+    state = {} if optimizer in unsharded else optimizer.state
+    with bare():
+        gradients = tuple(_gradient_of(shard) is None for shard in shards)
+        return hash(gradients), hash(
+            (DistributedValue.made, *(len(state.get(shard, ())) for shard in shards))
+        )
+
+
+def _become(kind: type, tensors: list[Any]) -> None:
+    for tensor in tensors:
+        tensor.__class__ = kind
+
+
+def _knows_dtensors(optimizer: Optimizer) -> bool:
+    """These need no help, and so run at DTensor's own speed, and can be compiled."""
+    kind = type(optimizer)
+    return kind in (LARS, LAMB) or kind.__module__.startswith("torchao.")
+
+
+def _is_like(state: DTensor, param: Shard) -> bool:
+    """Not a quantised wrapper, whose values only its optimizer can read."""
+    same_layout = (state.shape, state.placements) == (param.shape, param.placements)
+    return same_layout and type(state._local_tensor) is Tensor
+
+
+def _follow_successors(optimizer: Optimizer) -> None:
+    """An optimizer that was made in `__init__` holds the parameters from before sharding."""
+    for group in optimizer.param_groups:
+        for position, param in enumerate(group["params"]):
+            if current(param) is not param:
+                group["params"][position] = current(param)
+                if param in getattr(optimizer, "state", ()):
+                    optimizer.state[current(param)] = optimizer.state.pop(param)
+
+
+def can_step_locally(optimizer: Optimizer, params: list[Tensor]) -> bool:
+    is_ours = all(type(param) is Shard or not isinstance(param, DTensor) for param in params)
+    return is_ours and KNOWN_SPLITS.get(type(optimizer)) is Split.EVEN
+
+
+@contextmanager
+def local_parts(optimizer: Optimizer) -> Iterator[None]:
+    groups, states = optimizer.param_groups, optimizer.state
+    lists = [group["params"] for group in groups]
+    # Aliases, since two parameters may have one local tensor, as after `weight_norm`.
+    parts = {p: p._local_tensor.detach() for params in lists for p in params if type(p) is Shard}
+    for shard, part in parts.items():
+        part.grad = _local(shard.grad)
+        if shard in states:
+            states[part] = {key: _local(value) for key, value in states[shard].items()}
+    for group in groups:
+        group["params"] = [parts.get(param, param) for param in group["params"]]
+    try:
+        yield
+    finally:
+        for group, params in zip(groups, lists, strict=True):
+            group["params"] = params
+        for shard, part in parts.items():
+            for key, value in states.pop(part, {}).items():
+                if value is not _local(states[shard].get(key)):
+                    is_part = isinstance(value, Tensor) and value.ndim > 0
+                    states[shard][key] = wrap(value, shard._spread) if is_part else value
+
+
+def _local(value: Any) -> Any:
+    return value._local_tensor if isinstance(value, DTensor) else value

@@ -1,0 +1,445 @@
+"""What user code holds of a weight or gradient: a DTensor that behaves as the whole tensor would.
+
+Note [Shards]
+
+A bare DTensor refuses ordinary tensors as operands, drops writes through an index, and starts collectives
+that hang if one rank alone runs them. So an operation on a `Shard` runs on a gathered copy, which is a
+service, and gives ordinary tensors. If it has changed the copy, all ranks meet and each keeps its part.
+Element-wise changes skip the gather. In an optimizer's step so do all element-wise operations, and their
+results are shards too, so that any optimizer's state stays sharded.
+"""
+
+import copy
+from dataclasses import dataclass, replace
+from typing import Any, cast
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import _foreach_supported_types
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from lightning_dp.comm.control import Op
+from lightning_dp.comm.user_collectives import call_collective, is_collective
+from lightning_dp.engine.interop.guard import Kind, classify, norm_order
+from lightning_dp.engine.interop.module_copies import refuse_if_exporting
+from lightning_dp.engine.interop.optimizer_rules import RAW_ACCESS
+from lightning_dp.engine.interop.param_data import note_assignment
+from lightning_dp.fsdp2.distributed_values import (
+    READINGS,
+    DistributedValue,
+    MeshContext,
+    is_elementwise,
+    run_elementwise,
+    run_with_autograd,
+    track_read,
+)
+
+bare = torch._C.DisableTorchFunctionSubclass
+"""In this context a shard is a DTensor like any other."""
+_GRAD: Any = Tensor.grad
+_SNAPSHOT = "_snapshot"
+OWN_ATTRIBUTES = frozenset(("_is_param", "_spread", "_aliases", "_successor", "_context"))
+
+
+class _StandIn:
+    __slots__ = ()
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operation = classify(func)
+        if cls is not Former and operation.kind is Kind.METADATA and operation.name not in RAW_ACCESS:
+            with bare():
+                return func(*args, **kwargs or {})
+        return _run(func, args, kwargs or {})
+
+    def __deepcopy__(self: Any, memo: dict[int, Any]) -> Tensor:
+        if (successor := current(self)) is not self:
+            return copy.deepcopy(successor, memo)
+        return plain_copy(self, for_computing=True)
+
+    def __reduce_ex__(self: Any, protocol: Any) -> Any:
+        successor = current(self)
+        return (plain_copy(self, for_computing=False) if successor is self else successor).__reduce_ex__(
+            protocol
+        )
+
+
+class Shard(_StandIn, DTensor):
+    __slots__ = ()
+    _spread: DistributedValue
+
+    @property
+    def grad(self) -> Any:
+        """Not through `__torch_function__`, which is slower, since each step goes over it several times."""
+        with bare():
+            return _GRAD.__get__(self)
+
+    @grad.setter
+    def grad(self, gradient: Tensor | None) -> None:
+        if gradient is not None and type(gradient) is not Shard:
+            gradient = _averaged_part(gradient, self)
+        with bare():
+            _GRAD.__set__(self, gradient)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    def __tensor_flatten__(self) -> Any:
+        refuse_if_exporting()
+        return super().__tensor_flatten__()
+
+    def full_tensor(self, **_: Any) -> Tensor:
+        with bare():
+            return _gather(self).whole.clone() if _SNAPSHOT in vars(self) else _gather(self).whole
+
+
+class View(_StandIn, Tensor):
+    """A view of a gathered copy. It passes changes on to the shards, and follows theirs."""
+
+    _copy: "_Copy"
+
+    def __format__(self, format_spec: str) -> str:
+        return format(plain_copy(self, for_computing=False), format_spec)
+
+
+class Former(_StandIn, nn.Parameter):
+    """A parameter from before sharding that something still refers to. It stands for its successor."""
+
+    _successor: Tensor
+
+
+_foreach_supported_types.append(Shard)
+
+
+def adopt(tensor: DTensor, context: MeshContext, is_gradient: bool = False) -> Shard:
+    """Make a DTensor a shard, in place. All ranks must adopt the same ones in the same order."""
+    return _attach(tensor, DistributedValue(context, tensor._local_tensor, tensor._spec, is_gradient))
+
+
+def part_as_shard(whole: Tensor, like: Shard, is_gradient: bool = False) -> Shard:
+    spread = like._spread
+    local = spread.part_of(whole).to(spread.local.device, copy=True, memory_format=torch.contiguous_format)
+    return wrap(local, spread, is_gradient)
+
+
+def retire(param: nn.Parameter, successor: Any) -> None:
+    param.grad, param.data = None, param.data.new_empty(0)
+    param.__class__ = Former
+    cast(Former, param)._successor = successor
+
+
+def current(value: Any) -> Any:
+    """What a parameter stands for: its shard or, once the model is whole again, an ordinary parameter."""
+    while "_successor" in vars(value):
+        value = vars(value)["_successor"]
+    return value
+
+
+def as_view(kept: Tensor, whole: Tensor, spread: DistributedValue) -> None:
+    """Move a view of a gathered weight, whose memory is about to go, to a copy that follows the shards."""
+    kept.data = whole.as_strided(kept.shape, kept.stride(), kept.storage_offset())
+    kept.__class__ = View
+    cast(View, kept)._copy = _Copy(spread, whole, spread.context.changes)
+
+
+@dataclass(eq=False)
+class _Copy:
+    spread: DistributedValue
+    whole: Tensor
+    changes: int
+
+    def refresh(self) -> None:
+        if self.changes != self.spread.context.changes:
+            self.whole.data.copy_(self.spread.read())
+            self.changes = self.spread.context.changes
+
+    def write_back(self) -> None:
+        self.spread.before_write("store", self.whole)
+        self.spread.store(self.whole)
+        self.changes = self.spread.context.changes
+
+
+@torch.compiler.disable
+def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    refuse_if_exporting()
+    operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    if any(isinstance(operand, Former | Shard) and "_successor" in vars(operand) for operand in operands):
+        args, kwargs = tree_map_only((Former, Shard), current, (args, kwargs))
+        return setattr(args[0], "grad", args[1]) if classify(func).name == "grad=" else func(*args, **kwargs)
+    context = next((operand._spread.context for operand in operands if type(operand) is Shard), None)
+    if context is not None and context.wholes is not None:
+        args, kwargs = tree_map_only(Shard, _whole_in_a_step, (args, kwargs))
+        return call_collective(func, args, kwargs) if is_collective(func) else func(*args, **kwargs)
+    operation, first = classify(func), args[0] if args else None
+    if operation.kind is Kind.DIFFERENTIATE:  # hooks run inside, so shards must stay what they are
+        with bare():
+            args, kwargs = tree_map_only(View, lambda view: view.as_subclass(Tensor), (args, kwargs))
+        return run_with_autograd(func, args, kwargs)
+    if operation.kind is Kind.METADATA:
+        if context is not None and context.is_stepping:
+            raise RuntimeError(
+                f"The optimizer has asked a sharded tensor for its `{operation.name}`, through which its "
+                "step would change no weight. Use `ZeROStrategy(optimizer_sharding='none')` or "
+                "`strategy='ldp_ddp'`."
+            )
+        with bare():
+            if type(first) is Shard and _SNAPSHOT in vars(first):
+                return func(_snapshot(first).whole, *args[1:], **kwargs)
+            return func(*args, **kwargs)
+    if operation.name == "_foreach_norm":
+        return [torch.linalg.vector_norm(tensor, *args[1:], **kwargs) for tensor in args[0]]
+    with bare():
+        if operation.name == "data=" and isinstance(first, Shard):
+            return _replace_values(*args)
+        if func is Tensor.copy_ and _is_overwrite(*args[:2]):
+            args[0]._spread.overwrite(args[1].detach())
+            return first
+        if any(type(operand) is DTensor for operand in operands):  # its author knows DTensor's rules
+            return _on_dtensors(func, args, kwargs)
+        for view in (operand for operand in operands if isinstance(operand, View)):
+            view._copy.refresh()
+        result = _without_values(func, args, kwargs) if isinstance(first, Shard) else NotImplemented
+        if result is NotImplemented and operation.elementwise and _may_skip_the_gather(args, operands):
+            result = run_elementwise(func, args, kwargs, wrap)
+        return _on_wholes(func, args, kwargs, operands) if result is NotImplemented else result
+
+
+def _is_overwrite(target: Tensor, source: object = None) -> bool:
+    if type(target) is not Shard or type(source) not in (Tensor, nn.Parameter) or _needs_graph(target):
+        return False
+    context = target._spread.context
+    may_be_alone = context.is_fitting and not (
+        context.is_stepping or context.is_loading or context.is_computing
+    )
+    return may_be_alone and target._spread.owner is not None and cast(Tensor, source).shape == target.shape
+
+
+_snapshots: "WeakValueDictionary[int, _Copy]" = WeakValueDictionary()
+"""By the id of the `DistributedValue`. Tied entries share one, since writers find ties by their addresses."""
+
+
+def allow_raw_reads(entry: Any) -> None:
+    """A writer such as safetensors reads a state dict's memory directly. It gets that of a whole copy."""
+    if type(entry) is Shard and not getattr(entry, "_is_param", False):
+        vars(entry)[_SNAPSHOT] = None
+
+
+def _snapshot(shard: Shard) -> _Copy:
+    spread = shard._spread
+    if (snapshot := _snapshots.get(id(spread))) is None:
+        whole = spread.read().to(shard.device, copy=True)
+        snapshot = _snapshots[id(spread)] = _Copy(spread, whole, spread.context.changes)
+    vars(shard)[_SNAPSHOT] = snapshot
+    snapshot.refresh()
+    return snapshot
+
+
+def _whole_in_a_step(shard: Shard) -> Tensor:
+    spread = shard._spread
+    wholes = spread.context.wholes
+    assert wholes is not None
+    if spread not in wholes:
+        wholes[spread] = spread.read().to(spread.local.device)
+    return wholes[spread]
+
+
+def store_wholes(context: MeshContext) -> None:
+    """End an unsharded step, or interrupt it for its closure. All ranks must call it."""
+    wholes, context.wholes = context.wholes, None
+    if wholes:
+        context.agreement.control.negotiate(Op.WRITE_WEIGHTS)  # no rank is still reading
+        for spread, whole in sorted(wholes.items(), key=lambda item: item[0].serial):
+            spread.store(whole)
+            if spread.owner is None:  # a gradient, which only some ranks may have needed
+                continue
+            context.agreement.control.consistency.expect_equal(
+                whole,
+                f"An unsharded optimizer's step gave {spread} different values on different ranks, of which "
+                "each keeps a part. Change its state alike on all ranks, and seed them alike if it draws "
+                "random numbers.",
+            )
+        context.changes += 1
+        context.has_new_writes = True
+
+
+def _may_skip_the_gather(args: Any, operands: list[Tensor]) -> bool:
+    return not any(map(_needs_graph, operands)) and View not in map(type, tree_leaves(args[:1]))
+
+
+def _without_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The operations on a shard that need not gather it."""
+    operation, (shard, *rest) = classify(func), args
+    spread: DistributedValue = shard._spread
+    if operation.kind is Kind.ALIAS:
+        return _attach(DTensor(spread.local, spread.spec, requires_grad=False), spread)
+    if operation.kind is Kind.TEMPLATE and not (operation.elementwise and spread.context.is_stepping):
+        return func(spread.local.new_empty(()).expand(shard.shape), *rest, **kwargs)
+    if operation.kind is Kind.CONVERT:
+        sample = spread.local.new_empty([1] * shard.ndim)
+        result = func(sample, *tree_map_only(Shard, lambda other: other._spread.local, rest), **kwargs)
+        if result is sample or not isinstance(result, Tensor):
+            return shard if result is sample else result
+        if (
+            spread.context.is_stepping and result.device == sample.device
+        ):  # its next line may expect a DTensor
+            return wrap(spread.local.to(result.dtype, copy=True), spread)
+    if operation.kind is Kind.NORM and not _needs_graph(shard) and (order := norm_order(rest, kwargs)):
+        return spread.read(order).to(shard.device) if order in READINGS else NotImplemented
+    return NotImplemented
+
+
+def _on_wholes(func: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> Any:
+    operation = classify(func)
+    copies: dict[int, tuple[Tensor, Tensor, _Copy]] = {}  # the operand, what stands for it, and its source
+    for operand in {id(operand): operand for operand in operands}.values():
+        if isinstance(operand, Shard):
+            gathered = _gather(operand, may_round=not operation.in_place)
+            copies[id(operand)] = operand, gathered.whole, gathered
+        elif isinstance(operand, View):
+            copies[id(operand)] = operand, operand, operand._copy
+    versions = [tensor._version for _, tensor, _ in copies.values()]
+    args, kwargs = tree_map_only(Shard, lambda shard: copies[id(shard)][1], (args, kwargs))
+    # Collectives and custom operators may write without raising a version.
+    is_foreign = is_collective(func) or (getattr(func, "__module__", None) or "").startswith("torch._ops")
+    before = [source.whole.detach().clone() if is_foreign else None for *_, source in copies.values()]
+    result = call_collective(func, args, kwargs) if is_collective(func) else func(*args, **kwargs)
+    if is_collective(func) and hasattr(result, "wait"):
+        result.wait()
+    for (_, tensor, source), version, old in zip(copies.values(), versions, before, strict=True):
+        if tensor._version != version or (old is not None and _has_written(func, source.whole, old)):
+            source.write_back()
+    if operation.name in ("numpy", "__array__") and not result.flags.owndata:
+        result.flags.writeable = False  # or the change would be lost with the copy
+
+    def link(output: Tensor) -> Tensor:
+        for operand, tensor, source in copies.values():
+            if output is tensor and (operation.in_place or isinstance(operand, View)):
+                return operand
+            if type(output) is Tensor and torch._C._is_alias_of(output, source.whole):  # type: ignore[attr-defined]
+                output = output.view_as(output) if output is source.whole else output
+                output.__class__ = View
+                cast(View, output)._copy = source
+        return output
+
+    if isinstance(result, Tensor):
+        return link(result)
+    return type(result)(map(link, result)) if _is_tensor_sequence(result) else result
+
+
+def _has_written(func: Any, new: Tensor, old: Tensor) -> bool:
+    """A broadcast changes nothing on its source, which must yet take part in the write."""
+    reads_only = func.__name__ in ("send", "isend")
+    return (is_collective(func) and not reads_only) or not torch.allclose(new, old, 0, 0, equal_nan=True)
+
+
+def _is_tensor_sequence(value: Any) -> bool:
+    return type(value) in (list, tuple) and all(isinstance(item, Tensor) for item in value)
+
+
+def _on_dtensors(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if classify(func).in_place:
+        for target in tree_leaves(args[:1]):
+            if isinstance(target, Shard):
+                target._spread.before_write(func.__name__)
+    return func(*args, **kwargs)
+
+
+def _gather(shard: Shard, may_round: bool = False) -> _Copy:
+    """In a forward, the copy is what a block would get: on the device, and in 16 bits if the model is."""
+    if vars(shard).get(_SNAPSHOT) is not None:
+        return _snapshot(shard)
+    spread = shard._spread
+    context, whole = spread.context, spread.read()
+    is_recording = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(is_recording):
+        if shard.requires_grad:
+            whole = track_read(shard, whole)
+        if not (context.is_computing and spread.owner is not None):
+            whole = whole.to(shard.device)
+        elif may_round:
+            whole = _as_computed_with(whole, context)
+    return _Copy(spread, whole, context.changes)
+
+
+def _as_computed_with(whole: Tensor, context: MeshContext) -> Tensor:
+    settings = context.settings
+    rounds = settings.low_dtype is not None and not settings.autocasts and whole.is_floating_point()
+    return whole.to(settings.low_dtype) if rounds else whole
+
+
+def plain_copy(tensor: Shard | View, for_computing: bool) -> Tensor:
+    with bare():
+        if isinstance(tensor, View):
+            tensor._copy.refresh()
+            return tensor.detach().clone()
+        spread = tensor._spread
+        whole = spread.read().to(tensor.device, copy=True)  # a gather's buffer is padded
+        if not getattr(tensor, "_is_param", False):
+            return whole
+        param = nn.Parameter(
+            _as_computed_with(whole, spread.context) if for_computing else whole, tensor.requires_grad
+        )
+    vars(param).update({k: v for k, v in vars(tensor).items() if k not in OWN_ATTRIBUTES})
+    return param
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def _replace_values(shard: Shard, values: Tensor) -> None:
+    """`shard.data = values`. Earlier aliases keep the old values, so that these can be put back."""
+    old = shard._spread
+    if (values.shape, values.is_floating_point()) != (shard.shape, shard.is_floating_point()) or (
+        values.dtype not in (shard.dtype, old.context.settings.low_dtype)
+    ):
+        raise RuntimeError(
+            f"{old} is sharded, so its `.data` cannot take another shape or dtype. Assign a new "
+            "`nn.Parameter`, change it between runs that have `unshard_after_run=True`, or use "
+            "`strategy='ldp_ddp'`."
+        )
+    if isinstance(values, View):
+        values._copy.refresh()
+    if isinstance(values, Shard) and not is_elementwise(values, old):
+        values = values._spread.read()
+    old.before_write("assign data", values)
+    if old.owner is not None and old.owner.shard is shard:
+        note_assignment(shard, old.owner.name, values._spread.local if isinstance(values, Shard) else values)
+    part = values._local_tensor if isinstance(values, DTensor) else old.part_of(values.detach())
+    is_alias = shard._local_tensor is old.local and getattr(old.owner, "shard", None) is not shard
+    if shard._local_tensor is old.local:
+        shard._local_tensor = old.local.clone() if is_alias else old.local.detach()
+    new = DistributedValue(old.context, shard._local_tensor, old.spec, old.is_gradient)
+    if not is_alias:  # it must keep its memory, which `fully_shard` gathers from
+        new.owner, old.owner = old.owner, None
+        old.local.data = old.local.clone()
+    shard._spread = new
+    new.local.copy_(part.detach())
+
+
+@torch.compiler.disable
+def _averaged_part(gradient: Tensor, shard: Shard) -> Tensor:
+    """A whole gradient may be this rank's own, from `torch.autograd.grad`."""
+    if isinstance(gradient, DTensor) or gradient.shape != shard.shape:
+        return gradient
+    own = gradient.detach().to_dense().to(shard.dtype, copy=True)
+    shard._spread.before_write("assign gradient")
+    return part_as_shard(shard._spread.context.average(own), shard, is_gradient=True)
+
+
+def _needs_graph(tensor: Tensor) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()
+
+
+def wrap(local: Tensor, like: DistributedValue, is_gradient: bool = False) -> Shard:
+    spec = like.spec
+    if local.dtype != spec.tensor_meta.dtype:
+        spec = replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=local.dtype))
+    return adopt(DTensor(local, spec, requires_grad=False), like.context, is_gradient)
+
+
+def _attach(tensor: Any, spread: DistributedValue) -> Shard:
+    tensor.__class__ = Shard
+    tensor._spread = spread
+    return tensor

@@ -1,0 +1,409 @@
+"""Shard a model a block at a time, so that no device ever holds all of it.
+
+Initialise a model that was built on the meta device, with one block whole at a time.
+
+Finished blocks are parked, spread over all ranks, until `fully_shard` takes them. Initialisers always see
+whole tensors and rank 0's values win, so the weights are those that one process would draw.
+
+What `fully_shard` cannot do, refused before it goes wrong.
+"""
+
+import warnings
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from lightning_dp._compat import all_gather_single
+from lightning_dp._compat.patches import override_on
+from lightning_dp.comm.messages import broadcast_tensors
+from lightning_dp.engine.interop.module_copies import hiding_additions
+from lightning_dp.engine.registry import ignored_ids, parameters_of
+from lightning_dp.fsdp2.distributed_values import MeshContext
+from lightning_dp.fsdp2.model import Root, ShardedModel
+from lightning_dp.fsdp2.reduction import unshardable
+from lightning_dp.fsdp2.settings import ShardingSettings, choose_float8_layers, convert_to_float8
+from lightning_dp.fsdp2.shard import Shard, retire
+from lightning_dp.fsdp2.state import Unlisted, forget_earlier_sharding, keep_sharded
+from lightning_dp.fsdp2.unit import FSDPUnit
+from lightning_dp.fsdp2.weight import ExactOutsideAutocast, autocast_rounds
+from lightning_dp.model.meta_init import materialise
+
+
+class Place(NamedTuple):
+    """Where a parameter is registered. Unlike a reference, it does not keep the whole tensor alive."""
+
+    path: str
+    attribute: str
+
+    def owner(self, model: nn.Module) -> nn.Module:
+        return model.get_submodule(self.path)
+
+    def parameter(self, model: nn.Module) -> nn.Parameter:
+        return getattr(self.owner(model), self.attribute)
+
+    def __str__(self) -> str:
+        return f"{self.path}.{self.attribute}".lstrip(".")
+
+
+Places = list[Place]  # of one parameter: several if it is tied
+
+
+def shard_model(
+    model: nn.Module,
+    blocks: list[nn.Module],
+    styles: dict[str, ParallelStyle],
+    settings: ShardingSettings,
+    mesh: DeviceMesh,
+) -> ShardedModel:
+    """`styles` says how to split modules for tensor parallelism, by their paths."""
+    forget_earlier_sharding(model)
+    with hiding_additions(model):
+        return _shard_model(model, blocks, styles, settings, mesh)
+
+
+def _shard_model(
+    model: nn.Module,
+    blocks: list[nn.Module],
+    styles: dict[str, ParallelStyle],
+    settings: ShardingSettings,
+    mesh: DeviceMesh,
+) -> ShardedModel:
+    plain = unshardable(model)
+    blocks = [block for block in blocks if not isinstance(block, torch.jit.ScriptModule)]
+    members, tied = assign_parameters(model, blocks, set(plain))
+    sharder = _BlockSharder(model, styles, settings, mesh)
+    if settings.float8:
+        untied = [places[0] for block in blocks for places in members[block] if len(places) == 1]
+        sharder.float8_paths = choose_float8_layers(model, {place.path for place in untied}, blocks, settings)
+    _place_buffers(model, settings)
+    per_rank = ignored_ids(model)
+    _place_plain(plain, per_rank, settings)
+    sharder.prepare(members[model])
+    root = Root(model, [places[0].parameter(model) for places in tied])
+    units = []
+    for number, block in reversed(list(enumerate(blocks, 1))):  # inner blocks first
+        sharder.prepare(members[block])
+        # The last block's backward follows its forward at once, so releasing it would save nothing.
+        reshard = settings.reshard_after_forward and number < len(blocks)
+        units.append(sharder.shard(number, block, members[block], {*root.tied, *plain}, reshard))
+    units.append(sharder.shard(0, root, members[model], set(plain), reshard=False))
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            # cuDNN would move the gathered weights to a buffer that later gathers do not reach.
+            vars(module)["flatten_parameters"] = lambda: None
+        if module._parameters and not isinstance(module, torch.jit.ScriptModule):
+            keep_sharded(module)
+            if settings.autocasts and autocast_rounds(module):
+                module._parameters = ExactOutsideAutocast(module._parameters, settings)
+    return ShardedModel(model, units[::-1], [p for p in plain if id(p) not in per_rank], sharder.context)
+
+
+class _BlockSharder:
+    def __init__(
+        self, model: nn.Module, styles: dict[str, ParallelStyle], settings: ShardingSettings, mesh: DeviceMesh
+    ) -> None:
+        self.mesh = mesh
+        self.context = MeshContext(self.mesh, settings)
+        self.float8_paths: set[str] = set()
+        self._model = model
+        self._styles = styles
+        self._settings = settings
+        self._attributes: dict[Place, dict[str, object]] = {}
+        self._originals: dict[Place, weakref.ref[nn.Parameter]] = {}
+        for path, style in styles.items():
+            if next(model.get_submodule(path).parameters(recurse=False), None) is None:
+                parallelize_module(model.get_submodule(path), self.mesh["tensor"], style)
+
+    def prepare(self, parameters: list[Places]) -> None:
+        """Give a unit rank 0's values, then FP8 and tensor parallelism, which `fully_shard` builds on."""
+        model, settings = self._model, self._settings
+        params = [places[0].parameter(model) for places in parameters]
+        for places, param in zip(parameters, params, strict=True):
+            restore_parked(param)
+            self._attributes[places[0]] = dict(vars(param))
+            self._originals[places[0]] = weakref.ref(param)
+            # The optimizer steps fp32 weights.
+            upcast = settings.low_dtype and param.requires_grad and param.itemsize == 2
+            param.data = param.data.to(settings.device, torch.float32 if upcast else None).contiguous()
+        broadcast_tensors(params, dist.group.WORLD, settings.device)
+        for path in dict.fromkeys(places[0].path for places in parameters):
+            if path in self.float8_paths:
+                convert_to_float8(model, path, settings, split=path in self._styles)
+            if path in self._styles:
+                module = model.get_submodule(path)
+                parallelize_module(module, self.mesh["tensor"], self._styles[path], src_data_rank=None)
+
+    def shard(
+        self,
+        number: int,
+        module: nn.Module,
+        parameters: list[Places],
+        others: set[nn.Parameter],
+        reshard: bool,
+    ) -> FSDPUnit:
+        model, settings = self._model, self._settings
+        hooks = [_hooks_of(places[0].parameter(model)) for places in parameters]
+        offload = CPUOffloadPolicy(pin_memory=settings.device.type != "cpu")
+        fully_shard(
+            module,
+            mesh=self.mesh["replicate", "shard"] if settings.mesh.replicate > 1 else self.mesh["shard"],
+            reshard_after_forward=reshard,
+            mp_policy=precision_policy(settings),
+            offload_policy=offload if settings.cpu_offload else OffloadPolicy(),
+            ignored_params=others or None,
+        )
+        full_precision = set()
+        for places, own_hooks in zip(parameters, hooks, strict=True):
+            shard = places[0].parameter(model)
+            vars(shard).update(self._attributes.pop(places[0]))  # such as marks for `configure_optimizers`
+            for register, hook in own_hooks:
+                getattr(shard, register)(hook)
+            if (original := self._originals.pop(places[0])()) is not None:
+                retire(original, shard)
+            if settings.autocasts and not all(autocast_rounds(place.owner(model)) for place in places):
+                full_precision.add(id(shard))
+        return FSDPUnit(number, module, full_precision, self.context)
+
+
+def _hooks_of(param: nn.Parameter) -> list[tuple[str, Any]]:
+    kinds = {
+        "register_hook": param._backward_hooks,
+        "register_post_accumulate_grad_hook": param._post_accumulate_grad_hooks,
+    }
+    return [(register, hook) for register, hooks in kinds.items() for hook in (hooks or {}).values()]
+
+
+def assign_parameters(
+    model: nn.Module, blocks: list[nn.Module], plain: set[nn.Parameter]
+) -> tuple[dict[nn.Module, list[Places]], list[Places]]:
+    """Each unit's parameters, and those that several units share, which go to the root."""
+    places: dict[int, Places] = defaultdict(list)
+    users: dict[int, set[nn.Module]] = defaultdict(set)
+    for unit, place in _walk(model, "", model, set(blocks)):
+        if place.parameter(model) in plain:
+            continue
+        key = id(place.parameter(model))
+        places[key].append(place)
+        users[key].add(unit)
+    members: dict[nn.Module, list[Places]] = {unit: [] for unit in (model, *blocks)}
+    for key, units in users.items():
+        members[next(iter(units)) if len(units) == 1 else model].append(places[key])
+    return members, [places[key] for key, units in users.items() if len(units) > 1]
+
+
+def _walk(
+    module: nn.Module, path: str, unit: nn.Module, blocks: set[nn.Module]
+) -> Iterator[tuple[nn.Module, Place]]:
+    if isinstance(module, torch.jit.ScriptModule):
+        return
+    unit = module if module in blocks else unit
+    for name, _ in module.named_parameters(recurse=False, remove_duplicate=False):
+        yield unit, Place(path, name)
+    for name, child in module.named_children():
+        yield from _walk(child, f"{path}.{name}".lstrip("."), unit, blocks)
+
+
+def _place_buffers(model: nn.Module, settings: ShardingSettings) -> None:
+    """Do what `model.to(device, dtype)` does, except to the parameters."""
+    dtype = None if settings.autocasts else settings.low_dtype
+    with ExitStack() as undo:
+        for module in model.modules():  # through `to`, which metrics and LightningModules override
+            if not isinstance(module, torch.jit.ScriptModule):
+                override_on(module, "_parameters", Unlisted(module._parameters, lambda _: True), undo)
+        model.to(settings.device, dtype) if dtype else model.to(settings.device)
+
+
+def _place_plain(params: list[nn.Parameter], per_rank: set[int], settings: ShardingSettings) -> None:
+    """With no fp32 shard behind them, they take a "-true" precision's dtype. Scalars can do without."""
+    for param in params:
+        restore_parked(param)
+        rounds = not settings.autocasts and param.ndim and param.is_floating_point()
+        # As in one process, those that share their memory go on doing so unless they are moved or cast.
+        param.data = param.data.to(settings.device, settings.low_dtype if rounds else None)
+    broadcast_tensors([p for p in params if id(p) not in per_rank], dist.group.WORLD, settings.device)
+
+
+def precision_policy(settings: ShardingSettings) -> MixedPrecisionPolicy:
+    if settings.low_dtype is None:
+        return MixedPrecisionPolicy()
+    reduce_dtype = torch.bfloat16 if settings.precision == "bf16-true" else torch.float32
+    # Lightning casts the batch, and the model may mean to pass fp32 tensors to a block.
+    return MixedPrecisionPolicy(settings.low_dtype, reduce_dtype, cast_forward_inputs=False)
+
+
+def materialise_by_block(
+    model: nn.Module, blocks: list[nn.Module], group: dist.ProcessGroup, device: torch.device
+) -> list[str]:
+    """Returns the names of the tensors that nothing has initialised."""
+    block_of = {id(param): block for block in reversed(blocks) for param in block.parameters()}
+    unfinished: list[Tensor] = []
+    gathered: list[_Values] = []
+
+    def park_finished_block(created: Tensor) -> None:
+        block = block_of.get(id(created))
+        if unfinished and block_of[id(unfinished[0])] is not block:
+            while unfinished:
+                param = unfinished.pop()
+                _replace_data(param, _Parked(param, _Values(param.data, group, gathered)))
+        if block is not None and type(created) is nn.Parameter:
+            unfinished.append(created)
+
+    blank = materialise(model, device, park_finished_block)
+    while gathered:
+        gathered.pop().spread()
+    return blank
+
+
+def restore_parked(param: Tensor) -> None:
+    if isinstance(param, _Parked):
+        _replace_data(param, param.parked.gather())
+
+
+class _Values:
+    """One tensor's values: either whole, or this rank's share of rank 0's."""
+
+    def __init__(self, whole: Tensor, group: dist.ProcessGroup, gathered: list["_Values"]) -> None:
+        self.gathered = gathered
+        """Those of the model's parked tensors that the last operation made whole."""
+        self._group = group
+        self._shape = whole.shape
+        self._held = whole
+        self.spread()
+
+    def spread(self) -> None:
+        broadcast_tensors([self._held], self._group, self._held.device)
+        size = -(-self._held.numel() // self._group.size())
+        own = self._held.reshape(-1)[self._group.rank() * size :][:size]
+        self._held = torch.cat([own, own.new_zeros(size - len(own))])
+
+    def gather(self) -> Tensor:
+        flat = self._held.new_empty(len(self._held) * self._group.size())
+        all_gather_single(flat, self._held, self._group)
+        return flat[: self._shape.numel()].view(self._shape)
+
+    def whole(self) -> Tensor:
+        if self not in self.gathered:
+            self._held = self.gather()
+            self.gathered.append(self)
+        return self._held
+
+
+class _Parked(Tensor):
+    """Whole from when an outer module's initialiser touches it until it touches another."""
+
+    parked: _Values
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls: type, like: Tensor, values: _Values) -> Any:
+        tensor: Any = Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
+        tensor.parked = values
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is torch.ops.aten.detach.default:
+            return _Parked(args[0], args[0].parked)
+        needed = [leaf.parked for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, _Parked)]
+        gathered = needed[0].gathered
+        for values in [values for values in gathered if values not in needed]:
+            gathered.remove(values)
+            values.spread()
+        args, kwargs = tree_map_only(_Parked, lambda tensor: tensor.parked.whole(), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def _replace_data(param: Tensor, data: Tensor) -> None:
+    """Keep the parameter's identity, and so its ties, and what the user has set on it."""
+    replacement = nn.Parameter(data, param.requires_grad)
+    vars(replacement).update({k: v for k, v in vars(param).items() if k not in ("_is_param", "parked")})
+    torch.utils.swap_tensors(param, replacement)
+
+
+_WAY_OUT = "`strategy='ldp_zero3'`"
+_DTENSOR_SYMPTOMS = (
+    "DTensor",
+    "sharding strategy",
+    "data is not allocated yet",
+    "invalid python storage",
+    "incompatible tensor type",
+    "have different slots",
+)
+
+
+def check_settings(settings: ShardingSettings) -> None:
+    if settings.precision not in ("32-true", "64-true", "bf16-mixed", "16-mixed", "bf16-true", "16-true"):
+        raise ValueError(
+            f"FSDP2Strategy does not support `precision='{settings.precision}'`. Choose from '32-true', "
+            "'64-true', 'bf16-mixed', '16-mixed', 'bf16-true' and '16-true'; for FP8, add `float8=True`."
+        )
+
+
+def check_unchanged(before: ShardingSettings, now: ShardingSettings) -> None:
+    for name, value in vars(before).items():
+        if vars(now)[name] != value:
+            raise ValueError(
+                f"The model was sharded with {name}={value!r}, and cannot change to {vars(now)[name]!r}. "
+                "Save a checkpoint and load it into a new model."
+            )
+
+
+def check_model(model: nn.Module) -> None:
+    for path, module in model.named_modules():
+        if hasattr(module, "_get_fsdp_state"):
+            raise ValueError(
+                f"'{path}' is sharded already. Remove the calls to `fully_shard`, which FSDP2Strategy makes "
+                "itself, and choose the blocks with `auto_wrap_policy`."
+            )
+
+
+@cache
+def refuse_shards_as_data() -> torch.library.Library:
+    """torch allows `tensor.data = shard`, and then crashes. For good, since shards outlive a run."""
+    check = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def before_assigning_data(target: torch.Tensor, source: torch.Tensor) -> bool:
+        if type(source) is Shard and not isinstance(target, DTensor):
+            raise RuntimeError("An ordinary tensor cannot take a DTensor as its `.data`.")
+        with torch._C.DisableTorchFunction():
+            return check.decompose(target, source)
+
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about replacing a kernel that only passes the call on
+        library.impl(check, before_assigning_data, "PythonTLSSnapshot")
+    return library
+
+
+def check_optimizer(optimizer: Optimizer) -> None:
+    is_sparse = isinstance(optimizer, torch.optim.SparseAdam)
+    if is_sparse and any(isinstance(param, DTensor) for param in parameters_of(optimizer)):
+        raise ValueError(
+            "SparseAdam holds a sharded weight, whose gradient is dense. Keep it in an "
+            f"`nn.Embedding(sparse=True)`, which is not sharded, or use {_WAY_OUT}."
+        )
+
+
+def explain_failure(error: BaseException) -> None:
+    """Add the cause to torch's errors about code that takes a shard for an ordinary tensor."""
+    if isinstance(error, RuntimeError) and any(symptom in str(error) for symptom in _DTENSOR_SYMPTOMS):
+        error.args = (
+            f"{error}\nUnder FSDP2Strategy, weights and gradients are DTensor shards, and a block's whole "
+            "weights exist only while that block is being called. To keep one, or to pass it to a "
+            f"`torch.func` transform, take a `.clone()`, which is an ordinary tensor. To save or export the "
+            "model, enter `with trainer.strategy.full_parameters():` on all ranks. "
+            f"Or use {_WAY_OUT}.",
+        )

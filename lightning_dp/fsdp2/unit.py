@@ -1,0 +1,265 @@
+"""One module under `fully_shard`, with the cases mended that it gets wrong.
+
+Only this file, `weight.py` and `reduction.py` reach into `fully_shard`'s private state.
+"""
+
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp._fully_shard._fsdp_collectives import foreach_all_gather
+from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
+from torch.distributed.fsdp._fully_shard._fsdp_param import ShardedState
+from torch.distributed.fsdp._fully_shard._fsdp_param_group import RegisterPostBackwardFunction
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from lightning_dp.fsdp2.collectives import UnitOp
+from lightning_dp.fsdp2.distributed_values import MeshContext
+from lightning_dp.fsdp2.reduction import Reduction
+from lightning_dp.fsdp2.weight import Gathered, Weight
+
+WEIGHTS_PER_UNIT = 2**24
+# In torch 2.11, `fully_shard` does not provide for `torch.func`.
+_KNOWS_TRANSFORMS = "setup_context" in vars(RegisterPostBackwardFunction)
+
+
+class FSDPUnit:
+    on_stray_gradient: Callable[[], None]
+
+    def __init__(
+        self, number: int, module: Any, full_precision: Collection[int], context: MeshContext
+    ) -> None:
+        """`full_precision` has the ids of the shards that are not to be gathered in 16 bits."""
+        self.module = module
+        self.weights: list[Weight] = []
+        self.reduction: Reduction | None = None
+        self.is_entered = False
+        self.is_block = number > 0
+        self._has_second_graph = self._may_be_untidy = self._shows_shards = False
+        self._number = number
+        self._own_modules: list[nn.Module] = []
+        self._full_precision = full_precision
+        self._context = context
+        self._state = module._get_fsdp_state()
+        self._group = group = self._state._fsdp_param_group
+        module.register_forward_hook(self._after_forward, prepend=True)
+        if group is not None:
+            group._init_mp_dtypes = self._choose_dtypes
+
+    def start_root(self, after_backward: Callable[[], None]) -> None:
+        """Do now what the first forward would, since a rank may have to serve before it runs one."""
+        self._state._lazy_init()
+        for state in self._state._state_ctx.all_states:
+            state._root_post_backward_final_callback = partial(
+                _in_turn, state._root_post_backward_final_callback, after_backward
+            )
+
+    def start(self, names: dict[int, str]) -> None:
+        """`names` are the shards', by id."""
+        if (group := self._group) is not None:
+            self.weights = [
+                Weight(p, names[id(p.sharded_param)], self._context, self) for p in group.fsdp_params
+            ]
+            self._own_modules = [param._module_info.module for param in group.fsdp_params]
+            self.reduction = Reduction(self._number, group, self.weights, self._context)
+            self._unshard, group.unshard = group.unshard, self._agree_and_unshard
+            self._reduce, group.post_backward = group.post_backward, self._after_backward
+            self._post_forward, group.post_forward = group.post_forward, self._show_shards_after_forward
+            group._register_post_backward_hook = partial(
+                _unless_forward_ad, group._register_post_backward_hook
+            )
+            self._to_sharded, group._to_sharded = group._to_sharded, self._keep_edits_and_reshard
+            if not _KNOWS_TRANSFORMS:
+                for name in ("unshard", "wait_for_unshard", "reshard"):
+                    setattr(group, name, partial(self._outside_transforms, getattr(group, name)))
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether a graph may use the gathered weights without passing the hook that would gather them."""
+        return self.is_entered or self._has_second_graph
+
+    @property
+    def is_gathered(self) -> bool:
+        return self._group is None or self._group.is_unsharded
+
+    def release(self) -> None:
+        """Put the shards back on the module, so that the next call gathers the latest weights."""
+        if self._group is not None:
+            self._group.wait_for_unshard()  # a prefetch that nothing used
+            self._group._to_sharded()
+
+    @property
+    def is_in_backward(self) -> bool:
+        return bool(self._state._state_ctx.post_backward_final_callback_queued)
+
+    def end_backward(self) -> None:
+        """Of the root: do for all units what a backward that has raised has left undone."""
+        self._state._root_post_backward_final_callback()
+
+    def end_forward(self) -> None:
+        """After one that has raised, `fully_shard` believes that it is still running."""
+        if self._state._training_state == TrainingState.FORWARD:
+            self._state._training_state = TrainingState.IDLE
+            if self._group is not None:
+                self._group._training_state = TrainingState.IDLE
+            if not self._number:
+                self._state._state_ctx.iter_forward_root = None
+
+    def release_unless_running(self) -> None:
+        if not self._number or self._state._training_state != TrainingState.FORWARD:
+            self.release()
+
+    def tidy(self) -> None:
+        """Between steps: free what was pinned, and take off the modules what `functional_call` put back."""
+        self.release()
+        if self._number:
+            self.end_forward()
+        self._has_second_graph = False
+        if self._may_be_untidy:
+            for weight in self.weights:
+                weight.put_on_modules(weight.shard)
+                weight.free()
+            self._may_be_untidy = False
+
+    def _keep_edits(self) -> None:
+        if self.weights and self.is_gathered:
+            for position, weight in enumerate(self.weights):
+                if weight.is_edited():
+                    with torch._C._DisableFuncTorch():
+                        self._context.agreement.ask(
+                            UnitOp.KEEP_EDITS, self._number * WEIGHTS_PER_UNIT + position
+                        )
+                        weight.keep_edits(is_gathered=True)
+
+    def forget_forwards(self) -> None:
+        """Only a backward clears this record, so evaluation would make it grow without end."""
+        if self._group is not None:
+            self._group._post_forward_indices.clear()
+            self._group.comm_ctx.post_forward_order.clear()
+
+    def serve_gather(self) -> None:
+        """Take part in a gather that only other ranks need."""
+        group = self._group
+        with torch.inference_mode(False):
+            states = [param.sharded_state for param in group.fsdp_params]
+            for param in group.fsdp_params:
+                param.sharded_state = ShardedState.SHARDED  # the shards are there in any state
+            stream = group.device_handle.current_stream()
+            ranks = group.mesh_info.shard_process_group
+            result = foreach_all_gather(
+                group.fsdp_params, ranks, False, stream, stream, group.device, group._all_gather_comm
+            )
+        for param, state in zip(group.fsdp_params, states, strict=True):
+            param.sharded_state = state
+        if result is not None and result.all_gather_work is not None:
+            result.all_gather_work.wait()
+
+    def _outside_transforms(self, method: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self._has_second_graph |= torch._C._are_functorch_transforms_active()  # its outputs get no hooks
+        with torch._C._DisableFuncTorch():
+            method(*args, **kwargs)
+
+    def _agree_and_unshard(self, async_op: bool = False) -> None:
+        group = self._group
+        is_needed = group._all_gather_result is None and not group.is_unsharded
+        with torch._C._DisableFuncTorch():
+            if is_needed and self._context.settings.mesh.shard > 1:
+                self._context.agreement.ask(UnitOp.GATHER, self._number, instead=self.serve_gather)
+            if self._shows_shards:
+                self._shows_shards = False
+                for weight in self.weights:
+                    weight.param.to_unsharded()
+        if is_needed and self._context.has_new_writes:  # `fully_shard` waits only before a whole forward
+            self._context.has_new_writes = False
+            for stream in (group.comm_ctx.all_gather_copy_in_stream, group.comm_ctx.all_gather_stream):
+                stream.wait_stream(group.device_handle.current_stream())
+        self._unshard(async_op)
+
+    def _show_shards_after_forward(self, *args: Any) -> Any:
+        """A unit that stays gathered must not be the one that `zero_grad` or `requires_grad_` misses."""
+        output = self._post_forward(*args)
+        if self._group.is_unsharded and torch._C._current_graph_task_id() == -1:
+            self._keep_edits()
+            self._shows_shards = True
+            for weight in self.weights:
+                weight.put_on_modules(weight.shard)
+        return output
+
+    def _keep_edits_and_reshard(self) -> None:
+        if self._group.is_unsharded:
+            self._keep_edits()
+            self._may_be_untidy |= self.is_pinned
+            self._shows_shards = False
+            self._to_sharded()
+
+    def _after_backward(self, *_: Any) -> None:
+        self._has_second_graph |= torch.is_grad_enabled()  # `create_graph=True`
+        is_computing, self._context.is_computing = self._context.is_computing, False  # see `Gathered.grad`
+        try:
+            with torch._C._DisableFuncTorch():
+                self._reduce()
+        finally:
+            self._context.is_computing = is_computing
+
+    def _note_kept_views(self, attributes: list[Tensor]) -> None:
+        for value in attributes:
+            if (
+                type(value) is Tensor
+                and torch._C._has_storage(value)
+                and not torch._C._are_functorch_transforms_active()
+            ):
+                for weight in self.weights:
+                    if type(weight.whole) is Gathered and torch._C._is_alias_of(value, weight.whole):  # type: ignore[attr-defined]
+                        weight.note_alias(value)
+
+    def _choose_dtypes(self) -> None:
+        for param in self._group.fsdp_params:
+            param.init_dtype_attrs(self._group.mp_policy)
+            if id(param.sharded_param) in self._full_precision:
+                param.param_dtype = None
+
+    @torch.compiler.disable
+    def _after_forward(self, module: nn.Module, _: Any, output: Any) -> Any:
+        """`fully_shard` gathers for backward from hooks on the outputs: give it all of them, for good."""
+        if any(map(_is_weight, tree_leaves(output))):  # whose memory is about to be freed
+            output = tree_map_only(Tensor, lambda t: t.clone() if _is_weight(t) else t, output)
+        modules = module.modules() if self._number else self._own_modules
+        attributes = [value for each in modules for value in vars(each).values() if isinstance(value, Tensor)]
+        self._note_kept_views(attributes)
+        if not torch.is_grad_enabled():
+            return output
+        if self._group is not None and self._state._training_state == TrainingState.PRE_BACKWARD:
+            # A recomputation after the block's reduction, whose gradients would otherwise miss the step.
+            self._group._training_state = TrainingState.PRE_BACKWARD
+            return output
+        # Losses left on `self`, and the fields of an object that is returned.
+        fields = [
+            value for holder in tree_leaves(output) for value in getattr(holder, "__dict__", {}).values()
+        ]
+        for value in (*attributes, *fields) if self._number else ():
+            if isinstance(value, Tensor) and value.grad_fn is not None:
+                value.register_hook(self._state._pre_backward)
+        if any(map(_is_trained_view, tree_leaves(output))):  # an in-place operation would drop its hook
+            return tree_map_only(Tensor, lambda t: t.clone() if _is_trained_view(t) else t, output)
+        return output
+
+
+def _is_trained_view(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad and value._base is not None
+
+
+def _is_weight(value: Any) -> bool:
+    return isinstance(value, Tensor) and (isinstance(value, Gathered) or isinstance(value._base, Gathered))
+
+
+def _unless_forward_ad(mark_inputs: Callable[..., Any], *inputs: Any) -> Any:
+    """Dual tensors cannot pass `fully_shard`'s marker. Without it, the unit is reduced when backward ends."""
+    is_foreign = not _KNOWS_TRANSFORMS and torch._C._are_functorch_transforms_active()
+    return inputs if is_foreign or torch.autograd.forward_ad._current_level >= 0 else mark_inputs(*inputs)
+
+
+def _in_turn(*functions: Callable[[], None]) -> None:
+    for function in functions:
+        function()

@@ -1,0 +1,264 @@
+"""One parameter under `fully_shard`: its shard, its gathered copy, and what user code does to either.
+
+Under mixed precision matrix layers are gathered in 16 bits, which is right only where autocast is on.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._guards import CompileContext
+from torch.distributed.tensor import DTensor
+
+from lightning_dp.comm.errors import RanksDisagreeError
+from lightning_dp.fsdp2.distributed_values import MeshContext
+from lightning_dp.fsdp2.settings import ShardingSettings
+from lightning_dp.fsdp2.shard import OWN_ATTRIBUTES, Shard, adopt, as_view
+
+_GRAD: Any = Tensor.grad
+
+
+class Gathered(nn.Parameter):
+    """It notes its aliases: writes through `.data` escape autograd's count, and its memory will be freed."""
+
+    _aliases: list[tuple[Tensor, int]]
+    _successor: Shard
+    _context: MeshContext
+
+    @property
+    def grad(self) -> Any:
+        return self._successor.grad if self._is_with_user_code() else _GRAD.__get__(self)
+
+    @grad.setter
+    def grad(self, gradient: Tensor | None) -> None:
+        if self._is_with_user_code():
+            self._successor.grad = gradient
+        else:
+            _GRAD.__set__(self, gradient)
+
+    def _is_with_user_code(self) -> bool:
+        """And not with autograd, `fully_shard` or the compiler, which mean this copy's own gradient."""
+        in_forward = self._context.is_computing and torch._C._current_graph_task_id() == -1
+        return in_forward and not CompileContext.try_get()
+
+    @property
+    def data(self) -> Tensor:
+        return self._noted(Tensor.data.__get__(self))  # type: ignore[attr-defined]
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        if values.shape != self.shape:
+            raise RuntimeError("A sharded weight cannot take another shape. Use `strategy='ldp_ddp'`.")
+        self.data.copy_(values.detach())
+
+    def detach(self) -> Tensor:
+        return self._noted(Tensor.detach(self))
+
+    def _noted(self, alias: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling() and not torch._C._are_functorch_transforms_active():
+            self._aliases.append((alias, alias._version))
+        return alias
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        copy = nn.Parameter(Tensor.detach(self).clone(), self.requires_grad)
+        _copy_attributes(self, copy)
+        return copy
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__deepcopy__({}).__reduce_ex__(protocol)
+
+
+class Weight:
+    def __init__(self, param: Any, name: str, context: MeshContext, unit: Any) -> None:
+        """`param` is `fully_shard`'s record of it."""
+        self.param = param
+        self.name = name
+        self.release: Callable[[], None] = unit.release_unless_running
+        self.stray: Tensor | None = None
+        """The gradient from uses outside its unit's call."""
+        self.whole: Any = None
+        """The gathered parameter, once there has been a gather. Its memory comes and goes."""
+        self._context = context
+        self._unit = unit
+        self._accumulator: Any = None
+        self._version = 0
+        self._trains: bool | None = None
+        """`requires_grad` of the gathered parameter as it went on the modules, while it is there."""
+        info = param._module_info
+        owners, names = [info.module, *info.shared_modules], [info.param_name, *info.shared_param_names]
+        self._places = list(zip(owners, names, strict=True))
+        adopt(param.sharded_param, context)._spread.owner = self
+        param.to_sharded_dtensor = self._adopt_gradient
+        self._free, param.free_unsharded_param = param.free_unsharded_param, self.free
+        param._setattr_on_modules = self.put_on_modules
+        param.reset_sharded_param = lambda: None  # neither loading nor `to` replaces the shard's memory
+
+    @property
+    def shard(self) -> Shard:
+        return self.param.sharded_param
+
+    def take_own_gradient(self) -> Tensor | None:
+        gradient = self.own_gradient
+        if gradient is not None:
+            _GRAD.__set__(self.whole, None)
+        return gradient
+
+    @property
+    def own_gradient(self) -> Tensor | None:
+        """Of the gathered parameter."""
+        return None if self.whole is None else _GRAD.__get__(self.whole)
+
+    def note_alias(self, alias: Tensor) -> None:
+        if type(self.whole) is Gathered and not any(alias is known for known, _ in self.whole._aliases):
+            self.whole._noted(alias)
+
+    def put_on_modules(self, value: Any) -> None:
+        """Where it is now: pruning and parametrizations move it, and `functional_call` puts another there."""
+        shard = self.param.sharded_param
+        if value is not shard:
+            if type(value) is nn.Parameter:
+                value.__class__ = Gathered
+                vars(value).update(_aliases=[], _successor=shard, _context=self._context)
+            if self._trains is None:
+                _copy_attributes(shard, value)
+            self.whole, self._version, self._trains = value, value._version, value.requires_grad
+        elif self._trains is not None:
+            if self.whole.requires_grad != self._trains:  # a forward has frozen or thawed it
+                shard.requires_grad_(self.whole.requires_grad)
+            _copy_attributes(self.whole, shard)
+            self._trains = None
+        is_in_place = bool(self._places)
+        for module, name in self._places:
+            is_in_place &= self._is_it(module._parameters.get(name))
+        if not is_in_place:
+            modules = self._unit.module.modules()
+            self._places = [(m, name) for m in modules for name, p in m._parameters.items() if self._is_it(p)]
+        for module, name in self._places:
+            if type(module).__setattr__ is nn.Module.__setattr__:
+                module._parameters[name] = value
+            else:  # recurrent layers keep a list of their own
+                setattr(module, name, value)
+
+    def pass_on_to(self, heir: Shard) -> None:
+        """`weight_norm` and `load_state_dict(assign=True)` make a new parameter of the same values."""
+        listed = set(map(id, self._unit.module.parameters()))
+        if id(self.shard) in listed or id(heir) not in listed:
+            raise RuntimeError(
+                f"A new parameter shares the memory of '{self.name}', which is sharded. Make it from a "
+                "`.clone()`, tie the two by assigning the parameter itself, or use `strategy='ldp_ddp'`."
+            )
+        heir._local_tensor = self.shard._local_tensor
+        self.param.sharded_param = heir
+        if type(self.whole) is Gathered:
+            vars(self.whole)["_successor"] = heir
+
+    def free(self) -> None:
+        if self._unit.is_pinned:
+            return
+        if type(self.whole) is Gathered and self.whole._aliases:
+            references = [weakref.ref(alias) for alias, _ in self.whole._aliases]
+            self.whole._aliases.clear()
+            if kept := [alias for reference in references if (alias := reference()) is not None]:
+                whole = Tensor.detach(self.whole).clone()
+                for alias in kept:
+                    as_view(alias, whole, self.shard._spread)
+        self._free()
+
+    def is_edited(self) -> bool:
+        whole = self.whole
+        if type(whole) is not Gathered:
+            return False
+        aliases = whole._aliases
+        return whole._version != self._version or bool(aliases and any(a._version != v for a, v in aliases))
+
+    @torch.no_grad()
+    def keep_edits(self, is_gathered: bool) -> None:
+        """Store what forwards wrote to the gathered copies. Call it on all ranks, after a meeting.
+
+        Each rank may have changed other elements, as an embedding with `max_norm` does.
+        """
+        spread = self.shard._spread
+        values = spread.collect()
+        own = Tensor.data.__get__(self.whole) if is_gathered else values  # type: ignore[attr-defined]
+        changed = own != values.to(own.dtype)
+        wide = (
+            torch.promote_types(values.dtype, torch.float32) if values.is_floating_point() else torch.float64
+        )
+        total, share = self._context.average(torch.stack([own.where(changed, 0).to(wide), changed.to(wide)]))
+        mean = total / share
+        conflicts = (changed & ~torch.isclose(own.to(wide), mean, 1e-5, 1e-8, equal_nan=True)).any()
+        control = self._context.agreement.control
+        is_missed = not (control.idle or (is_gathered and self.is_edited()) or self._may_be_edited_alone())
+        has_conflicts, was_missed = control.maximum([bool(conflicts), is_missed])
+        if was_missed:
+            raise spread.changed_on_some_ranks()
+        if has_conflicts:
+            raise RanksDisagreeError(
+                f"The ranks' forwards wrote different values to '{self.name}', which is sharded. Derive "
+                "them from what all ranks share, or keep them in a buffer."
+            )
+        values = values.where(share == 0, (mean if values.is_floating_point() else mean.round()).to(values))
+        spread.store(values)
+        self._context.changes += 1
+        self._context.has_new_writes = True
+        if is_gathered:
+            own.copy_(values)
+            self._version = self.whole._version
+            self.whole._aliases[:] = [(alias, alias._version) for alias, _ in self.whole._aliases]
+
+    def _may_be_edited_alone(self) -> bool:
+        """By its own module. Outside the blocks weights are whole throughout a step, for any code to edit."""
+        return self._unit.is_block or any(getattr(module, "max_norm", None) for module, _ in self._places)
+
+    def divert_gradients(self, accumulator: Any) -> None:
+        """Autograd would store a whole gradient on the shard."""
+        if accumulator is not self._accumulator:
+            self._accumulator = accumulator
+            accumulator.register_prehook(self.take_stray)
+
+    def take_stray(self, gradients: tuple[Tensor | None]) -> tuple[None] | None:
+        (gradient,) = gradients
+        if gradient is None or isinstance(gradient, DTensor):
+            return None
+        part = self.shard._spread.tensor_parallel_part(gradient).to(self._context.settings.device)
+        self.stray = part if self.stray is None else self.stray + part
+        self._unit.on_stray_gradient()
+        return (None,)
+
+    def _adopt_gradient(self, local: Tensor) -> Shard:
+        gradient = DTensor(local, self.param._sharding_spec, requires_grad=False)
+        return adopt(gradient, self._context, is_gradient=True)
+
+    def _is_it(self, param: Tensor | None) -> bool:
+        return param is not None and (param is self.param.sharded_param or param is self.whole)
+
+
+def _copy_attributes(source: Tensor, target: Tensor) -> None:
+    """Those that user code has set."""
+    theirs, ours = vars(source), vars(target)
+    if not (OWN_ATTRIBUTES.issuperset(theirs) and OWN_ATTRIBUTES.issuperset(ours)):
+        for name in ours.keys() - theirs.keys() - OWN_ATTRIBUTES:
+            del ours[name]
+        ours.update({name: value for name, value in theirs.items() if name not in OWN_ATTRIBUTES})
+
+
+def autocast_rounds(module: nn.Module) -> bool:
+    """Whether autocast would cast the module's weights anyway, and keep the copies until backward."""
+    matrix_layers = (nn.Linear, nn.modules.conv._ConvNd, nn.MultiheadAttention)
+    return isinstance(module, matrix_layers) or type(module).__name__ == "Conv1D"  # Hugging Face's GPT-2
+
+
+class ExactOutsideAutocast(dict[str, Any]):
+    """A layer's parameters. With autocast off it finds its shards, which gather themselves unrounded."""
+
+    def __init__(self, params: dict[str, Any], settings: ShardingSettings) -> None:
+        super().__init__(params)
+        self._device_type, self._dtype = settings.device.type, settings.low_dtype
+
+    def __getitem__(self, name: str) -> Any:
+        param = dict.__getitem__(self, name)
+        if torch.is_autocast_enabled(self._device_type) or type(param) is not Gathered:
+            return param
+        return param._successor if param.dtype == self._dtype else param

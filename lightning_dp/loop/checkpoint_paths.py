@@ -1,0 +1,114 @@
+"""Which checkpoint `ckpt_path="last"`, `"hpc"` and a requeued job resume from.
+
+Lightning drops the scheme from a URL that it lists, takes an unfinished folder for a checkpoint, and asks
+for a folder's time, which an object store does not have. A listing that fails here raises, since a run that
+found nothing would start afresh and overwrite the checkpoint.
+
+Keep the link of `ModelCheckpoint(save_last="link")` on a whole checkpoint at every moment.
+
+Lightning removes the older checkpoint, then the link, and then makes the new link. After a kill in between,
+`ckpt_path="last"` finds nothing, and training starts afresh.
+"""
+
+import os
+import re
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+from lightning_dp._compat.lightning import ModelCheckpoint, Trainer, TrainerFn, checkpoint_connector
+from lightning_dp._compat.patches import override_on
+from lightning_dp.checkpoint.storage import Location
+from lightning_dp.loop.checkpointing import CheckpointStore
+from lightning_dp.loop.stopping import requeue_signal
+
+_HPC_PATH = "_hpc_resume_path"
+
+
+def find_whole_checkpoints(trainer: Trainer, undo: ExitStack) -> None:
+    connector = trainer._checkpoint_connector
+    override_on(connector, "_parse_ckpt_path", partial(_choose, trainer, connector._parse_ckpt_path), undo)
+
+
+def _choose(trainer: Trainer, choose: Callable[..., Any], call: TrainerFn, given: Any, **kwargs: Any) -> Any:
+    with ExitStack() as meanwhile:
+        storage = SimpleNamespace(exists=_is_candidate, modified=_saved_at)
+        override_on(checkpoint_connector, "get_filesystem", lambda _: storage, meanwhile)
+        connector_class = type(trainer._checkpoint_connector)
+        meanwhile.callback(setattr, connector_class, _HPC_PATH, vars(connector_class)[_HPC_PATH])
+        setattr(connector_class, _HPC_PATH, property(lambda own: _preempted(own.trainer)))
+        for saver in trainer.checkpoint_callbacks:
+            if isinstance(saver, ModelCheckpoint):
+                find = partial(_find_last, saver, saver._find_last_checkpoints)
+                override_on(saver, "_find_last_checkpoints", find, meanwhile)
+        chosen = choose(call, given, **kwargs)
+    # Lightning looks for the checkpoint of a requeued job only if `fit` has no `ckpt_path`.
+    if call != TrainerFn.FITTING or requeue_signal(trainer) is None:
+        return chosen
+    if (given == "last" or int(os.environ.get("SLURM_RESTART_COUNT", 0))) and (saved := _preempted(trainer)):
+        return max(filter(None, (saved, chosen)), key=_saved_at)
+    return chosen
+
+
+def _find_last(saver: Any, find: Callable[[Trainer], set[str]], trainer: Trainer) -> set[str]:
+    folder = str(saver._ModelCheckpoint__resolve_ckpt_dir(trainer))
+    if (location := Location.of(folder)).is_local and "://" not in folder:
+        return find(trainer)
+    with ExitStack() as meanwhile:
+        listing = SimpleNamespace(exists=lambda _: True, ls=lambda *_, **__: location.names())
+        override_on(saver, "_fs", listing, meanwhile)
+        return {os.path.join(folder, name) for name in find(trainer)}
+
+
+def _preempted(trainer: Trainer) -> str | None:
+    folder = str(trainer.default_root_dir)
+    found = filter(None, map(re.compile(r"hpc_ckpt_(\d+)\.ckpt").fullmatch, Location.of(folder).names()))
+    paths = (os.path.join(folder, match[0]) for match in sorted(found, key=lambda match: -int(match[1])))
+    return next(filter(_is_candidate, paths), None)
+
+
+def _is_candidate(path: Any) -> bool:
+    """A local folder gets its name when it is complete, so one without an index must raise as damaged."""
+    location = Location.of(str(path))
+    return location.committed_file() is not None or (location.is_local and location.is_folder)
+
+
+def _saved_at(path: Any) -> float:
+    location = Location.of(str(path))
+    try:
+        return (location.committed_file() or location).modified
+    except (FileNotFoundError, NotImplementedError):
+        return float("inf")  # so that it is opened, and the first of equals wins
+
+
+def keep_last_link_whole(trainer: Trainer, store: CheckpointStore, undo: ExitStack) -> None:
+    for saver in trainer.checkpoint_callbacks:
+        if isinstance(saver, ModelCheckpoint) and saver.save_last == "link":
+            remove = partial(_move_links_and_remove, saver, saver._remove_checkpoint)
+            override_on(saver, "_remove_checkpoint", remove, undo)
+            override_on(saver, "_link_checkpoint", partial(_link, store), undo)
+
+
+def _link(store: CheckpointStore, trainer: Trainer, filepath: str, linkpath: str) -> None:
+    target, place = Location.of(filepath), Location.of(linkpath)
+    if trainer.is_global_zero and target != place:
+        store.after_saves(partial(place.link_to, target))
+    trainer.strategy.barrier()
+
+
+def _move_links_and_remove(
+    saver: ModelCheckpoint, remove: Callable[[Trainer, str], None], trainer: Trainer, filepath: str
+) -> None:
+    lasts = saver._find_last_checkpoints(trainer) if trainer.is_global_zero else ()
+    links = sorted(path for path in lasts if _leads_to(path, filepath))
+    for link in trainer.strategy.broadcast(links):
+        saver._link_checkpoint(trainer, saver._last_checkpoint_saved, link)
+        # A run's first checkpoint does not name the link, so a resume from it would add `last-v1.ckpt`.
+        saver.last_model_path = saver.last_model_path or link
+    remove(trainer, filepath)
+
+
+def _leads_to(link: str, target: str) -> bool:
+    return os.path.islink(link) and os.path.realpath(link) == os.path.realpath(target)

@@ -1,0 +1,470 @@
+"""One elastic `fit`: join, train, and end together with whoever is left.
+
+How an elastic `fit` ends: together with the others, or alone and with the reason.
+
+Bring a replica that is behind to the step that the run has reached, through iterations without training.
+
+Counters and schedules move as they would have. One that is merely slow still validates and saves on its way,
+and so trains at least once in each epoch. A joiner passes in silence, and reads past its slot's batches.
+"""
+
+import logging
+import math
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from lightning_dp._compat.lightning import (
+    DataLoaderIterDataFetcher,
+    ModelCheckpoint,
+    SIGTERMException,
+    Trainer,
+)
+from lightning_dp._compat.patches import override_on
+from lightning_dp.comm.control import ControlPlane, Notice, Op
+from lightning_dp.comm.errors import PeersLostError
+from lightning_dp.diloco.elastic.coordinator import await_others, await_writer
+from lightning_dp.diloco.elastic.membership import FINISHED, REQUEUED, SIGNALLED, Ask
+from lightning_dp.diloco.elastic.rounds import ElasticRounds, News
+from lightning_dp.diloco.rounds import Replacements
+from lightning_dp.loop.diloco.fit import DiLoCoFit
+from lightning_dp.loop.diloco.inner_state import capture_for_joiner, restore_from_peer
+from lightning_dp.loop.diloco.rendezvous import (
+    TwinWatch,
+    adopt_notes,
+    keep_earlier_logs,
+    save_again,
+    savers,
+    saves_so_far,
+    tell_lightning,
+    write_notes,
+)
+from lightning_dp.loop.stopping import preempt, replace_saves_on_exception, save_for_resume
+
+if TYPE_CHECKING:
+    from lightning_dp.strategies.diloco import ElasticStrategy
+
+
+class ElasticFit(DiLoCoFit[ElasticRounds, Replacements]):
+    def __init__(self, trainer: Trainer, strategy: "ElasticStrategy", undo: ExitStack) -> None:
+        assert strategy._control is not None
+        self._strategy = strategy
+        self._control: ControlPlane = strategy._control
+        self._saves: list[Any] = []
+        self._ending = Ending(trainer, strategy, self, undo)
+        self._has_trained = self._is_last_epoch = False
+        self._logged_at = -1
+        self.twins = TwinWatch()
+        self._mark = self._seconds = 0.0
+        super().__init__(trainer, partial(strategy._new_elastic_rounds, self), undo)
+        self.skipping = Skipping(trainer, self._control, lambda: self.rounds, undo)
+        fit_loop, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+        override_on(loop, "advance", partial(self._advance, loop.advance), undo)
+        override_on(loop, "on_advance_end", partial(self._end_batch, loop.on_advance_end), undo)
+        override_on(fit_loop, "on_advance_end", partial(self._end_epoch, fit_loop.on_advance_end), undo)
+        for saver in savers(trainer):
+            for name, saves in (
+                ("_save_topk_checkpoint", saver.save_top_k),
+                ("_save_last_checkpoint", saver.save_last),
+            ):
+                if saves:
+                    override_on(saver, name, partial(self._in_view, getattr(saver, name)), undo)
+
+    @property
+    def writes(self) -> bool:
+        return self._ending.saves_alone or self._strategy._rendezvous.is_writer
+
+    def start(self) -> None:
+        trainer = self._trainer
+        self.rounds.coordinator = coordinator = self._strategy._coordinator
+        if coordinator is not None and (batches := trainer.fit_loop.max_batches) < math.inf:
+            coordinator.beat.batches = int(batches)
+        self.rounds.start(
+            self.rounds.clock or self._first_clock(), trainer.global_step, self._strategy._describe(trainer)
+        )
+        if self.rounds.news.exit:
+            self._ending.stop()
+        self.note_saves()
+
+    def forget(self) -> None:
+        self.rounds, self.view = self._new_rounds(), None
+
+    # What the rounds call
+
+    def capture(self) -> Any:
+        return capture_for_joiner(self._trainer, self._strategy._whole_optimizer_state)
+
+    def on_joined(self, captured: Any) -> None:
+        captured, load = self._control.share(captured), self._strategy._load_optimizer_state
+        if captured is not None and self.rounds.is_behind:
+            self.skipping.on_arrival = partial(restore_from_peer, self._trainer, captured, load)
+
+    def on_diverged(self) -> None:
+        self._strategy._clean_optimizers()
+
+    def on_news(self, news: News) -> None:
+        if self.rounds.coordinator is not None:
+            self.twins.compare(self.rounds.coordinator)
+        if news.is_writer != self._strategy._rendezvous.is_writer:
+            self.set_writer(news.is_writer)
+
+    def set_writer(self, is_writer: bool) -> None:
+        self._strategy._rendezvous.is_writer = is_writer
+        tell_lightning(self._trainer)
+        if is_writer:
+            self.adopt_notes()
+            keep_earlier_logs(self._trainer)
+
+    # Training
+
+    def _advance(self, advance: Callable[[Any], None], fetcher: Any) -> None:
+        loop: Any = self._trainer.fit_loop
+        self._is_last_epoch = 0 <= loop.max_epochs <= loop.epoch_progress.current.processed + 1
+        self._mark, self._has_trained = self._working_time(), False
+        advance(fetcher)
+        self._seconds += (self._working_time() - self._mark) * self._has_trained
+
+    def _working_time(self) -> float:
+        return time.perf_counter() - self.rounds.traffic.seconds_blocked
+
+    def _after_batch(self, has_learnt: bool, has_stepped: bool) -> None:
+        rounds, self._has_trained = self.rounds, True
+        rounds.note_batch(has_learnt and not self._control.idle)
+        if has_stepped:
+            now, self.skipping.has_stepped_in_epoch = self._working_time(), True
+            seconds, self._seconds, self._mark = self._seconds + now - self._mark, 0.0, now
+            if rounds.tick(self._trainer.global_step, seconds):
+                self._log_round()
+
+    def _log_round(self) -> None:
+        if self._logged_at != self.rounds.clock:
+            news, self._logged_at = self.rounds.news, self.rounds.clock
+            self._log(self.rounds.traffic, {"replica_drift": news.drift, "replicas": float(news.replicas)})
+
+    def _is_done(self) -> bool:
+        """Whether the last batch has been trained, though its hooks may be yet to come."""
+        fit_loop: Any = self._trainer.fit_loop
+        batches = fit_loop.epoch_loop.batch_progress.current
+        is_last_batch = (
+            fit_loop.epoch_loop._num_ready_batches_reached() and batches.processed == batches.ready
+        )
+        return self._has_reached_max_steps() or (self._is_last_epoch and is_last_batch)
+
+    def _has_reached_max_steps(self) -> bool:
+        return 0 <= self._trainer.max_steps <= self._trainer.global_step
+
+    def _wants_to_stop(self) -> bool:
+        return self._trainer.should_stop and self._trainer.fit_loop._can_stop_early
+
+    def _finish_if_due(self, otherwise: Ask = Ask.NOTHING) -> None:
+        """Before the last validation and checkpoint, so that they have the final model."""
+        rounds = self.rounds
+        ask = Ask(
+            rounds.agree(Ask.DONE if self._is_done() else Ask.STOP if self._wants_to_stop() else otherwise)
+        )
+        if rounds.coordinator is not None and self._has_reached_max_steps():
+            rounds.coordinator.beat.batches = sys.maxsize  # no replica goes on, whatever data it has
+        while ask and not rounds.is_over:
+            if rounds.attend(ask):
+                self._log_round()
+
+    def _open_view(self) -> Replacements:
+        self._finish_if_due()
+        return self.rounds.view()
+
+    @contextmanager
+    def global_model(self) -> Iterator[None]:
+        if self._trainer.interrupted or not self.rounds.is_started:  # the keeper has left, or has yet to join
+            yield
+            return
+        with super().global_model():
+            yield
+
+    def _save(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        super()._save(lambda: save(*args, **kwargs) if self.writes else None)
+
+    def _in_view(self, choose_and_save: Callable[..., None], *args: Any) -> None:
+        """A look may make this replica the writer, which a callback must know before it names a file."""
+        with self.global_model():
+            choose_and_save(*args)
+
+    def note_saves(self) -> None:
+        coordinator, saves = self.rounds.coordinator, [self.writes, *saves_so_far(self._trainer)]
+        if coordinator is not None and saves != self._saves:
+            self._saves = saves
+            coordinator.leave_notes(write_notes(self._trainer) if self.writes else None)
+
+    def adopt_notes(self) -> None:
+        coordinator = self.rounds.coordinator
+        self._control.negotiate(Op.SYNC_BUFFERS)
+        adopt_notes(
+            self._trainer,
+            self._control.share(coordinator and coordinator.membership.notes_of(coordinator.record.run)),
+        )
+
+    # The end
+
+    def _end_batch(self, end: Callable[[Any], None], fetcher: Any) -> None:
+        rounds, loop = self.rounds, self._trainer.fit_loop
+        if rounds.news.outcome and self._has_trained:  # the batch's hooks may have moved the final model
+            rounds.attend(Ask.ANSWER)
+        if self._is_done():
+            self._finish_if_due()
+        elif rounds.news.outcome == FINISHED and not rounds.is_behind:
+            self._trainer.should_stop = True
+        end(fetcher)
+        self._at_boundary(not loop._should_accumulate() and not loop.epoch_loop.done)
+
+    def _end_epoch(self, end: Callable[[], None]) -> None:
+        end()
+        self._at_boundary(True)
+
+    def _at_boundary(self, can_resume_from_here: bool) -> None:
+        self.note_saves()
+        rounds = self.rounds
+        if can_resume_from_here and rounds.is_over and (rounds.news.exit or not rounds.is_behind):
+            self._ending.stop()
+
+    def _end_training(self, call_hooks: Callable[[], None]) -> None:
+        self._close_view()
+        self._finish_if_due(otherwise=Ask.DONE)
+        self._ending.stop()
+        call_hooks()
+        self._ending.say_farewell()
+
+    def _fit(self, run: Callable[[], None]) -> None:
+        try:
+            run()
+        except Passed:
+            self._trainer.fit_loop._restarting = False
+        if not self.rounds.is_started:  # the checkpoint was complete, as it may be for a restarted replica
+            self._strategy._rendezvous.fits += 1
+
+
+if TYPE_CHECKING:
+    pass
+    from lightning_dp.strategies.diloco import ElasticStrategy
+
+_log = logging.getLogger(__name__)
+
+
+class Ending:
+    def __init__(
+        self, trainer: Trainer, strategy: "ElasticStrategy", run: "ElasticFit", undo: ExitStack
+    ) -> None:
+        assert strategy._control is not None
+        self._trainer, self._strategy, self._run, self._undo = trainer, strategy, run, undo
+        self._control: ControlPlane = strategy._control
+        self.saves_alone = False
+        """Whether this replica is cut off, and saves though it may not be the writer."""
+
+    def say_farewell(self, stop: BaseException | None = None) -> None:
+        """All replicas go on with the writer's files in place, and know their names."""
+        coordinator, rendezvous = self._run.rounds.coordinator, self._strategy._rendezvous
+        self._finish_saving()
+        if self._from_first_rank(coordinator and await_writer(coordinator)):
+            self._run.set_writer(True)
+            if stop is None:
+                save_again(self._trainer)
+            else:
+                save_for_resume(self._trainer, stop)
+            self._finish_saving()
+        if coordinator is not None:
+            await_others(coordinator)
+        rendezvous.run, rendezvous.saves = self._from_first_rank(coordinator and coordinator.record.run), 0
+        if not self._run.writes:
+            self._run.adopt_notes()
+        self._strategy._dismiss_lost_children()
+        self._strategy._close_coordinator()
+        self._strategy._rendezvous.fits += 1
+
+    def _finish_saving(self) -> None:
+        self._strategy._store.wait()
+        self._run.note_saves()
+
+    def _from_first_rank(self, value: Any) -> Any:
+        self._control.negotiate(Op.SYNC_BUFFERS)
+        return self._control.share(value)
+
+    def stop(self) -> None:
+        """Act on the run's outcome. It returns only if that is a normal end."""
+        trainer, news = self._trainer, self._run.rounds.news
+        if news.exit:
+            self._exit(*news.exit)
+        elif news.outcome not in (FINISHED, SIGNALLED, REQUEUED):
+            path = save_for_resume(trainer, stop := PeersLostError(news.outcome))
+            saved = f"as '{path}'" if self._run.writes else "by the replica that writes checkpoints"
+            self.say_farewell(stop)
+            self._raise(
+                PeersLostError(f"The run has {news.outcome}. Step {trainer.global_step} is saved {saved}.")
+            )
+        elif news.outcome != FINISHED and not trainer.fit_loop.done:
+            self._control.agreed_notices |= (
+                notice := Notice.TERMINATE if news.outcome == SIGNALLED else Notice.REQUEUE
+            )
+            try:
+                preempt(trainer, self._control, notice)
+            except SIGTERMException as termination:
+                self.say_farewell(termination)
+                raise
+            self.say_farewell(SIGTERMException())
+            self._raise(SIGTERMException())
+
+    def _exit(self, how: str, text: str) -> NoReturn:
+        trainer, rendezvous = self._trainer, self._strategy._rendezvous
+        name = f"Replica {rendezvous.slot}"
+        if how == "cut off" and self._run.rounds.has_joined:
+            # It cannot know whether the others go on, so it must not overwrite their files.
+            file = f"replica_{rendezvous.slot}_step_{trainer.global_step}.ckpt"
+            path, self.saves_alone = os.path.join(trainer.default_root_dir, file), True
+            trainer.save_checkpoint(path)
+            self._strategy._store.wait()
+            self._raise(PeersLostError(f"{name} stops, since {text}. Its model is saved as '{path}'."))
+        if how == "cut off":
+            self._raise(PeersLostError(f"{name} cannot join the others, since {text}."))
+        if how == "left":
+            _log.warning("%s leaves after a signal. %s", name, text)
+            stop = SIGTERMException()
+            stop.code = 128 + signal.SIGTERM  # a status of 0 would say that the run has finished
+            self._raise(stop)
+        if how == "passed" and not self._run.rounds.has_joined:
+            _log.warning("%s skips a call of `fit`. %s", name, text)
+            self._strategy._close_coordinator()
+            rendezvous.fits += 1
+            raise Passed
+        if how == "missed" and not text:
+            # If `fit` returned, the script would go on with a model that is not the run's.
+            _log.warning("%s exits: the run has finished without it.", name)
+            self._raise(SystemExit(0))
+        self._raise(
+            PeersLostError(f"{name} cannot take part: the run has {text}." if how == "missed" else text)
+        )
+
+    def _raise(self, error: BaseException) -> NoReturn:
+        replace_saves_on_exception(self._trainer, lambda *_: None, self._undo)
+        raise error
+
+
+class Passed(Exception):
+    """The others have finished this call of `fit`, and a later one will bring their weights."""
+
+
+class Skipping:
+    def __init__(
+        self, trainer: Trainer, control: ControlPlane, rounds: Callable[[], ElasticRounds], undo: ExitStack
+    ) -> None:
+        self.on_arrival: Callable[[], object] | None = None
+        """Set for a joiner. It is called at the place in the loop at which the peer had been."""
+        self.has_stepped_in_epoch = False
+        self.rereads = False
+        """Whether a resumed loader is at its beginning, and not where the checkpoint left it."""
+        self._trainer, self._control, self._rounds = trainer, control, rounds
+        self._is_silent = self._has_just_arrived = False
+        fit_loop, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+        self._train, self._start_epoch = loop.advance, loop.on_run_start
+        self._end_batch, self._end_epoch = loop.on_advance_end, fit_loop.on_advance_end
+        override_on(loop, "advance", self._advance, undo)
+        override_on(loop, "on_run_start", self._on_epoch_start, undo)
+        override_on(loop, "on_advance_end", self._on_batch_end, undo)
+        override_on(fit_loop, "on_advance_end", self._on_epoch_end, undo)
+
+    def _on_epoch_start(self, fetcher: Any) -> None:
+        done = self._trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        if self.rereads and done and not isinstance(fetcher, DataLoaderIterDataFetcher):
+            iter(fetcher)
+            for _ in range(done):
+                fetcher.fetched -= next(fetcher, None) is not None  # Lightning is about to add them
+        self.rereads = self.has_stepped_in_epoch = False
+        self._start_epoch(fetcher)
+
+    def _advance(self, fetcher: Any) -> None:
+        self._is_silent, self._has_just_arrived = self.on_arrival is not None, False
+        if self._rounds().is_behind and (self._is_silent or self.has_stepped_in_epoch):
+            self._skip(fetcher)
+        else:
+            self._train(fetcher)
+
+    def _skip(self, fetcher: Any) -> None:
+        trainer = self._trainer
+        loop: Any = trainer.fit_loop.epoch_loop
+        progress = loop.batch_progress
+        progress.is_last_batch = self._pass_batch(fetcher)
+        loop.val_loop.restarting = False
+        progress.increment_ready()
+        progress.increment_started()
+        has_stepped = not loop._should_accumulate()
+        if has_stepped:
+            self._count_step()
+        if self.on_arrival is not None and not self._rounds().is_behind:
+            arrive, self.on_arrival = self.on_arrival, None
+            arrive()
+            self._has_just_arrived = True
+            trainer.fit_loop._restarting = False  # or a plateau scheduler would miss this epoch
+        progress.increment_processed()
+        loop.update_lr_schedulers("step", update_plateau_schedulers=False)
+        if loop._num_ready_batches_reached():
+            loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+        for saver in trainer.checkpoint_callbacks if has_stepped and not self._is_silent else ():
+            if isinstance(saver, ModelCheckpoint):
+                saver.on_train_batch_end(trainer, trainer.lightning_module, None, None, loop.batch_idx)
+        progress.increment_completed()
+
+    def _pass_batch(self, fetcher: Any) -> bool:
+        """Returns whether it was the epoch's last."""
+        fit_loop, rounds = self._trainer.fit_loop, self._rounds()
+        left = fit_loop.max_batches - fit_loop.epoch_loop.batch_progress.current.ready
+        if isinstance(fetcher, DataLoaderIterDataFetcher):  # only the module knows what a batch is
+            return left <= 1
+        if left == math.inf or fetcher.length is None:
+            is_empty = next(fetcher, None) is None
+            if self._control.unanimous(Op.END_OF_DATA, is_empty):
+                raise StopIteration
+            return self._control.unanimous(Op.LAST_BATCH, is_empty or fetcher.done)
+        steps_left = math.ceil(left / self._trainer.accumulate_grad_batches)
+        if self._is_silent and rounds.news.step - rounds.clock < steps_left and not rounds.is_over:
+            next(fetcher, None)
+        else:
+            fetcher.fetched += 1
+        return left <= 1
+
+    def _count_step(self) -> None:
+        trainer, rounds = self._trainer, self._rounds()
+        loop: Any = trainer.fit_loop.epoch_loop
+        if trainer.lightning_module.automatic_optimization:
+            progress, steps = loop.automatic_optimization.optim_progress.optimizer.step, 1
+        else:
+            progress = loop.manual_optimization.optim_step_progress
+            steps = (rounds.news.global_step - trainer.global_step) // (rounds.news.step - rounds.clock)
+        for _ in range(steps):
+            progress.increment_ready()
+            progress.increment_completed()
+        for optimizer in trainer.optimizers:  # or a scheduler would warn that it has come first
+            optimizer._opt_called = True  # type: ignore[attr-defined]
+        rounds.clock += 1
+        rounds.report_progress(trainer.global_step)
+
+    def _on_batch_end(self, fetcher: Any) -> None:
+        loop = self._trainer.fit_loop.epoch_loop
+        if self._is_silent and not self._has_just_arrived:
+            loop._batches_that_stepped += not loop._should_accumulate()
+        else:
+            self._end_batch(fetcher)
+
+    def _on_epoch_end(self) -> None:
+        """Hooks and callbacks would miss the epoch's outputs and metrics."""
+        if not self._is_silent:
+            self._end_epoch()
+            return
+        trainer = self._trainer
+        monitors = {config.monitor for config in trainer.lr_scheduler_configs if config.reduce_on_plateau}
+        if self._has_just_arrived and monitors <= trainer.callback_metrics.keys():  # as its peer is about to
+            trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+        trainer._logger_connector.reset_results()
+        progress = trainer.fit_loop.epoch_progress
+        progress.increment_processed()
+        progress.increment_completed()

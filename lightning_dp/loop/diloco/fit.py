@@ -1,0 +1,378 @@
+"""Keep the replicas' loops in step by counting, so that none waits for another between rounds.
+
+As under the synchronous strategies, every rank runs the same number of iterations. A missing loss or
+batch concerns only its replica. The world is asked only what no replica can know by itself.
+
+One `fit`: tell the rounds where Lightning's loop is, and show the global model where it is looked at.
+
+Act together on what one rank learns between rounds: a signal, a time limit, a wish to stop.
+
+Lightning broadcasts such things on every batch. Here the rank rings the doorbell. Those that hear it stop
+after their step, the ones behind go on until they are level, and then all meet.
+"""
+
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_dp._compat.lightning import ModelCheckpoint, Timer, Trainer, TrainerFn
+from lightning_dp._compat.patches import override_on
+from lightning_dp.checkpoint.rank_states import capture_generators, restore_generators
+from lightning_dp.comm.control import ControlPlane, Op, Request
+from lightning_dp.comm.transport import Traffic
+from lightning_dp.diloco.groups import Doorbell, WorldPlane
+from lightning_dp.diloco.rounds import GlobalView, Replacements, Rounds
+from lightning_dp.loop.batchnorm import negotiate_before_metrics_sync, serve_sync_batchnorm
+from lightning_dp.loop.drift import mean_over_ranks, prevent_drift
+from lightning_dp.loop.lockstep import align_evaluation
+from lightning_dp.loop.metrics import KeyedLogs, agree_on_monitors
+from lightning_dp.loop.precision import unwrap
+from lightning_dp.loop.uneven import EvenBatches, EvenSteps
+
+
+class LoopPlane(WorldPlane):
+    """Answers without a meeting those of the loop's questions that need none."""
+
+    def __init__(self, group: dist.ProcessGroup, replica: ControlPlane) -> None:
+        super().__init__(group, replica)
+        self.trainer: Trainer | None = None
+        self.replica_is_idle = False
+        """Whether no rank of this replica has a batch in the current step."""
+
+    @override
+    def unanimous(self, vote_op: Op, condition: bool) -> bool:
+        if vote_op == Op.EMPTY_BATCH:  # the other replicas may have one, so this step counts
+            self.replica_is_idle = self.replica.unanimous(vote_op, condition)
+            return False
+        if vote_op in (Op.END_OF_DATA, Op.LAST_BATCH) and self.trainer is not None:
+            loop = self.trainer.fit_loop
+            if vote_op == Op.LAST_BATCH and loop.epoch_loop.batch_idx + 2 >= loop.max_batches:
+                return True
+            length = getattr(loop._data_fetcher, "length", None)
+            condition = condition and not (length is not None and length < loop.max_batches < math.inf)
+        return super().unanimous(vote_op, condition)
+
+    @override
+    def negotiate(self, op: Op, subject: int = 0, detail: int = 0) -> list[Request]:
+        # The logs meet at the end of each training epoch; `detail` says that this rank has one to reduce.
+        is_optional = op == Op.END_OF_EPOCH and self.trainer is not None and self.trainer.training
+        if is_optional and not super().unanimous(Op.LAST_BATCH, bool(detail)):
+            return []
+        return super().negotiate(op, subject, detail)
+
+
+class _Logs(KeyedLogs):
+    _control: LoopPlane
+
+    @override
+    def _is_waiting_for_news(self) -> bool:
+        """An idle replica waits for the others' logs only if they are known to be synchronised anyway."""
+        world = self._control
+        synchronises = any(call.collection == 0 and call.options["on_step"] for call in self._calls.values())
+        return (
+            synchronises and world.replica_is_idle and not world.is_behind and super()._is_waiting_for_news()
+        )
+
+
+def keep_replicas_in_step(
+    trainer: Trainer, world: LoopPlane, exact_evaluation: bool, undo: ExitStack
+) -> None:
+    replica = world.replica
+    world.begin_run()
+    undo.callback(setattr, world, "idle", False)
+    override_on(world, "trainer", trainer, undo)
+    override_on(world, "replica_is_idle", False, undo)
+    if world.world_size == 1:
+        return
+    _Logs(trainer, world, undo)
+    agree_on_monitors(trainer, world, undo)
+    align_evaluation(trainer, world, exact_evaluation, undo)
+    negotiate_before_metrics_sync(world, undo)
+    _confine_batchnorm(trainer, replica, undo)
+    if replica.world_size > 1:
+        prevent_drift(trainer, replica, undo)
+    if trainer.state.fn == TrainerFn.FITTING:
+        EvenSteps(trainer, replica, EvenBatches(trainer, world, undo), undo)
+    world.forward_handlers(undo)
+
+
+def _confine_batchnorm(trainer: Trainer, replica: ControlPlane, undo: ExitStack) -> None:
+    """`sync_batchnorm=True` shares statistics within a replica."""
+    module = trainer.lightning_module
+    for norm in module.modules():
+        if isinstance(norm, nn.SyncBatchNorm) and norm.process_group is None:
+            if replica.world_size == 1:
+                override_on(norm, "forward", partial(_BatchNorm.forward, norm), undo)
+            else:
+                override_on(norm, "process_group", replica.device_group, undo)
+    if replica.world_size > 1:
+        serve_sync_batchnorm(module, replica, trainer.strategy.root_device, undo)
+
+
+_R = TypeVar("_R")
+_V = TypeVar("_V", bound=Replacements)
+
+
+class DiLoCoFit(ABC, Generic[_R, _V]):
+    def __init__(self, trainer: Trainer, new_rounds: Callable[[], _R], undo: ExitStack) -> None:
+        self.rounds = new_rounds()
+        self.view: _V | None = None
+        self.has_loss = False
+        """Set by the strategy when this rank's `training_step` returns one."""
+        self._trainer, self._new_rounds, self._undo = trainer, new_rounds, undo
+        self._has_stepped = False
+        self._watched: set[Optimizer] = set()
+        self._generators: dict[str, Any] | None = None
+        fit_loop, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+        for optimization in (loop.automatic_optimization, loop.manual_optimization):
+            override_on(optimization, "run", partial(self._train_batch, optimization.run), undo)
+        override_on(loop.val_loop, "run", partial(self._validate, loop.val_loop.run), undo)
+        override_on(trainer, "save_checkpoint", partial(self._save, trainer.save_checkpoint), undo)
+        override_on(fit_loop, "on_run_end", partial(self._end_training, fit_loop.on_run_end), undo)
+        override_on(fit_loop, "run", partial(self._fit, fit_loop.run), undo)
+
+    @abstractmethod
+    def start(self) -> None: ...
+
+    @abstractmethod
+    def _open_view(self) -> _V: ...
+
+    @abstractmethod
+    def _after_batch(self, has_learnt: bool, has_stepped: bool) -> None: ...
+
+    @abstractmethod
+    def _end_training(self, call_hooks: Callable[[], None]) -> None: ...
+
+    @abstractmethod
+    def _fit(self, run: Callable[[], None]) -> None: ...
+
+    def _first_clock(self) -> int:
+        """So that rounds end where `every_n_train_steps` and the like do."""
+        return self._trainer.global_step if self._trainer.lightning_module.automatic_optimization else 0
+
+    @contextmanager
+    def global_model(self) -> Iterator[None]:
+        """After an exception it stays open, since the other ranks may not come to close it."""
+        if self.view is not None:
+            yield
+            return
+        self.view = self._open_view()
+        yield
+        self._close_view()
+
+    def _close_view(self) -> None:
+        view, self.view = self.view, None
+        if view is not None:
+            view.close()
+
+    def _train_batch(self, run: Callable[..., Any], *args: Any) -> Any:
+        trainer, is_automatic = self._trainer, self._trainer.lightning_module.automatic_optimization
+        self._close_view()
+        if not is_automatic:
+            self._watch_optimizers()
+        step, self.has_loss, self._has_stepped = trainer.global_step, False, False
+        outputs = run(*args)
+        has_stepped = self._has_stepped or trainer.global_step != step
+        self._after_batch(self.has_loss if is_automatic else has_stepped, has_stepped)
+        return outputs
+
+    def _watch_optimizers(self) -> None:
+        """`global_step` misses the steps of an optimizer that is used without Lightning's wrapper."""
+        for optimizer in map(unwrap, self._trainer.optimizers):
+            if optimizer not in self._watched and hasattr(optimizer, "_optimizer_step_post_hooks"):
+                self._watched.add(optimizer)
+                self._undo.enter_context(optimizer.register_step_post_hook(self._note_step))
+
+    def _note_step(self, *_: Any) -> None:
+        self._has_stepped = True
+
+    def _log(self, traffic: Traffic, others: dict[str, float]) -> None:
+        trainer = self._trainer
+        values = {
+            "bytes_sent": float(traffic.bytes_sent),
+            "seconds_blocked": traffic.seconds_blocked,
+        } | others
+        metrics = {f"diloco/{name}": value for name, value in values.items()}
+        tensors = {name: torch.tensor(v, dtype=torch.float64, device="cpu") for name, v in metrics.items()}
+        trainer._logger_connector._callback_metrics.update(tensors)
+        trainer._logger_connector._logged_metrics.update(tensors)
+        for logger in trainer.loggers:
+            logger.log_metrics(metrics, trainer.fit_loop.epoch_loop._batches_that_stepped)
+
+    def _validate(self, run: Callable[[], Any]) -> Any:
+        """Training goes on with the random numbers that it would have had without the validation."""
+        device = self._trainer.strategy.root_device
+        self._generators = generators = capture_generators(device)
+        try:
+            with self.global_model():
+                return run()
+        finally:
+            self._generators = None
+            restore_generators(generators, device)
+
+    def _save(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        with ExitStack() as undo:
+            if self._generators is not None:
+                device = self._trainer.strategy.root_device
+                undo.callback(restore_generators, capture_generators(device), device)
+                restore_generators(self._generators, device)
+            with self.global_model():
+                save(*args, **kwargs)
+
+
+class FixedFit(DiLoCoFit[Rounds, GlobalView]):
+    """It outlives `fit`, with the view left open, so that a later checkpoint can still resume the round."""
+
+    def __init__(
+        self, trainer: Trainer, world: LoopPlane, new_rounds: Callable[[], Rounds], undo: ExitStack
+    ) -> None:
+        super().__init__(trainer, new_rounds, undo)
+        self._world = world
+        if not trainer.lightning_module.automatic_optimization:
+            world.catch_up = lambda clock: self.rounds.catch_up(clock)
+
+    def start(self) -> None:
+        self._close_view()
+        if not self.rounds.is_started:
+            self.rounds.start(self._first_clock())
+
+    def forget(self) -> None:
+        """The model has been loaded from a checkpoint."""
+        self.rounds.wait()
+        self.rounds, self.view = self._new_rounds(), None
+
+    def _open_view(self) -> GlobalView:
+        return GlobalView(self.rounds)
+
+    def _after_batch(self, has_learnt: bool, has_stepped: bool) -> None:
+        if has_learnt and not self._world.idle:
+            self.rounds.add_work()
+        if has_stepped and self.rounds.tick():
+            self._log(self.rounds.link.traffic, {"replica_drift": self.rounds.drift})
+
+    def _end_training(self, call_hooks: Callable[[], None]) -> None:
+        self.view = self.view or GlobalView(self.rounds)
+        call_hooks()
+
+    def _fit(self, run: Callable[[], None]) -> None:
+        """A resumed run with nothing left to do calls no `on_train_end`."""
+        run()
+        self.view = self.view or GlobalView(self.rounds)
+
+
+_STOP, _VALIDATE = "stop", "validate"
+
+
+class Decisions:
+    def __init__(self, trainer: Trainer, world: WorldPlane, doorbell: Doorbell, undo: ExitStack) -> None:
+        self._trainer, self._world, self._doorbell = trainer, world, doorbell
+        self._wishes: set[str | int] = set()
+        self._granted: set[str | int] = set()
+        """What all ranks have agreed to do. A number stands for a callback's timed save."""
+        self._validated_batch = -1
+        self._timed_saves = [
+            callback
+            for callback in trainer.checkpoint_callbacks
+            if isinstance(callback, ModelCheckpoint) and callback._train_time_interval is not None
+        ]
+        fit_loop, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+        self._end_batch, self._end_epoch = loop.on_advance_end, fit_loop.on_advance_end
+        self._is_validation_due, self._monitored = loop._should_check_val_fx, loop._get_monitor_value
+        override_on(loop, "on_advance_end", self._on_batch_end, undo)
+        override_on(fit_loop, "on_advance_end", self._on_epoch_end, undo)
+        override_on(loop, "_get_monitor_value", self._monitor_value, undo)
+        override_on(loop.val_loop, "run", partial(self._validate, loop.val_loop.run), undo)
+        for number, callback in enumerate(self._timed_saves):
+            save = partial(self._save_if_granted, number, callback.on_train_batch_end)
+            override_on(callback, "on_train_batch_end", save, undo)
+        for timer in (c for c in trainer.callbacks if isinstance(c, Timer)):  # type: ignore[attr-defined]
+            for hook in ("on_train_batch_end", "on_train_epoch_end"):
+                override_on(timer, hook, partial(self._without_broadcast, getattr(timer, hook)), undo)
+
+    def _on_batch_end(self, fetcher: Any) -> None:
+        trainer = self._trainer
+        by_clock = getattr(trainer, "_val_check_time_interval", None) is not None
+        if (
+            by_clock
+            and trainer.is_global_zero
+            and not trainer.should_stop
+            and self._is_validation_due(fetcher)
+        ):
+            self._wishes.add(_VALIDATE)
+        self._agree()
+        with ExitStack() as meanwhile:
+            if by_clock:
+                override_on(
+                    trainer.fit_loop.epoch_loop, "_should_check_val_fx", self._by_agreed_clock, meanwhile
+                )
+            self._end_batch(fetcher)
+        self._agree()
+
+    def _by_agreed_clock(self, fetcher: Any) -> bool:
+        with ExitStack() as meanwhile:  # Lightning's other reasons to validate stay
+            last = -math.inf if _VALIDATE in self._granted else math.inf
+            override_on(self._trainer, "_last_val_time", last, meanwhile)
+            return self._is_validation_due(fetcher)
+
+    def _on_epoch_end(self) -> None:
+        self._end_epoch()
+        self._agree()
+
+    def _agree(self) -> None:
+        trainer, world = self._trainer, self._world
+        if not trainer.should_stop:
+            self._granted.discard(_STOP)
+        elif _STOP not in self._granted:
+            self._wishes.add(_STOP)
+        saves = enumerate(self._timed_saves)
+        self._wishes.update(n for n, c in saves if n not in self._granted and self._is_save_due(c))
+        if self._wishes or world.notices & ~world.agreed_notices:
+            self._doorbell.ring()
+        if world.unanimous(Op.EARLY_STOP, self._doorbell.is_ringing()):
+            self._doorbell.answer()
+            self._granted.update(*world.share_all(list(self._wishes)))
+            self._wishes.clear()
+        trainer.should_stop = _STOP in self._granted
+
+    def _is_save_due(self, callback: Any) -> bool:
+        since = callback._last_time_checked
+        if since is None or not (
+            self._trainer.is_global_zero and self._trainer.lightning_module.automatic_optimization
+        ):
+            return False
+        return time.monotonic() - since >= callback._train_time_interval.total_seconds()
+
+    def _save_if_granted(self, number: int, hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if number in self._granted:
+            self._granted.remove(number)
+            hook(*args, **kwargs)
+
+    def _without_broadcast(self, hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        with ExitStack() as meanwhile:
+            override_on(self._trainer.strategy, "broadcast", lambda value, src=0: value, meanwhile)
+            hook(*args, **kwargs)
+
+    def _validate(self, run: Callable[[], Any]) -> Any:
+        self._validated_batch = self._trainer.fit_loop.epoch_loop.total_batch_idx
+        self._granted.discard(_VALIDATE)
+        self._wishes.discard(_VALIDATE)
+        return run()
+
+    def _monitor_value(self, key: str) -> Any:
+        """All replicas' `ReduceLROnPlateau` get one value, unless that would take a meeting in every step."""
+        trainer, own = self._trainer, self._monitored(key)
+        is_frequent = any(c.monitor == key and c.interval == "step" for c in trainer.lr_scheduler_configs)
+        if is_frequent and self._validated_batch != trainer.fit_loop.epoch_loop.total_batch_idx:
+            return own
+        return mean_over_ranks(self._world, own)

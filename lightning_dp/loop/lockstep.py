@@ -1,0 +1,130 @@
+"""Make Lightning's loops take the same turns on all ranks, whatever data, losses and logs each has.
+
+Every rank runs as many training iterations as the one with the most data, so `global_step`, schedulers,
+validation and checkpoints line up by themselves. Evaluation loops run each rank's own batches.
+
+Validation, test and prediction on ranks with different numbers of batches, down to none.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from torch.utils.data import DistributedSampler
+
+from lightning_dp._compat.lightning import Trainer, TrainerFn
+from lightning_dp._compat.patches import override_on
+from lightning_dp.comm.control import ControlPlane, Op
+from lightning_dp.loop.batchnorm import negotiate_before_metrics_sync, serve_sync_batchnorm
+from lightning_dp.loop.drift import prevent_drift
+from lightning_dp.loop.metrics import KeyedLogs, agree_on_monitors
+from lightning_dp.loop.stopping import agree_on_decisions
+from lightning_dp.loop.uneven import EvenBatches, EvenSteps, agree_on_epoch_length
+
+__all__ = ["agree_on_epoch_length", "keep_in_step"]
+
+
+def keep_in_step(trainer: Trainer, control: ControlPlane, exact_evaluation: bool, undo: ExitStack) -> None:
+    control.votes, control.idle = 0, False
+    undo.callback(setattr, control, "idle", False)
+    if control.world_size > 1:
+        KeyedLogs(trainer, control, undo)
+        prevent_drift(trainer, control, undo)
+        agree_on_monitors(trainer, control, undo)
+        align_evaluation(trainer, control, exact_evaluation, undo)
+        negotiate_before_metrics_sync(control, undo)
+        serve_sync_batchnorm(trainer.lightning_module, control, trainer.strategy.root_device, undo)
+    if trainer.state.fn == TrainerFn.FITTING and trainer.world_size > 1:
+        EvenSteps(trainer, control, EvenBatches(trainer, control, undo), undo)
+        agree_on_decisions(trainer, control, undo)
+
+
+def align_evaluation(trainer: Trainer, control: ControlPlane, exact: bool, undo: ExitStack) -> None:
+    for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
+        _Alignment(loop, control, undo)
+    _align_prediction(trainer.predict_loop, control, undo)
+    if exact:
+        _stop_padding(trainer, undo)
+
+
+class _Alignment:
+    """Every rank enters the loop and ends each of its loaders, also those of which it has no share."""
+
+    def __init__(self, loop: Any, control: ControlPlane, undo: ExitStack) -> None:
+        self._loop, self._control = loop, control
+        self._ended = 0
+        self._set_up, self._start, self._end = loop.setup_data, loop.on_run_start, loop.on_run_end
+        self._step, self._end_loader = loop._evaluation_step, loop._store_dataloader_outputs
+        override_on(loop, "setup_data", self._set_up_data, undo)
+        override_on(loop, "on_run_start", self._on_start, undo)
+        override_on(loop, "_evaluation_step", self._on_step, undo)
+        override_on(loop, "_store_dataloader_outputs", lambda: None, undo)
+        override_on(loop, "on_run_end", self._on_end, undo)
+
+    def _set_up_data(self) -> None:
+        _set_up_data(self._loop, self._set_up, "_max_batches", self._control)
+
+    def _on_start(self) -> None:
+        self._ended = 0
+        self._start()
+
+    def _on_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
+        self._end_loaders(dataloader_idx)
+        self._step(batch, batch_idx, dataloader_idx, dataloader_iter)
+
+    def _on_end(self) -> Any:
+        self._end_loaders(self._loop.num_dataloaders if self._loop._is_sequential else 1)
+        return self._end()
+
+    def _end_loaders(self, count: int) -> None:
+        loop = self._loop
+        while self._ended < count:
+            if loop._is_sequential and loop.num_dataloaders > 1:
+                loop._results.dataloader_idx = self._ended
+            self._end_loader()
+            self._ended += 1
+
+
+def _align_prediction(loop: Any, control: ControlPlane, undo: ExitStack) -> None:
+    end = loop.on_run_end
+
+    def wait_and_end() -> Any:
+        control.negotiate(Op.END_OF_EPOCH)  # the others may still need this rank's share of the weights
+        return end()
+
+    override_on(
+        loop, "setup_data", partial(_set_up_data, loop, loop.setup_data, "max_batches", control), undo
+    )
+    override_on(loop, "on_run_end", wait_and_end, undo)
+
+
+def _set_up_data(loop: Any, set_up: Callable[[], None], limits_name: str, control: ControlPlane) -> None:
+    """Keep Lightning from refusing, or skipping, a loader of which only other ranks have a share."""
+    before = getattr(loop, limits_name)
+    with ExitStack() as meanwhile:
+        module = loop.trainer.lightning_module
+        override_on(module, "allow_zero_length_dataloader_with_multiple_devices", True, meanwhile)
+        set_up()
+    if (limits := getattr(loop, limits_name)) is not before:
+        control.negotiate(Op.SET_UP, len(limits))
+        anywhere = control.maximum([limit > 0 for limit in limits])
+        setattr(loop, limits_name, list(map(max, limits, anywhere)))
+
+
+def _stop_padding(trainer: Trainer, undo: ExitStack) -> None:
+    prepare = trainer._data_connector._prepare_dataloader
+
+    def prepare_without_padding(*args: Any, **kwargs: Any) -> object:
+        loader = prepare(*args, **kwargs)
+        holders = (loader, getattr(loader, "batch_sampler", None))
+        for sampler in (getattr(holder, "sampler", None) for holder in holders):
+            if isinstance(sampler, DistributedSampler) and (trainer.evaluating or trainer.sanity_checking):
+                size = min(sampler.total_size, len(sampler.dataset))  # type: ignore[arg-type]
+                override_on(sampler, "total_size", size, undo)
+                override_on(
+                    sampler, "num_samples", len(range(sampler.rank, size, sampler.num_replicas)), undo
+                )
+        return loader
+
+    override_on(trainer._data_connector, "_prepare_dataloader", prepare_without_padding, undo)

@@ -1,0 +1,254 @@
+"""Decisions that Lightning leaves to each rank: to stop early, and to validate by the clock.
+
+Signals set a flag, and all ranks act on it at the same step boundary.
+
+Lightning's own handlers communicate on the spot, and its loop broadcasts on every batch. Our flags
+ride on the control plane's meetings instead, at no cost.
+
+What a signal leads to: one checkpoint, a requeue under SLURM, and a resume from that checkpoint.
+"""
+
+import logging
+import os
+import signal
+import subprocess
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from types import FrameType
+from typing import Any
+
+from lightning_dp._compat.lightning import (
+    ModelCheckpoint,
+    MultiProcessingLauncher,
+    OnExceptionCheckpoint,
+    SIGTERMException,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+    Trainer,
+    TrainerFn,
+)
+from lightning_dp._compat.patches import override_on
+from lightning_dp.comm.control import ControlPlane, Notice, Op
+
+
+def agree_on_decisions(trainer: Trainer, control: ControlPlane, undo: ExitStack) -> None:
+    fit_loop, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+    end_batch, end_epoch, is_validation_due = (
+        loop.on_advance_end,
+        fit_loop.on_advance_end,
+        loop._should_check_val_fx,
+    )
+
+    def settle(stop: bool) -> None:
+        trainer.should_stop = stop
+        if stop and (control.notices | control.agreed_notices) & Notice.STOP_EARLY:
+            control.notices &= ~Notice.STOP_EARLY.value
+            control.agreed_notices &= ~Notice.STOP_EARLY.value
+
+    def stop_if_all_know() -> None:
+        """A rank that alone wants to stop tells the others in the next step, and all stop after it."""
+        wanted = trainer.should_stop or bool(control.agreed_notices & Notice.STOP_EARLY)
+        if wanted:
+            control.notices |= Notice.STOP_EARLY
+        settle(control.unanimous(Op.EARLY_STOP, wanted))
+
+    def on_batch_end(fetcher: Any) -> None:
+        stop_if_all_know()
+        with ExitStack() as meanwhile:
+            if getattr(trainer, "_val_check_time_interval", None) is not None:
+                due = control.unanimous(Op.TIMED_VALIDATION, is_validation_due(fetcher))
+                override_on(loop, "_should_check_val_fx", lambda _: due, meanwhile)
+            end_batch(fetcher)
+        stop_if_all_know()
+
+    def on_epoch_end() -> None:
+        end_epoch()
+        requests = control.negotiate(Op.END_OF_EPOCH, detail=bool(trainer.should_stop))
+        settle(any(r.detail for r in requests) or bool(control.agreed_notices & Notice.STOP_EARLY))
+
+    override_on(loop, "on_advance_end", on_batch_end, undo)
+    override_on(fit_loop, "on_advance_end", on_epoch_end, undo)
+
+
+PREEMPTION = Notice.TERMINATE | Notice.REQUEUE
+
+
+def handle(number: int, handler: Callable[..., Any], undo: ExitStack) -> None:
+    """Handle a signal for the time being, unless the user does."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if is_main and signal.getsignal(number) in (signal.SIG_DFL, signal.SIG_IGN):
+        undo.callback(signal.signal, number, signal.signal(number, handler))
+
+
+def save_signal(trainer: Trainer) -> int | None:
+    """The one that asks for a checkpoint. `lightning-dp launch` passes SLURM's on, but hides SLURM."""
+    return signal.SIGUSR1 if "LIGHTNING_DP_INCARNATION" in os.environ else requeue_signal(trainer)
+
+
+def hold_requeue_signal(trainer: Trainer, control: ControlPlane, undo: ExitStack) -> None:
+    """Until Lightning installs its handlers, after a set-up that may be long, the signal would be fatal."""
+    if (number := save_signal(trainer)) is not None:
+        handle(number, lambda *_: note_requeue(trainer, control), undo)
+
+
+def defer_signals(trainer: Trainer, control: ControlPlane, undo: ExitStack) -> None:
+    note_signals(trainer, control, undo)
+    if trainer.state.fn == TrainerFn.FITTING:
+        _Boundaries(trainer, control, undo)
+
+
+def note_signals(trainer: Trainer, control: ControlPlane, undo: ExitStack) -> None:
+    connector = trainer._signal_connector
+
+    def on_sigterm(number: int, _: FrameType | None) -> None:
+        if not control.notices & Notice.TERMINATE and trainer.strategy.launcher is not None:
+            trainer.strategy.launcher.kill(number)
+        control.notices |= Notice.TERMINATE
+        if trainer.state.fn != TrainerFn.FITTING:
+            connector.received_sigterm = True  # evaluation has no steps to agree on
+
+    override_on(connector, "_sigterm_notifier_fn", on_sigterm, undo)
+    override_on(connector, "_slurm_sigusr_handler_fn", lambda *_: note_requeue(trainer, control), undo)
+    override_on(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda: None, undo)
+
+
+def note_requeue(trainer: Trainer, control: ControlPlane) -> None:
+    if trainer.state.fn == TrainerFn.FITTING:  # an evaluation has nothing to save, and cannot resume
+        control.notices |= Notice.REQUEUE
+
+
+class _Boundaries:
+    """The places from which a run resumes with nothing skipped or done twice.
+
+    They are the end of a step, with the validation that follows it, and the end of an epoch, with its hooks.
+    """
+
+    def __init__(self, trainer: Trainer, control: ControlPlane, undo: ExitStack) -> None:
+        self._trainer, self._control = trainer, control
+        self._last_step = 0
+        self._loop = loop = trainer.fit_loop
+        self._end_batch, self._end_epoch = loop.epoch_loop.on_advance_end, loop.on_advance_end
+        self._validate = loop.epoch_loop.val_loop.run
+        override_on(loop.epoch_loop, "on_advance_end", self._on_batch_end, undo)
+        override_on(loop, "on_advance_end", self._on_epoch_end, undo)
+        override_on(loop.epoch_loop.val_loop, "run", self._on_validation, undo)
+
+    def _on_validation(self) -> Any:
+        outputs = self._validate()
+        self._control.negotiate(Op.END_OF_VALIDATION)  # or a signal would wait for another step
+        return outputs
+
+    def _on_batch_end(self, fetcher: Any) -> None:
+        self._end_batch(fetcher)
+        step, previous = self._trainer.global_step, self._last_step
+        self._last_step = step
+        if (
+            self._due
+            and step != previous
+            and not (self._loop._should_accumulate() or self._loop.epoch_loop.done)
+        ):
+            self._act()
+
+    def _on_epoch_end(self) -> None:
+        self._end_epoch()
+        if self._due and not self._loop.done:  # a run that is complete only has to finish
+            self._act()
+
+    @property
+    def _due(self) -> int:
+        return self._control.agreed_notices and self._control.agreed_notices & PREEMPTION
+
+    def _act(self) -> None:
+        preempt(self._trainer, self._control, Notice(self._due))
+        # The run goes on, and the next such signal saves again.
+        self._control.notices &= ~Notice.REQUEUE
+        self._control.agreed_notices &= ~Notice.REQUEUE
+
+
+_SECONDS_FOR_SLURM = 20
+
+_log = logging.getLogger(__name__)
+
+
+def requeue_signal(trainer: Trainer) -> int | None:
+    """None unless this is a SLURM job that requeues itself."""
+    environment = trainer._accelerator_connector.cluster_environment
+    requeues = isinstance(environment, SLURMEnvironment) and environment.auto_requeue
+    return environment.requeue_signal if requeues else None  # type: ignore[attr-defined]
+
+
+def preempt(trainer: Trainer, control: ControlPlane, notice: Notice) -> None:
+    """Save and stop, on all ranks. It returns if the signal only asks for a save, or a requeue fails."""
+    stop = SIGTERMException()
+    if TorchElasticEnvironment.detect() or isinstance(trainer.strategy.launcher, MultiProcessingLauncher):
+        stop.code = 128 + signal.SIGTERM  # these take Lightning's status of 0 for a finished run
+    path = save_for_resume(trainer, stop)
+    only_saves = requeue_signal(trainer) is None and Notice.TERMINATE not in notice
+    if trainer.is_global_zero:
+        event = "Signalled" if only_saves else "Preempted"
+        _log.warning("%s after step %d, which is saved as '%s'.", event, trainer.global_step, path)
+    if only_saves:
+        return
+    if requeue_signal(trainer) is not None:
+        for logger in trainer.loggers:  # SLURM may end the job as soon as it is requeued
+            logger.save()
+        control.negotiate(Op.BARRIER)
+        requeued = control.share(trainer.is_global_zero and _requeue(Notice.TERMINATE in notice))
+        if not requeued and Notice.TERMINATE not in notice:
+            return
+    trainer._signal_connector.received_sigterm = True
+    replace_saves_on_exception(trainer, lambda *_: None, trainer.strategy._undo)  # type: ignore[attr-defined]
+    raise stop
+
+
+def replace_saves_on_exception(trainer: Trainer, hook: Callable[..., None], undo: ExitStack) -> None:
+    for callback in trainer.checkpoint_callbacks:
+        if isinstance(callback, OnExceptionCheckpoint) or getattr(callback, "save_on_exception", False):
+            override_on(callback, "on_exception", hook, undo)
+
+
+def save_for_resume(trainer: Trainer, stop: BaseException) -> str:
+    """Save where the next run will look."""
+    for callback in trainer.checkpoint_callbacks if requeue_signal(trainer) is None else ():
+        if isinstance(callback, OnExceptionCheckpoint):
+            callback.on_exception(trainer, trainer.lightning_module, stop)
+            return callback.ckpt_path
+    for callback in trainer.checkpoint_callbacks if requeue_signal(trainer) is None else ():
+        if isinstance(callback, ModelCheckpoint) and (callback.save_last or callback.save_on_exception):
+            candidates = callback._monitor_candidates(trainer)
+            if callback.save_last:
+                with ExitStack() as meanwhile:
+                    override_on(callback, "save_last", True, meanwhile)  # a link would lead to an older step
+                    callback._save_last_checkpoint(trainer, candidates)
+            else:
+                callback._save_checkpoint(trainer, callback.format_checkpoint_name(candidates))
+            return callback._last_checkpoint_saved
+    path = trainer.strategy.broadcast(trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir))
+    trainer.save_checkpoint(path)
+    return path
+
+
+def _requeue(terminated: bool) -> bool:
+    job = os.environ.get("SLURM_JOB_ID", "")
+    if "SLURM_ARRAY_JOB_ID" in os.environ:
+        job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    if terminated and (state := _job_state(job)) not in ("", "RUNNING"):
+        # `scancel` sends SIGTERM too, and a cancelled job must not come back.
+        _log.warning("Job %s is %s, so SLURM decides whether it runs again.", job, state)
+        return False
+    try:
+        subprocess.run(["scontrol", "requeue", job], check=True, timeout=_SECONDS_FOR_SLURM)
+    except (OSError, subprocess.SubprocessError) as error:
+        _log.warning("Job %s could not be requeued (was it submitted with --requeue?): %s", job, error)
+        return False
+    return True
+
+
+def _job_state(job: str) -> str:
+    with suppress(OSError, subprocess.TimeoutExpired):
+        command = ["squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T"]
+        return subprocess.run(
+            command, capture_output=True, text=True, timeout=_SECONDS_FOR_SLURM / 2
+        ).stdout.strip()
+    return ""

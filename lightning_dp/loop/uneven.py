@@ -1,0 +1,259 @@
+"""Keep a rank whose data has ended in the training loop, until every rank's has.
+
+The training step of a rank that has no loss, or no batch: it adds zero to the gradients.
+
+Give the epoch the length of the longest rank's loader, from which Lightning derives its schedule.
+
+An idle rank's hooks and step see an earlier batch again, which its torchmetrics must not count twice.
+"""
+
+import copy
+import math
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric, MetricCollection
+
+from lightning_dp._compat.lightning import ClosureResult, DataLoaderIterDataFetcher, Trainer
+from lightning_dp._compat.patches import override_on
+from lightning_dp.comm.control import ControlPlane, Op, Request
+from lightning_dp.comm.messages import is_plain, leaves, map_leaves
+from lightning_dp.comm.user_collectives import count_users_collectives
+from lightning_dp.engine.registry import parameters_of
+from lightning_dp.loop.drift import SideEffects
+
+NO_BATCH = ()
+
+
+class EvenBatches:
+    """Stands in for Lightning's data fetcher. An idle rank gets its last batch again, for the hooks' sake."""
+
+    def __init__(self, trainer: Trainer, control: ControlPlane, undo: ExitStack) -> None:
+        self.done = False
+        self.is_own_last = False
+        """Whether the current batch is this rank's last, while others have more."""
+        self.latest: Any = NO_BATCH
+        self._control, self._module = control, trainer.lightning_module
+        self._during_batch = ExitStack()
+        self._advance_loop = trainer.fit_loop.epoch_loop.advance
+        override_on(trainer.fit_loop.epoch_loop, "advance", self._advance, undo)
+        control.register(Op.BORROW_BATCH, self._lend, undo)
+
+    def _advance(self, fetcher: Any) -> None:
+        self._fetcher = fetcher
+        # With `training_step(dataloader_iter)`, the module decides what a batch is.
+        with self._during_batch:
+            self._advance_loop(fetcher if isinstance(fetcher, DataLoaderIterDataFetcher) else self)  # type: ignore[arg-type]
+
+    def __next__(self) -> tuple[Any, int, int]:
+        control, fetcher = self._control, self._fetcher
+        # After a resume, `fetched` has counted this rank's idle steps too.
+        item = (
+            None if fetcher.length is not None and fetcher.fetched >= fetcher.length else next(fetcher, None)
+        )
+        if control.unanimous(Op.END_OF_DATA, item is None):
+            raise StopIteration
+        batch = None if item is None else item[0]
+        if batch is not None:
+            self.latest = _in_fresh_containers(batch)
+        all_skip = control.unanimous(Op.EMPTY_BATCH, batch is None)
+        control.idle = batch is None and not all_skip
+        self.done = control.unanimous(Op.LAST_BATCH, item is None or fetcher.done)
+        self.is_own_last = batch is not None and fetcher.done and not self.done
+        if control.idle:
+            discard_metric_updates(self._module, self._during_batch)
+        if control.idle and self.latest is NO_BATCH:
+            self._lend(control.negotiate(Op.BORROW_BATCH))
+        return (_in_fresh_containers(self.latest) if control.idle else batch), 0, 0
+
+    def _lend(self, _: list[Request]) -> None:
+        sendable = all(is_plain(leaf) or isinstance(leaf, Tensor) for _, leaf in leaves(self.latest))
+        lender = self._control.first_rank(self.latest is not NO_BATCH and sendable)
+        if lender is not None:
+            batch = self._control.share(self.latest, lender)
+            if self.latest is NO_BATCH:
+                self.latest = batch
+
+
+def _in_fresh_containers(batch: Any) -> Any:
+    """A hook may take a batch apart, as in `batch.pop("labels")`."""
+    return map_leaves(lambda _, leaf: leaf, batch)
+
+
+class EvenSteps:
+    """An idle rank skips `training_step` if all that it does is return a loss.
+
+    A step that does more (optimizes by hand, writes weights or rates, communicates) must happen on every
+    rank, so an idle rank *replays* it on its last batch, and throws away gradients, logs and metrics.
+    """
+
+    def __init__(
+        self, trainer: Trainer, control: ControlPlane, batches: EvenBatches, undo: ExitStack
+    ) -> None:
+        self._trainer, self._control, self._batches = trainer, control, batches
+        self._module = trainer.lightning_module
+        self._effects = SideEffects(trainer, control)
+        self._has_side_effects = False
+        self._communicates: bool | None = None
+        """Whether any step has used the default group. Before the first, it may."""
+        self._last_outputs: Mapping[str, Any] = {}
+        self._nobody_has_a_loss = False
+        loop = trainer.fit_loop.epoch_loop.automatic_optimization
+        self._step, self._step_for_closure = trainer.strategy.training_step, loop._training_step
+        override_on(trainer.strategy, "training_step", self._training_step, undo)
+        override_on(loop, "_training_step", self._closure_result, undo)
+        control.register(Op.CATCH_UP, self._effects.catch_up, undo)
+
+    def _closure_result(self, kwargs: Any) -> ClosureResult:
+        result = self._step_for_closure(kwargs)
+        if not self._nobody_has_a_loss:
+            return result
+        trainer: Any = self._trainer
+        ends_accumulation = trainer.accumulate_grad_batches > 1 and not trainer.fit_loop._should_accumulate()
+        if ends_accumulation and self._control.world_size > 1:
+            trainer.strategy.gradient_norm()  # averages what earlier batches left, before a hook reads it
+        return ClosureResult(None)
+
+    def _training_step(self, *args: Any, **kwargs: Any) -> Any:
+        control, automatic = self._control, self._module.automatic_optimization
+        # A rank whose data is ending waits for a meeting, which cannot come once the others are in a call.
+        control.unanimous(Op.STEP_THAT_COMMUNICATES, self._communicates is not False)
+        calls = count_users_collectives()
+        skips = control.idle and automatic and not self._has_side_effects
+        if skips:
+            output = None
+        elif control.idle:
+            output = self._replay(*args, **kwargs)
+        elif self._batches.is_own_last and automatic:
+            output = self._watch(*args, **kwargs)
+        else:
+            output = self._step(*args, **kwargs)
+        self._communicates = self._communicates or count_users_collectives() != calls
+        lacks_loss = automatic and (output is None or control.idle)
+        self._nobody_has_a_loss = control.unanimous(Op.STEP_WITHOUT_LOSS, lacks_loss)
+        if skips and not self._trainer.fit_loop._should_accumulate():
+            self._effects.catch_up(control.negotiate(Op.CATCH_UP))
+        if not lacks_loss:
+            return output
+        if output is None:
+            # A loss that reaches no parameter, so that hooks, scaling and the step run as on other ranks.
+            zero = torch.zeros((), device=self._trainer.strategy.root_device, requires_grad=True)
+            return {**self._last_outputs, "loss": zero} if skips else zero
+        return {**output, "loss": output["loss"] * 0} if isinstance(output, Mapping) else output * 0
+
+    def _watch(self, *args: Any, **kwargs: Any) -> Any:
+        with self._effects.watching() as seen:
+            output = self._step(*args, **kwargs)
+        self._has_side_effects |= any(seen)
+        self._last_outputs = output if isinstance(output, Mapping) else {}
+        return output
+
+    def _replay(self, *args: Any, **kwargs: Any) -> Any:
+        if self._batches.latest is NO_BATCH:
+            raise RuntimeError(
+                f"Rank {self._trainer.global_rank} has no batch at all, and manual optimization needs one to "
+                "run its step. Give every rank data, or make batches of tensors, lists and dicts."
+            )
+        with ExitStack() as undo:
+            for module in self._module.modules():
+                if isinstance(module, nn.SyncBatchNorm):
+                    override_on(module, "training", False, undo)
+            if not self._module.automatic_optimization:
+                optimized = (p for optimizer in self._trainer.optimizers for p in parameters_of(optimizer))
+                for param in {*self._module.parameters(), *optimized}:
+                    _silence(param, undo)
+            return self._step(*args, **kwargs)
+
+
+def _silence(param: Tensor, undo: ExitStack) -> None:
+    if (param.is_floating_point() or param.is_complex()) and not param.is_inference():
+        required = param.requires_grad  # the step may thaw it
+        undo.enter_context(param.requires_grad_().register_hook(torch.zeros_like))
+        param.requires_grad_(required)
+
+
+_UNKNOWN = -1
+
+
+def agree_on_epoch_length(trainer: Trainer, control: ControlPlane, undo: ExitStack) -> None:
+    """Call it before the module's `setup`, which may already ask for `estimated_stepping_batches`."""
+    if control.world_size == 1:
+        return
+    loop, set_up = trainer.fit_loop, trainer.fit_loop.setup_data
+
+    def set_up_data() -> None:
+        fetcher = loop._data_fetcher
+        with ExitStack() as meanwhile:  # Lightning would check `val_check_interval` against the local length
+            override_on(trainer, "check_val_every_n_epoch", None, meanwhile)
+            override_on(
+                trainer.lightning_module,
+                "allow_zero_length_dataloader_with_multiple_devices",
+                True,
+                meanwhile,
+            )
+            set_up()
+        if loop._data_fetcher is not fetcher:
+            own = _UNKNOWN if loop.max_batches == math.inf else int(loop.max_batches)
+            lengths = [request.detail for request in control.negotiate(Op.SET_UP, detail=own)]
+            adopt_length(trainer, math.inf if _UNKNOWN in lengths else max(lengths))
+
+    override_on(loop, "setup_data", set_up_data, undo)
+
+
+def adopt_length(trainer: Trainer, length: float) -> None:
+    loop = trainer.fit_loop
+    was_empty, loop.max_batches = loop.max_batches == 0, length
+    if length == 0:
+        return
+    loop._last_train_dl_reload_epoch = trainer.current_epoch
+    if getattr(trainer, "_val_check_time_interval", None) is not None:
+        if was_empty:  # this rank then votes for every validation
+            vars(trainer).update(val_check_batch=None, _last_val_time=-math.inf)
+    elif isinstance(interval := trainer.val_check_interval, int):
+        if (
+            interval > length
+            and trainer.check_val_every_n_epoch is not None
+            and trainer.limit_val_batches > 0
+        ):
+            raise ValueError(
+                f"`val_check_interval` ({interval}) must be less than or equal to the number of the training "
+                f"batches ({length}). To count batches across epochs, set `check_val_every_n_epoch=None`."
+            )
+        trainer.val_check_batch = interval
+    else:
+        trainer.val_check_batch = length if length == math.inf else max(1, int(length * interval))
+
+
+def discard_metric_updates(root: nn.Module, undo: ExitStack) -> None:
+    """An update runs, since `forward` returns its value, and is then taken back. A `reset` stays."""
+    is_inside = False
+
+    def call_and_take_back(
+        holder: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        nonlocal is_inside
+        if is_inside:
+            return method(*args, **kwargs)
+        saved = [(metric, _state(metric)) for metric in holder.modules() if isinstance(metric, Metric)]
+        is_inside = True
+        try:
+            return method(*args, **kwargs)
+        finally:
+            is_inside = False
+            for metric, state in saved:
+                for name, value in state.items():
+                    setattr(metric, name, value)
+
+    for holder in root.modules():
+        if isinstance(holder, Metric | MetricCollection):
+            for name in ("update", "forward"):
+                override_on(holder, name, partial(call_and_take_back, holder, getattr(holder, name)), undo)
+
+
+def _state(metric: Metric) -> dict[str, Any]:
+    values = {name: getattr(metric, name) for name in (*metric._defaults, "_update_count")}
+    return {name: list(v) if isinstance(v, list) else copy.deepcopy(v) for name, v in values.items()}

@@ -1,1 +1,0 @@
-"""The glue between Lightning's loops and `lightning_dp.replicas.elastic`."""

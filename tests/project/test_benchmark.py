@@ -1,0 +1,59 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+# Model sizes that a rank sends a step, on two ranks.
+SENT = {"limit": 0.0, "ddp_view": 1.0, "fully_shard": 2.0, "deepspeed2": 1.5, "ldp_bf16": 0.5}
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's counters")
+
+
+def run(module, *arguments):
+    command = [sys.executable, "-m", module, *arguments]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_benchmark_counts_the_bytes_that_each_contender_sends(tmp_path):
+    record = tmp_path / "results.json"
+    tiny = ["--width=128", "--blocks=2", "--sequence-length=8", "--rounds=2", "--burst=1", "--deadline=60"]
+    table = run("benchmarks", *tiny, "--suite=wire", f"--json={record}", "--contenders", *SENT)
+
+    results = json.loads(record.read_text())["results"]
+    for name, expected in SENT.items():
+        assert f"| {name} " in table
+        # Wide enough for headers, and for `fully_shard` gathering its root unit only once.
+        assert results[name]["model_sizes_sent"] == pytest.approx(expected, rel=0.05), name
+        assert results[name]["peak_bytes_per_parameter"] > 0
+        if name != "limit":
+            assert results[name]["final_loss"] == pytest.approx(results["ddp_view"]["final_loss"], abs=1e-4)
+
+
+def test_no_strategy_reads_a_device_tensor_in_a_steady_step():
+    rows = [line.split("|") for line in run("benchmarks.overhead", "--width=64", "--pairs=2").splitlines()]
+    assert [row[6].strip() for row in rows if len(row) > 1 and "ldp_" in row[1]] == ["0"] * 5
+
+
+def test_host_cost_counts_the_same_collectives_and_log_n_messages_at_any_size():
+    output = run("benchmarks.host_cost", "--blocks=2", "--rounds=1", "--ranks", "8", "64")
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in output.splitlines()]
+    counts = {(row[0], int(row[1])): row[3:5] for row in rows if len(row) == 7 and row[1].isdigit()}
+    assert len(counts) == 2 * 7
+    for name in {name for name, _ in counts}:
+        (few, messages), (many, more_messages) = (map(int, counts[name, size]) for size in (8, 64))
+        assert 0 < few == many and more_messages == 2 * messages, name
+
+
+def test_convergence_plots_loss_against_time_and_bytes(tmp_path):
+    short = ["--steps=10", "--validations=2", "--sync-every=5", "--seeds=1", "--fast-link"]
+    run("benchmarks.convergence", *short, f"--out={tmp_path}", "--methods", "ddp", "diloco")
+    curves = json.loads((tmp_path / "curves.json").read_text())["curves"]
+    (ddp,), (diloco,) = curves["ddp"], curves["diloco"]
+    assert ddp["losses"][1] < ddp["losses"][0]
+    steady = [curve["bytes_sent"][1] - curve["bytes_sent"][0] for curve in (ddp, diloco)]
+    assert steady[0] / steady[1] == pytest.approx(5, rel=0.02)
+    assert (tmp_path / "convergence.png").stat().st_size
