@@ -78,7 +78,7 @@ class _AssignedTensor(NamedTuple):
     digest: Tensor
 
 
-_sources: dict[int, _AssignedTensor] = {}
+assignments: dict[int, _AssignedTensor] = {}
 """By the parameter's id."""
 
 
@@ -86,14 +86,14 @@ def note_assignment(param: Tensor, name: str, values: Tensor) -> None:
     if type(values) is Tensor and values.layout == torch.strided and not values.is_meta:
         layout = (int(values.storage_offset()), values.shape, values.stride())
         storage = weakref.ref(values.untyped_storage())
-        _sources[id(param)] = _AssignedTensor(name, storage, layout, values.dtype, _digest(values))
+        assignments[id(param)] = _AssignedTensor(name, storage, layout, values.dtype, _digest(values))
 
 
 def check_assignments() -> None:
     """Call it once for each step, when all assignments so far are noted."""
-    for key, source in list(_sources.items()):
+    for key, source in list(assignments.items()):
         if (storage := source.storage()) is None:
-            del _sources[key]
+            del assignments[key]
             continue
         values = torch.empty(0, dtype=source.dtype, device=storage.device).set_(storage, *source.layout)
         problem = (
@@ -101,7 +101,7 @@ def check_assignments() -> None:
         )
         advice = "Write `param.data.copy_(tensor)` each time, or use `strategy='ldp_ddp'`."
         if not torch.allclose(_digest(values), source.digest, rtol=0, atol=0, equal_nan=True):
-            del _sources[key]
+            del assignments[key]
             raise RuntimeError(f"{problem}. A later change to that tensor cannot reach it. {advice}")
         warnings.warn(
             "Your code keeps a tensor that it has assigned to a sharded parameter's `.data`. The parameter "
@@ -111,7 +111,7 @@ def check_assignments() -> None:
 
 
 def forget_assignments() -> None:
-    _sources.clear()
+    assignments.clear()
 
 
 def _digest(values: Tensor) -> Tensor:
