@@ -1,1 +1,1 @@
-"""TODO"""
+"""Connects Lightning's loops to the rounds of `lightning_dp.diloco`."""
