@@ -28,6 +28,7 @@ PROCESS_WIDE = {
     "Pipes.tell": "Waits are timed.",
     # During one call of ours.
     "distributed.init_process_group": "Ranks that `torchrun` has restarted need unused keys in the store.",
+    "distributed_c10d._process_group_name": "The ranks of a subgroup must derive the same name for it.",
     "distributed_c10d.ProcessGroupGloo": "`new_group` has no argument for the address to listen on.",
     "forkserver.connect_to_new_process": "Loader workers get a fork server that blocks signals.",
     "checkpoint_connector.get_filesystem": "Only a complete checkpoint counts as the last one.",

@@ -7,7 +7,6 @@ One rank's part in an epoch. Its threads join each update's all-reduce, whatever
 The control plane of ranks that run the same steps, but not at the same time.
 """
 
-import json
 import math
 import queue
 import threading
@@ -37,10 +36,11 @@ from lightning_dp.async_dp.sequencer import (
 )
 from lightning_dp.comm.control import ControlPlane, Op, Row, Rows
 from lightning_dp.comm.errors import PeersLostError, RanksDisagreeError
+from lightning_dp.comm.messages import LineReader, to_line
 from lightning_dp.comm.streams import drain, host_buffer
 from lightning_dp.comm.topology import connect, open_group
 from lightning_dp.comm.transport import Transport
-from lightning_dp.comm.user_collectives import COLLECTIVES
+from lightning_dp.comm.user_collectives import check_every_collective
 
 _FRAME_BYTES = 2**14
 _FOR_EVER = timedelta(days=365)  # a line is silent during validation, however long that takes
@@ -69,7 +69,7 @@ class JsonConnection:
         self._sending: dist.Work | None = None
 
     def send(self, message: Any) -> None:
-        text = bytearray(json.dumps(message).encode() + b"\n")
+        text = bytearray(to_line(message))
         for start in range(0, len(text), _FRAME_BYTES):
             self.flush()
             frame = torch.frombuffer(text[start : start + _FRAME_BYTES], dtype=torch.uint8)
@@ -81,12 +81,11 @@ class JsonConnection:
             sending.wait()
 
     def receive(self) -> Any:
-        text = bytearray()
+        reader = LineReader()
         while True:
-            self._group.recv([self._frame], self._peer, 0).wait(_FOR_EVER)  # Gloo fills as much as was sent
-            if (end := self._bytes.find(b"\n")) >= 0:
-                return json.loads(text + self._bytes[:end])
-            text += self._bytes
+            self._group.recv([self._frame], self._peer, 0).wait(_FOR_EVER)  # Gloo fills as much as was sent.
+            if messages := reader.feed_first_line(self._bytes):
+                return messages[0]
 
 
 _ALIGNMENT = 16  # elements
@@ -429,18 +428,11 @@ class VersionPlane(ControlPlane):
     def watch_default_group(self, undo: ExitStack) -> None:
         """Have `alone` also refuse direct calls to `torch.distributed`, which would wait for ever."""
 
-        def watched(collective: Callable[..., Any]) -> Callable[..., Any]:
-            def call(group: dist.ProcessGroup, /, *args: Any, **kwargs: Any) -> Any:
-                if self._refusal is not None and group is dist.group.WORLD:
-                    raise self._refusal("torch.distributed")
-                return collective(group, *args, **kwargs)
+        def check(group: dist.ProcessGroup) -> None:
+            if self._refusal is not None and group is dist.group.WORLD:
+                raise self._refusal("torch.distributed")
 
-            return call
-
-        for name, method in list(vars(dist.ProcessGroup).items()):  # an instance takes no attributes
-            if name.startswith(COLLECTIVES):
-                undo.callback(setattr, dist.ProcessGroup, name, method)
-                setattr(dist.ProcessGroup, name, watched(method))
+        check_every_collective(check, undo)
 
     @override
     def unanimous(self, vote_op: Op, condition: bool) -> bool:

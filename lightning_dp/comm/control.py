@@ -268,6 +268,8 @@ class ControlPlane:
     """
 
     number = 0
+    _is_large = False
+    _distances: Sequence[int] = ()
     unfinished: Callable[[], object] | None = None
     """Collectives that this rank still owes the others, and that go before its next meeting."""
 
@@ -278,6 +280,7 @@ class ControlPlane:
         """The same ranks on the devices' backend, for tensors that travel during a meeting."""
         self.rank = group.rank()
         self.world_size = group.size()
+        self._is_large, self._distances = is_large(self.world_size), distances(self.world_size)
         self._handlers: dict[Op, Handler] = {}
         self.notices = 0
         """Bits that this rank wants everyone to know of. Safe to set in a signal handler."""
@@ -391,7 +394,7 @@ class ControlPlane:
     def share(self, message: Any, source: int = 0) -> Any:
         """`source`'s message, on every rank. Call it only after a meeting."""
         position = (self.rank - source) % self.world_size
-        for distance in distances(self.world_size):
+        for distance in self._distances:
             if position < distance and position + distance < self.world_size:
                 self.exchange({(self.rank + distance) % self.world_size: message}, [])
             elif distance <= position < 2 * distance:
@@ -401,7 +404,7 @@ class ControlPlane:
     def share_all(self, message: Any) -> list[Any]:
         """Every rank's message, on every rank. Call it only after a meeting."""
         known = [message]
-        for distance in distances(self.world_size):
+        for distance in self._distances:
             ahead, behind = ((self.rank + step) % self.world_size for step in (distance, -distance))
             known += self.exchange({behind: known[: self.world_size - distance]}, [ahead])[ahead]
         return known[-self.rank :] + known[: -self.rank]
@@ -454,7 +457,7 @@ class ControlPlane:
     def _exchange_rows(self, own: Row) -> Rows:
         self.negotiations += 1
         try:
-            if self._pipes is None and is_large(self.world_size) and self._all_say(own):
+            if self._pipes is None and self._is_large and self._all_say(own):
                 return {own: range(self.world_size)}
             said = self._all_gather(list(own))
         except RuntimeError as error:
@@ -478,7 +481,7 @@ class ControlPlane:
 
     def _maximum(self, values: Sequence[int]) -> list[int]:
         result = torch.tensor(values, dtype=torch.int64, device="cpu")
-        for distance in distances(self.world_size):
+        for distance in self._distances:
             torch.maximum(result, self._shift(result, distance), out=result)
         return result.tolist()
 
@@ -487,7 +490,7 @@ class ControlPlane:
             return pipes.tell(row, self.patience)
         # Bruck's algorithm: log N rounds, where Gloo's ring takes N.
         rows = torch.tensor([row], dtype=torch.int64, device="cpu")
-        for distance in distances(self.world_size):
+        for distance in self._distances:
             rows = torch.cat([rows, self._shift(rows[: self.world_size - distance], distance)])
         return rows.roll(self.rank, 0).tolist()
 

@@ -52,6 +52,27 @@ def from_text(text: str) -> Any:
     return _build(json.loads(text), _refuse)
 
 
+def to_line(plain: Any) -> bytes:
+    """Encode plain data as one line of JSON, for a `LineReader`. Tuples arrive as lists."""
+    return json.dumps(plain).encode() + b"\n"
+
+
+class LineReader:
+    """Reassembles the messages of `to_line` from bytes that arrive in arbitrary parts."""
+
+    def __init__(self) -> None:
+        self._unread = b""
+
+    def feed(self, data: bytes | bytearray) -> list[Any]:
+        """Return the messages that `data` completes."""
+        *lines, self._unread = (self._unread + data).split(b"\n")
+        return [json.loads(line) for line in lines]
+
+    def feed_first_line(self, buffer: bytearray) -> list[Any]:
+        """Like `feed`, for a reused receive buffer, in which old bytes follow the end of a message."""
+        return self.feed(buffer[: buffer.find(b"\n") + 1 or None])
+
+
 def _encode(message: Any) -> list[Tensor]:
     parts: list[Tensor] = []
     size = 0

@@ -6,7 +6,7 @@ After the gather's round with distance d, a rank has the 2d chunks from its own 
 reduction runs the same rounds backwards. Both send each byte once, as a ring does.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 
 import torch
@@ -17,7 +17,7 @@ from typing_extensions import override
 from lightning_dp.comm.bounds import Bounds, OwnedBounds, all_chunks, chunk_of, even_bounds
 from lightning_dp.comm.streams import Job
 from lightning_dp.comm.topology import distances, is_large
-from lightning_dp.comm.transport import Transport
+from lightning_dp.comm.transport import Traffic, Transport
 
 # Peers' contributions arrive in pieces of this total size, so they are summed while still in cache.
 _PIECE_BYTES = 3 * 2**20
@@ -28,13 +28,17 @@ ByRank = Sequence[Tensor]
 class P2PTransport(Transport):
     """In a small group each rank sends straight to every other. In a large one see `doubling.py`."""
 
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, traffic: Traffic) -> None:
+        super().__init__(group, device, traffic)
+        self._is_large, self._distances = is_large(self.world_size), distances(self.world_size)
+
     @override
     def exchange(self, outgoing: ByRank, incoming: Tensor, sizes: Sequence[int]) -> Job:
         return partial(_wait, self._post(outgoing, incoming.split(list(sizes))))
 
     @override
     def _all_reduce(self, buffer: Tensor) -> None:
-        if is_large(self.world_size):
+        if self._is_large:
             self._all_reduce_by_doubling(buffer)
             return
         chunks = buffer.tensor_split(self.world_size)
@@ -46,8 +50,8 @@ class P2PTransport(Transport):
 
     @override
     def _reduce_scatter(self, buffer: Tensor, bounds: Bounds, out: Tensor, add: bool) -> None:
-        if is_large(self.world_size):
-            mean = self._mean_by_doubling(buffer, bounds)
+        if self._is_large:
+            mean = self._mean_by_halving(buffer, bounds)
             (out.add_ if add else out.copy_)(mean)
             return
         for _ in self._reduce_pieces(all_chunks(buffer, bounds), out, add):
@@ -55,8 +59,8 @@ class P2PTransport(Transport):
 
     @override
     def _all_gather(self, buffer: Tensor, bounds: Bounds) -> None:
-        if is_large(self.world_size):
-            all_gather_by_doubling(buffer, bounds, self.rank, self._start)
+        if self._is_large:
+            self._all_gather_by_doubling(buffer, bounds)
             return
         chunks = all_chunks(buffer, bounds)
         _wait(self._post([chunks[self.rank]] * self.world_size, chunks))
@@ -67,13 +71,31 @@ class P2PTransport(Transport):
             (buffer[:body], even_bounds(body, self.world_size)),
             (buffer[body:], OwnedBounds.of({0: len(buffer) - body}, self.world_size)),
         ):
-            self._mean_by_doubling(part, bounds)
-            all_gather_by_doubling(part, bounds, self.rank, self._start)
+            self._mean_by_halving(part, bounds)
+            self._all_gather_by_doubling(part, bounds)
 
-    def _mean_by_doubling(self, buffer: Tensor, bounds: Bounds) -> Tensor:
+    def _all_gather_by_doubling(self, buffer: Tensor, bounds: Bounds) -> None:
+        for ahead, behind, count in self._doubling_steps():
+            receives = [(part, ahead) for part in _run_of_chunks(buffer, bounds, ahead, count)]
+            sends = [(part, behind) for part in _run_of_chunks(buffer, bounds, self.rank, count)]
+            _wait(self._start(receives, sends))
+
+    def _mean_by_halving(self, buffer: Tensor, bounds: Bounds) -> Tensor:
+        """Leave the mean over the ranks in this rank's chunk, and return that chunk."""
         divisor = self._divisor_after_sum(buffer)
-        sum_chunks_by_halving(buffer, bounds, self.rank, self._start)
+        for ahead, behind, count in reversed(self._doubling_steps()):
+            kept = _run_of_chunks(buffer, bounds, self.rank, count)
+            receives = [(torch.empty_like(part), behind) for part in kept]
+            sends = [(part, ahead) for part in _run_of_chunks(buffer, bounds, ahead, count)]
+            _wait(self._start(receives, sends))
+            for part, (received, _) in zip(kept, receives, strict=True):
+                part.add_(received)
         return chunk_of(buffer, bounds, self.rank).div_(divisor)
+
+    def _doubling_steps(self) -> list[tuple[int, int, int]]:
+        """For each step, return the neighbour ahead, the neighbour behind, and how many chunks travel."""
+        rank, size = self.rank, self.world_size
+        return [((rank + d) % size, (rank - d) % size, min(d, size - d)) for d in self._distances]
 
     def _reduce_pieces(self, chunks: ByRank, out: Tensor, add: bool) -> Iterator[ByRank]:
         """Average this rank's chunk a piece at a time. After each, yield that piece of every chunk."""
@@ -147,34 +169,6 @@ class P2PTransport(Transport):
 def _wait(works: list[dist.Work]) -> None:
     for work in works:
         work.wait()
-
-
-# Starts receives and sends, each a tensor and a peer.
-Post = Callable[[Sequence[tuple[Tensor, int]], Sequence[tuple[Tensor, int]]], list[dist.Work]]
-
-
-def all_gather_by_doubling(buffer: Tensor, bounds: Bounds, rank: int, post: Post) -> None:
-    size = len(bounds) - 1
-    for distance in distances(size):
-        count = min(distance, size - distance)
-        ahead, behind = (rank + distance) % size, (rank - distance) % size
-        receives = [(part, ahead) for part in _run_of_chunks(buffer, bounds, ahead, count)]
-        for work in post(receives, [(part, behind) for part in _run_of_chunks(buffer, bounds, rank, count)]):
-            work.wait()
-
-
-def sum_chunks_by_halving(buffer: Tensor, bounds: Bounds, rank: int, post: Post) -> None:
-    """Leave the sum over the ranks in this rank's chunk."""
-    size = len(bounds) - 1
-    for distance in reversed(distances(size)):
-        count = min(distance, size - distance)
-        ahead, behind = (rank + distance) % size, (rank - distance) % size
-        kept = _run_of_chunks(buffer, bounds, rank, count)
-        receives = [(torch.empty_like(part), behind) for part in kept]
-        for work in post(receives, [(part, ahead) for part in _run_of_chunks(buffer, bounds, ahead, count)]):
-            work.wait()
-        for part, (received, _) in zip(kept, receives, strict=True):
-            part.add_(received)
 
 
 def _run_of_chunks(buffer: Tensor, bounds: Bounds, first: int, count: int) -> list[Tensor]:

@@ -36,7 +36,7 @@ from typing_extensions import override
 
 from lightning_dp.comm.bounds import Bounds, all_chunks, even_bounds
 from lightning_dp.comm.errors import PeersLostError
-from lightning_dp.comm.p2p import P2PTransport, all_gather_by_doubling
+from lightning_dp.comm.p2p import P2PTransport
 from lightning_dp.comm.user_collectives import severed
 
 # A segment takes two descriptors, and most of a process's allowance must stay with the user.
@@ -348,9 +348,7 @@ class SharedMemoryTransport(P2PTransport):
 
     def _tell_over_gloo(self, row: Sequence[int]) -> list[list[int]]:
         rows = torch.tensor([row] * self.world_size, dtype=torch.int64, device="cpu")
-        all_gather_by_doubling(
-            rows.view(-1), even_bounds(rows.numel(), self.world_size), self.rank, self._start
-        )
+        self._all_gather_by_doubling(rows.view(-1), even_bounds(rows.numel(), self.world_size))
         return rows.tolist()
 
     def _warn(self, reason: str) -> None:

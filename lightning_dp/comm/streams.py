@@ -15,11 +15,13 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Protocol
 
 import torch
+
+from lightning_dp._compat.patches import patch
 
 Job = Callable[[], object]
 _Item = tuple[Job, Future[None], list[BaseException]]
@@ -253,12 +255,10 @@ class ComputeStreams:
 
             return note_and_wait
 
-        usual = kind.wait_stream, kind.wait_event
-        kind.wait_stream, kind.wait_event = map(noting, usual)
-        try:
+        with ExitStack() as undo:
+            for name in ("wait_stream", "wait_event"):
+                patch(kind, name, noting(getattr(kind, name)), undo)
             yield
-        finally:
-            kind.wait_stream, kind.wait_event = usual
 
     def _note(self, stream: Any) -> None:
         if stream not in self._known and not is_comm_stream(stream):

@@ -10,13 +10,15 @@ first use, when the higher rank blocks until the lower one has come.
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from itertools import count
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from lightning_dp._compat.patches import patch
 
 _LAZY = "TORCH_GLOO_LAZY_INIT"
 _GREETING_TAG = 2**20 - 1
@@ -48,7 +50,11 @@ def open_group(
     """
     members = None if ranks is None else list(ranks)
     size = dist.get_world_size() if members is None else len(members)
-    with connecting_on_demand(size), nullcontext() if members is None else _named_by_count(members):
+    with connecting_on_demand(size), ExitStack() as undo:
+        if members is not None:
+            # torch's name for it counts the groups that this rank is in, which users' subgroups make differ.
+            name = f"lightning_dp_{next(_subgroup_numbers)}_{members[0]}"
+            patch(dist.distributed_c10d, "_process_group_name", lambda *_, **__: name, undo)
         group = dist.new_group(
             members,
             timeout,
@@ -59,18 +65,6 @@ def open_group(
     assert isinstance(group, dist.ProcessGroup)
     connect(group, connected_peers(group.rank(), group.size()))
     return group
-
-
-@contextmanager
-def _named_by_count(members: list[int]) -> Iterator[None]:
-    """torch's name includes how many groups this rank is in, which users' subgroups make differ."""
-    c10d: Any = dist.distributed_c10d
-    name = f"lightning_dp_{next(_subgroup_numbers)}_{members[0]}"
-    usual, c10d._process_group_name = c10d._process_group_name, lambda *_, **__: name
-    try:
-        yield
-    finally:
-        c10d._process_group_name = usual
 
 
 @contextmanager

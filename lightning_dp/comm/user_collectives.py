@@ -9,20 +9,19 @@ not, so each meeting compares their counts, and a backward that has had some hol
 
 import sys
 import threading
-import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 import torch.distributed as dist
 
+from lightning_dp._compat.patches import patch
 from lightning_dp.comm.errors import PeersLostError
 
-COLLECTIVES = ("all", "_all", "reduce", "_reduce", "broadcast", "barrier", "gather", "scatter")
-"""How the names of a process group's collectives begin."""
+_COLLECTIVE_PREFIXES = ("all", "_all", "reduce", "_reduce", "broadcast", "barrier", "gather", "scatter")
 # Their calls follow a meeting already, or belong to a stock strategy.
 _LIBRARIES = (
     "lightning_dp.",
@@ -35,24 +34,27 @@ _LIBRARIES = (
 
 Listener = Callable[[], object]
 _listeners: "WeakKeyDictionary[dist.ProcessGroup, list[tuple[int, Listener]]]" = WeakKeyDictionary()
-_unwatched: dict[str, Any] = {}
-"""The process group's own methods, while ours are in their place."""
-
+_checks: list[Callable[[dist.ProcessGroup], None]] = []
+_unwrap: ExitStack | None = None
+"""Restores the collectives of `ProcessGroup`. It is None while they are not wrapped."""
 _messages: "WeakKeyDictionary[dist.ProcessGroup, int]" = WeakKeyDictionary()
-
-
-severed: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
+severed: "WeakSet[dist.ProcessGroup]" = WeakSet()
 """The groups whose collectives must fail."""
 
 
 def before_collectives(group: dist.ProcessGroup, listener: Listener, undo: ExitStack) -> None:
     """Call `listener`, in place of earlier ones, before each collective that user code makes on `group`."""
-    if not _unwatched:
-        _watch_collectives()
+    _wrap_collectives(undo)
     entry = (threading.get_ident(), listener)
     _listeners.setdefault(group, []).append(entry)
-    undo.callback(_stop_watching_if_unused)
     undo.callback(_listeners[group].remove, entry)
+
+
+def check_every_collective(check: Callable[[dist.ProcessGroup], None], undo: ExitStack) -> None:
+    """Call `check(group)` before any listener, whichever library or thread launches the collective."""
+    _wrap_collectives(undo)
+    _checks.append(check)
+    undo.callback(_checks.remove, check)
 
 
 def has_listener(group: dist.ProcessGroup) -> bool:
@@ -103,13 +105,17 @@ def _count_messages() -> None:
 
         return call
 
-    for name in ("send", "recv"):  # on the class, since an instance takes no attributes
-        setattr(dist.ProcessGroup, name, counting(getattr(dist.ProcessGroup, name)))
+    for name in ("send", "recv"):  # The class is patched, since an instance takes no attributes.
+        patch(dist.ProcessGroup, name, counting(getattr(dist.ProcessGroup, name)), None)
 
 
-def _watch_collectives() -> None:
+def _wrap_collectives(undo: ExitStack) -> None:
+    global _unwrap
+
     def watched(method: Callable[..., Any]) -> Callable[..., Any]:
         def call(group: dist.ProcessGroup, /, *args: Any, **kwargs: Any) -> Any:
+            for check in _checks:
+                check(group)
             if listeners := _listeners.get(group):
                 thread, listener = listeners[-1]
                 in_backward = torch._C._current_graph_task_id() != -1
@@ -119,15 +125,19 @@ def _watch_collectives() -> None:
 
         return call
 
-    for name, method in list(vars(dist.ProcessGroup).items()):
-        if name.startswith(COLLECTIVES):
-            _unwatched[name] = method
-            setattr(dist.ProcessGroup, name, watched(method))
+    undo.callback(_unwrap_if_unused)
+    if _unwrap is None:
+        _unwrap = ExitStack()
+        for name, method in list(vars(dist.ProcessGroup).items()):
+            if name.startswith(_COLLECTIVE_PREFIXES):
+                patch(dist.ProcessGroup, name, watched(method), _unwrap)
 
 
-def _stop_watching_if_unused() -> None:
-    while _unwatched and not any(_listeners.values()):
-        setattr(dist.ProcessGroup, *_unwatched.popitem())
+def _unwrap_if_unused() -> None:
+    global _unwrap
+    if _unwrap is not None and not _checks and not any(_listeners.values()):
+        _unwrap.close()
+        _unwrap = None
 
 
 def _is_from_user_code() -> bool:

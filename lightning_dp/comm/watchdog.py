@@ -14,7 +14,6 @@ all have raised at the same place, each then breaks its process groups, so that 
 instead of waiting. The threads end when all ranks have left their run, and start again with the next.
 """
 
-import json
 import os
 import secrets
 import selectors
@@ -33,6 +32,7 @@ import torch
 
 from lightning_dp.comm.control import ControlPlane
 from lightning_dp.comm.groups import sever_groups
+from lightning_dp.comm.messages import LineReader, to_line
 from lightning_dp.comm.root_cause import (
     SILENCE_SECONDS,
     RankStatus,
@@ -59,7 +59,7 @@ _stars: "weakref.WeakSet[HubConnections]" = weakref.WeakSet()
 class HubConnections:
     def __init__(self, links: dict[int, socket.socket]) -> None:
         self._links = links
-        self._unread = dict.fromkeys(links, b"")
+        self._readers = {rank: LineReader() for rank in links}
         self._selector = selectors.DefaultSelector()
         for rank, link in links.items():
             link.settimeout(_SEND_SECONDS)
@@ -95,7 +95,7 @@ class HubConnections:
 
     def send(self, rank: int, message: Any) -> None:
         with suppress(OSError):  # `receive` tells of the loss
-            self._links[rank].sendall(json.dumps(message).encode() + b"\n")
+            self._links[rank].sendall(to_line(message))
 
     def wake(self) -> None:
         """End another thread's wait in `receive`."""
@@ -110,8 +110,7 @@ class HubConnections:
             rank, data = key.data, b""
             with suppress(OSError):
                 data = self._links[rank].recv(2**16)
-            *lines, self._unread[rank] = (self._unread[rank] + data).split(b"\n")
-            yield from ((rank, json.loads(line)) for line in lines)
+            yield from ((rank, message) for message in self._readers[rank].feed(data))
             if not data:
                 self._selector.unregister(key.fileobj)
                 yield rank, None
