@@ -1,4 +1,4 @@
-"""Checks of arguments, in the forms that people type in Python and in YAML. Each returns the plain value."""
+"""Validate arguments in the forms that people type in Python and in YAML. Each check returns the value."""
 
 import re
 from collections.abc import Collection
@@ -9,12 +9,12 @@ from typing import Any, Literal
 Count = int | float
 """A whole number, which may be written `1e5`."""
 NoneWord = Literal["none", "None", "NONE"]
-"""YAML reads these as text."""
+"""Spellings of None that YAML reads as strings."""
 
 MOST_SECONDS = 1e9
-_MOST_COUNT = 2**63 - 1
-_MOST_EXACT_FLOAT = 1e15
-_EXPONENT_FORM = re.compile(r"\d+(\.\d*)?[eE][+-]?\d+")  # which PyYAML leaves as text
+_MAX_COUNT = 2**63 - 1
+_MAX_EXACT_FLOAT = 1e15
+_EXPONENT_FORM = re.compile(r"\d+(\.\d*)?[eE][+-]?\d+")  # PyYAML reads this form as a string
 
 
 def optional(value: Any) -> Any:
@@ -37,10 +37,10 @@ def optional_flag(name: str, value: Any) -> bool | None:
     return one_of(name, value, (True, False, None))
 
 
-def count(name: str, value: Any, least: int = 0, most: int = _MOST_COUNT) -> int:
+def count(name: str, value: Any, least: int = 0, most: int = _MAX_COUNT) -> int:
     number = _as_number(value)
     if isinstance(number, float):
-        most = min(most, int(_MOST_EXACT_FLOAT))
+        most = min(most, int(_MAX_EXACT_FLOAT))
     if number is not None and number > most:
         raise _invalid(name, value, f"The limit is {most:,}")
     if number is None or not number >= least or number % 1:

@@ -1,1 +1,1 @@
-"""Training state by parameter name, to and from a full file or a sharded folder."""
+"""Save and load training state by parameter name, as a full file or as a sharded folder."""

@@ -1,6 +1,6 @@
-"""Every kind of shard as rectangular boxes of the whole tensor, which is how folders store them.
+"""Describe every kind of shard as rectangular boxes of the full tensor, and read boxes from a checkpoint.
 
-Read parts of a checkpoint's tensors, whether they are in memory, mapped, or still in a folder.
+Folders store boxes, so a checkpoint does not depend on how the run that wrote it was sharded.
 """
 
 import itertools
@@ -18,10 +18,15 @@ from lightning_dp.engine.layout import Geometry, LocalShard
 
 Leaf = Tensor | LocalShard
 PART_BYTES = 2**24
-"""Bounds a message, and what a reader loads beyond what it needs."""
+"""The largest part of a tensor. It limits a message, and how much a reader loads beyond what it needs."""
+_METADATA_METHODS = frozenset(
+    {"__len__", "dim", "element_size", "is_complex", "is_floating_point", "nelement", "numel", "size"}
+)
 
 
 class Box(NamedTuple):
+    """A rectangular region of a tensor, with an offset and a size for each dimension."""
+
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
 
@@ -45,138 +50,21 @@ class Box(NamedTuple):
         return Box(starts, tuple(max(0, stop - start) for start, stop in zip(starts, stops, strict=True)))
 
 
-def is_sharded(value: Any) -> bool:
-    return isinstance(value, DTensor | LocalShard)
-
-
-def is_copy(leaf: Leaf) -> bool:
-    """Whether a lower rank of a DTensor's mesh holds the same shard."""
-    if not isinstance(leaf, DTensor):
-        return False
-    places = zip(leaf.placements, leaf.device_mesh.get_coordinate() or (), strict=False)
-    return any(placement.is_replicate() and index for placement, index in places)
-
-
-def is_divisible(value: Any) -> bool:
-    """Sparse, quantised and lazy tensors have no boxes. They are saved as rank 0 has them."""
-    if is_sharded(value) or not isinstance(value, Tensor):
-        return is_sharded(value)
-    special = value.is_quantized or is_lazy(value) or hasattr(value, "__tensor_flatten__")
-    return value.layout == torch.strided and not special
-
-
-def shape_of(leaf: Leaf) -> torch.Size:
-    return leaf.geometry.shape if isinstance(leaf, LocalShard) else leaf.shape
-
-
-def dtype_of(leaf: Leaf) -> torch.dtype:
-    return leaf.values.dtype if isinstance(leaf, LocalShard) else leaf.dtype
-
-
-def local_parts(leaf: Leaf) -> list[tuple[Box, Tensor]]:
-    """What this rank holds of a leaf, as views of at most `PART_BYTES`."""
-    if isinstance(leaf, LocalShard):
-        parts = piece_parts(leaf.geometry, leaf.elements, leaf.values.detach())
-    elif isinstance(leaf, DTensor):
-        parts = _dtensor_parts(leaf)
-    else:
-        parts = iter([(Box.whole(leaf.shape), leaf.detach())])
-    return [small for box, values in parts if box.numel for small in _bounded(box, values)]
-
-
-def piece_parts(geometry: Geometry, elements: range, values: Tensor) -> Iterator[tuple[Box, Tensor]]:
-    if elements == geometry.everything:
-        yield Box.whole(geometry.shape), values
-        return
-    order = sorted(range(len(geometry.shape)), key=lambda dim: -geometry.stride[dim])
-    back = [order.index(dim) for dim in range(len(order))]
-    shape = [geometry.shape[dim] for dim in order]
-    position = elements.start
-    while position < elements.stop:
-        box = _largest_box(shape, position, elements.stop)
-        flat = values.narrow(0, position - elements.start, box.numel)
-        yield (
-            Box(tuple(box.offsets[dim] for dim in back), tuple(box.sizes[dim] for dim in back)),
-            flat.view(box.sizes).permute(back),
-        )
-        position += box.numel
-
-
-def _largest_box(shape: list[int], start: int, stop: int) -> Box:
-    """The largest box of a contiguous tensor that begins at element `start` and ends by `stop`."""
-    strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
-    offsets = tuple(start // stride % size for stride, size in zip(strides, shape, strict=True))
-    dim = next(dim for dim, stride in enumerate(strides) if start % stride == 0 and start + stride <= stop)
-    length = min(shape[dim] - offsets[dim], (stop - start) // strides[dim])
-    return Box(offsets, (*[1] * dim, length, *shape[dim + 1 :]))
-
-
-def _dtensor_parts(tensor: DTensor) -> Iterator[tuple[Box, Tensor]]:
-    mesh = tensor.device_mesh
-    if (coordinate := mesh.get_coordinate()) is None:
-        return
-    held: dict[int, Tensor] = {}  # by dimension, the indices that this rank has
-    placement: Any
-    for mesh_dim, placement in enumerate(tensor.placements):
-        if placement.is_partial():
-            raise ValueError("A DTensor with a pending reduction cannot be saved; redistribute it first.")
-        if not placement.is_replicate():
-            dim = placement.dim % tensor.ndim
-            indices = held.get(dim, torch.arange(tensor.shape[dim], device="cpu"))
-            groups = int(getattr(placement, "split_factor", 1))  # a strided shard takes from each group
-            chunks = (_chunk(indices, groups, group) for group in range(groups))
-            held[dim] = torch.cat([_chunk(c, mesh.size(mesh_dim), coordinate[mesh_dim]) for c in chunks])
-    local = tensor._local_tensor.detach()
-    local = getattr(local, "_tensor", local)  # torchao wraps the shards that it gathers in FP8
-    runs = [_runs(held[dim]) if dim in held else [(0, 0, size)] for dim, size in enumerate(tensor.shape)]
-    for choice in itertools.product(*runs):
-        offsets, positions, sizes = (tuple(run[field] for run in choice) for field in range(3))
-        yield Box(offsets, sizes), Box(positions, sizes).of(local)
-
-
-def _chunk(indices: Tensor, count: int, which: int) -> Tensor:
-    size = -(-len(indices) // count)
-    return indices[which * size : (which + 1) * size]
-
-
-def _runs(indices: Tensor) -> list[tuple[int, int, int]]:
-    """The first index, position and length of each run of consecutive indices."""
-    edges = [0, *((indices.diff() != 1).nonzero().flatten() + 1).tolist(), len(indices)]
-    return [(int(indices[a]), a, b - a) for a, b in itertools.pairwise(edges) if b > a]
-
-
-def _bounded(box: Box, values: Tensor) -> Iterator[tuple[Box, Tensor]]:
-    size = box.numel * values.element_size()
-    if size <= PART_BYTES:
-        yield box, values
-        return
-    dim = next(dim for dim, length in enumerate(box.sizes) if length > 1)
-    offsets = list(box.offsets)
-    for part in values.split(max(1, PART_BYTES * box.sizes[dim] // size), dim):
-        yield from _bounded(Box(tuple(offsets), tuple(part.shape)), part)
-        offsets[dim] += part.shape[dim]
-
-
-__all__ = ["read_box", "read_shard"]
-
 Chunk = tuple[Box, Any]
-"""A box of a tensor, and where it is stored."""
+"""A box of a tensor, with the place where it is stored."""
 Loader = Callable[[list[Chunk]], Iterable[Tensor]]
-_NEEDS_NO_VALUES = frozenset(
-    {"__len__", "dim", "element_size", "is_complex", "is_floating_point", "nelement", "numel", "size"}
-)
 
 
 class StoredTensor(Tensor):
-    """A tensor in a folder. Any operation on it reads it, and gives ordinary tensors."""
+    """A tensor that is still in a checkpoint folder. Any operation reads it and returns ordinary tensors."""
 
     _chunks: list[Chunk]
     _load: Loader
     _loaded: Tensor | None
-    """What was last read. It is kept if it is edited in place, as `on_load_checkpoint` may do."""
+    """The values, once read. They are kept if they are edited in place, as `on_load_checkpoint` may do."""
     _version_when_read: int
     _last_read: list["StoredTensor"]
-    """Shared by a folder's tensors, so that only one of them keeps values that nobody has edited."""
+    """All tensors of a folder share this list, so that only one of them caches unedited values."""
 
     @staticmethod
     def __new__(
@@ -205,7 +93,7 @@ class StoredTensor(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.__name__ in _NEEDS_NO_VALUES or (func.__name__ == "__get__" and func != Tensor.data.__get__):  # type: ignore[attr-defined]
+        if func.__name__ in _METADATA_METHODS or (func.__name__ == "__get__" and func != Tensor.data.__get__):  # type: ignore[attr-defined]
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs or {})
         return cls.__torch_dispatch__(func, types, args, kwargs)
@@ -231,7 +119,7 @@ def read_shard(value: Tensor, geometry: Geometry, elements: range) -> Tensor:
     if value.shape != geometry.shape:
         raise ValueError(f"The saved tensor has shape {list(value.shape)}, not {list(geometry.shape)}.")
     result = geometry.view(torch.empty(len(elements), dtype=value.dtype, device="cpu"), 0, elements)
-    _fill(value, list(piece_parts(geometry, elements, result)))
+    _fill(value, list(_flat_shard_parts(geometry, elements, result)))
     return result
 
 
@@ -250,3 +138,122 @@ def _fill(value: Tensor, targets: list[tuple[Box, Tensor]]) -> None:
         for box, target in targets:
             if (part := box.overlap(chunk)).numel:
                 part.of(target, box.offsets).copy_(part.of(stored, chunk.offsets))
+
+
+def is_sharded(value: Any) -> bool:
+    return isinstance(value, DTensor | LocalShard)
+
+
+def is_copy(leaf: Leaf) -> bool:
+    """Whether a lower rank of a DTensor's mesh holds the same shard."""
+    if not isinstance(leaf, DTensor):
+        return False
+    places = zip(leaf.placements, leaf.device_mesh.get_coordinate() or (), strict=False)
+    return any(placement.is_replicate() and index for placement, index in places)
+
+
+def is_divisible(value: Any) -> bool:
+    """Whether it can be split into boxes. Sparse, quantised and lazy tensors are saved whole by rank 0."""
+    if is_sharded(value) or not isinstance(value, Tensor):
+        return is_sharded(value)
+    special = value.is_quantized or is_lazy(value) or hasattr(value, "__tensor_flatten__")
+    return value.layout == torch.strided and not special
+
+
+def shape_of(leaf: Leaf) -> torch.Size:
+    return leaf.geometry.shape if isinstance(leaf, LocalShard) else leaf.shape
+
+
+def dtype_of(leaf: Leaf) -> torch.dtype:
+    return leaf.values.dtype if isinstance(leaf, LocalShard) else leaf.dtype
+
+
+def local_parts(leaf: Leaf) -> list[tuple[Box, Tensor]]:
+    """This rank's boxes of a leaf, each with a view of its values of at most `PART_BYTES`."""
+    if isinstance(leaf, LocalShard):
+        parts = _flat_shard_parts(leaf.geometry, leaf.elements, leaf.values.detach())
+    elif isinstance(leaf, DTensor):
+        parts = _dtensor_parts(leaf)
+    else:
+        parts = iter([(Box.whole(leaf.shape), leaf.detach())])
+    return [small for box, values in parts if box.numel for small in _split_to_limit(box, values)]
+
+
+def _flat_shard_parts(geometry: Geometry, elements: range, values: Tensor) -> Iterator[tuple[Box, Tensor]]:
+    """Split a range of a tensor's elements, counted in memory order, into boxes."""
+    if elements == geometry.everything:
+        yield Box.whole(geometry.shape), values
+        return
+    order = sorted(range(len(geometry.shape)), key=lambda dim: -geometry.stride[dim])
+    inverse_order = [order.index(dim) for dim in range(len(order))]
+    shape = [geometry.shape[dim] for dim in order]
+    position = elements.start
+    while position < elements.stop:
+        box = _largest_box(shape, position, elements.stop)
+        flat = values.narrow(0, position - elements.start, box.numel)
+        yield (
+            Box(
+                tuple(box.offsets[dim] for dim in inverse_order),
+                tuple(box.sizes[dim] for dim in inverse_order),
+            ),
+            flat.view(box.sizes).permute(inverse_order),
+        )
+        position += box.numel
+
+
+def _largest_box(shape: list[int], start: int, stop: int) -> Box:
+    """The largest box of a contiguous tensor that begins at element `start` and ends by `stop`."""
+    strides = [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
+    offsets = tuple(start // stride % size for stride, size in zip(strides, shape, strict=True))
+    dim = next(dim for dim, stride in enumerate(strides) if start % stride == 0 and start + stride <= stop)
+    length = min(shape[dim] - offsets[dim], (stop - start) // strides[dim])
+    return Box(offsets, (*[1] * dim, length, *shape[dim + 1 :]))
+
+
+def _dtensor_parts(tensor: DTensor) -> Iterator[tuple[Box, Tensor]]:
+    mesh = tensor.device_mesh
+    if (coordinate := mesh.get_coordinate()) is None:
+        return
+    held: dict[int, Tensor] = {}  # for each sharded dimension, the indices that this rank holds
+    placement: Any
+    for mesh_dim, placement in enumerate(tensor.placements):
+        if placement.is_partial():
+            raise ValueError("A DTensor with a pending reduction cannot be saved; redistribute it first.")
+        if not placement.is_replicate():
+            dim = placement.dim % tensor.ndim
+            indices = held.get(dim, torch.arange(tensor.shape[dim], device="cpu"))
+            groups = int(getattr(placement, "split_factor", 1))  # a strided shard takes from each group
+            chunks = (_chunk(indices, groups, group) for group in range(groups))
+            held[dim] = torch.cat([_chunk(c, mesh.size(mesh_dim), coordinate[mesh_dim]) for c in chunks])
+    local = tensor._local_tensor.detach()
+    local = getattr(local, "_tensor", local)  # torchao wraps the shards that it gathers in FP8
+    runs = [
+        _consecutive_runs(held[dim]) if dim in held else [(0, 0, size)]
+        for dim, size in enumerate(tensor.shape)
+    ]
+    for choice in itertools.product(*runs):
+        offsets, positions, sizes = (tuple(run[field] for run in choice) for field in range(3))
+        yield Box(offsets, sizes), Box(positions, sizes).of(local)
+
+
+def _chunk(indices: Tensor, count: int, which: int) -> Tensor:
+    size = -(-len(indices) // count)
+    return indices[which * size : (which + 1) * size]
+
+
+def _consecutive_runs(indices: Tensor) -> list[tuple[int, int, int]]:
+    """The first index, position and length of each run of consecutive indices."""
+    edges = [0, *((indices.diff() != 1).nonzero().flatten() + 1).tolist(), len(indices)]
+    return [(int(indices[a]), a, b - a) for a, b in itertools.pairwise(edges) if b > a]
+
+
+def _split_to_limit(box: Box, values: Tensor) -> Iterator[tuple[Box, Tensor]]:
+    size = box.numel * values.element_size()
+    if size <= PART_BYTES:
+        yield box, values
+        return
+    dim = next(dim for dim, length in enumerate(box.sizes) if length > 1)
+    offsets = list(box.offsets)
+    for part in values.split(max(1, PART_BYTES * box.sizes[dim] // size), dim):
+        yield from _split_to_limit(Box(tuple(offsets), tuple(part.shape)), part)
+        offsets[dim] += part.shape[dim]

@@ -1,7 +1,4 @@
-"""Steps that succeed or fail on all ranks together.
-
-A thread that saves while training goes on.
-"""
+"""Run the steps of a save or a load so that they fail on all ranks together, now or in the background."""
 
 import logging
 import threading
@@ -19,28 +16,11 @@ from lightning_dp.comm.control import CachedSchedule, ControlPlane
 from lightning_dp.comm.topology import open_group
 
 _T = TypeVar("_T")
-
-
-class Alone(ControlPlane):
-    """The control plane of a process with no peers, such as the one that spawned the ranks."""
-
-    group: Any = None
-
-    def __init__(self) -> None:
-        self.rank, self.world_size = 0, 1
-        self._handlers = {}
-        self.notices = self.agreed_notices = self.negotiations = self.votes = 0
-        self.patience = None
-        self.schedule = CachedSchedule(int)
-        self.consistency = Consistency()
-
-    @override
-    def count_launches(self) -> int:
-        return 0
+_log = logging.getLogger(__name__)
 
 
 def together(control: ControlPlane, doing: str, action: Callable[[], _T]) -> _T:
-    """Run a step that does not communicate. If it raises on one rank, it raises on all."""
+    """Run a local `action` on every rank. If it raises on one rank, this raises on all."""
     try:
         result = action()
     except Exception as error:
@@ -61,30 +41,50 @@ def _first_failure(control: ControlPlane, message: str | None) -> tuple[int, str
     return None if rank is None else (rank, control.share(message, rank))
 
 
-_log = logging.getLogger(__name__)
+class Alone(ControlPlane):
+    """The control plane of a process with no peers, such as the one that spawned the ranks."""
+
+    group: Any = None
+
+    def __init__(self) -> None:
+        self.rank, self.world_size = 0, 1
+        self._handlers = {}
+        self.notices = self.agreed_notices = self.negotiations = self.votes = 0
+        self.patience = None
+        self.schedule = CachedSchedule(int)
+        self.consistency = Consistency()
+
+    @override
+    def count_launches(self) -> int:
+        return 0
 
 
 class Background:
-    """Runs jobs in order, and none after one has failed: a removal never outruns the save before it."""
+    """Runs saves and removals in order on background threads, while training continues.
+
+    No job runs after one has failed, so an old checkpoint is never removed before its successor is saved.
+    `WorkerThread` does not fit here: its wait has no timeout, and it runs jobs, which may call a user's
+    `CheckpointIO`, in inference mode.
+    """
 
     def __init__(self, timeout: timedelta | None) -> None:
-        """All ranks must call it, after a meeting."""
+        """All ranks must call it, after a negotiation."""
         self.control = ControlPlane(open_group("saving", timeout))
-        """The thread's own, so that its messages cannot mix with those of training."""
+        """Background jobs have their own control plane, so their messages cannot mix with training's."""
         self._seconds = (timeout or dist.default_pg_timeout).total_seconds()
         self._latest: futures.Future[None] | None = None
         self._thread: threading.Thread | None = None
         self._is_stuck = False
 
     def submit(self, job: Callable[[], object]) -> None:
-        """On a daemon thread: unlike an executor's, one that hangs on the storage lets the process exit."""
+        """Start `job` on a daemon thread, so that the process can exit even if the storage hangs."""
         previous, self._latest = self._latest, futures.Future()
         arguments = ([job], previous, self._latest)
         self._thread = threading.Thread(target=_run, args=arguments, name="lightning_dp_save", daemon=True)
         self._thread.start()
 
     def wait(self) -> None:
-        """Raises what a job has raised."""
+        """Wait for all jobs, and raise the first error among them."""
         if (latest := self._latest) is None:
             return
         if not futures.wait([latest], 0 if self._is_stuck else self._seconds).done:
@@ -106,7 +106,7 @@ class Background:
 def _run(
     jobs: list[Callable[[], object]], previous: futures.Future[None] | None, own: futures.Future[None]
 ) -> None:
-    """The job is taken out of `jobs`, so that its copy of the state is freed before the next save."""
+    """Run a job after `previous`. Popping it from `jobs` frees its copy of the state before the next save."""
     if previous is not None and (earlier := previous.exception()) is not None:
         own.set_exception(earlier)
         return

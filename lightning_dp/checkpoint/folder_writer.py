@@ -1,17 +1,13 @@
-"""Write a `torch.distributed.checkpoint` folder, each rank its own file.
+"""Write a `torch.distributed.checkpoint` folder: one shard file from each rank, and an index from rank 0.
 
 Note [Committing a folder]
-Every save names its files anew, and the index, which alone says which files count, is replaced last and
-in one step. So a folder is at all times the old checkpoint or the new one, also on an object store. A
-new local folder is filled under a hidden name, where `ckpt_path="last"` cannot find it half done.
+Every save gives its files new names. Only the index says which files belong to the checkpoint, and it is
+replaced last, atomically. So a folder always holds either the old checkpoint or the new one, even on an
+object store. A new local folder is written under a hidden name, so `ckpt_path="last"` cannot find it
+unfinished.
 
-Two jobs may save to one folder at once, and the later index wins. So a save removes only files that can
-never count again: those of the index that it has replaced, and those of saves that have ended.
-
-Write a folder's index, which is a pickle of torch's `Metadata` with two objects for every box.
-
-A thousand ranks have nearly a million boxes. Making their objects and pickling them would take rank 0 half
-a minute, so the pickle's instructions are laid out as rows of a byte matrix instead.
+Two jobs may save to one folder at once, and the later index wins. So a save removes only files that no index
+can list again: those of the index that it has replaced, and those of saves that have ended.
 """
 
 import errno
@@ -40,7 +36,7 @@ from lightning_dp.checkpoint.format import (
     save_id_in_name,
     with_trailer,
 )
-from lightning_dp.checkpoint.gathering import Part, TensorEntry, take_survey
+from lightning_dp.checkpoint.gathering import Part, TensorEntry, plan_save
 from lightning_dp.checkpoint.storage import Location, last_modified, save_to
 from lightning_dp.comm.control import ControlPlane
 from lightning_dp.comm.messages import Path, dotted
@@ -48,47 +44,55 @@ from lightning_dp.comm.routes import fold
 
 _log = logging.getLogger(__name__)
 
+# The box table has a row for each box: these columns, and then an offset and a size for each dimension.
+ENTRY, RANK, START, LENGTH, DIMENSIONS = range(5)
+# The memo of the index's pickle holds these classes, then the file names, then the current tensor's key.
+_CLASSES = (Size, dcp.ChunkStorageMetadata, dcp.MetadataIndex, _StorageInfo)
+_Column = bytes | np.ndarray
+
 
 class FolderWriter:
-    """All ranks construct it after a meeting, and then call `write`, which may be on another thread."""
+    """One save to a folder. All ranks construct it after a negotiation, then call `write` on any thread."""
 
     def __init__(
         self, large: dict[str, Any], small: dict[str, Any], url: str, control: ControlPlane, snapshot: bool
     ) -> None:
-        """`large` holds the leaves; `small` is saved as it is on rank 0."""
+        """`large` holds the tensors, which may be sharded. `small` is saved as rank 0 has it."""
         self._doing = f"saving '{url}'"
         self._target = Location.of(url)
-        self._survey = take_survey(large, control)
+        self._plan = plan_save(large, control)
         self._trainer_item = io.BytesIO()
         self._save_id: str | None = None
-        plan = on_rank_zero(control, self._doing, lambda: self._prepare(small))
-        self._token, staging, self._most_dims = control.share(plan)
+        prepared = on_rank_zero(control, self._doing, lambda: self._prepare(small))
+        self._token, staging, self._max_dims = control.share(prepared)
         self._folder = self._target.parent / staging if staging else self._target
         self._is_snapshot = snapshot
         if snapshot:
-            self._survey.mine = together(control, self._doing, lambda: list(map(_copied, self._survey.mine)))
+            self._plan.own_parts = together(
+                control, self._doing, lambda: list(map(_copied, self._plan.own_parts))
+            )
 
     def write(self, control: ControlPlane) -> None:
         try:
-            own = together(control, self._doing, lambda: self._write_own(control.rank))
+            own = together(control, self._doing, lambda: self._write_shard_file(control.rank))
             table = fold(control, own, lambda lower, higher: torch.cat([lower, higher]))
             on_rank_zero(control, self._doing, lambda: self._require_visible(control.world_size))
         except Exception:
             with suppress(OSError):
                 (self._folder / self._file_name(control.rank)).remove()
                 if control.rank == 0 and self._folder != self._target:
-                    self._folder.remove()  # with what a rank that was killed had written
+                    self._folder.remove()  # including the files of any rank that was killed
             raise
         finally:
-            self._survey.mine = []
+            self._plan.own_parts = []
         try:
             on_rank_zero(control, self._doing, lambda: self._commit(table, control.world_size))
         finally:
-            self._save_id = None  # so that the next save removes what a failed commit has left
+            self._save_id = None  # ends the save, so the next one removes what a failed commit has left
 
     def _prepare(self, small: dict[str, Any]) -> tuple[str, str, int]:
-        target, survey = self._target, self._survey
-        item = {"small": small, "skeleton": survey.skeleton}
+        target, plan = self._target, self._plan
+        item = {"small": small, "skeleton": plan.skeleton}
         torch.save(item, self._trainer_item)
         target.require_replaceable()
         self._save_id, staging = new_save_id(), ""
@@ -99,18 +103,18 @@ class FolderWriter:
             target.remove()
         else:
             self._remove_outdated(set())
-        most_dims = max((len(entry.shape) for entry in survey.entries.values()), default=0)
-        return str(self._save_id), staging, most_dims
+        max_dims = max((len(entry.shape) for entry in plan.entries.values()), default=0)
+        return str(self._save_id), staging, max_dims
 
     def _file_name(self, rank: int) -> str:
         return f"__{rank}_{self._token}{format.SHARD_SUFFIX}"
 
-    def _write_own(self, rank: int) -> Tensor:
-        """Returns this rank's rows of the table that `index.py` describes."""
-        rows, width = [], DIMENSIONS + 2 * self._most_dims
+    def _write_shard_file(self, rank: int) -> Tensor:
+        """Write this rank's file, and return its rows of the box table."""
+        rows, width = [], DIMENSIONS + 2 * self._max_dims
         stamp = self._file_name(rank).encode()
         with (self._folder / self._file_name(rank)).writing() as file:
-            for part in self._survey.mine:
+            for part in self._plan.own_parts:
                 start = file.tell()
                 save_to(file, (part if self._is_snapshot else _copied(part)).values)
                 row = [part.entry, rank, start, file.tell() - start, *chain(*zip(*part.box, strict=True))]
@@ -131,11 +135,11 @@ class FolderWriter:
 
     def _commit(self, table: Tensor | None, world_size: int) -> None:
         assert table is not None
-        files, entries = list(map(self._file_name, range(world_size))), self._survey.entries
-        pieces = index_bytes(entries, table.numpy(), files, self._trainer_span, self._token)
+        files, entries = list(map(self._file_name, range(world_size))), self._plan.entries
+        blocks = index_bytes(entries, table.numpy(), files, self._trainer_span, self._token)
         with (self._folder / format.INDEX_FILE).replacing() as file:
-            for piece in with_trailer(pieces, self._token):
-                file.write(piece)
+            for block in with_trailer(blocks, self._token):
+                file.write(block)
             replaced = self._target.committed_id()
         if self._folder != self._target:
             self._publish(files)
@@ -152,7 +156,7 @@ class FolderWriter:
             self._folder.remove()
 
     def _remove_outdated(self, ended: set[str | None]) -> None:
-        """In `ended`, None stands for files without an id, which another version or library wrote."""
+        """Remove the files of ended saves. In `ended`, None means files of another version or library."""
         try:
             files: dict[str | None, list[Location]] = {}
             for name in self._target.names():
@@ -162,30 +166,24 @@ class FolderWriter:
                 files.setdefault(None, []).append(self._target)
             ended = ended | {
                 save_id
-                for save_id, those in files.items()
-                if save_id and save_id not in ended and save_has_ended(save_id, partial(last_modified, those))
+                for save_id, locations in files.items()
+                if save_id
+                and save_id not in ended
+                and save_has_ended(save_id, partial(last_modified, locations))
             }
             if committed := self._target.committed_id():  # read last, since a save commits before it ends
                 ended.discard(committed)
             for file in chain.from_iterable(files.get(save_id, ()) for save_id in ended):
                 file.remove()
         except (OSError, NotImplementedError) as error:
-            if not isinstance(error, FileNotFoundError):  # or another job is removing them too
+            if not isinstance(error, FileNotFoundError):  # otherwise another job is removing them too
                 _log.warning("Outdated files in '%s' could not be removed: %s", self._target.path, error)
 
 
 def _copied(part: Part) -> Part:
-    """`torch.save` of a view would write all the storage behind it."""
+    """Copy a part to the CPU. `torch.save` of a view would write all the storage behind it."""
     copy = torch.empty(part.values.shape, dtype=part.values.dtype, device="cpu")
     return part._replace(values=copy.copy_(part.values))
-
-
-# A table has a row for each box: these columns, and then an offset and a size for each dimension.
-ENTRY, RANK, START, LENGTH, DIMENSIONS = range(5)
-
-# The pickle's memo holds these, then the files' names, and then the key that is being listed.
-_CLASSES = (Size, dcp.ChunkStorageMetadata, dcp.MetadataIndex, _StorageInfo)
-_Column = bytes | np.ndarray
 
 
 def index_bytes(
@@ -195,14 +193,19 @@ def index_bytes(
     trainer_span: tuple[int, int],
     token: str,
 ) -> Iterator[bytes]:
-    """The file's contents, in pieces. `trainer_span` is a start and a length in rank 0's file."""
+    """Yield the index in blocks. `trainer_span` is the trainer item's start and length in rank 0's file.
+
+    The index is a pickle of torch's `Metadata`, with two objects for each box. A thousand ranks have nearly a
+    million boxes, and building and pickling their objects would take half a minute. So the pickle's
+    instructions are laid out directly, as the rows of a byte matrix.
+    """
     order = np.argsort(table[:, ENTRY], kind="stable")
     edges = np.searchsorted(table[order, ENTRY], np.arange(len(entries) + 1))
     boxes = {path: order[edges[entry.number] : edges[entry.number + 1]] for path, entry in entries.items()}
     key_slot = len(_CLASSES) + len(files)
 
     yield pickle.PROTO + b"\2"
-    yield b"".join(_remember(value, slot) for slot, value in enumerate((*_CLASSES, *files)))
+    yield b"".join(_memo_put(value, slot) for slot, value in enumerate((*_CLASSES, *files)))
     yield _pickled(dcp.Metadata) + pickle.MARK
     yield _pickled({TRAINER_ITEM: dcp.BytesStorageMetadata()})
     offsets_as_bytes = {}
@@ -214,7 +217,7 @@ def index_bytes(
         yield _pickled(dotted(path)) + _pickled(dcp.TensorStorageMetadata) + pickle.MARK
         yield _pickled(dcp.TensorProperties(entry.dtype)) + _pickled(entry.shape)
         yield pickle.EMPTY_LIST + pickle.MARK
-        yield _lay_out(len(rows), _call(dcp.ChunkStorageMetadata, *offsets, *sizes))
+        yield _join_columns(len(rows), _call(dcp.ChunkStorageMetadata, *offsets, *sizes))
         yield pickle.APPENDS + pickle.TUPLE + pickle.REDUCE + pickle.SETITEM
     yield _pickled({TRAINER_ITEM: (TRAINER_ITEM,), **{dotted(p): tuple(map(str, p)) for p in entries}})
     yield _pickled({dcp.MetadataIndex(TRAINER_ITEM): _StorageInfo(files[0], *trainer_span)})
@@ -222,28 +225,28 @@ def index_bytes(
         rows = table[boxes[path]]
         position = _integers(np.arange(len(rows))[:, None])
         file = _instructions(pickle.LONG_BINGET, rows[:, RANK : RANK + 1] + len(_CLASSES), "<u4")
-        where = _call(dcp.MetadataIndex, _recall(key_slot), *offsets_as_bytes.pop(path), position)
+        where = _call(dcp.MetadataIndex, _memo_get(key_slot), *offsets_as_bytes.pop(path), position)
         place = _call(_StorageInfo, file, _integers(rows[:, START : LENGTH + 1]))
-        yield _remember(dotted(path), key_slot) + pickle.MARK
-        yield _lay_out(len(rows), where + place)
+        yield _memo_put(dotted(path), key_slot) + pickle.MARK
+        yield _join_columns(len(rows), where + place)
         yield pickle.SETITEMS
     yield _pickled(dcp.StorageMeta(save_id=token)) + _pickled(CURRENT_DCP_VERSION)
     yield pickle.TUPLE + pickle.REDUCE + pickle.STOP
 
 
 def _pickled(value: Any) -> bytes:
-    """Instructions that put `value` on the stack, and leave the memo alone."""
+    """The pickle instructions that put `value` on the stack without touching the memo."""
     pickler = pickle.Pickler(stream := io.BytesIO(), 2, fix_imports=False)
     pickler.fast = True
     pickler.dump(value)
     return stream.getvalue()[2:-1]
 
 
-def _remember(value: Any, slot: int) -> bytes:
+def _memo_put(value: Any, slot: int) -> bytes:
     return _pickled(value) + pickle.LONG_BINPUT + slot.to_bytes(4, "little") + pickle.POP
 
 
-def _recall(slot: int) -> bytes:
+def _memo_get(slot: int) -> bytes:
     return pickle.LONG_BINGET + slot.to_bytes(4, "little")
 
 
@@ -259,13 +262,13 @@ def _integers(values: np.ndarray) -> np.ndarray:
 
 
 def _instructions(code: bytes, values: np.ndarray, kind: str) -> np.ndarray:
-    """For each row of `values`, the bytes of an instruction for each of them."""
+    """Encode each of `values` as an instruction `code`. The result has a row of bytes for each row."""
     records = np.empty(values.shape, [("code", f"S{len(code)}"), ("value", kind)])
     records["code"], records["value"] = code, values
     return records.view(np.uint8).reshape(len(values), values.shape[1] * records.itemsize)
 
 
-def _lay_out(count: int, columns: list[_Column]) -> bytes:
+def _join_columns(count: int, columns: list[_Column]) -> bytes:
     blocks = [np.frombuffer(c, np.uint8)[None] if isinstance(c, bytes) else c for c in columns]
     rows, start = np.empty((count, sum(block.shape[1] for block in blocks)), np.uint8), 0
     for block in blocks:

@@ -1,13 +1,8 @@
-"""What marks a checkpoint as ours, and the error for one that cannot be used.
+"""The on-disk format: keys, file names, save ids, the index's trailer, and errors for unusable checkpoints.
 
-The name of one save, which is part of the names of the files that it writes.
-
-It tells which process is saving. So a later save can remove what a killed one has left, and leave alone
-what another job is still writing, without locks, which object stores and some cluster file systems lack.
-
-What follows the pickle in a folder's index: the save's id, a CRC-32 of all before it, and a mark.
-
-torch's reader ignores it. Folders of format 1 and Lightning's own have none.
+A save id is part of the name of every file that a save writes, and identifies the saving process. So a later
+save can remove what a killed one has left, and spare what another job is still writing. This needs no locks,
+which object stores and some cluster file systems lack.
 """
 
 import errno
@@ -31,9 +26,15 @@ FORMAT_VERSION = 2
 INDEX_FILE = ".metadata"
 SHARD_SUFFIX = ".distcp"
 TRAINER_ITEM = "trainer"
-"""The item of our folders that holds all but the large tensors."""
+"""The item in our folders that holds everything except the large tensors."""
 STOCK_TRAINER_FILE = "meta.pt"
-"""Where Lightning's own folders hold that."""
+"""The file that holds the same in Lightning's own folders."""
+
+SAVE_ID_LENGTH = 24
+_SAVE_ID_PATTERN = re.compile(rf"(?<=[-_])[0-9a-f]{{{SAVE_ID_LENGTH}}}\b")
+_SECONDS_UNTIL_ABANDONED = 6 * 3600
+_MAGIC = b"lightning_dp"
+TRAILER_BYTES = SAVE_ID_LENGTH + 4 + len(_MAGIC)
 
 
 class CheckpointError(RuntimeError):
@@ -52,7 +53,8 @@ def require_readable(checkpoint: Any, path: str) -> None:
 
 
 @contextmanager
-def naming_damage(path: str, what: str) -> Iterator[None]:
+def reporting_damage(path: str, what: str) -> Iterator[None]:
+    """Turn an error in reading `what` into a `CheckpointError` that blames the storage or the checkpoint."""
     try:
         yield
     except (PermissionError, MemoryError, CheckpointError):
@@ -75,33 +77,28 @@ def _is_a_failed_request(error: Exception) -> bool:
     return "botocore" in type(error).__module__ or "aiohttp" in type(error).__module__
 
 
-SAVE_ID_LENGTH = 24
-_PATTERN = re.compile(rf"(?<=[-_])[0-9a-f]{{{SAVE_ID_LENGTH}}}\b")
-_SECONDS_UNTIL_ABANDONED = 6 * 3600
-
-
 class SaveId(str):
-    """The save counts as under way for as long as its process holds this object."""
+    """Identifies a save, which counts as in progress for as long as its process holds this object."""
 
 
-_under_way: WeakValueDictionary[str, SaveId] = WeakValueDictionary()
+_saves_in_progress: WeakValueDictionary[str, SaveId] = WeakValueDictionary()
 
 
 def new_save_id() -> SaveId:
     text = f"{_host()}{os.getpid():08x}{secrets.token_hex(4)}"
-    _under_way[text] = save_id = SaveId(text)
+    _saves_in_progress[text] = save_id = SaveId(text)
     return save_id
 
 
 def save_id_in_name(file_name: str) -> str | None:
-    return found[0] if (found := _PATTERN.search(file_name)) else None
+    return found[0] if (found := _SAVE_ID_PATTERN.search(file_name)) else None
 
 
 def save_has_ended(save_id: str, last_write: Callable[[], float]) -> bool:
-    """Whether that save will write nothing more. Of another host's, only its age can tell."""
+    """Whether that save will write nothing more. A save on another host can be judged only by its age."""
     if save_id.startswith(_host()) and os.name == "posix":
         if (process := int(save_id[8:16], 16)) == os.getpid():
-            return save_id not in _under_way
+            return save_id not in _saves_in_progress
         try:
             os.kill(process, 0)
         except ProcessLookupError:
@@ -112,35 +109,35 @@ def save_has_ended(save_id: str, last_write: Callable[[], float]) -> bool:
 
 
 def _host() -> str:
-    """Equal only in processes that see the same process ids, which two containers do not."""
+    """An id that is equal only in processes that see the same process ids, which two containers do not."""
     facts = socket.gethostname()
     with suppress(OSError):
         facts += Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid")
     return hashlib.sha256(facts.encode()).hexdigest()[:8]
 
 
-_MARK = b"lightning_dp"
-TRAILER_BYTES = SAVE_ID_LENGTH + 4 + len(_MARK)
+def with_trailer(blocks: Iterable[bytes], save_id: str) -> Iterator[bytes]:
+    """Yield an index's blocks and then a trailer: the save id, a CRC-32 of all before it, and a magic word.
 
-
-def with_trailer(pieces: Iterable[bytes], save_id: str) -> Iterator[bytes]:
+    torch's reader ignores the trailer. Folders of format 1 and Lightning's own folders have none.
+    """
     checksum = 0
-    for piece in chain(pieces, [save_id.encode()]):
-        checksum = zlib.crc32(piece, checksum)
-        yield piece
-    yield checksum.to_bytes(4, "little") + _MARK
+    for block in chain(blocks, [save_id.encode()]):
+        checksum = zlib.crc32(block, checksum)
+        yield block
+    yield checksum.to_bytes(4, "little") + _MAGIC
 
 
-def save_id_in(ending: bytes) -> str | None:
-    """Of an index that ends in these bytes, if it has a trailer."""
-    return ending[-TRAILER_BYTES:][:SAVE_ID_LENGTH].decode("latin-1") if ending.endswith(_MARK) else None
+def save_id_in_trailer(ending: bytes) -> str | None:
+    """The save id of an index that ends in these bytes, or None if it has no trailer."""
+    return ending[-TRAILER_BYTES:][:SAVE_ID_LENGTH].decode("latin-1") if ending.endswith(_MAGIC) else None
 
 
-def checksum_of(data: bytes) -> int:
-    """It raises if the index has a trailer that does not match."""
-    if save_id_in(data) is None:
+def index_checksum(data: bytes) -> int:
+    """Return the index's CRC-32, and raise if its trailer records another."""
+    if save_id_in_trailer(data) is None:
         return zlib.crc32(data)
-    end = len(data) - len(_MARK)
+    end = len(data) - len(_MAGIC)
     if (checksum := zlib.crc32(memoryview(data)[: end - 4])) != int.from_bytes(data[end - 4 : end], "little"):
         raise ValueError("it fails its checksum")
     return checksum

@@ -1,9 +1,4 @@
-"""The names under which weights and optimizer state are saved.
-
-Fit saved weights and optimizer state to the live ones, or say why they do not fit.
-
-Recognise the frozen weights that a checkpoint leaves out, by the first element of each.
-"""
+"""Name weights and optimizer state for saving, and match saved ones to the live model when loading."""
 
 import itertools
 import math
@@ -26,13 +21,16 @@ _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 OPTIMIZED_NAMES = "optimized_names"
 """Under the private key: for each optimizer, its parameters' names in the order of its groups."""
 OPTIMIZER_CLASSES = "optimizer_classes"
-"""Under the private key: for each optimizer, the names of its class and of that one's bases."""
+"""Under the private key: for each optimizer, the names of its class and base classes."""
 OPAQUE = "own_format"
-"""In a folder, the key under which an optimizer's state dict lies if it is not in torch's format."""
+"""In a folder, the key that holds an optimizer's state dict if it is not in torch's format."""
+_ELEMENTWISE_STATE = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "sum")
+_IDENTIFYING_SETTINGS = ("alpha", "betas", "eps", "etas", "lr_decay", "momentum", "momentum_decay", "rho")
+_FROZEN_TOLERANCE = 0.01  # allows for weights that were cast to 16 bits
 
 
 def plain_name(name: str) -> str:
-    """Without what `torch.compile` and activation checkpointing insert."""
+    """The name without the parts that `torch.compile` and activation checkpointing insert."""
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
@@ -44,7 +42,7 @@ def rename(state_dict: Mapping[str, Any], new_name: Callable[[str], str]) -> dic
 
 
 def rename_extras(extras: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
-    """Extras name parameters in keys, as the masters do, and in lists."""
+    """Rename the parameters in a strategy's extra state, in keys (as for master weights) and in lists."""
 
     def renamed(value: Any) -> Any:
         if isinstance(value, dict):
@@ -57,7 +55,7 @@ def rename_extras(extras: Mapping[str, Any], names: Mapping[str, str]) -> dict[s
 
 
 def first_names(module: nn.Module) -> dict[str, str]:
-    """For each plain name of a parameter, the first one. They differ for tied parameters."""
+    """Map each plain name of a parameter to its first name. The two differ only for tied parameters."""
     first: dict[int, str] = {}
     named = module.named_parameters(remove_duplicate=False)
     return {plain_name(name): first.setdefault(id(param), plain_name(name)) for name, param in named}
@@ -70,7 +68,7 @@ def optimized_names(module: nn.Module, optimizer: Optimizer) -> list[str]:
 
 
 def class_names(optimizer: Optimizer) -> list[str]:
-    """Up to the first of torch's, since its AdamW derives from Adam and yet has another rule."""
+    """The class and its bases up to torch's first, since AdamW derives from Adam but has another rule."""
     names = []
     for cls in (cls for cls in type(optimizer).__mro__ if cls not in Optimizer.__mro__):
         names.append(cls.__name__)
@@ -98,12 +96,10 @@ def rekey(packed: Mapping[str, Any], new_keys: Mapping[Any, Any]) -> dict[str, A
 
 
 def name_optimizers(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    """The checkpoint as folders have it: `optimizer_0` and so on, keyed by parameter name."""
+    """Convert to the form that folders store: `optimizer_0` and so on, keyed by parameter name."""
     named = dict(checkpoint)
-    states, all_names = (
-        checkpoint.get("optimizer_states", []),
-        checkpoint[PRIVATE_KEY].get(OPTIMIZED_NAMES, []),
-    )
+    states = checkpoint.get("optimizer_states", [])
+    all_names = checkpoint[PRIVATE_KEY].get(OPTIMIZED_NAMES, [])
     for number, packed in enumerate(states):
         keys = keys_of(packed)
         names = all_names[number] if number < len(all_names) else []
@@ -130,17 +126,6 @@ def number_optimizers(checkpoint: dict[str, Any]) -> None:
         checkpoint.setdefault(PRIVATE_KEY, {})[OPTIMIZED_NAMES] = names
 
 
-_SHAPED_LIKE_THE_PARAMETER = (
-    "exp_avg",
-    "exp_avg_sq",
-    "max_exp_avg_sq",
-    "momentum_buffer",
-    "square_avg",
-    "sum",
-)
-_TELLTALE_SETTINGS = ("alpha", "betas", "eps", "etas", "lr_decay", "momentum", "momentum_decay", "rho")
-
-
 def match_weights(
     saved: Mapping[str, Any],
     live: Mapping[str, Any],
@@ -148,25 +133,27 @@ def match_weights(
     strict: bool,
     omitted: Collection[str],
 ) -> dict[str, Any]:
-    """`saved` under the live module's keys. `omitted` names what was left out of it on purpose."""
+    """Return `saved` under the live module's keys. `omitted` names the weights left out on purpose."""
     paths = [*(name for name, _ in module.named_modules(remove_duplicate=False)), *live]
     live_names = {plain_name(name): name for name in paths}
     weights = rename(saved, lambda key: live_names.get(plain_name(key), key))
-    own_rules = _prefixes_with_own_rules(module)
+    custom_prefixes = _prefixes_with_custom_loading(module)
     problems = [
         f"'{plain_name(key)}' has shape {list(value.shape)} there and {list(shape_of(live[key]))} here"
         for key, value in weights.items()
-        if isinstance(value, Tensor) and isinstance(live.get(key), Leaf) and not key.startswith(own_rules)
+        if isinstance(value, Tensor)
+        and isinstance(live.get(key), Leaf)
+        and not key.startswith(custom_prefixes)
         if not is_lazy(live[key]) and value.shape != shape_of(live[key])
     ]
     if strict:
         expected = [key for key in live if plain_name(key) not in omitted]
-        for keys, others, verdict in (
+        for keys, others, problem in (
             (expected, weights, "is missing"),
             (weights, live, "is not in the model"),
         ):
-            strays = (key for key in keys if key not in others and not key.startswith(own_rules))
-            problems += [f"'{plain_name(key)}' {verdict}" for key in strays]
+            unmatched = (key for key in keys if key not in others and not key.startswith(custom_prefixes))
+            problems += [f"'{plain_name(key)}' {problem}" for key in unmatched]
     if problems:
         more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
         raise CheckpointError(f"{'; '.join(problems[:5])}{more}.")
@@ -176,7 +163,7 @@ def match_weights(
 def match_optimizer(
     saved: Mapping[str, Any], names: Sequence[str] | None, optimizer: Optimizer, module: nn.Module
 ) -> dict[str, Any]:
-    """`saved` in the live optimizer's numbering: by name if the model has those names, else by position."""
+    """Renumber `saved` for the live optimizer: by name if the model has those names, else by position."""
     groups = optimizer.param_groups
     sizes = [[len(group["params"]) for group in side] for side in (saved["param_groups"], groups)]
     if sizes[0] != sizes[1]:
@@ -201,10 +188,10 @@ def match_optimizer(
 
 
 def require_same_class(saved: Sequence[str], optimizer: Optimizer) -> None:
-    """Another rule may keep state under the same keys. A subclass passes."""
+    """Refuse another optimizer's state, which may use the same keys for other values. Subclasses pass."""
     live = class_names(optimizer)
-    takes_over = isinstance(optimizer, OneBitAdam) and not {"Adam", "AdamW"}.isdisjoint(saved)
-    if saved[0] not in live and live[0] not in saved and not takes_over:
+    continues_adam = isinstance(optimizer, OneBitAdam) and not {"Adam", "AdamW"}.isdisjoint(saved)
+    if saved[0] not in live and live[0] not in saved and not continues_adam:
         raise CheckpointError(
             f"its optimizer is {saved[0]}, so it is not {live[0]}. In `on_load_checkpoint`, empty "
             f"`checkpoint['optimizer_states']` to start this optimizer afresh, or delete "
@@ -222,7 +209,7 @@ def _positions(names: list[str], live_names: list[str], sizes: list[int]) -> lis
 
 
 def _require_same_kind(packed: dict[str, Any], optimizer: Optimizer, names: list[str]) -> None:
-    for setting in _TELLTALE_SETTINGS:
+    for setting in _IDENTIFYING_SETTINGS:
         if setting in optimizer.defaults and any(setting not in group for group in packed["param_groups"]):
             raise CheckpointError(
                 f"its optimizer has no `{setting}`, so it is not {type(optimizer).__name__}."
@@ -230,7 +217,7 @@ def _require_same_kind(packed: dict[str, Any], optimizer: Optimizer, names: list
     params = (param for group in optimizer.param_groups for param in group["params"])
     for position, param in enumerate(params):
         for key, value in packed["state"].get(position, {}).items():
-            checkable = key in _SHAPED_LIKE_THE_PARAMETER and isinstance(value, Tensor) and not is_lazy(param)
+            checkable = key in _ELEMENTWISE_STATE and isinstance(value, Tensor) and not is_lazy(param)
             if checkable and value.shape != param.shape:
                 raise CheckpointError(
                     f"the optimizer state '{key}' of '{names[position]}' has shape {list(value.shape)}, but "
@@ -238,8 +225,8 @@ def _require_same_kind(packed: dict[str, Any], optimizer: Optimizer, names: list
                 )
 
 
-def _prefixes_with_own_rules(root: nn.Module) -> tuple[str, ...]:
-    """Modules that rename or reshape while they load judge their keys themselves."""
+def _prefixes_with_custom_loading(root: nn.Module) -> tuple[str, ...]:
+    """The prefixes of modules that may rename or reshape while they load, and so check their own keys."""
     if type(root).load_state_dict is not nn.Module.load_state_dict:
         return ("",)
     return tuple(
@@ -257,11 +244,11 @@ def _is_from_sharding(hook: Any) -> bool:
     )
 
 
-_ROUNDING = 0.01  # a change to 16 bits is not another model
-
-
 def sample_frozen(weights: Mapping[str, Any], control: ControlPlane) -> dict[str, float | None]:
-    """Complete on rank 0. All ranks must call it, after a meeting."""
+    """Sample the first element of each frozen weight that a checkpoint omits, to recognise it on loading.
+
+    Only rank 0 gets all the samples. All ranks must call it, after a negotiation.
+    """
     return dict.fromkeys(weights) | (fold(control, _first_elements(weights, control.rank), or_) or {})
 
 
@@ -269,7 +256,7 @@ def require_same_frozen(samples: Mapping[str, float | None], live: Mapping[str, 
     omitted = {plain_name(key): leaf for key, leaf in live.items() if plain_name(key) in samples}
     for name, value in _first_elements(omitted, rank).items():
         saved = samples[name]
-        if saved is not None and not math.isclose(saved, value, rel_tol=_ROUNDING, abs_tol=1e-6):
+        if saved is not None and not math.isclose(saved, value, rel_tol=_FROZEN_TOLERANCE, abs_tol=1e-6):
             raise CheckpointError(
                 f"it leaves out the frozen '{name}', which had other values than in this model. Build the "
                 "model with the same frozen weights, or set `strict_loading = False` on the module."
@@ -280,7 +267,7 @@ def _first_elements(weights: Mapping[str, Any], rank: int) -> dict[str, float]:
     return {
         name: float(values[(0,) * values.ndim])
         for name, leaf in weights.items()
-        if is_sharded(leaf) or (rank == 0 and is_divisible(leaf))  # set-up gives all rank 0's
+        if is_sharded(leaf) or (rank == 0 and is_divisible(leaf))  # set-up broadcasts rank 0's weights
         for box, values in local_parts(leaf)
         if not any(box.offsets) and values.is_floating_point()
     }

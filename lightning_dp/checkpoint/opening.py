@@ -1,7 +1,4 @@
-"""Open a checkpoint of either format.
-
-Turn a checkpoint into one file, in one process and without the model's code.
-"""
+"""Open a checkpoint of either format, and export it to one file without the model's code."""
 
 import json
 import os
@@ -20,19 +17,38 @@ from lightning_dp.checkpoint.names import plain_name
 from lightning_dp.checkpoint.storage import Location, VerifiedFile, write_file
 from lightning_dp.comm.control import ControlPlane
 from lightning_dp.comm.messages import Path, leaves, map_leaves
+from lightning_dp.engine.zero3.weights import checksum
 
 _LARGE = ("state_dict", "current_model_state", "optimizer_states", PRIVATE_KEY)
+_SAFETENSORS_DTYPES = {
+    torch.bool: "BOOL",
+    torch.uint8: "U8",
+    torch.int8: "I8",
+    torch.uint16: "U16",
+    torch.int16: "I16",
+    torch.uint32: "U32",
+    torch.int32: "I32",
+    torch.uint64: "U64",
+    torch.int64: "I64",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float32: "F32",
+    torch.float64: "F64",
+    torch.complex64: "C64",
+}
 
 
 def open_checkpoint(url: str, weights_only: bool | None) -> dict[str, Any]:
-    """Weights and optimizer state are read on use."""
+    """Open a checkpoint in one process. Its weights and optimizer state are read on use."""
     return _load(_open(url, slice(None)), url, weights_only)
 
 
 def open_on_all_ranks(url: str, weights_only: bool | None, control: ControlPlane) -> dict[str, Any]:
-    """All ranks must call it, after a meeting. They divide the search for damage if they see one file."""
+    """All ranks must call it, after a negotiation. If they see the same file, each verifies a share of it."""
     doing = f"opening '{url}'"
-    is_one_file = _is_equal(together(control, doing, lambda: _file_identity(url)), control)
+    is_one_file = _is_equal_on_all_ranks(together(control, doing, lambda: _file_identity(url)), control)
     share = slice(control.rank, None, control.world_size) if is_one_file else slice(None)
     verified = together(control, doing, lambda: _open(url, share))  # before any rank unpickles it
     checkpoint = together(control, doing, lambda: _load(verified, url, weights_only))
@@ -43,11 +59,11 @@ def open_on_all_ranks(url: str, weights_only: bool | None, control: ControlPlane
 def require_same_checkpoint(
     checkpoint: Mapping[str, Any], url: str, control: ControlPlane, digest: int | None = None
 ) -> None:
-    """By contents, so each host may have a copy of its own."""
+    """Raise if the ranks opened different checkpoints. It compares contents, so each host may have a copy."""
     if control.world_size == 1:
         return
     digest = _digest_of(checkpoint) if digest is None else digest
-    if not _is_equal(digest, control):
+    if not _is_equal_on_all_ranks(digest, control):
         own = f"'{url}' (step {checkpoint.get('global_step')})"
         first, expected = control.share((own, digest))
         rank = control.first_rank(digest != expected) or 0
@@ -73,7 +89,7 @@ def _load(verified: VerifiedFile | VerifiedFolder, url: str, weights_only: bool 
 
 
 def _file_identity(url: str) -> int:
-    """Differs between copies, of which one may be damaged where the other is whole."""
+    """A number that differs between copies of a checkpoint, since one copy may be damaged and another not."""
     location = Location.of(url)
     if not location.is_local:
         return zlib.crc32(url.encode())
@@ -83,7 +99,7 @@ def _file_identity(url: str) -> int:
     return hash((status.st_ino, status.st_mtime_ns, status.st_size))
 
 
-def _is_equal(value: int, control: ControlPlane) -> bool:
+def _is_equal_on_all_ranks(value: int, control: ControlPlane) -> bool:
     if control.world_size == 1:
         return True
     highest, inverse_of_lowest = control.maximum([value, ~value])
@@ -91,48 +107,27 @@ def _is_equal(value: int, control: ControlPlane) -> bool:
 
 
 def _digest_of(checkpoint: Mapping[str, Any]) -> int:
-    """For one that is already in memory."""
-    digest = zlib.crc32(repr(checkpoint.get("global_step")).encode())
+    """A digest of a checkpoint that is already in memory."""
+    checksums = [zlib.crc32(repr(checkpoint.get("global_step")).encode())]
     for _, leaf in leaves({key: checkpoint.get(key) for key in _LARGE}):
         if type(leaf) is Tensor and leaf.layout == torch.strided and not (leaf.is_meta or leaf.is_quantized):
-            values = leaf.detach().cpu().resolve_conj().contiguous().view(-1)
-            digest = zlib.crc32(values.view(torch.uint8).numpy().data, digest) if len(values) else digest
-    return digest
+            checksums.append(checksum(leaf))
+    return hash(tuple(checksums))
 
 
 def _detach_from_file(path: Path, value: Any) -> Any:
-    """Callbacks and optimizers keep what they are given, and the mapped file may be deleted under them."""
+    """Copy the tensors that callbacks and optimizers keep, since the mapped file may be deleted later."""
     if type(value) is Tensor and (path[0] not in _LARGE or value.ndim == 0):
         return value.clone()
     return value
 
 
-_SAFETENSORS_DTYPES = {
-    torch.bool: "BOOL",
-    torch.uint8: "U8",
-    torch.int8: "I8",
-    torch.uint16: "U16",
-    torch.int16: "I16",
-    torch.uint32: "U32",
-    torch.int32: "I32",
-    torch.uint64: "U64",
-    torch.int64: "I64",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.float8_e5m2: "F8_E5M2",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.float32: "F32",
-    torch.float64: "F64",
-    torch.complex64: "C64",
-}
-
-
 def export_full(checkpoint: dict[str, Any], url: str) -> None:
-    read: dict[int, Tensor] = {}  # so that tied tensors stay tied
+    read: dict[int, Tensor] = {}  # keyed by id, so that tied tensors stay tied
 
     def whole(_: Path, value: Any) -> Any:
         if isinstance(value, StoredTensor) and id(value) not in read:
-            read[id(value)] = _read(value)
+            read[id(value)] = read_box(value, [0] * value.ndim, value.shape)
         return read.get(id(value), value)
 
     write_file(map_leaves(whole, checkpoint), url)
@@ -159,7 +154,7 @@ def export_safetensors(weights: Mapping[str, Any], url: str) -> None:
         if not isinstance(value, Tensor) or value.dtype not in _SAFETENSORS_DTYPES:
             kind = value.dtype if isinstance(value, Tensor) else type(value).__name__
             raise CheckpointError(f"safetensors cannot hold '{key}' ({kind}). Export a full file instead.")
-        if (first := first_keys.setdefault(_identity(value), key)) != key:
+        if (first := first_keys.setdefault(_tensor_identity(value), key)) != key:
             tied[key] = first
     keys = sorted(first_keys.values(), key=lambda key: -weights[key].element_size())  # keeps each aligned
     header: dict[str, Any] = {"__metadata__": {**tied, "format": "pt"}}
@@ -180,11 +175,7 @@ def export_safetensors(weights: Mapping[str, Any], url: str) -> None:
                 file.write(raw)
 
 
-def _identity(value: Tensor) -> Any:
+def _tensor_identity(value: Tensor) -> Any:
     if isinstance(value, StoredTensor) or not value.numel():
         return id(value)
     return value.data_ptr(), value.dtype, value.shape, value.stride()
-
-
-def _read(value: Tensor) -> Tensor:
-    return read_box(value, [0] * value.ndim, value.shape)

@@ -1,6 +1,6 @@
-"""Each rank's own state, as a row of bytes in one sharded matrix, so that rank 0 need not parse them all.
+"""Save the state that differs between ranks, such as their random generators.
 
-A rank's random generators, as data that `weights_only=True` loads.
+Each rank's state is a row of bytes in one sharded matrix, so rank 0 does not have to parse them all.
 """
 
 import random
@@ -17,11 +17,11 @@ from lightning_dp.engine.layout import Geometry, LocalShard
 
 KEY = "rank_states"
 LISTED_KEY = "ranks"
-"""Holds a plain list of states in format 1, and where an elastic replica has saved one for all."""
+"""This key holds a plain list of states, in format 1 and when an elastic replica has saved for all."""
 
 
 def as_row(state: Mapping[str, Any], control: ControlPlane) -> LocalShard:
-    """All ranks must call it, after a meeting."""
+    """Serialise `state` as this rank's row of the matrix. All ranks must call it, after a negotiation."""
     own = messages.to_bytes(state)
     (width,) = control.maximum([len(own)])
     geometry = Geometry(torch.Size([control.world_size, width]), (width, 1))
@@ -31,7 +31,7 @@ def as_row(state: Mapping[str, Any], control: ControlPlane) -> LocalShard:
 
 
 def read(private: Mapping[str, Any], rank: int) -> list[Any]:
-    """A state for each rank that saved. Only `rank`'s and the first are read, which fills the rest."""
+    """A state for each rank that saved. Only those of `rank` and rank 0 are read; rank 0's fills the rest."""
     if KEY not in private:
         return list(private.get(LISTED_KEY, []))
     count, width = private[KEY].shape
@@ -44,6 +44,7 @@ def read(private: Mapping[str, Any], rank: int) -> list[Any]:
 
 
 def capture_generators(device: torch.device) -> dict[str, Any]:
+    """The states of this rank's random generators, as data that loads with `weights_only=True`."""
     version, words, gaussian = random.getstate()
     state = {"cpu": torch.get_rng_state(), "python": (version, torch.tensor(words, device="cpu"), gaussian)}
     if device.type != "cpu":

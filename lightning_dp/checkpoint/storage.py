@@ -1,8 +1,6 @@
-"""Files on any fsspec file system: replaced in one step, and checked before they are trusted.
+"""Checkpoint files on any fsspec file system: replace them atomically, and verify them before loading.
 
-A checkpoint as one ordinary `torch.save` file.
-
-Whether a full checkpoint fits in this host's memory.
+It also estimates whether a full checkpoint fits in this host's memory.
 """
 
 import os
@@ -30,21 +28,24 @@ from lightning_dp.checkpoint.format import (
     SHARD_SUFFIX,
     TRAILER_BYTES,
     CheckpointError,
-    naming_damage,
     new_save_id,
+    reporting_damage,
     save_has_ended,
-    save_id_in,
     save_id_in_name,
+    save_id_in_trailer,
 )
 
 _ZIP_MAGIC = b"PK\x03\x04"
 _PARTIAL = ".partial-"
-# Their uploads become visible in one step, when they are committed. Their "rename" is a copy.
+# On these, an upload becomes visible atomically when it is committed, and a rename is a copy.
 _OBJECT_STORES = frozenset({"s3", "gs"})
+_MOMENTS_BYTES, _MASTER_BYTES = 8, 4  # for each trained element, assuming Adam
 
 
 @dataclass(frozen=True)
 class Location:
+    """A path on an fsspec file system, with the operations that a safe save needs."""
+
     fs: Any
     path: str
 
@@ -76,7 +77,7 @@ class Location:
 
     @property
     def is_file(self) -> bool:
-        """Unlike fsspec's `isfile`, it does not take a failed request for a missing file."""
+        """Unlike fsspec's `isfile`, it does not mistake a failed request for a missing file."""
         self.fs.invalidate_cache()
         try:
             path = os.path.realpath(self.path) if self.is_local else self.path
@@ -97,28 +98,28 @@ class Location:
         return self.fs.modified(self.path).timestamp()
 
     def committed_file(self) -> "Location | None":
-        """The file that makes this a whole checkpoint: a folder's index, or the file itself.
+        """The file whose presence makes this a complete checkpoint: a folder's index, or the file itself.
 
-        An object store can have both under one name, in the middle of a change of format.
+        While the format is being changed, an object store can have both under one name.
         """
         try:
             if (self / INDEX_FILE).is_file:
                 return self / INDEX_FILE
-        except PermissionError:  # S3's answer about a missing key, to one who may not list the bucket
+        except PermissionError:  # S3 reports a missing key this way to a user who may not list the bucket
             if not self.is_file:
                 raise
         return self if self.is_file else None
 
     def committed_id(self) -> str | None:
-        """Of the save that wrote this folder's index, if that tells."""
+        """The id of the save that wrote this folder's index, if the index records one."""
         self.fs.invalidate_cache()
         try:
-            return save_id_in(self.fs.cat_file((self / INDEX_FILE).path, start=-TRAILER_BYTES))
+            return save_id_in_trailer(self.fs.cat_file((self / INDEX_FILE).path, start=-TRAILER_BYTES))
         except (FileNotFoundError, NotADirectoryError):
             return None
 
     def names(self) -> list[str]:
-        """Of what the folder holds. A folder that is missing holds nothing."""
+        """The names in this folder, or an empty list if it does not exist."""
         self.fs.invalidate_cache()
         try:
             paths = [path.rstrip("/") for path in self.fs.ls(self.path or "/", detail=False)]
@@ -131,12 +132,12 @@ class Location:
             if self.is_link:
                 os.unlink(self.path)
             elif self.is_object_store:
-                self.fs.rm_file(self.path)  # and not the folder that may have the same name
+                self.fs.rm_file(self.path)  # spares a folder that has the same name
             else:
                 self.fs.rm(self.path, recursive=True)
 
     def staging(self, save_id: str) -> "Location":
-        """A hidden neighbour to write to, after those that killed saves have left are removed."""
+        """Return a hidden sibling path to write to, and remove those that killed saves have left."""
         for name in self.parent.names():
             if name.startswith(_PARTIAL) and (other := save_id_in_name(name)):
                 with suppress(OSError, NotImplementedError):
@@ -173,10 +174,10 @@ class Location:
 
     @contextmanager
     def replacing(self) -> Iterator[IO[bytes]]:
-        """Write a file that takes this place only once it is complete."""
+        """Write a file that replaces this path only once it is complete."""
         self.require_replaceable()
         if self.is_object_store:
-            # The folder that is there now, and not what another job is writing meanwhile.
+            # Remove only the folder that is here now, and not what another job writes in the meantime.
             ids = (None, self.committed_id()) if (names := self.names()) else ()
             with self.writing() as file:
                 yield file
@@ -204,7 +205,7 @@ class Location:
         try:
             os.replace(self.path, target.path)
         except (IsADirectoryError, NotADirectoryError):
-            # No rename puts a folder in a file's place or the reverse, so a change of format takes two.
+            # A rename cannot replace a file by a folder or the reverse, so a change of format takes two.
             previous = target.parent / f".previous-{new_save_id()}"
             with suppress(FileNotFoundError):
                 os.replace(target.path, previous.path)
@@ -274,20 +275,20 @@ def save_to(file: Any, value: Any) -> None:
 
 
 class VerifiedFile:
-    """Open from the search for damage until it is loaded, so that a later save cannot come between."""
+    """A verified `torch.save` file. It stays open until it is loaded, so a later save cannot replace it."""
 
     def __init__(self, url: str, share: slice) -> None:
         self._url, self._location = url, Location.of(url)
         self._file = file = self._location.fs.open(self._location.path, "rb")
         weakref.finalize(self, file.close)
         self.digest: int | None = None
-        """None if it has no checksums."""
+        """Identifies the contents. It is None if the file has no checksums."""
         if is_archive(file):
-            with naming_damage(url, "the file"):
+            with reporting_damage(url, "the file"):
                 self.digest = verify_archive(file, share)
 
     def load(self, weights_only: bool | None) -> Any:
-        """A local file is mapped, so a rank reads only what it uses."""
+        """Load the file. A local file is memory-mapped, so a rank reads only what it uses."""
         mapped = self.digest is not None and self._location.is_local
         with self._file as file:
             file.seek(0)
@@ -303,12 +304,9 @@ class VerifiedFile:
 
 
 def _path_of(file: Any) -> str | None:
-    """One that leads to the open file even after another job has replaced it."""
+    """A path that leads to the open file even after another job has replaced it."""
     path = f"/proc/self/fd/{file.fileno()}"
     return path if os.path.exists(path) else None
-
-
-_MOMENTS_BYTES, _MASTER_BYTES = 8, 4  # for each trained element, assuming Adam
 
 
 def warn_if_too_large(module: nn.Module, trainable_only: bool) -> None:
@@ -333,7 +331,7 @@ def full_state_bytes(module: nn.Module, trainable_only: bool) -> int:
 
 
 def available_bytes() -> float:
-    """Infinite where the system does not say."""
+    """This host's free memory, or infinity if the system does not report it."""
     available = float("inf")
     with suppress(OSError):
         if match := re.search(r"MemAvailable:\s+(\d+) kB", Path("/proc/meminfo").read_text()):

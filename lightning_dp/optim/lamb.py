@@ -8,16 +8,23 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lightning_dp.optim.layerwise import BETAS, POSITIVE, Layers, LayerwiseOptimizer, Rule, scale_by_trust
+from lightning_dp.optim.layerwise import BETAS, POSITIVE, LayerBatch, LayerwiseOptimizer, Rule, scale_by_trust
 
 
 class LAMB(LayerwiseOptimizer):
-    """With u = Adam's direction + λw, each tensor moves by `lr`·u·‖w‖ / ‖u‖.
+    """Layer-wise adaptive moments (LAMB), a variant of Adam for large batches.
+
+    With weights w and u = Adam's direction + λw, each tensor moves by `lr`·u·‖w‖ / ‖u‖. The ratio is 1 where
+    a norm is zero. Norms are over the whole tensor, however it is sharded.
 
     Args:
-        weight_decay: λ.
+        params: The parameters to optimize, or dicts that define parameter groups.
+        lr: The learning rate. It may be a tensor.
+        betas: The decay rates of the running averages of the gradient and of its square.
+        eps: Added to the denominator of Adam's direction.
+        weight_decay: The weight decay λ.
         exclude: Which tensors get plain Adam, with no ratio and no weight decay. None means those of fewer
-            than two dimensions: biases and norms. True means all, and False none.
+            than two dimensions: biases and norms. True means all, and False none. A group may set its own.
     """
 
     _rules: ClassVar[Mapping[str, Rule]] = {**LayerwiseOptimizer._rules, "betas": BETAS, "eps": POSITIVE}
@@ -34,14 +41,14 @@ class LAMB(LayerwiseOptimizer):
         adam = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, {**adam, "exclude": exclude})
 
-    def _step_layers(self, layers: Layers, group: dict[str, Any]) -> None:
+    def _step_layers(self, layers: LayerBatch, group: dict[str, Any]) -> None:
         (beta1, beta2), gradients = group["betas"], layers.gradients
         means, squares = self._moments(layers, "exp_avg"), self._moments(layers, "exp_avg_sq")
         steps = [self._count_step(param) for param in layers.params]
         torch._foreach_lerp_(means, gradients, 1 - beta1)
         torch._foreach_mul_(squares, beta2)
         torch._foreach_addcmul_(squares, gradients, gradients, 1 - beta2)
-        # The one temporary for each tensor. The rest happens in place.
+        # This is the only temporary for each tensor. The rest happens in place.
         updates = list(torch._foreach_sqrt(squares))
         torch._foreach_div_(updates, [math.sqrt(1 - beta2**step) for step in steps])
         torch._foreach_add_(updates, group["eps"])
@@ -55,7 +62,7 @@ class LAMB(LayerwiseOptimizer):
         layers.descend(updates, group["lr"])
 
     def _count_step(self, param: Tensor) -> int:
-        """As Adam keeps it: in a tensor on the host, so that each can go on from the other's state."""
+        """Count in a CPU tensor, as Adam does, so that either optimizer can resume the other's state."""
         state = self.state[param]
         if "step" not in state:
             state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")

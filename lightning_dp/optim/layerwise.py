@@ -1,7 +1,4 @@
-"""Check a parameter group's settings.
-
-What LARS and LAMB share: exclusions, and norms of whole tensors however they are sharded.
-"""
+"""What LARS and LAMB share: excluded tensors, norms of sharded tensors, and checks of a group's settings."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -15,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import Optimizer
 
 Rule = tuple[Callable[[Any], bool], str]
+"""A test of a setting's value, and the words for what passes it."""
 NOT_NEGATIVE: Rule = (lambda value: value >= 0, "zero or more")
 POSITIVE: Rule = (lambda value: value > 0, "a positive number")
 BETAS: Rule = (lambda betas: len(betas) == 2 and all(0 <= b < 1 for b in betas), "two numbers in [0, 1)")
@@ -29,20 +27,20 @@ def check_group(optimizer: Optimizer, group: dict[str, Any], rules: Mapping[str,
         raise ValueError(f"`{name}={value!r}` is not valid for {type(optimizer).__name__}. Give {wanted}.")
 
 
-class Layers:
-    """Parameters of one kind, as this rank's real-valued parts of them."""
+class LayerBatch:
+    """Parameters that one foreach call can update, with their local shards viewed as real numbers."""
 
     def __init__(self, params: list[Tensor], excluded: bool) -> None:
         self.params = params
         self.excluded = excluded
-        self.weights = [local(param) for param in params]
-        self.gradients = [local(_gradient(param)) for param in params]
+        self.weights = [_local_part(param) for param in params]
+        self.gradients = [_local_part(_gradient(param)) for param in params]
 
     def norms(self, *lists: list[Tensor]) -> Tensor:
-        """A row for each list of parts, with the norms of the whole tensors."""
-        wide = torch.promote_types(self.weights[0].dtype, torch.float32)
+        """For each list of local shards, return a row with the norms of the full tensors."""
+        norm_dtype = torch.promote_types(self.weights[0].dtype, torch.float32)
         parts = [part for tensors in lists for part in tensors]
-        norms = torch.stack(torch._foreach_norm(parts, 2, dtype=wide)).view(len(lists), -1)
+        norms = torch.stack(torch._foreach_norm(parts, 2, dtype=norm_dtype)).view(len(lists), -1)
         if not isinstance(first := self.params[0], DTensor):
             return norms
         mesh = first.device_mesh
@@ -62,6 +60,8 @@ class Layers:
 
 
 class LayerwiseOptimizer(Optimizer):
+    """The base of LARS and LAMB. It calls `_step_layers` for each batch of a group's parameters."""
+
     _rules: ClassVar[Mapping[str, Rule]] = {
         "lr": NOT_NEGATIVE,
         "weight_decay": NOT_NEGATIVE,
@@ -90,20 +90,20 @@ class LayerwiseOptimizer(Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
-            for layers in self._by_kind(group):
+            for layers in self._batches(group):
                 self._step_layers(layers, group)
         return loss
 
-    def _step_layers(self, layers: Layers, group: dict[str, Any]) -> None:
+    def _step_layers(self, layers: LayerBatch, group: dict[str, Any]) -> None:
         raise NotImplementedError
 
-    def _moments(self, layers: Layers, name: str) -> list[Tensor]:
+    def _moments(self, layers: LayerBatch, name: str) -> list[Tensor]:
         for param in layers.params:
             if self.state[param].get(name) is None:
                 self.state[param][name] = torch.zeros_like(param)
-        return [local(self.state[param][name]) for param in layers.params]
+        return [_local_part(self.state[param][name]) for param in layers.params]
 
-    def _by_kind(self, group: dict[str, Any]) -> list[Layers]:
+    def _batches(self, group: dict[str, Any]) -> list[LayerBatch]:
         kinds = defaultdict(list)
         for param in group["params"]:
             # DeepSpeed puts a flat tensor in the place of a group's parameters.
@@ -115,18 +115,18 @@ class LayerwiseOptimizer(Optimizer):
                 )
             if param.grad is not None:
                 excluded = param.ndim < 2 if group["exclude"] is None else group["exclude"]
-                spread = isinstance(param, DTensor) and (param.device_mesh, param.placements)
-                kinds[excluded, param.device, param.dtype, spread].append(param)
-        return [Layers(params, kind[0]) for kind, params in kinds.items()]
+                sharding = isinstance(param, DTensor) and (param.device_mesh, param.placements)
+                kinds[excluded, param.device, param.dtype, sharding].append(param)
+        return [LayerBatch(params, kind[0]) for kind, params in kinds.items()]
 
 
-def scale_by_trust(updates: list[Tensor], above: Tensor, below: Tensor) -> None:
+def scale_by_trust(updates: list[Tensor], numerator: Tensor, denominator: Tensor) -> None:
     """Multiply each update by its ratio, or by 1 where a norm is zero, so that zero weights can move."""
-    ratios = torch.where((above > 0) & (below > 0), above / below, 1.0)
+    ratios = torch.where((numerator > 0) & (denominator > 0), numerator / denominator, 1.0)
     torch._foreach_mul_(updates, ratios.unbind())
 
 
-def local(tensor: Tensor) -> Tensor:
+def _local_part(tensor: Tensor) -> Tensor:
     part = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
     return torch.view_as_real(part) if part.is_complex() else part
 
@@ -134,10 +134,7 @@ def local(tensor: Tensor) -> Tensor:
 def _gradient(param: Tensor) -> Tensor:
     gradient = param.grad
     assert gradient is not None
-    if (
-        isinstance(gradient, DTensor)
-        and isinstance(param, DTensor)
-        and gradient.placements != param.placements
-    ):
-        return gradient.redistribute(placements=param.placements)  # a partial sum, from tensor parallelism
+    placements = param.placements if isinstance(param, DTensor) else None
+    if isinstance(gradient, DTensor) and placements not in (None, gradient.placements):
+        return gradient.redistribute(placements=placements)  # a partial sum, from tensor parallelism
     return gradient.to_dense() if gradient.is_sparse else gradient

@@ -1,11 +1,10 @@
 """1-bit Adam (Tang et al., arXiv 2102.02888).
 
 Note [Momentum travels as a gradient]
-
-Once the variance is frozen the update is linear in the momentum, so ranks may average their momenta
-b·m + (1 - b)·g in place of their gradients. Divided by 1 - b that is g + c, where c = b·m / (1 - b) is the
-same on all ranks. The engine adds c before it compresses a bucket and subtracts it afterwards. What is
-left in `.grad` takes the ordinary momentum update to the compressed mean, so `step` never communicates.
+Once the variance is frozen, the update is linear in the momentum. So ranks may average their momenta b·m + (1
+- b)·g instead of their gradients. Divided by 1 - b, that is g + c, where c = b·m / (1 - b) is the same on all
+ranks. The engine adds c before it compresses a bucket and subtracts it afterwards. The ordinary momentum
+update with the resulting `.grad` then gives the compressed mean, so `step` never communicates.
 """
 
 import math
@@ -34,17 +33,24 @@ _RULES: dict[str, Rule] = {
 
 
 class OneBitAdam(Optimizer):
-    """AdamW until `warmup_steps`. Then the variance is frozen, and DDP sends one bit for each parameter.
+    """AdamW that freezes its variance after a warm-up, so that DDP can send one bit for each parameter.
+
+    After the warm-up, ranks under `ldp_ddp` exchange only the signs of their momentum and a scale for each
+    256 values, with error feedback. `.grad` is then no averaged gradient, so do not clip it. ZeRO is refused.
 
     Args:
-        weight_decay: Decoupled, as in AdamW.
-        warmup_steps: How many steps a parameter takes with plain Adam. Choose 15 to 25% of the run.
-        max_update: After the warm-up, the most that a weight moves in a step, in units of `lr`. Without
-            it, a weight whose gradient was tiny in the warm-up and is not now would be thrown far away.
+        params: The parameters to optimize, or dicts that define parameter groups.
+        lr: The learning rate.
+        betas: The decay rates of the running averages of the gradient and of its square.
+        eps: Added to the square root of the variance, in the update's denominator.
+        weight_decay: The weight decay, which is decoupled as in AdamW.
+        warmup_steps: How many steps a parameter takes with plain AdamW. Choose 15 to 25% of the run.
+        max_update: After the warm-up, the most that a weight moves in a step, in units of `lr`. This guards
+            weights whose frozen variance is near zero, such as the embeddings of rare tokens.
     """
 
     compressed = False
-    """Set by a strategy that sends the momentum."""
+    """A strategy sets this if it compresses the momentum."""
 
     def __init__(
         self,
@@ -71,9 +77,9 @@ class OneBitAdam(Optimizer):
                 group.setdefault(name, self.defaults[name])
 
     def momentum_offsets(self, params: list[Tensor]) -> list[tuple[Tensor, float] | None] | None:
-        """For each parameter that has been stepped, m and the factor that makes it c; see the note.
+        """For each parameter that has been stepped, return m and the factor that turns it into c.
 
-        None while any of them is still warming up, or if none has been stepped.
+        See Note [Momentum travels as a gradient]. Returns None if any is warming up, or none was stepped.
         """
         groups = {id(param): group for group in self.param_groups for param in group["params"]}
         offsets: list[tuple[Tensor, float] | None] = []
@@ -127,21 +133,17 @@ class OneBitAdam(Optimizer):
             self._warn_if_uncompressed()
         momentum = state["exp_avg"].lerp_(param.grad, 1 - beta1)
         # Both bias corrections go into scalars, which spares passes over the tensors.
-        spread = math.sqrt(1 - beta2 ** group["warmup_steps"])
-        factor = spread / (1 - beta1**step)
+        correction = math.sqrt(1 - beta2 ** group["warmup_steps"])
+        factor = correction / (1 - beta1**step)
         bound = group["max_update"] / factor
-        update = (momentum / state["exp_avg_sq"].sqrt().add_(group["eps"] * spread)).clamp_(-bound, bound)
+        update = (momentum / state["exp_avg_sq"].sqrt().add_(group["eps"] * correction)).clamp_(-bound, bound)
         if group["weight_decay"]:
             param.mul_(1 - lr * group["weight_decay"])
         param.add_(update, alpha=-lr * factor)
 
     def _warn_if_uncompressed(self) -> None:
-        if (
-            not self.compressed
-            and dist.is_available()
-            and dist.is_initialized()
-            and dist.get_world_size() > 1
-        ):
+        has_peers = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        if has_peers and not self.compressed:
             warnings.warn(
                 "OneBitAdam has frozen its variance, but only `strategy='ldp_ddp'` compresses its momentum. "
                 "Here it sends as much as AdamW, which trains better.",
