@@ -19,8 +19,8 @@ from lightning_dp.engine.clipping import LocalGradients
 from lightning_dp.engine.compression import Compression
 from lightning_dp.engine.config import EngineConfig
 from lightning_dp.engine.interop.lazy import LazyModules
-from lightning_dp.engine.interop.param_data import check_assignments, forget_assignments
-from lightning_dp.engine.interop.sparse import RenormedRows
+from lightning_dp.engine.interop.param_data import assignments, check_assignments, forget_assignments
+from lightning_dp.engine.interop.sparse import RenormedRows, tables_in
 from lightning_dp.engine.interop.writes import warn_of_cut_off_views
 from lightning_dp.engine.layout import BucketKey, TensorSpec, plan_buckets
 from lightning_dp.engine.offload import OffloadTargets
@@ -64,6 +64,7 @@ class Engine:
         self._module = module
         self._optimizers = list(optimizers)
         self._config = config
+        self._is_zero = config.stage > 0
         self._unsharder, self._control, self._transport = unsharder, control, transport
         self._offload = offload
         self._find_blocks = find_blocks
@@ -73,13 +74,14 @@ class Engine:
         self._rules = BucketKeyRules(module, config, transport.device, control)
         self.store = BucketStore(self._registry, control, transport, config, offload, read_shard, unsharder)
         self.compression = Compression(config.codec, config.stage, transport, read_shard)
-        self._gatherer = WeightGatherer(transport, config.overlap)
+        self._gatherer = WeightGatherer(transport, config.overlap) if self._is_zero else None
         self._reducer = Reducer(control, transport.compute_streams, config, self._learn_order)
         self.buffers = BufferSync(module, control, transport.device, config.sync_buffers)
         self._managed = ManagedOptimizers(self._build_stepper)
         self._bucket_keys: dict[ParamEntry, BucketKey] = {}
         self._lazy = LazyModules(module, control, self._change_layout)
         self._renormed = RenormedRows(module, control, transport)
+        self._has_renormed_tables = False
         self.is_manual = False
         """Whether user code runs backward, so that a rank may skip it and still edit gradients."""
         self._materialised: set[int] = set()
@@ -106,8 +108,10 @@ class Engine:
             self._membership = None  # now they can be paged
         self.refresh()
         self._reducer.hooks.defer()
-        self._gatherer.rehearse_once(self.store.buckets)
-        self.buffers.sync_if_due()
+        if self._gatherer is not None:
+            self._gatherer.rehearse_once(self.store.buckets)
+        if self.buffers.places:
+            self.buffers.sync_if_due()
         self._while_idle.close()
         for entry in self._bucket_keys if self._control.idle else ():
             if entry.param.requires_grad:
@@ -170,8 +174,9 @@ class Engine:
         self.buffers.sync_for_saving()
 
     def finish_gathers(self) -> None:
-        self._gatherer.end_rehearsal()
-        self._gatherer.wait_all()
+        if self._gatherer is not None:
+            self._gatherer.end_rehearsal()
+            self._gatherer.wait_all()
 
     def make_optimizers_whole(self) -> None:
         """After `close`. All ranks must call it."""
@@ -183,10 +188,11 @@ class Engine:
         self._reducer.forget_failure()
         forget_assignments()
         if peers_are_alive:
-            self._gatherer.wait_all()
+            self._wait_for_gathers()
             if self._unsharder is not None:
                 self._unsharder.flush()
-        self._gatherer.close()
+        if self._gatherer is not None:
+            self._gatherer.close()
         if self._unsharder is not None:
             self._unsharder.free_buffers()
         self._offload.start_new_files()
@@ -204,37 +210,43 @@ class Engine:
     # What a step calls
 
     def prepare_step(self, state: OptimizerState) -> None:
-        number, is_written = state.number, state.is_written()
+        """Make the gradients final, and check that all ranks are about to take the same step."""
+        is_state_written = self._is_zero and state.is_written()
         self._finish_gradients()
         if self._unsharder is not None:
             self._unsharder.commit_edits()
-        detail = self._describe_treatment(number) & ~1 | is_written
+        was_state_written = self._negotiate_step(state.number, is_state_written)
+        if self.buffers.places:
+            self.buffers.note_step()
+        if self._has_renormed_tables:
+            self._renormed.share()
+        if self._is_zero:
+            self._prepare_shards(state, was_state_written)
+        for bucket in self._buckets_of(state.number) if self.is_manual else ():
+            if (source := self._reducer.witness(bucket)) is not None:
+                self.store.gradients.take_edits_from(source, bucket)
+        if self._is_zero:
+            self._expect_equal_writes(self._buckets_of(state.number))
+        if assignments:  # also under DDP, since an earlier sharded fit may have noted some
+            check_assignments()
+
+    def _negotiate_step(self, number: int, is_state_written: bool) -> bool:
+        """Raise if ranks have cleared different gradients. Return whether any wrote to optimizer state."""
+        detail = self._describe_treatment(number) & ~1 | is_state_written
         requests = self._control.negotiate(Op.OPTIMIZER_STEP, number, detail)
         if len(requests) > 1:
-            treatment = self._describe_treatment(number)  # again, since this rank may have served a backward
-            if self._control.maximum([treatment, ~treatment]) != [treatment, ~treatment]:
+            digest = self._describe_treatment(number)  # again: this rank may just have joined a backward
+            if self._control.maximum([digest, ~digest]) != [digest, ~digest]:
                 raise treated_differently(self._control)
-        if any(request.detail & 1 for request in requests):
-            state.compare_writes()
-        state.forget_accesses()
-        self.buffers.note_step()
-        self._renormed.share()
-        self.finish_gathers()
-        if self._unsharder is not None:
-            self._unsharder.flush()
-        self._control.consistency.count_step(self._control)
-        self.store.gradients.apply_zeroing()
-        for bucket in self._buckets_of(number):
-            if self.is_manual and (witness := self._reducer.witness(bucket)) is not None:
-                self.store.gradients.take_edits_from(witness, bucket)
-        self._expect_equal_writes(self._buckets_of(number))
+        return any(request.detail & 1 for request in requests)
 
     def _buckets_of(self, number: int) -> list[Bucket]:
         return [bucket for bucket in self.store.buckets if number in bucket.plan.bucket_key.optimizers]
 
     def _describe_treatment(self, number: int) -> int:
-        """What user code has done to the gradients that this optimizer is about to use."""
-        self.store.gradients.apply_zeroing()
+        """Return a digest of which of an optimizer's averaged gradients user code has dropped or zeroed."""
+        if self._is_zero:
+            self.store.gradients.apply_zeroing()
         seen = filter(self._is_seen_by_all, self._buckets_of(number))
         return hash(tuple(bucket.gradients.describe_treatment() for bucket in seen))
 
@@ -242,29 +254,49 @@ class Engine:
         """Whether user code on every rank has had the bucket's averaged gradients."""
         return not self.is_manual or self._reducer.witness(bucket) is None
 
+    def average_loss(self, loss: Any) -> Any:
+        """An optimizer that looks at the loss, as in a line search, must decide alike on all ranks."""
+        local = 0.0 if loss is None else loss
+        mean = self._transport.collect(torch.as_tensor(local).detach().sum().double()).mean()
+        return mean.to(loss) if isinstance(loss, Tensor) else loss if loss is None else mean.item()
+
+    # What ZeRO adds to a step
+
+    def _prepare_shards(self, state: OptimizerState, was_state_written: bool) -> None:
+        """Bring this rank's shards of weights and gradients up to date, since the optimizer reads them."""
+        if was_state_written:
+            state.compare_writes()
+        state.forget_accesses()
+        self.finish_gathers()
+        if self._unsharder is not None:
+            self._unsharder.flush()
+        self._control.consistency.count_step(self._control)
+        self.store.gradients.apply_zeroing()
+
     def _expect_equal_writes(self, buckets: list[Bucket]) -> None:
+        """Queue checks that user code wrote the same on all ranks, or the shards would mix their values."""
         for bucket in buckets:
             if bucket.plan.sharded and isinstance(weights := bucket.weights, ResidentWeights):
                 weights.update_shard()
                 if self._control.world_size > 1:
                     self._control.consistency.expect_equal_buffer(weights.full, weights.complaint)
         self.store.gradients.expect_equal_edits(buckets)
-        check_assignments()
 
     def publish(self, buckets: Sequence[Bucket]) -> None:
-        for bucket in buckets:
-            self._gatherer.publish(bucket)
+        """Start to all-gather the weights of buckets whose shards every rank has just stepped."""
+        if self._gatherer is not None:
+            for bucket in buckets:
+                self._gatherer.publish(bucket)
 
     def finish_step(self) -> None:
-        self._gatherer.wait_exposed()
+        if self._gatherer is not None:
+            self._gatherer.wait_exposed()
         if self._unsharder is not None:
             self._unsharder.regather()
 
-    def average_loss(self, loss: Any) -> Any:
-        """An optimizer that looks at the loss, as in a line search, must decide alike on all ranks."""
-        local = 0.0 if loss is None else loss
-        mean = self._transport.collect(torch.as_tensor(local).detach().sum().double()).mean()
-        return mean.to(loss) if isinstance(loss, Tensor) else loss if loss is None else mean.item()
+    def _wait_for_gathers(self) -> None:
+        if self._gatherer is not None:
+            self._gatherer.wait_all()
 
     # What checkpoints call
 
@@ -289,12 +321,12 @@ class Engine:
     @torch.compiler.disable
     def _begin_backward(self) -> None:
         self.refresh()
-        self._gatherer.wait_all()
+        self._wait_for_gathers()
         self._reducer.begin()
 
     @untraced
     def _on_gradient(self, param: Tensor) -> None:
-        if self._gatherer.rehearsing:
+        if self._gatherer is not None and self._gatherer.rehearsing:
             self._gatherer.check_rehearsal(param)
         if not self._reducer.in_backward:
             self._begin_backward()
@@ -317,7 +349,10 @@ class Engine:
     # Layout
 
     def _current_membership(self) -> object:
-        return [(id(optimizer), list(map(id, parameters_of(optimizer)))) for optimizer in self._optimizers]
+        return [
+            (id(optimizer), [id(param) for group in optimizer.param_groups for param in group["params"]])
+            for optimizer in self._optimizers
+        ]
 
     def _change_layout(self, requests: list[Request]) -> None:
         for tensor in self._lazy.share(requests):
@@ -327,14 +362,14 @@ class Engine:
                 self._reducer.hooks.watch(tensor, self._on_gradient)
         if all(request.subject for request in requests):
             return
-        self._gatherer.end_rehearsal()
-        self._gatherer.wait_all()
+        self.finish_gathers()
         self._admit(self._registry.discover(self._optimizers))
         self.buffers.discover()
         self._per_rank = ignored_ids(self._module) & set(map(id, self._module.parameters()))
         if self._optimizers:
             self._lazy.discover()
             self._renormed.discover()
+            self._has_renormed_tables |= any(t.max_norm is not None for t in tables_in(self._module))
         entries = self._registry.entries
         if self._optimizers:
             trainable = self._control.maximum([e.trainable or e.param.requires_grad for e in entries])
@@ -378,7 +413,7 @@ class Engine:
             entry: bucket_key for entry, bucket_key in self._bucket_keys.items() if bucket_key.trainable
         }
         if self._order.learn(arrivals, self._registry.entries, trainable):
-            self._gatherer.wait_all()
+            self._wait_for_gathers()
             # Moving the weights would cut off the views that user code holds. Keep the order, then.
             if not any(self._control.maximum([self.store.is_aliased()])):
                 self._lay_out()
@@ -405,8 +440,7 @@ class Engine:
         specs = [TensorSpec(e.index, len(e.geometry.everything), self._bucket_keys[e]) for e in entries]
         plans = plan_buckets(specs, self._control.world_size, self._config.bucket_cap_bytes)
         if plans != self.store.plans:
-            self._gatherer.end_rehearsal()
-            self._gatherer.wait_all()
+            self.finish_gathers()
             if self._has_views() and not self._materialised:  # or else the graph holds the views
                 warn_of_cut_off_views("The trained parameters have changed, so the weights move in memory.")
             averaged = self._check_averages(is_asked_by_all)

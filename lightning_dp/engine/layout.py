@@ -67,7 +67,7 @@ class BucketPlan:
     def numel(self) -> int:
         return self.bounds[-1]
 
-    @property
+    @cached_property
     def sharded(self) -> bool:
         return self.bucket_key.split is not Split.REPLICATED
 

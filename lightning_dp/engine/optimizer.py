@@ -196,18 +196,23 @@ class ManagedOptimizer:
 
         with self._hooks_outside(args, kwargs):
             if closure is None or self.state.holders or self._is_known:
-                loss = evaluate()
-                on_host = scalars_on_host(self.optimizer) if self.state.home.offloaded else nullcontext()
-                with on_host, self.state.opened():
-                    if self._is_known or not self.state.holders:
-                        result = self._step_in_rounds(host, lambda: call(lambda: loss))
-                    else:
-                        mean = host.average_loss(loss) if closure else None
-                        result = self._step_in_rounds(host, lambda: self._call_checked(arguments, mean))
+                loss = evaluate()  # which may change the layout, and so `_buckets`
+                if self._buckets or self.state.home.offloaded:
+                    result = self._step_shards(host, arguments, loss)
+                else:  # DDP without masters: the optimizer steps the parameters as they are
+                    result = call(lambda: loss)
             else:
                 result = self._step_around_closure(call, lambda: host.average_loss(evaluate()))
             host.finish_step()
         return result
+
+    def _step_shards(self, host: StepHost, arguments: StepArguments, loss: Any) -> Any:
+        on_host = scalars_on_host(self.optimizer) if self.state.home.offloaded else nullcontext()
+        with on_host, self.state.opened():
+            if self._is_known or not self.state.holders:
+                return self._step_in_rounds(host, lambda: arguments.call(self._original, lambda: loss))
+            mean = host.average_loss(loss) if arguments.closure else None
+            return self._step_in_rounds(host, lambda: self._call_checked(arguments, mean))
 
     def _call_checked(self, arguments: StepArguments, loss: Any) -> Any:
         """An unknown optimizer must go on as it did in its trial. Its closure has run already."""
@@ -266,8 +271,9 @@ class ManagedOptimizer:
         with ExitStack() as borrowed:
 
             def borrow() -> None:
-                loan = self._binder.fetch(self._buckets)
-                borrowed.enter_context(self._binder.borrow(self._buckets, loan, with_the_rest=True))
+                if self._buckets:
+                    loan = self._binder.fetch(self._buckets)
+                    borrowed.enter_context(self._binder.borrow(self._buckets, loan, with_the_rest=True))
 
             def closure() -> Any:
                 borrowed.close()

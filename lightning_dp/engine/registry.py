@@ -146,16 +146,18 @@ class BufferSync:
         self._device = device
         self._enabled = enabled
         self._was_idle = False
+        self.places: list[tuple[str, nn.Module, str]] = []
         self.discover()
 
     def discover(self) -> None:
-        self._places = saved_buffers(self._module) if self._enabled else []
+        self.is_due |= not self.places  # callers may skip `note_step` while there are no buffers
+        self.places = saved_buffers(self._module) if self._enabled else []
 
     def note_step(self) -> None:
         self.is_due, self._was_idle = True, self._control.idle
 
     def sync_if_due(self) -> None:
-        if self.is_due and self._places:
+        if self.is_due and self.places:
             self.negotiate_and_sync()
 
     def negotiate_and_sync(self) -> None:
@@ -172,11 +174,11 @@ class BufferSync:
 
     def sync_for_saving(self) -> None:
         """Rank 0's are saved, so it must not be behind for lack of data. Call it after a meeting."""
-        if self._places and self._control.first_rank(not (self.is_due and self._was_idle)):
+        if self.places and self._control.first_rank(not (self.is_due and self._was_idle)):
             self.negotiate_and_sync()
 
     def _buffers(self) -> dict[str, Tensor]:
-        found = ((full_name, getattr(owner, name, None)) for full_name, owner, name in self._places)
+        found = ((full_name, getattr(owner, name, None)) for full_name, owner, name in self.places)
         return {name: buffer for name, buffer in found if buffer is not None and not is_lazy(buffer)}
 
 

@@ -188,7 +188,6 @@ class BucketStore:
 
     def _remove_sharded_gradients(self, holders: Mapping[int, Holders]) -> dict[int, Any]:
         """Empty `.grad` of the stand-ins, and return what they stood for, cut for the new holders."""
-        self.gradients.apply_zeroing()
         old, unreduced = {}, {}
         for gradients in self.gradients.sharded:
             present = self._control.maximum([gradients.has(slot) for slot in gradients.param_views])
