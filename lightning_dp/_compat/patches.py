@@ -12,6 +12,10 @@ PROCESS_WIDE = {
     "Parameter.__new__": "`nn.Parameter(weight)` would refuse a guarded parameter.",
     "eager_transforms._wrap_for_grad": "`torch.func` would read a parameter past its guard.",
     "vmap._add_batch_dim": "So would `torch.vmap`.",
+    # Likewise, but by `torch.library`: the `Negative` kernels of `aten::copy_` and of
+    # `aten::_has_compatible_shallow_copy_type` catch reads below Python (`engine/interop/param_data.py`).
+    # While ZeRO-3 parameters are in use and autograd is recording.
+    "graph.disable_saved_tensors_hooks": "`torch.func.grad` would refuse to run under our hooks.",
     # During a run, and afterwards while a model stays sharded. NCCL's `send` and `recv` are for good.
     "ProcessGroup.*": "Users' collectives are counted and negotiated, so that they cannot deadlock.",
     # During a run.

@@ -1,36 +1,53 @@
-"""A pool of communication buffers, so that a steady step allocates none."""
+"""A pool of communication buffers, which lets a steady step run without allocating any."""
 
 import math
 from collections.abc import Callable, Sequence
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 Allocate = Callable[[int, torch.dtype], Tensor]
 
 
 class BufferPool:
-    """Reuses host memory, whose page faults cost more than the copy into it. GPUs have their own cache."""
+    """A best-fit pool of byte buffers. ZeRO-3 pairs `acquire` with `release`, and FSDP2 calls `take`."""
 
-    def __init__(self) -> None:
-        self._storages: list[UntypedStorage] = []
+    def __init__(self, max_idle: float = math.inf) -> None:
+        self.max_idle = max_idle
+        self.idle: list[Tensor] = []
+        self._taken: dict[Tensor, int] = {}  # each buffer of `take`, with its use count when it is idle
+
+    def acquire(self, nbytes: int, allocate: Allocate) -> Tensor:
+        """Return the smallest idle buffer of at least `nbytes`, or else a new one."""
+        self.idle.sort(key=len)
+        for position, buffer in enumerate(self.idle):
+            if len(buffer) >= nbytes:
+                return self.idle.pop(position)
+        del self.idle[-1:]  # Replacing one bounds the pool by the number of buffers in use at once.
+        return allocate(nbytes, torch.uint8)
+
+    def release(self, buffer: Tensor) -> None:
+        if len(self.idle) < self.max_idle:
+            self.idle.append(buffer)
 
     def take(
         self, size: Sequence[int], dtype: torch.dtype, device: torch.device, allocate: Allocate
     ) -> Tensor:
-        if device.type != "cpu":
+        """Return a tensor whose buffer is released once no tensor uses it. `fully_shard` never releases."""
+        if device.type != "cpu":  # GPUs cache memory. On the host, page faults cost more than the copy.
             return torch.empty(*size, dtype=dtype, device=device)
+        for unused in [buffer for buffer, count in self._taken.items() if _use_count(buffer) <= count]:
+            del self._taken[unused]
+            self.release(unused)
         numel = math.prod(size)
-        nbytes = numel * dtype.itemsize
-        # `fully_shard` never hands a buffer back, so one is idle when no tensor refers to it.
-        idle = [storage for storage in self._storages if torch._C._storage_Use_Count(storage._cdata) == 1]
-        storage = min((s for s in idle if s.nbytes() >= nbytes), key=UntypedStorage.nbytes, default=None)
-        if storage is None:
-            if idle:  # replacing one bounds the pool by the number of buffers in use at once
-                self._storages.remove(idle[0])
-            storage = allocate(nbytes, torch.uint8).untyped_storage()
-            self._storages.append(storage)
+        buffer = self.acquire(numel * dtype.itemsize, allocate)
+        self._taken[buffer], storage = _use_count(buffer), buffer.untyped_storage()
         return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, (numel,), (1,)).view(*size)
 
     def clear(self) -> None:
-        self._storages.clear()
+        self.idle.clear()
+        self._taken.clear()
+
+
+def _use_count(buffer: Tensor) -> int:
+    return torch._C._storage_Use_Count(buffer.untyped_storage()._cdata)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_dp._compat.patches import patch
 from lightning_dp.comm.control import ControlPlane
 from lightning_dp.comm.errors import RanksDisagreeError
 from lightning_dp.comm.user_collectives import before_collectives, has_listener
@@ -86,5 +87,4 @@ def watch_backwards(control: ControlPlane, on_failure: Callable[[], None], undo:
             on_failure()
             raise
 
-    torch.autograd._engine_run_backward = watched
-    undo.callback(setattr, torch.autograd, "_engine_run_backward", run)
+    patch(torch.autograd, "_engine_run_backward", watched, undo)

@@ -23,6 +23,7 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd.graph import get_gradient_edge
 from torch.utils._pytree import tree_map_only
 
+from lightning_dp._compat.patches import patch
 from lightning_dp.comm.user_collectives import call_collective, is_collective
 
 _READABLE = (
@@ -196,6 +197,7 @@ def provider_of(param: Tensor) -> ValueProvider | None:
 
 
 def guard(param: Tensor, provider: ValueProvider) -> None:
+    close_bypasses()
     vars(param)[_KEEPER] = provider
     param.__class__ = GuardedParameter
 
@@ -261,10 +263,10 @@ def close_bypasses() -> None:
             data = data.detach()
         return original(cls, data, requires_grad)
 
-    nn.Parameter.__new__ = staticmethod(new)  # type: ignore[assignment]
+    patch(nn.Parameter, "__new__", staticmethod(new), undo=None)
     # A transform wraps its inputs in C++.
     for module, name in ((eager_transforms, "_wrap_for_grad"), (vmap, "_add_batch_dim")):
-        setattr(module, name, _fetching(getattr(module, name)))
+        patch(module, name, _fetching(getattr(module, name)), undo=None)
 
 
 def _fetching(wrap: Callable[..., Tensor]) -> Callable[..., Tensor]:

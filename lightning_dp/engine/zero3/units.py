@@ -40,6 +40,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from typing_extensions import override
 
+from lightning_dp.comm.buffer_pool import BufferPool
 from lightning_dp.comm.codecs import Codec
 from lightning_dp.comm.control import ControlPlane, Op, Request
 from lightning_dp.comm.errors import PeersLostError, RanksDisagreeError
@@ -49,7 +50,6 @@ from lightning_dp.comm.transport import Transport
 from lightning_dp.engine.interop.guard import (
     UnshardedParameter,
     ValueProvider,
-    close_bypasses,
     in_transform,
     outside_transforms,
     provider_of,
@@ -197,8 +197,7 @@ class Unsharder:
         self._units: weakref.WeakValueDictionary[int, Unit] = weakref.WeakValueDictionary()
         self._present: dict[Unit, list[Tensor]] = {}
         self._by_storage: dict[int, ShardedWeights] = {}
-        self._free: list[Tensor] = []
-        self._most_free = 0
+        self._pool = BufferPool(max_idle=0)
         self._pinned: set[Unit] = set()
         self._lent: dict[ShardedWeights, int] = {}
         """Offloaded buckets whose shards may be out of date, oldest first, and what their copies take."""
@@ -223,10 +222,9 @@ class Unsharder:
 
     def add(self, buckets: list[ShardedWeights], device: torch.device) -> Unit:
         """Release the parameters of `buckets`, whose shards must be filled. All ranks add the same."""
-        close_bypasses()
         unit = Unit(self, next(self._numbers), buckets)
         self._units[unit.number] = unit
-        self._most_free = max(self._most_free, 2 * len(buckets))
+        self._pool.max_idle = max(self._pool.max_idle, 2 * len(buckets))
         for weights in buckets:
             weights.take_over(unit, device)
             self._copies_to_host |= weights.shard.device != device
@@ -344,7 +342,7 @@ class Unsharder:
         unit.users = users
 
     def free_buffers(self) -> None:
-        self._free.clear()
+        self._pool.clear()
 
     @torch.no_grad()
     def _gather_exactly(self, unit: Unit) -> None:
@@ -381,16 +379,16 @@ class Unsharder:
             if unit.number in wanted:
                 unit.is_rounded = codec is not None
                 if unit not in self._present:
-                    self._present[unit] = [self._take_room(weights.nbytes) for weights in unit.buckets]
+                    self._present[unit] = [self._buffer_for(weights) for weights in unit.buckets]
                 for weights, room in zip(unit.buckets, self._present[unit], strict=True):
                     self._by_storage[room.untyped_storage()._cdata] = weights
                     weights.start_gather(room, codec)
                 continue
             for weights in unit.buckets:  # only for the sake of the ranks that asked
                 with self._streams.joined():
-                    room = self._take_room(weights.nbytes)
+                    room = self._buffer_for(weights)
                     weights.gather_into(room, codec).wait()
-                    self._free.append(room)
+                    self._pool.release(room)
 
     def _release(
         self, units: Iterable[Unit], even_if_viewed: bool = False, may_postpone: bool = False
@@ -407,8 +405,8 @@ class Unsharder:
             for weights, room in zip(unit.buckets, self._present.pop(unit), strict=True):
                 weights.release()
                 del self._by_storage[room.untyped_storage()._cdata]
-                if not viewed and len(self._free) < self._most_free:
-                    self._free.append(room)
+                if not viewed:
+                    self._pool.release(room)
                 if weights.lent is not None:
                     self._lent[weights] = self._lent.pop(weights, weights.lent.values.nbytes)
         in_backward = torch._C._current_graph_task_id() != -1  # which releases what the forward left
@@ -446,13 +444,8 @@ class Unsharder:
             dist.broadcast(full.view(torch.uint8), group=self.control.device_group, group_src=0)
             weights.overwrite_shard(full)
 
-    def _take_room(self, nbytes: int) -> Tensor:
-        self._free.sort(key=len)
-        for position, room in enumerate(self._free):
-            if len(room) >= nbytes:
-                return self._free.pop(position)
-        del self._free[-1:]  # a larger one takes its place
-        return self.transport.allocate_transient(nbytes, torch.uint8)
+    def _buffer_for(self, weights: ShardedWeights) -> Tensor:
+        return self._pool.acquire(weights.nbytes, self.transport.allocate_transient)
 
 
 NOTHING = -1

@@ -10,7 +10,7 @@ So backward gathers exactly what it uses, however a block returns or keeps its r
 import weakref
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.autograd import graph
 from typing_extensions import override
 
+from lightning_dp._compat.patches import patch
 from lightning_dp.comm.codecs import Codec
 from lightning_dp.comm.codecs.codec import BlockChannel, Wire
 from lightning_dp.comm.streams import Queued, host_buffer, numel_at_once
@@ -352,12 +353,9 @@ class _Hooks:
                     hooks.__enter__()
 
         hooks = graph.saved_tensors_hooks(self.pack, self.unpack)
-        graph.disable_saved_tensors_hooks = disable  # type: ignore[assignment]
-        try:
-            with hooks:
-                yield
-        finally:
-            graph.disable_saved_tensors_hooks = usual
+        with ExitStack() as undo, hooks:
+            patch(graph, "disable_saved_tensors_hooks", disable, undo)
+            yield
 
     @torch.compiler.disable
     def pack(self, tensor: Tensor) -> Any:
