@@ -1,5 +1,7 @@
 """Nothing here imports torch before `pytest_configure`, since the simulated GPU must be loaded first."""
 
+import gc
+
 import pytest
 
 from tests import simulated_gpu
@@ -20,6 +22,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    gc.disable()  # until the imports are done, which it would slow down by a fifth
     if config.getoption("gpu") == "simulated":
         try:
             simulated_gpu.install()
@@ -36,8 +39,12 @@ def pytest_configure(config):
 def pytest_collection():
     from tests.support import process
 
-    with process.cuda_hidden():
-        return (yield)
+    try:
+        with process.cuda_hidden():
+            return (yield)
+    finally:
+        process.freeze_heap()
+        gc.enable()
 
 
 @pytest.fixture(autouse=True)

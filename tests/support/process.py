@@ -1,18 +1,30 @@
 """Prepare pytest's process so that ranks can be forked from it."""
 
+import gc
 import logging
 import os
 import sys
 from contextlib import suppress
+from functools import cache
+from importlib import import_module
 from unittest import mock
 
 import torch
-import torch._dynamo  # imported once here, so that forked ranks start at once
+from lightning.fabric.utilities import registry
 
 from lightning_dp.comm import shared_memory
 from lightning_dp.comm.groups import TRANSPORTS
 from tests.support import sequences
 from tests.support.poison import PoisonTransport
+
+# Imported once here, since each forked rank would otherwise import them again.
+_PRELOADED = (
+    "encodings.idna",
+    "s3fs",
+    "torch._dynamo",
+    "torch.profiler._cupti_monitor",
+    "torch.utils.serialization",
+)
 
 
 def prepare(transport):
@@ -28,10 +40,26 @@ def prepare(transport):
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     shared_memory._SMALLEST_BYTES = 1  # or the tests' buckets would all travel by `p2p`
-    with suppress(ImportError):
-        import s3fs  # noqa: F401  # or Lightning would import it in every rank
+    for name in _PRELOADED:
+        with suppress(ImportError):
+            import_module(name)
+    # Every new Trainer would read the metadata of all installed packages.
+    registry.entry_points = cache(registry.entry_points)
+    registry.entry_points(group="lightning.pytorch.callbacks_factory")
     sequences.record()
     TRANSPORTS["poison"] = TRANSPORTS[transport] if transport else PoisonTransport
+
+
+def freeze_heap():
+    """Hide what exists by now from the garbage collector, here and in each process forked from here.
+
+    A full collection in a forked rank writes to every inherited object and so copies the whole heap,
+    which takes longer than most tests. What a rank itself forks is left alone, since the package must
+    look after that.
+    """
+    gc.freeze()
+    parent = os.getpid()
+    os.register_at_fork(after_in_child=lambda: os.getppid() == parent and gc.freeze())
 
 
 def cuda_hidden():
