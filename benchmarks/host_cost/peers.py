@@ -12,15 +12,14 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.host_cost.meta_device import META, replace
 from lightning_dp.checkpoint import folder_writer
-from lightning_dp.checkpoint import folder_writer as index
-from lightning_dp.checkpoint import format as save_ids
+from lightning_dp.checkpoint.format import new_save_id
 from lightning_dp.comm import messages
 from lightning_dp.comm.control import ControlPlane
 from lightning_dp.comm.topology import distances
 from lightning_dp.engine import redistribute
 
 RANKS_PER_NODE = 8
-_TOKEN = save_ids.new_save_id()
+_TOKEN = new_save_id()
 
 
 class Peers:
@@ -86,6 +85,6 @@ class Peers:
     def _fold_tables(self, _: ControlPlane, table: Tensor, combine: Callable[[Any, Any], Tensor]) -> Tensor:
         for child in distances(self._world_size):
             reply = table[: len(table) if self._hold_shards else 0].clone()
-            reply[:, index.RANK] += child
+            reply[:, folder_writer.RANK] += child
             table = combine(table, reply.clone())  # a message is copied when received, and when decoded
         return table

@@ -26,8 +26,6 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_dp import AsyncDPStrategy, DiLoCoStrategy, FSDP2Strategy, ScalingEfficiency
 from lightning_dp.callbacks import step_timing
-from lightning_dp.callbacks import step_timing as stopwatch
-from lightning_dp.callbacks import step_timing as timeline
 from lightning_dp.callbacks.efficiency_report import diagnose
 from lightning_dp.callbacks.step_timing import PHASES, Tally
 from tests.support.ranks import run_ranks
@@ -111,7 +109,7 @@ def strategy_of(name):
 class Time:
     def __init__(self):
         self.now = 0.0
-        patch.object(stopwatch, "time", SimpleNamespace(perf_counter=lambda: self.now)).start()
+        patch.object(step_timing, "time", SimpleNamespace(perf_counter=lambda: self.now)).start()
 
     def sleep(self, seconds):
         self.now += seconds
@@ -270,8 +268,8 @@ def test_device_events_are_read_later_and_never_waited_for_in_a_step():
 
         with patch.object(torch, "get_device_module") as module:
             module().Event = Event
-            events = stopwatch.EventClock(torch.device("cuda"))
-        patch.object(timeline, "open_clock", lambda _: events).start()
+            events = step_timing.EventClock(torch.device("cuda"))
+        patch.object(step_timing, "open_clock", lambda _: events).start()
         report = measure(Model(8, sleep=clock.sleep, data=1, compute=2))
         assert split(report) == [1, 2, 0, 0, 0] and report["steps"] == 6
         assert set(waited_at) == {clock.now}

@@ -12,8 +12,7 @@ import torch.distributed as dist
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from lightning_dp import LAMB, OneBitAdam
-from lightning_dp.checkpoint import format as save_ids
-from lightning_dp.checkpoint.format import CheckpointError
+from lightning_dp.checkpoint.format import SAVE_ID_LENGTH, CheckpointError, new_save_id
 from lightning_dp.checkpoint.opening import open_checkpoint
 from tests.checkpoint.test_checkpoint_storage import both_formats, step_of
 from tests.checkpoint.test_checkpoints import FORMATS, Saved, assert_close, final_weights, train
@@ -160,7 +159,7 @@ def test_a_save_spares_the_files_of_one_under_way_until_they_are_old(tmp_path, k
     def check():
         trainer, path = train(Saved, "zero2", {"state_dict_type": kind}), tmp_path / "last.ckpt"
         trainer.save_checkpoint(path)
-        ours, of_another_host = save_ids.new_save_id(), "0" * save_ids.SAVE_ID_LENGTH
+        ours, of_another_host = new_save_id(), "0" * SAVE_ID_LENGTH
         files = [
             tmp_path / f".partial-{save_id}" if kind == "full" else path / f"__0_{save_id}.distcp"
             for save_id in (ours, of_another_host)

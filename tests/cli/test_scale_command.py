@@ -21,8 +21,7 @@ from lightning.fabric.plugins.environments.lightning import find_free_network_po
 from lightning_dp.callbacks.efficiency_report import REPORT_FORMAT, summarise
 from lightning_dp.callbacks.step_timing import PHASES, Tally
 from lightning_dp.cli import build_parser, main
-from lightning_dp.cli import scale as options
-from lightning_dp.cli import scale as runner
+from lightning_dp.cli import scale as scale_command
 from lightning_dp.cli.scale import rank
 from lightning_dp.cli.scale.job import read_command
 from tests.support.jobs import run_job
@@ -83,7 +82,7 @@ def folder(tmp_path, monkeypatch):
 @pytest.fixture
 def forked(monkeypatch):
     stand_in = vars(subprocess) | {"Popen": Forked, "TimeoutExpired": psutil.TimeoutExpired}
-    monkeypatch.setattr(runner, "subprocess", SimpleNamespace(**stand_in))
+    monkeypatch.setattr(scale_command, "subprocess", SimpleNamespace(**stand_in))
 
 
 def scale(*words):
@@ -130,7 +129,7 @@ def test_the_example_on_ranks_that_lightning_starts():
 
 
 def test_a_sweep_keeps_the_users_callbacks_and_spares_their_files(forked, capsys, monkeypatch):
-    monkeypatch.setattr(runner, "cores", lambda: 1)
+    monkeypatch.setattr(scale_command, "cores", lambda: 1)
     Path("base.yaml").write_text(USERS_CONFIG)
     Path("zero.yaml").write_bytes(FORKING_ZERO.replace("\n", "\r\n").encode("utf-8-sig"))
     own = ("fit", "-c", "base.yaml", "--model.note", "steps;$x", "--ckpt_path=last")
@@ -343,7 +342,7 @@ def test_what_the_script_is_given(words, expected):
 )
 def test_lists_take_spaces_and_the_options_may_follow_the_script(words, command):
     given = build_parser().parse_args(["scale", *words.split()])
-    options.settle_options(given)
+    scale_command.settle_options(given)
     assert (given.devices, ",".join(given.strategies), given.steps) == ([1, 2], "ddp,ldp_ddp", 3)
     assert given.command == command.split()
 

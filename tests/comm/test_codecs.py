@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_dp.comm.codecs import CODECS, Segment, powersgd, resolve_codec
-from lightning_dp.comm.codecs import codec as block_channel
+from lightning_dp.comm.codecs import codec as codec_module
 from lightning_dp.comm.codecs.codec import even_bounds, plan_turns
 from lightning_dp.comm.codecs.formats import Sign
 from lightning_dp.comm.groups import open_transport
@@ -53,8 +53,8 @@ def values(rank, step=0, segments=SEGMENTS):
 
 
 def connect(name="poison"):
-    block_channel.piece_numel = powersgd.piece_numel = lambda _: 1024  # many turns, and few in flight
-    block_channel._BYTES_IN_FLIGHT = 2048
+    codec_module.piece_numel = powersgd.piece_numel = lambda _: 1024  # many turns, and few in flight
+    codec_module._BYTES_IN_FLIGHT = 2048
     return open_transport(name, dist.group.WORLD, torch.device("cpu"), Traffic())
 
 

@@ -7,7 +7,6 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_dp.diloco.elastic import rounds
-from lightning_dp.diloco.elastic import rounds as pace
 from lightning_dp.diloco.elastic.coordinator import Coordinator
 from lightning_dp.diloco.elastic.membership import Ask, slot_of
 from tests.support.diloco import assert_close, assert_equal, variant
@@ -90,7 +89,7 @@ def test_it_follows_delayed_nesterov(tmp_path):
 
 
 def test_steps_in_a_round_fit_the_speed():
-    assert [pace.steps_in_round(50, speed, [2.0, 6.0, 0.0]) for speed in (9, 6, 2, 0.01, 0)] == [
+    assert [rounds.steps_in_round(50, speed, [2.0, 6.0, 0.0]) for speed in (9, 6, 2, 0.01, 0)] == [
         50,
         50,
         16,

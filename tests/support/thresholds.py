@@ -5,20 +5,19 @@ from unittest import mock
 
 from lightning_dp.comm import messages
 from lightning_dp.engine import offload, redistribute, reducer, weights
-from lightning_dp.engine import offload as swap
 from lightning_dp.engine.zero3 import units
-from lightning_dp.engine.zero3 import weights as paged_weights
+from lightning_dp.engine.zero3 import weights as zero3_weights
 from lightning_dp.loop import drift
 
 # The tests' matrices have about 200 elements and their biases about 15, so both sides of each are taken.
 _LOWERED = [
     (reducer, "_EAGER_NUMEL", 100),
     (weights, "_COMPARE_NUMEL", 64),
-    (paged_weights, "_FINGERPRINT_WORDS", 32),
+    (zero3_weights, "_FINGERPRINT_WORDS", 32),
     (redistribute, "_BATCH_NUMEL", 128),
     (drift, "_PIECE", 128),
     (messages, "_BATCH_BYTES", 512),
-    (swap, "_BOUNCE_BYTES", 256),
+    (offload, "_BOUNCE_BYTES", 256),
     (offload, "_MOST_BYTES_PASSING", 1024),
     (units, "_LENT_BYTES", 1024),
 ]
