@@ -1,1 +1,1 @@
-"""Loosely coupled training: replicas that step on their own, and meet once a round."""
+"""DiLoCo: replicas that train on their own, and average their progress once a round."""

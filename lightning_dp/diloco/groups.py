@@ -1,18 +1,13 @@
-"""The control plane of all replicas together.
+"""Communication between fixed replicas: their process groups, their control plane and their transport.
 
 Note [Two planes]
 
-A replica has a control plane of its own, on which its ranks meet in every step. They come to the world's
-only together, after meeting on their own: a rank that waited there alone could not serve its mates.
+Each replica has a control plane of its own, on which its ranks negotiate in every step. They negotiate on
+the world's plane only together, after doing so on their own. A rank that waited on the world's plane alone
+could not take part in the ops of the other ranks of its replica.
 
-The meeting that starts an exchange is attended by a background thread, so that a replica that is ahead
-trains on. The plane serves one thread at a time, in the order of the calls.
-
-Lets any rank call the others to a meeting, at no cost while nobody does.
-
-How ranks form replicas, and the process groups within and between them.
-
-The way to the other replicas: Gloo, from host memory, whatever the training device is.
+The negotiation that starts an outer step runs on a background thread, so that a replica that is ahead keeps
+training. Only one thread at a time uses the world's plane, in the order of the calls.
 """
 
 import queue
@@ -37,11 +32,14 @@ from lightning_dp.comm.messages import broadcast_tensors
 from lightning_dp.comm.topology import connected_peers, is_large, open_group
 from lightning_dp.comm.transport import Traffic
 
+HOST = torch.device("cpu")
+# Between replicas only the outer optimizer steps. The op's subject is the count of inner steps.
 OUTER_STEP = Op.OPTIMIZER_STEP
-"""Between replicas only the outer optimizer steps. The meeting's subject is the count of inner steps."""
 
 
 class WorldPlane(ControlPlane):
+    """The control plane of all ranks of all replicas. See Note [Two planes]."""
+
     def __init__(self, group: dist.ProcessGroup, replica: ControlPlane) -> None:
         self.replica = replica
         super().__init__(group)
@@ -50,13 +48,13 @@ class WorldPlane(ControlPlane):
         self.begin_run()
 
     def begin_run(self) -> None:
-        self.votes = self.replica.votes = self._front = 0
+        self.votes = self.replica.votes = self._most_votes = 0
         self.idle = False
         self.catch_up: Callable[[int], object] | None = None
-        """Set if replicas may count steps differently. It brings this one to the count of those ahead."""
-        self._errands = 0
-        self._from_errands: queue.SimpleQueue[Callable[[], object] | Future[Any]] = queue.SimpleQueue()
-        self._is_serving = False
+        """If replicas may count steps differently, this advances this one to the count of those ahead."""
+        self._scheduled_steps = 0
+        self._from_background: queue.SimpleQueue[Callable[[], object] | Future[Any]] = queue.SimpleQueue()
+        self._is_in_handler = False
         self._background: int | None = None
 
     @property
@@ -69,8 +67,8 @@ class WorldPlane(ControlPlane):
 
     @property
     def is_behind(self) -> bool:
-        """Whether another rank is known to have passed the next milestone."""
-        return self._front > self.votes
+        """Whether another rank is known to have passed the next vote. See Note [Votes]."""
+        return self._most_votes > self.votes
 
     @override
     def negotiate(self, op: Op, subject: int = 0, detail: int = 0) -> list[Request]:
@@ -80,27 +78,30 @@ class WorldPlane(ControlPlane):
         finally:
             self.replica.patience = usual
         if op in self._handlers:
-            return self._ask(op, subject, detail)
-        self.finish_errands()
+            return self._negotiate_handled(op, subject, detail)
+        self.finish_background()
         return super().negotiate(op, subject, detail)
 
     @override
     def unanimous(self, vote_op: Op, condition: bool) -> bool:
         if condition := self.replica.unanimous(vote_op, condition):
-            self.finish_errands()
+            self.finish_background()
         return super().unanimous(vote_op, condition and not self.is_behind)
 
     def forward_handlers(self, undo: ExitStack) -> None:
-        """Call it once all services are offered."""
+        """Let the replica's plane start the world's handlers. Call it once all of them are registered."""
         for op, handler in list(self._handlers.items()):
-            self._handlers[op] = partial(self._serve, handler)
-            self.replica.register(op, partial(self._accompany, op), undo)
+            self._handlers[op] = partial(self._run_on_main_thread, handler)
+            self.replica.register(op, partial(self._join_replica, op), undo)
 
-    def errand(self, clock: int) -> Callable[[Callable[[], Any]], list[Any]]:
-        """Book an outer step's meeting. A background thread gives the result its report, and gets all."""
-        self._errands += 1
+    def schedule_outer_step(self, clock: int) -> Callable[[Callable[[], Any]], list[Any]]:
+        """Schedule an outer step's negotiation, and return the function that a background thread must call.
 
-        def attend(report: Callable[[], Any]) -> list[Any]:
+        That function takes a callable that makes this rank's report, and returns the reports of all ranks.
+        """
+        self._scheduled_steps += 1
+
+        def share_reports(report: Callable[[], Any]) -> list[Any]:
             self._background = threading.get_ident()
             outcome: Future[list[Any]] = Future()
             try:
@@ -109,45 +110,45 @@ class WorldPlane(ControlPlane):
                 outcome.set_result(self.share_all(own))
             except BaseException as error:
                 outcome.set_exception(error)
-            self._from_errands.put(outcome)
+            self._from_background.put(outcome)
             return outcome.result()
 
-        return attend
+        return share_reports
 
-    def finish_errands(self) -> None:
-        """Wait for the background's meetings, and provide the services that are asked of it there."""
-        while self._errands and not self._is_serving:
-            news = self._from_errands.get()
-            if isinstance(news, Future):
-                self._errands -= 1
-                news.result()
+    def finish_background(self) -> None:
+        """Wait for the background thread's negotiations, and run the handlers that it passes over."""
+        while self._scheduled_steps and not self._is_in_handler:
+            item = self._from_background.get()
+            if isinstance(item, Future):
+                self._scheduled_steps -= 1
+                item.result()
             else:
-                news()
+                item()
 
-    def _serve(self, handler: Handler, requests: list[Request]) -> None:
-        """Services read the trainer's state, so the background hands them over."""
+    def _run_on_main_thread(self, handler: Handler, requests: list[Request]) -> None:
+        """Handlers read the trainer's state, so the background thread passes them to the main thread."""
         if threading.get_ident() != self._background:
             handler(requests)
             return
-        served = threading.Event()
+        done = threading.Event()
 
-        def serve() -> None:
-            self._is_serving = True
+        def run() -> None:
+            self._is_in_handler = True
             handler(requests)
-            self._is_serving = False
-            served.set()
+            self._is_in_handler = False
+            done.set()
 
-        self._from_errands.put(serve)
-        served.wait()
+        self._from_background.put(run)
+        done.wait()
 
-    def _accompany(self, op: Op, requests: list[Request]) -> None:
-        """Go along with a mate that needs a service of the world's, with no request like any other's."""
-        self._handlers[op](self._ask(op, requests[0].subject, -1 - self.rank))
+    def _join_replica(self, op: Op, requests: list[Request]) -> None:
+        """Join a rank of this replica in its op on the world's plane, with a detail that matches no other."""
+        self._handlers[op](self._negotiate_handled(op, requests[0].subject, -1 - self.rank))
 
-    def _ask(self, op: Op, subject: int, detail: int) -> list[Request]:
+    def _negotiate_handled(self, op: Op, subject: int, detail: int) -> list[Request]:
         (behind,) = self.replica.maximum([-self.votes])
-        self.finish_errands()
-        own, self.votes = self.votes, -behind  # or the mates would be served one by one
+        self.finish_background()
+        own, self.votes = self.votes, -behind  # or the replica's ranks would get their turns one by one
         try:
             return super().negotiate(op, subject, detail)
         finally:
@@ -155,26 +156,27 @@ class WorldPlane(ControlPlane):
 
     @override
     def _exchange_rows(self, own: Row) -> Rows:
-        if own.op == OUTER_STEP:  # ranks end this meeting at different steps, so it must bring no news
+        if own.op == OUTER_STEP:  # Ranks end this negotiation at different steps, so it carries no notices.
             own = own._replace(notices=self.agreed_notices)
         while True:
             rows = super()._exchange_rows(own)
-            self._front = max(row.votes for row in rows)
+            self._most_votes = max(row.votes for row in rows)
             ahead = [row for row in rows if row.op == OUTER_STEP]
             if self.catch_up is None or len(ahead) in (0, len(rows)) or any(map(self._can_move_on, rows)):
                 return rows
             if own.op != OUTER_STEP:
                 self.catch_up(ahead[0].subject)
-                self.finish_errands()
+                self.finish_background()
 
     def _can_move_on(self, row: Row) -> bool:
-        return row.op in self._handlers or (row.op >= Op.END_OF_DATA and row.votes < self._front)
+        return row.op in self._handlers or (row.op >= Op.END_OF_DATA and row.votes < self._most_votes)
 
 
 class Doorbell:
-    """A receive from every connected peer is always posted, and Gloo's own thread fills it.
+    """Lets any rank call all others to a negotiation, at no cost while no rank does.
 
-    Listening is a look. In a large group a rank passes on what it hears, so all know within log N looks.
+    A receive from every connected peer is always posted, and Gloo's own thread fills it, so a check only
+    reads memory. In a large group each rank passes a call on, and all have it within log N checks.
     """
 
     def __init__(self, group: dist.ProcessGroup) -> None:
@@ -184,12 +186,12 @@ class Doorbell:
             self._inbox = torch.zeros(len(self._peers), 1, dtype=torch.int64, device="cpu")
         self._receives = list(map(self._listen, range(len(self._peers))))
         self._sends: list[dist.Work] = []  # a send that is dropped may never arrive
-        # Calls are numbered, so that one that arrives after its meeting is not answered again.
-        self._latest = self._answered = 0
+        # Calls are numbered, so that one that arrives after its negotiation is not acknowledged again.
+        self._latest = self._acknowledged = 0
 
     def ring(self) -> None:
         if not self.is_ringing():
-            self._latest = self._answered + 1
+            self._latest = self._acknowledged + 1
             self._tell_peers()
 
     def is_ringing(self) -> bool:
@@ -201,11 +203,11 @@ class Doorbell:
                 self._receives[position] = self._listen(position)
         if self._latest > known and is_large(self._group.size()):
             self._tell_peers()
-        return self._latest > self._answered
+        return self._latest > self._acknowledged
 
     def answer(self) -> None:
-        """All ranks must call it, when they have met."""
-        self._answered += 1
+        """Mark the pending call as handled. All ranks must do so after the negotiation."""
+        self._acknowledged += 1
 
     def _tell_peers(self) -> None:
         number = torch.tensor([self._latest], device="cpu")
@@ -216,25 +218,25 @@ class Doorbell:
 
 
 class ReplicaGroups(NamedTuple):
+    """The process groups within this rank's replica and between replicas. The latter use Gloo."""
+
     inside: Groups
     world: dist.ProcessGroup
-    """All ranks, on Gloo."""
-    counterparts: dist.ProcessGroup
-    """The ranks that have this one's position in each replica, on Gloo. They exchange the deltas."""
+    counterparts: dist.ProcessGroup  # The ranks at this one's position in each replica exchange deltas.
     doorbell: Doorbell
 
 
 @lru_cache(maxsize=1)
 def open_replica_groups(world: dist.ProcessGroup, size: int, timeout: timedelta | None) -> ReplicaGroups:
-    """Each `size` consecutive ranks are a replica, so that one can be a host."""
+    """Make a replica of every `size` consecutive ranks, so that a replica can be one host."""
     position = world.rank() % size
-    mates = range(world.rank() - position, world.rank() - position + size)
+    ranks = range(world.rank() - position, world.rank() - position + size)
     for_devices = device_timeout(timeout, dist.get_backend(world))
     return ReplicaGroups(
         Groups(
-            open_group("control", timeout, ranks=mates),
-            open_group("data", for_devices, None, mates),
-            open_group("device", for_devices, None, mates),
+            open_group("control", timeout, ranks=ranks),
+            open_group("data", for_devices, None, ranks),
+            open_group("device", for_devices, None, ranks),
         ),
         open_group("world", timeout),
         open_group("counterparts", timeout, ranks=range(position, world.size(), size)),
@@ -242,16 +244,14 @@ def open_replica_groups(world: dist.ProcessGroup, size: int, timeout: timedelta 
     )
 
 
-HOST = torch.device("cpu")
-
-
 class ReplicaLink:
+    """Moves tensors between this rank and its counterparts: by Gloo from host memory, on any device."""
+
     def __init__(self, world: WorldPlane, group: dist.ProcessGroup, transport: str, traffic: Traffic) -> None:
-        """`group` has this rank's counterparts."""
         self.world = world
         self.traffic = traffic
         name = "p2p" if transport in ("auto", "shared_memory") else transport
-        # With counters of its own: that a background thread waits for it blocks nobody.
+        # It has its own counters, because a wait of the background thread does not block training.
         self.transport = open_transport(name, group, HOST, Traffic())
 
     def by_replica(self, reports: Sequence[Any]) -> list[Sequence[Any]]:
@@ -294,7 +294,7 @@ class ReplicaLink:
         self.traffic.collectives += 1
 
 
-def shares_of(work: Sequence[int], sound: Sequence[bool]) -> list[int]:
-    """Each replica's weight in a mean. If none of the sound ones has worked, they count alike."""
-    shares = [amount * flag for amount, flag in zip(work, sound, strict=True)]
-    return shares if any(shares) else list(map(int, sound))
+def shares_of(work: Sequence[int], usable: Sequence[bool]) -> list[int]:
+    """Return each replica's weight in a mean. If no usable replica has worked, they count equally."""
+    shares = [amount * flag for amount, flag in zip(work, usable, strict=True)]
+    return shares if any(shares) else list(map(int, usable))

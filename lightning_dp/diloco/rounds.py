@@ -1,20 +1,10 @@
-"""DiLoCo's rounds: count the inner steps, send each fragment when its turn comes, and land the result.
+"""The rounds of fixed replicas: count inner steps, synchronize each fragment in its turn, save and resume.
 
-Note [Flights]
+Note [Overlapped sync]
 
-At its *launch* a fragment's weights are copied to the host. A background thread then meets the other
-replicas, averages the deltas and steps the outer optimizer. The result *lands* in the model a fixed
+At its *launch*, a fragment's weights are copied to the host. A background thread then negotiates with the
+other replicas, averages the deltas and steps the outer optimizer. The result is applied to the model a fixed
 number of steps later, however long all that took, so training does not depend on timing.
-
-Show every replica the global model in the middle of a round, and give it its own weights back.
-
-The global model is the mean of the replicas, weighted by their work since they last agreed. At the end
-of a plain round that is the outer optimizer's result, and nothing is sent. A round that is cut short gets
-no momentum, which would carry a few steps' progress as far as a whole round's.
-
-The state of the rounds as a nest of plain data and tensors, by parameter name.
-
-Each rank gives what it owns, and a checkpoint merges the ranks' dicts.
 """
 
 import math
@@ -40,39 +30,40 @@ from lightning_dp.engine.zero3.weights import checksum
 
 
 @dataclass
-class Flight:
-    """What a landing needs besides the outer state. It is plain data, and complete once waited for."""
+class PendingSync:
+    """A fragment's sync from its launch until it is applied. Its fields are checkpoint keys.
 
-    lands_at: int
-    parts: int
-    """How many of the fragment's parts there were at the launch."""
+    The background thread fills in the fields that have defaults, so read them only after `Rounds.wait`.
+    """
+
+    lands_at: int  # The step at which the result is applied.
+    parts: int  # How many parts the fragment had at the launch.
     own_work: int
-    work: list[int] = field(default_factory=list)
-    """By replica."""
-    rejected: list[int] = field(default_factory=list)
-    plain: list[str] = field(default_factory=list)
-    differing: list[str] = field(default_factory=list)
-    """Followers, which the round's last fragment brings along."""
-    thawed: list[str] = field(default_factory=list)
-    spread: float = 0.0
-    """This rank's term in the square of the drift."""
+    work: list[int] = field(default_factory=list)  # The batches of each replica.
+    rejected: list[int] = field(default_factory=list)  # The replicas whose deltas are not finite.
+    plain: list[str] = field(default_factory=list)  # The parameters that take the mean, without momentum.
+    differing: list[str] = field(default_factory=list)  # Followers, which only the last fragment compares.
+    thawed: list[str] = field(default_factory=list)  # Parameters that were frozen and are trained now.
+    spread: float = 0.0  # This rank's term in the square of the drift.
 
 
 @dataclass
 class Fragment:
-    phase: int
-    """It is launched when the count of steps, modulo the length of a round, is this."""
-    parts: list[OuterState] = field(default_factory=list)
-    """One for each precision, and more for parameters that thaw later."""
-    work: int = 0
-    """The batches that this rank has learnt from since the last launch."""
-    flight: Flight | None = None
+    """A share of the parameters that is synchronized together, once a round."""
+
+    phase: int  # It is launched when the count of steps, modulo the length of a round, equals this.
+    parts: list[OuterState] = field(default_factory=list)  # One a dtype, and more when parameters thaw.
+    work: int = 0  # The batches that this rank has learnt from since the last launch.
+    sync: PendingSync | None = None
     wait: Job = tuple
     spread: float = 0.0
 
 
 class Rounds:
-    """All ranks make the same calls."""
+    """Runs the outer loop of fixed replicas. The fit loop calls `start`, and `tick` after each inner step.
+
+    All ranks make the same calls. See Note [Overlapped sync].
+    """
 
     def __init__(
         self, weights: ReplicaWeights, link: ReplicaLink, settings: RoundSettings, on_reset: Job
@@ -104,7 +95,7 @@ class Rounds:
         self._world.negotiate(Op.SET_UP)
         with self.weights.opened():
             reports = self._world.share_all(follower_checksums(self.weights, self.weights.tensors))
-            differing = differing_followers([mates[0] for mates in self.link.by_replica(reports)])
+            differing = differing_followers([ranks[0] for ranks in self.link.by_replica(reports)])
             self._merge(differing, [1, *[0] * (self._world.replicas - 1)])
 
     def start(self, clock: int) -> None:
@@ -118,27 +109,27 @@ class Rounds:
             fragment.work += 1
 
     def tick(self) -> bool:
-        """Call it after each inner step. Returns whether a result has landed."""
+        """Count an inner step, launch and apply what is due, and return whether a result was applied."""
         self.clock += 1
         phase = self.clock % self.settings.sync_every
         for fragment in self.fragments:
             if fragment.phase == phase and (fragment.parts or fragment is self.fragments[-1]):
                 with self.weights.opened():
                     self._launch(fragment)
-        landing = [f for f in self.fragments if f.flight is not None and f.flight.lands_at == self.clock]
-        for fragment in landing:
+        due = [f for f in self.fragments if f.sync is not None and f.sync.lands_at == self.clock]
+        for fragment in due:
             with self.weights.opened():
-                self._land(fragment)
-        return bool(landing)
+                self._apply(fragment)
+        return bool(due)
 
     def catch_up(self, clock: int) -> None:
         while self.clock < clock:
             self.tick()
 
     def wait(self, fragments: Sequence[Fragment] | None = None) -> None:
-        """Until the outer state has the results of what is in flight."""
+        """Wait until the outer state has the results of the pending syncs."""
         with self.link.blocking():
-            self._world.finish_errands()
+            self._world.finish_background()
             for fragment in self.fragments if fragments is None else fragments:
                 fragment.wait()
                 fragment.wait = tuple
@@ -147,14 +138,14 @@ class Rounds:
         return [name for name in self.follower_names() if self.weights.is_trained(name)]
 
     def _admit(self, names: Sequence[str]) -> None:
-        """Put parameters on which the replicas agree under the outer optimizer."""
+        """Put parameters under the outer optimizer. Their values must be equal in all replicas."""
         templates = {name: self.weights.template(name) for name in names}
         shares = balance({name: t.numel() for name, t in templates.items()}, len(self.fragments))
         # With fewer tensors than fragments, the last one, which ends the round, must not be empty.
         for fragment, share in zip(reversed(self.fragments), shares, strict=True):
             for dtype in dict.fromkeys(templates[name].dtype for name in share):
-                alike = [name for name in share if templates[name].dtype == dtype]
-                fragment.parts.append(OuterState(alike, self.weights, self.link, self.settings))
+                same_dtype = [name for name in share if templates[name].dtype == dtype]
+                fragment.parts.append(OuterState(same_dtype, self.weights, self.link, self.settings))
 
     def _merge(self, names: Sequence[str], work: Sequence[int]) -> None:
         for name, values in merged_followers(self.weights, self.link, names, work):
@@ -168,25 +159,27 @@ class Rounds:
         if fragment is self.fragments[-1]:
             names = [name for name in self.follower_names() if name not in weights.derived]
             report.update(checksums=follower_checksums(weights, names), thawed=self._thawed())
-        flight = fragment.flight = Flight(self.clock + self.settings.overlap_steps, len(local), fragment.work)
+        sync = fragment.sync = PendingSync(
+            self.clock + self.settings.overlap_steps, len(local), fragment.work
+        )
         fragment.work = 0
-        attend = self._world.errand(self.clock)
+        share_reports = self._world.schedule_outer_step(self.clock)
 
-        def fly() -> None:
+        def run() -> None:
             with torch.inference_mode(False), torch.no_grad():  # what a codec keeps must stay writable
-                self._fly(flight, local, report, attend)
+                self._average_and_step(sync, local, report, share_reports)
             local.clear()
 
-        fragment.wait = self._work_queue.submit(fly)
+        fragment.wait = self._work_queue.submit(run)
 
-    def _fly(
+    def _average_and_step(
         self,
-        flight: Flight,
+        sync: PendingSync,
         deltas: dict[OuterState, Tensor],
         report: dict[str, Any],
-        attend: Callable[..., Any],
+        share_reports: Callable[..., Any],
     ) -> None:
-        """In the background. `deltas` start as the replica's weights."""
+        """Run one sync, on the background thread. On entry `deltas` hold the replica's weights."""
 
         def complete_report() -> dict[str, Any]:
             squares, moved = 0.0, []
@@ -197,57 +190,57 @@ class Rounds:
                 ]
             return {**report, "squares": squares, "moved": moved}
 
-        reports = attend(complete_report)
+        reports = share_reports(complete_report)
         replicas = self.link.by_replica(reports)
-        sound = [all(math.isfinite(mate["squares"]) for mate in mates) for mates in replicas]
-        work = [sum(mate["work"] for mate in mates) for mates in replicas]
-        shares = shares_of(work, sound)
-        flight.work = [amount * flag for amount, flag in zip(work, sound, strict=True)]
-        flight.rejected = [number for number, flag in enumerate(sound) if not flag]
-        flight.differing = differing_followers([mates[0]["checksums"] for mates in replicas])
-        flight.thawed = _union([mate["thawed"] for mate in reports])
+        usable = [all(math.isfinite(rank["squares"]) for rank in ranks) for ranks in replicas]
+        work = [sum(rank["work"] for rank in ranks) for ranks in replicas]
+        shares = shares_of(work, usable)
+        sync.work = [amount * flag for amount, flag in zip(work, usable, strict=True)]
+        sync.rejected = [number for number, flag in enumerate(usable) if not flag]
+        sync.differing = differing_followers([ranks[0]["checksums"] for ranks in replicas])
+        sync.thawed = _union([rank["thawed"] for rank in reports])
         # Momentum must move neither frozen parameters nor a model that nobody has trained.
-        frozen = set.intersection(*(set(mate["frozen"]) for mate in reports))
-        flight.plain = [n for part in deltas for n in part.owners if n in frozen or not any(flight.work)]
+        frozen = set.intersection(*(set(rank["frozen"]) for rank in reports))
+        sync.plain = [n for part in deltas for n in part.owners if n in frozen or not any(sync.work)]
         if not any(shares):
             return
-        still = frozen.difference(*(mate["moved"] for mate in reports))
+        unchanged = frozen.difference(*(rank["moved"] for rank in reports))
         position = self._world.replica.rank
         squares = [
-            share * mates[position]["squares"] for share, mates in zip(shares, replicas, strict=True) if share
+            share * ranks[position]["squares"] for share, ranks in zip(shares, replicas, strict=True) if share
         ]
-        flight.spread = sum(squares) / sum(shares)
+        sync.spread = sum(squares) / sum(shares)
         for part, delta in deltas.items():
             self.link.average(self.link.scale(delta, shares), part.channel)
-            flight.spread -= squared_norm(delta)
-            part.step(delta, set(flight.plain), still)
+            sync.spread -= squared_norm(delta)
+            part.step(delta, set(sync.plain), unchanged)
 
-    def _land(self, fragment: Fragment) -> None:
+    def _apply(self, fragment: Fragment) -> None:
         self.wait([fragment])
-        flight, fragment.flight = fragment.flight, None
-        assert flight is not None
-        fragment.spread = max(0.0, sum(self._world.replica.share_all(flight.spread)))
-        if flight.rejected:
-            warn_of_rejection(flight.rejected, self.clock, "They restart from the global weights.")
-        if self._world.replica_number in flight.rejected:
+        sync, fragment.sync = fragment.sync, None
+        assert sync is not None
+        fragment.spread = max(0.0, sum(self._world.replica.share_all(sync.spread)))
+        if sync.rejected:
+            warn_of_rejection(sync.rejected, self.clock, "They restart from the global weights.")
+        if self._world.replica_number in sync.rejected:
             self._reset()
         else:
-            for part in fragment.parts[: flight.parts]:
-                part.land(self.settings.local_share, set(flight.plain))
-        if flight.differing or flight.thawed:
-            self.wait()  # the counterparts' group serves one thread at a time
+            for part in fragment.parts[: sync.parts]:
+                part.write_to_model(self.settings.local_share, set(sync.plain))
+        if sync.differing or sync.thawed:
+            self.wait()  # Only one thread at a time may use the counterparts' group.
             with self.link.blocking():
                 self._world.negotiate(OUTER_STEP, self.clock)
-                self._merge(_union([flight.differing, flight.thawed]), flight.work)
-            self._admit(flight.thawed)
+                self._merge(_union([sync.differing, sync.thawed]), sync.work)
+            self._admit(sync.thawed)
 
     def _reset(self) -> None:
-        """All fragments at once, or the others would spoil this one again in the next step."""
+        """Restart all fragments from the global weights, or the rest would spoil this one again."""
         self.wait()
         for fragment in self.fragments:
             fragment.work = 0
             for part in fragment.parts:
-                part.land()
+                part.write_to_model()
         self._on_reset()
 
 
@@ -265,11 +258,10 @@ def _union(lists: Sequence[Sequence[str]]) -> list[str]:
 
 
 class Replacements:
-    """Values that stand in for a replica's own until `close`."""
+    """Puts other values into a replica's model, and restores the replica's own at `close`."""
 
     def __init__(self, weights: ReplicaWeights) -> None:
-        self.local: dict[str, Tensor] = {}
-        """The replica's own values of the tensors that were replaced, on their owners."""
+        self.local: dict[str, Tensor] = {}  # The replica's own values of the replaced tensors, on the owners.
         self.shown: dict[str, Tensor] = {}
         self.owners: dict[str, int] = {}
         self._weights = weights
@@ -282,21 +274,24 @@ class Replacements:
             self.local[name], self.shown[name] = own, shown.copy_(rounded)
 
     def close(self) -> None:
-        """What user code has changed meanwhile is added to the replica's own values."""
+        """Restore the replica's own values, plus what user code has changed in the meantime."""
         with self._weights.opened():
             for name, owner in self.owners.items():
                 if name in self._weights.tensors:
                     values = self._weights.read(name, owner)
-                    own = (
-                        None
-                        if values is None
-                        else _carry_over(values.to(HOST), self.shown[name], self.local[name])
-                    )
+                    own = None
+                    if values is not None:
+                        own = _carry_over(values.to(HOST), self.shown[name], self.local[name])
                     self._weights.write(name, own, owner)
 
 
 class GlobalView(Replacements):
-    """Opened by its construction, on all ranks. It changes nothing of `rounds`."""
+    """Shows every replica the global model in mid-round, without changing `rounds`. All ranks construct it.
+
+    The global model is the mean of the replicas, weighted by their work since they last agreed. At the end of
+    a plain round that is the outer optimizer's result, and nothing is sent. A round that is cut short gets no
+    momentum, which would carry a few steps' progress as far as a whole round's.
+    """
 
     def __init__(self, rounds: Rounds) -> None:
         super().__init__(rounds.weights)
@@ -312,26 +307,26 @@ class GlobalView(Replacements):
         local = {part: part.read_local(pinned=False) for part in rounds.parts}
         deltas = {part: part.anchor - values for part, values in local.items()}
         report = {
-            "work": [f.work + (f.flight.own_work if f.flight else 0) for f in rounds.fragments],
-            "is_sound": all(math.isfinite(squared_norm(delta)) for delta in deltas.values()),
+            "work": [f.work + (f.sync.own_work if f.sync else 0) for f in rounds.fragments],
+            "is_finite": all(math.isfinite(squared_norm(delta)) for delta in deltas.values()),
             "has_moved": [bool(delta.any()) for delta in deltas.values()],
             "checksums": follower_checksums(self._weights, rounds.follower_names()),
         }
         reports = link.world.share_all(report)
         replicas = link.by_replica(reports)
-        sound = [all(mate["is_sound"] for mate in mates) for mates in replicas]
-        if not all(sound):
-            rejected = [number for number, flag in enumerate(sound) if not flag]
+        usable = [all(rank["is_finite"] for rank in ranks) for ranks in replicas]
+        if not all(usable):
+            rejected = [number for number, flag in enumerate(usable) if not flag]
             warn_of_rejection(rejected, rounds.clock, "They are left out of the global model.")
         moved = {part for number, part in enumerate(local) if any(r["has_moved"][number] for r in reports)}
         for number, fragment in enumerate(rounds.fragments):
-            shares = shares_of([sum(mate["work"][number] for mate in mates) for mates in replicas], sound)
+            shares = shares_of([sum(rank["work"][number] for rank in ranks) for ranks in replicas], usable)
             for part in (part for part in fragment.parts if part in moved):
                 link.average(delta := link.scale(deltas[part], shares))
                 own, shown = part.views(local[part]), part.views(torch.sub(part.anchor, delta, out=delta))
                 for name, owner in part.owners.items():
                     self.replace(name, owner, own.get(name), shown.get(name))
-        differing = differing_followers([mates[0]["checksums"] for mates in replicas])
+        differing = differing_followers([ranks[0]["checksums"] for ranks in replicas])
         for name, values in merged_followers(self._weights, link, differing, shares):
             before = self._weights.read(name)
             self.replace(name, 0, None if before is None else before.to(HOST, copy=True), values)
@@ -347,7 +342,10 @@ def _carry_over(present: Tensor, shown: Tensor, own: Tensor) -> Tensor:
 
 
 def rounds_state(rounds: Rounds, view: GlobalView) -> dict[str, Any]:
-    """Take it while `view` is open, which also means that the results in flight have arrived."""
+    """Return this rank's part of the checkpoint, by parameter name. The checkpoint merges the ranks' dicts.
+
+    `view` must be open, which also means that the results of the pending syncs have arrived.
+    """
     world, parts = rounds.link.world, list(rounds.parts)
     state: dict[str, Any] = {
         "layout": _layout(rounds),
@@ -359,7 +357,7 @@ def rounds_state(rounds: Rounds, view: GlobalView) -> dict[str, Any]:
                 "clock": rounds.clock,
                 "work": [fragment.work for fragment in rounds.fragments],
                 "spreads": [fragment.spread for fragment in rounds.fragments],
-                "flights": [fragment.flight and asdict(fragment.flight) for fragment in rounds.fragments],
+                "flights": [fragment.sync and asdict(fragment.sync) for fragment in rounds.fragments],
                 "codec": {
                     n: s for p in parts if p.channel is not None for n, s in p.channel.state_dict().items()
                 },
@@ -385,8 +383,8 @@ def resume_rounds(rounds: Rounds, saved: Mapping[str, Any]) -> bool:
     world.negotiate(Op.SET_UP)
     with rounds.weights.opened():
         # An exception may have stopped the replicas at different steps.
-        is_level = world.catch_up is not None or len({own["clock"] for own in saved["ranks"].values()}) == 1
-        continues = is_level and saved.get("layout") == _layout(rounds) and _rebuild_parts(rounds, saved)
+        same_step = world.catch_up is not None or len({own["clock"] for own in saved["ranks"].values()}) == 1
+        continues = same_step and saved.get("layout") == _layout(rounds) and _rebuild_parts(rounds, saved)
         if continues:
             _restore_round(rounds, saved)
     if not continues:
@@ -409,7 +407,7 @@ def _layout(rounds: Rounds) -> dict[str, int]:
 
 
 def _rebuild_parts(rounds: Rounds, saved: Mapping[str, Any]) -> bool:
-    """Only if the model is the one that was saved: a hook or a script may have edited the checkpoint."""
+    """Rebuild the saved parts, unless a hook or a script has edited the checkpoint's weights."""
     weights, expected = rounds.weights, saved["checksums"]
     present = follower_checksums(weights, [name for name in expected if name in weights.tensors])
     if any(rounds.link.world.maximum([weights.control.rank == 0 and present != dict(expected)])):
@@ -424,9 +422,9 @@ def _restore_round(rounds: Rounds, saved: Mapping[str, Any]) -> None:
     own, local = saved["ranks"][world.rank], saved["local"][world.replica_number]
     rounds.clock, rounds.is_started = own["clock"], True
     for number, fragment in enumerate(rounds.fragments):
-        flight = own["flights"][number]
+        sync = own["flights"][number]
         fragment.work, fragment.spread = own["work"][number], own["spreads"][number]
-        fragment.flight = flight and Flight(**flight)
+        fragment.sync = sync and PendingSync(**sync)
     for part in rounds.parts:
         _fill(part.views(part.anchor), saved["anchors"])
         if part.channel is not None:

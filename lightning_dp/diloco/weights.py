@@ -1,12 +1,11 @@
-"""One replica's tensors by name, whole and in full precision, however its engine has laid them out.
+"""Reads and writes one replica's tensors by name, whole and in full precision, whatever their layout.
 
 Layouts change in mid-run and differ between replicas, so nothing that replicas share may depend on one.
 Each tensor is instead read by one rank of the replica, its *owner*, and written from there.
 
-*Followers* are the tensors that the outer optimizer does not step: buffers and frozen parameters.
-
-Most never change, so replicas compare checksums and send only what differs. Floating-point values are
-averaged, with no momentum, which could make a variance negative. Others come from the busiest replica.
+*Followers* are the tensors that the outer optimizer does not step: buffers and frozen parameters. Most never
+change, so replicas compare checksums and send only what differs. Floating-point followers are averaged
+without momentum, which could make a variance negative. Others come from the replica that has worked most.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -27,9 +26,11 @@ from lightning_dp.engine.zero3.module import commit_edits, flush, units_in
 from lightning_dp.engine.zero3.units import local_shard_of, unit_of
 from lightning_dp.engine.zero3.weights import checksum
 
+_BATCH_BYTES = 2**26
+
 
 class ReplicaWeights:
-    """All ranks of the replica make the same calls, inside `opened`."""
+    """The rounds' access to the model. All ranks of the replica make the same calls, inside `opened`."""
 
     def __init__(
         self,
@@ -47,8 +48,7 @@ class ReplicaWeights:
         self.control = control
         self.device = device
         self.tensors: dict[str, Tensor] = {}
-        self.derived: set[str] = set()
-        """The names of the copies' tensors."""
+        self.derived: set[str] = set()  # The names of the tensors of `copies`.
         self._module = module
         self._optimizers, self._buckets, self._copies = optimizers, buckets, copies
         self._plain_name = plain_name
@@ -60,6 +60,7 @@ class ReplicaWeights:
 
     @contextmanager
     def opened(self) -> Iterator[None]:
+        """Find the model's present tensors. After a write, refresh the unsharded copies of ZeRO-3."""
         commit_edits(self._module)
         self.control.negotiate(Op.SYNC_BUFFERS)
         flush(self._module)
@@ -69,23 +70,23 @@ class ReplicaWeights:
             with torch.no_grad():
                 yield
         finally:
-            self._masters = {}  # views, which would keep an old layout's memory
+            self._masters = {}  # These are views, which would keep an old layout's memory alive.
         if self._has_written:
             for unsharder in dict.fromkeys(unit.unsharder for unit in units_in(self._module)):
                 unsharder.regather()
 
     def is_trained(self, name: str) -> bool:
-        """A parameter that is switched off between two optimizers' turns still has its gradient."""
+        """A parameter that is frozen only during another optimizer's turn still has its gradient."""
         tensor = self.tensors[name]
         return id(tensor) in self._optimized and (tensor.requires_grad or tensor.grad is not None)
 
     def template(self, name: str) -> Tensor:
-        """A meta tensor with the shape and dtype that `read` gives."""
+        """Return a meta tensor with the shape and dtype that `read` gives."""
         tensor = self.tensors[name]
         return _real(torch.empty(tensor.shape, dtype=_precise(tensor.dtype), device="meta"))
 
     def read(self, name: str, owner: int = 0) -> Tensor | None:
-        """The values on their owner, to be used at once and not changed. The other ranks get None."""
+        """Return the values on their owner, and None on other ranks. Use them at once, and only to read."""
         tensor = self.tensors[name]
         master, master_is_sharded = self._masters.get(id(tensor), (None, False))
         own, dtype = local_shard_of(tensor), _precise(tensor.dtype)
@@ -93,24 +94,27 @@ class ReplicaWeights:
             if self.control.rank != owner:
                 return None
             values = tensor.detach()
-            return _real(values.to(dtype) if master is None else _refined(values, master.values))
+            return _real(
+                values.to(dtype) if master is None else _with_master_precision(values, master.values)
+            )
         if own is None:
             assert master is not None
-            own = LocalShard(master.geometry, master.elements, _cut(tensor.detach(), master))
+            own = LocalShard(master.geometry, master.elements, _slice_of(tensor.detach(), master))
         whole = torch.zeros(len(own.geometry.everything), dtype=dtype, device=self.device)
         if own.elements:
             values = own.values.to(self.device, tensor.dtype)
             place = own.geometry.view(whole, own.elements.start, own.elements)
-            place.copy_(values if master is None else _refined(values, master.values))
+            place.copy_(values if master is None else _with_master_precision(values, master.values))
         if self.control.world_size > 1:  # a sum with zeros is exact
             dist.reduce(_real(whole), group=self.control.device_group, group_dst=owner)
         return _real(_shaped(whole, own.geometry)) if self.control.rank == owner else None
 
     def write(self, name: str, values: Tensor | None, owner: int = 0) -> None:
+        """Write the owner's `values` to the tensor and its master weights, on all ranks of the replica."""
         tensor = self.tensors[name]
         if self.control.world_size > 1:
-            room = torch.empty_like(self.template(name), device=self.device)
-            values = room if values is None else room.copy_(values)
+            buffer = torch.empty_like(self.template(name), device=self.device)
+            values = buffer if values is None else buffer.copy_(values)
             if values.numel():
                 raw = values.view(-1).view(torch.uint8)
                 dist.broadcast(raw, group=self.control.device_group, group_src=owner)
@@ -120,9 +124,9 @@ class ReplicaWeights:
         own, (master, _) = local_shard_of(tensor), self._masters.get(id(tensor), (None, False))
         if own is None:
             tensor.data.copy_(values)
-        for piece in (own, master):
-            if piece is not None and piece.elements:
-                transfer(piece.values, _cut(values, piece))
+        for shard in (own, master):
+            if shard is not None and shard.elements:
+                transfer(shard.values, _slice_of(values, shard))
         self._has_written = True
 
     def _discover(self) -> None:
@@ -151,17 +155,17 @@ class ReplicaWeights:
         }
         self.tensors, self.derived = {**self._params, **self._buffers(), **derived}, set(derived)
         self._masters = {
-            id(slot.param): (
-                LocalShard(slot.geometry, slot.local_range, slot.shard_in(master)),
+            id(view.param): (
+                LocalShard(view.geometry, view.local_range, view.shard_in(master)),
                 bucket.plan.sharded,
             )
             for bucket in self._buckets()
             if bucket.weights is not None and (master := bucket.weights.master) is not None
-            for slot in bucket.param_views
+            for view in bucket.param_views
         }
 
     def _buffers(self) -> dict[str, Tensor]:
-        """Those that a checkpoint would hold."""
+        """Return the buffers that a checkpoint would hold."""
         shared = dict(shared_tensors(self._module)) if self._with_buffers else {}
         return {
             self._plain_name(full_name): buffer
@@ -188,25 +192,22 @@ def _real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
-def _refined(weight: Tensor, master: Tensor) -> Tensor:
-    """The master's values, except where user code has written the weight since the last step."""
+def _with_master_precision(weight: Tensor, master: Tensor) -> Tensor:
+    """Return the master's values, except where user code has written the weight since the last step."""
     master = master.to(weight.device)
     return torch.where(master.to(weight.dtype) == weight, master, weight)
 
 
-def _cut(whole: Tensor, piece: LocalShard) -> Tensor:
-    return piece.geometry.view(piece.geometry.flatten(whole), piece.elements.start, piece.elements)
+def _slice_of(whole: Tensor, shard: LocalShard) -> Tensor:
+    return shard.geometry.view(shard.geometry.flatten(whole), shard.elements.start, shard.elements)
 
 
 def _shaped(flat: Tensor, geometry: Geometry) -> Tensor:
     return geometry.view(flat, 0, geometry.everything)
 
 
-_BATCH_BYTES = 2**26
-
-
 def follower_checksums(weights: ReplicaWeights, names: Iterable[str]) -> dict[str, int]:
-    """Empty on all but the replica's first rank, which owns the followers."""
+    """The result is empty on all but the replica's first rank, which owns the followers."""
     return {name: checksum(values) for name in names if (values := weights.read(name)) is not None}
 
 
@@ -218,7 +219,7 @@ def differing_followers(by_replica: Sequence[Mapping[str, int]]) -> list[str]:
 def merged_followers(
     weights: ReplicaWeights, link: ReplicaLink, names: Sequence[str], work: Sequence[int]
 ) -> Iterator[tuple[str, Tensor | None]]:
-    """The values that the replicas agree on, for `weights.write`. All ranks must call it, after a meeting."""
+    """Yield the values that the replicas agree on, for `weights.write`. All ranks must have negotiated."""
     if not names:
         return
     present = [name for name in names if name in weights.tensors]
@@ -229,23 +230,23 @@ def merged_followers(
     for batch in _batches(weights, present):
         read = ((name, weights.read(name)) for name in batch)
         own = {name: values.to(HOST, copy=True).contiguous() for name, values in read if values is not None}
-        reports = link.world.share_all({name: _damage(values) for name, values in own.items()})
-        _merge(own, link, work, [mates[0] for mates in link.by_replica(reports)])
+        reports = link.world.share_all({name: _non_finite_level(values) for name, values in own.items()})
+        _merge(own, link, work, [ranks[0] for ranks in link.by_replica(reports)])
         yield from ((name, own.get(name)) for name in batch)
 
 
-def _damage(values: Tensor) -> int:
-    """Infinities may be meant, as in a mask, so they count only against a replica that has none."""
+def _non_finite_level(values: Tensor) -> int:
+    """Rate NaN as worse than infinity, which may be meant, as in a mask. Only the best replicas count."""
     return 2 if values.isnan().any() else int(values.isinf().any())
 
 
 def _merge(
-    own: dict[str, Tensor], link: ReplicaLink, work: Sequence[int], damage: Sequence[dict[str, int]]
+    own: dict[str, Tensor], link: ReplicaLink, work: Sequence[int], non_finite: Sequence[dict[str, int]]
 ) -> None:
     averaged: dict[torch.dtype, list[Tensor]] = {}
     copied: dict[int, list[Tensor]] = {}
     for name, values in own.items():
-        levels = [replica[name] for replica in damage]
+        levels = [replica[name] for replica in non_finite]
         shares = shares_of(work, [level == min(levels) for level in levels])
         if values.is_floating_point() and sum(map(bool, shares)) > 1:
             averaged.setdefault(values.dtype, []).append(link.scale(values, shares).view(-1))

@@ -1,1 +1,1 @@
-"""DiLoCo among replicas that may die, lag and join. `coordinator.py` tells how the parts fit together."""
+"""DiLoCo among replicas that may die, lag and join. Start with Note [Merges] in `membership.py`."""

@@ -1,11 +1,4 @@
-"""A thread in each replica's first rank that beats, follows the record and keeps the global state.
-
-It takes part in every merge, also while its replica trains, so all members hold the same bits, and any of
-them can admit a joiner. The thread that trains only *asks*, and waits for the answer. An exchange runs on a
-third thread, which is left behind if a peer has frozen in it. See Note [Merges].
-
-After the last merge: the record no longer changes, so each replica decides from the beats alone.
-"""
+"""The thread that speaks for an elastic replica: it sends heartbeats, follows the record and runs merges."""
 
 import logging
 import queue
@@ -23,8 +16,8 @@ from lightning_dp.diloco.elastic.membership import (
     REQUEUED,
     Admission,
     Ask,
-    Beat,
     ElasticSettings,
+    Heartbeat,
     LivenessProbe,
     Membership,
     RunRecord,
@@ -32,13 +25,19 @@ from lightning_dp.diloco.elastic.membership import (
     describe_change,
     slot_of,
 )
-from lightning_dp.diloco.elastic.merge import Exchanges, Merge, MergeMember, ReplicasDifferError, Wish
-from lightning_dp.diloco.elastic.rules import Exit, MembershipRules, Outsider
+from lightning_dp.diloco.elastic.merge import (
+    HandoverRequest,
+    Merge,
+    MergeMember,
+    MergeRunner,
+    ReplicasDifferError,
+)
+from lightning_dp.diloco.elastic.rules import Exit, JoinRules, MembershipRules
 from lightning_dp.diloco.elastic.store import StoreUnreachableError
 from lightning_dp.diloco.outer import GlobalState, Offer, RoundSettings
 
 _BUSY_SECONDS, _IDLE_SECONDS = 0.002, 0.05
-_SECONDS_FOR_SIGNALS = 3.0  # to reach all ranks of a job
+_SECONDS_FOR_SIGNALS = 3.0  # The time that a signal may take to reach all ranks of a job.
 _ROUNDS_TO_KEEP_LATE_WORK = 3
 _FAILURES_TO_GIVE_UP = 4
 
@@ -47,11 +46,13 @@ _log = logging.getLogger("lightning.pytorch.lightning_dp")  # under Lightning's,
 
 @dataclass
 class Answer:
+    """The coordinator's reply to `Coordinator.ask`."""
+
     state: GlobalState
     record: RunRecord
-    lands: bool = True
-    shown: GlobalState | None = None
-    handover: dict[str, Any] | None = None
+    is_applied: bool = True  # Whether the replica must write `state` to its model.
+    shown: GlobalState | None = None  # The global model, in reply to `Ask.VIEW`.
+    handover: dict[str, Any] | None = None  # What a member has sent to this replica as it joined.
     exit: Exit | None = None
 
 
@@ -61,6 +62,13 @@ class _Question(NamedTuple):
 
 
 class Coordinator:
+    """Holds the global state on a replica's first rank, and keeps it current on a thread of its own.
+
+    It takes part in every merge, also while its replica trains, so all members hold the same bits and any of
+    them can admit a joiner. The training thread only calls `ask` and waits for the answer. Each merge runs on
+    a third thread, which is abandoned if a peer freezes in it. See Note [Merges].
+    """
+
     def __init__(
         self,
         membership: Membership,
@@ -72,29 +80,28 @@ class Coordinator:
     ) -> None:
         self.token = f"{slot}:{secrets.token_hex(4)}"
         self.membership, self.elastic = membership, elastic
-        self.beat = Beat(self.token, fit, elastic.job, command_checksum())
+        self.beat = Heartbeat(self.token, fit, elastic.job, command_checksum())
         self.member = MergeMember(self.token, settings, elastic)
-        self.record = RunRecord()
-        """The last that `member.state` is known to match."""
+        self.record = RunRecord()  # The last record that `member.state` is known to match.
         self.exit: Exit | None = None
         self.signal: Callable[[], str] = str
-        self.replies: queue.SimpleQueue[Answer | tuple[Wish, Future[Any]]] = queue.SimpleQueue()
+        self.replies: queue.SimpleQueue[Answer | tuple[HandoverRequest, Future[Any]]] = queue.SimpleQueue()
         self._traffic = traffic
         self._wake, self._closed, self._has_read = threading.Event(), threading.Event(), threading.Event()
         self._rules = MembershipRules(membership, elastic, self.token, fit)
-        self._door = LivenessProbe(self.beat, elastic.address, elastic.heartbeat_timeout / 4)
-        self._admission = Admission(membership, self._door, self.beat)
-        self._outsider = Outsider(membership, self._rules, self._door, self.beat, elastic)
-        self._exchanges = Exchanges(membership, self.member, self._fetch, self._wake.set)
+        self._probe = LivenessProbe(self.beat, elastic.address, elastic.heartbeat_timeout / 4)
+        self._admission = Admission(membership, self._probe, self.beat)
+        self._join_rules = JoinRules(membership, self._rules, self._probe, self.beat, elastic)
+        self._merges = MergeRunner(membership, self.member, self._fetch, self._wake.set)
         self._question: _Question | None = None
         self._notes: Any = None
-        self._told: str | None = None
+        self._published_outcome: str | None = None
         self._has_slot = self._has_ended = False
         self._reached = self._active = time.monotonic()
-        self._thread = threading.Thread(target=self._keep, name="lightning_dp_keeper", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="lightning_dp_coordinator", daemon=True)
         self._thread.start()
 
-    # For the thread that trains
+    # The training thread calls these.
 
     @property
     def is_member(self) -> bool:
@@ -109,12 +116,12 @@ class Coordinator:
         return self.membership.record.fit >= self.beat.fit and bool(self._rules.members())
 
     def ask(self, ask: Ask, offer: Offer) -> None:
-        """`replies` gets the answer, perhaps after wishes."""
+        """Post a request. Its `Answer` arrives in `replies`, perhaps after some `HandoverRequest`s."""
         self._question = _Question(ask, offer)
         self._wake.set()
 
     def leave_notes(self, notes: Any) -> None:
-        """For the next writer. It waits a little for the store, so that a death does not overtake them."""
+        """Store notes for the next writer. Wait briefly for that, in case this process dies right after."""
         self._notes, deadline = notes, time.monotonic() + self.elastic.heartbeat_timeout / 4
         self._wake.set()
         while self._notes and self.record.members[:1] == [self.token] and time.monotonic() < deadline:
@@ -125,39 +132,40 @@ class Coordinator:
         self._wake.set()
         self._thread.join()
 
-    # The keeper's own thread
+    # The coordinator's own thread runs these.
 
     @property
     def _is_complete(self) -> bool:
         """Whether this replica has the result of the last merge, and so needs nobody."""
         return bool(self.record.outcome) and self.is_member
 
-    def _keep(self) -> None:
+    def _run(self) -> None:
         while not self._closed.is_set():
             try:
                 if self.exit is None:
-                    self._turn()
-                    self._reached = time.monotonic()  # only now, since a store may be read and not written
+                    self._poll()
+                    self._reached = time.monotonic()  # Not earlier: a store may allow reads but no writes.
             except StoreUnreachableError as error:
                 patience = _SECONDS_FOR_SIGNALS if self.signal() else self.elastic.patience
                 if (silence := time.monotonic() - self._reached) > patience:
                     self._end("cut off", f"the store has been unreachable for {silence:.0f} s ({error})")
                 self._closed.wait(min(self.elastic.heartbeat_timeout / 10, 1.0))
             except Exception as error:
-                _log.exception("The keeper of DiLoCo's global state has failed.")
+                _log.exception("The coordinator of DiLoCo's global state has failed.")
                 self.exit = Exit("cut off", repr(error))
             if self._question is not None and (self.exit is not None or self._is_complete):
-                self._reply(lands=self.exit is None, exit=self.exit)
-            # Soon after news more is likely, so it looks often at first.
+                self._reply(is_applied=self.exit is None, exit=self.exit)
+            # One change is often followed by more, so polling is frequent at first and then backs off.
             self._wake.wait(min(max((time.monotonic() - self._active) / 8, _BUSY_SECONDS), _IDLE_SECONDS))
             if self._wake.is_set():
                 self._wake.clear()
                 self._active = time.monotonic()
         self._leave()
 
-    def _turn(self) -> None:
+    def _poll(self) -> None:
+        """Read the store, act on it, write the heartbeat, and propose the next record."""
         membership, beat, before = self.membership, self.beat, self.membership.record
-        self._door.tend()
+        self._probe.accept_pending()
         membership.read()
         self._has_read.set()
         if not self._admission.is_granted():
@@ -169,10 +177,10 @@ class Coordinator:
             self._active = time.monotonic()
         if not self._is_complete:
             self._follow(membership.record)
-        self._door.look_after(membership.silent(), membership.dead)
-        question, merge = self._question, self._exchanges.merge
+        self._probe.detect_dead(membership.silent(), membership.dead)
+        question, merge = self._question, self._merges.merge
         if not self.is_member:
-            self.exit = self.exit or self._outsider.check(question is not None, merge is not None)
+            self.exit = self.exit or self._join_rules.check(question is not None, merge is not None)
         elif question is not None and (merge is None or self.token not in merge.plan.askers):
             self._answer_if_possible(question)
         if self.exit is not None:
@@ -189,6 +197,7 @@ class Coordinator:
             self._wake.set()
 
     def _follow(self, record: RunRecord) -> None:
+        """Commit or abort the last merge, and start the next, as `record` says."""
         membership, beat, slot = self.membership, self.beat, slot_of(self.token)
         if self._has_slot and any(
             slot_of(token) == slot and token != self.token for token in membership.beats
@@ -196,16 +205,16 @@ class Coordinator:
             self._end("refused", f"Another process has been started as replica {slot}.")
             return
         self._has_slot |= self.token in membership.beats
-        if (committed := self._exchanges.settle(record)) is not None:
+        if (committed := self._merges.settle(record)) is not None:
             self._commit(committed, record)
         if self.is_member:
-            self._note(record)
+            self._adopt(record)
         if record.plan is not None and self.token in record.plan.members:
-            self._exchanges.take_part(record, beat, self._question.offer if self._question else None)
-        if isinstance(error := self._exchanges.error, ReplicasDifferError):
+            self._merges.take_part(record, beat, self._question.offer if self._question else None)
+        if isinstance(error := self._merges.error, ReplicasDifferError):
             self._end("refused", str(error))
         if self.is_member and record.failures and record.plan is None and beat.knocked != record.plans:
-            self._door.knock(
+            self._probe.check_links(
                 [membership.beats[t] for t in record.members if t in membership.beats], record.plans
             )
         is_failing = (
@@ -215,9 +224,9 @@ class Coordinator:
             cause = str(error or "at another replica").partition("\n")[0]
             self._end("cut off", f"the exchanges between the replicas keep failing ({cause})")
 
-    def _note(self, record: RunRecord) -> None:
+    def _adopt(self, record: RunRecord) -> None:
         old, self.record = self.record, record
-        self._outsider.note_membership()
+        self._join_rules.note_membership()
         self.beat.run = record.run
         if set(old.members) != set(record.members) and record.members[:1] == [self.token]:
             _log.info(describe_change(old.members, record.members, self.membership.slots))
@@ -225,31 +234,31 @@ class Coordinator:
             _log.warning("The others have gone on without replica %d. It joins anew.", slot_of(self.token))
             self.member.late, self.member.residuals = [], {}
 
-    def _fetch(self, wish: Wish) -> Any:
-        granted: Future[Any] = Future()
-        self.replies.put((wish, granted))
-        return granted.result(self.elastic.timeout)
+    def _fetch(self, request: HandoverRequest) -> Any:
+        """Get from the training thread what joiners need. The merge's thread calls it."""
+        handover: Future[Any] = Future()
+        self.replies.put((request, handover))
+        return handover.result(self.elastic.timeout)
 
     def _commit(self, merge: Merge, record: RunRecord) -> None:
         plan, member = merge.plan, self.member
         self._traffic.bytes_sent += merge.bytes_sent
         self._traffic.collectives += 1
-        if plan.kind != Ask.LOOK:
+        if plan.kind != Ask.VIEW:
             member.state, member.residuals = merge.member.state, merge.member.residuals
             member.late = [offer for offer in member.late if offer not in merge.late]
-        self._note(record)
+        self._adopt(record)
         if self.token in (*plan.askers, *plan.joiners) and self.is_member:
-            shown = merge.member.state if plan.kind == Ask.LOOK else None
-            self._reply(lands=shown is None, shown=shown, handover=merge.handover)
+            shown = merge.member.state if plan.kind == Ask.VIEW else None
+            self._reply(is_applied=shown is None, shown=shown, handover=merge.handover)
 
     def _answer_if_possible(self, question: _Question) -> None:
-        """What needs no merge."""
+        """Answer the request at once if it needs no merge."""
         record, state, offer = self.record, self.member.state, question.offer
         is_late = offer.rounds != state.rounds
-        looks_alone = self.elastic.asynchronous or self.beat.step <= max(record.looked, record.step)
-        is_announced = bool(
-            self.membership.beats.get(self.token, Beat()).signal
-        )  # or all might leave, unsaved
+        views_alone = self.elastic.asynchronous or self.beat.step <= max(record.looked, record.step)
+        # The others must know of the signal first, or all replicas might leave without saving.
+        is_announced = bool(self.membership.beats.get(self.token, Heartbeat()).signal)
         can_leave = is_announced and self.beat.signal != REQUEUED and self._rules.can_spare_signalled()
         signalled = self._rules.waited("signal", bool(self.beat.signal) and can_leave and not record.calling)
         if record.outcome:
@@ -260,26 +269,30 @@ class Coordinator:
             if state.rounds - offer.rounds <= _ROUNDS_TO_KEEP_LATE_WORK and offer.work:
                 self.member.late = [*self.member.late, offer]
             self._reply()
-        elif question.ask == Ask.LOOK and looks_alone and not record.calling:
+        elif question.ask == Ask.VIEW and views_alone and not record.calling:
             is_in_module = offer.deltas and not is_late
             shown = None if is_in_module else GlobalState(state.moved(offer.deltas).weights)
-            self._reply(lands=False, shown=shown)
+            self._reply(is_applied=False, shown=shown)
 
     def _publish(self) -> None:
         record, notes = self.record, self._notes
         if self._has_ended:
-            self.membership.tell_of_ending(self.elastic.incarnation)
+            self.membership.publish_ending(self.elastic.incarnation)
             self._has_ended = False
-        if self.is_member and record.outcome != self._told and self.membership.record.run == record.run:
-            self.membership.tell_launcher(record.outcome)
-            self._told = record.outcome
+        if (
+            self.is_member
+            and record.outcome != self._published_outcome
+            and self.membership.record.run == record.run
+        ):
+            self.membership.publish_outcome(record.outcome)
+            self._published_outcome = record.outcome
         if notes is not None and record.members[:1] == [self.token]:
             self.membership.post_notes(record.run, notes)
             self._notes = None if self._notes is notes else self._notes
 
     def _reply(self, **details: Any) -> None:
         self._question = None
-        self._has_ended |= self._is_complete  # only now, since training that is stuck never asks
+        self._has_ended |= self._is_complete  # Not earlier, since training that is stuck never asks.
         self.replies.put(Answer(self.member.state, self.record, **details))
 
     def _end(self, how: str, text: str) -> None:
@@ -293,19 +306,22 @@ class Coordinator:
                 if self.token in self.membership.beats:
                     self.beat.gone = True
                     self.membership.write(self.beat)
-        self._exchanges.close()
-        self._door.close()
-        self.membership.line.close()
+        self._merges.close()
+        self._probe.close()
+        self.membership.client.close()
 
 
 def await_writer(coordinator: Coordinator) -> bool:
-    """Until it has saved. True if it is lost before that, and this replica is the next in line."""
+    """Wait until the writer has saved. Return True if it is lost before that and this replica is the next.
+
+    After the last merge the record no longer changes, so each replica decides from the heartbeats alone.
+    """
     membership, is_lost = coordinator.membership, False
     for _ in _polls(coordinator):
         writer, *others = coordinator.record.members
         if writer == coordinator.token:
             return is_lost
-        is_alive = membership.is_alive(writer)  # first, since it leaves once it has saved
+        is_alive = membership.is_alive(writer)  # Read this first, since the writer leaves once it has saved.
         beats = (beat for beat in membership.beats.values() if slot_of(beat.token) == slot_of(writer))
         if any(
             beat.fit > coordinator.beat.fit or (beat.token == writer and beat.has_saved) for beat in beats
@@ -317,7 +333,7 @@ def await_writer(coordinator: Coordinator) -> bool:
 
 
 def await_others(coordinator: Coordinator) -> None:
-    """Until they know the outcome, since this replica's process may hold the store."""
+    """Wait until the other members know the outcome, since this replica's process may hold the store."""
     coordinator.beat.has_saved, record = True, coordinator.record
     for _ in _polls(coordinator):
         others = (beat for token, beat in coordinator.membership.living().items() if token in record.members)

@@ -1,8 +1,6 @@
-"""A Gloo group for one set of members, which any thread can break, and which is then built anew.
+"""Carries out a planned merge between elastic replicas. See Note [Merges].
 
-One member's part in one plan: it works out the result, and changes nothing. See Note [Merges].
-
-Runs a member's part in each plan on a thread of its own, and keeps the team while it works.
+`MergeRunner` starts a `Merge` for each plan, which computes the result over a `MergeGroup`.
 """
 
 import logging
@@ -28,8 +26,8 @@ from lightning_dp.comm.transport import Traffic
 from lightning_dp.diloco.elastic.membership import (
     PREFIX,
     Ask,
-    Beat,
     ElasticSettings,
+    Heartbeat,
     Membership,
     Plan,
     RunRecord,
@@ -40,9 +38,11 @@ from lightning_dp.diloco.groups import HOST
 from lightning_dp.diloco.outer import GlobalState, Offer, RoundSettings, Tensors, squared_norm
 from lightning_dp.engine.zero3.weights import checksum
 
-_PIECE_BYTES = 2**22
+_CHUNK_BYTES = 2**22
 _POLL_SECONDS = 0.005
 _UNUSED_TAG = 2**20
+
+_log = logging.getLogger(__name__)
 
 
 def gloo_options(address: str, timeout: timedelta) -> Any:
@@ -61,12 +61,14 @@ class _GlooTransfer(NamedTuple):
 
 
 class MergeGroup:
-    """Has as much of a process group as the transport and the messages use."""
+    """A Gloo group for one set of members. Any thread can abort it, and a new one is then built.
+
+    It implements as much of `ProcessGroup` as `P2PTransport` and `messages.exchange` use.
+    """
 
     def __init__(self, members: Sequence[str], token: str, seconds: float) -> None:
         self.members = sorted(members, key=lambda member: (len(member), member))
-        self.seconds = seconds
-        """How long a piece may take."""
+        self.seconds = seconds  # How long one transfer may take.
         self.bytes_sent = 0
         self._rank = self.members.index(token)
         self._broken = threading.Event()
@@ -83,18 +85,18 @@ class MergeGroup:
         """Whether it should have connected by now."""
         return self._backend is None and self.size() > 1 and time.monotonic() - self._created > self.seconds
 
-    def connect(self, line: StoreClient, number: int, address: str | None) -> None:
+    def connect(self, client: StoreClient, number: int, address: str | None) -> None:
         if self._backend is not None or self.size() == 1:
             return
-        self._store = _Addresses(line, f"{PREFIX}team/{number}/", self._broken, self.seconds)
+        self._store = _GlooStore(client, f"{PREFIX}team/{number}/", self._broken, self.seconds)
         timeout = timedelta(seconds=self.seconds)
         options = timeout if address is None else gloo_options(address, timeout)
         self._backend = dist.ProcessGroupGloo(self._store, self._rank, self.size(), options)
         if self.is_broken:
-            self.sever()
+            self.abort()
 
-    def sever(self) -> None:
-        """Gloo has no abort, but a wait that times out closes all connections."""
+    def abort(self) -> None:
+        """Break the group. Gloo has no abort, but a wait that times out closes all connections."""
         self._broken.set()
         for peer in self.peers if self._backend is not None else ():
             with suppress(RuntimeError):
@@ -122,7 +124,10 @@ class MergeGroup:
         return {member: received.get(rank, message) for rank, member in enumerate(self.members)}
 
     def send_tree(self, tree: Any, member: str) -> None:
-        """Plain data in one message, and then the tensors in pieces, with no second copy of them all."""
+        """Send the structure as one message, and then the tensors in chunks.
+
+        One message for everything would need a second copy of the model, and outlast the time limit.
+        """
 
         def outline(_: Any, leaf: Any) -> Any:
             return (
@@ -132,8 +137,8 @@ class MergeGroup:
         peer = self.members.index(member)
         self._exchange({peer: map_leaves(outline, tree)}, [])
         for tensor in (leaf for _, leaf in leaves(tree) if isinstance(leaf, Tensor)):
-            for piece in _pieces(tensor.detach().to(HOST).contiguous()):
-                self.send([piece], peer, 0).wait()
+            for chunk in _chunks(tensor.detach().to(HOST).contiguous()):
+                self.send([chunk], peer, 0).wait()
             self.bytes_sent += tensor.nbytes
 
     def receive_tree(self, member: str) -> Any:
@@ -147,8 +152,8 @@ class MergeGroup:
             if "tensor of" not in node:
                 return {key: filled(value) for key, value in node.items()}
             tensor = node["tensor of"].new_empty(node["shape"])
-            for piece in _pieces(tensor):
-                self.recv([piece], peer, 0).wait()
+            for chunk in _chunks(tensor):
+                self.recv([chunk], peer, 0).wait()
             return tensor
 
         return filled(self._exchange({}, [peer])[peer])
@@ -157,37 +162,37 @@ class MergeGroup:
         return messages.exchange(cast(dist.ProcessGroup, self), outgoing, sources, HOST)
 
 
-def _pieces(tensor: Tensor) -> Sequence[Tensor]:
-    return tensor.view(-1).view(torch.uint8).split(_PIECE_BYTES) if tensor.numel() else ()
+def _chunks(tensor: Tensor) -> Sequence[Tensor]:
+    return tensor.view(-1).view(torch.uint8).split(_CHUNK_BYTES) if tensor.numel() else ()
 
 
-class _Addresses(dist.Store):
-    """Where Gloo's ranks find each other. Unlike a store's, its waits end when the team is broken."""
+class _GlooStore(dist.Store):
+    """The store in which Gloo's ranks find each other. Its waits end when the group is aborted."""
 
-    def __init__(self, line: StoreClient, prefix: str, broken: threading.Event, seconds: float) -> None:
+    def __init__(self, client: StoreClient, prefix: str, broken: threading.Event, seconds: float) -> None:
         super().__init__()
-        self._line, self._prefix, self._broken, self._seconds = line, prefix, broken, seconds
+        self._client, self._prefix, self._broken, self._seconds = client, prefix, broken, seconds
 
     def set(self, key: str, value: Any) -> None:
-        self._line.call(lambda store: store.set(self._prefix + key, value))
+        self._client.call(lambda store: store.set(self._prefix + key, value))
 
     def get(self, key: str) -> bytes:
         self.wait([key])
-        return self._line.call(lambda store: store.get(self._prefix + key))
+        return self._client.call(lambda store: store.get(self._prefix + key))
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
         deadline = time.monotonic() + self._seconds
-        while not self._line.call(lambda store: store.check([self._prefix + key for key in keys])):
+        while not self._client.call(lambda store: store.check([self._prefix + key for key in keys])):
             if self._broken.wait(_POLL_SECONDS) or time.monotonic() > deadline:
                 raise RuntimeError("A replica did not come to the exchange.")
 
 
 class ReplicasDifferError(RuntimeError):
-    pass
+    """The replicas have different settings or models, so another try cannot help."""
 
 
-class Wish(NamedTuple):
-    """What joiners need from the thread that trains."""
+class HandoverRequest(NamedTuple):
+    """What joiners need from the training thread: some followers, and perhaps the inner training state."""
 
     tensors: list[str]
     training: bool
@@ -195,30 +200,31 @@ class Wish(NamedTuple):
 
 @dataclass
 class MergeMember:
+    """What one replica brings to every merge, and keeps between merges."""
+
     token: str
     settings: RoundSettings
     elastic: ElasticSettings
-    description: list[str] = field(default_factory=list)
-    """Of all that must be alike in the replicas."""
+    description: list[str] = field(default_factory=list)  # All that must be equal in the replicas.
     state: GlobalState = field(default_factory=GlobalState)
-    late: list[Offer] = field(default_factory=list)
-    """Offers that have missed their round."""
-    residuals: dict[str, Any] = field(default_factory=dict)
+    late: list[Offer] = field(default_factory=list)  # Offers that have missed their round.
+    residuals: dict[str, Any] = field(default_factory=dict)  # The codec's error feedback.
 
 
 class Merge:
+    """One member's part in one plan. It works on a copy of `member`, which counts only after the commit."""
+
     def __init__(
         self,
         plan: Plan,
         member: MergeMember,
         offer: Offer | None,
-        team: MergeGroup,
-        fetch: Callable[[Wish], Any],
+        group: MergeGroup,
+        fetch: Callable[[HandoverRequest], Any],
     ) -> None:
-        self.plan, self.team, self.offer = plan, team, offer
+        self.plan, self.group, self.offer = plan, group, offer
         self.member = replace(member, late=list(member.late))
-        """Becomes what this member is if the plan is committed."""
-        self.late = [] if plan.kind == Ask.LOOK else list(member.late)
+        self.late = [] if plan.kind == Ask.VIEW else list(member.late)
         self.handover: dict[str, Any] | None = None
         self.bytes_sent = 0
         self._fetch = fetch
@@ -226,15 +232,15 @@ class Merge:
         self._fresh = offer if member.token in plan.askers and plan.kind != Ask.JOIN else None
 
     def run(self, step: int) -> None:
-        team = self.team
-        before = team.bytes_sent + team.transport.traffic.bytes_sent
-        reports = team.share_all(self._report(step))
+        group = self.group
+        before = group.bytes_sent + group.transport.traffic.bytes_sent
+        reports = group.share_all(self._report(step))
         if self.plan.joiners:
             self._admit(reports)
         if self.plan.kind != Ask.JOIN:
             self._merge_weights(reports)
             self._merge_followers({token: report for token, report in reports.items() if report["fresh"]})
-        self.bytes_sent = team.bytes_sent + team.transport.traffic.bytes_sent - before
+        self.bytes_sent = group.bytes_sent + group.transport.traffic.bytes_sent - before
 
     @property
     def _offers(self) -> list[Offer]:
@@ -254,25 +260,25 @@ class Merge:
         if self.plan.joiners and (self._is_joining or member.token == self.plan.askers[0]):
             assert self.offer is not None
             report |= {"description": member.description, "checksums": self.offer.checksums, "step": step}
-            if self.plan.kind == Ask.JOIN:  # replicas that were seeded alike need no weights
+            if self.plan.kind == Ask.JOIN:  # Replicas that had the same seed need not send weights.
                 report["weights"] = [checksum(values) for values in member.state.weights.values()]
         return report
 
     # Joining
 
     def _admit(self, reports: Mapping[str, Any]) -> None:
-        team, member, plan, source = self.team, self.member, self.plan, self.plan.askers[0]
+        group, member, plan, source = self.group, self.member, self.plan, self.plan.askers[0]
         for joiner in plan.joiners:
             if reports[joiner]["description"] != reports[source]["description"]:
                 raise _difference(reports, source, joiner, joiner == member.token or plan.kind == Ask.JOIN)
-        usual, team.seconds = team.seconds, member.elastic.timeout  # it takes as long as the model is large
+        usual, group.seconds = group.seconds, member.elastic.timeout  # A large model takes long to send.
         if member.token == source:
             self._hand_over(reports)
         elif self._is_joining:
-            fields, self.handover = team.receive_tree(source)
+            fields, self.handover = group.receive_tree(source)
             member.state = GlobalState(**{"weights": member.state.weights, **fields})
-        team.share_all(None)
-        team.seconds = usual
+        group.share_all(None)
+        group.seconds = usual
 
     def _hand_over(self, reports: Mapping[str, Any]) -> None:
         state, own = self.member.state, reports[self.member.token]
@@ -282,20 +288,20 @@ class Merge:
             n for n in untracked if any(r["checksums"].get(n) != own["checksums"][n] for r in theirs)
         ]
         is_ahead = self.plan.kind != Ask.JOIN or any(report["step"] != own["step"] for report in theirs)
-        handover = self._fetch(Wish(differing, is_ahead))
+        handover = self._fetch(HandoverRequest(differing, is_ahead))
         for joiner, report in zip(self.plan.joiners, theirs, strict=True):
             fields = dict(vars(state))
             if "weights" in own and report["weights"] == own["weights"]:
                 del fields["weights"]
-            self.team.send_tree((fields, handover), joiner)
+            self.group.send_tree((fields, handover), joiner)
 
-    # The outer optimizer's parameters
+    # The parameters that the outer optimizer steps
 
     def _merge_weights(self, reports: Mapping[str, Any]) -> None:
         member, kind, state = self.member, self.plan.kind, self.member.state
         offers = [offer for report in reports.values() for offer in report["offers"]]
         fresh = [report["fresh"] for report in reports.values() if report["fresh"]]
-        work, replicas = sum(amount for amount, _ in offers), self.team.size() - len(self.plan.joiners)
+        work, replicas = sum(amount for amount, _ in offers), self.group.size() - len(self.plan.joiners)
         by_work = bool(work) and not member.elastic.asynchronous
         total = work if by_work else len(self.plan.askers)
         if kind == Ask.STOP and member.elastic.asynchronous:
@@ -310,10 +316,10 @@ class Merge:
         # Momentum must move neither frozen parameters nor a model that nobody has trained.
         frozen = [name for name in delta if all(name in report["frozen"] for report in fresh)]
         plain = {name: delta.pop(name) for name in (frozen if kind == Ask.ROUND and work else list(delta))}
-        still = {name for name in frozen if not any(report["frozen"][name] for report in fresh)}
-        state = state.moved({name: values for name, values in plain.items() if name not in still})
+        unchanged = {name for name in frozen if not any(report["frozen"][name] for report in fresh)}
+        state = state.moved({name: values for name, values in plain.items() if name not in unchanged})
         if kind == Ask.ROUND and work and member.elastic.asynchronous:
-            state = state.after_arrival(delta, member.settings, replicas)
+            state = state.stepped(delta, member.settings, delay=replicas)
         elif kind == Ask.ROUND and work:
             spread = sum(amount * squares for amount, squares in offers) / work
             spread -= sum(squared_norm(values.view(-1)) for values in (*delta.values(), *plain.values()))
@@ -321,14 +327,14 @@ class Merge:
         member.state = state
 
     def _mean(self, weighted: Sequence[tuple[int, Offer]], total: int) -> Tensors:
-        member, transport = self.member, self.team.transport
-        codec = member.settings.codec if self.plan.kind == Ask.ROUND and self.team.size() > 1 else None
+        member, transport = self.member, self.group.transport
+        codec = member.settings.codec if self.plan.kind == Ask.ROUND and self.group.size() > 1 else None
         means: Tensors = {}
         for flat, segments in _flats(member.state.weights):
             for weight, offer in weighted:
                 for segment in (s for s in segments if weight and s.name in offer.deltas):
                     segment.within(flat).add_(
-                        offer.deltas[segment.name], alpha=weight * self.team.size() / total
+                        offer.deltas[segment.name], alpha=weight * self.group.size() / total
                     )
             if codec is not None and flat.numel():
                 channel, narrow = codec.open(transport, flat.numel(), segments), flat.float()
@@ -342,13 +348,12 @@ class Merge:
         return means
 
     def _average(self, flat: Tensor) -> None:
-        if self.team.size() > 1 and flat.numel():
-            self.team.transport.all_reduce(flat).wait()
-
-    # Followers: the weighted mean of those that have changed, or, if they are integers, the busiest's
+        if self.group.size() > 1 and flat.numel():
+            self.group.transport.all_reduce(flat).wait()
 
     def _merge_followers(self, reports: Mapping[str, Any]) -> None:
-        member, team = self.member, self.team
+        """Average the followers that have changed. Integers come from the replica that has worked most."""
+        member, group = self.member, self.group
         fresh = {token: report["fresh"] for token, report in reports.items()}
         own = {} if self._fresh is None else self._fresh.followers
         names = dict.fromkeys(name for report in fresh.values() for name in report["followers"])
@@ -370,27 +375,29 @@ class Merge:
         values: Tensors = {}
         for flat, segments in _flats(templates):
             for segment in (segment for segment in segments if shares[segment.name]):
-                torch.mul(own[segment.name], shares[segment.name] * team.size(), out=segment.within(flat))
+                torch.mul(own[segment.name], shares[segment.name] * group.size(), out=segment.within(flat))
             self._average(flat)
             values |= {segment.name: segment.within(flat) for segment in segments}
         for source, some in copied.items():
             if source != member.token:
-                values |= team.receive_tree(source)
+                values |= group.receive_tree(source)
                 continue
             values |= (tree := {name: own[name] for name in some})
-            for peer in team.peers:
-                team.send_tree(tree, team.members[peer])
+            for peer in group.peers:
+                group.send_tree(tree, group.members[peer])
         thawed = dict.fromkeys(name for report in fresh.values() for name in report["thawed"])
         member.state = member.state.with_followers(values, thawed if self.plan.kind == Ask.ROUND else ())
 
 
 def _flats(tensors: Mapping[str, Tensor]) -> list[tuple[Tensor, list[Segment]]]:
-    """A zeroed buffer for the tensors of each precision."""
+    """Return a zeroed flat buffer for the tensors of each dtype, with their segments in it."""
     flats = []
     for dtype in dict.fromkeys(tensor.dtype for tensor in tensors.values()):
-        alike = {name: tensor for name, tensor in tensors.items() if tensor.dtype == dtype}
-        *offsets, size = accumulate((tensor.numel() for tensor in alike.values()), initial=0)
-        segments = [Segment(n, at, tuple(t.shape)) for (n, t), at in zip(alike.items(), offsets, strict=True)]
+        same_dtype = {name: tensor for name, tensor in tensors.items() if tensor.dtype == dtype}
+        *offsets, size = accumulate((tensor.numel() for tensor in same_dtype.values()), initial=0)
+        segments = [
+            Segment(n, at, tuple(t.shape)) for (n, t), at in zip(same_dtype.items(), offsets, strict=True)
+        ]
         flats.append((torch.zeros(size, dtype=dtype, device=HOST), segments))
     return flats
 
@@ -404,27 +411,27 @@ def _difference(reports: Mapping[str, Any], source: str, joiner: str, is_fatal: 
     )
 
 
-_log = logging.getLogger(__name__)
+class MergeRunner:
+    """Runs each `Merge` for the coordinator, and reuses the group for as long as it works.
 
+    Every merge gets a new thread, so that one that hangs on a frozen peer does not hold up the next.
+    """
 
-class Exchanges:
     def __init__(
         self,
         membership: Membership,
         member: MergeMember,
-        fetch: Callable[[Wish], Any],
+        fetch: Callable[[HandoverRequest], Any],
         on_over: Callable[[], object],
     ) -> None:
-        self.merge: Merge | None = None
-        """The one that is under way, or waits to be committed."""
-        self.error: Exception | None = None
-        """Since the last commit."""
-        self._roll, self._member, self._fetch, self._on_over = membership, member, fetch, on_over
-        self._team: MergeGroup | None = None
+        self.merge: Merge | None = None  # The merge that is under way, or waits to be committed.
+        self.error: Exception | None = None  # The latest error since the last commit.
+        self._membership, self._member, self._fetch, self._on_over = membership, member, fetch, on_over
+        self._group: MergeGroup | None = None
         self._threads: list[threading.Thread] = []
 
     def settle(self, record: RunRecord) -> Merge | None:
-        """The merge that `record` commits. One that it withdraws is broken off."""
+        """Return the merge that `record` commits, if any. Abort a merge that it withdraws."""
         merge = self.merge
         if merge is None or (record.plan is not None and record.plan.number == merge.plan.number):
             return None
@@ -432,15 +439,15 @@ class Exchanges:
         if record.committed == merge.plan.number:
             self.error = None
             return merge
-        merge.team.sever()
+        merge.group.abort()
         return None
 
-    def take_part(self, record: RunRecord, beat: Beat, offer: Offer | None) -> None:
-        plan, team, elastic = record.plan, self._team, self._member.elastic
+    def take_part(self, record: RunRecord, beat: Heartbeat, offer: Offer | None) -> None:
+        plan, group, elastic = record.plan, self._group, self._member.elastic
         assert plan is not None
         if self.merge is not None:
-            if self.merge.team.is_overdue:  # Gloo itself tries to connect for five times its timeout
-                self.merge.team.sever()
+            if self.merge.group.is_overdue:  # Gloo itself tries to connect for five times its timeout
+                self.merge.group.abort()
                 self.error, beat.failed = RuntimeError("the replicas cannot connect"), plan.number
             return
         if (
@@ -453,36 +460,36 @@ class Exchanges:
                 "No replica is left of the run that had reached step %d. It begins again at step %d.",
                 *(record.step, plan.step),
             )
-        # All members come to the same choice. After a plan that was withdrawn, any may have broken the team.
+        # All members decide the same here. After a withdrawn plan, any of them may have aborted the group.
         if (
-            team is None
+            group is None
             or plan.joiners
-            or {*team.members} != {*plan.members}
+            or {*group.members} != {*plan.members}
             or record.committed != plan.number - 1
         ):
-            team = self._team = MergeGroup(plan.members, beat.token, 3 * elastic.heartbeat_timeout)
-        self.merge = Merge(plan, self._member, offer, team, self._fetch)
+            group = self._group = MergeGroup(plan.members, beat.token, 3 * elastic.heartbeat_timeout)
+        self.merge = Merge(plan, self._member, offer, group, self._fetch)
         thread = threading.Thread(target=self._run, args=(self.merge, beat), daemon=True)
         self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
         thread.start()
 
     def close(self) -> None:
         if self.merge is not None and not isinstance(self.error, ReplicasDifferError):
-            self.merge.team.sever()
-        for thread in self._threads:  # one that woke up while Python exits would abort the process
+            self.merge.group.abort()
+        for thread in self._threads:  # A thread that woke up while Python exits would abort the process.
             thread.join(1.0)
-        self.merge = self._team = None
+        self.merge = self._group = None
 
-    def _run(self, merge: Merge, beat: Beat) -> None:
+    def _run(self, merge: Merge, beat: Heartbeat) -> None:
         try:
             with torch.no_grad():
-                merge.team.connect(self._roll.line, merge.plan.number, self._member.elastic.address)
+                merge.group.connect(self._membership.client, merge.plan.number, self._member.elastic.address)
                 merge.run(beat.step)
-        except ReplicasDifferError as error:  # the others may have yet to read the same reports
+        except ReplicasDifferError as error:  # No abort, since the others may still be reading the reports.
             self.error = error
         except Exception as error:
             _log.debug("An exchange between replicas has failed.", exc_info=True)
-            merge.team.sever()
+            merge.group.abort()
             if merge is self.merge:
                 self.error, beat.failed = RuntimeError(str(error)), merge.plan.number
         else:

@@ -1,12 +1,6 @@
-"""The side of a replica that trains: count steps, ask the keeper, and land its answers in the model.
+"""The training thread's side of an elastic replica: count steps, ask the coordinator, and apply its answers.
 
-The first rank has the keeper and the host copies. It decides, and tells its mates.
-
-Carries tensors between a replica's model and the global state, which its first rank has on the host.
-
-How fast a replica trains, and so how many steps its asynchronous round has.
-
-All ranks of a replica wait for the keeper's answer, and meanwhile fetch what a joiner needs.
+Only the replica's first rank has the coordinator and the host copies. It decides, and tells the other ranks.
 """
 
 import math
@@ -24,19 +18,22 @@ from lightning_dp.comm.control import Op
 from lightning_dp.comm.transport import Traffic
 from lightning_dp.diloco.elastic.coordinator import Answer, Coordinator
 from lightning_dp.diloco.elastic.membership import Ask, ElasticSettings, slot_of
-from lightning_dp.diloco.elastic.merge import Wish
+from lightning_dp.diloco.elastic.merge import HandoverRequest
 from lightning_dp.diloco.groups import HOST
 from lightning_dp.diloco.outer import GlobalState, Offer, RoundSettings, Tensors, squared_norm
 from lightning_dp.diloco.rounds import Replacements, warn_of_rejection
 from lightning_dp.diloco.weights import ReplicaWeights, follower_checksums
 from lightning_dp.engine.registry import describe
 
+_STEPS_TO_AVERAGE = 20
+_SECONDS_BETWEEN_REPORTS = 1.0
 
-class Training(Protocol):
-    """What the rounds need of the loop. All ranks of the replica make the same calls."""
+
+class TrainingHooks(Protocol):
+    """What the rounds need from the fit loop. All ranks of the replica make the same calls."""
 
     def capture(self) -> Any:
-        """The inner optimizer's state and the like, for a joiner, on the first rank."""
+        """Return what a joiner needs, such as the inner optimizer's state, on the first rank."""
 
     def on_joined(self, captured: Any) -> None: ...
 
@@ -47,11 +44,10 @@ class Training(Protocol):
 
 @dataclass
 class News:
-    """What all ranks of the replica know after an answer."""
+    """The state of the run, which all ranks of the replica know after each answer of the coordinator."""
 
-    step: int = 0
+    step: int = 0  # A replica that is behind skips its steps up to this one.
     global_step: int = 0
-    """Where the run is. A replica that is behind skips the steps up to there."""
     replicas: int = 1
     is_writer: bool = False
     drift: float = 0.0
@@ -60,30 +56,30 @@ class News:
 
 
 class ElasticRounds:
+    """Runs the outer loop of an elastic replica. All ranks of the replica make the same calls.
+
+    The fit loop calls `start`, then `tick` after each inner step, and `view` to evaluate or save.
+    """
+
     def __init__(
         self,
         weights: ReplicaWeights,
         settings: RoundSettings,
         elastic: ElasticSettings,
         traffic: Traffic,
-        training: Training,
+        training: TrainingHooks,
     ) -> None:
         self.weights, self.traffic = weights, traffic
         self.coordinator: Coordinator | None = None
         self.clock = self.work = 0
         self.news = News()
         self.is_started = self.has_joined = False
-        self._resumed: Mapping[str, Any] = {}
-        """The outer optimizer's state from a checkpoint."""
-        self._settings, self._elastic, self._training, self._control = (
-            settings,
-            elastic,
-            training,
-            weights.control,
-        )
-        self.model = Mirror(weights)
+        self._resumed: Mapping[str, Any] = {}  # The outer optimizer's state from a checkpoint.
+        self._settings, self._elastic = settings, elastic
+        self._training, self._control = training, weights.control
+        self.model = ModelMirror(weights)
         self._shown: Tensors | None = None
-        self._steps, self._pace = 0, Pace(settings.sync_every)
+        self._steps, self._speed = 0, SpeedMeter(settings.sync_every)
 
     @property
     def is_behind(self) -> bool:
@@ -98,10 +94,8 @@ class ElasticRounds:
         self.report_progress(global_step)
         parameters = self.model.begin(self._resumed)
         if self.coordinator is not None:
-            self.coordinator.member.description, self.coordinator.member.state = (
-                description + parameters,
-                self.model.base,
-            )
+            self.coordinator.member.description = description + parameters
+            self.coordinator.member.state = self.model.base
         self._resumed = {}
         self.has_joined = self.attend(Ask.JOIN)
 
@@ -117,18 +111,18 @@ class ElasticRounds:
         self.work, self._shown = self.work + has_learnt, None
 
     def tick(self, global_step: int, seconds: float) -> bool:
-        """Call it after each inner step. Returns whether the replica has taken the global weights."""
+        """Count an inner step, and return whether the replica has taken the global weights."""
         self.clock, self._steps = self.clock + 1, self._steps + 1
         self.report_progress(global_step)
         if self.coordinator is not None:
-            self.coordinator.beat.speed = self._pace.after_step(seconds)
-        has_landed = False
+            self.coordinator.beat.speed = self._speed.after_step(seconds)
+        has_applied = False
         while ask := Ask(self.agree(self._due())):
-            has_landed |= self.attend(ask)
-        return has_landed
+            has_applied |= self.attend(ask)
+        return has_applied
 
     def agree(self, choice: int) -> int:
-        """The first rank's."""
+        """Return the first rank's `choice` on all ranks of the replica."""
         return self._control.negotiate(Op.SYNC_BUFFERS, detail=choice)[0].detail
 
     def outer_state(self) -> dict[str, Any]:
@@ -136,12 +130,11 @@ class ElasticRounds:
         return {"momentum": state.momentum, "pending": state.pending, "arrivals": state.arrivals}
 
     def view(self) -> Replacements:
-        """Show the global model. Until the next batch, another look asks nobody."""
-        has_worked = any(
-            request.detail for request in self._control.negotiate(Op.SYNC_BUFFERS, detail=self.work)
-        )
+        """Put the global model in the replica's place. Until the next batch, another view needs no merge."""
+        requests = self._control.negotiate(Op.SYNC_BUFFERS, detail=self.work)
+        has_worked = any(request.detail for request in requests)
         if has_worked and self._shown is None and not self.is_over:
-            self.attend(Ask.LOOK)
+            self.attend(Ask.VIEW)
         view, shown = Replacements(self.weights), self._shown or {}
         with self.weights.opened():
             for name in self._control.share([name for name in shown if name in self.weights.tensors]):
@@ -150,19 +143,19 @@ class ElasticRounds:
         return view
 
     def attend(self, ask: Ask) -> bool:
-        """Returns whether the replica has taken the global weights."""
+        """Ask the coordinator and wait for it. Return whether the replica has taken the global weights."""
         start, coordinator, control = time.perf_counter(), self.coordinator, self._control
         offer = self._offer(ask)
         if coordinator is not None:
             coordinator.ask(ask, offer)
         answer = await_answer(coordinator, self.model, self._training.capture)
-        lands, has_joined, news = control.share(
-            answer and (answer.lands, bool(answer.handover), self._news(answer))
+        is_applied, has_joined, news = control.share(
+            answer and (answer.is_applied, bool(answer.handover), self._status_after(answer))
         )
         self.news, self._shown = News(**news), {}
-        if lands:
+        if is_applied:
             handed = answer.handover["tensors"] if answer and answer.handover else {}
-            self.model.land(answer.state if answer else None, handed, offer)
+            self.model.write_to_model(answer.state if answer else None, handed, offer)
             self.work = self._steps = 0
         elif answer is not None and answer.shown is not None:
             changed = {
@@ -173,22 +166,19 @@ class ElasticRounds:
         if has_joined:
             self._training.on_joined(answer and answer.handover and answer.handover["training"])
         self.traffic.seconds_blocked += time.perf_counter() - start
-        return lands
+        return is_applied
 
     def _due(self) -> Ask:
         coordinator, period = self.coordinator, self._settings.sync_every
         if coordinator is None or self.news.exit:
             return Ask.NOTHING
-        if self.news.outcome:  # steps that it takes on its way to the end must not count
+        if self.news.outcome:  # Steps that the replica takes on its way to the end must not count.
             return Ask.ANSWER if self._steps else Ask.NOTHING
         if coordinator.exit or coordinator.record.calling or not coordinator.is_member:
             return Ask.ANSWER
         if self._elastic.asynchronous:
-            others = [
-                beat.speed
-                for beat in coordinator.membership.living().values()
-                if beat.token != coordinator.token
-            ]
+            living = coordinator.membership.living().values()
+            others = [beat.speed for beat in living if beat.token != coordinator.token]
             is_due = self._steps >= steps_in_round(period, coordinator.beat.speed, others)
         else:
             is_due = self.clock % period == 0 and self.clock > self.news.step
@@ -203,32 +193,29 @@ class ElasticRounds:
             warn_of_rejection(
                 [slot_of(self.coordinator.token)], self.clock, "They restart from the global weights."
             )
-        if ask != Ask.LOOK:
+        if ask != Ask.VIEW:
             self._training.on_diverged()
         return Offer(offer.rounds, checksums=offer.checksums, frozen=dict.fromkeys(offer.frozen, False))
 
-    def _news(self, answer: Answer) -> dict[str, Any]:
+    def _status_after(self, answer: Answer) -> dict[str, Any]:
         assert self.coordinator is not None
         record, exit_ = answer.record, answer.exit
         news = replace(self.news, outcome=record.outcome, exit=exit_)
         if exit_ is None:
             news.replicas, news.is_writer = len(record.members), record.members[0] == self.coordinator.token
-        if answer.lands:
+        if answer.is_applied:
             news.step, news.global_step, news.drift = record.step, record.global_step, answer.state.drift
         return vars(news)
 
 
-class Mirror:
-    """All ranks of the replica make the same calls."""
+class ModelMirror:
+    """Copies tensors between the model and the global state. All ranks of the replica make the same calls."""
 
     def __init__(self, weights: ReplicaWeights) -> None:
         self.weights = weights
-        self.base = GlobalState()
-        """What the replica took last."""
-        self.stepped: list[str] = []
-        """The names of the outer optimizer's parameters."""
-        self._checksums: dict[str, int] = {}
-        """Of the followers, as the replica took them."""
+        self.base = GlobalState()  # The global state that the replica took last.
+        self.stepped: list[str] = []  # The names of the outer optimizer's parameters.
+        self._checksums: dict[str, int] = {}  # The followers' checksums when the replica took them.
 
     def begin(self, resumed: Mapping[str, Any]) -> list[str]:
         """Make the model the base, with a checkpoint's outer state. Returns the parameters' descriptions."""
@@ -248,7 +235,7 @@ class Mirror:
         return [describe(name, t) for name, t in tensors.items() if isinstance(t, nn.Parameter)]
 
     def offer(self, ask: Ask, work: int) -> Offer:
-        """`work` is this rank's."""
+        """Measure the replica's progress since `base`. `work` counts the batches of this rank alone."""
         weights, control = self.weights, self.weights.control
         with weights.opened():
             offer = Offer(self.base.rounds, sum(control.share_all(work)))
@@ -273,7 +260,7 @@ class Mirror:
                 offer.frozen[name] = bool(delta.any())
         return offer if offer.work or offer.squares else replace(offer, deltas={})
 
-    def land(self, state: GlobalState | None, handed: Tensors, offer: Offer) -> None:
+    def write_to_model(self, state: GlobalState | None, handed: Tensors, offer: Offer) -> None:
         """Write `state`, which only the first rank has, and what a peer has `handed` to a joiner."""
         weights, values = self.weights, dict(handed)
         if state is not None:
@@ -299,21 +286,20 @@ class Mirror:
         return {n: t.to(HOST, copy=True, memory_format=contiguous) for n, t in read if t is not None}
 
     def _fitting(self, saved: Mapping[str, Any]) -> Tensors:
-        alike = ((n, t) for n, t in self.base.weights.items() if n in saved and saved[n].shape == t.shape)
-        return {name: saved[name].to(HOST, like.dtype, copy=True) for name, like in alike}
+        matching = ((n, t) for n, t in self.base.weights.items() if n in saved and saved[n].shape == t.shape)
+        return {name: saved[name].to(HOST, like.dtype, copy=True) for name, like in matching}
 
 
-_STEPS_TO_AVERAGE = 20
+class SpeedMeter:
+    """Estimates how fast a replica trains, which decides how many steps its asynchronous round has."""
 
-
-class Pace:
     def __init__(self, period: int) -> None:
         self._decay = 1 - 1 / max(period, _STEPS_TO_AVERAGE)
         self._recent: tuple[float, float] | None = None
-        """Steps and their seconds. None in the first step, which is slow."""
+        """Decayed sums of steps and of their seconds. The first step is slow, and is left out."""
 
     def after_step(self, seconds: float) -> float:
-        """Steps a second, or 0 while that is not known."""
+        """Return the steps per second, or 0 while that is not known."""
         if self._recent is None:
             self._recent = (0.0, 0.0)
             return 0.0
@@ -323,32 +309,36 @@ class Pace:
 
 
 def steps_in_round(period: int, speed: float, others: Iterable[float]) -> int:
-    """So that all replicas' rounds take as long as the fastest one's. A speed of 0 is not yet known."""
+    """Shorten a round, so that it takes as long as the fastest replica's. A speed of 0 means unknown."""
     return max(1, math.floor(period * (speed / max([speed, *others])))) if speed else period
 
 
-_SECONDS_BETWEEN_NEWS = 1.0
+def await_answer(
+    coordinator: Coordinator | None, model: ModelMirror, capture: Callable[[], Any]
+) -> Answer | None:
+    """Wait for the coordinator's answer on all ranks, and meanwhile fetch what a joiner needs.
 
-
-def await_answer(coordinator: Coordinator | None, model: Mirror, capture: Callable[[], Any]) -> Answer | None:
-    """The mates hear from the first rank every second, so that their wait has no limit of its own."""
+    The first rank reports to the others every second, so that their wait does not time out.
+    """
     control = model.weights.control
     while True:
         reply: Any = None
         if coordinator is not None:
             with suppress(queue.Empty):
-                reply = coordinator.replies.get(timeout=_SECONDS_BETWEEN_NEWS)
+                reply = coordinator.replies.get(timeout=_SECONDS_BETWEEN_REPORTS)
         control.negotiate(Op.SYNC_BUFFERS)
-        is_answer, wish = control.share((isinstance(reply, Answer), isinstance(reply, tuple) and reply[0]))
+        is_answer, request = control.share((isinstance(reply, Answer), isinstance(reply, tuple) and reply[0]))
         if is_answer:
             return reply
-        if wish:
-            granted = _grant(Wish(*wish), model, capture)
+        if request:
+            handover = _collect_handover(HandoverRequest(*request), model, capture)
             if reply is not None:
-                reply[1].set_result(granted)
+                reply[1].set_result(handover)
 
 
-def _grant(wish: Wish, model: Mirror, capture: Callable[[], Any]) -> dict[str, Any]:
+def _collect_handover(
+    request: HandoverRequest, model: ModelMirror, capture: Callable[[], Any]
+) -> dict[str, Any]:
     with model.weights.opened():
-        tensors = model.read(wish.tensors)
-    return {"tensors": tensors, "training": capture() if wish.training else None}
+        tensors = model.read(request.tensors)
+    return {"tensors": tensors, "training": capture() if request.training else None}

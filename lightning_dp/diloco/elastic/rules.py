@@ -1,7 +1,4 @@
-"""What happens next, given the record and the beats. Every replica applies the same rules.
-
-What a replica that is no member makes of the record: whether there is still a run for it to join.
-"""
+"""The decisions of an elastic run, from the record and the heartbeats. Every replica has the same rules."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,8 +8,8 @@ from lightning_dp.diloco.elastic.membership import (
     FINISHED,
     REQUEUED,
     Ask,
-    Beat,
     ElasticSettings,
+    Heartbeat,
     LivenessProbe,
     Membership,
     Plan,
@@ -20,18 +17,23 @@ from lightning_dp.diloco.elastic.membership import (
     slot_of,
 )
 
-_ACROSS_MERGES = ("dip", "outside", "signal")
+_ACROSS_MERGES = ("dip", "outside", "signal")  # A commit does not reset these timers.
 _ROUNDS_FOR_THE_WRITER = 4
 
 
 class MembershipRules:
+    """Decides how the record changes next. The coordinator calls `next_record` after each read of the store.
+
+    In its methods, `asks` says what each waiting member has asked for, by token.
+    """
+
     def __init__(self, membership: Membership, elastic: ElasticSettings, token: str, fit: int) -> None:
-        self._roll, self._elastic, self._token, self._fit = membership, elastic, token, fit
+        self._membership, self._elastic, self._token, self._fit = membership, elastic, token, fit
         self._since: dict[str, float] = {}
         self._commits = 0
 
     def next_record(self) -> RunRecord | None:
-        membership, record = self._roll, self._roll.record
+        membership, record = self._membership, self._membership.record
         if record.commits != self._commits:
             self._commits = record.commits
             self._since = {what: since for what, since in self._since.items() if what in _ACROSS_MERGES}
@@ -53,34 +55,34 @@ class MembershipRules:
         if reason := self._reason_to_stop(asks):
             return replace(record, calling=reason)
         if len(members) + len(self._joiners()) < self._elastic.min_replicas:
-            return self._look(asks)
+            return self._view(asks)
         if self._is_ending(asks):
             return self._end(asks)
-        return self._look(asks) if Ask.LOOK in asks.values() else self._round(asks)
+        return self._view(asks) if Ask.VIEW in asks.values() else self._round(asks)
 
     def members(self) -> list[str]:
-        record = self._roll.record
-        return [] if record.outcome else [t for t in record.members if self._roll.is_alive(t)]
+        record = self._membership.record
+        return [] if record.outcome else [t for t in record.members if self._membership.is_alive(t)]
 
     def can_spare_signalled(self) -> bool:
-        return sum(not self._roll.beats[t].signal for t in self.members()) >= self._elastic.min_replicas
+        return sum(not self._membership.beats[t].signal for t in self.members()) >= self._elastic.min_replicas
 
     def waited(self, what: str, condition: bool) -> float:
-        """For how long `condition` has held, or -1."""
+        """Return for how long `condition` has held on the timer named `what`, or -1 if it does not hold."""
         if not condition:
             self._since.pop(what, None)
             return -1.0
-        return self._roll.now - self._since.setdefault(what, self._roll.now)
+        return self._membership.now - self._since.setdefault(what, self._membership.now)
 
     def _joiners(self) -> list[str]:
-        members, living = self.members(), self._roll.living().values()
+        members, living = self.members(), self._membership.living().values()
         asking = (b for b in living if b.ask == Ask.JOIN and b.fit == self._fit and not b.signal)
         ready = (b for b in asking if not members or (b.knocked >= 0 and not {*b.unreachable} & {*members}))
         return [beat.token for beat in ready if beat.token not in members]
 
     def _connected(self) -> list[str] | None:
-        """The members, less the one that lacks the most connections. None until they have reported."""
-        record, beats = self._roll.record, self._roll.beats
+        """Return the members without the one that lacks the most connections, or None until they report."""
+        record, beats = self._membership.record, self._membership.beats
         reported = [token for token in record.members if beats[token].knocked == record.plans]
         cuts = {
             frozenset((t, o))
@@ -95,7 +97,8 @@ class MembershipRules:
         return [token for token in record.members if token != worst or not cuts]
 
     def _settle(self, plan: Plan) -> RunRecord | None:
-        membership, record = self._roll, self._roll.record
+        """Commit the plan if all its members hold the result, or withdraw it if one has failed or died."""
+        membership, record = self._membership, self._membership.record
         beats = [membership.beats.get(token) for token in plan.members]
         if all(beat is not None and beat.holds == plan.number for beat in beats):
             return self._commit(plan) if self._token in plan.members else None
@@ -106,12 +109,12 @@ class MembershipRules:
         return None
 
     def _commit(self, plan: Plan) -> RunRecord:
-        old, beats = self._roll.record, self._roll.beats
+        old, beats = self._membership.record, self._membership.beats
         if plan.kind == Ask.JOIN:
             old = RunRecord(self._fit, plan.askers[0], old.plans, old.commits)
         new = replace(old, plan=None, commits=old.commits + 1, committed=plan.number, failures=0)
         new.members, new.outcome = list(plan.members), plan.outcome
-        if plan.kind == Ask.LOOK:
+        if plan.kind == Ask.VIEW:
             new.looked = plan.step
         else:
             new.step, new.global_step = max(old.step, plan.step), max(old.global_step, plan.global_step)
@@ -128,8 +131,8 @@ class MembershipRules:
         return new
 
     def _plan(self, kind: Ask, askers: Sequence[str], outcome: str = "") -> RunRecord:
-        record, beats = self._roll.record, self._roll.beats
-        joiners = [] if kind == Ask.LOOK else [t for t in self._joiners() if t not in askers]
+        record, beats = self._membership.record, self._membership.beats
+        joiners = [] if kind == Ask.VIEW else [t for t in self._joiners() if t not in askers]
         if record.failures > 1 and kind != Ask.JOIN and len(record.members) >= self._elastic.min_replicas:
             joiners = []  # one of them may be the cause
         members = list(askers) if kind == Ask.JOIN else record.members
@@ -142,8 +145,8 @@ class MembershipRules:
         return replace(record, plans=number, plan=plan)
 
     def _begin(self) -> RunRecord | None:
-        """From the replica that has resumed the latest step, or else the first."""
-        membership, elastic, joiners = self._roll, self._elastic, self._joiners()
+        """Begin a run from the replica that has resumed the latest step, or else from the first."""
+        membership, elastic, joiners = self._membership, self._elastic, self._joiners()
         waited = self.waited("begin", len(joiners) >= elastic.min_replicas)
         limit = min(3 * elastic.heartbeat_timeout, elastic.timeout)
         if self._token not in joiners or (len(joiners) < membership.slots and waited < limit):
@@ -151,7 +154,7 @@ class MembershipRules:
         return self._plan(Ask.JOIN, [min(joiners, key=lambda t: (-membership.beats[t].step, slot_of(t)))])
 
     def _reason_to_stop(self, asks: dict[str, int]) -> str:
-        membership, elastic, members = self._roll, self._elastic, self._roll.record.members
+        membership, elastic, members = self._membership, self._elastic, self._membership.record.members
         signals = [membership.beats[token].signal for token in members if membership.beats[token].signal]
         if REQUEUED in signals or (signals and not self.can_spare_signalled()):
             return REQUEUED if REQUEUED in signals else signals[0]
@@ -175,25 +178,26 @@ class MembershipRules:
         return ""
 
     def _awaited(self, asks: dict[str, int]) -> list[str]:
-        """Not those that have made no step since they missed the last merge."""
-        record, beats = self._roll.record, self._roll.beats
+        """Return the members to wait for. One that has made no step since it missed a merge is left out."""
+        record, beats = self._membership.record, self._membership.beats
         return [t for t in record.members if t not in asks and record.absent.get(t) != beats[t].step]
 
     def _answer_call(self, asks: dict[str, int]) -> RunRecord | None:
-        record, elastic = self._roll.record, self._elastic
+        """Plan the last merge, once all members have responded to the call or their time is up."""
+        record, elastic = self._membership.record, self._elastic
         is_overdue = self.waited("call", True) > max(elastic.grace_period, elastic.heartbeat_timeout)
         if asks and (is_overdue or not self._awaited(asks)):
             return self._plan(Ask.STOP, list(asks), record.calling)
         return None
 
     def _is_ending(self, asks: dict[str, int]) -> bool:
-        """Not while a replica with more data trains on."""
-        beats = self._roll.beats
+        """A run ends on `Ask.STOP`, or on `Ask.DONE` unless a replica with more data is still training."""
+        beats = self._membership.beats
         done = [beats[token] for token, ask in asks.items() if ask == Ask.DONE]
         if Ask.STOP in asks.values() or not done:
             return Ask.STOP in asks.values()
         step, batches = max(beat.step for beat in done), max(beat.batches for beat in done)
-        others = (beats[token] for token in self._roll.record.members if asks.get(token) != Ask.DONE)
+        others = (beats[token] for token in self._membership.record.members if asks.get(token) != Ask.DONE)
         return not any(beat.step > step or beat.batches > batches for beat in others)
 
     def _end(self, asks: dict[str, int]) -> RunRecord | None:
@@ -202,18 +206,18 @@ class MembershipRules:
         is_overdue = self.waited("end", has_quorum) > elastic.grace_period
         is_overdue |= self.waited("quorum at the end", True) > elastic.timeout
         if elastic.asynchronous or is_overdue or not self._awaited(asks):
-            return replace(self._roll.record, calling=FINISHED)
+            return replace(self._membership.record, calling=FINISHED)
         return None
 
-    def _look(self, asks: dict[str, int]) -> RunRecord | None:
-        beats = self._roll.beats
-        steps = {token: beats[token].step for token, ask in asks.items() if ask == Ask.LOOK}
+    def _view(self, asks: dict[str, int]) -> RunRecord | None:
+        beats = self._membership.beats
+        steps = {token: beats[token].step for token, ask in asks.items() if ask == Ask.VIEW}
         if not steps:
             return None
         step = min(steps.values())
         is_complete = not any(beats[token].step <= step for token in self._awaited(asks))
         if is_complete or self.waited("look", True) > self._elastic.grace_period:
-            return self._plan(Ask.LOOK, [token for token in steps if steps[token] == step])
+            return self._plan(Ask.VIEW, [token for token in steps if steps[token] == step])
         return None
 
     def _round(self, asks: dict[str, int]) -> RunRecord | None:
@@ -222,15 +226,13 @@ class MembershipRules:
         if not askers:
             return None
         others = [token for token, ask in asks.items() if ask == Ask.DONE]
-        if elastic.asynchronous:  # in turns, so that none is passed over for ever
+        if elastic.asynchronous:  # Replicas take turns, so that none is passed over for ever.
             return self._plan(Ask.ROUND, [askers[self._commits % len(askers)]])
         has_quorum = len(askers) + len(others) + len(self._joiners()) >= elastic.min_replicas
         is_overdue = self.waited("round", has_quorum) > elastic.grace_period
-        return (
-            self._plan(Ask.ROUND, askers + others)
-            if is_overdue or (has_quorum and not self._awaited(asks))
-            else None
-        )
+        if is_overdue or (has_quorum and not self._awaited(asks)):
+            return self._plan(Ask.ROUND, askers + others)
+        return None
 
 
 class Exit(NamedTuple):
@@ -241,34 +243,36 @@ class Exit(NamedTuple):
     text: str
 
 
-class Outsider:
+class JoinRules:
+    """Decides whether a replica that is not a member goes on waiting to join, or exits."""
+
     def __init__(
         self,
         membership: Membership,
         rules: MembershipRules,
-        liveness_probe: LivenessProbe,
-        beat: Beat,
+        probe: LivenessProbe,
+        beat: Heartbeat,
         elastic: ElasticSettings,
     ) -> None:
-        self._roll, self._rules, self._door, self._beat, self._elastic = (
-            membership,
-            rules,
-            liveness_probe,
-            beat,
-            elastic,
-        )
+        self._membership, self._rules, self._probe = membership, rules, probe
+        self._beat, self._elastic = beat, elastic
         self._may_be_stale = not elastic.incarnation
         """An outcome that was there from the start may be that of an earlier job at the same store."""
-        self._knocked_at = -elastic.heartbeat_timeout
+        self._probed_at = -elastic.heartbeat_timeout
 
     def check(self, is_asking: bool, is_in_plan: bool) -> Exit | None:
-        membership, beat, elastic, members = self._roll, self._beat, self._elastic, self._rules.members()
+        membership, beat, elastic, members = (
+            self._membership,
+            self._beat,
+            self._elastic,
+            self._rules.members(),
+        )
         is_over = bool(membership.record.outcome) and membership.record.fit >= beat.fit
         waited = self._rules.waited("outside", is_asking and not members)
         self._may_be_stale &= is_over or not any(token in membership.pulsing for token in members)
-        if members and membership.now - self._knocked_at > elastic.heartbeat_timeout / 10:
-            self._knocked_at = membership.now
-            self._door.knock([membership.beats[token] for token in members], membership.record.plans)
+        if members and membership.now - self._probed_at > elastic.heartbeat_timeout / 10:
+            self._probed_at = membership.now
+            self._probe.check_links([membership.beats[token] for token in members], membership.record.plans)
         if any(
             other.fit > beat.fit and token in membership.pulsing
             for token, other in membership.living().items()

@@ -1,9 +1,4 @@
-"""The rendezvous store, behind calls that end even if its host does not answer.
-
-A store for the replicas of one host that no process holds, and that has no locks.
-
-torch's `FileStore` locks its file, so a replica that froze in the middle of a call would stop all others.
-"""
+"""Access to the rendezvous store: a client whose calls always end, and a store in a folder."""
 
 import os
 import queue
@@ -21,14 +16,19 @@ from urllib.parse import quote
 import torch.distributed as dist
 
 _T = TypeVar("_T")
+_VERSIONS_KEPT = 8
+_SECONDS_KEPT = 7 * 24 * 3600
 
 
 class StoreUnreachableError(RuntimeError):
-    pass
+    """A call to the store has failed, or has had no answer in time."""
 
 
 class StoreClient:
-    """torch's client blocks for as long as TCP does, so a thread makes the calls, and is left if it hangs."""
+    """Calls the store with a time limit, and reconnects after a failure.
+
+    torch's client blocks for as long as TCP does, so a thread makes the calls, and is abandoned if it hangs.
+    """
 
     def __init__(self, connect: Callable[[], dist.Store], seconds: float) -> None:
         self._connect, self._seconds = connect, seconds
@@ -68,14 +68,12 @@ class StoreClient:
                 result.set_exception(error)
 
 
-_VERSIONS_KEPT = 8
-_SECONDS_KEPT = 7 * 24 * 3600
-
-
 class FolderStore:
-    """A key is a folder of numbered values. A link makes the next one, and fails if that exists.
+    """A store for the replicas of one host, which needs no server process and no locks.
 
-    It has those of a store's methods that the keeper calls. An empty value stands for none.
+    torch's `FileStore` locks its file, so a replica that froze in the middle of a call would stop all others.
+    Here a key is a folder of numbered versions. A hard link adds the next one, and fails if that exists.
+    Only the methods that the coordinator calls are implemented. An empty value means that the key is unset.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -110,12 +108,12 @@ class FolderStore:
         place = self._place(key)
         while place.exists():
             version = max((int(name) for name in os.listdir(place) if name.isdecimal()), default=0)
-            with suppress(FileNotFoundError):  # it has been superseded meanwhile
+            with suppress(FileNotFoundError):  # A newer version has replaced it in the meantime.
                 return version, (place / str(version)).read_bytes() if version else b""
         return 0, b""
 
     def _put(self, key: str, version: int, value: str | bytes) -> bool:
-        """A writer that is far behind makes an old version again, which no reader takes."""
+        """Return whether the version was new. A writer far behind may recreate one, which readers ignore."""
         place = self._place(key)
         place.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=place) as draft:
@@ -130,7 +128,7 @@ class FolderStore:
 
 
 def folder_for(job: str) -> Path:
-    """In the temporary folder, where only this user can reach it. Those of old jobs are removed."""
+    """Make the job's folder, where only this user can reach it, and remove the folders of old jobs."""
     root = Path(tempfile.gettempdir(), f"lightning_dp-{os.getuid()}")
     root.mkdir(0o700, exist_ok=True)
     if root.lstat().st_uid != os.getuid() or root.is_symlink():

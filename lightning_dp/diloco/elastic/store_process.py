@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 
 def hold_store(listener: socket.socket, beats: list[str], seconds: float) -> None:
-    """It ends after the caller, once all `beats` are gone or have been silent for `seconds`."""
+    """Start the process. It ends after the caller, once all heartbeats are gone or silent for `seconds`."""
     arguments = json.dumps([listener.fileno(), os.getpid(), beats, seconds])
     subprocess.Popen(
         [sys.executable, __file__, arguments],
