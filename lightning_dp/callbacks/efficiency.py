@@ -10,7 +10,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from functools import partial
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,7 @@ from lightning_dp.callbacks.efficiency_report import (
     write_json,
 )
 from lightning_dp.callbacks.step_timing import OPTIMIZER, Recorder, Tally, gather
+from lightning_dp.loop import hooks
 from lightning_dp.strategies.async_dp import AsyncDPStrategy
 from lightning_dp.strategies.diloco import DiLoCoStrategy
 
@@ -275,7 +276,8 @@ class SweepProbe(ScalingEfficiency):
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.join(trainer)  # again, for those from `configure_callbacks`
-        vars(trainer)["save_checkpoint"] = partial(self._save_in_scratch, trainer.save_checkpoint)
+        # This is never undone, since the process ends with the run.
+        hooks.wrap(trainer, "save_checkpoint", "efficiency", self._save_in_scratch, ExitStack())
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -32,11 +32,11 @@ from lightning_dp.callbacks.scaled_rates import (
     kept_schedulers,
     unscale,
     without_scaled_rates,
-    wrap,
     wrap_callbacks,
     wrap_optimizer,
     wrap_scheduler,
 )
+from lightning_dp.loop import hooks
 from lightning_dp.loop.precision import unwrap
 
 _LARGE_FACTOR = 8
@@ -257,7 +257,7 @@ class GlobalBatch:
                 "Pass `LRScaling(batch_size=...)`, the samples in one batch on one rank."
             )
         else:
-            wrap(trainer.fit_loop, "setup_data", partial(self._load, trainer), undo)
+            hooks.wrap(trainer.fit_loop, "setup_data", "lr_scaling", partial(self._load, trainer), undo)
 
     def size(self, trainer: Trainer) -> float:
         return self.per_rank * self.ranks * trainer.accumulate_grad_batches

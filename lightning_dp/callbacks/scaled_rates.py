@@ -29,7 +29,9 @@ from lightning_dp._compat.lightning import (
     LearningRateMonitor,
     StochasticWeightAveraging,
 )
+from lightning_dp._compat.patches import override_on
 from lightning_dp.comm.messages import map_leaves
+from lightning_dp.loop import hooks
 
 
 class ScaledRate(float):
@@ -273,20 +275,6 @@ def _records(optimizer: Optimizer) -> list[_GroupRates]:
 _STEPS = ("step", "step_update")  # timm's schedulers have both
 
 
-def wrap(instance: object, name: str, around: Callable[..., Any], undo: ExitStack) -> None:
-    """Call `around(method, ...)` in place of a method. A strategy may take its own override off first."""
-    fields = vars(instance)
-    before, wrapper = fields.get(name), partial(around, getattr(instance, name))
-    fields[name] = wrapper
-
-    @undo.callback
-    def restore() -> None:
-        if fields.get(name) is wrapper:
-            del fields[name]
-            if before is not None:
-                fields[name] = before
-
-
 def kept_schedulers(owners: Iterable[object]) -> list[LRScheduler]:
     """Those that the user keeps in an attribute, alone or in a container, to step them by hand."""
     found = []
@@ -301,7 +289,7 @@ def wrap_scheduler(scheduler: Any, rates: Rates, undo: ExitStack) -> None:
     wrappers |= {"get_last_lr": partial(_rates_in_force, scheduler), "state_dict": _without_wrappers}
     for name, around in wrappers.items():
         if hasattr(scheduler, name):
-            wrap(scheduler, name, around, undo)
+            override_on(scheduler, name, partial(around, getattr(scheduler, name)), undo)
 
 
 def wrap_optimizer(optimizer: Any, undo: ExitStack) -> None:
@@ -322,10 +310,10 @@ def wrap_callbacks(
 
     for callback in callbacks:
         if isinstance(callback, BaseFinetuning | StochasticWeightAveraging):
-            wrap(callback, "on_train_epoch_start", rates.call_unscaled, undo)
+            hooks.wrap(callback, "on_train_epoch_start", "lr_scaling", rates.call_unscaled, undo)
         elif isinstance(callback, LearningRateMonitor):
             for name in ("on_train_epoch_start", "on_train_batch_start"):
-                wrap(callback, name, refreshed, undo)
+                hooks.wrap(callback, name, "lr_scaling", refreshed, undo)
 
 
 def _rates_in_force(scheduler: Any, _: object) -> list[Any]:

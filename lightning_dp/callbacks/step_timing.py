@@ -30,10 +30,12 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_dp._compat.lightning import DataLoaderIterDataFetcher, Trainer
-from lightning_dp._compat.patches import override_on
+from lightning_dp._compat.patches import override_on, patch
 from lightning_dp.callbacks.base import data_parallel_ranks, loader_batch_size
+from lightning_dp.comm.messages import leaves, map_leaves
 from lightning_dp.comm.shared_memory import Pipes
 from lightning_dp.comm.transport import Traffic
+from lightning_dp.loop import hooks
 
 PHASES = ("data", "compute", "communication", "optimizer", "other")
 DATA, COMPUTE, COMMUNICATION, OPTIMIZER, OTHER = PHASES
@@ -196,27 +198,21 @@ class Tally:
         return replace(self, tokens=float(self.tokens), peak_memory=_peak_memory(device))
 
 
-_NUMBERS = [f.name for f in fields(Tally) if not f.name.endswith("seconds")]
-_REAL = ("tokens", "own_squares")
-
-
 def gather(trainer: Trainer, own: Tally) -> list[Tally]:
     """The tallies of the ranks that the strategy's collectives span. All of those must call it."""
     if trainer.world_size == 1:
         return [own]
-    row = [1, *(getattr(own, name) for name in _NUMBERS), *own.seconds.values(), *own.own_seconds.values()]
+    row = [1, *(value for _, value in leaves(vars(own)))]
     table = torch.zeros(trainer.world_size, len(row), dtype=torch.float64, device="cpu")
     table[trainer.global_rank] = torch.tensor(row, dtype=torch.float64, device="cpu")
     # Not `all_gather`, with which torch warns of a deprecation.
     table = trainer.strategy.reduce(table.to(trainer.strategy.root_device), reduce_op="sum")
-    return [_unpack(values) for is_present, *values in table.tolist() if is_present]
+    return [_unpack(iter(values)) for is_present, *values in table.tolist() if is_present]
 
 
-def _unpack(values: list[float]) -> Tally:
-    rest = iter(values)
-    numbers: dict[str, Any] = {name: next(rest) if name in _REAL else int(next(rest)) for name in _NUMBERS}
-    seconds, own_seconds = ({phase: next(rest) for phase in phases} for phases in (PHASES, OWN_PHASES))
-    return Tally(**numbers, seconds=seconds, own_seconds=own_seconds)
+def _unpack(values: Iterator[float]) -> Tally:
+    """Rebuild a tally from its flattened fields, giving each the type of its default."""
+    return Tally(**map_leaves(lambda _, default: type(default)(next(values)), vars(Tally(0, tokens=0.0))))
 
 
 def _peak_memory(device: torch.device) -> int:
@@ -267,7 +263,7 @@ class Timeline:
         self._in_batch = False
 
         def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-            override_on(owner, name, partial(wrapper, getattr(owner, name)), undo)
+            hooks.wrap(owner, name, "efficiency", wrapper, undo)
 
         around(loop, "_on_before_fetch", self._before_fetch)
         around(loop, "_on_after_fetch", self._after_fetch)
@@ -279,7 +275,7 @@ class Timeline:
         if not trainer.lightning_module.automatic_optimization:
             around(strategy, "optimizer_step", self._step_by_hand)
         if self._ddp is not None:
-            around(self._ddp, "_sync_buffers", self._wait)
+            override_on(self._ddp, "_sync_buffers", partial(self._wait, self._ddp._sync_buffers), undo)
         if self._hides_waits:  # NCCL runs it on the compute stream, without a `Work.wait`
             around(loop, "_broadcast_sigterm_tensor", self._wait)
         if trainer.world_size > 1:
@@ -374,9 +370,8 @@ class Timeline:
 
 
 def _around_method(cls: type, name: str, wrapper: Callable[..., Any], undo: ExitStack) -> None:
-    undo.callback(setattr, cls, name, vars(cls)[name])
     method = getattr(cls, name)
-    setattr(cls, name, lambda *args, **kwargs: wrapper(method, *args, **kwargs))
+    patch(cls, name, lambda *args, **kwargs: wrapper(method, *args, **kwargs), undo)
 
 
 def _all_reduce_bytes(ddp: DistributedDataParallel | None) -> int | None:

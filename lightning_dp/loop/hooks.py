@@ -71,7 +71,7 @@ ORDER = {
     "_CheckpointConnector._parse_ckpt_path": "paths",
     "_SignalConnector._sigterm_notifier_fn": "signals",
     "_SignalConnector._slurm_sigusr_handler_fn": "signals",
-    "Trainer.save_checkpoint": "no_save diloco",
+    "Trainer.save_checkpoint": "no_save diloco efficiency",
     "Strategy.batch_to_device": "efficiency",
     "Strategy.training_step": "efficiency uneven",
     "Strategy.optimizer_step": "efficiency",
