@@ -10,8 +10,10 @@ from lightning_dp.checkpoint.storage import Location
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("checkpoint", help="a sharded folder or a full file, as a path or an fsspec URL")
-    parser.add_argument("output", help="a name that ends in .safetensors, or any other for a full file")
+    parser.add_argument("checkpoint", help="the sharded folder or full file to read: a path or an fsspec URL")
+    parser.add_argument(
+        "output", help="the file to write: safetensors if so named, or else a full checkpoint"
+    )
     parser.add_argument(
         "--strip-prefix",
         default="",

@@ -18,49 +18,54 @@ from lightning_dp.cli.launch.job import (
     LaunchJob,
     is_loopback,
     listen,
-    python,
+    python_spawner,
     resolve,
     say,
 )
-from lightning_dp.cli.launch.supervisor import Place, TcpPlace, parse_place, supervise
+from lightning_dp.cli.launch.supervisor import Endpoint, TcpPlace, parse_endpoint, supervise
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] SCRIPT [its arguments ...]"
-    _make_strict(parser)
+    _use_one_line_errors(parser)
     add = parser.add_argument
-    add("--replicas", type=_at_least(1), default=1, metavar="N", help="on this host (default: 1)")
+    add("--replicas", type=_at_least(1), default=1, metavar="N", help="replicas on this host (default: 1)")
     add("--replica-size", type=_at_least(1), default=1, metavar="N", help="ranks in a replica (default: 1)")
     add(
         "--max-restarts",
         type=_at_least(0, 2**63 - 1),
         metavar="N",
-        help=f"of each replica (default: {DEFAULT_RESTARTS}, but {RESTARTS_AFTER_ERRORS} after errors)",
+        help=f"restarts allowed for each replica "
+        f"(default: {DEFAULT_RESTARTS}, but {RESTARTS_AFTER_ERRORS} after errors)",
     )
     add(
         "--grace-period",
         type=_seconds,
         default=LaunchJob.grace_period,
         metavar="SECONDS",
-        help="before a replica that is suspended, or does not stop, is killed (default: %(default)g)",
+        help="the wait before killing a replica that is suspended, or does not stop (default: %(default)g)",
     )
     add("-m", "--module", action="store_true", help="SCRIPT is a module, as for `python -m`")
     add("command", nargs=REMAINDER, metavar="SCRIPT", help="a Python file; all that follows is passed to it")
     add = parser.add_argument_group("several hosts").add_argument
     add("--num-nodes", type=_at_least(1), default=1, metavar="N", help="the most hosts that may take part")
     add("--node-rank", type=_at_least(0), default=0, metavar="N", help="this host's number, from 0")
-    add("--address", default=LaunchJob.address, help="where this host's ranks listen (default: %(default)s)")
-    add("--store", help="HOST:PORT, which node 0 hosts, or file:///PATH (default: a free port at --address)")
-    add("--external-store", action="store_true", help="node 0 does not host the store either")
+    add("--address", default=LaunchJob.address, help="the IP of this host's ranks (default: %(default)s)")
+    add(
+        "--store",
+        help="the rendezvous store: HOST:PORT, which node 0 hosts, or file:///PATH "
+        "(default: a free port at --address)",
+    )
+    add("--external-store", action="store_true", help="use a running store; node 0 does not host one")
     add("--store-only", action="store_true", help="host the store until the run is over, and run no script")
 
 
 def run(arguments: Namespace) -> None:
     try:
         job = _job(arguments)
-        place = _place(arguments, job)
-        is_host = isinstance(place, TcpPlace) and job.node_rank == 0 and not arguments.external_store
-        status = supervise(job, python(_command(arguments)), place, is_host)
+        endpoint = _store_endpoint(arguments, job)
+        is_host = isinstance(endpoint, TcpPlace) and job.node_rank == 0 and not arguments.external_store
+        status = supervise(job, python_spawner(_command(arguments)), endpoint, is_host)
     except (LaunchError, OSError) as error:
         sys.exit(f"lightning-dp launch: {error}")
     except KeyboardInterrupt:  # while waiting for the store
@@ -85,22 +90,22 @@ def _job(arguments: Namespace) -> LaunchJob:
     return LaunchJob(address=address, **{name: getattr(arguments, name) for name in names})
 
 
-def _place(arguments: Namespace, job: LaunchJob) -> Place:
-    place = None if arguments.store is None else parse_place(arguments.store)
-    if arguments.store_only and (arguments.external_store or not isinstance(place, TcpPlace)):
+def _store_endpoint(arguments: Namespace, job: LaunchJob) -> Endpoint:
+    endpoint = None if arguments.store is None else parse_endpoint(arguments.store)
+    if arguments.store_only and (arguments.external_store or not isinstance(endpoint, TcpPlace)):
         raise LaunchError("--store-only needs --store HOST:PORT, and no --external-store.")
-    if place is None and (job.num_nodes > 1 or arguments.external_store):
+    if endpoint is None and (job.num_nodes > 1 or arguments.external_store):
         raise LaunchError("name the store that all hosts share, with --store HOST:PORT or file:///PATH.")
-    if job.num_nodes > 1 and isinstance(place, TcpPlace):
-        if is_loopback(job.address) and not is_loopback(place.address):
+    if job.num_nodes > 1 and isinstance(endpoint, TcpPlace):
+        if is_loopback(job.address) and not is_loopback(endpoint.address):
             raise LaunchError(f"other hosts cannot reach {job.address}. Give this host's IP as --address.")
-        if is_loopback(place.address) and not is_loopback(job.address):
-            raise LaunchError(f"other hosts cannot reach {place}. Give the IP of its host in --store.")
-    return place or TcpPlace(job.address, 0)
+        if is_loopback(endpoint.address) and not is_loopback(job.address):
+            raise LaunchError(f"other hosts cannot reach {endpoint}. Give the IP of its host in --store.")
+    return endpoint or TcpPlace(job.address, 0)
 
 
 def _command(arguments: Namespace) -> list[str]:
-    """Python's arguments. One `--`, before or right after the script, is ours."""
+    """The arguments for Python. One `--`, before or right after the script, is removed."""
     words = list(arguments.command)
     if "--" in words[:2]:
         words.remove("--")
@@ -121,8 +126,8 @@ def _command(arguments: Namespace) -> list[str]:
     return ["--", *words]
 
 
-def _make_strict(parser: Any) -> None:
-    """Errors take one line."""
+def _use_one_line_errors(parser: Any) -> None:
+    """Make the parser report any error, including an unknown option, in one line."""
     parse = parser.parse_known_args
 
     def fail(message: str) -> NoReturn:

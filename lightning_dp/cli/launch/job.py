@@ -1,9 +1,4 @@
-"""What one host runs, and what each of its ranks is told.
-
-A rank's process, in a session of its own that holds whatever it starts, such as loader workers.
-
-The ranks that start, die and restart together.
-"""
+"""The processes that one host runs: the job's settings, each rank's process, and the replicas they form."""
 
 import ipaddress
 import os
@@ -17,9 +12,16 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-# By these Lightning would take another launcher's word for a rank's number.
-_FOREIGN = ("SLURM_NTASKS", "TORCHELASTIC_", "JSM_NAMESPACE_", "OMPI_COMM_WORLD_", "PMI_", "PMIX_")
+# If Lightning saw variables with these prefixes, it would take its rank from another launcher.
+_OTHER_LAUNCHERS = ("SLURM_NTASKS", "TORCHELASTIC_", "JSM_NAMESPACE_", "OMPI_COMM_WORLD_", "PMI_", "PMIX_")
 _SRUN_HINT = "ignore:The `srun` command is available"
+_REAP_SECONDS = 10.0
+DEFAULT_RESTARTS = 20
+RESTARTS_AFTER_ERRORS = 3
+_HEALTHY_SECONDS = 600.0
+_FIRST_DELAY, _LONGEST_DELAY = 0.5, 10.0
+Spawn = Callable[[dict[str, str], int], "subprocess.Popen[bytes]"]
+"""Starts a process in a new session, given its environment and a file descriptor to leave open in it."""
 
 
 class LaunchError(Exception):
@@ -27,7 +29,7 @@ class LaunchError(Exception):
 
 
 def say(message: str) -> None:
-    """A closed terminal or pipe must not end the run."""
+    """Print to stderr and ignore errors, since a closed terminal or pipe must not end the run."""
     try:
         sys.stderr.write(f"lightning-dp launch: {message}\n")
         sys.stderr.flush()
@@ -54,8 +56,10 @@ def listen(address: str, port: int) -> socket.socket:
 
 @dataclass(frozen=True)
 class LaunchJob:
+    """What one host runs, and the environment that its ranks get."""
+
     replicas: int = 1
-    """On this host. With none, the launcher only hosts the store."""
+    """The number of replicas on this host. With none, the launcher only hosts the store."""
     replica_size: int = 1
     num_nodes: int = 1
     node_rank: int = 0
@@ -68,15 +72,17 @@ class LaunchJob:
         return self.replicas * self.replica_size
 
     @property
-    def numbers(self) -> range:
-        """Of this host's replicas, among those of all hosts."""
+    def replica_numbers(self) -> range:
+        """The numbers of this host's replicas, counted over all hosts."""
         return range(self.node_rank * self.replicas, (self.node_rank + 1) * self.replicas)
 
     def ranks_of(self, replica: int) -> range:
         return range(replica * self.replica_size, (replica + 1) * self.replica_size)
 
     def environment(self, rank: int, incarnation: str, store: str, master: tuple[str, int]) -> dict[str, str]:
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith(_FOREIGN)}
+        inherited = {
+            name: value for name, value in os.environ.items() if not name.startswith(_OTHER_LAUNCHERS)
+        }
         defaults = {}
         if self.devices > 1:
             defaults["OMP_NUM_THREADS"] = "1"
@@ -103,25 +109,21 @@ class LaunchJob:
         return defaults | inherited | {name: str(value) for name, value in own.items()}
 
 
-_REAP_SECONDS = 10.0
-
-Spawn = Callable[[dict[str, str], int], "subprocess.Popen[bytes]"]
-"""Starts the leader of a new session with this environment, and leaves this descriptor open in it."""
-
-
-def python(arguments: Sequence[str]) -> Spawn:
+def python_spawner(arguments: Sequence[str]) -> Spawn:
     command = [sys.executable, "-u", *arguments]
-    return lambda variables, kept: subprocess.Popen(
-        command, env=variables, pass_fds=[kept], start_new_session=True, preexec_fn=_ignore_sigusr1
+    return lambda variables, lifeline: subprocess.Popen(
+        command, env=variables, pass_fds=[lifeline], start_new_session=True, preexec_fn=_ignore_sigusr1
     )
 
 
 def _ignore_sigusr1() -> None:
-    """It would kill a rank that is not in `fit`, where the strategy handles it."""
+    """SIGUSR1 would kill a rank outside `fit`. Inside `fit`, the strategy handles it."""
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
 
 
-class Rank:
+class RankProcess:
+    """A rank's process. It has its own session, which also holds its children, such as loader workers."""
+
     def __init__(self, number: int, spawn: Spawn, environment: dict[str, str]) -> None:
         self.number = number
         their_end, self._lifeline = os.pipe()
@@ -151,7 +153,7 @@ class Rank:
         return f"rank {self.number} was killed by {names.get(-status, f'signal {-status}')}"
 
     def send(self, number: int) -> None:
-        """To the rank alone, which may need its children to finish the step."""
+        """Signal only the rank, since it may need its children to finish the step."""
         self._process.send_signal(number)
 
     def kill(self) -> None:
@@ -165,7 +167,7 @@ class Rank:
 
 
 def _kill_on_hangup(pipe: int, group: int) -> None:
-    """Have the kernel kill the group when the pipe's other end closes, as it does however the launcher ends.
+    """Have the kernel kill the group when the pipe's other end closes, which happens on any launcher exit.
 
     A parent-death signal would reach only the rank, and not its children.
     """
@@ -177,21 +179,17 @@ def _kill_on_hangup(pipe: int, group: int) -> None:
         fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
 
 
-DEFAULT_RESTARTS = 20
-RESTARTS_AFTER_ERRORS = 3
-_HEALTHY_SECONDS = 600.0
-_FIRST_DELAY, _LONGEST_DELAY = 0.5, 10.0
+class LaunchedReplica:
+    """The ranks that start, die and restart together. The supervisor polls it."""
 
-
-class Replica:
-    def __init__(self, number: int, job: LaunchJob, start_rank: Callable[[int, str], Rank]) -> None:
+    def __init__(self, number: int, job: LaunchJob, start_rank: Callable[[int, str], RankProcess]) -> None:
         self.number, self._job, self._start_rank = number, job, start_rank
-        self.ranks: list[Rank] = []
+        self.ranks: list[RankProcess] = []
         self.incarnation = ""
         self.due: float | None = 0.0
-        """When it starts next, once that is planned."""
+        """The time of its next start, once that is planned."""
         self.failure: str | None = "it never started"
-        """Why its last life ended, unless all its ranks exited with status 0."""
+        """Why it last ended, or None if all its ranks exited with status 0."""
         self._restarts = self._errors_in_a_row = 0
         self._started = 0.0
         self._suspended_since: float | None = None
@@ -207,11 +205,11 @@ class Replica:
         for rank in self._job.ranks_of(self.number):
             self.ranks.append(self._start_rank(rank, self.incarnation))
 
-    def has_ended(self, patience: float, wait_for_mates: bool) -> bool:
-        """Whether its life is over, in which case nothing is left of it. Suspension for too long ends it."""
+    def has_ended(self, patience: float, wait_for_all: bool) -> bool:
+        """Poll the ranks. If one has failed, or is suspended for `patience` seconds, kill them all."""
         statuses = [rank.status for rank in self.ranks]
         failed = [rank for rank, status in zip(self.ranks, statuses, strict=True) if status]
-        if failed and not (wait_for_mates and None in statuses):
+        if failed and not (wait_for_all and None in statuses):
             first = min(failed, key=lambda rank: rank.status or 0)  # a rank that is killed makes others raise
             from_outside = first.status in (-signal.SIGKILL, -signal.SIGTERM)
             self.end(first.describe_end(), is_error=not from_outside)

@@ -1,10 +1,6 @@
-"""Where the rendezvous store is, and how to host it or reach it.
+"""Keep one host's replicas running until the run is over, and leave no process behind.
 
-What launchers and replicas tell each other through the store.
-
-A call to a store that is cut off blocks, so a thread makes them, and supervision reads its last results.
-
-Keep one host's replicas running until the run is over, and leave no process behind.
+Launchers and replicas coordinate through the rendezvous store, which one launcher may host.
 """
 
 import errno
@@ -21,15 +17,37 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from lightning_dp.cli.launch.job import LaunchError, LaunchJob, Rank, Replica, Spawn, listen, resolve, say
+from lightning_dp.cli.launch.job import (
+    LaunchedReplica,
+    LaunchError,
+    LaunchJob,
+    RankProcess,
+    Spawn,
+    listen,
+    resolve,
+    say,
+)
 
 PATIENCE_SECONDS = 300.0
-"""For a store that is not up yet, and for a silent host while the run is not over."""
+"""How long to wait for a store that is not up yet, and for a silent host while the run goes on."""
 _TIMEOUT = timedelta(seconds=10)
+_OUTCOME = "lightning_dp/outcome"
+_ENDED = "lightning_dp/ended/{}"
+_SHAPE = "lightning_dp/launch/shape"
+_MASTER = "lightning_dp/launch/master"
+_HEARTBEAT = "lightning_dp/launch/pulse/{}"
+_LEFT = "left"
+_FINISHED = "finished"
+_HEARTBEAT_SECONDS = 1.0
+_ANSWER_SECONDS = 5.0
+_POLL_SECONDS = 0.05
+_SUSPENDED_SECONDS_AT_THE_END = 1.0
 
 
 @dataclass(frozen=True)
-class FilePlace:
+class FileEndpoint:
+    """A store in a file that all hosts share."""
+
     path: Path
 
     def __str__(self) -> str:
@@ -42,6 +60,8 @@ class FilePlace:
 
 @dataclass(frozen=True)
 class TcpPlace:
+    """A store at a TCP address."""
+
     address: str
     port: int
 
@@ -49,12 +69,12 @@ class TcpPlace:
         return f"[{self.address}]:{self.port}" if ":" in self.address else f"{self.address}:{self.port}"
 
     def connect(self) -> dist.Store:
-        # torch prints a stack trace for each attempt that fails.
+        # Try a plain socket first, since torch prints a stack trace for each attempt that fails.
         socket.create_connection((self.address, self.port), _TIMEOUT.total_seconds()).close()
         return dist.TCPStore(self.address, self.port, timeout=_TIMEOUT)
 
     def host(self) -> dist.TCPStore:
-        """Without a socket of ours, torch would listen on all interfaces."""
+        """Start the store on our own socket, since torch would listen on all interfaces."""
         try:
             listener = listen(self.address, self.port)
         except OSError as error:
@@ -74,78 +94,75 @@ class TcpPlace:
         )
 
 
-Place = FilePlace | TcpPlace
+Endpoint = FileEndpoint | TcpPlace
 
 
-def parse_place(text: str) -> Place:
+def parse_endpoint(text: str) -> Endpoint:
     if text.startswith("file://"):
-        return FilePlace(Path(text.removeprefix("file://")).absolute())
+        return FileEndpoint(Path(text.removeprefix("file://")).absolute())
     host, _, port = text.removeprefix("tcp://").rpartition(":")
     if not host or not port.isdecimal() or not 0 < int(port) < 2**16:
         raise LaunchError(f"--store must be HOST:PORT or file:///PATH, not '{text}'.")
     return TcpPlace(resolve(host.strip("[]")), int(port))
 
 
-def wait_for(place: Place) -> dist.Store:
-    """Hosts may start in any order."""
+def wait_for(endpoint: Endpoint) -> dist.Store:
+    """Connect to the store, and retry while it is not up, since hosts may start in any order."""
     deadline, has_said = time.monotonic() + PATIENCE_SECONDS, False
     while True:
         try:
-            return place.connect()
+            return endpoint.connect()
         except (OSError, RuntimeError) as error:
-            if isinstance(place, FilePlace) or time.monotonic() > deadline:
+            if isinstance(endpoint, FileEndpoint) or time.monotonic() > deadline:
                 reason = getattr(error, "strerror", None) or str(error).partition("\n")[0]
-                raise LaunchError(f"cannot reach the store at {place}: {reason}.") from error
+                raise LaunchError(f"cannot reach the store at {endpoint}: {reason}.") from error
         if not has_said:
-            say(f"waiting up to {PATIENCE_SECONDS:g} s for the store at {place}.")
+            say(f"waiting up to {PATIENCE_SECONDS:g} s for the store at {endpoint}.")
             has_said = True
         time.sleep(0.5)
 
 
-_OUTCOME = "lightning_dp/outcome"
-_ENDED = "lightning_dp/ended/{}"
-_SHAPE = "lightning_dp/launch/shape"
-_MASTER = "lightning_dp/launch/master"
-_PULSE = "lightning_dp/launch/pulse/{}"
-_LEFT = "left"
-_PULSE_SECONDS = 1.0
-_ANSWER_SECONDS = 5.0
+class StoreMonitor:
+    """Exchanges heartbeats and the run's outcome with other launchers and the replicas, through the store.
 
+    A call to an unreachable store blocks, so a thread polls it and the supervisor reads the last results.
+    """
 
-class Board:
-    def __init__(self, place: Place, job: LaunchJob, is_host: bool) -> None:
-        self.place, self._job, self._is_host = place, job, is_host
+    def __init__(self, endpoint: Endpoint, job: LaunchJob, is_host: bool) -> None:
+        self.endpoint, self._job, self._is_host = endpoint, job, is_host
         self.outcome: str | None = None
         """`finished` or `stopped: <reason>`, once the strategy has ended the run."""
         self.present_at_the_end: set[str] = set()
-        self._pulses: dict[int, tuple[str | None, float]] = {}
-        self._store: dist.Store | None = wait_for(place)
+        self._heartbeats: dict[int, tuple[str | None, float]] = {}
+        self._store: dist.Store | None = wait_for(endpoint)
         self._wake, self._answered = threading.Event(), threading.Condition()
-        self._last_look, self._is_closing = 0.0, False
+        self._last_poll, self._is_closing = 0.0, False
         self.master = self._register() if job.replicas else ("", 0)
-        """For strategies that are not elastic."""
+        """`MASTER_ADDR` and `MASTER_PORT`, for strategies that are not elastic."""
 
-    def watch(self, incarnations: Callable[[], list[str]]) -> None:
-        self._thread = threading.Thread(target=self._watch, args=(incarnations,), daemon=True)
+    def start_polling(self, incarnations: Callable[[], list[str]]) -> None:
+        self._thread = threading.Thread(target=self._poll_until_closed, args=(incarnations,), daemon=True)
         self._thread.start()
 
     def refresh(self) -> None:
-        """Learn all that was written before this call, if the store answers."""
+        """Wait for a poll that sees everything written before this call, if the store answers."""
         now = time.monotonic()
         with self._answered:
             self._wake.set()
-            self._answered.wait_for(lambda: self._last_look > now, _ANSWER_SECONDS)
+            self._answered.wait_for(lambda: self._last_poll > now, _ANSWER_SECONDS)
 
     def is_needed_elsewhere(self, is_ending: bool) -> bool:
         """Whether this launcher hosts the store, and another may still use it."""
-        if not (pulses := list(self._pulses.values())):
+        if not (heartbeats := list(self._heartbeats.values())):
             return not self._job.replicas and not is_ending  # a store on its own waits for the first host
         patience = self._job.grace_period if is_ending else PATIENCE_SECONDS
         done = (_LEFT, None) if is_ending else (_LEFT,)
-        return any(pulse not in done and time.monotonic() - since < patience for pulse, since in pulses)
+        return any(
+            heartbeat not in done and time.monotonic() - since < patience for heartbeat, since in heartbeats
+        )
 
     def close(self) -> bool:
-        """False if the thread is still blocked on the store."""
+        """Stop polling. Return False if the thread is still blocked on the store."""
         self._is_closing = True
         self._wake.set()
         self._thread.join(_ANSWER_SECONDS)
@@ -159,14 +176,14 @@ class Board:
         job, store = self._job, self._store
         assert store is not None
         if (outcome := self._read(_OUTCOME)) is not None:
-            raise LaunchError(f"the run at {self.place} is over ({outcome}). A new run needs a new store.")
+            raise LaunchError(f"the run at {self.endpoint} is over ({outcome}). A new run needs a new store.")
         shape = f"--replicas {job.replicas} --replica-size {job.replica_size} --num-nodes {job.num_nodes}"
         if (first := store.compare_set(_SHAPE, "", shape).decode()) != shape:
-            raise LaunchError(f"the run at {self.place} has {first}, but this host has {shape}.")
-        key = _PULSE.format(job.node_rank)
-        if (pulse := self._read(key)) not in (None, _LEFT):
-            time.sleep(3 * _PULSE_SECONDS)
-            if self._read(key) not in (pulse, _LEFT):
+            raise LaunchError(f"the run at {self.endpoint} has {first}, but this host has {shape}.")
+        key = _HEARTBEAT.format(job.node_rank)
+        if (heartbeat := self._read(key)) not in (None, _LEFT):
+            time.sleep(3 * _HEARTBEAT_SECONDS)
+            if self._read(key) not in (heartbeat, _LEFT):
                 raise LaunchError(f"--node-rank {job.node_rank} is running already. Give each host its own.")
         store.set(key, "starting")
         with listen(job.address, 0) as free:
@@ -179,33 +196,33 @@ class Board:
         address, port = (self._read(_MASTER) or master).split()
         return address, int(port)
 
-    def _watch(self, incarnations: Callable[[], list[str]]) -> None:
+    def _poll_until_closed(self, incarnations: Callable[[], list[str]]) -> None:
         while not self._is_closing:
             self._wake.clear()
             began, was_connected = time.monotonic(), self._store is not None
             try:
-                self._store = self._store or self.place.connect()
-                self._beat(str(began))
-                self._look(incarnations())
+                self._store = self._store or self.endpoint.connect()
+                self._send_heartbeat(str(began))
+                self._poll(incarnations())
                 if not was_connected:
-                    say(f"the store at {self.place} answers again.")
+                    say(f"the store at {self.endpoint} answers again.")
             except (OSError, RuntimeError):
                 if was_connected and self.outcome is None:
-                    say(f"the store at {self.place} does not answer. No replica can join without it.")
+                    say(f"the store at {self.endpoint} does not answer. No replica can join without it.")
                 self._store = None
             with self._answered:
-                self._last_look = began
+                self._last_poll = began
                 self._answered.notify_all()
             if not self._is_closing:
-                self._wake.wait(_PULSE_SECONDS)
+                self._wake.wait(_HEARTBEAT_SECONDS)
         with suppress(OSError, RuntimeError):
-            self._beat(_LEFT)
+            self._send_heartbeat(_LEFT)
 
-    def _beat(self, pulse: str) -> None:
+    def _send_heartbeat(self, heartbeat: str) -> None:
         if self._job.replicas and self._store is not None:
-            self._store.set(_PULSE.format(self._job.node_rank), pulse)
+            self._store.set(_HEARTBEAT.format(self._job.node_rank), heartbeat)
 
-    def _look(self, incarnations: list[str]) -> None:
+    def _poll(self, incarnations: list[str]) -> None:
         outcome = self._read(_OUTCOME)
         if outcome is not None:
             self.present_at_the_end |= {name for name in incarnations if self._read(_ENDED.format(name))}
@@ -214,38 +231,35 @@ class Board:
             for node in range(int(shape.split()[-1])):
                 if self._job.replicas and node == self._job.node_rank:
                     continue
-                pulse = self._read(_PULSE.format(node))
-                if node not in self._pulses or self._pulses[node][0] != pulse:
-                    self._pulses[node] = (pulse, time.monotonic())
+                heartbeat = self._read(_HEARTBEAT.format(node))
+                if node not in self._heartbeats or self._heartbeats[node][0] != heartbeat:
+                    self._heartbeats[node] = (heartbeat, time.monotonic())
 
 
-_POLL_SECONDS = 0.05
-_SUSPENDED_SECONDS_AT_THE_END = 1.0
-_FINISHED = "finished"
-
-
-def supervise(job: LaunchJob, spawn: Spawn, place: Place, is_host: bool) -> int:
-    """The launcher's exit status."""
+def supervise(job: LaunchJob, spawn: Spawn, endpoint: Endpoint, is_host: bool) -> int:
+    """Run this host's replicas until the run is over, and return the launcher's exit status."""
     if is_host:
-        assert isinstance(place, TcpPlace)
-        server = place.host()
-        place = TcpPlace(place.address, server.port)
-    board = Board(place, job, is_host)
-    supervisor = _ReplicaSupervisor(job, spawn, board)
-    board.watch(lambda: [replica.incarnation for replica in supervisor.replicas])
+        assert isinstance(endpoint, TcpPlace)
+        server = endpoint.host()
+        endpoint = TcpPlace(endpoint.address, server.port)
+    monitor = StoreMonitor(endpoint, job, is_host)
+    supervisor = _ReplicaSupervisor(job, spawn, monitor)
+    monitor.start_polling(lambda: [replica.incarnation for replica in supervisor.replicas])
     try:
         status = supervisor.run()
     finally:
-        is_closed = board.close()
+        is_closed = monitor.close()
     if not is_closed:
         os._exit(status)  # a thread that came back from torch while Python shuts down would abort it
     return status
 
 
 class _ReplicaSupervisor:
-    def __init__(self, job: LaunchJob, spawn: Spawn, board: Board) -> None:
-        self._job, self._spawn, self._board = job, spawn, board
-        self.replicas = [Replica(number, job, self._start_rank) for number in job.numbers]
+    """The launcher's main loop: it starts, polls and restarts the replicas, and forwards signals to them."""
+
+    def __init__(self, job: LaunchJob, spawn: Spawn, monitor: StoreMonitor) -> None:
+        self._job, self._spawn, self._monitor = job, spawn, monitor
+        self.replicas = [LaunchedReplica(number, job, self._start_rank) for number in job.replica_numbers]
         self._signals: list[int] = []
         self._stop_signal: int | None = None
         self._deadline = float("inf")
@@ -258,37 +272,37 @@ class _ReplicaSupervisor:
                     previous = signal.signal(number, lambda number, _: self._signals.append(number))
                     undo.callback(signal.signal, number, previous)
             undo.callback(self._kill_all)
-            numbers = ", ".join(map(str, self._job.numbers))
-            say(f"the store is at {self._board.place}." + (numbers and f" Starting replicas {numbers}."))
+            numbers = ", ".join(map(str, self._job.replica_numbers))
+            say(f"the store is at {self._monitor.endpoint}." + (numbers and f" Starting replicas {numbers}."))
             while any(map(self._is_active, self.replicas)) and self._pause():
                 for replica in self.replicas:
-                    self._tend(replica)
-            self._board.refresh()
-            if self._board.is_needed_elsewhere(self._is_ending) and self.replicas and not self._is_ending:
+                    self._advance(replica)
+            self._monitor.refresh()
+            if self._monitor.is_needed_elsewhere(self._is_ending) and self.replicas and not self._is_ending:
                 say("no replica is left here. Hosting the store until the other hosts are done.")
-            while self._board.is_needed_elsewhere(self._is_ending) and self._pause():
+            while self._monitor.is_needed_elsewhere(self._is_ending) and self._pause():
                 pass
-        return self._conclude()
+        return self._report_outcome()
 
     @property
     def _is_ending(self) -> bool:
-        return self._stop_signal is not None or self._board.outcome is not None
+        return self._stop_signal is not None or self._monitor.outcome is not None
 
-    def _start_rank(self, rank: int, incarnation: str) -> Rank:
-        board = self._board
-        return Rank(
-            rank, self._spawn, self._job.environment(rank, incarnation, str(board.place), board.master)
+    def _start_rank(self, rank: int, incarnation: str) -> RankProcess:
+        monitor = self._monitor
+        return RankProcess(
+            rank, self._spawn, self._job.environment(rank, incarnation, str(monitor.endpoint), monitor.master)
         )
 
     def _pause(self) -> bool:
-        """Wait a moment, and act on signals. False once the time that one has left us is up."""
+        """Sleep briefly and handle signals. Return False once a stop signal's grace period is over."""
         time.sleep(_POLL_SECONDS)
         while self._signals:
-            self._forward(self._signals.pop(0))
-        self._over_since = None if self._board.outcome is None else self._over_since or time.monotonic()
+            self._forward_signal(self._signals.pop(0))
+        self._over_since = None if self._monitor.outcome is None else self._over_since or time.monotonic()
         return time.monotonic() < self._deadline
 
-    def _forward(self, number: int) -> None:
+    def _forward_signal(self, number: int) -> None:
         if number != signal.SIGUSR1:
             if self._stop_signal is not None:
                 self._deadline = 0.0 if number == signal.SIGINT else self._deadline
@@ -300,11 +314,11 @@ class _ReplicaSupervisor:
             for rank in replica.ranks:
                 rank.send(signal.SIGTERM if number == signal.SIGHUP else number)
 
-    def _is_active(self, replica: Replica) -> bool:
-        """One that is down when the run ends may still be needed: a second `fit` withdraws the outcome."""
+    def _is_active(self, replica: LaunchedReplica) -> bool:
+        """A replica that is down at the run's end may restart later: a second `fit` clears the outcome."""
         return bool(replica.ranks) or (replica.needs_start and not self._is_ending)
 
-    def _tend(self, replica: Replica) -> None:
+    def _advance(self, replica: LaunchedReplica) -> None:
         if replica.ranks:
             self._check(replica)
         elif self._is_active(replica) and replica.due is None:
@@ -312,16 +326,16 @@ class _ReplicaSupervisor:
         elif self._is_active(replica) and time.monotonic() >= (replica.due or 0):
             replica.start()
 
-    def _check(self, replica: Replica) -> None:
+    def _check(self, replica: LaunchedReplica) -> None:
         grace = self._job.grace_period
         patience = min(grace, _SUSPENDED_SECONDS_AT_THE_END) if self._is_ending else grace
-        # A rank that has stopped on a signal must not cut short the save of its mate.
-        if replica.has_ended(patience, wait_for_mates=self._stop_signal is not None):
-            self._board.refresh()
+        # A rank that has stopped on a signal must not cut short the save of another rank of its replica.
+        if replica.has_ended(patience, wait_for_all=self._stop_signal is not None):
+            self._monitor.refresh()
         elif (
             self._over_since is not None
             and time.monotonic() - self._over_since > grace
-            and replica.incarnation not in self._board.present_at_the_end
+            and replica.incarnation not in self._monitor.present_at_the_end
         ):
             say(f"killing replica {replica.number}, which missed the end of the run {grace:g} s ago.")
             replica.end("it missed the end of the run")
@@ -332,11 +346,13 @@ class _ReplicaSupervisor:
                 say(f"killing replica {replica.number}, which has not stopped in time.")
                 replica.end("it did not stop in time")
 
-    def _conclude(self) -> int:
-        outcome, stop = self._board.outcome, self._stop_signal
+    def _report_outcome(self) -> int:
+        outcome, stop = self._monitor.outcome, self._stop_signal
         failed = [replica for replica in self.replicas if replica.failure]
-        if outcome == _FINISHED:  # without the replicas that were lost, but the script goes on after `fit`
-            failed = [replica for replica in failed if replica.incarnation in self._board.present_at_the_end]
+        if outcome == _FINISHED:  # lost replicas do not matter, but a script that fails after `fit` does
+            failed = [
+                replica for replica in failed if replica.incarnation in self._monitor.present_at_the_end
+            ]
         causes = "; ".join(f"replica {replica.number}: {replica.failure}" for replica in failed)
         if outcome == _FINISHED and failed:
             say(f"training finished, but the script then failed ({causes}).")

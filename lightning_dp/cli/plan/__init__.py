@@ -9,7 +9,6 @@ from contextlib import redirect_stdout
 from typing import Any
 
 from lightning_dp.cli.plan.arguments import add_arguments
-from lightning_dp.cli.plan.planner import make_plan
 from lightning_dp.cli.plan.quantities import (
     USABLE_MEMORY,
     PlanError,
@@ -20,9 +19,16 @@ from lightning_dp.cli.plan.quantities import (
 )
 
 __all__ = ["add_arguments", "run"]
+_WIDTH = 110
+_HEADER = [
+    ["", "Model", "Working", "Activations", "Device", "Host", "", "Sent", "Step", "Efficiency"],
+    ["Strategy", "state", "buffers", "(estimate)", "total", "memory", "Fits", "a step", "(proj.)", "(proj.)"],
+]
 
 
 def run(arguments: Namespace) -> None:
+    from lightning_dp.cli.plan.planner import make_plan  # imports FSDP2's runtime, which only a plan needs
+
     try:
         with redirect_stdout(sys.stderr):  # what the user's code prints must not land in JSON or YAML
             plan = make_plan(arguments)
@@ -40,15 +46,8 @@ def run(arguments: Namespace) -> None:
             print(note, file=sys.stderr)
 
 
-_WIDTH = 110
-_HEADER = [
-    ["", "Model", "Working", "Activations", "Device", "Host", "", "Sent", "Step", "Efficiency"],
-    ["Strategy", "state", "buffers", "(estimate)", "total", "memory", "Fits", "a step", "(proj.)", "(proj.)"],
-]
-
-
 def render(plan: dict[str, Any]) -> str:
-    parts = ["\n".join(_inputs(plan)), "\n".join(_table(plan["strategies"]))]
+    parts = ["\n".join(_describe_inputs(plan)), "\n".join(_table(plan["strategies"]))]
     if (name := plan["recommended"]) is None:
         ways = [_wrap(way, "  - ") for way in plan["ways_out"]]
         parts.append("\n".join([_wrap(plan["reason"]), "What would fit:", *ways]))
@@ -68,7 +67,7 @@ def _wrap(text: str, label: str = "") -> str:
     return textwrap.fill(text, _WIDTH, initial_indent=label, subsequent_indent=indent, break_on_hyphens=False)
 
 
-def _inputs(plan: dict[str, Any]) -> Iterator[str]:
+def _describe_inputs(plan: dict[str, Any]) -> Iterator[str]:
     model, cluster, job = plan["model"], plan["cluster"], plan["job"]
     frozen = (
         "" if model["trainable"] == model["parameters"] else f", {show_count(model['trainable'])} trainable"

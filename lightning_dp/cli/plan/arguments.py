@@ -1,4 +1,4 @@
-"""The command line of `plan`. Values are read here, and not by argparse, so that an error is one line."""
+"""The command line of `plan`. Values are parsed here and not by argparse, so that an error takes one line."""
 
 import re
 from argparse import ArgumentParser, Namespace
@@ -20,7 +20,7 @@ from lightning_dp.cli.plan.quantities import (
     whole_number,
 )
 from lightning_dp.cli.plan.sources import ModelSource
-from lightning_dp.cli.plan.workload import NAMED, TABLES
+from lightning_dp.cli.plan.workload import EMBEDDINGS, OPTIMIZERS
 from lightning_dp.comm.codecs import CODECS
 
 T = TypeVar("T")
@@ -33,9 +33,9 @@ _SHORT_PRECISIONS = {
     "16": "16-mixed",
     "bf16": "bf16-mixed",
 }
-_MOST_DEVICES_A_NODE = 8
-_NVLINK = 200e9
-_GPU_TFLOPS = {2: 400.0, 4: 50.0, 8: 30.0}  # by the size of a value: about what an H100 sustains
+_MAX_DEVICES_PER_NODE = 8
+_NVLINK_SPEED = 200e9
+_GPU_TFLOPS = {2: 400.0, 4: 50.0, 8: 30.0}  # by bytes per element; about what an H100 sustains
 _CPU_TFLOPS = 0.05
 
 
@@ -44,7 +44,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add(
         "model",
-        help="a parameter count (7B), an import path (package.module.Class, file.py:function), a "
+        help="the model: a parameter count (7B), an import path (package.module.Class, file.py:function), a "
         "LightningCLI config, or a Hugging Face config (a file, a folder or a name on the Hub)",
     )
     add(
@@ -52,24 +52,32 @@ def add_arguments(parser: ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME=VALUE",
-        help="an init argument or config field",
+        help="set an init argument of the model, or a field of its Hugging Face config; may be repeated",
     )
     add("--config", metavar="FILE", help="a LightningCLI config with the init arguments of the model's class")
     add = parser.add_argument_group("hardware").add_argument
-    add("--ranks", required=True, metavar="N", help="devices in all")
-    add("--device-memory", default="80GB", metavar="SIZE", help="of each device (default: 80GB)")
+    add("--ranks", required=True, metavar="N", help="the total number of devices, on all nodes")
+    add("--device-memory", default="80GB", metavar="SIZE", help="each device's memory (default: 80GB)")
     add(
         "--link-speed",
         metavar="SPEED",
-        help="out of a rank or, with --ranks-per-node, a node (default: 400Gbit/s)",
+        help="the network's speed out of each rank or, with --ranks-per-node, each node (default: 400Gbit/s)",
     )
-    add("--ranks-per-node", metavar="N", help="devices that share a faster link")
-    add("--node-link-speed", metavar="SPEED", help="of that faster link (default: 200GB/s)")
-    add("--host-memory", metavar="SIZE", help="of each node (default: twice that of its devices)")
+    add("--ranks-per-node", metavar="N", help="the number of devices in a node, which share a faster link")
+    add("--node-link-speed", metavar="SPEED", help="the link's speed inside a node (default: 200GB/s)")
+    add("--host-memory", metavar="SIZE", help="each node's CPU memory (default: twice that of its devices)")
     add("--accelerator", default="gpu", metavar="gpu|cpu", help="what the ranks run on (default: gpu)")
     add = parser.add_argument_group("training").add_argument
-    add("--precision", help=f"{', '.join(PRECISIONS)} (default: 32-true for your own code, else bf16-true)")
-    add("--optimizer", help=f"{', '.join(NAMED)} or an import path (default: the module's own, else adamw)")
+    add(
+        "--precision",
+        help=f"the Trainer's precision: {', '.join(PRECISIONS)} "
+        "(default: 32-true for your own code, else bf16-true)",
+    )
+    add(
+        "--optimizer",
+        help=f"the optimizer: {', '.join(OPTIMIZERS)} or an import path "
+        "(default: the module's own, else adamw)",
+    )
     add("--batch-size", default="1", metavar="N", help="samples in a rank's batch (default: 1)")
     add(
         "--sequence-length",
@@ -79,34 +87,40 @@ def add_arguments(parser: ArgumentParser) -> None:
     add(
         "--input-shape",
         metavar="SHAPE",
-        help="of one sample, such as 3x224x224, for models of images or sound",
+        help="the shape of one sample, such as 3x224x224, for models of images or sound",
     )
-    add("--accumulate-grad-batches", metavar="N", help="batches in a step (default: 1)")
+    add("--accumulate-grad-batches", metavar="N", help="batches in an optimizer step (default: 1)")
     add("--activation-checkpointing", nargs="?", const="on", default="auto", metavar="auto|on|off",
         help="recompute the blocks in backward (default: auto, where memory is short)")  # fmt: skip
     add("--activation-memory", metavar="SIZE", help="a batch's measured activations, without recomputation")
     add("--step-time", metavar="TIME", help="one device's measured optimizer step, with all its batches")
-    add("--tflops", metavar="N", help="what a device sustains, without --step-time (default: 400 in 16 bits)")
+    add(
+        "--tflops",
+        metavar="N",
+        help="the TFLOPS that a device sustains, if there is no --step-time (default: 400 in 16 bits)",
+    )
     add = parser.add_argument_group("strategies").add_argument
     add(
         "--auto-wrap-policy",
         action="append",
         metavar="CLASS",
-        help="the blocks (default: the repeated layers)",
+        help="a module class to gather and recompute as one block (default: the repeated layers)",
     )
-    add("--bucket-cap-mb", metavar="N", help="the size of a bucket in MiB (default: 25)")
+    add("--bucket-cap-mb", metavar="N", help="the size of a gradient bucket in MiB (default: 25)")
     add(
         "--compression",
         action="append",
         metavar="CODEC",
-        help="a codec to compare (default: fp8 and powersgd)",
+        help="a compression codec to compare; may be repeated (default: fp8 and powersgd)",
     )
     add("--sync-every", default="500", metavar="N", help="steps in a DiLoCo round (default: 500)")
     output = parser.add_argument_group("output")
-    output.add_argument("--strategy", metavar="NAME", help="print this row's YAML, not the recommended one's")
+    output.add_argument(
+        "--strategy", metavar="NAME", help="print YAML for this strategy, not the recommended"
+    )
     add = output.add_mutually_exclusive_group().add_argument
     add("--json", action="store_true", help="print the plan as JSON, in bytes and seconds")
-    add("--yaml", action="store_true", help="print only the YAML")
+    add("--yaml", action="store_true", help="print only the Trainer's YAML config")
 
 
 def _read(given: Namespace, name: str, parse: Callable[[str, str], T]) -> T | None:
@@ -125,18 +139,16 @@ def read_cluster(given: Namespace) -> Cluster:
     if ranks > 2**20:
         raise PlanError(f"--ranks {given.ranks!r} is more than the {2**20:,} that can be planned.")
     device_memory = memory_bytes("--device-memory", given.device_memory)
-    link, node_link = (
-        _read(given, "link_speed", bytes_a_second),
-        _read(given, "node_link_speed", bytes_a_second),
-    )
+    link = _read(given, "link_speed", bytes_a_second)
+    node_link = _read(given, "node_link_speed", bytes_a_second)
     per_node = _read(given, "ranks_per_node", whole_number)
     if per_node is None:
-        per_node = max(count for count in range(1, _MOST_DEVICES_A_NODE + 1) if ranks % count == 0)
-        node_link = node_link or (_NVLINK if link is None and per_node > 1 else None)
+        per_node = max(count for count in range(1, _MAX_DEVICES_PER_NODE + 1) if ranks % count == 0)
+        node_link = node_link or (_NVLINK_SPEED if link is None and per_node > 1 else None)
     elif ranks % (per_node := min(per_node, ranks)):
         raise PlanError(f"--ranks-per-node {per_node} does not divide --ranks {ranks}.")
-    elif node_link is None and per_node > 1:  # a lone node has only one link to name
-        node_link = link if per_node == ranks and link is not None else _NVLINK
+    elif node_link is None and per_node > 1:  # with one node, --link-speed means its inner link
+        node_link = link if per_node == ranks and link is not None else _NVLINK_SPEED
     return Cluster(
         ranks=ranks,
         ranks_per_node=per_node,
@@ -172,7 +184,7 @@ def read_job(
         raise PlanError("--step-time and --tflops both give the compute time. Drop one.")
     batches = given.accumulate_grad_batches or source.trainer_setting("accumulate_grad_batches") or "1"
     context = getattr(getattr(model, "config", None), "max_position_embeddings", None) or 2048
-    has_tokens = any(isinstance(module, TABLES) for module in model.modules())
+    has_tokens = any(isinstance(module, EMBEDDINGS) for module in model.modules())
     tflops = _CPU_TFLOPS if cluster.accelerator == "cpu" else _GPU_TFLOPS[compute_dtype(precision).itemsize]
     codecs = [name for names in given.compression or ["fp8,powersgd"] for name in names.split(",")]
     return TrainingJob(

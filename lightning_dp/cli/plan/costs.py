@@ -1,10 +1,7 @@
-"""What a strategy costs a rank, and the clock on which its step is played through.
+"""Estimate a strategy's memory, traffic and step time for its busiest rank.
 
-Ask the transport and the codecs what they would send.
-
-The costs of DDP and ZeRO, read off the buckets that the engine would lay out.
-
-The costs of `FSDP2Strategy`, read off the units that it would shard.
+The estimates come from the buckets, units, transport and codecs that a real run would use. The time comes
+from simulating one step on a device and a link.
 """
 
 import math
@@ -41,15 +38,12 @@ from lightning_dp.fsdp2.settings import ShardingSettings, choose_mesh
 from lightning_dp.fsdp2.sharding import assign_parameters, precision_policy
 from lightning_dp.fsdp2.weight import autocast_rounds
 
-
-def pinned_bytes(nbytes: int) -> int:
-    """torch rounds each block of pinned memory up to a power of two."""
-    return 1 << (nbytes - 1).bit_length() if nbytes else 0
+META = torch.device("meta")
 
 
 @dataclass
-class State:
-    """Bytes that last from step to step."""
+class ModelState:
+    """The bytes that a rank keeps from step to step."""
 
     weights: float = 0
     gradients: float = 0
@@ -63,23 +57,23 @@ class State:
 
 @dataclass
 class Estimate:
-    """For the busiest rank, and for one optimizer step."""
+    """One strategy's costs, for the busiest rank and for one optimizer step."""
 
     name: str
     strategy: str
     arguments: dict[str, Any]
     recompute: bool
-    device: State = field(default_factory=State)
-    host: State = field(default_factory=State)
+    device: ModelState = field(default_factory=ModelState)
+    host: ModelState = field(default_factory=ModelState)
     working: int = 0
     host_working: int = 0
     activations: int = 0
     sent_within: float = 0
     sent_between: float = 0
-    """To other replicas, under DiLoCo and hybrid sharding."""
+    """The bytes sent to other replicas, under DiLoCo and hybrid sharding."""
     step_seconds: float = 0
     waiting_seconds: float = 0
-    """For the network."""
+    """The time that the device waits for the network."""
     exact: bool = True
 
     @property
@@ -94,25 +88,27 @@ class Estimate:
     def sent(self) -> float:
         return self.sent_within + self.sent_between
 
-    def add(self, timeline: "StepSimulation", times: int = 1) -> None:
-        self.sent_within += times * timeline.sent
-        self.step_seconds += times * timeline.now
-        self.waiting_seconds += times * timeline.waited
+    def add(self, sim: "StepSimulation", times: int = 1) -> None:
+        self.sent_within += times * sim.sent
+        self.step_seconds += times * sim.now
+        self.waiting_seconds += times * sim.waited
 
 
 class Transfer(NamedTuple):
+    """The cost of one collective."""
+
     sent: int
     seconds: float
-    """On the link."""
+    """The time on the link."""
     codec_seconds: float = 0
-    """On the device, which cannot train meanwhile."""
+    """The time on the device, which cannot train meanwhile."""
 
 
 class StepSimulation:
-    """A device that computes, and a link that carries one collective after the other."""
+    """The clocks of a device that computes, and of a link that carries one collective at a time."""
 
     def __init__(self, accelerator: str) -> None:
-        self._seconds_a_byte = 1 / CPU_SOCKET_SPEED if accelerator == "cpu" else 0
+        self._seconds_per_byte = 1 / CPU_SOCKET_SPEED if accelerator == "cpu" else 0
         self.now = self.waited = self.link_free = 0.0
         self.sent = 0
 
@@ -120,11 +116,11 @@ class StepSimulation:
         self.now += seconds
 
     def start(self, transfer: Transfer) -> float:
-        """Returns when it will be done."""
+        """Start a collective, and return the time at which it ends."""
         self.now += transfer.codec_seconds
         self.sent += transfer.sent
         self.link_free = max(self.link_free, self.now) + transfer.seconds
-        self.now += transfer.sent * self._seconds_a_byte
+        self.now += transfer.sent * self._seconds_per_byte
         return self.link_free
 
     def wait(self, until: float) -> None:
@@ -132,81 +128,10 @@ class StepSimulation:
         self.now = max(self.now, until)
 
 
-META = torch.device("meta")
-
-
-class DryTransport(Transport):
-    """One rank of many, with no peers. It counts bytes as a real one does, and runs nothing."""
-
-    def __init__(self, world_size: int, rank: int = 0, device: torch.device = META) -> None:
-        self.world_size, self.rank, self.device = world_size, rank, device
-        self.traffic = Traffic()
-        self.last_job: Job = tuple
-
-    def sent_by(self, collective: Callable[..., object], *arguments: Any) -> int:
-        before = self.traffic.bytes_sent
-        collective(*arguments)
-        return self.traffic.bytes_sent - before
-
-    def all_reduce_bytes(self, nbytes: int) -> int:
-        return self.sent_by(self.all_reduce, _room(nbytes, torch.uint8))
-
-    def reduce_scatter_bytes(self, bounds: Bounds, dtype: torch.dtype) -> int:
-        own = _room(bounds[self.rank + 1] - bounds[self.rank], dtype)
-        return self.sent_by(self.reduce_scatter, _room(bounds[-1], dtype), bounds, own)
-
-    def all_gather_bytes(self, bounds: Bounds, dtype: torch.dtype) -> int:
-        return self.sent_by(self.all_gather, _room(bounds[-1], dtype), bounds)
-
-    def exchange(self, outgoing: Sequence[Tensor], incoming: Tensor, sizes: Sequence[int]) -> Job:
-        incoming.zero_()
-        return lambda: None
-
-    def _launch(self, job: Job, sent: int) -> Pending:
-        self.traffic.bytes_sent += sent
-        self.last_job = job
-        return Pending(lambda: None, self.traffic)
-
-    def _nothing(self, *_: Any, **__: Any) -> None:
-        pass
-
-    _all_reduce = _reduce_scatter = _all_gather = _nothing
-
-
-def _room(numel: int, dtype: torch.dtype) -> Tensor:
-    return torch.empty(numel, dtype=dtype, device=META)
-
-
-@cache
-def encoded_bytes(name: str, shape: torch.Size) -> int:
-    """The size of a tensor on the wire. Blocks never span two tensors, so the sizes add up."""
-    codec, numel = CODECS[name](), shape.numel()
-    if type(codec).open is Codec.open:
-        return math.ceil(numel / codec.block_size) * sum(Wire(codec).row_bytes)
-    pair = DryTransport(2)  # each of two ranks sends the whole size once
-    return pair.sent_by(
-        codec.open(pair, numel, [Segment("", 0, shape)]).all_reduce, _room(numel, torch.float32)
-    )
-
-
-@cache
-def codec_speed(name: str, accelerator: str) -> float:
-    """The values a second that an all-reduce encodes and decodes. A CPU's is timed here, on one thread."""
-    if accelerator != "cpu":
-        return GPU_CODEC_SPEED
-    values = torch.randn(2048, 2048, generator=torch.Generator().manual_seed(0))
-    pair = DryTransport(2, device=values.device)
-    CODECS[name]().open(pair, values.numel(), [Segment("", 0, values.shape)]).all_reduce(values.view(-1))
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        return values.numel() / min(timeit.repeat(pair.last_job, number=1, repeat=3))
-    finally:
-        torch.set_num_threads(threads)
-
-
 @dataclass(frozen=True, eq=False)
 class _BucketCost:
+    """A planned bucket with its parameters."""
+
     plan: BucketPlan
     params: list[Tensor]
 
@@ -216,8 +141,10 @@ class _BucketCost:
 
 
 class EngineCosts:
+    """The costs of DDP and ZeRO, derived from the buckets that the engine would lay out."""
+
     def __init__(self, work: Workload, cluster: Cluster, ranks: int, arguments: dict[str, Any]) -> None:
-        """`arguments` are the strategy's, and `ranks` those that train one copy of the model."""
+        """`arguments` are the strategy's. `ranks` is the number of ranks that train one copy of the model."""
         self._work, self._cluster, self._ranks, self._arguments = work, cluster, ranks, arguments
         self._stage = arguments.get("stage", 0)
         config = EngineConfig(stage=self._stage, optimizer_sharding=work.optimizers.sharding or "auto")
@@ -252,10 +179,10 @@ class EngineCosts:
         estimate.working = self._working_bytes() + self._work.autocast_copies(recompute, self._stage == 3)
         estimate.activations = self._work.activation_bytes(recompute)
         batches = self._work.job.accumulate_grad_batches
-        estimate.add(self._play(recompute, first=True, last=batches == 1))
+        estimate.add(self._simulate(recompute, first=True, last=batches == 1))
         if batches > 1:
-            estimate.add(self._play(recompute, first=False, last=False), batches - 2)
-            estimate.add(self._play(recompute, first=False, last=True))
+            estimate.add(self._simulate(recompute, first=False, last=False), batches - 2)
+            estimate.add(self._simulate(recompute, first=False, last=True))
         if host := estimate.host:
             shards = host.gradients * (batches + (not host.weights)) + host.weights * 2 * batches
             estimate.step_seconds += shards / HOST_LINK + 2 * host.total / HOST_BANDWIDTH
@@ -270,16 +197,18 @@ class EngineCosts:
                 loads[rank] += chunk.stop - chunk.start
         return loads.index(max(loads))
 
-    def _state(self) -> tuple[State, State, int]:
-        """On the device and on the host, and the bytes by which the host's pinned blocks are rounded up."""
+    def _state(self) -> tuple[ModelState, ModelState, int]:
+        """The state on the device, the state on the host, and the padding of the host's pinned blocks."""
         work, rank = self._work, self._transport.rank
-        loose = sum(param.nbytes for param in work.model.parameters() if id(param) not in self._bucket_of)
-        device, host = State(weights=loose + work.buffer_bytes), State()
+        unbucketed = sum(
+            param.nbytes for param in work.model.parameters() if id(param) not in self._bucket_of
+        )
+        device, host = ModelState(weights=unbucketed + work.buffer_bytes), ModelState()
         pinned: list[int] = []
         for bucket in self._buckets:
             plan, bucket_key = bucket.plan, bucket.plan.bucket_key
-            span = len(plan.shard_range(rank))
-            shard = span * bucket_key.dtype.itemsize
+            shard_numel = len(plan.shard_range(rank))
+            shard = shard_numel * bucket_key.dtype.itemsize
             if bucket_key.unit is None:
                 device.weights += bucket.nbytes
             elif "offload_parameters" in self._arguments:
@@ -289,29 +218,29 @@ class EngineCosts:
                 device.weights += shard
             if not bucket_key.trainable:
                 continue
-            home = host if plan.sharded and "offload_optimizer" in self._arguments else device
+            memory = host if plan.sharded and "offload_optimizer" in self._arguments else device
             if plan.sharded and self._stage >= 2:
-                home.gradients += shard
-                pinned += [shard] * (home is host)
+                memory.gradients += shard
+                pinned += [shard] * (memory is host)
             else:
                 device.gradients += bucket.nbytes
             if needs_master(bucket_key.dtype) and bucket_key.movable and bucket_key.optimizers:
-                home.masters += 4 * span
-                pinned += [4 * span] * (home is host)
+                memory.masters += 4 * shard_numel
+                pinned += [4 * shard_numel] * (memory is host)
             for position, param in enumerate(bucket.params):
-                home.optimizer += work.state_bytes(param, len(plan.local_range(position, rank)))
+                memory.optimizer += work.state_bytes(param, len(plan.local_range(position, rank)))
         return device, host, sum(map(pinned_bytes, pinned)) - sum(pinned)
 
     def _working_bytes(self) -> int:
-        """Two gathered units, the staging buckets, a fresh gradient, a round's fp32 gradients, residuals."""
+        """Two unsharded units, staging buffers, a new gradient, a bucket group's fp32 copy, residuals."""
         gathered = sorted(sum(bucket.nbytes for bucket in unit) for unit in self._units.values())[-2:]
         staged = [bucket.nbytes for bucket in self._trained if bucket.plan.sharded and self._stage >= 2]
         staging = [max(staged[turn::STAGING_BUFFERS], default=0) for turn in range(STAGING_BUFFERS)]
         fresh = max(param.nbytes for bucket in self._trained for param in bucket.params)
-        spans = [
+        shard_numels = [
             len(b.plan.shard_range(self._transport.rank)) for b in self._trained if b.params[0].itemsize == 2
         ]
-        upcast = 4 * max(*spans, min(sum(spans), self._cap // 2)) if spans else 0
+        upcast = 4 * max(*shard_numels, min(sum(shard_numels), self._cap // 2)) if shard_numels else 0
         codec = resolve_codec(self._arguments.get("compression"))
         keeps_residual = codec is not None and codec.error_feedback is not False and self._stage < 2
         residual = 4 * sum(bucket.plan.numel for bucket in self._trained) if keeps_residual else 0
@@ -334,22 +263,20 @@ class EngineCosts:
         codec, count = self._arguments.get("weight_compression"), self._transport.all_gather_bytes
         return {
             b: self._transfer(
-                b, count(b.plan.bounds, b.plan.bucket_key.dtype), codec if self._is_paged(b) else None
+                b, count(b.plan.bounds, b.plan.bucket_key.dtype), codec if self._is_in_unit(b) else None
             )
             for b in self._buckets
             if b.plan.sharded
         }
 
     def _transfer(self, bucket: _BucketCost, sent: int, codec_name: str | None) -> Transfer:
-        plan, on_the_link = bucket.plan, sent
+        plan, link_bytes = bucket.plan, sent
         if plan.bucket_key.split is Split.WHOLE_TENSORS:  # the largest chunk sets the pace, whoever owns it
             sizes = [chunk.stop - chunk.start for chunk in filled_chunks(plan.bounds).values()]
             # NCCL pads the chunks, or else sums the whole buffer. See `NativeTransport`.
             most = plan.numel * (2 if self._cluster.accelerator != "cpu" and len(sizes) > 1 else 1)
-            on_the_link = (
-                min(max(sizes, default=0) * (self._ranks - 1), most) * plan.bucket_key.dtype.itemsize
-            )
-        seconds = on_the_link / self._cluster.speed_among(self._ranks)
+            link_bytes = min(max(sizes, default=0) * (self._ranks - 1), most) * plan.bucket_key.dtype.itemsize
+        seconds = link_bytes / self._cluster.speed_among(self._ranks)
         codec = resolve_codec(codec_name)
         if codec_name is None or codec is None or not codec.applies_to(plan.bucket_key.dtype):
             return Transfer(sent, seconds)
@@ -360,42 +287,42 @@ class EngineCosts:
 
     # Time
 
-    def _play(self, recompute: bool, first: bool, last: bool) -> StepSimulation:
-        """One batch. The first of a step follows the optimizer, and the last leads to it."""
-        work, line = self._work, StepSimulation(self._cluster.accelerator)
-        stepped = [b for b in reversed(self._trained) if first and b.plan.sharded and not self._is_paged(b)]
-        arrivals = {bucket: line.start(self._gathers[bucket]) for bucket in stepped}
+    def _simulate(self, recompute: bool, first: bool, last: bool) -> StepSimulation:
+        """Simulate one batch. `first` and `last` give its position in the optimizer step."""
+        work, sim = self._work, StepSimulation(self._cluster.accelerator)
+        stepped = [b for b in reversed(self._trained) if first and b.plan.sharded and not self._is_in_unit(b)]
+        arrivals = {bucket: sim.start(self._gathers[bucket]) for bucket in stepped}
         forward = [self._units_of(layer.params) for layer in work.layers]
         backward = [self._units_in_backward(layer, recompute) for layer in reversed(work.layers)]
-        cache = _UnitCache(line, [unit for units in forward + backward for unit in units], self._unit_gathers)
+        cache = _UnitCache(sim, [unit for units in forward + backward for unit in units], self._unit_gathers)
         for layer, units in zip(work.layers, forward, strict=True):
             cache.need(units)
             for param in layer.params:
-                line.wait(arrivals.get(self._bucket_of.get(id(param)), 0))  # type: ignore[arg-type]
-            line.compute(work.seconds(layer.forward))
+                sim.wait(arrivals.get(self._bucket_of.get(id(param)), 0))  # type: ignore[arg-type]
+            sim.compute(work.seconds(layer.forward))
 
         queue = self._trained if last or self._stage >= 2 else []
         uses = Counter(self._bucket_of.get(id(param)) for layer in work.layers for param in layer.params)
         launched: list[float] = []
         for layer, units in zip(reversed(work.layers), backward, strict=True):
             cache.need(units)
-            line.compute(work.backward_seconds(layer, recompute))
+            sim.compute(work.backward_seconds(layer, recompute))
             uses.subtract(self._bucket_of.get(id(param)) for param in layer.params)
             while len(launched) < len(queue):
-                if self._stage >= 2 and len(launched) >= STAGING_BUFFERS:  # the next bucket needs room
-                    line.wait(launched[-STAGING_BUFFERS])
+                if self._stage >= 2 and len(launched) >= STAGING_BUFFERS:  # the next one needs a buffer
+                    sim.wait(launched[-STAGING_BUFFERS])
                 if uses[bucket := queue[len(launched)]]:
                     break
-                launched.append(line.start(self._reductions[bucket]))
-        line.wait(line.link_free)
-        return line
+                launched.append(sim.start(self._reductions[bucket]))
+        sim.wait(sim.link_free)
+        return sim
 
     @cached_property
     def _unit_gathers(self) -> dict[int, list[Transfer]]:
         return {unit: [self._gathers[bucket] for bucket in buckets] for unit, buckets in self._units.items()}
 
     @staticmethod
-    def _is_paged(bucket: _BucketCost) -> bool:
+    def _is_in_unit(bucket: _BucketCost) -> bool:
         return bucket.plan.bucket_key.unit is not None
 
     def _units_of(self, params: Iterable[Tensor]) -> list[int]:
@@ -418,11 +345,11 @@ class EngineCosts:
 
 
 class _UnitCache:
-    """Like the pager, it holds the unit in use and the one that the engine's `Trace` expects next."""
+    """Simulates ZeRO-3's unsharder, which holds the unit in use and the one that `Trace` expects next."""
 
-    def __init__(self, line: StepSimulation, order: list[int], gathers: dict[int, list[Transfer]]) -> None:
-        self._line, self._gathers = line, gathers
-        self._present: dict[int, float] = {}
+    def __init__(self, sim: StepSimulation, order: list[int], gathers: dict[int, list[Transfer]]) -> None:
+        self._sim, self._gathers = sim, gathers
+        self._unsharded_at: dict[int, float] = {}
         self._trace = Trace()
         self._trace.begin("train")
         for unit in order:
@@ -432,13 +359,13 @@ class _UnitCache:
     def need(self, units: list[int]) -> None:
         for unit in units:
             wanted = [number for number in (unit, self._trace.record(unit)) if number in self._gathers]
-            self._present = {
-                number: self._present[number]
-                if number in self._present
-                else max(map(self._line.start, self._gathers[number]))
+            self._unsharded_at = {
+                number: self._unsharded_at[number]
+                if number in self._unsharded_at
+                else max(map(self._sim.start, self._gathers[number]))
                 for number in wanted
             }
-            self._line.wait(self._present[unit])
+            self._sim.wait(self._unsharded_at[unit])
 
 
 @dataclass
@@ -451,11 +378,13 @@ class _UnitCost:
 
 
 class FSDP2Costs:
+    """The costs of `FSDP2Strategy`, derived from the units that it would shard."""
+
     def __init__(self, work: Workload, cluster: Cluster, sharding_strategy: str) -> None:
         self._work, self._cluster, self._sharding_strategy = work, cluster, sharding_strategy
         self._mesh = choose_mesh(sharding_strategy, None, 1, cluster.nodes, cluster.ranks_per_node)
         self._transport = DryTransport(self._mesh.shard)
-        self._state = State(weights=work.buffer_bytes)
+        self._state = ModelState(weights=work.buffer_bytes)
         self._units: dict[nn.Module, _UnitCost] = {}
         settings = ShardingSettings(
             self._mesh, META, work.job.precision, True, cpu_offload=False, float8=False
@@ -463,7 +392,7 @@ class FSDP2Costs:
         reduce_dtype = precision_policy(settings).reduce_dtype
         plain = unshardable(work.model)
         for param in plain:
-            self._hold(param, param.numel(), param.dtype)
+            self._add_state(param, param.numel(), param.dtype)
         self._plain_bytes = sum(param.nbytes for param in plain if param.requires_grad)
         for module, parameters in assign_parameters(work.model, work.blocks, set(plain))[0].items():
             unit = self._units[module] = _UnitCost()
@@ -472,15 +401,15 @@ class FSDP2Costs:
                 stored = param.dtype
                 if settings.low_dtype is not None:  # the model is not cast, and what trains is kept in fp32
                     stored = torch.float32 if param.requires_grad else work.built_dtypes[id(param)]
-                rounds = not settings.autocasts or all(autocast_rounds(p.owner(work.model)) for p in places)
-                whole = settings.low_dtype if settings.low_dtype is not None and rounds else stored
+                is_cast = not settings.autocasts or all(autocast_rounds(p.owner(work.model)) for p in places)
+                whole = settings.low_dtype if settings.low_dtype is not None and is_cast else stored
                 shard = math.ceil(len(param) / self._mesh.shard) * (param.numel() // len(param))
-                self._hold(param, shard, stored)
+                self._add_state(param, shard, stored)
                 unit.gathered += shard * whole.itemsize
                 unit.gradients += shard * whole.itemsize * param.requires_grad
                 unit.reduced += shard * (reduce_dtype or stored).itemsize * param.requires_grad
 
-    def _hold(self, param: Tensor, numel: int, dtype: torch.dtype) -> None:
+    def _add_state(self, param: Tensor, numel: int, dtype: torch.dtype) -> None:
         self._state.weights += numel * dtype.itemsize
         self._state.gradients += numel * dtype.itemsize * param.requires_grad
         self._state.optimizer += self._work.state_bytes(param, numel)
@@ -494,7 +423,7 @@ class FSDP2Costs:
         estimate.working = self._mesh.shard * (root.gathered + root.gradients + max(busiest, root.reduced))
         estimate.activations = self._work.activation_bytes(recompute)
         batches = self._work.job.accumulate_grad_batches
-        estimate.add(self._play(recompute), batches)
+        estimate.add(self._simulate(recompute), batches)
         estimate.sent_between = batches * sum(map(self._between_replicas, self._units.values()))
         return estimate
 
@@ -507,9 +436,9 @@ class FSDP2Costs:
         sent = self._transport.all_gather_bytes(bounds, torch.uint8) if shard_bytes else 0
         return Transfer(sent, sent / self._cluster.speed_among(self._mesh.shard))
 
-    def _play(self, recompute: bool) -> StepSimulation:
-        """One batch. On a CPU, which has no streams, only backward's gathers overlap with anything."""
-        work, line = self._work, StepSimulation(self._cluster.accelerator)
+    def _simulate(self, recompute: bool) -> StepSimulation:
+        """Simulate one batch. A CPU has no streams, so only the gathers of backward overlap there."""
+        work, sim = self._work, StepSimulation(self._cluster.accelerator)
         streams = self._cluster.accelerator != "cpu"
         root, *blocks = self._units.values()
         layers: dict[nn.Module | None, list[Layer]] = {block: [] for block in (*work.blocks, None)}
@@ -519,34 +448,109 @@ class FSDP2Costs:
         replicas_done = 0.0
 
         def gather(position: int) -> float:
-            return line.start(self._transfer(blocks[position].gathered)) if 0 <= position < len(blocks) else 0
+            return sim.start(self._transfer(blocks[position].gathered)) if 0 <= position < len(blocks) else 0
 
         def reduce(unit: _UnitCost) -> float:
             nonlocal replicas_done
-            done = line.start(self._transfer(unit.reduced))
+            done = sim.start(self._transfer(unit.reduced))
             seconds = self._between_replicas(unit) / self._cluster.speed_between_replicas
             replicas_done = max(replicas_done, done) + seconds
-            line.wait(0 if streams else replicas_done)
+            sim.wait(0 if streams else replicas_done)
             return done
 
-        line.wait(line.start(self._transfer(root.gathered)))
+        sim.wait(sim.start(self._transfer(root.gathered)))
         upcoming = gather(0) if streams else 0.0
         for position, members in enumerate(by_block):
-            line.wait(upcoming if streams else gather(position))
+            sim.wait(upcoming if streams else gather(position))
             upcoming = gather(position + 1) if streams else 0
-            line.compute(sum(work.seconds(layer.forward) for layer in members))
-        line.compute(sum(work.seconds(layer.forward + layer.backward) for layer in outside))
+            sim.compute(sum(work.seconds(layer.forward) for layer in members))
+        sim.compute(sum(work.seconds(layer.forward + layer.backward) for layer in outside))
         upcoming = reduced = 0.0  # the last block has stayed gathered
         for position, members in reversed(list(enumerate(by_block))):
             if not any(layer.has_backward for layer in members):
                 break
-            line.wait(upcoming)
+            sim.wait(upcoming)
             upcoming = gather(position - 1)
-            line.compute(sum(work.backward_seconds(layer, recompute) for layer in members))
-            line.wait(reduced)  # there is one buffer for the gradients in flight
+            sim.compute(sum(work.backward_seconds(layer, recompute) for layer in members))
+            sim.wait(reduced)  # there is one buffer for the gradients in flight
             reduced = reduce(blocks[position])
         reduce(root)
         plain = DryTransport(self._cluster.ranks).all_reduce_bytes(self._plain_bytes)
-        line.start(Transfer(plain, plain / self._cluster.speed_among(self._cluster.ranks)))
-        line.wait(max(line.link_free, replicas_done))
-        return line
+        sim.start(Transfer(plain, plain / self._cluster.speed_among(self._cluster.ranks)))
+        sim.wait(max(sim.link_free, replicas_done))
+        return sim
+
+
+class DryTransport(Transport):
+    """A transport without peers. It counts bytes as a real one does, and sends nothing."""
+
+    def __init__(self, world_size: int, rank: int = 0, device: torch.device = META) -> None:
+        self.world_size, self.rank, self.device = world_size, rank, device
+        self.traffic = Traffic()
+        self.last_job: Job = tuple
+
+    def sent_by(self, collective: Callable[..., object], *arguments: Any) -> int:
+        before = self.traffic.bytes_sent
+        collective(*arguments)
+        return self.traffic.bytes_sent - before
+
+    def all_reduce_bytes(self, nbytes: int) -> int:
+        return self.sent_by(self.all_reduce, _meta_buffer(nbytes, torch.uint8))
+
+    def reduce_scatter_bytes(self, bounds: Bounds, dtype: torch.dtype) -> int:
+        own = _meta_buffer(bounds[self.rank + 1] - bounds[self.rank], dtype)
+        return self.sent_by(self.reduce_scatter, _meta_buffer(bounds[-1], dtype), bounds, own)
+
+    def all_gather_bytes(self, bounds: Bounds, dtype: torch.dtype) -> int:
+        return self.sent_by(self.all_gather, _meta_buffer(bounds[-1], dtype), bounds)
+
+    def exchange(self, outgoing: Sequence[Tensor], incoming: Tensor, sizes: Sequence[int]) -> Job:
+        incoming.zero_()
+        return lambda: None
+
+    def _launch(self, job: Job, sent: int) -> Pending:
+        self.traffic.bytes_sent += sent
+        self.last_job = job
+        return Pending(lambda: None, self.traffic)
+
+    def _nothing(self, *_: Any, **__: Any) -> None:
+        pass
+
+    _all_reduce = _reduce_scatter = _all_gather = _nothing
+
+
+def _meta_buffer(numel: int, dtype: torch.dtype) -> Tensor:
+    return torch.empty(numel, dtype=dtype, device=META)
+
+
+def pinned_bytes(nbytes: int) -> int:
+    """The size of a block of pinned memory, which torch rounds up to a power of two."""
+    return 1 << (nbytes - 1).bit_length() if nbytes else 0
+
+
+@cache
+def encoded_bytes(name: str, shape: torch.Size) -> int:
+    """The size of a tensor on the wire. Blocks never span two tensors, so the sizes add up."""
+    codec, numel = CODECS[name](), shape.numel()
+    if type(codec).open is Codec.open:
+        return math.ceil(numel / codec.block_size) * sum(Wire(codec).row_bytes)
+    pair = DryTransport(2)  # each of two ranks sends the whole size once
+    return pair.sent_by(
+        codec.open(pair, numel, [Segment("", 0, shape)]).all_reduce, _meta_buffer(numel, torch.float32)
+    )
+
+
+@cache
+def codec_speed(name: str, accelerator: str) -> float:
+    """The values per second that an all-reduce encodes and decodes. A CPU is timed here, on one thread."""
+    if accelerator != "cpu":
+        return GPU_CODEC_SPEED
+    values = torch.randn(2048, 2048, generator=torch.Generator().manual_seed(0))
+    pair = DryTransport(2, device=values.device)
+    CODECS[name]().open(pair, values.numel(), [Segment("", 0, values.shape)]).all_reduce(values.view(-1))
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return values.numel() / min(timeit.repeat(pair.last_job, number=1, repeat=3))
+    finally:
+        torch.set_num_threads(threads)

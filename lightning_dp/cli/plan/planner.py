@@ -1,9 +1,4 @@
-"""The strategies that a plan compares.
-
-Make a plan, as the plain data that `--json` prints.
-
-Choose a strategy and say why, or say what it would take for one to fit.
-"""
+"""Estimate every strategy, and recommend one or say what it would take for one to fit."""
 
 import math
 from argparse import Namespace
@@ -21,18 +16,24 @@ from lightning_dp.cli.plan.costs import (
     EngineCosts,
     Estimate,
     FSDP2Costs,
-    State,
+    ModelState,
     encoded_bytes,
     pinned_bytes,
 )
 from lightning_dp.cli.plan.quantities import USABLE_MEMORY, Cluster, show_bytes, show_seconds
 from lightning_dp.cli.plan.sources import AssumedTransformer, ModelSource, has_own_hook
-from lightning_dp.cli.plan.workload import CONVOLUTIONS, TABLES, Workload, choose_optimizers, trace_positions
+from lightning_dp.cli.plan.workload import (
+    CONVOLUTIONS,
+    EMBEDDINGS,
+    Workload,
+    choose_optimizers,
+    trace_positions,
+)
 from lightning_dp.comm.codecs import CODECS
 from lightning_dp.diloco.outer import balance
 
-AS_FAST = 1.1
-"""Projections cannot tell steps apart that are closer than this, so the simpler strategy wins."""
+_TIE_RATIO = 1.1
+"""Step times within this ratio count as equal, and then the simpler strategy wins."""
 
 _ENGINE: dict[str, dict[str, Any]] = {
     "ldp_ddp": {},
@@ -44,109 +45,15 @@ _OFFLOADS: dict[str, dict[str, Any]] = {
     "ldp_zero2_offload": {"stage": 2, "offload_optimizer": "cpu"},
     "ldp_zero3_offload": {"stage": 3, "offload_optimizer": "cpu", "offload_parameters": "cpu"},
 }
-
-
-def fits_device(estimate: Estimate, cluster: Cluster) -> bool:
-    shared = estimate.host_bytes if cluster.accelerator == "cpu" else 0
-    return estimate.device_bytes + shared <= USABLE_MEMORY * cluster.device_memory
-
-
-def fits(estimate: Estimate, cluster: Cluster) -> bool:
-    on_hosts = estimate.host_bytes * cluster.ranks_per_node <= USABLE_MEMORY * cluster.host_memory
-    return on_hosts and fits_device(estimate, cluster)
-
-
-def simplest_of_the_fastest(estimates: list[Estimate]) -> Estimate:
-    fastest = min(estimate.step_seconds for estimate in estimates)
-    return next(estimate for estimate in estimates if estimate.step_seconds <= AS_FAST * fastest)
-
-
-def estimate_all(work: Workload, cluster: Cluster) -> list[Estimate]:
-    """From the simplest on."""
-    return [*_exact(work, cluster), *(_lossy(work, cluster) if cluster.ranks > 1 else ())]
-
-
-def most_sharded(work: Workload, cluster: Cluster) -> Estimate:
-    """The strategy that needs least memory without offload."""
-    name = "ldp_zero3" if work.optimizers.sharding else "ldp_ddp"
-    estimates = list(_on_the_engine({name: _ENGINE[name]}, work, cluster))
-    if work.optimizers.sharding:
-        estimates.append(_settle("ldp_fsdp2", FSDP2Costs(work, cluster, "FULL_SHARD"), work, cluster))
-    return min(estimates, key=lambda estimate: estimate.device_bytes)
-
-
-def _settle(name: str, costs: EngineCosts | FSDP2Costs, work: Workload, cluster: Cluster) -> Estimate:
-    """Recompute activations where that is asked for, or where memory is short."""
-    wish = work.job.activation_checkpointing if work.blocks else "off"
-    estimate = costs.estimate(name, recompute=wish == "on")
-    return costs.estimate(name, True) if wish == "auto" and not fits_device(estimate, cluster) else estimate
-
-
-def _on_the_engine(rows: dict[str, dict[str, Any]], work: Workload, cluster: Cluster) -> Iterator[Estimate]:
-    for name, arguments in rows.items():
-        if work.optimizers.sharding or "stage" not in arguments:
-            yield _settle(name, EngineCosts(work, cluster, cluster.ranks, arguments), work, cluster)
-
-
-def _exact(work: Workload, cluster: Cluster) -> Iterator[Estimate]:
-    yield from _on_the_engine(_ENGINE, work, cluster)
-    if work.optimizers.sharding:
-        yield _settle("ldp_fsdp2", FSDP2Costs(work, cluster, "FULL_SHARD"), work, cluster)
-        if cluster.has_two_links:
-            yield _settle("ldp_fsdp2+hybrid", FSDP2Costs(work, cluster, "HYBRID_SHARD"), work, cluster)
-    if cluster.accelerator != "cpu":
-        yield from _on_the_engine(_OFFLOADS, work, cluster)
-
-
-def _lossy(work: Workload, cluster: Cluster) -> Iterator[Estimate]:
-    dtypes = {param.dtype for param in work.model.parameters() if param.requires_grad}
-    rows: dict[str, dict[str, Any]] = {}
-    codecs = [] if work.optimizers.compresses else work.job.compression
-    for name in (name for name in codecs if any(map(CODECS[name]().applies_to, dtypes))):
-        rows[f"ldp_ddp+{name}"] = {"compression": name}
-        if not CODECS[name].sends_a_part:
-            rows[f"ldp_zero2+{name}"] = {"stage": 2, "compression": name}
-            weights = name if name.endswith("16") else "int8"
-            rows[f"ldp_zero3+{name}"] = {"stage": 3, "compression": name, "weight_compression": weights}
-    yield from _on_the_engine(rows, work, cluster)
-
-    size = cluster.replica_size
-    stages = list(_ENGINE.values()) if size > 1 and work.optimizers.sharding else [{}]
-    replicas = [_settle("", EngineCosts(work, cluster, size, stage), work, cluster) for stage in stages]
-    fitting = [replica for replica in replicas if fits_device(replica, cluster)]
-    replica = simplest_of_the_fastest(fitting or replicas[-1:])
-    yield _diloco(replica, None, work, cluster)
-    yield _diloco(replica, "int4", work, cluster)
-
-
-def _diloco(replica: Estimate, codec: str | None, work: Workload, cluster: Cluster) -> Estimate:
-    """`replica` is what a replica's ranks do between rounds. A round's exchange is spread over its steps."""
-    size, period = cluster.replica_size, work.job.sync_every
-    trained = {name: param for name, param in work.model.named_parameters() if param.requires_grad}
-    shares = balance({name: param.numel() for name, param in trained.items()}, size)
-    owned = max(
-        ([trained[name] for name in share] for share in shares), key=lambda s: sum(p.numel() for p in s)
-    )
-    nbytes = sum(param.numel() * max(param.itemsize, 4) for param in owned)
-    encoded = nbytes if codec is None else sum(encoded_bytes(codec, param.shape) for param in owned)
-
-    arguments: dict[str, Any] = {"sync_every": period, **({"compression": codec} if codec else {})}
-    arguments |= {"replica_size": size, **replica.arguments} if size > 1 else {}
-    name = f"ldp_diloco+{codec}" if codec else "ldp_diloco"
-    estimate = Estimate(name, "DiLoCoStrategy", arguments, replica.recompute, replica.device, exact=False)
-    estimate.working, estimate.activations = replica.working, replica.activations
-    estimate.host.weights = estimate.host.optimizer = nbytes  # the global weights and the outer momentum
-    delta = nbytes if cluster.accelerator == "cpu" else pinned_bytes(nbytes)
-    estimate.host_working = delta + (nbytes if codec else 0)  # a codec keeps a residual
-    estimate.sent_within = replica.sent_within
-    estimate.sent_between = DryTransport(cluster.ranks // size).all_reduce_bytes(encoded) / period
-    exchange = estimate.sent_between / cluster.speed_between_replicas
-    estimate.step_seconds = replica.step_seconds + exchange
-    estimate.waiting_seconds = replica.waiting_seconds + exchange
-    return estimate
+_SPEED_UP = 1.5  # the gain from which a lossy algorithm is worth its risk
+_SLOW_LINK = 25e9 / 8  # above it, ordinary batches can hide the traffic
+_DEFAULT_TIMEOUT = 1800
+_MAX_RANKS = 2**15
+_HEADROOM = 1.005 / USABLE_MEMORY  # keeps a suggested size large enough after rounding to three digits
 
 
 def make_plan(given: Namespace) -> dict[str, Any]:
+    """Make the plan, as the plain data that `--json` prints."""
     cluster = read_cluster(given)
     source = ModelSource.of(given.model, given.config, given.model_arg)
     precision, input_shape = read_precision(given, source), read_input_shape(given)
@@ -185,6 +92,110 @@ def make_plan(given: Namespace) -> dict[str, Any]:
     }
 
 
+def fits_device(estimate: Estimate, cluster: Cluster) -> bool:
+    shared = estimate.host_bytes if cluster.accelerator == "cpu" else 0
+    return estimate.device_bytes + shared <= USABLE_MEMORY * cluster.device_memory
+
+
+def fits(estimate: Estimate, cluster: Cluster) -> bool:
+    on_hosts = estimate.host_bytes * cluster.ranks_per_node <= USABLE_MEMORY * cluster.host_memory
+    return on_hosts and fits_device(estimate, cluster)
+
+
+def simplest_of_the_fastest(estimates: list[Estimate]) -> Estimate:
+    fastest = min(estimate.step_seconds for estimate in estimates)
+    return next(estimate for estimate in estimates if estimate.step_seconds <= _TIE_RATIO * fastest)
+
+
+def estimate_all(work: Workload, cluster: Cluster) -> list[Estimate]:
+    """Estimate every strategy that applies, the simplest first."""
+    return [*_exact(work, cluster), *(_lossy(work, cluster) if cluster.ranks > 1 else ())]
+
+
+def most_sharded(work: Workload, cluster: Cluster) -> Estimate:
+    """The strategy that needs least memory without offload."""
+    name = "ldp_zero3" if work.optimizers.sharding else "ldp_ddp"
+    estimates = list(_engine_estimates({name: _ENGINE[name]}, work, cluster))
+    if work.optimizers.sharding:
+        estimates.append(_estimate("ldp_fsdp2", FSDP2Costs(work, cluster, "FULL_SHARD"), work, cluster))
+    return min(estimates, key=lambda estimate: estimate.device_bytes)
+
+
+def _estimate(name: str, costs: EngineCosts | FSDP2Costs, work: Workload, cluster: Cluster) -> Estimate:
+    """Estimate one strategy. It recomputes activations if that is asked for, or if memory is short."""
+    setting = work.job.activation_checkpointing if work.blocks else "off"
+    estimate = costs.estimate(name, recompute=setting == "on")
+    return (
+        costs.estimate(name, True) if setting == "auto" and not fits_device(estimate, cluster) else estimate
+    )
+
+
+def _engine_estimates(
+    rows: dict[str, dict[str, Any]], work: Workload, cluster: Cluster
+) -> Iterator[Estimate]:
+    for name, arguments in rows.items():
+        if work.optimizers.sharding or "stage" not in arguments:
+            yield _estimate(name, EngineCosts(work, cluster, cluster.ranks, arguments), work, cluster)
+
+
+def _exact(work: Workload, cluster: Cluster) -> Iterator[Estimate]:
+    yield from _engine_estimates(_ENGINE, work, cluster)
+    if work.optimizers.sharding:
+        yield _estimate("ldp_fsdp2", FSDP2Costs(work, cluster, "FULL_SHARD"), work, cluster)
+        if cluster.has_two_links:
+            yield _estimate("ldp_fsdp2+hybrid", FSDP2Costs(work, cluster, "HYBRID_SHARD"), work, cluster)
+    if cluster.accelerator != "cpu":
+        yield from _engine_estimates(_OFFLOADS, work, cluster)
+
+
+def _lossy(work: Workload, cluster: Cluster) -> Iterator[Estimate]:
+    dtypes = {param.dtype for param in work.model.parameters() if param.requires_grad}
+    rows: dict[str, dict[str, Any]] = {}
+    codecs = [] if work.optimizers.compresses else work.job.compression
+    for name in (name for name in codecs if any(map(CODECS[name]().applies_to, dtypes))):
+        rows[f"ldp_ddp+{name}"] = {"compression": name}
+        if not CODECS[name].sends_a_part:
+            rows[f"ldp_zero2+{name}"] = {"stage": 2, "compression": name}
+            weights = name if name.endswith("16") else "int8"
+            rows[f"ldp_zero3+{name}"] = {"stage": 3, "compression": name, "weight_compression": weights}
+    yield from _engine_estimates(rows, work, cluster)
+
+    size = cluster.replica_size
+    stages = list(_ENGINE.values()) if size > 1 and work.optimizers.sharding else [{}]
+    replicas = [_estimate("", EngineCosts(work, cluster, size, stage), work, cluster) for stage in stages]
+    fitting = [replica for replica in replicas if fits_device(replica, cluster)]
+    replica = simplest_of_the_fastest(fitting or replicas[-1:])
+    yield _diloco(replica, None, work, cluster)
+    yield _diloco(replica, "int4", work, cluster)
+
+
+def _diloco(replica: Estimate, codec: str | None, work: Workload, cluster: Cluster) -> Estimate:
+    """Add DiLoCo's exchange, spread over a round's steps, to the costs of one replica's own training."""
+    size, period = cluster.replica_size, work.job.sync_every
+    trained = {name: param for name, param in work.model.named_parameters() if param.requires_grad}
+    shares = balance({name: param.numel() for name, param in trained.items()}, size)
+    owned = max(
+        ([trained[name] for name in share] for share in shares), key=lambda s: sum(p.numel() for p in s)
+    )
+    nbytes = sum(param.numel() * max(param.itemsize, 4) for param in owned)
+    encoded = nbytes if codec is None else sum(encoded_bytes(codec, param.shape) for param in owned)
+
+    arguments: dict[str, Any] = {"sync_every": period, **({"compression": codec} if codec else {})}
+    arguments |= {"replica_size": size, **replica.arguments} if size > 1 else {}
+    name = f"ldp_diloco+{codec}" if codec else "ldp_diloco"
+    estimate = Estimate(name, "DiLoCoStrategy", arguments, replica.recompute, replica.device, exact=False)
+    estimate.working, estimate.activations = replica.working, replica.activations
+    estimate.host.weights = estimate.host.optimizer = nbytes  # the global weights and the outer momentum
+    delta = nbytes if cluster.accelerator == "cpu" else pinned_bytes(nbytes)
+    estimate.host_working = delta + (nbytes if codec else 0)  # a codec keeps a residual
+    estimate.sent_within = replica.sent_within
+    estimate.sent_between = DryTransport(cluster.ranks // size).all_reduce_bytes(encoded) / period
+    exchange = estimate.sent_between / cluster.speed_between_replicas
+    estimate.step_seconds = replica.step_seconds + exchange
+    estimate.waiting_seconds = replica.waiting_seconds + exchange
+    return estimate
+
+
 def _row(estimate: Estimate, work: Workload, cluster: Cluster) -> dict[str, Any]:
     assumed = isinstance(work.model, AssumedTransformer)
     text = yaml.safe_dump(trainer_config(estimate, work, cluster, assumed), sort_keys=False)
@@ -194,11 +205,11 @@ def _row(estimate: Estimate, work: Workload, cluster: Cluster) -> dict[str, Any]
         "exact": estimate.exact,
         "fits": fits(estimate, cluster),
         "activation_checkpointing": estimate.recompute,
-        "model_state": _parts(estimate.device),
+        "model_state": _state_as_dict(estimate.device),
         "working_buffers": estimate.working,
         "activations": estimate.activations,
         "device_memory": estimate.device_bytes,
-        "host_state": _parts(estimate.host),
+        "host_state": _state_as_dict(estimate.host),
         "host_memory": estimate.host_bytes,
         "bytes_sent": round(estimate.sent),
         "bytes_sent_between_replicas": round(estimate.sent_between),
@@ -209,7 +220,7 @@ def _row(estimate: Estimate, work: Workload, cluster: Cluster) -> dict[str, Any]
     }
 
 
-def _parts(state: State) -> dict[str, int]:
+def _state_as_dict(state: ModelState) -> dict[str, int]:
     return {name: round(nbytes) for name, nbytes in asdict(state).items()} | {"total": state.total}
 
 
@@ -223,7 +234,7 @@ def _notes(
                 "The model has convolutions, whose compute and activations are probably far above these. "
                 "Give --input-shape, or --step-time and --activation-memory."
             )
-        elif given.sequence_length is None and not any(isinstance(module, TABLES) for module in modules):
+        elif given.sequence_length is None and not any(isinstance(module, EMBEDDINGS) for module in modules):
             yield "A sample is taken to be one vector. If it is a sequence, give --sequence-length."
     if lightning_base(type(work.model)) and has_own_hook(work.model, "setup"):
         yield "`setup` is run only if the model is empty without it. Make any layers in `configure_model`."
@@ -247,24 +258,17 @@ def _notes(
         yield f"Build the model in configure_model, on the meta device: whole, it takes {show_bytes(built)}."
 
 
-_SPEED_UP = 1.5  # from which a riskier algorithm is worth it
-_SLOW_LINK = 25e9 / 8  # above it, ordinary batches can hide the traffic
-_DEFAULT_TIMEOUT = 1800
-_MOST_RANKS = 2**15
-_ROOM = 1.005 / USABLE_MEMORY  # so that a size is enough when it is rounded to three digits
-
-
 def recommend(estimates: list[Estimate], cluster: Cluster) -> tuple[Estimate, str] | None:
     fitting = [estimate for estimate in estimates if fits(estimate, cluster)]
     exact = [estimate for estimate in fitting if estimate.exact]
     if not exact:
         return None
-    best = simplest_of_the_fastest(_frugal(exact))
-    # Codecs that hold most of the gradient back cost loss, so they are shown but never recommended.
-    lossy = [estimate for estimate in fitting if not (estimate.exact or _holds_back(estimate))]
+    best = simplest_of_the_fastest(_drop_dominated(exact))
+    # Codecs that send only part of the gradient worsen the loss, so they are shown but never recommended.
+    lossy = [estimate for estimate in fitting if not (estimate.exact or _sends_a_part(estimate))]
     other = best
     for is_diloco in (False, True):
-        kind = _frugal([e for e in lossy if (e.strategy == "DiLoCoStrategy") == is_diloco])
+        kind = _drop_dominated([e for e in lossy if (e.strategy == "DiLoCoStrategy") == is_diloco])
         if faster := [e for e in kind if _SPEED_UP * e.step_seconds < other.step_seconds]:
             other = simplest_of_the_fastest(faster)
     waiting = min(best.waiting_seconds / best.step_seconds, 0.99)
@@ -289,20 +293,20 @@ def recommend(estimates: list[Estimate], cluster: Cluster) -> tuple[Estimate, st
     return best, reason if other is best else f"{reason} {alternative}."
 
 
-def _frugal(estimates: list[Estimate]) -> list[Estimate]:
-    """Drop those that send more than a simpler one and save no work. Any lead of theirs is finer overlap."""
+def _drop_dominated(estimates: list[Estimate]) -> list[Estimate]:
+    """Drop strategies that send more than a simpler one and save no work. They lead only by overlap."""
     return [
         estimate
         for position, estimate in enumerate(estimates)
         if not any(
-            (estimate.sent_between or estimate.sent) > AS_FAST * simpler.sent
+            (estimate.sent_between or estimate.sent) > _TIE_RATIO * simpler.sent
             and estimate.recompute >= simpler.recompute
             for simpler in estimates[:position]
         )
     ]
 
 
-def _holds_back(estimate: Estimate) -> bool:
+def _sends_a_part(estimate: Estimate) -> bool:
     return "compression" in estimate.arguments and CODECS[estimate.arguments["compression"]].sends_a_part
 
 
@@ -323,16 +327,16 @@ def _ways_out(least: Estimate, estimates: list[Estimate], work: Workload, cluste
     job, usable = work.job, USABLE_MEMORY * cluster.device_memory
     unshardable = least.working + least.activations
     larger = cluster
-    while unshardable < usable and (larger := replace(larger, ranks=2 * larger.ranks)).ranks <= _MOST_RANKS:
+    while unshardable < usable and (larger := replace(larger, ranks=2 * larger.ranks)).ranks <= _MAX_RANKS:
         if least.device.total * cluster.ranks / larger.ranks + unshardable < usable and fits(
             most_sharded(work, larger), larger
         ):
             yield f"{larger.ranks} ranks, under {least.name}."
             break
-    yield f"Devices of {show_bytes(least.device_bytes * _ROOM)}, under {least.name}."
+    yield f"Devices of {show_bytes(least.device_bytes * _HEADROOM)}, under {least.name}."
     for offload in (e for e in estimates if "offload_parameters" in e.arguments and fits_device(e, cluster)):
         yield (
-            f"{offload.name}, with {show_bytes(offload.host_bytes * cluster.ranks_per_node * _ROOM)} "
+            f"{offload.name}, with {show_bytes(offload.host_bytes * cluster.ranks_per_node * _HEADROOM)} "
             'of host memory a node (--host-memory), or as much local disk with offload to "nvme".'
         )
     left = usable - least.device.total - least.working
@@ -356,7 +360,7 @@ def _ways_out(least: Estimate, estimates: list[Estimate], work: Workload, cluste
 
 
 def trainer_config(estimate: Estimate, work: Workload, cluster: Cluster, assumed: bool) -> dict[str, Any]:
-    """For LightningCLI. The classes of an `assumed` model are not the user's, so they are not named."""
+    """The config for LightningCLI. An `assumed` model's classes are not the user's, so it omits them."""
     job, arguments = work.job, dict(estimate.arguments)
     stage, is_fsdp2 = arguments.get("stage", 0), estimate.strategy == "FSDP2Strategy"
     if job.auto_wrap_policy and (stage == 3 or is_fsdp2) and not assumed:
@@ -369,11 +373,11 @@ def trainer_config(estimate: Estimate, work: Workload, cluster: Cluster, assumed
     checkpoint = sum(
         param.nbytes + work.state_bytes(param, param.numel()) for param in work.model.parameters()
     )
-    if (stage or is_fsdp2) and checkpoint > cluster.host_memory / 4:  # a full one passes through one host
+    if (stage or is_fsdp2) and checkpoint > cluster.host_memory / 4:  # it must fit on rank 0
         arguments["state_dict_type"] = "sharded"
-    a_round = arguments.get("sync_every", 0) * estimate.step_seconds
-    if 2 * a_round > _DEFAULT_TIMEOUT:  # a replica may have to wait for a whole round
-        arguments["timeout"] = math.ceil(2 * a_round)
+    round_seconds = arguments.get("sync_every", 0) * estimate.step_seconds
+    if 2 * round_seconds > _DEFAULT_TIMEOUT:  # a replica may have to wait for a whole round
+        arguments["timeout"] = math.ceil(2 * round_seconds)
     strategy = {"class_path": f"{OUR_PACKAGE[namespace_of(type(work.model))]}.{estimate.strategy}"}
     trainer = {
         **({"accelerator": "cpu"} if cluster.accelerator == "cpu" else {}),

@@ -1,9 +1,4 @@
-"""Turn what the user names into a model on the meta device.
-
-Models from Hugging Face configs. Only classes that ship with `transformers` are ever run.
-
-The transformer that stands in for a bare parameter count. It is never run.
-"""
+"""Build the model that the user names on the meta device: from code, a config or a parameter count."""
 
 import importlib
 import json
@@ -29,10 +24,16 @@ from lightning_dp.cli.plan.quantities import PlanError, first_line, parameter_co
 
 _COUNT = re.compile(r"\s*[-+]?[\d.][\d.,_ ]*([eEx][-+]?\d+)?\s*[A-Za-z]*\s*")
 _IMPORT_PATH = re.compile(r"[^\W\d]\w*([.:][^\W\d]\w*)+|.+\.py(:[\w.]+)?")
+# These fields of a Hugging Face config can name kernels to download, or weights that would not be trained.
+_IGNORED_FIELDS = ("attn_implementation", "experts_implementation", "quantization_config")
+_WIDTH_PER_BLOCK = 128  # as in GPT-3 and Llama
+_VOCABULARY = 32_000
 
 
 @dataclass(frozen=True)
 class ModelSource:
+    """Where the model comes from: a name from the command line, its arguments, and any config."""
+
     name: str
     arguments: dict[str, Any]
     config: dict[str, Any] | None
@@ -66,7 +67,7 @@ class ModelSource:
         return None if not isinstance(trainer, dict) or trainer.get(name) is None else str(trainer[name])
 
     def optimizer(self) -> Callable[..., Any] | None:
-        """That of the config's `optimizer` section, which LightningCLI puts in the place of the module's."""
+        """A factory for the config's `optimizer`, which LightningCLI uses instead of the module's own."""
         if not (section := (self.config or {}).get("optimizer")):
             return None
         section = {"class_path": section} if isinstance(section, str) else section
@@ -76,7 +77,7 @@ class ModelSource:
         return partial(factory, **_typed(factory, given, skip={1}))
 
     def build(self, precision: str) -> tuple[nn.Module, str]:
-        """The model, and what to call it."""
+        """Return the model and a description of it."""
         try:
             model, description = self._build(precision)
         except PlanError:
@@ -131,7 +132,7 @@ def has_own_hook(model: nn.Module, name: str) -> bool:
 
 
 def _configure(module: Any, precision: str) -> None:
-    module.trainer = _StandInTrainer(module)
+    module.trainer = _FakeTrainer(module)
     if not has_own_hook(module, "configure_model") and not [*module.parameters()]:
         module.setup("fit")  # only as a last resort, since it often loads data
     with _default_dtype(weight_dtype(precision) or torch.float32):
@@ -139,8 +140,8 @@ def _configure(module: Any, precision: str) -> None:
 
 
 @dataclass
-class _StandInTrainer:
-    """What `configure_model` and `configure_optimizers` commonly read. No size depends on it."""
+class _FakeTrainer:
+    """Has what `configure_model` and `configure_optimizers` commonly read. No size depends on the values."""
 
     model: nn.Module
     estimated_stepping_batches = max_steps = max_epochs = 1000
@@ -172,7 +173,7 @@ def _read_config(file: str) -> dict[str, Any]:
 
 
 def _typed(factory: Callable[..., Any], arguments: dict[str, Any], skip: Any = None) -> dict[str, Any]:
-    """As LightningCLI would pass them, with nested `class_path`s built. `skip={1}` leaves out the first."""
+    """Convert arguments as LightningCLI does, building nested `class_path`s. `skip={1}` omits the first."""
     from jsonargparse import ArgumentParser
 
     parser = ArgumentParser(exit_on_error=False)
@@ -185,7 +186,7 @@ def _typed(factory: Callable[..., Any], arguments: dict[str, Any], skip: Any = N
 
 def imported(name: str) -> Any:
     if "" not in sys.path:
-        sys.path.insert(0, "")  # as under `python -m`, which an installed command is not
+        sys.path.insert(0, "")  # `python -m` does this, but an installed command does not
     return pkgutil.resolve_name(name)
 
 
@@ -194,7 +195,7 @@ def _resolve(name: str) -> Any:
     if not file.endswith(".py"):
         target = imported(name)
     elif (path := Path(file).expanduser().resolve()).is_file():
-        sys.path[:0] = str(path.parent), ""  # as when it runs as a script, and the working directory
+        sys.path[:0] = str(path.parent), ""  # the file's folder, and the working directory
         target = importlib.import_module(path.stem)
         if Path(target.__file__ or "").resolve() != path:
             raise PlanError(f"{file!r} has the name of another module, {path.stem!r}. Rename it.")
@@ -224,7 +225,7 @@ def _on_meta(construct: Callable[[], nn.Module]) -> nn.Module:
             with torch.device("meta"):
                 return construct()
         except RuntimeError:
-            # It reads a tensor's values. So only the parameters go to meta, each before it is initialised.
+            # The constructor reads a tensor's values, so move only parameters to meta, as they are made.
             return construct()
 
 
@@ -238,19 +239,18 @@ def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
         torch.set_default_dtype(before)
 
 
-# These can name kernels to fetch from the Hub, or weights that are not the ones to be trained.
-_DROPPED = ("attn_implementation", "experts_implementation", "quantization_config")
-
-
 def model_from_config(source: str, overrides: dict[str, Any]) -> nn.Module:
-    """`source` is a JSON file, a folder with a `config.json`, or a name on the Hub."""
+    """Build a Hugging Face model, running only classes that ship with `transformers`.
+
+    `source` is a JSON file, a folder with a `config.json`, or a name on the Hub.
+    """
     try:
         import transformers
     except ImportError:
         raise PlanError(
             f"{source!r} is read as a Hugging Face model, which needs `pip install 'transformers>=5'`."
         ) from None
-    fields = _read(source)
+    fields = _read_hf_config(source)
     kind = fields.get("model_type") if isinstance(fields, dict) else None
     if not isinstance(kind, str):
         raise PlanError(f"{source!r} has no `model_type`, so it is not a Hugging Face model's config.")
@@ -260,12 +260,12 @@ def model_from_config(source: str, overrides: dict[str, Any]) -> nn.Module:
             f"{source!r} may name is never run. Give an import path or a parameter count."
         )
     config_class = transformers.CONFIG_MAPPING[kind]
-    config = config_class.from_dict(_plain(fields))
+    config = config_class.from_dict(_without_ignored(fields))
     for name in overrides:
         if not hasattr(config, name):
             raise PlanError(f"--model-arg {name!r} is not a field of {config_class.__name__}.")
     overrides = {config.attribute_map.get(name, name): value for name, value in overrides.items()}
-    config = config_class.from_dict(_plain(fields | overrides))
+    config = config_class.from_dict(_without_ignored(fields | overrides))
     named = getattr(transformers, (config.architectures or [""])[0], None)
     with torch.device("meta"):
         if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
@@ -275,7 +275,7 @@ def model_from_config(source: str, overrides: dict[str, Any]) -> nn.Module:
         return auto.from_config(config, dtype=torch.float32, trust_remote_code=False)
 
 
-def _read(source: str) -> Any:
+def _read_hf_config(source: str) -> Any:
     from transformers.utils import cached_file
 
     path = Path(source) / "config.json" if Path(source).is_dir() else Path(source)
@@ -293,11 +293,11 @@ def _read(source: str) -> Any:
         raise PlanError(f"Cannot read {str(path)!r} as a JSON config ({first_line(error)}).") from None
 
 
-def _plain(fields: dict[str, Any]) -> dict[str, Any]:
+def _without_ignored(fields: dict[str, Any]) -> dict[str, Any]:
     return {
-        name: _plain(value) if isinstance(value, dict) else value
+        name: _without_ignored(value) if isinstance(value, dict) else value
         for name, value in fields.items()
-        if not name.lstrip("_").startswith(_DROPPED)
+        if not name.lstrip("_").startswith(_IGNORED_FIELDS)
     }
 
 
@@ -320,11 +320,9 @@ def without_pretrained_weights() -> Iterator[None]:
         yield
 
 
-_WIDTH_A_BLOCK = 128  # as in GPT-3 and Llama
-_VOCABULARY = 32_000
-
-
 class TransformerBlock(nn.Module):
+    """One block of `AssumedTransformer`."""
+
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
         self.attention_norm = nn.RMSNorm(width)
@@ -339,15 +337,15 @@ class TransformerBlock(nn.Module):
 
 
 class AssumedTransformer(nn.Module):
-    """Shaped like Llama. The MLP is as wide as it takes to reach `count`."""
+    """A Llama-shaped model for a bare parameter count, never run. Its MLP is sized to reach `count`."""
 
     def __init__(self, count: int) -> None:
         super().__init__()
-        depth = round((count / 12 / _WIDTH_A_BLOCK**2) ** (1 / 3))  # a block has about 12 width² parameters
-        width = _WIDTH_A_BLOCK * depth
+        depth = round((count / 12 / _WIDTH_PER_BLOCK**2) ** (1 / 3))  # a block has about 12 width² parameters
+        width = _WIDTH_PER_BLOCK * depth
         vocabulary = min(_VOCABULARY, count // (10 * width))
-        in_a_block = (count - (2 * vocabulary + 1) * width) / depth
-        hidden = round((in_a_block - 4 * width**2 - 2 * width) / (3 * width))
+        per_block = (count - (2 * vocabulary + 1) * width) / depth
+        hidden = round((per_block - 4 * width**2 - 2 * width) / (3 * width))
         self.embedding = nn.Embedding(vocabulary, width)
         self.blocks = nn.ModuleList(TransformerBlock(width, hidden) for _ in range(depth))
         self.norm = nn.RMSNorm(width)

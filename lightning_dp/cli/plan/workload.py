@@ -1,7 +1,4 @@
-"""The optimizers of a plan. Their state is measured by stepping them on a tiny tensor.
-
-A model as the strategies will meet it: layers in order, with their arithmetic and activations.
-"""
+"""Describe a model for planning: its layers in order, their FLOPs and activations, and optimizer state."""
 
 import inspect
 import math
@@ -27,7 +24,7 @@ from lightning_dp.optim.lamb import LAMB
 from lightning_dp.optim.lars import LARS
 from lightning_dp.optim.onebit_adam import OneBitAdam
 
-NAMED: dict[str, Callable[..., Any]] = {
+OPTIMIZERS: dict[str, Callable[..., Any]] = {
     "adamw": optim.AdamW,
     "adam": optim.Adam,
     "sgd": optim.SGD,
@@ -39,101 +36,25 @@ NAMED: dict[str, Callable[..., Any]] = {
     "lamb": LAMB,
     "lars": LARS,
 }
-_SIDES = (3, 5, 7, 11, 13, 17)  # primes, so the size of a state tensor tells which dimensions it spans
+_PROBE_SIZES = (3, 5, 7, 11, 13, 17)  # primes, so a state tensor's size reveals the dimensions that it spans
+EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
+CONVOLUTIONS = nn.modules.conv._ConvNd
 
 
 @dataclass(frozen=True)
 class Optimizers:
+    """The optimizers of a plan, and the size of their state."""
+
     members: list[Optimizer]
     description: str
     state: dict[int, float]
-    """By parameter id, the bytes of state for each element, when it is stepped in fp32."""
+    """For each parameter's id, the bytes of state per element when it is stepped in fp32."""
     sharding: str | None
     """`optimizer_sharding` for the engine's rules, or None if ZeRO could not shard its state."""
 
     @property
     def compresses(self) -> bool:
         return any(isinstance(optimizer, OneBitAdam) for optimizer in self.members)
-
-
-def choose_optimizers(
-    model: nn.Module, name: str | None, source: ModelSource, notes: list[str]
-) -> Optimizers:
-    try:
-        if name is None and (factory := source.optimizer()) is not None:
-            return _measured([factory(model.parameters())], " from the config")
-    except Exception as error:
-        raise PlanError(
-            f"The config's `optimizer` cannot be built ({first_line(error)}). Name one with --optimizer."
-        ) from error
-    if name is None and has_own_hook(model, "configure_optimizers"):
-        try:
-            leaves = tree_leaves(model.configure_optimizers())  # type: ignore[operator]
-            if own := [leaf for leaf in leaves if isinstance(leaf, Optimizer)]:
-                return _measured(own, " from configure_optimizers")
-        except Exception as error:
-            notes.append(
-                f"configure_optimizers cannot be tried here ({first_line(error)}), so AdamW is assumed. "
-                "--optimizer names another."
-            )
-    try:
-        return _measured(_named(model, name or "adamw"), "")
-    except Exception as error:
-        raise PlanError(
-            f"--optimizer {name!r} is not valid ({first_line(error)}). Give a class's import path, or one "
-            f"of: {', '.join(NAMED)}."
-        ) from error
-
-
-def _named(model: nn.Module, name: str) -> list[Optimizer]:
-    factory = NAMED.get(name.lower().replace("_", "-")) or imported(name)
-    params = [param for param in model.parameters() if param.requires_grad]
-    if factory is not optim.Muon:
-        return [factory(params, lr=1e-3)]
-    tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
-    matrices = [param for param in params if param.ndim == 2 and id(param) not in tables]
-    rest = [param for param in params if param.ndim != 2 or id(param) in tables]
-    return [optim.Muon(matrices), *([optim.AdamW(rest)] if rest else [])]
-
-
-def _measured(members: list[Optimizer], origin: str) -> Optimizers:
-    state: dict[int, float] = {}
-    splits = set()
-    for optimizer in members:
-        for group in optimizer.param_groups:
-            probe = cache(partial(_probe, optimizer, group))
-            for param in (param for param in group["params"] if param.requires_grad and param.numel()):
-                tensors, split = probe(param.ndim)
-                nbytes = sum(tensor.itemsize * _scaled_up(tensor, param) for tensor in tensors)
-                state[id(param)] = state.get(id(param), 0) + nbytes / param.numel()
-                splits.add(split)
-    known = all(type(optimizer) in KNOWN_SPLITS for optimizer in members)
-    sharding = "auto" if known else "elementwise" if splits == {Split.EVEN} else "per_tensor"
-    names = " and ".join(dict.fromkeys(type(optimizer).__name__ for optimizer in members))
-    return Optimizers(members, names + origin, state, None if Split.REPLICATED in splits else sharding)
-
-
-def _probe(original: Optimizer, group: dict[str, Any], ndim: int) -> tuple[list[Tensor], Split]:
-    param = nn.Parameter(torch.ones(_SIDES[:ndim]))
-    param.grad = torch.ones_like(param)
-    accepted = inspect.signature(type(original)).parameters.keys() - {"params", "fused", "capturable"}
-    optimizer = type(original)([param], **{key: value for key, value in group.items() if key in accepted})
-    optimizer.step(lambda: torch.ones(()))  # type: ignore[arg-type, return-value]
-    tensors = [leaf for leaf in tree_leaves(optimizer.state[param]) if isinstance(leaf, Tensor) and leaf.ndim]
-    if isinstance(optimizer, OneBitAdam):
-        return tensors, Split.REPLICATED
-    return tensors, judge(optimizer).split
-
-
-def _scaled_up(tensor: Tensor, param: Tensor) -> int:
-    """How many elements a tensor of the probe's state has for `param`."""
-    numel = tensor.numel()
-    spanned = [(side, size) for side, size in zip(_SIDES, param.shape, strict=False) if numel % side == 0]
-    return numel // math.prod(side for side, _ in spanned) * math.prod(size for _, size in spanned)
-
-
-TABLES = (nn.Embedding, nn.EmbeddingBag)
-CONVOLUTIONS = nn.modules.conv._ConvNd
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,20 +65,22 @@ class Layer:
     matrices: list[nn.Parameter]
     block: nn.Module | None
     forward: float
-    """FLOPs for one sample, like `backward`."""
+    """The FLOPs for one sample. `backward` is in the same unit."""
     backward: float
     inputs: float
-    """Values for one sample, like `outputs`."""
+    """The number of values for one sample. `outputs` is in the same unit."""
     outputs: float
     has_backward: bool
     reads_weights_in_backward: bool
 
 
 class Workload:
+    """A model with its optimizers and training settings, which the cost models ask for sizes and times."""
+
     def __init__(
         self, model: nn.Module, optimizers: Optimizers, job: TrainingJob, positions: dict[nn.Module, float]
     ) -> None:
-        """Casts `model`. `positions` says how often a traced layer applies its weights to one sample."""
+        """It casts `model`. `positions` says how often each traced layer applies its weights to a sample."""
         self.model, self.optimizers, self.job = model, optimizers, job
         self.built_dtypes = {id(param): param.dtype for param in model.parameters()}
         if (dtype := weight_dtype(job.precision)) is not None:
@@ -178,12 +101,12 @@ class Workload:
         return entries
 
     def state_bytes(self, param: Tensor, elements: int) -> float:
-        """The optimizers' state for some of a parameter's elements, without a master."""
+        """The optimizers' state for that many elements of a parameter, without master weights."""
         return self.optimizers.state.get(id(param), 0) * elements * max(param.itemsize / 4, 1)
 
     @cached_property
     def flops(self) -> float:
-        """For one sample."""
+        """The FLOPs of forward and backward for one sample."""
         return sum(layer.forward + layer.backward for layer in self.layers)
 
     @property
@@ -193,7 +116,7 @@ class Workload:
         return self.job.step_time or samples * self.flops / (self.job.tflops * 1e12)
 
     def seconds(self, flops: float) -> float:
-        """That part of one batch's time."""
+        """The time that one batch spends on work of `flops` per sample."""
         return self.compute_seconds / self.job.accumulate_grad_batches * flops / self.flops
 
     def backward_seconds(self, layer: Layer, recompute: bool) -> float:
@@ -201,7 +124,7 @@ class Workload:
         return self.seconds(layer.backward + again * layer.forward)
 
     def activation_bytes(self, recompute: bool) -> int:
-        """Backward needs about each matrix's inputs and outputs: 16 widths a token in a GPT block."""
+        """Assume that backward keeps each matrix's inputs and outputs: 16 widths a token in a GPT block."""
         kept: Counter[nn.Module | None] = Counter()
         entering: dict[nn.Module | None, float] = {}
         layers = [layer for layer in self.layers if layer.matrices and layer.has_backward]
@@ -221,12 +144,12 @@ class Workload:
             return round(self.job.activation_memory * (needed / whole if whole else 1))
         return round(needed * self.job.batch_size)
 
-    def autocast_copies(self, recompute: bool, paged: bool) -> int:
+    def autocast_copies(self, recompute: bool, sharded: bool) -> int:
         """The bytes of the 16-bit copies of weights that backward keeps."""
         copies: Counter[nn.Module | None] = Counter()
         for layer in self.layers if self.job.autocasts else ():
             for matrix in layer.matrices:
-                if matrix.itemsize > 2 and not (paged and matrix.requires_grad):
+                if matrix.itemsize > 2 and not (sharded and matrix.requires_grad):
                     copies[layer.block] += 2 * matrix.numel()
         outside = copies.pop(None, 0)
         return outside + (max(copies.values(), default=0) if recompute else sum(copies.values()))
@@ -234,18 +157,18 @@ class Workload:
     def _find_layers(self, positions: dict[nn.Module, float]) -> list[Layer]:
         innermost = {module: block for block in self.blocks for module in block.modules()}
         count = next(iter(positions.values()), self.job.sequence_length)
-        layers, flows, chosen = [], False, None
+        layers, input_needs_grad, experts = [], False, None
         for module in self.model.modules():
-            chosen = getattr(getattr(module, "config", None), "num_experts_per_tok", chosen)
+            experts = getattr(getattr(module, "config", None), "num_experts_per_tok", experts)
             if not (params := [param for param in module.parameters(recurse=False) if param.numel()]):
                 continue
             count = positions.get(module, count)
             trained = any(param.requires_grad for param in params)
-            # Tables are looked up, and tensors of shape (1, ...) are added: backward reads neither.
+            # Embeddings are looked up, and tensors of shape (1, ...) are added: backward reads neither.
             added = all(param.ndim > 2 and len(param) == 1 for param in params)
-            multiplies = not (isinstance(module, TABLES) or added)
+            multiplies = not (isinstance(module, EMBEDDINGS) or added)
             matrices = [param for param in params if multiplies and param.ndim > 1]
-            shapes = [_as_matrices(module, matrix, chosen) for matrix in matrices]
+            shapes = [_as_matrices(module, matrix, experts) for matrix in matrices]
             forward = count * (2 * sum(map(math.prod, shapes)) or 1)
             # A matrix product needs its weights only for the gradient of its input.
             is_product = bool(matrices) and not isinstance(module, CONVOLUTIONS)
@@ -255,19 +178,20 @@ class Workload:
                     matrices=matrices,
                     block=innermost.get(module),
                     forward=forward,
-                    backward=forward * (flows + trained),
+                    backward=forward * (input_needs_grad + trained),
                     inputs=count * sum(uses * inputs for uses, _, inputs, _ in shapes),
                     outputs=count * sum(uses * outputs for uses, outputs, _, _ in shapes),
-                    has_backward=flows or trained,
-                    reads_weights_in_backward=multiplies and (flows or (trained and not is_product)),
+                    has_backward=input_needs_grad or trained,
+                    reads_weights_in_backward=multiplies
+                    and (input_needs_grad or (trained and not is_product)),
                 )
             )
-            flows |= trained
+            input_needs_grad |= trained
         return layers
 
 
 def _as_matrices(module: nn.Module, weight: Tensor, chosen_experts: int | None) -> tuple[int, int, int, int]:
-    """How many matrices each position meets, their outputs and inputs, and the size of a kernel."""
+    """The number of matrices applied at each position, their outputs and inputs, and the kernel's size."""
     if isinstance(module, CONVOLUTIONS):
         return 1, weight.shape[0], weight.shape[1], math.prod(weight.shape[2:])
     *stack, outputs, inputs = weight.shape
@@ -299,3 +223,82 @@ def trace_positions(model: nn.Module, input_shape: list[int]) -> dict[nn.Module,
         for hook in hooks:
             hook.remove()
     return positions
+
+
+def choose_optimizers(
+    model: nn.Module, name: str | None, source: ModelSource, notes: list[str]
+) -> Optimizers:
+    try:
+        if name is None and (factory := source.optimizer()) is not None:
+            return _measure([factory(model.parameters())], " from the config")
+    except Exception as error:
+        raise PlanError(
+            f"The config's `optimizer` cannot be built ({first_line(error)}). Name one with --optimizer."
+        ) from error
+    if name is None and has_own_hook(model, "configure_optimizers"):
+        try:
+            leaves = tree_leaves(model.configure_optimizers())  # type: ignore[operator]
+            if own := [leaf for leaf in leaves if isinstance(leaf, Optimizer)]:
+                return _measure(own, " from configure_optimizers")
+        except Exception as error:
+            notes.append(
+                f"configure_optimizers cannot be tried here ({first_line(error)}), so AdamW is assumed. "
+                "--optimizer names another."
+            )
+    try:
+        return _measure(_named(model, name or "adamw"), "")
+    except Exception as error:
+        raise PlanError(
+            f"--optimizer {name!r} is not valid ({first_line(error)}). Give a class's import path, or one "
+            f"of: {', '.join(OPTIMIZERS)}."
+        ) from error
+
+
+def _named(model: nn.Module, name: str) -> list[Optimizer]:
+    factory = OPTIMIZERS.get(name.lower().replace("_", "-")) or imported(name)
+    params = [param for param in model.parameters() if param.requires_grad]
+    if factory is not optim.Muon:
+        return [factory(params, lr=1e-3)]
+    tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
+    matrices = [param for param in params if param.ndim == 2 and id(param) not in tables]
+    rest = [param for param in params if param.ndim != 2 or id(param) in tables]
+    return [optim.Muon(matrices), *([optim.AdamW(rest)] if rest else [])]
+
+
+def _measure(members: list[Optimizer], origin: str) -> Optimizers:
+    state: dict[int, float] = {}
+    splits = set()
+    for optimizer in members:
+        for group in optimizer.param_groups:
+            probe = cache(partial(_probe, optimizer, group))
+            for param in (param for param in group["params"] if param.requires_grad and param.numel()):
+                tensors, split = probe(param.ndim)
+                nbytes = sum(tensor.itemsize * _full_numel(tensor, param) for tensor in tensors)
+                state[id(param)] = state.get(id(param), 0) + nbytes / param.numel()
+                splits.add(split)
+    known = all(type(optimizer) in KNOWN_SPLITS for optimizer in members)
+    sharding = "auto" if known else "elementwise" if splits == {Split.EVEN} else "per_tensor"
+    names = " and ".join(dict.fromkeys(type(optimizer).__name__ for optimizer in members))
+    return Optimizers(members, names + origin, state, None if Split.REPLICATED in splits else sharding)
+
+
+def _probe(original: Optimizer, group: dict[str, Any], ndim: int) -> tuple[list[Tensor], Split]:
+    """Step a copy of the optimizer on a tiny tensor. Return its state, and how ZeRO could split it."""
+    param = nn.Parameter(torch.ones(_PROBE_SIZES[:ndim]))
+    param.grad = torch.ones_like(param)
+    accepted = inspect.signature(type(original)).parameters.keys() - {"params", "fused", "capturable"}
+    optimizer = type(original)([param], **{key: value for key, value in group.items() if key in accepted})
+    optimizer.step(lambda: torch.ones(()))  # type: ignore[arg-type, return-value]
+    tensors = [leaf for leaf in tree_leaves(optimizer.state[param]) if isinstance(leaf, Tensor) and leaf.ndim]
+    if isinstance(optimizer, OneBitAdam):
+        return tensors, Split.REPLICATED
+    return tensors, judge(optimizer).split
+
+
+def _full_numel(tensor: Tensor, param: Tensor) -> int:
+    """How many elements a tensor of the probe's state has for `param`."""
+    numel = tensor.numel()
+    spanned = [
+        (side, size) for side, size in zip(_PROBE_SIZES, param.shape, strict=False) if numel % side == 0
+    ]
+    return numel // math.prod(side for side, _ in spanned) * math.prod(size for _, size in spanned)

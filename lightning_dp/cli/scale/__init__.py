@@ -23,9 +23,9 @@ from lightning_dp.cli.scale.job import (
     RunError,
     SweepJob,
     guess_cause,
-    listed,
     read_command,
     read_strategies,
+    split_commas,
     strategy_names,
 )
 from lightning_dp.cli.scale.report import (
@@ -48,6 +48,19 @@ __all__ = ["add_arguments", "run"]
 _EXAMPLE = (
     "Example: lightning-dp scale --devices 1,2,4 --strategies ldp_ddp,ldp_zero2 train.py fit -c base.yaml"
 )
+_OWN_STRATEGY = "as configured"
+_SECONDS_BETWEEN_LINES = 15
+# If Lightning saw these, it would assume that another launcher starts the ranks.
+_LAUNCHER_VARIABLES = (
+    "LOCAL_RANK",
+    "RANK",
+    "WORLD_SIZE",
+    "TORCHELASTIC_RUN_ID",
+    "SLURM_NTASKS",
+    "SLURM_PROCID",
+)
+_NODE_VARIABLES = ("NODE_RANK", "GROUP_RANK", "MASTER_ADDR", "MASTER_PORT")
+_DEFAULT_PORT = 29500
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -61,12 +74,12 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="a LightningCLI script, or a config with class paths; all that follows is passed to it",
     )
     add("-m", "--module", action="store_true", help="SCRIPT is a module's name, as for python -m")
-    add("-c", "--config", action="append", default=[], metavar="FILE", help="a config to pass to the script")
-    _add_movable(parser)
+    add("-c", "--config", action="append", default=[], metavar="FILE", help="a config file for the script")
+    _add_sweep_options(parser)
 
 
 def settle_options(arguments: Namespace) -> None:
-    """Take in what argparse has left for the script: lists with spaces, and options that follow it."""
+    """Recover our options from what argparse left for the script: lists with spaces, and later options."""
     while arguments.command and (option := _option_of(arguments.command[0])) and vars(arguments)[option[2:]]:
         _parser(add_arguments).parse_args([option, *arguments.command], arguments)
     words = arguments.command
@@ -77,7 +90,7 @@ def settle_options(arguments: Namespace) -> None:
         for word in words[:end]:
             option = _option_of(word)
             spelt_out += [option, word] if option and spelt_out[-2:-1] == [option] else [word]
-        _, rest = _parser(_add_movable).parse_known_args(spelt_out, arguments)
+        _, rest = _parser(_add_sweep_options).parse_known_args(spelt_out, arguments)
         arguments.command = [*rest, *words[end + 1 :]]
 
 
@@ -91,21 +104,22 @@ def _parser(add: Callable[[ArgumentParser], None]) -> ArgumentParser:
     return parser
 
 
-def _add_movable(parser: ArgumentParser) -> None:
+def _add_sweep_options(parser: ArgumentParser) -> None:
+    """Add the options that may also follow the script."""
     add = parser.add_argument
     add(
         "--devices",
         type=_counts,
         action="extend",
         metavar="N,N",
-        help="devices a node, for each run (default: powers of two up to the GPUs, or up to 4 CPU cores)",
+        help="device counts per node to try (default: powers of two up to the GPUs, or up to 4 CPU cores)",
     )
     add(
         "--strategies",
         "--strategy",
         action="append",
         metavar="NAME,FILE",
-        help="strategy names and YAML files with a strategy (default: the script's own)",
+        help="the strategies to try, as names or as YAML files with a strategy (default: the script's own)",
     )
     add(
         "--num-nodes",
@@ -113,18 +127,33 @@ def _add_movable(parser: ArgumentParser) -> None:
         type=_positive,
         default=1,
         metavar="N",
-        help="start the same command on each (default: 1)",
+        help="the number of nodes; start the same command on each (default: 1)",
     )
     add(
         "--scaling",
         choices=("weak", "strong"),
-        help="weak gives each rank the script's batch (default), strong divides it among the ranks",
+        help="weak scaling gives each rank the script's batch (default), strong divides it among the ranks",
     )
-    add("--global-batch", type=_positive, metavar="N", help="the batch to divide, if not the script's")
-    add("--batch-option", metavar="NAME", help="the script's option for its batch, if not data.batch_size")
+    add(
+        "--global-batch",
+        type=_positive,
+        metavar="N",
+        help="the batch size that strong scaling divides among the ranks (default: the script's)",
+    )
+    add(
+        "--batch-option",
+        metavar="NAME",
+        help="the script's option for its batch size, for strong scaling (default: data.batch_size)",
+    )
     add("--steps", type=_positive, default=30, metavar="N", help="optimizer steps to measure (default: 30)")
-    add("--warmup-steps", type=_count, default=5, metavar="N", help="steps before those (default: 5)")
-    add("--timeout", type=_seconds, default=600, metavar="SECONDS", help="for each run (default: 600)")
+    add("--warmup-steps", type=_count, default=5, metavar="N", help="unmeasured first steps (default: 5)")
+    add(
+        "--timeout",
+        type=_seconds,
+        default=600,
+        metavar="SECONDS",
+        help="each run's time limit (default: 600)",
+    )
     add(
         "--merge",
         type=Path,
@@ -132,9 +161,15 @@ def _add_movable(parser: ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar="PATH",
-        help="output folders of earlier jobs, or JSON files of ScalingEfficiency, to include",
+        help="add earlier results to the report: output folders, or JSON files of ScalingEfficiency",
     )
-    add("-o", "--output", type=Path, metavar="FOLDER", help="default: scaling/<date and time>")
+    add(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="FOLDER",
+        help="where to write the results (default: scaling/<date and time>)",
+    )
 
 
 def _count(word: str) -> int:
@@ -150,7 +185,7 @@ def _positive(word: str) -> int:
 
 
 def _counts(words: str) -> list[int]:
-    return [_positive(word) for word in list(listed([words])) or [words]]
+    return [_positive(word) for word in list(split_commas([words])) or [words]]
 
 
 def _seconds(word: str) -> float:
@@ -161,10 +196,6 @@ def _seconds(word: str) -> float:
     if not seconds > 0:
         raise ArgumentTypeError(f"'{word}' is not a positive number of seconds")
     return seconds
-
-
-_OWN_STRATEGY = "as configured"
-_SECONDS_BETWEEN_LINES = 15
 
 
 def run(arguments: Namespace) -> None:
@@ -227,7 +258,7 @@ def _jobs(arguments: Namespace, scaling: str) -> list[tuple[str, SweepJob]]:
         )
     if any(os.environ.get(name, "0") != "0" for name in ("LOCAL_RANK", "SLURM_LOCALID")):
         raise ValueError("Start the command once on each node. It starts the ranks by itself.")
-    strategies = read_strategies(list(listed(arguments.strategies)))
+    strategies = read_strategies(list(split_commas(arguments.strategies)))
     most = torch.cuda.device_count() or min(4, cores())
     counts = sorted(set(arguments.devices or (2**power for power in range(most.bit_length()))))
     settings = ("nodes", "steps", "warmup_steps", "global_batch", "batch_option")
@@ -257,8 +288,8 @@ def _run_one(
     start = shown = time.monotonic()
     is_terminal = sys.stderr.isatty()
 
-    def show(news: str, is_last: bool = False) -> None:
-        line = printable(f"{counter} {run.title}: {news}")
+    def show(status: str, is_last: bool = False) -> None:
+        line = printable(f"{counter} {run.title}: {status}")
         end = "" if is_terminal and not is_last else "\n"
         print(f"\r\x1b[K{line}" if is_terminal else line, end=end, file=sys.stderr, flush=True)
 
@@ -280,7 +311,7 @@ def _run_one(
 
 
 def _write(runs: list[SweepRun], output: Path) -> str:
-    """Returns the table."""
+    """Write the result files, and return the table."""
     runs = merge_runs(runs)
     rows = compare_runs(runs)
     files = {
@@ -294,12 +325,6 @@ def _write(runs: list[SweepRun], output: Path) -> str:
     return files["table.txt"]
 
 
-# With these, Lightning would take it that someone else starts the ranks.
-_OF_LAUNCHERS = ("LOCAL_RANK", "RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID", "SLURM_NTASKS", "SLURM_PROCID")
-_OF_NODES = ("NODE_RANK", "GROUP_RANK", "MASTER_ADDR", "MASTER_PORT")
-_DEFAULT_PORT = 29500
-
-
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -309,10 +334,10 @@ def node_rank() -> str | None:
 
 
 def job_environment(job: SweepJob, number: int, threads: int) -> dict[str, str]:
-    """All runs give a rank the same `threads`. Otherwise one CPU rank would have every core to itself."""
-    dropped = (*_OF_LAUNCHERS, *(_OF_NODES if job.nodes == 1 else ()))
+    """Every run gives a rank the same `threads`. Otherwise a lone CPU rank would have all the cores."""
+    dropped = (*_LAUNCHER_VARIABLES, *(_NODE_VARIABLES if job.nodes == 1 else ()))
     variables = {name: value for name, value in os.environ.items() if name not in dropped}
-    if job.nodes > 1:  # a port for each run, so that nodes never meet in different ones
+    if job.nodes > 1:  # each run has its own port, so nodes in different runs never connect
         port = int(variables.get("MASTER_PORT", _DEFAULT_PORT)) + number
         variables.update(MASTER_PORT=str(port), NODE_RANK=node_rank() or "0")
     return {"OMP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1", **variables}
@@ -321,10 +346,10 @@ def job_environment(job: SweepJob, number: int, threads: int) -> dict[str, str]:
 def run_job(
     job: SweepJob, variables: dict[str, str], log: Path, timeout: float, on_step: Callable[[int], None]
 ) -> dict[str, Any] | None:
-    """The callback's report. Only the first node has one."""
+    """Run one job and return the callback's report, which only the first node has."""
     with tempfile.TemporaryDirectory(prefix="lightning-dp-scale-", ignore_cleanup_errors=True) as scratch:
         job = replace(job, scratch=scratch)
-        code = _wait(job, variables, log, timeout, on_step)
+        code = _start_and_wait(job, variables, log, timeout, on_step)
         with suppress(OSError, ValueError):  # whatever fails after training does not undo the measurement
             report = json.loads(job.report_file.read_text())
             if not report["steps"]:
@@ -337,10 +362,10 @@ def run_job(
         raise RunError(guess_cause(code, log, timeout))
 
 
-def _wait(
+def _start_and_wait(
     job: SweepJob, variables: dict[str, str], log: Path, timeout: float, on_step: Callable[[int], None]
 ) -> int | None:
-    """The exit code, or None if the time ran out."""
+    """Return rank 0's exit code, or None if the time ran out."""
     job_file = Path(job.scratch, "job.json")
     job_file.write_text(job.to_json())
     with ExitStack() as stack:
@@ -356,7 +381,7 @@ def _wait(
             pass_fds=[lifeline],
             start_new_session=True,
         )
-        stack.callback(_end, process)
+        stack.callback(_kill_group, process)
         deadline = time.monotonic() + timeout
         while time.monotonic() < deadline:
             with suppress(subprocess.TimeoutExpired):
@@ -366,7 +391,7 @@ def _wait(
         return None
 
 
-def _end(process: "subprocess.Popen[bytes]") -> None:
+def _kill_group(process: "subprocess.Popen[bytes]") -> None:
     with suppress(ProcessLookupError, PermissionError):  # macOS raises the latter if only zombies are left
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()

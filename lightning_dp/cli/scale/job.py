@@ -1,9 +1,4 @@
-"""What the command asks of one run, and the files through which that run answers.
-
-Check what the user has named before any run starts: the script, its configs and the strategies.
-
-Why a run has failed: what its ranks note down, or else what its exit code and its log say.
-"""
+"""One run of a sweep: its settings, the checks made before it starts, and the cause of its failure."""
 
 import difflib
 import json
@@ -22,11 +17,17 @@ from torch.multiprocessing import ProcessRaisedException
 
 from lightning_dp._compat.lightning import StrategyRegistry
 
+_CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
+_LONGEST_CAUSE = 500
+_AFTER_TRACEBACK = re.compile(r"\n  File .*(?:\n  +.*)*\n")
+
 
 @dataclass(frozen=True)
 class SweepJob:
+    """The settings of one run. Its ranks read them from JSON, and answer through files in `scratch`."""
+
     script: str | None
-    """None is a plain LightningCLI, which takes its classes from the config."""
+    """None means a plain LightningCLI, which takes its classes from the config."""
     is_module: bool
     arguments: list[str]
     implies_fit: bool
@@ -62,9 +63,6 @@ class SweepJob:
         return Path(self.scratch, "cause")
 
 
-_CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
-
-
 def read_command(words: list[str], configs: list[str], is_module: bool) -> tuple[str | None, list[str], bool]:
     """The script, its arguments, and whether `fit` may have to come before them."""
     script, *own = list(dropwhile(("--", "python", "python3").__contains__, words)) or [""]
@@ -77,7 +75,7 @@ def read_command(words: list[str], configs: list[str], is_module: bool) -> tuple
         raise ValueError("Name a script or a config to run, or results to --merge.")
     if script and not is_module and not Path(script).is_file():
         raise ValueError(f"There is no script '{script}'.")
-    before: list[str] = []  # a config with a section for each subcommand
+    before: list[str] = []  # configs with a section for each subcommand, which must precede `fit`
     after: list[str] = []
     for config in configs:
         (before if "fit" in _read_config(config) else after).extend(["--config", config])
@@ -86,10 +84,10 @@ def read_command(words: list[str], configs: list[str], is_module: bool) -> tuple
         return script or None, [*before, *own[:split], *after, *own[split:]], False
     if before:
         return script or None, [*before, "fit", *after, *own], False
-    return script or None, [*after, *own], not any(map(_names_sections, own))
+    return script or None, [*after, *own], not any(map(_is_config_with_fit, own))
 
 
-def _names_sections(word: str) -> bool:
+def _is_config_with_fit(word: str) -> bool:
     """Whether it names a config with a section for `fit`, from which LightningCLI takes the subcommand."""
     path = word.removeprefix("--config=")
     with suppress(ValueError):  # the script will say what is wrong with its own argument
@@ -98,7 +96,7 @@ def _names_sections(word: str) -> bool:
 
 
 def model_class_path(arguments: list[str]) -> str | None:
-    """The last that the configs among `arguments`, or a `--model` there, give."""
+    """The model's class path, from the last config or `--model` among `arguments` that gives one."""
     found = None
     for option, value in pairwise(part for word in arguments for part in word.split("=", 1)):
         model: Any = value if option in ("--model", "--model.class_path") else None
@@ -110,7 +108,7 @@ def model_class_path(arguments: list[str]) -> str | None:
 
 
 def read_strategies(words: list[str]) -> dict[str, str | dict[str, Any]]:
-    """By label: a name, or what a config file says of its strategy."""
+    """Map each strategy's label to its name, or to the `strategy` section of its config file."""
     strategies: dict[str, str | dict[str, Any]] = {}
     for word in words:
         if word.lower().endswith(_CONFIG_SUFFIXES):
@@ -161,13 +159,9 @@ def _read_config(path: str) -> dict[str, Any]:
     return config
 
 
-def listed(values: list[str] | None) -> Iterator[str]:
-    """Of an option that may be repeated, and takes items separated by commas."""
+def split_commas(values: list[str] | None) -> Iterator[str]:
+    """The items of an option that may be repeated, and that takes lists separated by commas."""
     return (item.strip() for value in values or () for item in value.split(",") if item.strip())
-
-
-_LONGEST_CAUSE = 500
-_AFTER_TRACEBACK = re.compile(r"\n  File .*(?:\n  +.*)*\n")
 
 
 class RunError(Exception):
@@ -178,20 +172,21 @@ class RunError(Exception):
         super().__init__(line if len(line) <= _LONGEST_CAUSE else line[:_LONGEST_CAUSE] + "...")
 
 
-def note_error(job: SweepJob, error: BaseException) -> None:
+def record_error(job: SweepJob, error: BaseException) -> None:
     cause = f"{type(error).__name__}: {error}"
     if isinstance(error, ProcessRaisedException):  # it holds the whole traceback of a spawned rank
         cause = _AFTER_TRACEBACK.split(str(error))[-1]
-    note_cause(job, cause)
+    record_cause(job, cause)
 
 
-def note_cause(job: SweepJob, cause: str) -> None:
-    """The first rank to fail has the cause. The others only notice that it is gone."""
+def record_cause(job: SweepJob, cause: str) -> None:
+    """Record why the run failed. Only the first rank to fail writes, since the rest fail because of it."""
     with suppress(FileExistsError), job.cause_file.open("x", encoding="utf-8", errors="replace") as file:
         file.write(cause)
 
 
 def guess_cause(code: int | None, log: Path, timeout: float) -> str:
+    """Explain a failure that no rank has recorded, from the exit code and the log."""
     if code is None:
         return f"Timed out after {timeout:g} s. If the run is only slow, raise --timeout."
     if code == 0:

@@ -1,10 +1,7 @@
-"""Make one of Lightning's namespaces train as the job says, whatever the script asks of it.
+"""Run the user's script as one rank of a job: `python -m lightning_dp.cli.scale.rank JOB.json`.
 
-Strong scaling: share the script's batch out among the ranks.
-
-Run the user's script as one rank of a job: `python -m lightning_dp.cli.scale.rank JOB.json`.
-
-The script gets its own arguments only. The job's settings go straight into the Trainer that it builds.
+The script gets only its own arguments. The job's settings go straight into the Trainer that it builds, by
+patching Lightning's classes. The process runs nothing else, so the patches are never undone.
 """
 
 import json
@@ -20,31 +17,69 @@ from pathlib import Path
 from typing import Any
 
 from lightning_dp._compat.namespaces import FIRST, OUR_PACKAGE, SECOND, after_import, namespace_of
-from lightning_dp.cli.scale.job import SweepJob, listed, model_class_path, note_cause, note_error
+from lightning_dp.cli.scale.job import SweepJob, model_class_path, record_cause, record_error, split_commas
 
-_VALIDATION_BATCHES = 2  # not none, since schedulers and callbacks may monitor what they log
+_VALIDATION_BATCHES = 2  # not zero, since schedulers and callbacks may monitor what validation logs
 
 
-def take_over(namespace: str, job: SweepJob, other_ranks: list[str]) -> None:
-    """`other_ranks` is the command that starts them."""
+def main(job_file: str, lifeline: str | None = None) -> None:
+    job = SweepJob(**json.loads(Path(job_file).read_text()))
+    if lifeline is not None:
+        threading.Thread(target=_exit_with_parent, args=(int(lifeline),), daemon=True).start()
+    other_ranks = [sys.executable, "-m", "lightning_dp.cli.scale.rank", job_file]
+    patch_lightning(FIRST, job, other_ranks)
+    # Patch the second namespace only on import: it takes memory, and may be a version that does not load.
+    after_import(SECOND, partial(patch_lightning, SECOND, job, other_ranks))
+    try:
+        _run_script(job)
+    except SystemExit as request:
+        if isinstance(request.code, str):
+            record_cause(job, request.code)
+        raise
+    except BaseException as error:
+        record_error(job, error)
+        raise
+    record_cause(job, "The script ended without calling `Trainer.fit`.")
+
+
+def _run_script(job: SweepJob) -> None:
+    sys.argv = [job.script or "lightning-dp", *job.arguments]
+    if job.script is None:
+        model_class = pydoc.locate(str(model_class_path(job.arguments)))
+        import_module(f"{namespace_of(model_class)}.cli").LightningCLI()
+    elif job.is_module:
+        runpy.run_module(job.script, run_name="__main__", alter_sys=True)
+    else:
+        sys.path[0] = str(Path(job.script).resolve().parent)
+        runpy.run_path(os.path.abspath(job.script), run_name="__main__")
+
+
+def _exit_with_parent(lifeline: int) -> None:
+    """Kill this process group when the command's pipe closes, as it does even if the command is killed."""
+    os.read(lifeline, 1)
+    os.killpg(0, signal.SIGKILL)
+
+
+def patch_lightning(namespace: str, job: SweepJob, other_ranks: list[str]) -> None:
+    """Make a Lightning namespace train as the job says. `other_ranks` is the command that starts them."""
     launcher = import_module(f"{namespace}.strategies.launchers.subprocess_script")
     vars(launcher)["_basic_subprocess_cmd"] = lambda: other_ranks
-    _take_over_trainer(namespace, job)
-    _take_over_parsing(namespace, job)
+    _patch_trainer(namespace, job)
+    _patch_cli(namespace, job)
 
 
-def _take_over_trainer(namespace: str, job: SweepJob) -> None:
+def _patch_trainer(namespace: str, job: SweepJob) -> None:
     trainer_class = import_module(namespace).Trainer
     construct, fit = trainer_class.__init__, trainer_class.fit
 
     @wraps(construct)  # LightningCLI reads the signature
     def construct_for_job(trainer: Any, **given: Any) -> None:
-        construct(trainer, **given | _settings(namespace, job, given))
+        construct(trainer, **given | _trainer_overrides(namespace, job, given))
 
     @wraps(fit)
     def fit_and_exit(trainer: Any, *args: Any, **kwargs: Any) -> None:
         if any(getattr(callback, "_early_exit", False) for callback in trainer.callbacks):
-            return fit(trainer, *args, **kwargs)  # for a `Tuner`; the real one comes later
+            return fit(trainer, *args, **kwargs)  # a `Tuner` calls it; the real fit comes later
         probe = import_module(f"{OUR_PACKAGE[namespace]}.callbacks.efficiency").SweepProbe
         settings = {"scaling": job.scaling, "warmup_steps": job.warmup_steps, "json_path": job.report_file}
         probe(job.steps, job.scratch, job.progress_file, **settings).join(trainer)
@@ -55,10 +90,10 @@ def _take_over_trainer(namespace: str, job: SweepJob) -> None:
     trainer_class.__init__, trainer_class.fit = construct_for_job, fit_and_exit
 
 
-def _settings(namespace: str, job: SweepJob, given: dict[str, Any]) -> dict[str, Any]:
+def _trainer_overrides(namespace: str, job: SweepJob, given: dict[str, Any]) -> dict[str, Any]:
     steps, chosen, epochs = job.warmup_steps + job.steps, given.get("devices"), given.get("max_epochs")
     if isinstance(chosen, str) and "," in chosen:
-        chosen = [int(index) for index in listed([chosen])]
+        chosen = [int(index) for index in split_commas([chosen])]
     names_enough = isinstance(chosen, list | tuple) and len(chosen) >= job.devices
     settings = {
         "devices": list(chosen[: job.devices]) if names_enough and chosen else job.devices,
@@ -73,11 +108,11 @@ def _settings(namespace: str, job: SweepJob, given: dict[str, Any]) -> dict[str,
         **dict.fromkeys(("min_steps", "min_epochs", "max_time", "profiler")),
     }
     if job.strategy is not None:
-        settings["strategy"] = _build(namespace, job.strategy)
+        settings["strategy"] = _build_strategy(namespace, job.strategy)
     return settings
 
 
-def _build(namespace: str, strategy: str | dict[str, Any]) -> Any:
+def _build_strategy(namespace: str, strategy: str | dict[str, Any]) -> Any:
     if isinstance(strategy, str):
         return strategy
     parser = import_module(f"{namespace}.cli").LightningArgumentParser(exit_on_error=False)
@@ -85,7 +120,7 @@ def _build(namespace: str, strategy: str | dict[str, Any]) -> Any:
     return parser.instantiate_classes(parser.parse_object({"strategy": strategy})).strategy
 
 
-def _take_over_parsing(namespace: str, job: SweepJob) -> None:
+def _patch_cli(namespace: str, job: SweepJob) -> None:
     cli_class = import_module(f"{namespace}.cli").LightningCLI
     parse = cli_class.parse_arguments
 
@@ -101,7 +136,10 @@ def _take_over_parsing(namespace: str, job: SweepJob) -> None:
 
 
 def divide_batch(config: Any, job: SweepJob) -> None:
-    """`config` is what LightningCLI has parsed. Options that it links are all called `batch_size`."""
+    """Divide the batch among the ranks, in LightningCLI's parsed `config`, for strong scaling.
+
+    By default it changes every option named `batch_size`, since the script may link several.
+    """
     sizes = {key: value for key, value in config.items() if type(value) is int}
     if job.batch_option is None:
         keys = [key for key in sizes if key.startswith(("data.", "model.")) and key.endswith(".batch_size")]
@@ -130,44 +168,6 @@ def _tensor_parallel_size(config: Any, job: SweepJob) -> int:
     strategy = config.get("trainer.strategy") if job.strategy is None else job.strategy
     size = (strategy.get("init_args") or {}).get("tensor_parallel_size") if hasattr(strategy, "get") else 1
     return size if type(size) is int and size > 0 else 1
-
-
-def main(job_file: str, lifeline: str | None = None) -> None:
-    job = SweepJob(**json.loads(Path(job_file).read_text()))
-    if lifeline is not None:
-        threading.Thread(target=_end_with_the_command, args=(int(lifeline),), daemon=True).start()
-    other_ranks = [sys.executable, "-m", "lightning_dp.cli.scale.rank", job_file]
-    take_over(FIRST, job, other_ranks)
-    # Importing it for all would add to their memory, and it may be of a version that does not load.
-    after_import(SECOND, partial(take_over, SECOND, job, other_ranks))
-    try:
-        _run_script(job)
-    except SystemExit as request:
-        if isinstance(request.code, str):
-            note_cause(job, request.code)
-        raise
-    except BaseException as error:
-        note_error(job, error)
-        raise
-    note_cause(job, "The script ended without calling `Trainer.fit`.")
-
-
-def _run_script(job: SweepJob) -> None:
-    sys.argv = [job.script or "lightning-dp", *job.arguments]
-    if job.script is None:
-        model_class = pydoc.locate(str(model_class_path(job.arguments)))
-        import_module(f"{namespace_of(model_class)}.cli").LightningCLI()
-    elif job.is_module:
-        runpy.run_module(job.script, run_name="__main__", alter_sys=True)
-    else:
-        sys.path[0] = str(Path(job.script).resolve().parent)
-        runpy.run_path(os.path.abspath(job.script), run_name="__main__")
-
-
-def _end_with_the_command(lifeline: int) -> None:
-    """The pipe closes even if the command is killed outright."""
-    os.read(lifeline, 1)
-    os.killpg(0, signal.SIGKILL)
 
 
 if __name__ == "__main__":

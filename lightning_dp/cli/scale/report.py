@@ -1,11 +1,4 @@
-"""The rows of a sweep: reading them, merging them and comparing them with a baseline.
-
-The rows as a table for people, and as CSV.
-
-The rows as one HTML page that needs no other file, no script and no network.
-
-Line and bar charts as inline SVG.
-"""
+"""The results of a sweep: read, merge and compare its runs, and render them as text, CSV and HTML."""
 
 import csv
 import io
@@ -33,21 +26,69 @@ from lightning_dp.callbacks.step_timing import PHASES
 
 FORMAT = "lightning-dp scale"
 FILE_NAME, CSV_NAME = "results.json", "results.csv"
+Row = dict[str, Any]
+ESTIMATE_NOTE = "~ marks an estimate."
+Points = Sequence[tuple[int, float]]
+_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "strategy": ("Strategy", str),
+    "ranks": ("Ranks", str),
+    "global_batch": ("Global batch", "{:,}".format),
+    "learning_rate": ("Learning rate", "{:.3g}".format),
+    "samples_per_second": ("Samples/s", format_amount),
+    "tokens_per_second": ("Tokens/s", format_amount),
+    "speedup": ("Speed-up", "{:.2f}".format),
+    "efficiency": ("Efficiency", "{:.0%}".format),
+    "scaling": ("Scaling", str),
+    "step_seconds": ("Step", format_milliseconds),
+    "communication_seconds": ("Exposed comm.", format_milliseconds),
+    "bytes_sent_per_step": ("Sent a step", format_size),
+    "peak_memory_bytes": ("Peak memory", format_size),
+}
+_CSV_COLUMNS = (
+    *("strategy", "ranks", "nodes", "status", "global_batch", "batch_per_rank", "learning_rate"),
+    *("samples_per_second", "tokens_per_second", "speedup", "efficiency", "scaling", "baseline"),
+    *("step_seconds", *(f"{phase}_seconds" for phase in PHASES), "bytes_sent_per_step", "peak_memory_bytes"),
+    *("straggler_rank", "bottleneck", "estimates", "notes", "error"),
+)
+_STYLE = """
+:root { color-scheme: light dark; --rule: #8884; }
+body { font: 15px/1.45 system-ui, sans-serif; max-width: 1180px; margin: 2rem auto; padding: 0 1rem; }
+h1 { margin-bottom: 0; } h2 { font-size: 1.15rem; margin-top: 2rem; }
+.scroll { overflow-x: auto; }
+table { border-collapse: collapse; width: 100%; font-size: 14px; font-variant-numeric: tabular-nums; }
+th, td { padding: .35rem .5rem; text-align: right; border-bottom: 1px solid var(--rule); }
+th { vertical-align: bottom; } td { vertical-align: top; white-space: nowrap; }
+th:first-child, td:first-child, td.failed { text-align: left; }
+td.failed { color: #d43c2c; white-space: normal; overflow-wrap: anywhere; }
+li { overflow-wrap: anywhere; }
+.plots { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(420px, 100%), 1fr)); gap: 1.5rem; }
+figure { margin: 0 0 1.2rem; } figcaption { font-weight: 600; margin-bottom: .4rem; }
+svg { width: 100%; font-size: 12px; } svg text { fill: currentColor; } svg line { stroke: var(--rule); }
+.scroll svg { min-width: 760px; }
+.legend span { margin-right: 1.1rem; display: inline-block; }
+.legend i { display: inline-block; width: .8em; height: .8em; border-radius: 2px; margin-right: .35em; }
+"""
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a", "#555555")
+_WIDTH, _HEIGHT = 520, 300
+_LEFT, _RIGHT, _TOP, _BOTTOM = 72, 24, 12, 44
+_WIDE, _BAR, _LONGEST_LABEL = 1080, 26, 44
 
 
 @dataclass(frozen=True)
 class SweepRun:
+    """The result of one run: a report of `ScalingEfficiency`, or an error."""
+
     strategy: str
     ranks: int
     nodes: int
     scaling: str
-    """What was asked for."""
+    """The kind of scaling that was asked for, which the measured batch may contradict."""
     error: str | None = None
     report: dict[str, Any] | None = None
     warnings: list[str] = field(default_factory=list)
 
     @property
-    def place(self) -> tuple[str, str, int, int]:
+    def configuration(self) -> tuple[str, str, int, int]:
         return self.scaling, self.strategy, self.ranks, self.nodes
 
     @property
@@ -60,7 +101,7 @@ def to_json(runs: list[SweepRun]) -> dict[str, Any]:
 
 
 def read_runs(path: Path, scaling: str) -> list[SweepRun]:
-    """From an output folder, either of its results files, or a report of `ScalingEfficiency`."""
+    """Read an output folder, either of its results files, or a report of `ScalingEfficiency`."""
     path = path.parent if path.name == CSV_NAME else path
     path = path / FILE_NAME if path.is_dir() else path
     content = read_json(path)
@@ -104,11 +145,11 @@ def _check(run: SweepRun, path: Path) -> None:
 
 
 def merge_runs(runs: list[SweepRun]) -> list[SweepRun]:
-    """In the order of the table. A run that has been repeated with success no longer counts as failed."""
-    measured = {run.place for run in runs if run.report is not None}
-    kept = {repr(run): run for run in runs if run.report is not None or run.place not in measured}
-    order = {key: number for number, key in enumerate(dict.fromkeys(run.place[:2] for run in runs))}
-    return sorted(kept.values(), key=lambda run: (order[run.place[:2]], run.ranks, run.nodes))
+    """Sort the runs for the table, and drop failed runs that have been repeated with success."""
+    measured = {run.configuration for run in runs if run.report is not None}
+    kept = {repr(run): run for run in runs if run.report is not None or run.configuration not in measured}
+    order = {key: number for number, key in enumerate(dict.fromkeys(run.configuration[:2] for run in runs))}
+    return sorted(kept.values(), key=lambda run: (order[run.configuration[:2]], run.ranks, run.nodes))
 
 
 def compare_runs(runs: list[SweepRun]) -> list[dict[str, Any]]:
@@ -154,42 +195,16 @@ def _row(run: SweepRun, runs: list[SweepRun]) -> dict[str, Any]:
 
 
 def _baseline_of(run: SweepRun, runs: list[SweepRun]) -> SweepRun:
-    """Of the runs with the fewest ranks, that of the same strategy, or else the fastest."""
+    """Among the comparable runs with the fewest ranks, pick the same strategy's, or else the fastest."""
     assert run.report is not None
     device = run.report["device"]
-    alike = [
+    comparable = [
         (r, r.report) for r in runs if r.report and (r.scaling, r.report["device"]) == (run.scaling, device)
     ]
     best, _ = min(
-        alike, key=lambda p: (p[0].ranks, p[0].strategy != run.strategy, -p[1]["samples_per_second"])
+        comparable, key=lambda p: (p[0].ranks, p[0].strategy != run.strategy, -p[1]["samples_per_second"])
     )
     return best
-
-
-Row = dict[str, Any]
-ESTIMATE_NOTE = "~ marks an estimate."
-
-_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
-    "strategy": ("Strategy", str),
-    "ranks": ("Ranks", str),
-    "global_batch": ("Global batch", "{:,}".format),
-    "learning_rate": ("Learning rate", "{:.3g}".format),
-    "samples_per_second": ("Samples/s", format_amount),
-    "tokens_per_second": ("Tokens/s", format_amount),
-    "speedup": ("Speed-up", "{:.2f}".format),
-    "efficiency": ("Efficiency", "{:.0%}".format),
-    "scaling": ("Scaling", str),
-    "step_seconds": ("Step", format_milliseconds),
-    "communication_seconds": ("Exposed comm.", format_milliseconds),
-    "bytes_sent_per_step": ("Sent a step", format_size),
-    "peak_memory_bytes": ("Peak memory", format_size),
-}
-_CSV_COLUMNS = (
-    *("strategy", "ranks", "nodes", "status", "global_batch", "batch_per_rank", "learning_rate"),
-    *("samples_per_second", "tokens_per_second", "speedup", "efficiency", "scaling", "baseline"),
-    *("step_seconds", *(f"{phase}_seconds" for phase in PHASES), "bytes_sent_per_step", "peak_memory_bytes"),
-    *("straggler_rank", "bottleneck", "estimates", "notes", "error"),
-)
 
 
 def row_cells(rows: list[Row]) -> tuple[list[str], list[list[str]]]:
@@ -237,45 +252,26 @@ def as_text(rows: list[Row]) -> str:
 def as_csv(rows: list[Row]) -> str:
     file = io.StringIO()
     csv.writer(file).writerows(
-        [_CSV_COLUMNS, *([_inert(r.get(name)) for name in _CSV_COLUMNS] for r in rows)]
+        [_CSV_COLUMNS, *([_csv_cell(r.get(name)) for name in _CSV_COLUMNS] for r in rows)]
     )
     return file.getvalue()
 
 
 def printable(value: str) -> str:
-    """Without line breaks, or codes that a terminal would obey."""
+    """Replace line breaks and terminal control codes with spaces."""
     return "".join(char if char.isprintable() else " " for char in value)
 
 
-def _inert(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
+def _csv_cell(value: Any) -> Any:
+    """Format a CSV cell. Text that starts like a formula is quoted, or a spreadsheet would run it."""
     if value is None or isinstance(value, int | float):
         return float(f"{value:.12g}") if isinstance(value, float) else value
     cell = printable(" ".join(map(str, value)) if isinstance(value, list) else str(value))
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
-_STYLE = """
-:root { color-scheme: light dark; --rule: #8884; }
-body { font: 15px/1.45 system-ui, sans-serif; max-width: 1180px; margin: 2rem auto; padding: 0 1rem; }
-h1 { margin-bottom: 0; } h2 { font-size: 1.15rem; margin-top: 2rem; }
-.scroll { overflow-x: auto; }
-table { border-collapse: collapse; width: 100%; font-size: 14px; font-variant-numeric: tabular-nums; }
-th, td { padding: .35rem .5rem; text-align: right; border-bottom: 1px solid var(--rule); }
-th { vertical-align: bottom; } td { vertical-align: top; white-space: nowrap; }
-th:first-child, td:first-child, td.failed { text-align: left; }
-td.failed { color: #d43c2c; white-space: normal; overflow-wrap: anywhere; }
-li { overflow-wrap: anywhere; }
-.plots { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(420px, 100%), 1fr)); gap: 1.5rem; }
-figure { margin: 0 0 1.2rem; } figcaption { font-weight: 600; margin-bottom: .4rem; }
-svg { width: 100%; font-size: 12px; } svg text { fill: currentColor; } svg line { stroke: var(--rule); }
-.scroll svg { min-width: 760px; }
-.legend span { margin-right: 1.1rem; display: inline-block; }
-.legend i { display: inline-block; width: .8em; height: .8em; border-radius: 2px; margin-right: .35em; }
-"""
-
-
 def as_html(rows: list[Row]) -> str:
+    """Render one page that needs no other file, no script and no network."""
     measured = [row for row in rows if row["status"] == "ok"]
     groups: dict[str, list[Row]] = {}
     for row in measured:
@@ -316,7 +312,7 @@ def _section(title: str, rows: list[Row]) -> str:
     names, counts = dict.fromkeys(row["strategy"] for row in rows), sorted({row["ranks"] for row in rows})
     fastest = max(row["baseline_samples_per_second"] / row["baseline_ranks"] for row in rows)
 
-    def figure(caption: str, name: str, ideal: Points, spell: Callable[[float], str]) -> str:
+    def figure(caption: str, name: str, ideal: Points, fmt: Callable[[float], str]) -> str:
         series = {
             printable(label): [(r["ranks"], r[name]) for r in rows if r["strategy"] == label and r[name]]
             for label in names
@@ -324,9 +320,7 @@ def _section(title: str, rows: list[Row]) -> str:
         if not any(series.values()):
             return ""
         caption += " (partly estimated)" * any(name in row["estimates"] for row in rows)
-        return (
-            f"<figure><figcaption>{caption}</figcaption>{line_chart(series, ideal, spell, caption)}</figure>"
-        )
+        return f"<figure><figcaption>{caption}</figcaption>{line_chart(series, ideal, fmt, caption)}</figure>"
 
     figures = [
         figure("Samples a second", "samples_per_second", [(n, n * fastest) for n in counts], format_amount),
@@ -357,16 +351,8 @@ def _legend(names: Iterable[str]) -> str:
     )
 
 
-Points = Sequence[tuple[int, float]]
-
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a", "#555555")
-_WIDTH, _HEIGHT = 520, 300
-_LEFT, _RIGHT, _TOP, _BOTTOM = 72, 24, 12, 44
-_WIDE, _BAR, _LONGEST_LABEL = 1080, 26, 44
-
-
-def line_chart(series: Mapping[str, Points], ideal: Points, spell: Callable[[float], str], title: str) -> str:
-    """Ranks go along a logarithmic axis. Throughput that spans a wide range gets one too."""
+def line_chart(series: Mapping[str, Points], ideal: Points, fmt: Callable[[float], str], title: str) -> str:
+    """Draw an SVG chart with ranks on a logarithmic axis. Values that span a wide range get one too."""
     points = [point for line in (*series.values(), ideal) for point in line]
     counts, values = sorted({ranks for ranks, _ in points}), [value for _, value in points]
     is_wide = min(values) > 0 and max(values) > 20 * min(values)
@@ -389,7 +375,7 @@ def line_chart(series: Mapping[str, Points], ideal: Points, spell: Callable[[flo
     parts = [_text((_LEFT + _WIDTH - _RIGHT) / 2, _HEIGHT - 6, "Ranks", "middle")]
     for tick in ticks:
         parts.append(_rule(_LEFT, y(tick), _WIDTH - _RIGHT, y(tick)))
-        parts.append(_text(_LEFT - 8, y(tick) + 4, spell(tick), "end"))
+        parts.append(_text(_LEFT - 8, y(tick) + 4, fmt(tick), "end"))
     last_label = -math.inf
     for ranks in counts:
         if x(ranks) - last_label > 30:
@@ -400,14 +386,14 @@ def line_chart(series: Mapping[str, Points], ideal: Points, spell: Callable[[flo
         parts.append(polyline(line, f'stroke="{colour(number)}" stroke-width="2"{dashes}'))
         parts += [
             f'<circle cx="{x(ranks):.1f}" cy="{y(value):.1f}" r="4" fill="{colour(number)}">'
-            f"<title>{escape(f'{name}, {ranks}: {spell(value)}')}</title></circle>"
+            f"<title>{escape(f'{name}, {ranks}: {fmt(value)}')}</title></circle>"
             for ranks, value in line
         ]
     return _svg(_WIDTH, _HEIGHT, title, parts)
 
 
 def stacked_bars(
-    bars: Sequence[tuple[str, Mapping[str, float], str]], spell: Callable[[float], str], title: str
+    bars: Sequence[tuple[str, Mapping[str, float], str]], fmt: Callable[[float], str], title: str
 ) -> str:
     """Each bar has a label, its parts by name, and a remark for its end."""
     left = 16 + 7 * min(_LONGEST_LABEL, max(len(label) for label, _, _ in bars))
@@ -416,7 +402,7 @@ def stacked_bars(
     shapes = []
     for tick in ticks:
         shapes.append(_rule(left + tick * unit, 0, left + tick * unit, bottom))
-        shapes.append(_text(left + tick * unit, bottom + 16, spell(tick), "middle"))
+        shapes.append(_text(left + tick * unit, bottom + 16, fmt(tick), "middle"))
     for row, (label, parts, remark) in enumerate(bars):
         start, top = float(left), _BAR * row + 4
         short = label if len(label) <= _LONGEST_LABEL else "…" + label[1 - _LONGEST_LABEL :]
@@ -424,7 +410,7 @@ def stacked_bars(
         for number, (name, value) in enumerate(parts.items()):
             shapes.append(
                 f'<rect x="{start:.1f}" y="{top}" width="{value * unit:.1f}" height="{_BAR - 7}" '
-                f'fill="{colour(number)}"><title>{escape(f"{name}: {spell(value)}")}</title></rect>'
+                f'fill="{colour(number)}"><title>{escape(f"{name}: {fmt(value)}")}</title></rect>'
             )
             start += value * unit
         shapes.append(_text(start + 6, top + 14, remark, "start"))
