@@ -1,9 +1,4 @@
-"""Keep the ranks' collectives in step, which `fully_shard` leaves to chance.
-
-Blocks have equal sizes, so ranks that gather different ones would mix their weights without an error.
-
-`fully_shard`'s all-gather and reduce-scatter, over our transports.
-"""
+"""`fully_shard`'s collectives: the order in which ranks run them, and adapters to our transports."""
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -25,16 +20,17 @@ from lightning_dp.comm.control import ControlPlane, Op, Request
 from lightning_dp.comm.errors import RanksDisagreeError
 from lightning_dp.comm.transport import Pending, Transport
 
-# A request's subject has the job, then the serial number of the model's agreement, and then the job's number.
+# From its high bits to its low ones, a request's subject holds the `UnitOp`, the serial number of the model's
+# `CollectiveOrder`, and the number of the unit or tensor.
 _NUMBER_BITS, _SERIAL_BITS = 40, 18
-_agreements: "WeakKeyDictionary[ControlPlane, list[ref[CollectiveOrder]]]" = WeakKeyDictionary()
+_orderings: "WeakKeyDictionary[ControlPlane, list[ref[CollectiveOrder]]]" = WeakKeyDictionary()
 
 
 class UnitOp(IntEnum):
-    """The services of Note [Meetings], the most urgent on top.
+    """The ops that a rank may need the others for, the most urgent first. See Note [Negotiation].
 
-    Forwards thus end, and `zero_grad` runs, before any gradient arrives; and all gradients have arrived
-    before a backward returns or one of them is read.
+    With this order, forwards end and `zero_grad` runs before any gradient arrives, and all gradients have
+    arrived before a backward returns or one of them is read.
     """
 
     READ_WEIGHT = auto()
@@ -48,51 +44,57 @@ class UnitOp(IntEnum):
 
 
 class CollectiveOrder:
+    """Makes all ranks run one sharded model's collectives in the same order.
+
+    `fully_shard` leaves that to chance. Blocks have equal sizes, so ranks that gathered different ones would
+    mix their weights without an error.
+    """
+
     def __init__(self, control: ControlPlane) -> None:
         self.control = control
-        self.servers: dict[UnitOp, Callable[[int, list[Request]], object]] = {}
-        """How this rank helps with a job that only other ranks have asked for, given the job's number."""
-        known = _agreements.setdefault(control, [])
+        self.handlers: dict[UnitOp, Callable[[int, list[Request]], object]] = {}
+        """How this rank takes part in an op that only other ranks have asked for, given the op's number."""
+        known = _orderings.setdefault(control, [])
         self._serial = len(known)
         known.append(ref(self))
-        self._serve = partial(_serve, known)
+        self._run_handler = partial(_run_handler, known)
         for op in (Op.GATHER_WEIGHTS, Op.REDUCE_GRADIENTS):
-            control.register(op, self._serve)
+            control.register(op, self._run_handler)
 
-    def ask(
-        self, job: UnitOp, number: int = 0, detail: int = 0, instead: Callable[[], object] | None = None
+    def negotiate(
+        self, unit_op: UnitOp, number: int = 0, detail: int = 0, instead: Callable[[], object] | None = None
     ) -> list[Request]:
-        """Return once all ranks will do this job, having helped with what others wanted first.
+        """Return once all ranks will do this op, after taking part in the more urgent ops of other ranks.
 
-        A job that comes with `instead` may be promised; see Note [Routine]. A reduction may not: if no rank
-        then had the gradient, it would be zero where it must be None.
+        Only an op that comes with `instead` may be agreed in advance: see Note [Cached schedule]. A reduction
+        may not, because a gradient that no rank then had would be zero where it must be None.
         """
-        # What a rank needs on its way to a SyncBatchNorm layer goes before that layer's turn.
-        op = Op.GATHER_WEIGHTS if job <= UnitOp.REDUCE else Op.REDUCE_GRADIENTS
-        subject = (job << _SERIAL_BITS | self._serial) << _NUMBER_BITS | number
+        # What a rank needs on its way to a SyncBatchNorm layer must go before that layer's own op.
+        op = Op.GATHER_WEIGHTS if unit_op <= UnitOp.REDUCE else Op.REDUCE_GRADIENTS
+        subject = (unit_op << _SERIAL_BITS | self._serial) << _NUMBER_BITS | number
         requests = self.control.negotiate_cached(op, subject, detail, instead)
         while (first := _most_urgent(requests))[0].subject != subject:
-            self._serve(first)
+            self._run_handler(first)
             requests = self.control.negotiate(op, subject, detail)
         return first
 
     def union(self, flags: list[bool], requests: list[Request]) -> list[bool]:
-        """Which flags are set on any rank. Those that asked gave `fingerprint(flags)` as the detail."""
+        """Return which flags are set on any rank. The requests' detail must be `fingerprint(flags)`."""
         if len(requests) == 1 and self.control.is_from_all(requests):
             return flags
         return list(map(bool, self.control.maximum(flags)))
 
 
-def _serve(known: "list[ref[CollectiveOrder]]", requests: list[Request]) -> None:
+def _run_handler(known: "list[ref[CollectiveOrder]]", requests: list[Request]) -> None:
     first = _most_urgent(requests)
     rest, number = divmod(first[0].subject, 1 << _NUMBER_BITS)
-    job, serial = divmod(rest, 1 << _SERIAL_BITS)
-    if (agreement := known[serial]()) is None:
+    unit_op, serial = divmod(rest, 1 << _SERIAL_BITS)
+    if (ordering := known[serial]()) is None:
         raise RanksDisagreeError(
             f"Rank {first[0].rank} is using a sharded model that this rank no longer has. Keep it on all "
             "ranks for as long as one of them uses it."
         )
-    agreement.servers[UnitOp(job)](number, first)
+    ordering.handlers[UnitOp(unit_op)](number, first)
 
 
 def fingerprint(flags: list[bool]) -> int:
@@ -105,6 +107,8 @@ def _most_urgent(requests: list[Request]) -> list[Request]:
 
 
 class TransportAllGather(AllGather):
+    """`fully_shard`'s all-gather, on our transport and with pooled buffers."""
+
     def __init__(self, transport: Transport, scratch: BufferPool) -> None:
         self._transport = transport
         self._scratch = scratch
@@ -117,25 +121,28 @@ class TransportAllGather(AllGather):
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: dist.ProcessGroup, async_op: bool = False
     ) -> dist.Work | None:
-        # The input is this rank's chunk of the output. As bytes, since Gloo has no fp8.
+        # The input is this rank's chunk of the output. It travels as bytes, since Gloo has no fp8.
         raw = output_tensor.view(torch.uint8)
         pending = self._transport.all_gather(raw, even_bounds(len(raw), self._transport.world_size))
         if raw.is_cpu:
             return _Work(pending)
-        pending.wait()  # holds up only `fully_shard`'s side stream, on which it records its event
+        pending.wait()  # This holds up only `fully_shard`'s side stream, on which it records its event.
         return None
 
 
 class TransportReduceScatter(ReduceScatter):
+    """`fully_shard`'s reduce-scatter, on our transport and with pooled buffers."""
+
     def __init__(self, transport: Transport, scratch: BufferPool, gradients: BufferPool) -> None:
         self._transport = transport
         self._scratch = scratch
         self._gradients = gradients
-        self._wants_input = cycle((True, False))  # an input and an output are asked for in turn
+        self._wants_input = cycle((True, False))  # `fully_shard` allocates an input and an output in turn.
 
     @override
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:  # type: ignore[override]
-        if not next(self._wants_input):  # it lives on as the gradients, and would tie up a scratch buffer
+        # The output becomes the gradients, and would tie up a scratch buffer.
+        if not next(self._wants_input):
             return self._gradients.take(size, dtype, device, self._transport.allocate)
         buffer = self._scratch.take(size, dtype, device, self._transport.allocate_transient)
         return buffer.as_subclass(_PackedInPlace) if buffer.is_cpu else buffer
@@ -152,7 +159,7 @@ class TransportReduceScatter(ReduceScatter):
         buffer = input_tensor.as_subclass(Tensor)
         bounds = even_bounds(len(buffer), self._transport.world_size)
         self._transport.reduce_scatter(buffer, bounds, output_tensor).wait()
-        if op != dist.ReduceOp.AVG:  # for some dtypes `fully_shard` divides by itself, and wants a sum
+        if op != dist.ReduceOp.AVG:  # For some dtypes `fully_shard` divides by itself, and wants a sum.
             output_tensor.mul_(self._transport.world_size)
 
 
@@ -182,6 +189,8 @@ def _pack(gradients: list[Tensor], rows: Tensor) -> None:
 
 
 class _Work(dist.Work):
+    """Presents a transport's pending collective as torch's `Work`."""
+
     def __init__(self, pending: Pending) -> None:
         super().__init__()
         self._pending = pending

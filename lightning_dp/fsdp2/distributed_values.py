@@ -1,8 +1,6 @@
-"""A tensor's values as they lie spread over the ranks, and the services that read them whole.
+"""The values behind a `Shard`: how ranks read and write them together, element-wise operations, and autograd.
 
-Run an element-wise operation on this rank's part of each operand. See Note [Shards].
-
-Autograd for shards. A weight enters a graph in two ways: gathered with its unit, or read on its own.
+See Note [Shards]. A weight enters a graph in one of two ways: gathered with its unit, or read on its own.
 """
 
 import math
@@ -28,51 +26,50 @@ from lightning_dp.fsdp2.collectives import CollectiveOrder, UnitOp
 from lightning_dp.fsdp2.settings import ShardingSettings, without_float8
 
 READINGS = (None, 1, 2, math.inf)
-"""What can be asked of a spread tensor: all of it, or its norm of one of these orders."""
+"""What a rank can read of a distributed value: all of it, or its norm of one of these orders."""
 
 _alive: WeakValueDictionary[int, "DistributedValue"] = WeakValueDictionary()
 
 
 class MeshContext:
-    """The ranks that hold one model, and what that model is doing."""
+    """What all parts of one sharded model share: its mesh, its transports, and what it is doing now."""
 
-    agreement: CollectiveOrder
+    ordering: CollectiveOrder
     within_replica: Transport
     everyone: Transport
 
     def __init__(self, mesh: DeviceMesh, settings: ShardingSettings) -> None:
         self.mesh = mesh
         self.settings = settings
-        self.changes = 0
-        """Grows whenever values may have changed, which makes gathered copies stale."""
+        self.changes = 0  # It grows whenever values may have changed, which makes gathered copies stale.
         self.has_new_writes = False
         """Whether user code has written a shard since the streams that gather last waited for it."""
-        self.is_computing = False
+        self.is_computing = False  # Whether a call of the model is running.
         self.is_stepping = False
         """In an optimizer's step, all ranks run the same code and need not check that they do."""
         self.is_saving = self.is_loading = self.is_fitting = self.is_held_whole = False
         self.holds_back_gradients = False
         """Set while a backward that has raised is wound up, which must not communicate."""
         self.wholes: dict[DistributedValue, Tensor] | None = None
-        """Set in an unsharded step, where whole copies stand in for every shard that it touches."""
+        """In an unsharded optimizer's step, the whole copies that replace the shards that it touches."""
 
-    def connect(self, agreement: CollectiveOrder, within_replica: Transport, everyone: Transport) -> None:
-        self.agreement, self.within_replica, self.everyone = agreement, within_replica, everyone
-        agreement.servers[UnitOp.READ_WEIGHT] = agreement.servers[UnitOp.READ_GRADIENT] = _serve_read
-        agreement.servers[UnitOp.OVERWRITE] = lambda serial, requests: _spread_for(serial, requests).take(
-            None, requests
-        )
+    def connect(self, ordering: CollectiveOrder, within_replica: Transport, everyone: Transport) -> None:
+        self.ordering, self.within_replica, self.everyone = ordering, within_replica, everyone
+        ordering.handlers[UnitOp.READ_WEIGHT] = ordering.handlers[UnitOp.READ_GRADIENT] = _handle_read
+        ordering.handlers[UnitOp.OVERWRITE] = _handle_overwrite
 
     def average(self, own: Tensor) -> Tensor:
-        """The mean over all ranks. Call it only after a meeting."""
+        """Return the mean over all ranks. Call it only after a negotiation."""
         mean = own.detach().to(self.settings.device, copy=True, memory_format=torch.contiguous_format)
         self.everyone.all_reduce((torch.view_as_real(mean) if mean.is_complex() else mean).view(-1)).wait()
         return mean
 
 
 class DistributedValue:
+    """One tensor whose values are divided among the ranks. A `Shard` and its aliases share one."""
+
     made = 0
-    """All ranks make them in the same order, so a serial number means the same on each. Steps check it."""
+    """All ranks make these in the same order, so a serial number means the same on each. Steps check that."""
 
     def __init__(self, context: MeshContext, local: Tensor, spec: Any, is_gradient: bool = False) -> None:
         """`spec` is that of a DTensor which `fully_shard` has made."""
@@ -80,13 +77,12 @@ class DistributedValue:
         self.local = without_float8(local).detach()
         self.spec = spec
         self.is_gradient = is_gradient
-        self.owner: Any = None
-        """The `Weight`, if these are the values of one."""
+        self.owner: Any = None  # The `FSDPWeight`, if these are the values of one.
         self.serial, DistributedValue.made = DistributedValue.made, DistributedValue.made + 1
         _alive[self.serial] = self
 
     def read(self, order: float | None = None) -> Tensor:
-        """A copy of the whole tensor, or its norm. Other ranks help as soon as they come to a meeting."""
+        """Return a copy of the whole tensor, or its norm. Other ranks take part when they next negotiate."""
         context, mesh = self.context, self.context.settings.mesh
         with torch._C._DisableFuncTorch():
             if self.is_gradient or mesh.shard * mesh.tensor > 1:
@@ -96,12 +92,12 @@ class DistributedValue:
                         "read while it writes. Save tensors or a `copy.deepcopy` of it, or use "
                         "`strategy='ldp_zero2'`."
                     )
-                job = UnitOp.READ_GRADIENT if self.is_gradient else UnitOp.READ_WEIGHT
-                context.agreement.ask(job, self.serial * len(READINGS) + READINGS.index(order))
+                unit_op = UnitOp.READ_GRADIENT if self.is_gradient else UnitOp.READ_WEIGHT
+                context.ordering.negotiate(unit_op, self.serial * len(READINGS) + READINGS.index(order))
             return self.collect(order)
 
     def collect(self, order: float | None = None) -> Tensor:
-        """`read`, for all ranks to call after a meeting."""
+        """Run the collectives of `read`. All ranks must call it, after a negotiation."""
         with torch.inference_mode(False), torch.no_grad():
             if order is None:
                 return self._gather()
@@ -113,18 +109,22 @@ class DistributedValue:
             return torch.linalg.vector_norm(norms, order).to(self.local.dtype)
 
     def before_write(self, operation: str, *operands: Any) -> None:
-        """No rank writes its part until all will, or the values would be those of no rank's code.
+        """Wait until all ranks will make this write, or the result would be that of no rank's code.
 
         `operation` and `operands` are what the new values depend on, and must be the same on all ranks.
         """
         if not self.context.is_stepping:
             if self.owner is not None:
                 self.owner.release()
-            subject = abs(hash((self.serial, crc32(operation.encode()))))  # hash(str) differs by process
+            # Errors print the subject, so the operation's checksum goes into the detail. The subject 0 is
+            # `store_wholes`'s, and `hash(str)` would differ between processes.
+            control = self.context.ordering.control
             try:
-                self.context.agreement.control.negotiate(Op.WRITE_WEIGHTS, subject)
+                requests = control.negotiate(Op.WRITE_WEIGHTS, self.serial + 1, crc32(operation.encode()))
             except RanksDisagreeError as error:
                 raise self.changed_on_some_ranks() from error
+            if len(requests) > 1:
+                raise self.changed_on_some_ranks()
             self.context.has_new_writes = True
             self._expect_equal(() if self.context.is_loading else operands)
         self.context.changes += 1
@@ -139,15 +139,16 @@ class DistributedValue:
     def overwrite(self, values: Tensor) -> None:
         """During a fit one rank may replace all of a weight for everyone, as when it loads weights."""
         self.owner.release()
-        self.take(values, self.context.agreement.ask(UnitOp.OVERWRITE, self.serial))
+        self.take(values, self.context.ordering.negotiate(UnitOp.OVERWRITE, self.serial))
 
     @torch.no_grad()
     def take(self, values: Tensor | None, requests: list[Request]) -> None:
-        context, control = self.context, self.context.agreement.control
+        """Take part in an `overwrite`. `values` is None on the ranks that did not ask for it."""
+        context, control = self.context, self.context.ordering.control
         if not control.is_from_all(requests):
             progress = [control.votes, ~control.votes]
             if context.settings.mesh.shard == 1 and control.maximum(progress) != progress:
-                # With nothing to gather, the others have run their next forward without a meeting.
+                # With nothing to gather, the others have run their next forward without negotiating.
                 raise self.changed_on_some_ranks()
             whole = torch.empty(self.spec.shape, dtype=self.local.dtype, device=context.settings.device)
             if values is not None:
@@ -163,7 +164,7 @@ class DistributedValue:
         context.has_new_writes = True
 
     def _expect_equal(self, operands: Sequence[Any]) -> None:
-        control = self.context.agreement.control
+        control = self.context.ordering.control
         numbers = [complex(item) for item in operands if isinstance(item, int | float | complex)]
         tensors = [item for item in operands if type(item) in (Tensor, nn.Parameter)]
         complaint = (
@@ -179,16 +180,16 @@ class DistributedValue:
         if whole.shape != self.spec.shape:
             raise RuntimeError(f"{self} is sharded, and cannot change its shape. Use `strategy='ldp_ddp'`.")
         part = self.part_of(whole).to(self.local.device)
-        if part.dtype != self.local.dtype:  # a rounded copy: what it left alone keeps its precision
+        if part.dtype != self.local.dtype:  # The copy was rounded. Unchanged elements keep their precision.
             part = torch.where(part == self.local.to(part.dtype), self.local, part)
         self.local.copy_(part)
 
     def part_of(self, whole: Tensor) -> Tensor:
-        """This rank's part of a tensor of the same shape, which may still be on disk."""
+        """Return this rank's part of a tensor of the same shape, which may still be on disk."""
         if not self.local.numel():
             return whole.new_empty(self.local.shape) if type(whole) is Tensor else self.local
         offsets, sizes, mesh = [0] * whole.ndim, list(whole.shape), self.spec.mesh
-        for axis in reversed(range(mesh.ndim)):  # `fully_shard` cuts what tensor parallelism has cut
+        for axis in reversed(range(mesh.ndim)):  # `fully_shard` cuts what tensor parallelism has cut.
             if (dim := getattr(self.spec.placements[axis], "dim", None)) is not None:
                 sizes[dim] = -(-sizes[dim] // mesh.size(axis))
                 offsets[dim] += mesh.get_local_rank(axis) * sizes[dim]
@@ -197,7 +198,7 @@ class DistributedValue:
         return whole[tuple(slice(a, a + n) for a, n in zip(offsets, self.local.shape, strict=True))]
 
     def tensor_parallel_part(self, whole: Tensor) -> Tensor:
-        """What this rank holds of `whole` while its unit is gathered."""
+        """Return what this rank holds of `whole` while its unit is gathered."""
         if self._split is None:
             return whole
         mesh = self.context.mesh["tensor"]
@@ -205,7 +206,7 @@ class DistributedValue:
 
     @property
     def _split(self) -> Any:
-        """How tensor parallelism has cut it, if it has."""
+        """The tensor-parallel placement, or None if the tensor is not split."""
         last = self.spec.placements[-1]
         return last if self.spec.mesh.mesh_dim_names[-1] == "tensor" and last.is_shard() else None
 
@@ -225,7 +226,7 @@ class DistributedValue:
                 whole, self.context.mesh["tensor"], [self._split], **layout
             ).full_tensor()
             whole = whole.clone()
-        return whole.data  # not a view, to autograd
+        return whole.data  # Autograd must not take it for a view.
 
     def __str__(self) -> str:
         if self.owner is not None:
@@ -233,59 +234,66 @@ class DistributedValue:
         return f"a {'gradient' if self.is_gradient else 'tensor'} of shape {list(self.spec.shape)}"
 
 
-def _serve_read(number: int, requests: list[Request]) -> None:
+def _handle_read(number: int, requests: list[Request]) -> None:
     serial, reading = divmod(number, len(READINGS))
-    _spread_for(serial, requests).collect(READINGS[reading])
+    _find_by_serial(serial, requests).collect(READINGS[reading])
 
 
-def _spread_for(serial: int, requests: list[Request]) -> DistributedValue:
-    if (spread := _alive.get(serial)) is None:
+def _handle_overwrite(serial: int, requests: list[Request]) -> None:
+    _find_by_serial(serial, requests).take(None, requests)
+
+
+def _find_by_serial(serial: int, requests: list[Request]) -> DistributedValue:
+    if (distributed := _alive.get(serial)) is None:
         raise RanksDisagreeError(
             f"Rank {requests[0].rank} is reading a sharded gradient or weight of which this rank has already "
             "dropped its part. Read it on all ranks, keep a `.clone()` of it, or use `strategy='ldp_ddp'`."
         )
-    return spread
+    return distributed
 
 
 def run_elementwise(
     func: Any, args: Any, kwargs: dict[str, Any], wrap: Callable[[Tensor, DistributedValue], Tensor]
 ) -> Any:
-    """Returns `NotImplemented` if the operands must be gathered after all. `wrap` makes a part a shard."""
+    """Run an element-wise operation on this rank's part of each operand.
+
+    It returns `NotImplemented` if the operands must be gathered after all. `wrap` makes a shard of a part.
+    """
     operation = classify(func)
     # A `_foreach` operation is one operation for each position in its lists.
     rows: list[Sequence[Any]] = [[*args, *kwargs.values()]]
     if operation.on_lists:
         rows = list(zip(*(item for item in rows[0] if isinstance(item, list | tuple) and item), strict=True))
-    spreads = [next(filter(None, map(_spread_of, row)), None) for row in rows]
-    some = next(filter(None, spreads), None)
+    row_values = [next(filter(None, map(_distributed_of, row)), None) for row in rows]
+    some = next(filter(None, row_values), None)
     if some is None or not args or "out" in kwargs or not (operation.in_place or some.context.is_stepping):
         return NotImplemented
-    for row, spread in zip(rows, spreads, strict=True):
-        if spread is not None and not all(is_elementwise(item, spread) for item in row):
+    for row, distributed in zip(rows, row_values, strict=True):
+        if distributed is not None and not all(is_elementwise(item, distributed) for item in row):
             return NotImplemented
-        if operation.in_place and spread is not None and _spread_of(row[0]) is None:
+        if operation.in_place and distributed is not None and _distributed_of(row[0]) is None:
             return NotImplemented
     operands = tree_leaves((args[1:], kwargs))
-    for spread in filter(None, spreads) if operation.in_place else ():
-        spread.before_write(func.__name__, *operands)
+    for distributed in filter(None, row_values) if operation.in_place else ():
+        distributed.before_write(func.__name__, *operands)
         operands = []
 
     def localise(item: Any) -> Any:
         if not operation.on_lists:
             return _part(item, some)
-        return list(map(_part, item, spreads)) if isinstance(item, list | tuple) else item
+        return list(map(_part, item, row_values)) if isinstance(item, list | tuple) else item
 
     result = func(*map(localise, args), **{key: localise(value) for key, value in kwargs.items()})
     if operation.in_place:
         return args[0]
     if not operation.on_lists:
         return wrap(result, some)
-    return [part if like is None else wrap(part, like) for part, like in zip(result, spreads, strict=True)]
+    return [part if like is None else wrap(part, like) for part, like in zip(result, row_values, strict=True)]
 
 
-def is_elementwise(item: Any, spread: DistributedValue) -> bool:
-    """Whether this rank has the elements of `item` that go with its part of `spread`."""
-    spec = spread.spec
+def is_elementwise(item: Any, distributed: DistributedValue) -> bool:
+    """Whether this rank has the elements of `item` that go with its part of `distributed`."""
+    spec = distributed.spec
     if isinstance(item, DTensor):
         own = item._spec
         return (own.shape, own.placements, own.mesh) == (spec.shape, spec.placements, spec.mesh)
@@ -296,28 +304,30 @@ def is_elementwise(item: Any, spread: DistributedValue) -> bool:
     return broadcasts and item.layout == torch.strided
 
 
-def _part(item: Any, spread: DistributedValue | None) -> Any:
-    if (own := _spread_of(item)) is not None:
+def _part(item: Any, distributed: DistributedValue | None) -> Any:
+    if (own := _distributed_of(item)) is not None:
         return own.local
-    if spread is None or not isinstance(item, Tensor) or not item.ndim:
+    if distributed is None or not isinstance(item, Tensor) or not item.ndim:
         return item
-    shape = spread.spec.shape
-    return spread.part_of(item if item.shape == shape else item.expand(shape)).to(spread.local.device)
+    shape = distributed.spec.shape
+    whole = item if item.shape == shape else item.expand(shape)
+    return distributed.part_of(whole).to(distributed.local.device)
 
 
-def _spread_of(item: Any) -> DistributedValue | None:
+def _distributed_of(item: Any) -> DistributedValue | None:
     return vars(item)["_spread"] if isinstance(item, DTensor) else None
 
 
 def track_read(shard: Any, whole: Tensor) -> Tensor:
     """Send the gradient of a copy that was read on its own to the unit's next reduction."""
-    if (weight := _weight_of(shard)) is not None:  # without a graph too, as inside a custom function
+    # A custom function reads without a graph, and needs this too.
+    if (weight := _weight_of(shard)) is not None:
         weight.divert_gradients(_edge(shard).node)
     return _Read.apply(shard, [whole]) if torch.is_grad_enabled() else whole
 
 
 def run_with_autograd(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """`torch.autograd.grad`, which gives whole gradients of this rank's loss, or `backward(inputs=...)`."""
+    """Run `backward(inputs=...)`, or `torch.autograd.grad`, which gives this rank's own whole gradients."""
     if func is not torch.autograd.grad:
         chosen = kwargs["inputs"] if func is torch.autograd.backward else None
         return func(
@@ -344,7 +354,7 @@ def run_with_autograd(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _weight_of(tensor: Any) -> Any:
-    """None for other tensors, also for an alias that has been made to require a gradient of its own."""
+    """Return a shard's `FSDPWeight`. An alias that requires its own gradient has none, like other tensors."""
     weight = getattr(getattr(tensor, "_spread", None), "owner", None)
     return weight if weight is not None and weight.shard is tensor else None
 
@@ -357,7 +367,7 @@ def _edges(tensor: Any) -> list[Any]:
 
 
 def _edge(tensor: Tensor) -> GradientEdge:
-    """Without an operation on the tensor, whose values may be elsewhere."""
+    """Find the tensor's gradient edge without an operation on it, which would gather its values."""
     with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(False), torch.enable_grad():
         if tensor.grad_fn is not None or not tensor.requires_grad:
             return get_gradient_edge(tensor)
@@ -366,6 +376,8 @@ def _edge(tensor: Tensor) -> GradientEdge:
 
 
 class _Read(torch.autograd.Function):
+    """Links a gathered copy to its shard in the autograd graph. The list hides the copy from autograd."""
+
     @staticmethod
     def forward(shard: Tensor, box: list[Tensor]) -> Tensor:
         return box[0]

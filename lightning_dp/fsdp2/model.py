@@ -1,7 +1,4 @@
-"""A sharded model at run time: every call enters through one root, which gathers what no block owns.
-
-A block's compiled `forward`.
-"""
+"""A sharded model at run time. Every call enters through one root, which gathers what no block owns."""
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,7 +19,7 @@ from lightning_dp.engine.interop.module_copies import modules_of, refuse_if_expo
 from lightning_dp.engine.registry import ignored_ids
 from lightning_dp.fsdp2.collectives import CollectiveOrder, TransportAllGather, TransportReduceScatter, UnitOp
 from lightning_dp.fsdp2.distributed_values import MeshContext
-from lightning_dp.fsdp2.reduction import Replicated, turn_of
+from lightning_dp.fsdp2.reduction import ReplicatedParameters, priority_of
 from lightning_dp.fsdp2.shard import Shard
 from lightning_dp.fsdp2.state import WholeModule
 from lightning_dp.fsdp2.unit import WEIGHTS_PER_UNIT, FSDPUnit
@@ -38,14 +35,18 @@ class Root(nn.Module):
     def __init__(self, model: nn.Module, tied: Sequence[nn.Parameter]) -> None:
         super().__init__()
         self.model = model
-        self.tied = nn.ParameterList(tied)  # `fully_shard` does not look for parameters inside blocks
+        self.tied = nn.ParameterList(tied)  # `fully_shard` does not look for parameters inside blocks.
 
     def forward(self, function: Callable[[], _T]) -> _T:
         return function()
 
 
 class ShardedModel:
-    """It stays on the model, which stays sharded, for later calls and later Trainers."""
+    """Runs the steps of a model that `shard_model` has sharded, and owns its units.
+
+    The strategy calls `connect` before a run, and passes each step and each backward through it. It is stored
+    on the model, which stays sharded for later calls and later Trainers.
+    """
 
     def __init__(
         self, model: nn.Module, units: list[FSDPUnit], plain: list[nn.Parameter], context: MeshContext
@@ -56,12 +57,12 @@ class ShardedModel:
         self.blocks: list[nn.Module] = [unit.module for unit in units[1:]]
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.per_rank = ignored_ids(model) & set(map(id, model.parameters()))
-        """The ids of the parameters of which each rank has its own."""
+        """The ids of the parameters whose values differ from rank to rank."""
         self._failure: FailedBackward | None = None
         self._model = model
         self._units = units
         self._root = units[0]
-        self._replicated = Replicated(context, self._reduce_when_backward_ends)
+        self._replicated = ReplicatedParameters(context, self._reduce_when_backward_ends)
         self._replicated.add(plain)
         self._scratch, self._gradients = BufferPool(), BufferPool()
         self._in_training_step = self._in_own_backward = False
@@ -87,18 +88,18 @@ class ShardedModel:
         return vars(model).get(_ATTRIBUTE)
 
     def connect(self, control: ControlPlane, transport: Transport, everyone: Transport) -> None:
-        """`transport` spans the ranks that share one replica."""
-        agreement = CollectiveOrder(control)
-        # Gradients refer to the agreement from C++, where the collector would not see a cycle.
+        """Attach the model to a run. `transport` spans the ranks of one replica, and `everyone` all ranks."""
+        ordering = CollectiveOrder(control)
+        # Gradients refer to the handlers from C++, where the garbage collector would not see a cycle.
         model = weakref.proxy(self)
-        agreement.servers = {
-            UnitOp.GATHER: lambda number, _: model._units[number].serve_gather(),
-            UnitOp.REDUCE: lambda *job: model._serve_reduction(*job),
-            UnitOp.KEEP_EDITS: lambda *job: model._serve_edits(*job),
-            UnitOp.AVERAGE_REPLICATED: lambda _, requests: model._replicated.serve(requests),
-            UnitOp.FINISH_BACKWARD: lambda _, requests: model._require_like_outcomes(requests),
+        ordering.handlers = {
+            UnitOp.GATHER: lambda number, _: model._units[number].handle_gather(),
+            UnitOp.REDUCE: lambda *args: model._handle_reduction(*args),
+            UnitOp.KEEP_EDITS: lambda *args: model._handle_edits(*args),
+            UnitOp.AVERAGE_REPLICATED: lambda _, requests: model._replicated.handle(requests),
+            UnitOp.FINISH_BACKWARD: lambda _, requests: model._require_same_outcome(requests),
         }
-        self.context.connect(agreement, transport, everyone)
+        self.context.connect(ordering, transport, everyone)
         all_gather = TransportAllGather(transport, self._scratch)
         reduce_scatter = TransportReduceScatter(transport, self._scratch, self._gradients)
         for unit in self._units:
@@ -107,8 +108,8 @@ class ShardedModel:
 
     def training_step(self, step: Callable[[], _T], automatic: bool) -> _T:
         self._in_training_step = True
-        self.context.agreement.control.finish_what_is_owed()
-        self.context.agreement.control.schedule.begin("train")
+        self.context.ordering.control.finish_what_is_owed()
+        self.context.ordering.control.schedule.begin("train")
         try:
             # A manual step also clips and steps, for which the modules must hold their shards.
             return self._enter(step) if automatic else step()
@@ -116,19 +117,19 @@ class ShardedModel:
             self._in_training_step = False
 
     def evaluation_step(self, step: Callable[[], _T]) -> _T:
-        routine = self.context.agreement.control.schedule
-        routine.begin("evaluate")
+        schedule = self.context.ordering.control.schedule
+        schedule.begin("evaluate")
         try:
             output = self._enter(step)
-            routine.begin(None)
+            schedule.begin(None)
             return output
         finally:
             self.release()
-            self._tidy()
+            self._clean_up()
 
     def backward(self, run: Callable[[], object]) -> None:
         """Return once no rank has gradients left to reduce, with the shards back on the modules."""
-        self.context.agreement.control.finish_what_is_owed()
+        self.context.ordering.control.finish_what_is_owed()
         self._in_own_backward = True
         try:
             run()
@@ -141,6 +142,7 @@ class ShardedModel:
         self._finish_backward(has_failed=False)
 
     def note_failed_backward(self) -> None:
+        """Wind up a backward that has raised, without communicating. `FailedBackward` finishes it later."""
         if self._root.is_in_backward:
             self.context.holds_back_gradients = True
             try:
@@ -148,7 +150,7 @@ class ShardedModel:
             finally:
                 self.context.holds_back_gradients = False
             finish = partial(self._finish_backward, has_failed=True)
-            self._failure = FailedBackward(self.parameters(), finish, self.context.agreement.control)
+            self._failure = FailedBackward(self.parameters(), finish, self.context.ordering.control)
 
     def forget_failure(self) -> None:
         if self._failure is not None:
@@ -158,16 +160,16 @@ class ShardedModel:
     def _finish_backward(self, has_failed: bool) -> None:
         self.release()
         self._reduce_leftovers()
-        self._require_like_outcomes(self.context.agreement.ask(UnitOp.FINISH_BACKWARD, detail=has_failed))
+        self._require_same_outcome(self.context.ordering.negotiate(UnitOp.FINISH_BACKWARD, detail=has_failed))
 
-    def _require_like_outcomes(self, requests: list[Request]) -> None:
+    def _require_same_outcome(self, requests: list[Request]) -> None:
         failed = [request for request in requests if request.detail]
-        if failed and not self.context.agreement.control.is_from_all(failed):
+        if failed and not self.context.ordering.control.is_from_all(failed):
             raise failed_on_some_ranks()
 
     @contextmanager
     def held_whole(self, module: nn.Module) -> Iterator[None]:
-        """A context in which `module` is an ordinary one. All ranks must leave it with the same weights."""
+        """Make `module` an ordinary one inside the context. All ranks must leave it with the same weights."""
         self.release()
         whole, before = WholeModule(module, self.context, self.settings.device), self.context.is_held_whole
         self.context.is_held_whole, has_ended = True, False
@@ -185,7 +187,7 @@ class ShardedModel:
                 whole.restore(keep_values=has_ended)
 
     def make_whole(self) -> None:
-        """For good, in host memory. All ranks must call it."""
+        """Unshard the model for good, into host memory. All ranks must call it."""
         self.release()
         self._replicated.hooks.close()
         WholeModule(self._model, self.context, torch.device("cpu")).keep(self.optimizers)
@@ -198,14 +200,14 @@ class ShardedModel:
         for param in self._model.parameters():
             if type(param) is Shard:
                 if (weight := param._spread.owner) is not None and weight.shard is not param:
-                    weight.pass_on_to(param)
+                    weight.replace_shard(param)
             elif param.requires_grad:
                 plain.append(param)
         self._replicated.discover([*plain, *optimized], self.per_rank)
 
     def settle_gradients(self, optimized: Iterable[Tensor]) -> None:
-        """Before gradients are used: reduce those that were assigned by hand."""
-        self.release()  # or what a forward without a backward has left gathered would go stale
+        """Reduce the gradients that are still local, such as assigned ones, before gradients are used."""
+        self.release()  # Weights that a forward without a backward has left gathered would go stale.
         self._replicated.discover(optimized, self.per_rank)
         self._reduce_leftovers()
 
@@ -214,7 +216,7 @@ class ShardedModel:
 
     def after_step(self) -> None:
         self.context.changes += 1
-        self._tidy()
+        self._clean_up()
 
     def release(self) -> None:
         for unit in self._units:
@@ -225,12 +227,12 @@ class ShardedModel:
         self._scratch.clear()
         self._gradients.clear()
 
-    def _tidy(self) -> None:
+    def _clean_up(self) -> None:
         for unit in self._units:
-            unit.tidy()
+            unit.clean_up()
 
     def _reduce_leftovers(self) -> None:
-        self.context.agreement.control.finish_what_is_owed()
+        self.context.ordering.control.finish_what_is_owed()
         with torch._C._DisableFuncTorch():
             for unit in reversed(self._units):
                 if unit.reduction is not None:
@@ -238,7 +240,7 @@ class ShardedModel:
             self._replicated.average()
 
     def _after_any_backward(self) -> None:
-        """For a plain `loss.backward()`, whose end only autograd knows."""
+        """Reduce what is left after a plain `loss.backward()`, whose end only autograd knows."""
         if not (self._in_own_backward or self.context.holds_back_gradients):
             self._reduce_leftovers()
 
@@ -247,14 +249,14 @@ class ShardedModel:
             self._awaited_backward = backward
             torch.autograd.Variable._execution_engine.queue_callback(self._after_any_backward)
 
-    def _serve_edits(self, number: int, _: list[Request]) -> None:
+    def _handle_edits(self, number: int, _: list[Request]) -> None:
         unit, position = self._units[number // WEIGHTS_PER_UNIT], number % WEIGHTS_PER_UNIT
         unit.weights[position].keep_edits(unit.is_gathered)
 
-    def _serve_reduction(self, turn: int, requests: list[Request]) -> None:
-        reduction = self._units[turn_of(turn)].reduction
+    def _handle_reduction(self, priority: int, requests: list[Request]) -> None:
+        reduction = self._units[priority_of(priority)].reduction
         assert reduction is not None
-        reduction.serve(requests)
+        reduction.handle(requests)
 
     def _enter(self, function: Callable[[], _T]) -> _T:
         self._root.is_entered = self.context.is_computing = True
@@ -273,12 +275,12 @@ class ShardedModel:
         if not self._root.is_entered:
             return self._enter_for_one_call(partial(call, *args, **kwargs))
         if not torch.compiler.is_compiling() and not self._root.is_gathered:
-            self._root.module.unshard()  # a `state_dict()` or an `autograd.grad` has released it
+            self._root.module.unshard()  # A `state_dict()` or an `autograd.grad` has resharded it.
         return call(*args, **kwargs)
 
     @torch.compiler.disable
     def _enter_for_one_call(self, call: Callable[[], _T]) -> _T:
-        if torch._C._current_graph_task_id() != -1:  # a recomputation in backward
+        if torch._C._current_graph_task_id() != -1:  # This is a recomputation in backward.
             return call() if self._root.is_gathered else self._enter(call)
         try:
             with self._autocast():
@@ -290,7 +292,7 @@ class ShardedModel:
                 self.release()
 
     def _autocast(self) -> AbstractContextManager[Any]:
-        """Other layers gather exact weights without autocast, which split and FP8 ones cannot do."""
+        """Force autocast for split and FP8 layers. Unlike others, they cannot gather exact weights."""
         if not (self.settings.autocasts and (self.settings.mesh.tensor > 1 or self.settings.float8)):
             return nullcontext()
         return torch.autocast(self.settings.device.type, self.settings.low_dtype)
@@ -307,7 +309,7 @@ def _outside_inference_mode() -> Iterator[None]:
 
 
 class Compiled:
-    """A class of ours around it, so that a copy of the block gets the original."""
+    """A block's compiled `forward`. Its class marks it as ours, so a copy of the block gets the original."""
 
     def __init__(self, forward: Callable[..., Any], options: dict[str, Any]) -> None:
         self.__wrapped__ = forward

@@ -1,9 +1,4 @@
-"""An optimizer's step on shards. See Note [Shards].
-
-Show an element-wise optimizer this rank's parts as ordinary tensors.
-
-DTensor's own dispatch of a list operation takes time with the square of the list's length.
-"""
+"""Runs the user's optimizers on shards. See Note [Shards]."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -28,17 +23,21 @@ from lightning_dp.engine.reducer import treated_differently
 from lightning_dp.engine.registry import BufferSync, parameters_of
 from lightning_dp.fsdp2.distributed_values import DistributedValue
 from lightning_dp.fsdp2.model import ShardedModel
-from lightning_dp.fsdp2.shard import Shard, adopt, bare, current, part_as_shard, store_wholes, wrap
-from lightning_dp.fsdp2.sharding import check_optimizer
+from lightning_dp.fsdp2.shard import RAW_GRAD, Shard, adopt, bare, current, part_as_shard, store_wholes, wrap
 from lightning_dp.optim.lamb import LAMB
 from lightning_dp.optim.lars import LARS
 
 unsharded: "WeakSet[Optimizer]" = WeakSet()
 """The optimizers that step on whole copies, and so have ordinary state."""
-_gradient_of: Any = Tensor.grad.__get__  # type: ignore[union-attr]
 
 
 class Stepping:
+    """Prepares each optimizer's step for sharded parameters. The strategy calls `watch` with its optimizers.
+
+    A known element-wise optimizer sees this rank's parts as ordinary tensors, and one that knows DTensors
+    sees plain DTensors. Any other sees `Shard`s or, if it cannot be sharded, whole copies.
+    """
+
     def __init__(self, sharded: ShardedModel, buffers: BufferSync, undo: ExitStack) -> None:
         self._buffers = buffers
         self._sharded = sharded
@@ -51,17 +50,17 @@ class Stepping:
 
     def watch(self, optimizers: list[Optimizer]) -> None:
         """Follow optimizers and parameters that are new."""
-        self._leave()  # after a step that raised
+        self._leave()  # The last step may have raised.
         for optimizer in optimizers:
             _follow_successors(optimizer)
             if optimizer not in self._watched:
                 check_optimizer(optimizer)
                 self._watched.append(optimizer)
                 self._sharded.optimizers.add(optimizer)
-                self._take_over(optimizer)
+                self._install(optimizer)
         self._sharded.discover(param for optimizer in optimizers for param in parameters_of(optimizer))
 
-    def _take_over(self, optimizer: Optimizer) -> None:
+    def _install(self, optimizer: Optimizer) -> None:
         if self._must_stay_whole(optimizer):
             unsharded.add(optimizer)
             original = optimizer.step
@@ -82,12 +81,12 @@ class Stepping:
             return False
         if not any(type(param) is Shard for param in parameters_of(optimizer)):
             return not hasattr(optimizer, "_optimizer_step_pre_hooks")
-        control = self._context.agreement.control
+        control = self._context.ordering.control
         control.negotiate(Op.SET_UP)
-        verdict = judge_together(optimizer, "auto", control)
-        if verdict.needs_memory:
+        judgement = judge_together(optimizer, "auto", control)
+        if judgement.needs_memory:
             warn_of_whole_state(optimizer, "it writes to its parameters' memory directly", control)
-        return bool(verdict.reason) or verdict.needs_memory
+        return bool(judgement.reason) or judgement.needs_memory
 
     @torch.compiler.disable
     def _step_whole(self, optimizer: Optimizer, step: Callable[..., Any], arguments: StepArguments) -> Any:
@@ -109,7 +108,7 @@ class Stepping:
         return result
 
     def _shard_state(self, optimizer: Optimizer) -> None:
-        """State that was made outside a step is whole, and state that was loaded is bare."""
+        """Make shards of state that was made whole outside a step, or was loaded as plain DTensors."""
         for param in (param for param in parameters_of(optimizer) if type(param) is Shard):
             state = optimizer.state.get(param, {})
             for key, value in state.items() if isinstance(state, dict) else ():
@@ -133,7 +132,7 @@ class Stepping:
 
     @torch.compiler.disable
     def _enter(self, optimizer: Optimizer, loss: Any) -> Any:
-        """The ranks meet after the closure, since some may run more backwards than others."""
+        """Begin the step. The ranks negotiate after the closure, since some may run more backwards."""
         self._leave()
         params = parameters_of(optimizer)
         if self._context.is_held_whole:
@@ -141,16 +140,15 @@ class Stepping:
                 "FSDP2Strategy cannot step an optimizer inside `full_parameters()`. Leave it first."
             )
         self._sharded.settle_gradients(params)
-        control, has_loss = self._context.agreement.control, isinstance(loss, Tensor | float)
+        control, has_loss = self._context.ordering.control, isinstance(loss, Tensor | float)
         if optimizer not in unsharded:
             self._shard_state(optimizer)
         number, held = self._watched.index(optimizer), hash(_describe(optimizer, params)) >> 2
         requests = control.negotiate(Op.OPTIMIZER_STEP, number, 2 * held + has_loss)
         if len({request.detail >> 1 for request in requests}) > 1:
-            own = _describe(optimizer, params)  # again, since this rank may have served a reduction
-            for digest, error in zip(
-                own, (treated_differently(control), changed_on_some_ranks()), strict=True
-            ):
+            own = _describe(optimizer, params)  # A reduction's handler may have changed it in the meantime.
+            errors = (treated_differently(control), changed_on_some_ranks())
+            for digest, error in zip(own, errors, strict=True):
                 if control.maximum([digest, ~digest]) != [digest, ~digest]:
                     raise error
         control.consistency.count_step(control)
@@ -167,13 +165,13 @@ class Stepping:
         if can_step_locally(optimizer, params):
             self._during_step.enter_context(local_parts(optimizer))
         elif _knows_dtensors(optimizer) and all(type(param) is Shard for param in params):
-            self._bare(optimizer, params)
+            self._use_plain_dtensors(optimizer, params)
         else:
             return self._mean(loss, requests)
         return loss
 
     def _mean(self, loss: Any, requests: list[Request]) -> Any:
-        """A line search must go the same way on all ranks."""
+        """Average the closure's loss, because a line search must go the same way on all ranks."""
         if not any(request.detail & 1 for request in requests):
             return loss
         own = loss if isinstance(loss, Tensor | float) else 0.0
@@ -182,13 +180,13 @@ class Stepping:
         )
         return mean.to(loss) if isinstance(loss, Tensor) else mean
 
-    def _bare(self, optimizer: Optimizer, params: list[Tensor]) -> None:
+    def _use_plain_dtensors(self, optimizer: Optimizer, params: list[Tensor]) -> None:
         with bare():
             states = (value for param in params for value in optimizer.state.get(param, {}).values())
             tensors: Iterable[Any] = (*params, *(param.grad for param in params), *states)
             shards = [tensor for tensor in tensors if type(tensor) is Shard]
-        _become(DTensor, shards)
-        self._during_step.callback(_become, Shard, shards)
+        _set_class(DTensor, shards)
+        self._during_step.callback(_set_class, Shard, shards)
 
     @torch.compiler.disable
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
@@ -202,30 +200,38 @@ class Stepping:
         self._context.is_stepping, self._context.wholes = False, None
 
 
-def _describe(optimizer: Optimizer, params: list[Tensor]) -> tuple[int, int]:
-    """Digests of which shards have gradients, and of which have state."""
-    shards = [param for param in params if type(param) is Shard]
-    state = {} if optimizer in unsharded else optimizer.state
-    with bare():
-        gradients = tuple(_gradient_of(shard) is None for shard in shards)
-        return hash(gradients), hash(
-            (DistributedValue.made, *(len(state.get(shard, ())) for shard in shards))
+def check_optimizer(optimizer: Optimizer) -> None:
+    is_sparse = isinstance(optimizer, torch.optim.SparseAdam)
+    if is_sparse and any(isinstance(param, DTensor) for param in parameters_of(optimizer)):
+        raise ValueError(
+            "SparseAdam holds a sharded weight, whose gradient is dense. Keep it in an "
+            "`nn.Embedding(sparse=True)`, which is not sharded, or use `strategy='ldp_zero3'`."
         )
 
 
-def _become(kind: type, tensors: list[Any]) -> None:
+def _describe(optimizer: Optimizer, params: list[Tensor]) -> tuple[int, int]:
+    """Return digests of which shards have gradients, and of which have state."""
+    shards = [param for param in params if type(param) is Shard]
+    state = {} if optimizer in unsharded else optimizer.state
+    with bare():
+        gradients = tuple(RAW_GRAD.__get__(shard) is None for shard in shards)
+        states = (DistributedValue.made, *(len(state.get(shard, ())) for shard in shards))
+    return hash(gradients), hash(states)
+
+
+def _set_class(kind: type, tensors: list[Any]) -> None:
     for tensor in tensors:
         tensor.__class__ = kind
 
 
 def _knows_dtensors(optimizer: Optimizer) -> bool:
-    """These need no help, and so run at DTensor's own speed, and can be compiled."""
+    """These optimizers handle DTensors themselves, so they run at DTensor's speed and can be compiled."""
     kind = type(optimizer)
     return kind in (LARS, LAMB) or kind.__module__.startswith("torchao.")
 
 
 def _is_like(state: DTensor, param: Shard) -> bool:
-    """Not a quantised wrapper, whose values only its optimizer can read."""
+    """Whether `state` is laid out as `param`. A quantised wrapper is not: only its optimizer can read it."""
     same_layout = (state.shape, state.placements) == (param.shape, param.placements)
     return same_layout and type(state._local_tensor) is Tensor
 
@@ -247,9 +253,13 @@ def can_step_locally(optimizer: Optimizer, params: list[Tensor]) -> bool:
 
 @contextmanager
 def local_parts(optimizer: Optimizer) -> Iterator[None]:
+    """Show an element-wise optimizer this rank's parts as ordinary tensors.
+
+    DTensor's own dispatch of a list operation takes time with the square of the list's length.
+    """
     groups, states = optimizer.param_groups, optimizer.state
     lists = [group["params"] for group in groups]
-    # Aliases, since two parameters may have one local tensor, as after `weight_norm`.
+    # These are aliases, since two parameters may have one local tensor, as after `weight_norm`.
     parts = {p: p._local_tensor.detach() for params in lists for p in params if type(p) is Shard}
     for shard, part in parts.items():
         part.grad = _local(shard.grad)

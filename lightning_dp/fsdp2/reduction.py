@@ -1,7 +1,4 @@
-"""Reduce one unit's gradients, whichever of them each rank has. A missing gradient counts as zero.
-
-The parameters that `fully_shard` cannot take, or never saw. Each rank has all of them, as under DDP.
-"""
+"""Gradient reduction: for each unit's sharded parameters, and for the parameters that stay replicated."""
 
 import weakref
 from collections.abc import Callable, Collection, Iterable
@@ -21,30 +18,32 @@ from lightning_dp.engine.reducer import treated_differently
 from lightning_dp.engine.registry import describe, ignored_ids, require_same, sharing_memory
 from lightning_dp.fsdp2.collectives import UnitOp, fingerprint
 from lightning_dp.fsdp2.distributed_values import MeshContext
-from lightning_dp.fsdp2.shard import Shard, bare, current
-from lightning_dp.fsdp2.weight import Weight
+from lightning_dp.fsdp2.shard import RAW_GRAD, Shard, bare, current
+from lightning_dp.fsdp2.weight import FSDPWeight
 
 _LAST = 2**32
-_gradient_of: Any = Tensor.grad.__get__  # type: ignore[union-attr]
+_MISSING, _SPARSE, _DENSE = range(3)
 
 
-class Reduction:
-    def __init__(self, number: int, group: Any, weights: list[Weight], context: MeshContext) -> None:
+class UnitReducer:
+    """Reduce-scatters one unit's gradients, whichever of them each rank has. A missing one counts as zero."""
+
+    def __init__(self, number: int, group: Any, weights: list[FSDPWeight], context: MeshContext) -> None:
         """`group` is `fully_shard`'s parameter group."""
-        self._turn = turn_of(number)
+        self._priority = priority_of(number)
         self._group = group
         self._weights = weights
         self._context = context
         self._post_backward, group.post_backward = group.post_backward, self._after_backward
 
     def reduce_leftovers(self) -> None:
-        """Those that came after the unit's own backward, or without one."""
+        """Reduce the gradients that came after the unit's own backward, or without one."""
         for weight in self._weights:
             if weight.stray is not None or weight.own_gradient is not None:
-                return self._reduce_now(self._agree(self._take()))
+                return self._reduce_now(self._negotiate(self._take()))
 
-    def serve(self, requests: list[Request]) -> None:
-        """Add zeros. This rank's own gradients may be half done, and will have their turn."""
+    def handle(self, requests: list[Request]) -> None:
+        """Add zeros to other ranks' reduction. This rank's gradients may be half done, and come later."""
         used = self._union([False] * len(self._weights), self._held(), requests)
         self._reduce_now(self._completed([None] * len(used), used))
 
@@ -53,7 +52,7 @@ class Reduction:
             for weight, gradient in zip(self._weights, self._take(), strict=True):
                 weight.stray = gradient
             return self._post_backward()
-        gradients = self._agree(self._take())
+        gradients = self._negotiate(self._take())
         # `fully_shard` overlaps the reduction with backward, but takes one dtype, and gathered weights only.
         if len({param.orig_dtype for param in gradients}) == 1 and all(map(_whole_exists, gradients)):
             self._group._orig_dtype = next(iter(gradients)).orig_dtype
@@ -64,6 +63,7 @@ class Reduction:
         self._post_backward()
 
     def _take(self) -> list[Tensor | None]:
+        """Take each weight's local gradient: that of its gathered copy, plus any stray one."""
         gradients: list[Tensor | None] = []
         for weight in self._weights:
             param, gradient = weight.param, weight.take_own_gradient()
@@ -85,28 +85,29 @@ class Reduction:
             gradients.append(gradient)
         return gradients
 
-    def _agree(self, gradients: list[Tensor | None]) -> dict[Any, Tensor]:
+    def _negotiate(self, gradients: list[Tensor | None]) -> dict[Any, Tensor]:
+        """Agree with the other ranks on which gradients to reduce, and return those."""
         used = [gradient is not None for gradient in gradients]
-        agreement = self._context.agreement
-        if not any(used) or agreement.control.idle:  # which has run its step only for the others' sake
+        ordering = self._context.ordering
+        if not any(used) or ordering.control.idle:  # An idle rank runs its step only for the others' sake.
             return {}
-        requests = agreement.ask(UnitOp.REDUCE, self._turn, fingerprint(used + self._held()))
+        requests = ordering.negotiate(UnitOp.REDUCE, self._priority, fingerprint(used + self._held()))
         return self._completed(gradients, self._union(used, self._held(), requests))
 
     def _held(self) -> list[bool]:
-        """Which shards have a gradient that the new one is added to."""
+        """Return which shards already have a gradient, to which the new one is added."""
         with bare():
-            return [_gradient_of(weight.param.sharded_param) is not None for weight in self._weights]
+            return [RAW_GRAD.__get__(weight.param.sharded_param) is not None for weight in self._weights]
 
     def _union(self, used: list[bool], held: list[bool], requests: list[Request]) -> list[bool]:
         count = len(used)
-        flags = self._context.agreement.union([*used, *held, *(not flag for flag in held)], requests)
+        flags = self._context.ordering.union([*used, *held, *(not flag for flag in held)], requests)
         if any(map(and_, flags[count : 2 * count], flags[2 * count :])):
-            raise treated_differently(self._context.agreement.control)
+            raise treated_differently(self._context.ordering.control)
         return flags[:count]
 
     def _completed(self, gradients: list[Tensor | None], anywhere: list[bool]) -> dict[Any, Tensor]:
-        """By parameter, for those that have a gradient on any rank, in the dtype that travels."""
+        """Return a gradient in the reduction's dtype for each parameter that has one on any rank."""
         group, completed = self._group, {}
         self._context.changes += 1
         for param, gradient, wanted in zip(group.fsdp_params, gradients, anywhere, strict=True):
@@ -119,7 +120,7 @@ class Reduction:
         return completed
 
     def _reduce_now(self, gradients: dict[Any, Tensor]) -> None:
-        """On the current stream, and with no effect on where `fully_shard` believes itself to be."""
+        """Reduce on the current stream, without touching `fully_shard`'s training state."""
         if not gradients:
             return
         group = self._group
@@ -151,10 +152,10 @@ class Reduction:
                     param.grad_offload_event.synchronize()
 
 
-def turn_of(number: int) -> int:
-    """Later units go first, as in a backward, so that ranks that have parted fall into step again.
+def priority_of(number: int) -> int:
+    """Map a unit's number to its priority, or the reverse.
 
-    It is its own inverse.
+    Later units go first, as in a backward, so that ranks whose graphs differ fall into step again.
     """
     return _LAST - number
 
@@ -170,6 +171,7 @@ def _as_gathered(param: Any, gradient: Tensor) -> Tensor:
 
 
 def unshardable(model: nn.Module) -> list[nn.Parameter]:
+    """Return the parameters that `fully_shard` cannot take, and that therefore stay whole."""
     params = list(model.parameters())
     shared = sharing_memory(param for param in params if param.layout == torch.strided) | ignored_ids(model)
     for module in model.modules():
@@ -189,12 +191,15 @@ def unshardable(model: nn.Module) -> list[nn.Parameter]:
 
 
 def is_subclass(param: Tensor) -> bool:
-    """A DTensor could not keep its class."""
+    """Whether the parameter has a class of its own, which it would lose as a DTensor."""
     return type(param) is not nn.Parameter and issubclass(type(param), nn.Parameter)
 
 
-class Replicated:
-    """`.grad` holds an average plus this rank's newer gradients, so averaging it again is always right."""
+class ReplicatedParameters:
+    """Averages, as DDP does, the gradients of parameters that `fully_shard` cannot take or never saw.
+
+    `.grad` holds an average plus this rank's newer gradients, so averaging it again is always right.
+    """
 
     def __init__(self, context: MeshContext, on_gradient: Callable[[], None]) -> None:
         self.params: list[Tensor] = []
@@ -202,28 +207,28 @@ class Replicated:
         self._context = context
         self._on_gradient = on_gradient
         self._averaged: dict[int, weakref.ref[Tensor] | None] = {}
-        """By a parameter's id, its gradient if that is the same on all ranks."""
+        """Maps a parameter's id to its gradient, while that is the same on all ranks."""
 
     def add(self, params: Iterable[Tensor]) -> None:
         for param in params:
             self.params.append(param)
             self._averaged[id(param)] = None
             if param.is_leaf and (param.is_floating_point() or param.is_complex()):
-                required = param.requires_grad  # it may be thawed later
+                required = param.requires_grad  # A frozen parameter needs the hook too, since it may thaw.
                 self.hooks.enter_context(
                     param.requires_grad_().register_post_accumulate_grad_hook(self._note_gradient)
                 )
                 param.requires_grad_(required)
 
     def discover(self, candidates: Iterable[Tensor], per_rank: Collection[int]) -> None:
-        """Add those that are new, with rank 0's values."""
+        """Add the candidates that are new and not sharded, and give them rank 0's values."""
         candidates = (param for param in candidates if id(param) not in per_rank) if per_rank else candidates
         plain = (
             param for param in candidates if type(param) is not Shard and type(current(param)) is not Shard
         )
         new = list({id(param): param for param in plain if id(param) not in self._averaged}.values())
         if new:
-            control = self._context.agreement.control
+            control = self._context.ordering.control
             control.negotiate(Op.CHANGE_LAYOUT)
             require_same(control, "new parameters", [describe("a parameter", param) for param in new])
             broadcast_tensors(new, control.device_group, self._context.settings.device)
@@ -231,15 +236,16 @@ class Replicated:
 
     def average(self) -> None:
         if any(fresh := self._fresh()):
-            self.serve(self._context.agreement.ask(UnitOp.AVERAGE_REPLICATED, detail=fingerprint(fresh)))
+            requests = self._context.ordering.negotiate(UnitOp.AVERAGE_REPLICATED, detail=fingerprint(fresh))
+            self.handle(requests)
 
     @torch.no_grad()
-    def serve(self, requests: list[Request]) -> None:
-        wanted = self._context.agreement.union(self._fresh(), requests)
+    def handle(self, requests: list[Request]) -> None:
+        wanted = self._context.ordering.union(self._fresh(), requests)
         params = [param for param, flag in zip(self.params, wanted, strict=True) if flag]
         if not params:
             return
-        kinds = self._context.agreement.control.maximum([_density(param.grad) for param in params])
+        kinds = self._context.ordering.control.maximum([_density(param.grad) for param in params])
         dense: dict[torch.dtype, list[Tensor]] = {}
         with torch.inference_mode(False), torch.no_grad():
             for param, kind in zip(params, kinds, strict=True):
@@ -257,7 +263,7 @@ class Replicated:
                     gradient.copy_(mean.view(gradient.shape))
 
     def _sparse_mean(self, param: Tensor) -> Tensor:
-        control = self._context.agreement.control
+        control = self._context.ordering.control
         own = None if param.grad is None else param.grad.coalesce()
         parts = filter(None, control.share_all(None if own is None else (own.indices(), own.values())))
         indices, values = zip(*((i.to(param.device), v.to(param.device)) for i, v in parts), strict=True)
@@ -275,9 +281,6 @@ class Replicated:
     def _note_gradient(self, param: Tensor) -> None:
         self._averaged[id(param)] = None
         self._on_gradient()
-
-
-_MISSING, _SPARSE, _DENSE = range(3)
 
 
 def _density(gradient: Tensor | None) -> int:

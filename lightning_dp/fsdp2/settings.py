@@ -1,10 +1,6 @@
-"""How a model is sharded, as plain data.
+"""`FSDP2Strategy`'s settings: the checks of its arguments, the device mesh, and FP8 through torchao.
 
-The process groups along which a model is replicated, sharded and split.
-
-Checks of `FSDP2Strategy`'s arguments, in all the forms that Lightning's `FSDPStrategy` takes.
-
-FP8 matrix products and FP8 all-gather, through torchao.
+The checks accept all the forms that Lightning's `FSDPStrategy` takes.
 """
 
 from dataclasses import dataclass
@@ -22,9 +18,20 @@ from lightning_dp import _values
 from lightning_dp.comm.groups import device_timeout
 from lightning_dp.comm.topology import open_group
 
+SHARDING_STRATEGIES = ("FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD", "_HYBRID_SHARD_ZERO2")
+
+_ALL_ARE_SHARDED = "every parameter is sharded; freeze those that should not train"
+_REPLACEMENTS = {
+    "ignored_modules": _ALL_ARE_SHARDED,
+    "ignored_states": _ALL_ARE_SHARDED,
+    "param_init_fn": "give each module that is built on the meta device a `reset_parameters()`",
+    "device_id": "choose devices with `Trainer(devices=...)`",
+}
+_TILE = 16  # FP8 kernels need both sides of a weight to be multiples of this.
+
 
 class MeshShape(NamedTuple):
-    """Ranks in one tensor-parallel group are neighbours, and so are those that share one replica."""
+    """The mesh's sizes. The ranks of a tensor-parallel group are consecutive, as are those of a replica."""
 
     replicate: int
     shard: int
@@ -33,6 +40,8 @@ class MeshShape(NamedTuple):
 
 @dataclass(frozen=True)
 class ShardingSettings:
+    """How a model is sharded. It cannot change while the model stays sharded."""
+
     mesh: MeshShape
     device: torch.device
     precision: str
@@ -76,12 +85,12 @@ def choose_mesh(
     return MeshShape(nodes, ranks_per_node // tensor, tensor)
 
 
-# Shared by a process's models, since nothing ever closes a mesh's groups.
+# A process's models share the mesh, since nothing ever closes its groups.
 @lru_cache(maxsize=1)
 def open_mesh(
     world: dist.ProcessGroup, device_type: str, shape: MeshShape, timeout: timedelta | None
 ) -> DeviceMesh:
-    """torch would make a group for every row of the mesh on every rank, and with its default timeout."""
+    """Make only this rank's groups. torch would make those of every row, and with its default timeout."""
     ranks = torch.arange(world.size(), dtype=torch.int, device="cpu").view(*shape)
     own: list[Any] = [int(index) for index in (ranks == world.rank()).nonzero()[0]]
     timeout = device_timeout(timeout, dist.get_backend(world))
@@ -92,17 +101,6 @@ def open_mesh(
     return DeviceMesh.from_group(groups, device_type, ranks, mesh_dim_names=MeshShape._fields)
 
 
-SHARDING_STRATEGIES = ("FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD", "_HYBRID_SHARD_ZERO2")
-
-_ALL_ARE_SHARDED = "every parameter is sharded; freeze those that should not train"
-_REPLACEMENTS = {
-    "ignored_modules": _ALL_ARE_SHARDED,
-    "ignored_states": _ALL_ARE_SHARDED,
-    "param_init_fn": "give each module that is built on the meta device a `reset_parameters()`",
-    "device_id": "choose devices with `Trainer(devices=...)`",
-}
-
-
 def refuse_unless_none(**given: Any) -> None:
     for name, value in given.items():
         if _values.optional(value) is not None:
@@ -110,7 +108,7 @@ def refuse_unless_none(**given: Any) -> None:
 
 
 def sharding_strategy_name(value: Any) -> str:
-    name = getattr(value, "name", value)  # torch's enum
+    name = getattr(value, "name", value)  # It may be torch's enum.
     return _values.one_of("sharding_strategy", name, SHARDING_STRATEGIES)
 
 
@@ -129,7 +127,7 @@ def compile_options(value: Any) -> dict[str, Any] | None:
 def mesh_shape(value: Any, sharding_strategy: str) -> tuple[int, int] | None:
     if _values.optional(value) is None:
         return None
-    shape = getattr(value, "shape", value)  # a `DeviceMesh`
+    shape = getattr(value, "shape", value)  # It may be a `DeviceMesh`.
     if not (isinstance(shape, tuple | list) and len(shape) == 2 and all(map(is_count, shape))):
         raise ValueError(f"`device_mesh={value!r}` is not valid. Give two counts: (replicas, shards).")
     if sharding_strategy == "NO_SHARD" and shape[1] > 1:
@@ -141,9 +139,6 @@ def is_count(value: Any) -> bool:
     return type(value) is int and value > 0
 
 
-_TILE = 16  # FP8 kernels need both sides of a weight to be multiples of this
-
-
 def require_torchao() -> None:
     if find_spec("torchao") is None:
         raise ModuleNotFoundError("`float8=True` needs torchao: `pip install torchao`.")
@@ -152,7 +147,7 @@ def require_torchao() -> None:
 def choose_float8_layers(
     model: nn.Module, paths: set[str], blocks: list[nn.Module], settings: ShardingSettings
 ) -> set[str]:
-    """Those of `paths` that can compute in FP8. The layers outside blocks are too sensitive for it."""
+    """Return the `paths` that can compute in FP8. The layers outside blocks are too sensitive for it."""
     device = settings.device
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
         raise ValueError(
@@ -189,5 +184,5 @@ def convert_to_float8(model: nn.Module, path: str, settings: ShardingSettings, s
 
 
 def without_float8(local: Tensor) -> Tensor:
-    """A shard without the wrapper that casts it for the all-gather."""
+    """Return a shard without torchao's wrapper, which casts it for the all-gather."""
     return local._tensor if hasattr(local, "fsdp_pre_all_gather") else local  # type: ignore[attr-defined]

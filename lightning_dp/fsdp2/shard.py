@@ -2,11 +2,11 @@
 
 Note [Shards]
 
-A bare DTensor refuses ordinary tensors as operands, drops writes through an index, and starts collectives
-that hang if one rank alone runs them. So an operation on a `Shard` runs on a gathered copy, which is a
-service, and gives ordinary tensors. If it has changed the copy, all ranks meet and each keeps its part.
-Element-wise changes skip the gather. In an optimizer's step so do all element-wise operations, and their
-results are shards too, so that any optimizer's state stays sharded.
+A plain DTensor refuses ordinary tensors as operands, drops writes through an index, and starts collectives
+that hang if one rank alone runs them. So an operation on a `Shard` runs on a gathered copy, and returns
+ordinary tensors. The gather is negotiated, so one rank alone may ask for it. If the operation has changed the
+copy, all ranks negotiate a write and each keeps its part. Element-wise changes skip the gather. In an
+optimizer's step all element-wise operations skip it and return shards, so that its state stays sharded.
 """
 
 import copy
@@ -38,12 +38,20 @@ from lightning_dp.fsdp2.distributed_values import (
 
 bare = torch._C.DisableTorchFunctionSubclass
 """In this context a shard is a DTensor like any other."""
-_GRAD: Any = Tensor.grad
+RAW_GRAD: Any = Tensor.grad  # torch's own descriptor, which our subclasses override.
 _SNAPSHOT = "_snapshot"
 OWN_ATTRIBUTES = frozenset(("_is_param", "_spread", "_aliases", "_successor", "_context"))
 
+_snapshots: "WeakValueDictionary[int, _Copy]" = WeakValueDictionary()
+"""The whole copies behind state dicts' entries, by the id of the `DistributedValue`.
 
-class _StandIn:
+Tied entries share one copy, since writers find ties by their addresses.
+"""
+
+
+class _ShardProxy:
+    """The base of the tensor classes whose operations `_run` redirects."""
+
     __slots__ = ()
 
     @classmethod
@@ -61,27 +69,28 @@ class _StandIn:
 
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
         successor = current(self)
-        return (plain_copy(self, for_computing=False) if successor is self else successor).__reduce_ex__(
-            protocol
-        )
+        pickled = plain_copy(self, for_computing=False) if successor is self else successor
+        return pickled.__reduce_ex__(protocol)
 
 
-class Shard(_StandIn, DTensor):
+class Shard(_ShardProxy, DTensor):
+    """A sharded weight, gradient or optimizer state. See Note [Shards]."""
+
     __slots__ = ()
     _spread: DistributedValue
 
     @property
     def grad(self) -> Any:
-        """Not through `__torch_function__`, which is slower, since each step goes over it several times."""
+        """This skips `__torch_function__`, which is slow, since each step reads `.grad` several times."""
         with bare():
-            return _GRAD.__get__(self)
+            return RAW_GRAD.__get__(self)
 
     @grad.setter
     def grad(self, gradient: Tensor | None) -> None:
         if gradient is not None and type(gradient) is not Shard:
             gradient = _averaged_part(gradient, self)
         with bare():
-            _GRAD.__set__(self, gradient)
+            RAW_GRAD.__set__(self, gradient)
 
     @grad.deleter
     def grad(self) -> None:
@@ -96,7 +105,7 @@ class Shard(_StandIn, DTensor):
             return _gather(self).whole.clone() if _SNAPSHOT in vars(self) else _gather(self).whole
 
 
-class View(_StandIn, Tensor):
+class View(_ShardProxy, Tensor):
     """A view of a gathered copy. It passes changes on to the shards, and follows theirs."""
 
     _copy: "_Copy"
@@ -105,13 +114,13 @@ class View(_StandIn, Tensor):
         return format(plain_copy(self, for_computing=False), format_spec)
 
 
-class Former(_StandIn, nn.Parameter):
+class Former(_ShardProxy, nn.Parameter):
     """A parameter from before sharding that something still refers to. It stands for its successor."""
 
     _successor: Tensor
 
 
-_foreach_supported_types.append(Shard)
+_foreach_supported_types.append(Shard)  # torch's optimizers choose their fast path by the exact class.
 
 
 def adopt(tensor: DTensor, context: MeshContext, is_gradient: bool = False) -> Shard:
@@ -120,50 +129,54 @@ def adopt(tensor: DTensor, context: MeshContext, is_gradient: bool = False) -> S
 
 
 def part_as_shard(whole: Tensor, like: Shard, is_gradient: bool = False) -> Shard:
-    spread = like._spread
-    local = spread.part_of(whole).to(spread.local.device, copy=True, memory_format=torch.contiguous_format)
-    return wrap(local, spread, is_gradient)
+    distributed, contiguous = like._spread, torch.contiguous_format
+    local = distributed.part_of(whole).to(distributed.local.device, copy=True, memory_format=contiguous)
+    return wrap(local, distributed, is_gradient)
 
 
 def retire(param: nn.Parameter, successor: Any) -> None:
+    """Free a parameter that sharding has replaced, and redirect its later uses to `successor`."""
     param.grad, param.data = None, param.data.new_empty(0)
     param.__class__ = Former
     cast(Former, param)._successor = successor
 
 
 def current(value: Any) -> Any:
-    """What a parameter stands for: its shard or, once the model is whole again, an ordinary parameter."""
+    """Return what a parameter stands for: its shard or, once the model is whole again, an ordinary one."""
     while "_successor" in vars(value):
         value = vars(value)["_successor"]
     return value
 
 
-def as_view(kept: Tensor, whole: Tensor, spread: DistributedValue) -> None:
+def as_view(kept: Tensor, whole: Tensor, distributed: DistributedValue) -> None:
     """Move a view of a gathered weight, whose memory is about to go, to a copy that follows the shards."""
     kept.data = whole.as_strided(kept.shape, kept.stride(), kept.storage_offset())
     kept.__class__ = View
-    cast(View, kept)._copy = _Copy(spread, whole, spread.context.changes)
+    cast(View, kept)._copy = _Copy(distributed, whole, distributed.context.changes)
 
 
 @dataclass(eq=False)
 class _Copy:
-    spread: DistributedValue
+    """A gathered copy of a shard. `changes` is `MeshContext.changes` at the time when it was last current."""
+
+    distributed: DistributedValue
     whole: Tensor
     changes: int
 
     def refresh(self) -> None:
-        if self.changes != self.spread.context.changes:
-            self.whole.data.copy_(self.spread.read())
-            self.changes = self.spread.context.changes
+        if self.changes != self.distributed.context.changes:
+            self.whole.data.copy_(self.distributed.read())
+            self.changes = self.distributed.context.changes
 
     def write_back(self) -> None:
-        self.spread.before_write("store", self.whole)
-        self.spread.store(self.whole)
-        self.changes = self.spread.context.changes
+        self.distributed.before_write("store", self.whole)
+        self.distributed.store(self.whole)
+        self.changes = self.distributed.context.changes
 
 
 @torch.compiler.disable
 def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run a torch function that has a proxy among its operands, gathering only if it must."""
     refuse_if_exporting()
     operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
     if any(isinstance(operand, Former | Shard) and "_successor" in vars(operand) for operand in operands):
@@ -174,7 +187,7 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         args, kwargs = tree_map_only(Shard, _whole_in_a_step, (args, kwargs))
         return call_collective(func, args, kwargs) if is_collective(func) else func(*args, **kwargs)
     operation, first = classify(func), args[0] if args else None
-    if operation.kind is Kind.DIFFERENTIATE:  # hooks run inside, so shards must stay what they are
+    if operation.kind is Kind.DIFFERENTIATE:  # Hooks run inside, so shards must stay what they are.
         with bare():
             args, kwargs = tree_map_only(View, lambda view: view.as_subclass(Tensor), (args, kwargs))
         return run_with_autograd(func, args, kwargs)
@@ -197,7 +210,7 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is Tensor.copy_ and _is_overwrite(*args[:2]):
             args[0]._spread.overwrite(args[1].detach())
             return first
-        if any(type(operand) is DTensor for operand in operands):  # its author knows DTensor's rules
+        if any(type(operand) is DTensor for operand in operands):  # The caller knows DTensor's rules.
             return _on_dtensors(func, args, kwargs)
         for view in (operand for operand in operands if isinstance(operand, View)):
             view._copy.refresh()
@@ -217,10 +230,6 @@ def _is_overwrite(target: Tensor, source: object = None) -> bool:
     return may_be_alone and target._spread.owner is not None and cast(Tensor, source).shape == target.shape
 
 
-_snapshots: "WeakValueDictionary[int, _Copy]" = WeakValueDictionary()
-"""By the id of the `DistributedValue`. Tied entries share one, since writers find ties by their addresses."""
-
-
 def allow_raw_reads(entry: Any) -> None:
     """A writer such as safetensors reads a state dict's memory directly. It gets that of a whole copy."""
     if type(entry) is Shard and not getattr(entry, "_is_param", False):
@@ -228,38 +237,38 @@ def allow_raw_reads(entry: Any) -> None:
 
 
 def _snapshot(shard: Shard) -> _Copy:
-    spread = shard._spread
-    if (snapshot := _snapshots.get(id(spread))) is None:
-        whole = spread.read().to(shard.device, copy=True)
-        snapshot = _snapshots[id(spread)] = _Copy(spread, whole, spread.context.changes)
+    distributed = shard._spread
+    if (snapshot := _snapshots.get(id(distributed))) is None:
+        whole = distributed.read().to(shard.device, copy=True)
+        snapshot = _snapshots[id(distributed)] = _Copy(distributed, whole, distributed.context.changes)
     vars(shard)[_SNAPSHOT] = snapshot
     snapshot.refresh()
     return snapshot
 
 
 def _whole_in_a_step(shard: Shard) -> Tensor:
-    spread = shard._spread
-    wholes = spread.context.wholes
+    distributed = shard._spread
+    wholes = distributed.context.wholes
     assert wholes is not None
-    if spread not in wholes:
-        wholes[spread] = spread.read().to(spread.local.device)
-    return wholes[spread]
+    if distributed not in wholes:
+        wholes[distributed] = distributed.read().to(distributed.local.device)
+    return wholes[distributed]
 
 
 def store_wholes(context: MeshContext) -> None:
     """End an unsharded step, or interrupt it for its closure. All ranks must call it."""
     wholes, context.wholes = context.wholes, None
     if wholes:
-        context.agreement.control.negotiate(Op.WRITE_WEIGHTS)  # no rank is still reading
-        for spread, whole in sorted(wholes.items(), key=lambda item: item[0].serial):
-            spread.store(whole)
-            if spread.owner is None:  # a gradient, which only some ranks may have needed
+        context.ordering.control.negotiate(Op.WRITE_WEIGHTS)  # After this, no rank is still reading.
+        for distributed, whole in sorted(wholes.items(), key=lambda item: item[0].serial):
+            distributed.store(whole)
+            if distributed.owner is None:  # It is a gradient, which only some ranks may have needed.
                 continue
-            context.agreement.control.consistency.expect_equal(
+            context.ordering.control.consistency.expect_equal(
                 whole,
-                f"An unsharded optimizer's step gave {spread} different values on different ranks, of which "
-                "each keeps a part. Change its state alike on all ranks, and seed them alike if it draws "
-                "random numbers.",
+                f"An unsharded optimizer's step gave {distributed} different values on different ranks, "
+                "of which each keeps a part. Change its state alike on all ranks, and seed them alike if it "
+                "draws random numbers.",
             )
         context.changes += 1
         context.has_new_writes = True
@@ -270,30 +279,30 @@ def _may_skip_the_gather(args: Any, operands: list[Tensor]) -> bool:
 
 
 def _without_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The operations on a shard that need not gather it."""
+    """Run an operation on a shard if that needs no gather, or else return `NotImplemented`."""
     operation, (shard, *rest) = classify(func), args
-    spread: DistributedValue = shard._spread
+    distributed: DistributedValue = shard._spread
     if operation.kind is Kind.ALIAS:
-        return _attach(DTensor(spread.local, spread.spec, requires_grad=False), spread)
-    if operation.kind is Kind.TEMPLATE and not (operation.elementwise and spread.context.is_stepping):
-        return func(spread.local.new_empty(()).expand(shard.shape), *rest, **kwargs)
+        return _attach(DTensor(distributed.local, distributed.spec, requires_grad=False), distributed)
+    if operation.kind is Kind.TEMPLATE and not (operation.elementwise and distributed.context.is_stepping):
+        return func(distributed.local.new_empty(()).expand(shard.shape), *rest, **kwargs)
     if operation.kind is Kind.CONVERT:
-        sample = spread.local.new_empty([1] * shard.ndim)
+        sample = distributed.local.new_empty([1] * shard.ndim)
         result = func(sample, *tree_map_only(Shard, lambda other: other._spread.local, rest), **kwargs)
         if result is sample or not isinstance(result, Tensor):
             return shard if result is sample else result
-        if (
-            spread.context.is_stepping and result.device == sample.device
-        ):  # its next line may expect a DTensor
-            return wrap(spread.local.to(result.dtype, copy=True), spread)
+        # The optimizer's next line may expect a DTensor.
+        if distributed.context.is_stepping and result.device == sample.device:
+            return wrap(distributed.local.to(result.dtype, copy=True), distributed)
     if operation.kind is Kind.NORM and not _needs_graph(shard) and (order := norm_order(rest, kwargs)):
-        return spread.read(order).to(shard.device) if order in READINGS else NotImplemented
+        return distributed.read(order).to(shard.device) if order in READINGS else NotImplemented
     return NotImplemented
 
 
 def _on_wholes(func: Any, args: Any, kwargs: dict[str, Any], operands: list[Tensor]) -> Any:
+    """Run an operation on gathered copies, write back those that it changes, and track views of them."""
     operation = classify(func)
-    copies: dict[int, tuple[Tensor, Tensor, _Copy]] = {}  # the operand, what stands for it, and its source
+    copies: dict[int, tuple[Tensor, Tensor, _Copy]] = {}  # The operand, its replacement, and their source.
     for operand in {id(operand): operand for operand in operands}.values():
         if isinstance(operand, Shard):
             gathered = _gather(operand, may_round=not operation.in_place)
@@ -312,7 +321,7 @@ def _on_wholes(func: Any, args: Any, kwargs: dict[str, Any], operands: list[Tens
         if tensor._version != version or (old is not None and _has_written(func, source.whole, old)):
             source.write_back()
     if operation.name in ("numpy", "__array__") and not result.flags.owndata:
-        result.flags.writeable = False  # or the change would be lost with the copy
+        result.flags.writeable = False  # A write would be lost with the copy.
 
     def link(output: Tensor) -> Tensor:
         for operand, tensor, source in copies.values():
@@ -330,7 +339,7 @@ def _on_wholes(func: Any, args: Any, kwargs: dict[str, Any], operands: list[Tens
 
 
 def _has_written(func: Any, new: Tensor, old: Tensor) -> bool:
-    """A broadcast changes nothing on its source, which must yet take part in the write."""
+    """A collective counts as a write even on a broadcast's source, which must take part in the write too."""
     reads_only = func.__name__ in ("send", "isend")
     return (is_collective(func) and not reads_only) or not torch.allclose(new, old, 0, 0, equal_nan=True)
 
@@ -351,17 +360,17 @@ def _gather(shard: Shard, may_round: bool = False) -> _Copy:
     """In a forward, the copy is what a block would get: on the device, and in 16 bits if the model is."""
     if vars(shard).get(_SNAPSHOT) is not None:
         return _snapshot(shard)
-    spread = shard._spread
-    context, whole = spread.context, spread.read()
+    distributed = shard._spread
+    context, whole = distributed.context, distributed.read()
     is_recording = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(is_recording):
         if shard.requires_grad:
             whole = track_read(shard, whole)
-        if not (context.is_computing and spread.owner is not None):
+        if not (context.is_computing and distributed.owner is not None):
             whole = whole.to(shard.device)
         elif may_round:
             whole = _as_computed_with(whole, context)
-    return _Copy(spread, whole, context.changes)
+    return _Copy(distributed, whole, context.changes)
 
 
 def _as_computed_with(whole: Tensor, context: MeshContext) -> Tensor:
@@ -375,12 +384,12 @@ def plain_copy(tensor: Shard | View, for_computing: bool) -> Tensor:
         if isinstance(tensor, View):
             tensor._copy.refresh()
             return tensor.detach().clone()
-        spread = tensor._spread
-        whole = spread.read().to(tensor.device, copy=True)  # a gather's buffer is padded
+        distributed = tensor._spread
+        whole = distributed.read().to(tensor.device, copy=True)  # A gather's buffer is padded.
         if not getattr(tensor, "_is_param", False):
             return whole
         param = nn.Parameter(
-            _as_computed_with(whole, spread.context) if for_computing else whole, tensor.requires_grad
+            _as_computed_with(whole, distributed.context) if for_computing else whole, tensor.requires_grad
         )
     vars(param).update({k: v for k, v in vars(tensor).items() if k not in OWN_ATTRIBUTES})
     return param
@@ -389,7 +398,7 @@ def plain_copy(tensor: Shard | View, for_computing: bool) -> Tensor:
 @torch.inference_mode(False)
 @torch.no_grad()
 def _replace_values(shard: Shard, values: Tensor) -> None:
-    """`shard.data = values`. Earlier aliases keep the old values, so that these can be put back."""
+    """Do `shard.data = values`. Earlier aliases keep the old values, so that these can be put back."""
     old = shard._spread
     if (values.shape, values.is_floating_point()) != (shard.shape, shard.is_floating_point()) or (
         values.dtype not in (shard.dtype, old.context.settings.low_dtype)
@@ -411,7 +420,7 @@ def _replace_values(shard: Shard, values: Tensor) -> None:
     if shard._local_tensor is old.local:
         shard._local_tensor = old.local.clone() if is_alias else old.local.detach()
     new = DistributedValue(old.context, shard._local_tensor, old.spec, old.is_gradient)
-    if not is_alias:  # it must keep its memory, which `fully_shard` gathers from
+    if not is_alias:  # The weight must keep its memory, which `fully_shard` gathers from.
         new.owner, old.owner = old.owner, None
         old.local.data = old.local.clone()
     shard._spread = new
@@ -420,7 +429,7 @@ def _replace_values(shard: Shard, values: Tensor) -> None:
 
 @torch.compiler.disable
 def _averaged_part(gradient: Tensor, shard: Shard) -> Tensor:
-    """A whole gradient may be this rank's own, from `torch.autograd.grad`."""
+    """Shard an assigned gradient. It is averaged first, since it may be this rank's, from `autograd.grad`."""
     if isinstance(gradient, DTensor) or gradient.shape != shard.shape:
         return gradient
     own = gradient.detach().to_dense().to(shard.dtype, copy=True)
@@ -439,7 +448,7 @@ def wrap(local: Tensor, like: DistributedValue, is_gradient: bool = False) -> Sh
     return adopt(DTensor(local, spec, requires_grad=False), like.context, is_gradient)
 
 
-def _attach(tensor: Any, spread: DistributedValue) -> Shard:
+def _attach(tensor: Any, distributed: DistributedValue) -> Shard:
     tensor.__class__ = Shard
-    tensor._spread = spread
+    tensor._spread = distributed
     return tensor

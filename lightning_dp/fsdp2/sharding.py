@@ -1,12 +1,4 @@
-"""Shard a model a block at a time, so that no device ever holds all of it.
-
-Initialise a model that was built on the meta device, with one block whole at a time.
-
-Finished blocks are parked, spread over all ranks, until `fully_shard` takes them. Initialisers always see
-whole tensors and rank 0's values win, so the weights are those that one process would draw.
-
-What `fully_shard` cannot do, refused before it goes wrong.
-"""
+"""Set-up: check a model, then initialise and shard it a block at a time, so no device holds all of it."""
 
 import warnings
 import weakref
@@ -23,42 +15,31 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
-from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightning_dp._compat import all_gather_single
 from lightning_dp._compat.patches import override_on
 from lightning_dp.comm.messages import broadcast_tensors
 from lightning_dp.engine.interop.module_copies import hiding_additions
-from lightning_dp.engine.registry import ignored_ids, parameters_of
+from lightning_dp.engine.registry import ignored_ids
 from lightning_dp.fsdp2.distributed_values import MeshContext
 from lightning_dp.fsdp2.model import Root, ShardedModel
 from lightning_dp.fsdp2.reduction import unshardable
 from lightning_dp.fsdp2.settings import ShardingSettings, choose_float8_layers, convert_to_float8
 from lightning_dp.fsdp2.shard import Shard, retire
-from lightning_dp.fsdp2.state import Unlisted, forget_earlier_sharding, keep_sharded
+from lightning_dp.fsdp2.state import HiddenParameters, forget_earlier_sharding, keep_sharded
 from lightning_dp.fsdp2.unit import FSDPUnit
 from lightning_dp.fsdp2.weight import ExactOutsideAutocast, autocast_rounds
 from lightning_dp.model.meta_init import materialise
 
-
-class Place(NamedTuple):
-    """Where a parameter is registered. Unlike a reference, it does not keep the whole tensor alive."""
-
-    path: str
-    attribute: str
-
-    def owner(self, model: nn.Module) -> nn.Module:
-        return model.get_submodule(self.path)
-
-    def parameter(self, model: nn.Module) -> nn.Parameter:
-        return getattr(self.owner(model), self.attribute)
-
-    def __str__(self) -> str:
-        return f"{self.path}.{self.attribute}".lstrip(".")
-
-
-Places = list[Place]  # of one parameter: several if it is tied
+_DTENSOR_SYMPTOMS = (
+    "DTensor",
+    "sharding strategy",
+    "data is not allocated yet",
+    "invalid python storage",
+    "incompatible tensor type",
+    "have different slots",
+)
 
 
 def shard_model(
@@ -68,7 +49,7 @@ def shard_model(
     settings: ShardingSettings,
     mesh: DeviceMesh,
 ) -> ShardedModel:
-    """`styles` says how to split modules for tensor parallelism, by their paths."""
+    """Shard `model` in place. `styles` says how to split modules for tensor parallelism, by their paths."""
     forget_earlier_sharding(model)
     with hiding_additions(model):
         return _shard_model(model, blocks, styles, settings, mesh)
@@ -94,9 +75,9 @@ def _shard_model(
     sharder.prepare(members[model])
     root = Root(model, [places[0].parameter(model) for places in tied])
     units = []
-    for number, block in reversed(list(enumerate(blocks, 1))):  # inner blocks first
+    for number, block in reversed(list(enumerate(blocks, 1))):  # Inner blocks go first.
         sharder.prepare(members[block])
-        # The last block's backward follows its forward at once, so releasing it would save nothing.
+        # The last block's backward follows its forward at once, so resharding it would save nothing.
         reshard = settings.reshard_after_forward and number < len(blocks)
         units.append(sharder.shard(number, block, members[block], {*root.tied, *plain}, reshard))
     units.append(sharder.shard(0, root, members[model], set(plain), reshard=False))
@@ -111,7 +92,28 @@ def _shard_model(
     return ShardedModel(model, units[::-1], [p for p in plain if id(p) not in per_rank], sharder.context)
 
 
+class Place(NamedTuple):
+    """Where a parameter is registered. Unlike a reference, it does not keep the whole tensor alive."""
+
+    path: str
+    attribute: str
+
+    def owner(self, model: nn.Module) -> nn.Module:
+        return model.get_submodule(self.path)
+
+    def parameter(self, model: nn.Module) -> nn.Parameter:
+        return getattr(self.owner(model), self.attribute)
+
+    def __str__(self) -> str:
+        return f"{self.path}.{self.attribute}".lstrip(".")
+
+
+Places = list[Place]  # All places of one parameter, of which a tied one has several.
+
+
 class _BlockSharder:
+    """Shards one unit at a time: `prepare`, then `shard`. Parameters keep their attributes and hooks."""
+
     def __init__(
         self, model: nn.Module, styles: dict[str, ParallelStyle], settings: ShardingSettings, mesh: DeviceMesh
     ) -> None:
@@ -132,7 +134,7 @@ class _BlockSharder:
         model, settings = self._model, self._settings
         params = [places[0].parameter(model) for places in parameters]
         for places, param in zip(parameters, params, strict=True):
-            restore_parked(param)
+            gather_if_scattered(param)
             self._attributes[places[0]] = dict(vars(param))
             self._originals[places[0]] = weakref.ref(param)
             # The optimizer steps fp32 weights.
@@ -168,7 +170,7 @@ class _BlockSharder:
         full_precision = set()
         for places, own_hooks in zip(parameters, hooks, strict=True):
             shard = places[0].parameter(model)
-            vars(shard).update(self._attributes.pop(places[0]))  # such as marks for `configure_optimizers`
+            vars(shard).update(self._attributes.pop(places[0]))  # The user's marks may guide the optimizers.
             for register, hook in own_hooks:
                 getattr(shard, register)(hook)
             if (original := self._originals.pop(places[0])()) is not None:
@@ -189,7 +191,7 @@ def _hooks_of(param: nn.Parameter) -> list[tuple[str, Any]]:
 def assign_parameters(
     model: nn.Module, blocks: list[nn.Module], plain: set[nn.Parameter]
 ) -> tuple[dict[nn.Module, list[Places]], list[Places]]:
-    """Each unit's parameters, and those that several units share, which go to the root."""
+    """Return each unit's parameters, and those that several units share, which go to the root."""
     places: dict[int, Places] = defaultdict(list)
     users: dict[int, set[nn.Module]] = defaultdict(set)
     for unit, place in _walk(model, "", model, set(blocks)):
@@ -220,18 +222,18 @@ def _place_buffers(model: nn.Module, settings: ShardingSettings) -> None:
     """Do what `model.to(device, dtype)` does, except to the parameters."""
     dtype = None if settings.autocasts else settings.low_dtype
     with ExitStack() as undo:
-        for module in model.modules():  # through `to`, which metrics and LightningModules override
+        for module in model.modules():  # Metrics and LightningModules override `to`, so it must be called.
             if not isinstance(module, torch.jit.ScriptModule):
-                override_on(module, "_parameters", Unlisted(module._parameters, lambda _: True), undo)
+                override_on(module, "_parameters", HiddenParameters(module._parameters, lambda _: True), undo)
         model.to(settings.device, dtype) if dtype else model.to(settings.device)
 
 
 def _place_plain(params: list[nn.Parameter], per_rank: set[int], settings: ShardingSettings) -> None:
-    """With no fp32 shard behind them, they take a "-true" precision's dtype. Scalars can do without."""
+    """Place the unsharded parameters. Under a "-true" precision all but scalars take its dtype."""
     for param in params:
-        restore_parked(param)
+        gather_if_scattered(param)
         rounds = not settings.autocasts and param.ndim and param.is_floating_point()
-        # As in one process, those that share their memory go on doing so unless they are moved or cast.
+        # As in one process, parameters that share memory keep sharing it, unless they are moved or cast.
         param.data = param.data.to(settings.device, settings.low_dtype if rounds else None)
     broadcast_tensors([p for p in params if id(p) not in per_rank], dist.group.WORLD, settings.device)
 
@@ -247,43 +249,47 @@ def precision_policy(settings: ShardingSettings) -> MixedPrecisionPolicy:
 def materialise_by_block(
     model: nn.Module, blocks: list[nn.Module], group: dist.ProcessGroup, device: torch.device
 ) -> list[str]:
-    """Returns the names of the tensors that nothing has initialised."""
+    """Initialise a model that was built on the meta device. Return the names of tensors that nothing set.
+
+    One block is whole at a time. Finished blocks are scattered over all ranks until `fully_shard` takes them.
+    Initialisers always see whole tensors and rank 0's values win, so the weights are those of one process.
+    """
     block_of = {id(param): block for block in reversed(blocks) for param in block.parameters()}
     unfinished: list[Tensor] = []
-    gathered: list[_Values] = []
+    gathered: list[_ScatteredValues] = []
 
-    def park_finished_block(created: Tensor) -> None:
+    def scatter_finished_block(created: Tensor) -> None:
         block = block_of.get(id(created))
         if unfinished and block_of[id(unfinished[0])] is not block:
             while unfinished:
                 param = unfinished.pop()
-                _replace_data(param, _Parked(param, _Values(param.data, group, gathered)))
+                _replace_data(param, _ScatteredTensor(param, _ScatteredValues(param.data, group, gathered)))
         if block is not None and type(created) is nn.Parameter:
             unfinished.append(created)
 
-    blank = materialise(model, device, park_finished_block)
+    blank = materialise(model, device, scatter_finished_block)
     while gathered:
-        gathered.pop().spread()
+        gathered.pop().scatter()
     return blank
 
 
-def restore_parked(param: Tensor) -> None:
-    if isinstance(param, _Parked):
-        _replace_data(param, param.parked.gather())
+def gather_if_scattered(param: Tensor) -> None:
+    if isinstance(param, _ScatteredTensor):
+        _replace_data(param, param.scattered.gather())
 
 
-class _Values:
+class _ScatteredValues:
     """One tensor's values: either whole, or this rank's share of rank 0's."""
 
-    def __init__(self, whole: Tensor, group: dist.ProcessGroup, gathered: list["_Values"]) -> None:
+    def __init__(self, whole: Tensor, group: dist.ProcessGroup, gathered: list["_ScatteredValues"]) -> None:
         self.gathered = gathered
-        """Those of the model's parked tensors that the last operation made whole."""
+        """The model's scattered tensors that the last operation made whole. They all share this list."""
         self._group = group
         self._shape = whole.shape
         self._held = whole
-        self.spread()
+        self.scatter()
 
-    def spread(self) -> None:
+    def scatter(self) -> None:
         broadcast_tensors([self._held], self._group, self._held.device)
         size = -(-self._held.numel() // self._group.size())
         own = self._held.reshape(-1)[self._group.rank() * size :][:size]
@@ -301,47 +307,43 @@ class _Values:
         return self._held
 
 
-class _Parked(Tensor):
-    """Whole from when an outer module's initialiser touches it until it touches another."""
+class _ScatteredTensor(Tensor):
+    """An initialised weight, scattered over the ranks until it is sharded.
 
-    parked: _Values
+    If an outer module's initialiser touches it, it is whole until that initialiser touches another.
+    """
+
+    scattered: _ScatteredValues
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls: type, like: Tensor, values: _Values) -> Any:
+    def __new__(cls: type, like: Tensor, values: _ScatteredValues) -> Any:
         tensor: Any = Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
-        tensor.parked = values
+        tensor.scattered = values
         return tensor
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is torch.ops.aten.detach.default:
-            return _Parked(args[0], args[0].parked)
-        needed = [leaf.parked for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, _Parked)]
+            return _ScatteredTensor(args[0], args[0].scattered)
+        needed = [
+            leaf.scattered for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, _ScatteredTensor)
+        ]
         gathered = needed[0].gathered
         for values in [values for values in gathered if values not in needed]:
             gathered.remove(values)
-            values.spread()
-        args, kwargs = tree_map_only(_Parked, lambda tensor: tensor.parked.whole(), (args, kwargs or {}))
+            values.scatter()
+        args, kwargs = tree_map_only(
+            _ScatteredTensor, lambda tensor: tensor.scattered.whole(), (args, kwargs or {})
+        )
         return func(*args, **kwargs)
 
 
 def _replace_data(param: Tensor, data: Tensor) -> None:
-    """Keep the parameter's identity, and so its ties, and what the user has set on it."""
+    """Replace the values, but keep the parameter's identity, and so its ties, and the user's attributes."""
     replacement = nn.Parameter(data, param.requires_grad)
-    vars(replacement).update({k: v for k, v in vars(param).items() if k not in ("_is_param", "parked")})
+    vars(replacement).update({k: v for k, v in vars(param).items() if k not in ("_is_param", "scattered")})
     torch.utils.swap_tensors(param, replacement)
-
-
-_WAY_OUT = "`strategy='ldp_zero3'`"
-_DTENSOR_SYMPTOMS = (
-    "DTensor",
-    "sharding strategy",
-    "data is not allocated yet",
-    "invalid python storage",
-    "incompatible tensor type",
-    "have different slots",
-)
 
 
 def check_settings(settings: ShardingSettings) -> None:
@@ -372,7 +374,7 @@ def check_model(model: nn.Module) -> None:
 
 @cache
 def refuse_shards_as_data() -> torch.library.Library:
-    """torch allows `tensor.data = shard`, and then crashes. For good, since shards outlive a run."""
+    """Make `tensor.data = shard` raise, where torch would crash. It stays so, since shards outlive a run."""
     check = torch.ops.aten._has_compatible_shallow_copy_type.default
 
     def before_assigning_data(target: torch.Tensor, source: torch.Tensor) -> bool:
@@ -383,18 +385,9 @@ def refuse_shards_as_data() -> torch.library.Library:
 
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about replacing a kernel that only passes the call on
+        warnings.simplefilter("ignore")  # torch warns, but the old kernel only passes the call on.
         library.impl(check, before_assigning_data, "PythonTLSSnapshot")
     return library
-
-
-def check_optimizer(optimizer: Optimizer) -> None:
-    is_sparse = isinstance(optimizer, torch.optim.SparseAdam)
-    if is_sparse and any(isinstance(param, DTensor) for param in parameters_of(optimizer)):
-        raise ValueError(
-            "SparseAdam holds a sharded weight, whose gradient is dense. Keep it in an "
-            f"`nn.Embedding(sparse=True)`, which is not sharded, or use {_WAY_OUT}."
-        )
 
 
 def explain_failure(error: BaseException) -> None:
@@ -405,5 +398,5 @@ def explain_failure(error: BaseException) -> None:
             "weights exist only while that block is being called. To keep one, or to pass it to a "
             f"`torch.func` transform, take a `.clone()`, which is an ordinary tensor. To save or export the "
             "model, enter `with trainer.strategy.full_parameters():` on all ranks. "
-            f"Or use {_WAY_OUT}.",
+            "Or use `strategy='ldp_zero3'`.",
         )

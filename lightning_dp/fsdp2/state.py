@@ -1,7 +1,4 @@
-"""This rank's part of the model: for norms, for saving and for loading.
-
-Turn a sharded module into an ordinary one with whole weights, for a while or for good.
-"""
+"""A sharded model's state outside the step: clipping, saving, loading, `to`, and making the model whole."""
 
 from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack
@@ -25,11 +22,13 @@ from lightning_dp.fsdp2.distributed_values import MeshContext
 from lightning_dp.fsdp2.settings import without_float8
 from lightning_dp.fsdp2.shard import Shard, allow_raw_reads, bare, current, part_as_shard, plain_copy
 
+_RNN_ATTRIBUTES = {"_flat_weights", "_flat_weight_refs"}
+
 
 def local_gradients(
     params: Iterable[Tensor], context: MeshContext, per_rank: Collection[int]
 ) -> LocalGradients:
-    """Of the ranks that hold the same elements, only the first counts them."""
+    """Collect this rank's gradients for a norm. Of the ranks that hold the same elements, one counts them."""
     gradients = LocalGradients(context.everyone, sharded=True)
     first_replica, first_part = (context.mesh.get_local_rank(name) == 0 for name in ("replicate", "tensor"))
     with bare():
@@ -47,15 +46,15 @@ def local_gradients(
 
 
 def as_plain_dtensor(value: Any) -> Any:
-    """A DTensor without our class or torchao's wrapper, which a checkpoint must not need."""
+    """Return a DTensor without our class or torchao's wrapper, which a checkpoint must not need."""
     if not isinstance(value, DTensor):
         return value
-    # Not `from_local`, which would move an offloaded shard to the GPU.
+    # `from_local` would move an offloaded shard to the GPU.
     return DTensor(without_float8(value._local_tensor).detach(), value._spec, requires_grad=False)
 
 
-class Unlisted(dict[str, Any]):
-    """A module's parameters, of which `nn.Module.to` does not come across the hidden ones."""
+class HiddenParameters(dict[str, Any]):
+    """A module's `_parameters`, some of which are hidden from `nn.Module.to`."""
 
     def __init__(self, params: dict[str, Any], is_hidden: Callable[[Any], bool]) -> None:
         super().__init__(dict.items(params))
@@ -66,7 +65,7 @@ class Unlisted(dict[str, Any]):
 
 
 def keep_sharded(module: nn.Module) -> None:
-    """Under `load_state_dict(assign=True)` and `to`, which would make new parameters."""
+    """Keep `load_state_dict(assign=True)` and `to` from replacing the module's shards."""
     module.register_load_state_dict_pre_hook(_load_parts)
     module._register_state_dict_hook(_mark_entries)
     vars(module)["_apply"] = partial(_apply, module)
@@ -94,9 +93,9 @@ def _apply(module: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool
                 "`copy.deepcopy` of the model, or use `strategy='ldp_zero2'`."
             )
     if isinstance(module, FSDPModule):
-        module.reshard()  # now, or its shards would go to the stand-in below
+        module.reshard()  # Later, it would put its shards into the temporary dict below.
     with ExitStack() as undo:
-        override_on(module, "_parameters", Unlisted(module._parameters, is_sharded), undo)
+        override_on(module, "_parameters", HiddenParameters(module._parameters, is_sharded), undo)
         return type(module)._apply(module, convert, recurse)
 
 
@@ -108,7 +107,7 @@ def _load_parts(module: nn.Module, state_dict: dict[str, Any], prefix: str, meta
 
 
 def optimizer_state_for(param: Tensor | None, whole: Any) -> Any:
-    """One entry of a parameter's state, placed as the optimizer would have made it."""
+    """Return one loaded entry of a parameter's state, placed as the optimizer would have made it."""
     if not isinstance(whole, Tensor):
         return whole
     if isinstance(param, Shard) and whole.shape == param.shape:
@@ -117,7 +116,10 @@ def optimizer_state_for(param: Tensor | None, whole: Any) -> Any:
 
 
 class WholeModule:
-    """All ranks must make it, and end it alike. The sharded form is set aside meanwhile, untouched."""
+    """Makes a sharded module an ordinary one with whole weights: until `restore`, or for good with `keep`.
+
+    All ranks must create it, and end it in the same way. Meanwhile the sharded form is set aside, untouched.
+    """
 
     def __init__(self, root: nn.Module, context: MeshContext, device: torch.device) -> None:
         self._context = context
@@ -134,7 +136,7 @@ class WholeModule:
                 module._init_flat_weights()
 
     def share_gradients(self) -> None:
-        """`.grad` stands for the shard's, and that of a forward that runs meanwhile goes to the shard."""
+        """Make each `.grad` a proxy for the shard's, and send the gradients of new forwards to the shards."""
         for shard, whole in self._wholes.items():
             if (gradient := shard.grad) is not None:
                 read = partial(_zeroed_if_due, gradient, self._gradients, shard)
@@ -142,7 +144,7 @@ class WholeModule:
                     whole.shape, whole.stride(), whole, whole.device, read
                 )
             if whole.requires_grad:
-                whole.register_post_accumulate_grad_hook(partial(_pass_on, shard))
+                whole.register_post_accumulate_grad_hook(partial(_send_to_shard, shard))
 
     def is_sharded_anew(self) -> bool:
         return any(
@@ -153,10 +155,10 @@ class WholeModule:
         for module, (kind, sharded, before) in self._forms.items():
             now = vars(module)
             become(module, kind, sharded)
-            for name in (before.keys() - now.keys()) - _OF_RECURRENT_LAYERS:
+            for name in (before.keys() - now.keys()) - _RNN_ATTRIBUTES:
                 del sharded[name]
             changed = (name for name in now if name not in before or now[name] is not before[name])
-            sharded.update({name: now[name] for name in changed if name not in _OF_RECURRENT_LAYERS})
+            sharded.update({name: now[name] for name in changed if name not in _RNN_ATTRIBUTES})
             if keep_values:
                 self._store(module, now["_parameters"])
         if keep_values:
@@ -165,7 +167,7 @@ class WholeModule:
         self._context.has_new_writes = True
 
     def keep(self, optimizers: Iterable[Optimizer]) -> None:
-        """What still refers to a shard gets the whole parameter from now on."""
+        """Stay whole. Whatever still refers to a shard gets the whole parameter from now on."""
         for optimizer in optimizers:
             for group in optimizer.param_groups:
                 group["params"][:] = [self._wholes.get(param, param) for param in group["params"]]
@@ -213,7 +215,7 @@ class WholeModule:
 
 
 def make_state_whole(optimizer: Optimizer) -> None:
-    """All ranks must call it."""
+    """Gather the optimizer's sharded state to the CPU. All ranks must call it."""
     for param, state in getattr(optimizer, "state", {}).items():
         optimizer.state[param] = map_leaves(
             lambda _, x: x.full_tensor().cpu() if type(x) is Shard else x, state
@@ -226,19 +228,16 @@ def forget_earlier_sharding(root: nn.Module) -> None:
         _composable_state._module_state_mapping.pop(module, None)
 
 
-def _zeroed_if_due(gradient: Tensor, stand_ins: dict[Shard, ShardedGrad], shard: Shard) -> Tensor:
-    if stand_ins[shard].zeroed:
-        stand_ins[shard].zeroed = False
+def _zeroed_if_due(gradient: Tensor, proxies: dict[Shard, ShardedGrad], shard: Shard) -> Tensor:
+    if proxies[shard].zeroed:
+        proxies[shard].zeroed = False
         gradient.zero_()
     return gradient
 
 
-def _pass_on(shard: Shard, whole: Tensor) -> None:
-    if isinstance(stand_in := whole.grad, ShardedGrad):
-        gradient, stand_in.incoming = stand_in.incoming, None
+def _send_to_shard(shard: Shard, whole: Tensor) -> None:
+    if isinstance(proxy := whole.grad, ShardedGrad):
+        gradient, proxy.incoming = proxy.incoming, None
     else:
         gradient, whole.grad = whole.grad, None
     shard._spread.owner.take_stray((gradient,))
-
-
-_OF_RECURRENT_LAYERS = {"_flat_weights", "_flat_weight_refs"}

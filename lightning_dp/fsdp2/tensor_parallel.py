@@ -1,7 +1,4 @@
-"""Tensor parallelism: which modules are split, and how.
-
-Under tensor parallelism, make `.item()` of a sum over a split layer cover all of its parts.
-"""
+"""Tensor parallelism: which modules are split and how, and what keeps the ranks of a split consistent."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -17,6 +14,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
 
 from lightning_dp import _values
+from lightning_dp._compat.patches import patch
 from lightning_dp.comm.errors import RanksDisagreeError
 from lightning_dp.comm.messages import broadcast_tensors
 
@@ -43,7 +41,7 @@ def check_plan(size: int, plan: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def resolve_plan(model: nn.Module, plan: Mapping[str, Any], size: int) -> dict[str, ParallelStyle]:
-    """The style of each module that the plan names, by its path."""
+    """Return the style of each module that the plan names, by its path."""
     paths = [path for path, _ in model.named_modules()]
     uses = Counter(id(param) for _, param in model.named_parameters(remove_duplicate=False))
     styles = {}
@@ -65,7 +63,7 @@ def resolve_plan(model: nn.Module, plan: Mapping[str, Any], size: int) -> dict[s
 
 
 def share_random_state(group: dist.ProcessGroup, device: torch.device) -> None:
-    """The unsplit layers of a group's ranks stay equal only if they draw the same dropout masks."""
+    """Seed the group's ranks equally. Their unsplit layers stay equal only with the same dropout masks."""
     seed = torch.randint(2**62, (1,), device="cpu")
     broadcast_tensors([seed], group, device)
     torch.manual_seed(int(seed))
@@ -90,7 +88,10 @@ def _check_split(path: str, module: nn.Module, style: ParallelStyle, size: int) 
 
 
 def reduce_scalars_on_read(negotiate: Callable[[], object], undo: ExitStack) -> None:
-    """`negotiate` precedes each reduction, so that a read on one rank alone is an error and not a hang."""
+    """Make `.item()` and the like of a partial sum, such as a split layer's norm, cover all of its parts.
+
+    `negotiate` precedes each reduction, so that a read on one rank alone is an error and not a hang.
+    """
 
     def reducing(read: Callable[[Tensor], Any]) -> Callable[[DTensor], Any]:
         def method(tensor: DTensor) -> Any:
@@ -115,8 +116,7 @@ def reduce_scalars_on_read(negotiate: Callable[[], object], undo: ExitStack) -> 
 
     for name in ("item", "__float__", "__int__", "__bool__"):
         if name not in vars(DTensor):
-            setattr(DTensor, name, reducing(getattr(Tensor, name)))
-            undo.callback(delattr, DTensor, name)
+            patch(DTensor, name, reducing(getattr(Tensor, name)), undo)
 
 
 def _allow(key: torch._C.DispatchKey) -> Any:

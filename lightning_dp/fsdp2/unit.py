@@ -1,4 +1,4 @@
-"""One module under `fully_shard`, with the cases mended that it gets wrong.
+"""One module under `fully_shard`, with fixes for the cases that `fully_shard` gets wrong.
 
 Only this file, `weight.py` and `reduction.py` reach into `fully_shard`'s private state.
 """
@@ -17,15 +17,21 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightning_dp.fsdp2.collectives import UnitOp
 from lightning_dp.fsdp2.distributed_values import MeshContext
-from lightning_dp.fsdp2.reduction import Reduction
-from lightning_dp.fsdp2.weight import Gathered, Weight
+from lightning_dp.fsdp2.reduction import UnitReducer
+from lightning_dp.fsdp2.weight import FSDPWeight, GatheredParameter
 
 WEIGHTS_PER_UNIT = 2**24
-# In torch 2.11, `fully_shard` does not provide for `torch.func`.
+# In torch 2.11, `fully_shard` does not support `torch.func`.
 _KNOWS_TRANSFORMS = "setup_context" in vars(RegisterPostBackwardFunction)
 
 
 class FSDPUnit:
+    """A block, or the root (number 0), whose parameters are gathered and reduced together.
+
+    `start` wraps the methods of `fully_shard`'s parameter group, so that each collective is negotiated first
+    and a forward's writes to the weights are kept.
+    """
+
     on_stray_gradient: Callable[[], None]
 
     def __init__(
@@ -33,11 +39,11 @@ class FSDPUnit:
     ) -> None:
         """`full_precision` has the ids of the shards that are not to be gathered in 16 bits."""
         self.module = module
-        self.weights: list[Weight] = []
-        self.reduction: Reduction | None = None
+        self.weights: list[FSDPWeight] = []
+        self.reduction: UnitReducer | None = None
         self.is_entered = False
         self.is_block = number > 0
-        self._has_second_graph = self._may_be_untidy = self._shows_shards = False
+        self._has_second_graph = self._needs_clean_up = self._shows_shards = False
         self._number = number
         self._own_modules: list[nn.Module] = []
         self._full_precision = full_precision
@@ -49,22 +55,22 @@ class FSDPUnit:
             group._init_mp_dtypes = self._choose_dtypes
 
     def start_root(self, after_backward: Callable[[], None]) -> None:
-        """Do now what the first forward would, since a rank may have to serve before it runs one."""
+        """Do now what the first forward would, since a rank may have to run a handler before any forward."""
         self._state._lazy_init()
         for state in self._state._state_ctx.all_states:
             state._root_post_backward_final_callback = partial(
-                _in_turn, state._root_post_backward_final_callback, after_backward
+                _call_all, state._root_post_backward_final_callback, after_backward
             )
 
     def start(self, names: dict[int, str]) -> None:
-        """`names` are the shards', by id."""
+        """Wrap `fully_shard`'s parameter group. `names` has the name of each shard, by its id."""
         if (group := self._group) is not None:
             self.weights = [
-                Weight(p, names[id(p.sharded_param)], self._context, self) for p in group.fsdp_params
+                FSDPWeight(p, names[id(p.sharded_param)], self._context, self) for p in group.fsdp_params
             ]
             self._own_modules = [param._module_info.module for param in group.fsdp_params]
-            self.reduction = Reduction(self._number, group, self.weights, self._context)
-            self._unshard, group.unshard = group.unshard, self._agree_and_unshard
+            self.reduction = UnitReducer(self._number, group, self.weights, self._context)
+            self._unshard, group.unshard = group.unshard, self._negotiate_and_unshard
             self._reduce, group.post_backward = group.post_backward, self._after_backward
             self._post_forward, group.post_forward = group.post_forward, self._show_shards_after_forward
             group._register_post_backward_hook = partial(
@@ -87,7 +93,7 @@ class FSDPUnit:
     def release(self) -> None:
         """Put the shards back on the module, so that the next call gathers the latest weights."""
         if self._group is not None:
-            self._group.wait_for_unshard()  # a prefetch that nothing used
+            self._group.wait_for_unshard()  # A prefetch that nothing used may be in flight.
             self._group._to_sharded()
 
     @property
@@ -95,11 +101,11 @@ class FSDPUnit:
         return bool(self._state._state_ctx.post_backward_final_callback_queued)
 
     def end_backward(self) -> None:
-        """Of the root: do for all units what a backward that has raised has left undone."""
+        """Do for all units what a backward that has raised has left undone. Call it on the root."""
         self._state._root_post_backward_final_callback()
 
     def end_forward(self) -> None:
-        """After one that has raised, `fully_shard` believes that it is still running."""
+        """Reset `fully_shard`, which believes that a forward that has raised is still running."""
         if self._state._training_state == TrainingState.FORWARD:
             self._state._training_state = TrainingState.IDLE
             if self._group is not None:
@@ -111,41 +117,41 @@ class FSDPUnit:
         if not self._number or self._state._training_state != TrainingState.FORWARD:
             self.release()
 
-    def tidy(self) -> None:
-        """Between steps: free what was pinned, and take off the modules what `functional_call` put back."""
+    def clean_up(self) -> None:
+        """Between steps, free pinned weights, and remove the copies that `functional_call` has put back."""
         self.release()
         if self._number:
             self.end_forward()
         self._has_second_graph = False
-        if self._may_be_untidy:
+        if self._needs_clean_up:
             for weight in self.weights:
                 weight.put_on_modules(weight.shard)
                 weight.free()
-            self._may_be_untidy = False
+            self._needs_clean_up = False
 
     def _keep_edits(self) -> None:
         if self.weights and self.is_gathered:
             for position, weight in enumerate(self.weights):
                 if weight.is_edited():
                     with torch._C._DisableFuncTorch():
-                        self._context.agreement.ask(
+                        self._context.ordering.negotiate(
                             UnitOp.KEEP_EDITS, self._number * WEIGHTS_PER_UNIT + position
                         )
                         weight.keep_edits(is_gathered=True)
 
     def forget_forwards(self) -> None:
-        """Only a backward clears this record, so evaluation would make it grow without end."""
+        """Clear the record of forwards. Only a backward would, so it would grow without end in evaluation."""
         if self._group is not None:
             self._group._post_forward_indices.clear()
             self._group.comm_ctx.post_forward_order.clear()
 
-    def serve_gather(self) -> None:
+    def handle_gather(self) -> None:
         """Take part in a gather that only other ranks need."""
         group = self._group
         with torch.inference_mode(False):
             states = [param.sharded_state for param in group.fsdp_params]
             for param in group.fsdp_params:
-                param.sharded_state = ShardedState.SHARDED  # the shards are there in any state
+                param.sharded_state = ShardedState.SHARDED  # The shards exist in every state.
             stream = group.device_handle.current_stream()
             ranks = group.mesh_info.shard_process_group
             result = foreach_all_gather(
@@ -157,28 +163,29 @@ class FSDPUnit:
             result.all_gather_work.wait()
 
     def _outside_transforms(self, method: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        self._has_second_graph |= torch._C._are_functorch_transforms_active()  # its outputs get no hooks
+        # The outputs of a `torch.func` transform get no hooks.
+        self._has_second_graph |= torch._C._are_functorch_transforms_active()
         with torch._C._DisableFuncTorch():
             method(*args, **kwargs)
 
-    def _agree_and_unshard(self, async_op: bool = False) -> None:
+    def _negotiate_and_unshard(self, async_op: bool = False) -> None:
         group = self._group
         is_needed = group._all_gather_result is None and not group.is_unsharded
         with torch._C._DisableFuncTorch():
             if is_needed and self._context.settings.mesh.shard > 1:
-                self._context.agreement.ask(UnitOp.GATHER, self._number, instead=self.serve_gather)
+                self._context.ordering.negotiate(UnitOp.GATHER, self._number, instead=self.handle_gather)
             if self._shows_shards:
                 self._shows_shards = False
                 for weight in self.weights:
                     weight.param.to_unsharded()
-        if is_needed and self._context.has_new_writes:  # `fully_shard` waits only before a whole forward
+        if is_needed and self._context.has_new_writes:  # `fully_shard` waits only before a whole forward.
             self._context.has_new_writes = False
             for stream in (group.comm_ctx.all_gather_copy_in_stream, group.comm_ctx.all_gather_stream):
                 stream.wait_stream(group.device_handle.current_stream())
         self._unshard(async_op)
 
     def _show_shards_after_forward(self, *args: Any) -> Any:
-        """A unit that stays gathered must not be the one that `zero_grad` or `requires_grad_` misses."""
+        """Put the shards back even if the unit stays gathered, for `zero_grad` and `requires_grad_`."""
         output = self._post_forward(*args)
         if self._group.is_unsharded and torch._C._current_graph_task_id() == -1:
             self._keep_edits()
@@ -190,13 +197,14 @@ class FSDPUnit:
     def _keep_edits_and_reshard(self) -> None:
         if self._group.is_unsharded:
             self._keep_edits()
-            self._may_be_untidy |= self.is_pinned
+            self._needs_clean_up |= self.is_pinned
             self._shows_shards = False
             self._to_sharded()
 
     def _after_backward(self, *_: Any) -> None:
-        self._has_second_graph |= torch.is_grad_enabled()  # `create_graph=True`
-        is_computing, self._context.is_computing = self._context.is_computing, False  # see `Gathered.grad`
+        self._has_second_graph |= torch.is_grad_enabled()  # Grad mode is on under `create_graph=True`.
+        # `fully_shard` must see the gathered copies' own gradients. See `GatheredParameter.grad`.
+        is_computing, self._context.is_computing = self._context.is_computing, False
         try:
             with torch._C._DisableFuncTorch():
                 self._reduce()
@@ -211,7 +219,7 @@ class FSDPUnit:
                 and not torch._C._are_functorch_transforms_active()
             ):
                 for weight in self.weights:
-                    if type(weight.whole) is Gathered and torch._C._is_alias_of(value, weight.whole):  # type: ignore[attr-defined]
+                    if type(weight.whole) is GatheredParameter and torch._C._is_alias_of(value, weight.whole):  # type: ignore[attr-defined]
                         weight.note_alias(value)
 
     def _choose_dtypes(self) -> None:
@@ -222,8 +230,8 @@ class FSDPUnit:
 
     @torch.compiler.disable
     def _after_forward(self, module: nn.Module, _: Any, output: Any) -> Any:
-        """`fully_shard` gathers for backward from hooks on the outputs: give it all of them, for good."""
-        if any(map(_is_weight, tree_leaves(output))):  # whose memory is about to be freed
+        """`fully_shard` gathers for backward from hooks on the outputs, so make sure that each has one."""
+        if any(map(_is_weight, tree_leaves(output))):  # A weight's memory is about to be freed.
             output = tree_map_only(Tensor, lambda t: t.clone() if _is_weight(t) else t, output)
         modules = module.modules() if self._number else self._own_modules
         attributes = [value for each in modules for value in vars(each).values() if isinstance(value, Tensor)]
@@ -231,17 +239,17 @@ class FSDPUnit:
         if not torch.is_grad_enabled():
             return output
         if self._group is not None and self._state._training_state == TrainingState.PRE_BACKWARD:
-            # A recomputation after the block's reduction, whose gradients would otherwise miss the step.
+            # This is a recomputation after the block's reduction. Its gradients must not miss the step.
             self._group._training_state = TrainingState.PRE_BACKWARD
             return output
-        # Losses left on `self`, and the fields of an object that is returned.
+        # Losses that are left on `self`, and the fields of a returned object, are outputs too.
         fields = [
             value for holder in tree_leaves(output) for value in getattr(holder, "__dict__", {}).values()
         ]
         for value in (*attributes, *fields) if self._number else ():
             if isinstance(value, Tensor) and value.grad_fn is not None:
                 value.register_hook(self._state._pre_backward)
-        if any(map(_is_trained_view, tree_leaves(output))):  # an in-place operation would drop its hook
+        if any(map(_is_trained_view, tree_leaves(output))):  # An in-place operation would drop a view's hook.
             return tree_map_only(Tensor, lambda t: t.clone() if _is_trained_view(t) else t, output)
         return output
 
@@ -251,7 +259,9 @@ def _is_trained_view(value: Any) -> bool:
 
 
 def _is_weight(value: Any) -> bool:
-    return isinstance(value, Tensor) and (isinstance(value, Gathered) or isinstance(value._base, Gathered))
+    return isinstance(value, Tensor) and (
+        isinstance(value, GatheredParameter) or isinstance(value._base, GatheredParameter)
+    )
 
 
 def _unless_forward_ad(mark_inputs: Callable[..., Any], *inputs: Any) -> Any:
@@ -260,6 +270,6 @@ def _unless_forward_ad(mark_inputs: Callable[..., Any], *inputs: Any) -> Any:
     return inputs if is_foreign or torch.autograd.forward_ad._current_level >= 0 else mark_inputs(*inputs)
 
 
-def _in_turn(*functions: Callable[[], None]) -> None:
+def _call_all(*functions: Callable[[], None]) -> None:
     for function in functions:
         function()

@@ -1,7 +1,4 @@
-"""One parameter under `fully_shard`: its shard, its gathered copy, and what user code does to either.
-
-Under mixed precision matrix layers are gathered in 16 bits, which is right only where autocast is on.
-"""
+"""One parameter under `fully_shard`: its shard, its gathered copy, and what user code does to either."""
 
 import weakref
 from collections.abc import Callable
@@ -15,13 +12,15 @@ from torch.distributed.tensor import DTensor
 from lightning_dp.comm.errors import RanksDisagreeError
 from lightning_dp.fsdp2.distributed_values import MeshContext
 from lightning_dp.fsdp2.settings import ShardingSettings
-from lightning_dp.fsdp2.shard import OWN_ATTRIBUTES, Shard, adopt, as_view
-
-_GRAD: Any = Tensor.grad
+from lightning_dp.fsdp2.shard import OWN_ATTRIBUTES, RAW_GRAD, Shard, adopt, as_view
 
 
-class Gathered(nn.Parameter):
-    """It notes its aliases: writes through `.data` escape autograd's count, and its memory will be freed."""
+class GatheredParameter(nn.Parameter):
+    """The whole parameter that a module holds while its unit is gathered.
+
+    It records its aliases, because a write through `.data` does not raise its version, and because its memory
+    will be freed under them.
+    """
 
     _aliases: list[tuple[Tensor, int]]
     _successor: Shard
@@ -29,17 +28,17 @@ class Gathered(nn.Parameter):
 
     @property
     def grad(self) -> Any:
-        return self._successor.grad if self._is_with_user_code() else _GRAD.__get__(self)
+        return self._successor.grad if self._is_with_user_code() else RAW_GRAD.__get__(self)
 
     @grad.setter
     def grad(self, gradient: Tensor | None) -> None:
         if self._is_with_user_code():
             self._successor.grad = gradient
         else:
-            _GRAD.__set__(self, gradient)
+            RAW_GRAD.__set__(self, gradient)
 
     def _is_with_user_code(self) -> bool:
-        """And not with autograd, `fully_shard` or the compiler, which mean this copy's own gradient."""
+        """User code means the shard's gradient. Autograd, `fully_shard` and the compiler mean this copy's."""
         in_forward = self._context.is_computing and torch._C._current_graph_task_id() == -1
         return in_forward and not CompileContext.try_get()
 
@@ -70,14 +69,15 @@ class Gathered(nn.Parameter):
         return self.__deepcopy__({}).__reduce_ex__(protocol)
 
 
-class Weight:
+class FSDPWeight:
+    """Swaps one parameter's shard and gathered copy on the modules, and keeps the two consistent."""
+
     def __init__(self, param: Any, name: str, context: MeshContext, unit: Any) -> None:
-        """`param` is `fully_shard`'s record of it."""
+        """`param` is `fully_shard`'s `FSDPParam`."""
         self.param = param
         self.name = name
         self.release: Callable[[], None] = unit.release_unless_running
-        self.stray: Tensor | None = None
-        """The gradient from uses outside its unit's call."""
+        self.stray: Tensor | None = None  # The gradient from uses outside its unit's call.
         self.whole: Any = None
         """The gathered parameter, once there has been a gather. Its memory comes and goes."""
         self._context = context
@@ -85,7 +85,7 @@ class Weight:
         self._accumulator: Any = None
         self._version = 0
         self._trains: bool | None = None
-        """`requires_grad` of the gathered parameter as it went on the modules, while it is there."""
+        """While the gathered parameter is on the modules, the `requires_grad` that it had at the start."""
         info = param._module_info
         owners, names = [info.module, *info.shared_modules], [info.param_name, *info.shared_param_names]
         self._places = list(zip(owners, names, strict=True))
@@ -93,7 +93,7 @@ class Weight:
         param.to_sharded_dtensor = self._adopt_gradient
         self._free, param.free_unsharded_param = param.free_unsharded_param, self.free
         param._setattr_on_modules = self.put_on_modules
-        param.reset_sharded_param = lambda: None  # neither loading nor `to` replaces the shard's memory
+        param.reset_sharded_param = lambda: None  # Neither loading nor `to` replaces the shard's memory.
 
     @property
     def shard(self) -> Shard:
@@ -102,30 +102,35 @@ class Weight:
     def take_own_gradient(self) -> Tensor | None:
         gradient = self.own_gradient
         if gradient is not None:
-            _GRAD.__set__(self.whole, None)
+            RAW_GRAD.__set__(self.whole, None)
         return gradient
 
     @property
     def own_gradient(self) -> Tensor | None:
-        """Of the gathered parameter."""
-        return None if self.whole is None else _GRAD.__get__(self.whole)
+        """The gradient of the gathered parameter, which has not been reduced."""
+        return None if self.whole is None else RAW_GRAD.__get__(self.whole)
 
     def note_alias(self, alias: Tensor) -> None:
-        if type(self.whole) is Gathered and not any(alias is known for known, _ in self.whole._aliases):
+        if type(self.whole) is GatheredParameter and not any(
+            alias is known for known, _ in self.whole._aliases
+        ):
             self.whole._noted(alias)
 
     def put_on_modules(self, value: Any) -> None:
-        """Where it is now: pruning and parametrizations move it, and `functional_call` puts another there."""
+        """Register `value`, the shard or the gathered copy, wherever this parameter is now.
+
+        Pruning and parametrizations move a parameter, and `functional_call` puts another in its place.
+        """
         shard = self.param.sharded_param
         if value is not shard:
             if type(value) is nn.Parameter:
-                value.__class__ = Gathered
+                value.__class__ = GatheredParameter
                 vars(value).update(_aliases=[], _successor=shard, _context=self._context)
             if self._trains is None:
                 _copy_attributes(shard, value)
             self.whole, self._version, self._trains = value, value._version, value.requires_grad
         elif self._trains is not None:
-            if self.whole.requires_grad != self._trains:  # a forward has frozen or thawed it
+            if self.whole.requires_grad != self._trains:  # A forward has frozen or thawed it.
                 shard.requires_grad_(self.whole.requires_grad)
             _copy_attributes(self.whole, shard)
             self._trains = None
@@ -138,26 +143,27 @@ class Weight:
         for module, name in self._places:
             if type(module).__setattr__ is nn.Module.__setattr__:
                 module._parameters[name] = value
-            else:  # recurrent layers keep a list of their own
+            else:  # Recurrent layers keep a list of their own.
                 setattr(module, name, value)
 
-    def pass_on_to(self, heir: Shard) -> None:
-        """`weight_norm` and `load_state_dict(assign=True)` make a new parameter of the same values."""
+    def replace_shard(self, successor: Shard) -> None:
+        """Switch to the parameter that `weight_norm` or `load_state_dict(assign=True)` made of this one."""
         listed = set(map(id, self._unit.module.parameters()))
-        if id(self.shard) in listed or id(heir) not in listed:
+        if id(self.shard) in listed or id(successor) not in listed:
             raise RuntimeError(
                 f"A new parameter shares the memory of '{self.name}', which is sharded. Make it from a "
                 "`.clone()`, tie the two by assigning the parameter itself, or use `strategy='ldp_ddp'`."
             )
-        heir._local_tensor = self.shard._local_tensor
-        self.param.sharded_param = heir
-        if type(self.whole) is Gathered:
-            vars(self.whole)["_successor"] = heir
+        successor._local_tensor = self.shard._local_tensor
+        self.param.sharded_param = successor
+        if type(self.whole) is GatheredParameter:
+            vars(self.whole)["_successor"] = successor
 
     def free(self) -> None:
+        """Free the gathered copy. The aliases that user code has kept move to memory of their own."""
         if self._unit.is_pinned:
             return
-        if type(self.whole) is Gathered and self.whole._aliases:
+        if type(self.whole) is GatheredParameter and self.whole._aliases:
             references = [weakref.ref(alias) for alias, _ in self.whole._aliases]
             self.whole._aliases.clear()
             if kept := [alias for reference in references if (alias := reference()) is not None]:
@@ -168,19 +174,19 @@ class Weight:
 
     def is_edited(self) -> bool:
         whole = self.whole
-        if type(whole) is not Gathered:
+        if type(whole) is not GatheredParameter:
             return False
         aliases = whole._aliases
         return whole._version != self._version or bool(aliases and any(a._version != v for a, v in aliases))
 
     @torch.no_grad()
     def keep_edits(self, is_gathered: bool) -> None:
-        """Store what forwards wrote to the gathered copies. Call it on all ranks, after a meeting.
+        """Store what forwards wrote to the gathered copies. Call it on all ranks, after a negotiation.
 
         Each rank may have changed other elements, as an embedding with `max_norm` does.
         """
-        spread = self.shard._spread
-        values = spread.collect()
+        distributed = self.shard._spread
+        values = distributed.collect()
         own = Tensor.data.__get__(self.whole) if is_gathered else values  # type: ignore[attr-defined]
         changed = own != values.to(own.dtype)
         wide = (
@@ -189,18 +195,18 @@ class Weight:
         total, share = self._context.average(torch.stack([own.where(changed, 0).to(wide), changed.to(wide)]))
         mean = total / share
         conflicts = (changed & ~torch.isclose(own.to(wide), mean, 1e-5, 1e-8, equal_nan=True)).any()
-        control = self._context.agreement.control
+        control = self._context.ordering.control
         is_missed = not (control.idle or (is_gathered and self.is_edited()) or self._may_be_edited_alone())
         has_conflicts, was_missed = control.maximum([bool(conflicts), is_missed])
         if was_missed:
-            raise spread.changed_on_some_ranks()
+            raise distributed.changed_on_some_ranks()
         if has_conflicts:
             raise RanksDisagreeError(
                 f"The ranks' forwards wrote different values to '{self.name}', which is sharded. Derive "
                 "them from what all ranks share, or keep them in a buffer."
             )
         values = values.where(share == 0, (mean if values.is_floating_point() else mean.round()).to(values))
-        spread.store(values)
+        distributed.store(values)
         self._context.changes += 1
         self._context.has_new_writes = True
         if is_gathered:
@@ -209,11 +215,11 @@ class Weight:
             self.whole._aliases[:] = [(alias, alias._version) for alias, _ in self.whole._aliases]
 
     def _may_be_edited_alone(self) -> bool:
-        """By its own module. Outside the blocks weights are whole throughout a step, for any code to edit."""
+        """Only its own module may edit it on some ranks. Any code can reach a weight outside the blocks."""
         return self._unit.is_block or any(getattr(module, "max_norm", None) for module, _ in self._places)
 
     def divert_gradients(self, accumulator: Any) -> None:
-        """Autograd would store a whole gradient on the shard."""
+        """Collect the gradients that reach the shard as stray ones, or autograd would store them whole."""
         if accumulator is not self._accumulator:
             self._accumulator = accumulator
             accumulator.register_prehook(self.take_stray)
@@ -236,7 +242,7 @@ class Weight:
 
 
 def _copy_attributes(source: Tensor, target: Tensor) -> None:
-    """Those that user code has set."""
+    """Give `target` the attributes that user code has set on `source`, and no others of that kind."""
     theirs, ours = vars(source), vars(target)
     if not (OWN_ATTRIBUTES.issuperset(theirs) and OWN_ATTRIBUTES.issuperset(ours)):
         for name in ours.keys() - theirs.keys() - OWN_ATTRIBUTES:
@@ -251,7 +257,11 @@ def autocast_rounds(module: nn.Module) -> bool:
 
 
 class ExactOutsideAutocast(dict[str, Any]):
-    """A layer's parameters. With autocast off it finds its shards, which gather themselves unrounded."""
+    """A matrix layer's `_parameters` under mixed precision.
+
+    The layer is gathered in 16 bits, which is right only where autocast is on. Elsewhere it is given its
+    shards, which gather themselves unrounded.
+    """
 
     def __init__(self, params: dict[str, Any], settings: ShardingSettings) -> None:
         super().__init__(params)
@@ -259,6 +269,6 @@ class ExactOutsideAutocast(dict[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         param = dict.__getitem__(self, name)
-        if torch.is_autocast_enabled(self._device_type) or type(param) is not Gathered:
+        if torch.is_autocast_enabled(self._device_type) or type(param) is not GatheredParameter:
             return param
         return param._successor if param.dtype == self._dtype else param
