@@ -29,19 +29,6 @@ _STEPS_TO_AVERAGE = 20
 _SECONDS_BETWEEN_REPORTS = 1.0
 
 
-class TrainingHooks(Protocol):
-    """What the rounds need from the fit loop. All ranks of the replica make the same calls."""
-
-    def capture(self) -> Any:
-        """Return what a joiner needs, such as the inner optimizer's state, on the first rank."""
-
-    def on_joined(self, captured: Any) -> None: ...
-
-    def on_diverged(self) -> None: ...
-
-    def on_news(self, news: "News") -> None: ...
-
-
 @dataclass
 class News:
     """The state of the run, which all ranks of the replica know after each answer of the coordinator."""
@@ -53,6 +40,19 @@ class News:
     drift: float = 0.0
     outcome: str = ""
     exit: tuple[str, str] | None = None
+
+
+class TrainingHooks(Protocol):
+    """What the rounds need from the fit loop. All ranks of the replica make the same calls."""
+
+    def capture(self) -> Any:
+        """Return what a joiner needs, such as the inner optimizer's state, on the first rank."""
+
+    def on_joined(self, captured: Any) -> None: ...
+
+    def on_diverged(self) -> None: ...
+
+    def on_news(self, news: News) -> None: ...
 
 
 class ElasticRounds:
