@@ -1,9 +1,4 @@
-"""What our callbacks share.
-
-The factors of the global batch: a loader's batch, and the ranks that read different data.
-
-The namespace of Lightning for which this copy of the glue was loaded.
-"""
+"""The callbacks' base class, and the factors of the global batch: a loader's batch size and the ranks."""
 
 from typing import Any, NoReturn
 
@@ -14,22 +9,33 @@ from lightning_dp._compat.namespaces import import_advice
 
 
 class BaseCallback(Callback):
+    """A callback that raises a clear error in a Trainer from Lightning's other namespace."""
+
     def __getitem__(self, _index: int) -> NoReturn:
-        """A Trainer of the other namespace takes a lone callback for a list of them."""
+        """A Trainer of the other namespace mistakes a single callback for a list, and indexes it."""
         raise mixed_namespaces_error(self)
 
 
-def data_parallel_ranks(trainer: Trainer) -> int:
-    """How many ranks read different data. Those of one tensor-parallel group count as one.
+def mixed_namespaces_error(instance: object) -> TypeError:
+    return TypeError(f"The two namespaces of Lightning are mixed. This is the {import_advice(instance)}.")
 
-    Call it from `setup` on: Lightning's `ModelParallelStrategy` has no mesh before.
+
+def require_own_trainer(instance: object, trainer: object) -> None:
+    if not isinstance(trainer, Trainer):
+        raise mixed_namespaces_error(instance)
+
+
+def data_parallel_ranks(trainer: Trainer) -> int:
+    """Return how many ranks read different data. A tensor-parallel group counts as one.
+
+    Do not call it before `setup`, since Lightning's `ModelParallelStrategy` has no mesh until then.
     """
     sampler = trainer.distributed_sampler_kwargs
     return 1 if sampler is None else int(sampler["num_replicas"])
 
 
 def ranks_per_step(trainer: Trainer) -> int:
-    """How many ranks' gradients one optimizer step averages."""
+    """Return the number of ranks whose gradients one optimizer step averages."""
     for name in ("gradients_per_step", "replica_size"):
         if (ranks := getattr(trainer.strategy, name, None)) is not None:
             return int(ranks)
@@ -37,9 +43,9 @@ def ranks_per_step(trainer: Trainer) -> int:
 
 
 def loader_batch_size(trainer: Trainer) -> int | None:
-    """The samples in a full training batch on this rank, summed over combined loaders.
+    """Return the samples in a full training batch on this rank, summed over combined loaders.
 
-    None if a loader does not say, or before the Trainer has loaded it (`on_train_start` is late enough).
+    It is None if a loader states no size or the Trainer has yet to load it (`on_train_start` is late enough).
     """
     combined = trainer.fit_loop._combined_loader
     sizes = [] if combined is None else [_batch_size(loader) for loader in combined.flattened]
@@ -59,12 +65,3 @@ def _batch_size(loader: Any) -> int | None:
         return lengths.pop() if len(lengths) == 1 else None
     size = getattr(loader if batches is None else batches, "batch_size", None)
     return size if type(size) is int and size > 0 else None
-
-
-def mixed_namespaces_error(instance: object) -> TypeError:
-    return TypeError(f"The two namespaces of Lightning are mixed. This is the {import_advice(instance)}.")
-
-
-def require_own_trainer(instance: object, trainer: object) -> None:
-    if not isinstance(trainer, Trainer):
-        raise mixed_namespaces_error(instance)

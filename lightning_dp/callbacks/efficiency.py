@@ -1,9 +1,4 @@
-"""The `ScalingEfficiency` callback: its arguments, its hooks and where its report goes.
-
-The callback that measures a run for `lightning-dp scale`, and keeps it from saving.
-
-It lives among the callbacks, which are served to both of Lightning's namespaces.
-"""
+"""The `ScalingEfficiency` callback, and the variant of it that `lightning-dp scale` adds to a Trainer."""
 
 import math
 import os
@@ -34,33 +29,41 @@ from lightning_dp.callbacks.efficiency_report import (
     summarise,
     write_json,
 )
-from lightning_dp.callbacks.step_timing import OPTIMIZER, Recorder, Tally, gather
+from lightning_dp.callbacks.step_timing import OPTIMIZER, StepRecorder, Tally, gather
 from lightning_dp.loop import hooks
 from lightning_dp.strategies.async_dp import AsyncDPStrategy
 from lightning_dp.strategies.diloco import DiLoCoStrategy
 
 _SHORTEST_DEFAULT_INTERVAL = 10
+_PROGRESS_INTERVAL_SECONDS = 0.5
 
 
 class ScalingEfficiency(BaseCallback):
     """Measures throughput, efficiency and where a step's time goes, and names a straggler.
 
+    It logs `scaling/<name>` during training and `scaling_summary/<name>` at the end. Every rank needs it.
+
     Args:
-        baseline: The samples a second of one rank alone, or the JSON file of an earlier run on any number
-            of ranks. By default it is estimated from this run's steps without their waits.
-        scaling: "weak" if the baseline has the same batch on a rank, "strong" if the same global batch.
-            The batches in a JSON file decide by themselves.
+        baseline: The samples a second of one rank alone, or the JSON file of an earlier run on any number of
+            ranks. By default it is estimated from this run's steps without their waits.
+        scaling: `"weak"` if the baseline has the same batch on a rank, `"strong"` if it has the same global
+            batch. With a JSON baseline, the two runs' batches decide.
         warmup_steps: How many optimizer steps are left out at the start of each `fit`.
-        json_path: Where rank 0 writes the report. By default it is `scaling_efficiency.json` in the first
-            logger's `log_dir`, and nowhere if there is none.
-        log_every_n_steps: The steps between logs; 0 logs only at the end. By default it is the Trainer's,
-            but at least 10.
-        batch_size: The samples in a rank's batch, or a function from a batch to that. By default they are
-            read off the batch and the loader.
-        tokens_per_sample: The tokens in each sample. By default they are read off `input_ids`, or off a
-            first tensor of integers.
-        count_tokens: A function from a batch to its tokens, as a number or a tensor on any device.
+        json_path: The path or fsspec URL at which rank 0 writes the report. By default it is
+            `scaling_efficiency.json` in the first logger's `log_dir`, if it has one.
+        log_every_n_steps: The steps between logs; 0 logs only at the end. By default it is the Trainer's, but
+            at least 10.
+        batch_size: The samples in a rank's batch, or a function that counts them in a batch. By default they
+            are read from the batch and the loader.
+        tokens_per_sample: The tokens in each sample. By default they are read from `input_ids`, or from a
+            first tensor of integers, padding included.
+        count_tokens: A function that returns a batch's tokens, as a number or a tensor on any device. It
+            takes the place of `tokens_per_sample`.
         verbose: Whether to print the table at the end.
+
+    Attributes:
+        report: The contents of the JSON file, on every rank, once training has ended. Spawned or forked ranks
+            do not send it back to the main process: read the file or `trainer.callback_metrics` there.
     """
 
     def __init__(
@@ -94,13 +97,12 @@ class ScalingEfficiency(BaseCallback):
             raise ValueError(f"`json_path={json_path!r}` is not valid. Name a file, such as 'run.json'.")
         log_every_n_steps = _values.optional_count("log_every_n_steps", log_every_n_steps)
         self.report: dict[str, Any] | None = None
-        """What the JSON file holds, on every rank, once training has ended."""
         self._scaling = _values.one_of("scaling", scaling, ("weak", "strong"))
         self._warmup_steps = _values.count("warmup_steps", warmup_steps)
         self._verbose = _values.flag("verbose", verbose)
         self._json_path, self._log_every_n_steps = json_path, log_every_n_steps
         self._counting: tuple[Any, int | None, Any] = (samples, tokens_per_sample, count_tokens)
-        self._recorder: Recorder | None = None
+        self._recorder: StepRecorder | None = None
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -111,7 +113,7 @@ class ScalingEfficiency(BaseCallback):
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._stop()
-        self.report, self._recorder = None, Recorder(trainer, self._warmup_steps, *self._counting)
+        self.report, self._recorder = None, StepRecorder(trainer, self._warmup_steps, *self._counting)
 
     @override
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -128,14 +130,14 @@ class ScalingEfficiency(BaseCallback):
     @override
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
         if self._recorder is not None:
-            self._recorder.timeline.begin_backward(loss)
+            self._recorder.tracker.begin_backward(loss)
 
     @override
     @torch.compiler.disable
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Any) -> None:
         if self._recorder is not None:
-            self._recorder.timeline.watch.switch(OPTIMIZER)
-            self._recorder.note_rate()
+            self._recorder.tracker.stopwatch.switch(OPTIMIZER)
+            self._recorder.record_learning_rate()
 
     @override
     def on_train_batch_end(
@@ -151,12 +153,12 @@ class ScalingEfficiency(BaseCallback):
     @override
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._recorder is not None:
-            self._recorder.timeline.pause()
+            self._recorder.tracker.pause()
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._recorder is not None:
-            self._recorder.timeline.pause()
+            self._recorder.tracker.pause()
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -196,23 +198,23 @@ class ScalingEfficiency(BaseCallback):
     def _stop(self) -> None:
         recorder, self._recorder = self._recorder, None
         if recorder is not None:
-            recorder.timeline.pause()
+            recorder.tracker.pause()
             recorder.undo.close()
 
     def _interval(self, trainer: Trainer) -> int:
         if self._log_every_n_steps is not None:
             return self._log_every_n_steps
-        usual = trainer.log_every_n_steps  # type: ignore[attr-defined]
-        return usual and max(usual, _SHORTEST_DEFAULT_INTERVAL)
+        default = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        return default and max(default, _SHORTEST_DEFAULT_INTERVAL)
 
-    def _log_window(self, trainer: Trainer, recorder: Recorder) -> None:
+    def _log_window(self, trainer: Trainer, recorder: StepRecorder) -> None:
         own = recorder.take_window().finished(trainer.strategy.root_device)
-        must_not_meet = isinstance(trainer.strategy, DiLoCoStrategy | AsyncDPStrategy)
-        tallies = [own] if must_not_meet else gather(trainer, own)
+        must_not_block = isinstance(trainer.strategy, DiLoCoStrategy | AsyncDPStrategy)
+        tallies = [own] if must_not_block else gather(trainer, own)
         log(trainer, self._summarise(trainer, recorder, tallies), "scaling")
 
-    def _summarise(self, trainer: Trainer, recorder: Recorder, tallies: list[Tally]) -> dict[str, Any]:
-        guessed = {"samples_per_second", "global_batch"} if recorder.counts_batches else set()
+    def _summarise(self, trainer: Trainer, recorder: StepRecorder, tallies: list[Tally]) -> dict[str, Any]:
+        guessed = {"samples_per_second", "global_batch"} if recorder.has_unknown_batch_size else set()
         return summarise(
             tallies,
             ranks=trainer.world_size,
@@ -220,18 +222,18 @@ class ScalingEfficiency(BaseCallback):
             ranks_per_step=ranks_per_step(trainer),
             baseline=self._baseline,
             scaling=self._scaling,
-            estimates=guessed | recorder.timeline.estimates,
-            knows_bytes=recorder.timeline.knows_bytes,
+            estimates=guessed | recorder.tracker.estimates,
+            knows_bytes=recorder.tracker.knows_bytes,
         )
 
-    def _caveats(self, trainer: Trainer, recorder: Recorder, report: dict[str, Any]) -> list[str]:
+    def _caveats(self, trainer: Trainer, recorder: StepRecorder, report: dict[str, Any]) -> list[str]:
         if not report["steps"]:
             return [
                 f"No step was measured: the run had {format_count(recorder.steps, 'step')}, and "
                 f"`warmup_steps={self._warmup_steps}`. Train for longer, or lower that."
             ]
         caveats = []
-        if recorder.counts_batches:
+        if recorder.has_unknown_batch_size:
             caveats.append("A batch has counted as one sample, since its size is unknown. Give `batch_size`.")
         if not knows_all_ranks(report):
             caveats.append("Only this replica was measured. The others are taken to be there, and like it.")
@@ -250,14 +252,16 @@ def _name_of(strategy: Any) -> str:
     return type(strategy).__name__ + (f"(stage={stage})" if stage else "")
 
 
-_SECONDS_BETWEEN_NEWS = 0.5
-
-
 class SweepProbe(ScalingEfficiency):
+    """Measures one run of `lightning-dp scale`, and keeps it from stopping early or saving checkpoints.
+
+    It is here and not in `cli/`, because only `callbacks/` is loaded for both of Lightning's namespaces.
+    """
+
     def __init__(self, steps: int, scratch: str, progress_file: Path, **settings: Any) -> None:
         super().__init__(log_every_n_steps=0, **settings)
         self._steps, self._scratch, self._progress_file = steps, scratch, progress_file
-        self._last_news = -math.inf
+        self._last_progress_time = -math.inf
 
     def join(self, trainer: Any) -> None:
         """Take the place of the user's `ScalingEfficiency`, and count samples and tokens as it would."""
@@ -275,7 +279,7 @@ class SweepProbe(ScalingEfficiency):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self.join(trainer)  # again, for those from `configure_callbacks`
+        self.join(trainer)  # again, since `configure_callbacks` may have added some
         # This is never undone, since the process ends with the run.
         hooks.wrap(trainer, "save_checkpoint", "efficiency", self._save_in_scratch, ExitStack())
 
@@ -292,11 +296,14 @@ class SweepProbe(ScalingEfficiency):
         steps = trainer.global_step if pl_module.automatic_optimization else self._recorder.steps
         if not pl_module.automatic_optimization and steps >= self._warmup_steps + self._steps:
             trainer.should_stop = True
-        if trainer.local_rank == 0 and time.monotonic() - self._last_news > _SECONDS_BETWEEN_NEWS:
+        if (
+            trainer.local_rank == 0
+            and time.monotonic() - self._last_progress_time > _PROGRESS_INTERVAL_SECONDS
+        ):
             self._progress_file.write_text(str(steps))
-            self._last_news = time.monotonic()
+            self._last_progress_time = time.monotonic()
 
     def _save_in_scratch(self, save: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
-        """Lightning's tuners read back what they save there. Any other place is the user's."""
+        """Save only in the scratch folder, where Lightning's tuners read their checkpoints back."""
         if str(filepath).startswith(self._scratch):
             save(filepath, *args, **kwargs)

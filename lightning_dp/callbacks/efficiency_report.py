@@ -1,13 +1,4 @@
-"""The throughput that a run is compared with.
-
-From the ranks' tallies to the report, which is plain data.
-
-Name the rank that holds the others up, and the phase that holds that rank up.
-
-The report as a table for the terminal.
-
-Where a report goes: to the loggers, and to a JSON file.
-"""
+"""Build `ScalingEfficiency`'s report, a plain dict, from the tallies, and print, log, write or read it."""
 
 import json
 import math
@@ -35,77 +26,7 @@ from lightning_dp.callbacks.step_timing import (
 )
 
 REPORT_FORMAT = "lightning_dp.ScalingEfficiency"
-
-
-@dataclass(frozen=True)
-class Baseline:
-    samples_per_second: float
-    ranks: int = 1
-    batch_per_rank: int | None = None
-    batch_of_all_ranks: int | None = None
-    is_estimate: bool = False
-
-    @classmethod
-    def of(cls, report: dict[str, Any]) -> "Baseline":
-        return cls(
-            report["samples_per_second"],
-            report["ranks"],
-            report["batch_per_rank"],
-            report["batch_per_rank"] * report["data_parallel_ranks"],
-            "samples_per_second" in report["estimates"],
-        )
-
-    def compare(self, report: dict[str, Any], scaling: str) -> dict[str, Any]:
-        """Weak and strong efficiency are one ratio of throughputs. The batches tell which of them it is."""
-        own = Baseline.of(report)
-        if self.batch_per_rank is not None:
-            fits = {
-                "weak": own.batch_per_rank == self.batch_per_rank,
-                "strong": own.batch_of_all_ranks == self.batch_of_all_ranks,
-            }
-            scaling = next((kind for kind in (scaling, *fits) if fits[kind]), "mixed")
-        speedup = own.samples_per_second / self.samples_per_second
-        return {
-            "scaling": scaling,
-            "baseline_samples_per_second": self.samples_per_second,
-            "baseline_ranks": self.ranks,
-            "speedup": speedup,
-            "efficiency": speedup * self.ranks / own.ranks,
-        }
-
-
-def read_json(path: str | os.PathLike[str]) -> Any:
-    try:
-        filesystem, name = fsspec.url_to_fs(os.fspath(path))
-        return json.loads(filesystem.cat_file(name))
-    except OSError as error:
-        raise ValueError(f"Cannot read '{path}': {error.strerror or error}.") from None
-    except ValueError as error:
-        raise ValueError(f"'{path}' is not JSON: {error}.") from None
-
-
-_NEEDED = ("samples_per_second", "step_seconds", "ranks", "data_parallel_ranks", "batch_per_rank")
-
-
-def check_report(report: Any, source: object) -> dict[str, Any]:
-    """`report`, if a run can be compared with it."""
-    if not isinstance(report, dict) or report.get("format") != REPORT_FORMAT:
-        raise ValueError(f"'{source}' is not a report that ScalingEfficiency has written.")
-    if report.get("steps") == 0:
-        raise ValueError(f"'{source}' is of a run that ended during its warm-up. Repeat it with more steps.")
-    for name in _NEEDED:
-        if not is_number(value := report.get(name)) or report[name] <= 0:
-            raise ValueError(f"'{source}' has {name}={value!r}, which is not a positive number.")
-    for name in ("estimates", "findings"):
-        if not isinstance(value := report.get(name), list) or not all(isinstance(v, str) for v in value):
-            raise ValueError(f"'{source}' has {name}={value!r}, which is not a list of strings.")
-    return report
-
-
-def is_number(value: Any) -> bool:
-    return type(value) in (int, float) and math.isfinite(value)
-
-
+FILE_NAME = "scaling_efficiency.json"
 FIGURES = (
     "samples_per_second",
     "tokens_per_second",
@@ -127,6 +48,62 @@ _DETAILS = (
     "straggler_cause",
     "bottleneck",
 )
+_BASELINE_KEYS = ("samples_per_second", "step_seconds", "ranks", "data_parallel_ranks", "batch_per_rank")
+PHASE_TITLES = dict(
+    zip(PHASES, ("data", "compute", "exposed communication", "optimizer", "other"), strict=True)
+)
+_CAUSES = {
+    "data": "its data loader",
+    "compute": "forward and backward",
+    "optimizer": "the optimizer",
+    "other": "hooks, callbacks and logging",
+}
+_SLOW_LOADER_SHARE = 0.2
+# A rank is named as a straggler only if its lag passes all of these thresholds.
+_MIN_SECONDS = 0.002
+_MIN_SHARE_OF_WORK = 0.15
+_MIN_SHARE_OF_STEP = 0.05
+_MIN_STANDARD_ERRORS = 2.5
+_MIN_STEPS = 3
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """The throughput that a run is compared with, and the ranks and batches that it was measured at."""
+
+    samples_per_second: float
+    ranks: int = 1
+    batch_per_rank: int | None = None
+    batch_of_all_ranks: int | None = None
+    is_estimate: bool = False
+
+    @classmethod
+    def of(cls, report: dict[str, Any]) -> "Baseline":
+        return cls(
+            report["samples_per_second"],
+            report["ranks"],
+            report["batch_per_rank"],
+            report["batch_per_rank"] * report["data_parallel_ranks"],
+            "samples_per_second" in report["estimates"],
+        )
+
+    def compare(self, report: dict[str, Any], scaling: str) -> dict[str, Any]:
+        """Return the report's entries on efficiency. The batch sizes decide if it is weak or strong."""
+        own = Baseline.of(report)
+        if self.batch_per_rank is not None:
+            fits = {
+                "weak": own.batch_per_rank == self.batch_per_rank,
+                "strong": own.batch_of_all_ranks == self.batch_of_all_ranks,
+            }
+            scaling = next((kind for kind in (scaling, *fits) if fits[kind]), "mixed")
+        speedup = own.samples_per_second / self.samples_per_second
+        return {
+            "scaling": scaling,
+            "baseline_samples_per_second": self.samples_per_second,
+            "baseline_ranks": self.ranks,
+            "speedup": speedup,
+            "efficiency": speedup * self.ranks / own.ranks,
+        }
 
 
 def summarise(
@@ -140,7 +117,7 @@ def summarise(
     estimates: set[str],
     knows_bytes: bool,
 ) -> dict[str, Any]:
-    """Ranks without a tally are taken to be like the others. `ranks_per_batch` of them read the same data."""
+    """Build the report. Ranks without a tally count as average, and `ranks_per_batch` share one batch."""
     if len(tallies) < ranks:
         estimates = estimates | set(FIGURES) - {"straggler_rank"}
     report: dict[str, Any] = {
@@ -156,7 +133,7 @@ def summarise(
     measured = [tally for tally in tallies if tally.steps]
     if not (busy := [tally for tally in measured if tally.busy_steps]):
         return {**report, "steps": 0}
-    rows = report["per_rank"] = [_of_rank(tally, knows_bytes) for tally in measured]
+    rows = report["per_rank"] = [_rank_row(tally, knows_bytes) for tally in measured]
     for name in ("samples_per_second", "tokens_per_second"):
         report[name] = sum(row[name] or 0 for row in rows) * ranks / len(tallies) / ranks_per_batch or None
     for name in ("step_seconds", *(f"{phase}_seconds" for phase in PHASES)):
@@ -167,7 +144,7 @@ def summarise(
     report.update(diagnose(measured), batch_per_rank=round(batch), global_batch=round(batch * ranks_per_step))
 
     if baseline is None:
-        baseline = _without_waits(busy, report["data_parallel_ranks"], ranks_per_batch, scaling)
+        baseline = _estimate_baseline(busy, report["data_parallel_ranks"], ranks_per_batch, scaling)
     report.update(baseline.compare(report, scaling))
     if baseline.is_estimate:
         estimates = estimates | {"baseline_samples_per_second"}
@@ -190,7 +167,7 @@ def knows_all_ranks(report: dict[str, Any]) -> bool:
     return len(report["per_rank"]) == report["ranks"]
 
 
-def _of_rank(tally: Tally, knows_bytes: bool) -> dict[str, Any]:
+def _rank_row(tally: Tally, knows_bytes: bool) -> dict[str, Any]:
     return {
         "rank": tally.rank,
         "steps": tally.steps,
@@ -204,53 +181,37 @@ def _of_rank(tally: Tally, knows_bytes: bool) -> dict[str, Any]:
     }
 
 
-def _without_waits(busy: list[Tally], readers: int, ranks_per_batch: int, scaling: str) -> Baseline:
-    """One rank alone, from a typical rank's own work. With all ranks' batches it would still step once."""
-    batches = readers if scaling == "strong" else 1
+def _estimate_baseline(busy: list[Tally], data_ranks: int, ranks_per_batch: int, scaling: str) -> Baseline:
+    """Estimate one rank alone from the median rank's own work. In strong scaling it still steps once."""
+    batches = data_ranks if scaling == "strong" else 1
 
     def rate(tally: Tally) -> float:
         seconds = batches * tally.own_work((DATA, COMPUTE)) + tally.own_work((OPTIMIZER, OTHER))
         return batches * tally.samples / tally.busy_steps / seconds / ranks_per_batch
 
     typical = median_high(map(rate, busy))
-    return Baseline(typical, is_estimate=readers * ranks_per_batch > 1)
-
-
-# A straggler's lead in own work must pass all of these.
-_LEAST_SECONDS = 0.002
-_LEAST_SHARE_OF_WORK = 0.15
-_LEAST_SHARE_OF_STEP = 0.05
-_LEAST_STANDARD_ERRORS = 2.5
-_LEAST_STEPS = 3
-
-_SLOW_LOADER_SHARE = 0.2
-_CAUSES = {
-    "data": "its data loader",
-    "compute": "forward and backward",
-    "optimizer": "the optimizer",
-    "other": "hooks, callbacks and logging",
-}
+    return Baseline(typical, is_estimate=data_ranks * ranks_per_batch > 1)
 
 
 def diagnose(tallies: list[Tally]) -> dict[str, Any]:
-    """The report's entries on the straggler and the bottleneck, and findings in words."""
+    """Return the report's entries on the straggler and the bottleneck, with findings in words."""
     busy = [tally for tally in tallies if tally.busy_steps]
     slowest = max(busy, key=Tally.own_work)
     entries: dict[str, Any] = {"bottleneck": max(PHASES, key=slowest.seconds.__getitem__), "findings": []}
     others = [tally for tally in busy if tally is not slowest]
-    if others and (lead := _lead(slowest, others)) is not None:
+    if others and (lag := _straggler_lag(slowest, others)) is not None:
         cause = max(
             OWN_PHASES, key=lambda p: slowest.own_work((p,)) - median_low(t.own_work((p,)) for t in others)
         )
-        entries.update(straggler_rank=slowest.rank, straggler_cause=cause, straggler_seconds=lead)
+        entries.update(straggler_rank=slowest.rank, straggler_cause=cause, straggler_seconds=lag)
         entries["findings"].append(
-            f"Rank {slowest.rank} is a straggler: its step takes {lead * 1000:.1f} ms more work than the "
+            f"Rank {slowest.rank} is a straggler: its step takes {lag * 1000:.1f} ms more work than the "
             f"others', mostly in {_CAUSES[cause]}."
         )
     if starved := [tally for tally in busy if _has_slow_loader(tally)]:
         worst = max(starved, key=lambda tally: _share(tally, DATA))
         entries["findings"].append(
-            f"The data loader is slow on {_spell_ranks(starved, len(tallies))}: it takes up to "
+            f"The data loader is slow on {_format_ranks(starved, len(tallies))}: it takes up to "
             f"{_share(worst, DATA):.0%} of a step. Give it more workers, or prepare the data beforehand."
         )
     if entries["bottleneck"] == COMMUNICATION:
@@ -261,39 +222,34 @@ def diagnose(tallies: list[Tally]) -> dict[str, Any]:
     return entries
 
 
-def _lead(slowest: Tally, others: list[Tally]) -> float | None:
-    """By how many seconds a step `slowest` is behind a typical rank, unless that is small or chance."""
+def _straggler_lag(slowest: Tally, others: list[Tally]) -> float | None:
+    """Return the seconds a step by which `slowest` trails the median rank, or None if insignificant."""
     typical = sorted(others, key=Tally.own_work)[(len(others) - 1) // 2]
-    lead = slowest.own_work() - typical.own_work()
+    lag = slowest.own_work() - typical.own_work()
     error = (slowest.own_work_error() ** 2 + typical.own_work_error() ** 2) ** 0.5
-    least = max(
-        _LEAST_SECONDS,
-        _LEAST_SHARE_OF_WORK * typical.own_work(),
-        _LEAST_SHARE_OF_STEP * slowest.total_seconds / slowest.steps,
-        _LEAST_STANDARD_ERRORS * error,
+    threshold = max(
+        _MIN_SECONDS,
+        _MIN_SHARE_OF_WORK * typical.own_work(),
+        _MIN_SHARE_OF_STEP * slowest.total_seconds / slowest.steps,
+        _MIN_STANDARD_ERRORS * error,
     )
-    return lead if lead > least and slowest.busy_steps >= _LEAST_STEPS else None
+    return lag if lag > threshold and slowest.busy_steps >= _MIN_STEPS else None
 
 
 def _has_slow_loader(tally: Tally) -> bool:
-    return _share(tally, DATA) > _SLOW_LOADER_SHARE and tally.own_work((DATA,)) > _LEAST_SECONDS
+    return _share(tally, DATA) > _SLOW_LOADER_SHARE and tally.own_work((DATA,)) > _MIN_SECONDS
 
 
 def _share(tally: Tally, phase: str) -> float:
     return tally.seconds[phase] / tally.total_seconds
 
 
-def _spell_ranks(some: list[Tally], total: int) -> str:
+def _format_ranks(some: list[Tally], total: int) -> str:
     if len(some) == total > 1:
         return "every rank"
     listed = ", ".join(str(tally.rank) for tally in some[:8])
     more = f" and {len(some) - 8} more" if len(some) > 8 else ""
     return f"rank{'s' * (len(some) > 1)} {listed}{more}"
-
-
-PHASE_TITLES = dict(
-    zip(PHASES, ("data", "compute", "exposed communication", "optimizer", "other"), strict=True)
-)
 
 
 def format_amount(value: float) -> str:
@@ -319,10 +275,10 @@ def format_table(report: dict[str, Any]) -> str:
         return "\n".join([f"{title}: not measured", *report["findings"]])
     rows: list[tuple[str, str, str]] = []
 
-    def add(label: str, name: str, spell: Callable[[Any], str], remark: str = "") -> None:
+    def add(label: str, name: str, formatter: Callable[[Any], str], remark: str = "") -> None:
         if report[name] is not None:
             remarks = [remark] * bool(remark) + ["estimate"] * (name in report["estimates"])
-            rows.append((label, spell(report[name]), ", ".join(remarks)))
+            rows.append((label, formatter(report[name]), ", ".join(remarks)))
 
     add("Global batch", "global_batch", "{:,}".format)
     add("Samples a second", "samples_per_second", format_amount)
@@ -348,11 +304,8 @@ def format_table(report: dict[str, Any]) -> str:
     return "\n".join([heading, *lines, *report["findings"]])
 
 
-FILE_NAME = "scaling_efficiency.json"
-
-
 def log(trainer: Trainer, report: dict[str, Any], prefix: str) -> None:
-    """Not through `self.log`, which `on_train_end` may not call, and which would repeat old values."""
+    """Log directly, since `self.log` is not allowed in `on_train_end` and would repeat old values."""
     if not report["steps"]:
         return
     values = {name: report[name] for name in FIGURES}
@@ -381,3 +334,32 @@ def write_json(trainer: Trainer, report: dict[str, Any], path: str | Path | None
         filesystem.pipe_file(name, json.dumps(report, indent=2).encode())
     except OSError as error:  # what the run does next, such as saving its model, matters more
         warnings.warn(f"ScalingEfficiency could not write '{path}': {error}", stacklevel=1)
+
+
+def read_json(path: str | os.PathLike[str]) -> Any:
+    try:
+        filesystem, name = fsspec.url_to_fs(os.fspath(path))
+        return json.loads(filesystem.cat_file(name))
+    except OSError as error:
+        raise ValueError(f"Cannot read '{path}': {error.strerror or error}.") from None
+    except ValueError as error:
+        raise ValueError(f"'{path}' is not JSON: {error}.") from None
+
+
+def check_report(report: Any, source: object) -> dict[str, Any]:
+    """Return `report`, or raise if it cannot serve as a baseline."""
+    if not isinstance(report, dict) or report.get("format") != REPORT_FORMAT:
+        raise ValueError(f"'{source}' is not a report that ScalingEfficiency has written.")
+    if report.get("steps") == 0:
+        raise ValueError(f"'{source}' is of a run that ended during its warm-up. Repeat it with more steps.")
+    for name in _BASELINE_KEYS:
+        if not is_number(value := report.get(name)) or report[name] <= 0:
+            raise ValueError(f"'{source}' has {name}={value!r}, which is not a positive number.")
+    for name in ("estimates", "findings"):
+        if not isinstance(value := report.get(name), list) or not all(isinstance(v, str) for v in value):
+            raise ValueError(f"'{source}' has {name}={value!r}, which is not a list of strings.")
+    return report
+
+
+def is_number(value: Any) -> bool:
+    return type(value) in (int, float) and math.isfinite(value)

@@ -1,7 +1,4 @@
-"""The callback: it works out the factor, and tells the rates where Lightning's loop is.
-
-The samples behind one optimizer step, and the accumulation that a stated global batch needs.
-"""
+"""The `LRScaling` callback, which derives the rate factor and the accumulation from the global batch."""
 
 import math
 import warnings
@@ -26,10 +23,10 @@ from lightning_dp.callbacks.base import (
     require_own_trainer,
 )
 from lightning_dp.callbacks.scaled_rates import (
-    Rates,
+    RateScaler,
     base_rates,
     is_scaled,
-    kept_schedulers,
+    schedulers_in_attributes,
     unscale,
     without_scaled_rates,
     wrap_callbacks,
@@ -45,15 +42,25 @@ _LARGE_FACTOR = 8
 class LRScaling(BaseCallback):
     """Multiplies every learning rate by a factor that follows from the global batch.
 
-    The global batch is the loader's batch, times the ranks that a step averages, times accumulation.
+    The global batch is the loader's batch, times the ranks that a step averages, times accumulation. Leave
+    your rates and schedulers as they were tuned. Checkpoints hold the unscaled rates, so a run can resume at
+    another world size.
 
     Args:
-        base_batch_size: The global batch that your rates were tuned for. Without it nothing is scaled, and
+        base_batch_size: The global batch that your rates were tuned for. Without it no rate is scaled, and
             the callback only applies `global_batch_size`.
-        rule: The factor is the ratio of the two batches ("linear"), or its square root ("sqrt").
-        warmup_steps: Over how many optimizer steps the factor rises from 1 to its value.
+        rule: `"linear"` uses the global batch divided by `base_batch_size` as the factor. `"sqrt"` uses the
+            square root of that, which often suits Adam.
+        warmup_steps: The steps of each optimizer over which the factor rises linearly from 1 to its value. A
+            factor below 1 holds from the start.
         global_batch_size: If given, `accumulate_grad_batches` is set so that a step has this many samples.
-        batch_size: The samples in one batch on one rank, if the loader does not tell or tells wrong.
+            Under DiLoCo that is one replica's step.
+        batch_size: The samples in one batch on one rank. By default it is read from the loader.
+
+    Attributes:
+        base_batch_size: The global batch at which the factor is 1, or None if no rate is scaled.
+        rule: `"linear"` or `"sqrt"`.
+        warmup_steps: The length of the warm-up, in optimizer steps.
     """
 
     def __init__(
@@ -75,11 +82,11 @@ class LRScaling(BaseCallback):
             _values.optional_count("global_batch_size", global_batch_size, 1),
         )
         self._steps: Counter[int] = Counter()
-        """By optimizer, the steps since scaling began. `global_step` lumps the optimizers together."""
-        self._stepping = 0
+        """Each optimizer's steps since scaling began. `global_step` only has their sum."""
+        self._last_optimizer = 0
         self._counted_until: int | None = None
-        self._announced: float | None = None
-        self._rates = Rates()
+        self._printed_size: float | None = None
+        self._scaler = RateScaler()
         self._schedulers: list[Any] = []
         self._undo = ExitStack()
 
@@ -92,15 +99,15 @@ class LRScaling(BaseCallback):
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         if sum(isinstance(callback, LRScaling) for callback in callbacks) > 1:
             raise ValueError("The Trainer has more than one LRScaling. Keep one.")
-        # An earlier `fit` leaves its rates in force, and `configure_optimizers` may reuse its optimizer.
-        self._rates.unscale()
+        # An earlier `fit` leaves its rates scaled, and `configure_optimizers` may reuse its optimizer.
+        self._scaler.unscale()
         for value in (*trainer.optimizers, *vars(pl_module).values()):
             if isinstance(value, Optimizer):
                 unscale(unwrap(value))
         if trainer.global_step == 0:  # a checkpoint is loaded later
             self._steps.clear()
-        self._announced = None
-        self._batch.follow(trainer, self._undo)
+        self._printed_size = None
+        self._batch.attach(trainer, self._undo)
         if self.base_batch_size and any(isinstance(callback, LearningRateFinder) for callback in callbacks):
             warnings.warn(
                 "The learning rate finder runs without LRScaling, so its suggestion is for this run's global "
@@ -112,23 +119,25 @@ class LRScaling(BaseCallback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._counted_until = trainer.global_step
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
-        self._follow_schedulers(kept_schedulers([pl_module, *callbacks]))
-        wrap_callbacks(callbacks, self._rates, partial(self._refresh, trainer), self._undo)
+        self._wrap_schedulers(schedulers_in_attributes([pl_module, *callbacks]))
+        wrap_callbacks(callbacks, self._scaler, partial(self._refresh, trainer), self._undo)
         for optimizer in trainer.optimizers:
             wrap_optimizer(optimizer, self._undo)
         self._refresh(trainer)
-        if not has_accumulation_schedule(trainer):  # which has yet to set the first epoch's
-            self._announce(trainer)
+        if not has_accumulation_schedule(trainer):  # a schedule has not set the accumulation yet
+            self._print_factor(trainer)
 
     @override
     def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         self._refresh(trainer)
-        self._announce(trainer)
+        self._print_factor(trainer)
 
     @override
     def on_before_optimizer_step(self, trainer: Trainer, _: LightningModule, optimizer: Optimizer) -> None:
         self._refresh(trainer)
-        self._stepping = next((n for n, o in enumerate(trainer.optimizers) if o is unwrap(optimizer)), 0)
+        self._last_optimizer = next(
+            (n for n, o in enumerate(trainer.optimizers) if o is unwrap(optimizer)), 0
+        )
 
     @override
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
@@ -148,31 +157,31 @@ class LRScaling(BaseCallback):
 
     @override
     def on_save_checkpoint(self, trainer: Trainer, _: LightningModule, checkpoint: dict[str, Any]) -> None:
-        """Save the schedule's rates, which are right at any world size, with this callback or without."""
+        """Save the unscaled rates, which are right at any world size, with this callback or without."""
         self._count_steps(trainer)  # another callback may save before this one's turn
         checkpoint["callbacks"][self.state_key] = self.state_dict()
         for key in checkpoint.keys() & {"callbacks", "lr_schedulers", "optimizer_states"}:
             checkpoint[key] = without_scaled_rates(checkpoint[key])
         states = checkpoint.get("optimizer_states", [])
         for number, (optimizer, state) in enumerate(zip(trainer.optimizers, states, strict=False)):
-            if is_scaled(optimizer) and "param_groups" in state:  # Lightning's FSDP has them on rank 0 only
+            if is_scaled(optimizer) and "param_groups" in state:  # with Lightning's FSDP, only on rank 0
                 pairs = zip(state["param_groups"], base_rates(optimizer), strict=True)
                 states[number] = {**state, "param_groups": [{**group, "lr": lr} for group, lr in pairs]}
 
     @override
     def state_dict(self) -> dict[str, Any]:
         steps = [self._steps[number] for number in range(max(self._steps, default=0) + 1)]
-        return {"steps": steps, "counted_until": self._counted_until, "rates": self._rates.state()}
+        return {"steps": steps, "counted_until": self._counted_until, "rates": self._scaler.state()}
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._steps = Counter(dict(enumerate(state_dict["steps"])))
-        if self._counted_until is not None and state_dict["counted_until"] is not None:  # in mid-run
+        if self._counted_until is not None and state_dict["counted_until"] is not None:  # loaded in mid-run
             self._counted_until = state_dict["counted_until"]
-            self._rates.adopt(state_dict["rates"])
+            self._scaler.adopt_peer_rates(state_dict["rates"])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_rates": Rates(), "_schedulers": [], "_undo": ExitStack()}
+        return {**vars(self), "_scaler": RateScaler(), "_schedulers": [], "_undo": ExitStack()}
 
     def _factor(self, trainer: Trainer) -> float:
         ratio = self._batch.size(trainer) / self.base_batch_size if self.base_batch_size else 1.0
@@ -180,35 +189,36 @@ class LRScaling(BaseCallback):
 
     def _count_steps(self, trainer: Trainer) -> None:
         if self._counted_until is not None:
-            self._steps[self._stepping] += max(0, trainer.global_step - self._counted_until)
+            self._steps[self._last_optimizer] += max(0, trainer.global_step - self._counted_until)
             self._counted_until = trainer.global_step
 
     def _refresh(self, trainer: Trainer) -> None:
+        """Bring the scaled rates up to date with the warm-up, the batch and any edits by user code."""
         self._count_steps(trainer)
         if self.base_batch_size is None or trainer.fit_loop._skip_backward:  # SWA's pass for BatchNorm
             return
-        self._follow_schedulers([config.scheduler for config in trainer.lr_scheduler_configs])
+        self._wrap_schedulers([config.scheduler for config in trainer.lr_scheduler_configs])
         full, warmup = self._factor(trainer), self.warmup_steps
         steps = (self._steps[number] for number in range(len(trainer.optimizers)))
         factors = [full if step >= warmup else min(full, 1 + (full - 1) * step / warmup) for step in steps]
-        self._rates.scale(trainer.optimizers, factors, getattr(trainer.strategy, "has_batch", True))
+        self._scaler.scale(trainer.optimizers, factors, getattr(trainer.strategy, "has_batch", True))
 
-    def _follow_schedulers(self, schedulers: list[Any]) -> None:
+    def _wrap_schedulers(self, schedulers: list[Any]) -> None:
         for scheduler in schedulers:
             if scheduler not in self._schedulers:
                 self._schedulers.append(scheduler)
-                wrap_scheduler(scheduler, self._rates, self._undo)
+                wrap_scheduler(scheduler, self._scaler, self._undo)
 
     def _stop(self) -> None:
-        self._rates.leave_in_force()
+        self._scaler.finish()
         self._undo.close()
         self._schedulers, self._counted_until = [], None
 
-    def _announce(self, trainer: Trainer) -> None:
+    def _print_factor(self, trainer: Trainer) -> None:
         batch, size, factor = self._batch, self._batch.size(trainer), self._factor(trainer)
-        if size == self._announced or not trainer.is_global_zero or trainer.fit_loop._skip_backward:
+        if size == self._printed_size or not trainer.is_global_zero or trainer.fit_loop._skip_backward:
             return
-        self._announced = size
+        self._printed_size = size
         text = (
             f"LRScaling: global batch {size:.0f} = {batch.per_rank:g} a rank x {batch.ranks} ranks x "
             f"{trainer.accumulate_grad_batches} accumulated."
@@ -217,7 +227,7 @@ class LRScaling(BaseCallback):
             return print(text)
         groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
         bases = [float(rate) for optimizer in trainer.optimizers for rate in base_rates(optimizer)]
-        # A schedule's own warm-up or decay hides the rate that the user knows.
+        # Print the rate that the user configured, not its current value in a warm-up or decay.
         peaks = [float(g.get("max_lr", g.get("initial_lr", b))) for g, b in zip(groups, bases, strict=True)]
         changes = ", ".join(f"{peak:g} -> {peak * factor:g}" for peak in list(dict.fromkeys(peaks))[:4])
         text += f" That is a factor of {factor:g} ({self.rule}, from {self.base_batch_size}): rate {changes}"
@@ -233,36 +243,38 @@ class LRScaling(BaseCallback):
 
 
 class GlobalBatch:
-    def __init__(self, batch_size: int | None, wanted: int | None) -> None:
+    """Tracks the samples in one optimizer step, and sets the accumulation for `global_batch_size`."""
+
+    def __init__(self, batch_size: int | None, target_size: int | None) -> None:
         self.ranks = 1
         self.per_rank = float(batch_size or 0)
-        """The mean over the ranks."""
-        self._given, self._wanted = batch_size, wanted
-        self._derived = 1
+        """The batch size, averaged over the ranks."""
+        self._given_size, self._target_size = batch_size, target_size
+        self._derived_accumulation = 1
         self._loaded_at: float | None = None
 
-    def follow(self, trainer: Trainer, undo: ExitStack) -> None:
-        """Act as soon as a loader exists, which `estimated_stepping_batches` makes happen very early."""
+    def attach(self, trainer: Trainer, undo: ExitStack) -> None:
+        """Hook into the loader's creation, which `estimated_stepping_batches` can trigger very early."""
         self.ranks, self._loaded_at = ranks_per_step(trainer), None
-        if self._wanted is not None and has_accumulation_schedule(trainer):
+        if self._target_size is not None and has_accumulation_schedule(trainer):
             raise ValueError(
                 "`LRScaling(global_batch_size=...)` and `GradientAccumulationScheduler` both set the "
                 "accumulation. Drop `global_batch_size`: the rate then follows the scheduler."
             )
-        if self._given is not None:
+        if self._given_size is not None:
             self._derive_accumulation(trainer)
-        elif self._wanted is not None and trainer.strategy.handles_gradient_accumulation:
+        elif self._target_size is not None and trainer.strategy.handles_gradient_accumulation:
             raise ValueError(
                 f"{type(trainer.strategy).__name__} fixes the accumulation before there is a data loader. "
                 "Pass `LRScaling(batch_size=...)`, the samples in one batch on one rank."
             )
         else:
-            hooks.wrap(trainer.fit_loop, "setup_data", "lr_scaling", partial(self._load, trainer), undo)
+            hooks.wrap(trainer.fit_loop, "setup_data", "lr_scaling", partial(self._setup_data, trainer), undo)
 
     def size(self, trainer: Trainer) -> float:
         return self.per_rank * self.ranks * trainer.accumulate_grad_batches
 
-    def _load(self, trainer: Trainer, setup_data: Callable[[], None]) -> None:
+    def _setup_data(self, trainer: Trainer, setup_data: Callable[[], None]) -> None:
         loop = trainer.fit_loop
         was_missing = loop._combined_loader is None  # the tuner drops it to try another size
         setup_data()
@@ -286,11 +298,11 @@ class GlobalBatch:
         return size
 
     def _derive_accumulation(self, trainer: Trainer) -> None:
-        if self._wanted is None:
+        if self._target_size is None:
             return
         per_pass = round(self.per_rank * self.ranks)
-        passes, rest = divmod(self._wanted, per_pass)
-        stated, parts = f"`global_batch_size={self._wanted}`", f"{self.per_rank:g} on {self.ranks} ranks"
+        passes, rest = divmod(self._target_size, per_pass)
+        stated, parts = f"`global_batch_size={self._target_size}`", f"{self.per_rank:g} on {self.ranks} ranks"
         if rest:
             nearest = " or ".join(str(count * per_pass) for count in (passes, passes + 1) if count)
             raise ValueError(
@@ -303,9 +315,9 @@ class GlobalBatch:
                 "under manual optimization. Accumulate in `training_step`, and pass the samples that one "
                 "rank gives to a step as `LRScaling(batch_size=...)`."
             )
-        if trainer.accumulate_grad_batches not in (1, passes, self._derived):
+        if trainer.accumulate_grad_batches not in (1, passes, self._derived_accumulation):
             raise ValueError(
                 f"{stated} needs {passes} accumulated batches of {parts}, but the Trainer has "
                 f"`accumulate_grad_batches={trainer.accumulate_grad_batches}`. Drop one of the two."
             )
-        trainer.accumulate_grad_batches = self._derived = passes
+        trainer.accumulate_grad_batches = self._derived_accumulation = passes

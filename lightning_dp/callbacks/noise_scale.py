@@ -1,19 +1,13 @@
-"""The callback: moving averages of noise and signal (McCandlish et al., arXiv 1812.06162).
-
-The backwards between two optimizer steps, and what they tell of noise and signal.
+"""The `GradientNoiseScale` callback, which estimates S / |G|² (McCandlish et al., arXiv 1812.06162).
 
 Note [The estimator]
 
 A step adds up n gradients g_i, one for each rank and micro-batch that had data, of b_i samples each. They
-are independent, with mean G and a covariance whose trace is S / b_i. So, without bias,
+are independent, with mean G and a covariance whose trace is S / b_i. Unbiased estimates are
 
     |G|² ≈ (|Σ g_i|² - Σ |g_i|²) / (n·(n - 1))        S ≈ (Σ |g_i|² - n·|G|²) / Σ (1 / b_i)
 
 For equal batches these are the usual formulas, with a local batch b and a global one of n·b.
-
-Squared norms of a rank's own gradients and of the averaged ones, under each kind of strategy.
-
-The set-ups whose gradients would give a wrong noise scale, or none.
 """
 
 import math
@@ -48,14 +42,31 @@ from lightning_dp.engine.registry import parameters_of
 from lightning_dp.optim.onebit_adam import OneBitAdam
 from lightning_dp.strategies.base import BaseStrategy
 
+_AVERAGING_HOOKS = ("allreduce_hook", "fp16_compress_hook", "bf16_compress_hook")
+_NO_SIZE = (
+    "cannot tell the batch size from the training data loader. Pass `GradientNoiseScale(batch_size=...)`, "
+    "the samples in one batch on one rank"
+)
+
 
 class GradientNoiseScale(BaseCallback):
     """Logs `gradient_noise_scale`: the global batch, in samples, beyond which a larger one gains little.
 
+    It compares each rank's and micro-batch's gradient norm with the norm of their sum, so a step needs two or
+    more gradients, from several ranks or from accumulation. The logged value is NaN while there is no
+    estimate.
+
     Args:
-        decay: That of the moving averages of noise and signal, which span about 1 / (1 - decay) estimates.
-        every_n_steps: How many optimizer steps apart the estimates are.
-        batch_size: The samples in one batch on one rank, if the loader does not tell or tells wrong.
+        decay: The decay of the moving averages of noise and signal, which span about 1 / (1 - decay)
+            estimates. Raise it to 0.999 if the noise scale is far above the global batch.
+        every_n_steps: The optimizer steps between estimates.
+        batch_size: The samples in one batch on one rank. By default it is read from the loader.
+
+    Attributes:
+        noise_scale: The latest estimate, or None while noise hides the gradient.
+        decay: The decay of the moving averages.
+        every_n_steps: The optimizer steps between estimates.
+        batch_size: The given batch size, or None if it is read from the loader.
     """
 
     def __init__(
@@ -64,13 +75,13 @@ class GradientNoiseScale(BaseCallback):
         self.decay = _values.fraction("decay", decay)
         self.every_n_steps = _values.count("every_n_steps", every_n_steps, 1)
         self.batch_size = _values.optional_count("batch_size", batch_size, 1)
-        self._averages = _nothing()
-        """Of S and of |G|². They start at zero, which cancels in their ratio."""
-        self._window: Window | None = None
+        self._averages = _zero_averages()
+        """The moving averages of S and |G|². The bias from starting at zero cancels in their ratio."""
+        self._estimator: StepEstimator | None = None
 
     @property
     def noise_scale(self) -> float | None:
-        """The estimate, or None while the noise still hides the gradient."""
+        """The latest estimate, or None while noise hides the gradient."""
         value = float(self._ratio())
         return None if math.isnan(value) else value
 
@@ -78,41 +89,41 @@ class GradientNoiseScale(BaseCallback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         require_own_trainer(self, trainer)
         if stage == "fit" and trainer.global_step == 0:  # a checkpoint is loaded later
-            self._averages = _nothing()
+            self._averages = _zero_averages()
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._window = Window(trainer, self.batch_size, self.every_n_steps)
+        self._estimator = StepEstimator(trainer, self.batch_size, self.every_n_steps)
 
     @override
     def on_train_epoch_start(self, *_: Any) -> None:
-        if self._window is not None:
-            self._window.start_epoch()
+        if self._estimator is not None:
+            self._estimator.start_epoch()
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, *_: Any) -> None:
-        if self._window is not None:
-            self._window.start_batch(batch)
+        if self._estimator is not None:
+            self._estimator.start_batch(batch)
 
     @override
     def on_before_zero_grad(self, *_: Any) -> None:
-        if self._window is not None:
-            self._window.open()
+        if self._estimator is not None:
+            self._estimator.start_step()
 
     @override
     def on_before_backward(self, *_: Any) -> None:
-        if self._window is not None:
-            self._window.before_backward()
+        if self._estimator is not None:
+            self._estimator.before_backward()
 
     @override
     def on_after_backward(self, *_: Any) -> None:
         """Here the gradients are averaged, and nothing has unscaled or clipped them yet."""
-        if self._window is not None:
-            self._window.after_backward()
+        if self._estimator is not None:
+            self._estimator.after_backward()
 
     @override
     def on_before_optimizer_step(self, *_: Any) -> None:
-        if self._window is not None and (estimate := self._window.close()) is not None:
+        if self._estimator is not None and (estimate := self._estimator.finish_step()) is not None:
             averages = self._averages.to(estimate)
             # An overflow, or a step with one gradient, leaves the averages as they are.
             self._averages = averages.lerp(estimate, 1 - self.decay).where(
@@ -143,78 +154,74 @@ class GradientNoiseScale(BaseCallback):
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._averages = _nothing().new_tensor([state_dict["noise"], state_dict["signal"]])
+        self._averages = _zero_averages().new_tensor([state_dict["noise"], state_dict["signal"]])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_window": None, "_averages": self._averages.cpu()}
+        return {**vars(self), "_estimator": None, "_averages": self._averages.cpu()}
 
     def _ratio(self) -> Tensor:
         noise, signal = self._averages
         return (noise.clamp(min=0) / signal).where(signal > 0, math.nan)
 
     def _stop(self) -> None:
-        if self._window is not None:
-            self._window.own.close()
-        self._window = None
+        if self._estimator is not None:
+            self._estimator.local_norms.close()
+        self._estimator = None
 
 
-def _nothing() -> Tensor:
+def _zero_averages() -> Tensor:
     return torch.zeros(2, dtype=torch.float32, device="cpu")
 
 
-_NO_SIZE = (
-    "cannot tell the batch size from the training data loader. Pass `GradientNoiseScale(batch_size=...)`, "
-    "the samples in one batch on one rank"
-)
+class StepEstimator:
+    """Turns the backwards of one optimizer step into an estimate. See Note [The estimator]."""
 
-
-class Window:
     def __init__(self, trainer: Trainer, batch_size: int | None, every_n_steps: int) -> None:
-        self.own = OwnGradients(trainer.strategy.root_device)
+        self.local_norms = LocalGradientNorms(trainer.strategy.root_device)
         self._trainer = trainer
-        self._averaging = Averaging(trainer)
+        self._averaging = GradientAveraging(trainer)
         self._is_manual = not trainer.lightning_module.automatic_optimization
         self._given_size, self._every_n_steps = batch_size, every_n_steps
         if (size := batch_size or loader_batch_size(trainer)) is None:
             raise ValueError(f"GradientNoiseScale {_NO_SIZE}.")
         self._full_size = self._samples = float(size)
-        self._leads_with_samples: bool | None = None
+        self._is_batch_first: bool | None = None
         self._sums: Tensor | None = None
-        """While it is open, this rank's Σ |g_i|², n and Σ (1 / b_i)."""
+        """This rank's Σ |g_i|², n and Σ (1 / b_i), or None if this step is not measured."""
         self._estimate: Tensor | None = None
         self._backwards = self._backwards_in_batch = self._optimizers_stepped = 0
         self._is_first_step = True
         self._warned: set[str] = set()
         check_setup(trainer, self._averaging.ranks)
         if self._is_manual:
-            self.open()
+            self.start_step()
 
-    def open(self, steps_ahead: int = 0) -> None:
-        """Call it when the gradients start from zero."""
+    def start_step(self, steps_ahead: int = 0) -> None:
+        """Begin a new estimate, if one is due. Call it when the gradients start from zero."""
         self._sums, self._backwards = None, 0
         step = (self._trainer.global_step + steps_ahead) // len(self._trainer.optimizers)
         if step % self._every_n_steps == 0:
             self._sums = torch.zeros(3, dtype=torch.float32, device=self._trainer.strategy.root_device)
 
     def start_epoch(self) -> None:
-        """The loader may be a new one."""
+        """Read the batch size again, since the loader may have been reloaded."""
         self._full_size = self._given_size or loader_batch_size(self._trainer) or math.nan
         if math.isnan(self._full_size):
             self._warn(f"it {_NO_SIZE}")
 
     def start_batch(self, batch: Any) -> None:
-        """An epoch's last batch may be short. The first tells whether lengths count samples at all."""
+        """Count the samples of a short batch, if the first batch showed that dimension 0 counts samples."""
         self._backwards_in_batch, self._samples = 0, self._full_size
         length = next((len(x) for x in tree_leaves(batch) if isinstance(x, Tensor) and x.ndim), None)
-        if self._leads_with_samples is None:
-            self._leads_with_samples = length == self._samples
-        if self._leads_with_samples and length and not math.isnan(self._full_size):
+        if self._is_batch_first is None:
+            self._is_batch_first = length == self._samples
+        if self._is_batch_first and length and not math.isnan(self._full_size):
             self._samples = length
 
     def before_backward(self) -> None:
         averaging = self._averaging
         if averaging.is_asynchronous and all(leaf.grad is None for leaf in averaging.leaves()):
-            self.open()  # a fast rank starts several gradients in one step
+            self.start_step()  # a fast rank starts several gradients in one step
         self._backwards, self._backwards_in_batch = self._backwards + 1, self._backwards_in_batch + 1
         if self._optimizers_stepped:
             self._warn("only some of the optimizers have stepped, so the losses may differ")
@@ -224,19 +231,19 @@ class Window:
         if self._is_manual and self._backwards_in_batch > 1:
             self._warn("a batch has several backwards, whose losses may differ")
             self._sums.fill_(math.nan)  # still sent, since another rank may have had only one
-        self.own.watch(averaging.leaves())
+        self.local_norms.register_hooks(averaging.leaves())
 
     @torch.no_grad()
     def after_backward(self) -> None:
         if (sums := self._sums) is None:
             return
-        trainer, averaging, square = self._trainer, self._averaging, self.own.collect()
+        trainer, averaging, square = self._trainer, self._averaging, self.local_norms.collect()
         if square is not None and getattr(trainer.strategy, "has_batch", True):
             sums[0] += square
             sums[1] += 1
             sums[2] += 1 / self._samples
         self._estimate = None
-        if not self._may_be_complete():
+        if not self._may_be_last_backward():
             return
         totals, square_of_sum = averaging.totals(sums)
         squares, count, inverse_sizes = totals / averaging.tensor_parallel_ranks
@@ -245,8 +252,8 @@ class Window:
         noise = (squares - count * signal) / inverse_sizes
         self._estimate = torch.stack([noise, signal]) / self._loss_factor(sums).square()
 
-    def close(self) -> Tensor | None:
-        """At the last optimizer's step, estimates of S and |G|². They are not finite if of no use."""
+    def finish_step(self) -> Tensor | None:
+        """Return S and |G|² when the last optimizer steps. They are not finite if the step is unusable."""
         self._optimizers_stepped = (self._optimizers_stepped + 1) % len(self._trainer.optimizers)
         if self._optimizers_stepped:
             return None
@@ -254,10 +261,10 @@ class Window:
             self._warn("it needs two or more gradients from `manual_backward`, over ranks or batches")
         estimate, self._estimate, self._sums, self._is_first_step = self._estimate, None, None, False
         if self._is_manual:
-            self.open(steps_ahead=1)
+            self.start_step(steps_ahead=1)
         return estimate
 
-    def _may_be_complete(self) -> bool:
+    def _may_be_last_backward(self) -> bool:
         if self._averaging.is_asynchronous:
             return self._backwards == self._trainer.accumulate_grad_batches
         if self._is_manual:
@@ -265,27 +272,27 @@ class Window:
         return not self._trainer.fit_loop._should_accumulate()
 
     def _loss_factor(self, like: Tensor) -> Tensor:
-        """What Lightning has multiplied the loss by, which may change from step to step."""
+        """Return what Lightning has multiplied the loss by, which may change from step to step."""
         factor = like.new_full((), 1 / self._trainer.accumulate_grad_batches)
         scaler = getattr(self._trainer.precision_plugin, "scaler", None)
         return factor if scaler is None else scaler.scale(factor)
 
     def _warn(self, cause: str) -> None:
-        """What shows only in mid-run costs estimates, and must not cost the run."""
+        """Warn once for each cause. A problem that shows only in mid-run must not end the run."""
         if cause not in self._warned:
             self._warned.add(cause)
             warnings.warn(f"GradientNoiseScale leaves out this step and any like it: {cause}.", stacklevel=1)
 
 
-class Averaging:
-    """The ranks that average their gradients in backward. They exchange a few numbers and nothing else."""
+class GradientAveraging:
+    """Hides how each strategy averages gradients: which tensors get them, and how to take their norm."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._strategy: Any = trainer.strategy
         self._is_ours = isinstance(trainer.strategy, BaseStrategy)
         self.is_asynchronous = hasattr(trainer.strategy, "gradients_per_step")
-        """If so, the ranks' gradients may be of different weights, and each rank is on its own here."""
+        """Asynchronous ranks may hold different weights, so each rank estimates alone."""
         self.ranks = 1 if self.is_asynchronous else ranks_per_step(trainer)
         self.tensor_parallel_ranks = max(1, trainer.world_size // data_parallel_ranks(trainer))
         self._processes = self.ranks * self.tensor_parallel_ranks
@@ -294,32 +301,32 @@ class Averaging:
         self._flat_units = [unit for unit in units if unit._flat_param is not None]
 
     def leaves(self) -> list[Tensor]:
-        """The tensors that autograd hands this rank's own gradients to. Call it after the forward."""
+        """Return the tensors that autograd gives this rank's gradients to. Call it after the forward."""
         params = self._parameters()
         if self._flat_units:
             params = [unit._flat_param for unit in self._flat_units]
-        elif not self._is_ours:  # `fully_shard` computes with gathered copies, and ignores the shards' hooks
-            gathered = _gathered_copies(self._trainer.lightning_module)
-            params = [gathered.get(id(param), param) for param in params]
+        elif not self._is_ours:  # `fully_shard` runs hooks on the unsharded parameters, not on the shards
+            unsharded = _unsharded_parameters(self._trainer.lightning_module)
+            params = [unsharded.get(id(param), param) for param in params]
         return [p for p in params if not is_lazy(p) and p.requires_grad]
 
     def is_deferred(self) -> bool:
-        """Whether this backward ran under `no_sync`."""
+        """Return whether this backward ran under `no_sync`."""
         if (engine := getattr(self._strategy, "_engine", None)) is not None:
             return bool(engine.is_accumulating)
         return not getattr(self._strategy.model, "require_backward_grad_sync", True)
 
-    def totals(self, own: Tensor) -> tuple[Tensor, Tensor]:
-        """The sum of the vector `own` over the ranks, and the squared norm of the sum of their gradients."""
+    def totals(self, local: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the vector `local` summed over the ranks, and the squared norm of their summed gradients."""
         strategy, optimizers = self._strategy, self._trainer.optimizers
         if self._is_ours and (self._processes > 1 or getattr(strategy, "_engine", None) is not None):
-            norms = [strategy.gradient_norm(o) for o in optimizers]  # a meeting, as the transport needs
+            norms = [strategy.gradient_norm(o) for o in optimizers]  # negotiates for the all-reduce below
             if self._processes > 1:
-                own = strategy._transport.allocate(len(own), own.dtype).copy_(own)
-                strategy._transport.all_reduce(own).wait()
-            return own * self._processes, _sum_of_squares(norms, own.device) * self.ranks**2
-        square = _sum_of_squares([_norm(*part) for part in self._averaged_gradients()], own.device)
-        both = torch.cat([own, square.view(1) / self._processes])
+                local = strategy._transport.allocate(len(local), local.dtype).copy_(local)
+                strategy._transport.all_reduce(local).wait()
+            return local * self._processes, _sum_of_squares(norms, local.device) * self.ranks**2
+        square = _sum_of_squares([_norm(*part) for part in self._averaged_gradients()], local.device)
+        both = torch.cat([local, square.view(1) / self._processes])
         if self._processes > 1:
             dist.all_reduce(both)
         return both[:-1], both[-1] * self.ranks**2
@@ -336,30 +343,30 @@ class Averaging:
                 yield _local_part(param.grad)
 
 
-class OwnGradients:
-    """Takes the norm of each gradient as backward produces it, before anything is added to it."""
+class LocalGradientNorms:
+    """Takes the norm of each gradient as backward produces it, before accumulation and all-reduce."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._hooks = ExitStack()
         self._norms: dict[int, Tensor] = {}
-        self._in_parts: set[int] = set()
-        """The leaves whose gradient comes in parts, as a shared weight's does under reentrant checkpoints."""
+        self._split_leaves: set[int] = set()
+        """Leaves that get several gradients in one backward, like tied weights in reentrant checkpoints."""
         self._sums: dict[int, Tensor] = {}
         self._has_missed_a_part = False
 
-    def watch(self, leaves: list[Tensor]) -> None:
-        """Only for one backward: `torch.autograd.grad` in a forward would call the hooks too."""
+    def register_hooks(self, leaves: list[Tensor]) -> None:
+        """Hook one backward only, since `torch.autograd.grad` in a forward would call the hooks too."""
         self.close()
         for leaf in leaves:
             self._hooks.enter_context(leaf.register_hook(partial(self._on_gradient, id(leaf))))
 
     def collect(self) -> Tensor | None:
-        """The squared norm, as a mean over tensor-parallel ranks. None if there was no gradient."""
+        """Return the squared norm (true once averaged over tensor-parallel ranks), or None if no gradient."""
         norms = [*self._norms.values(), *(_norm(*_local_part(total)) for total in self._sums.values())]
-        flaw = math.nan if self._has_missed_a_part else 0.0
+        nan_if_incomplete = math.nan if self._has_missed_a_part else 0.0
         self.close()
-        return _sum_of_squares(norms, self._device) + flaw if norms else None
+        return _sum_of_squares(norms, self._device) + nan_if_incomplete if norms else None
 
     def close(self) -> None:
         self._hooks.close()
@@ -371,32 +378,32 @@ class OwnGradients:
         if gradient is None:
             return
         if key in self._sums:
-            self._sums[key] = _whole(self._sums[key]) + _whole(gradient)
-        elif key in self._in_parts:
+            self._sums[key] = _dense_full(self._sums[key]) + _dense_full(gradient)
+        elif key in self._split_leaves:
             self._sums[key] = gradient.clone()
-        elif key in self._norms:  # the norm of a sum needs the parts: keep them from the next time on
-            self._in_parts.add(key)
+        elif key in self._norms:  # norms do not add up, so from the next backward on, sum the gradients
+            self._split_leaves.add(key)
             self._has_missed_a_part = True
         else:
             self._norms[key] = _norm(*_local_part(gradient))
 
 
 def _local_part(gradient: Tensor) -> tuple[Tensor, int]:
-    """This rank's values, and into how many different parts the tensor is cut."""
+    """Return this rank's values, and the number of distinct shards that the tensor has."""
     if not isinstance(gradient, DTensor):
         return gradient.coalesce()._values() if gradient.is_sparse else gradient, 1
     placements = [Replicate() if placement.is_partial() else placement for placement in gradient.placements]
     mesh = gradient.device_mesh
-    pieces = math.prod(mesh.size(axis) for axis, p in enumerate(placements) if not p.is_replicate())
+    shards = math.prod(mesh.size(axis) for axis, p in enumerate(placements) if not p.is_replicate())
     if tuple(placements) != gradient.placements:
         gradient = gradient.redistribute(placements=placements)
-    return gradient._local_tensor, pieces
+    return gradient._local_tensor, shards
 
 
-def _norm(part: Tensor, pieces: int) -> Tensor:
-    """So weighted that the mean of its square over the ranks is the whole tensor's."""
+def _norm(part: Tensor, shards: int) -> Tensor:
+    """Return a shard's norm, weighted so that its mean square over the ranks is the full squared norm."""
     norm = torch.linalg.vector_norm(part, dtype=torch.promote_types(part.dtype, torch.float32))
-    return norm if pieces == 1 else norm * math.sqrt(pieces)
+    return norm if shards == 1 else norm * math.sqrt(shards)
 
 
 def _sum_of_squares(norms: list[Tensor], device: torch.device) -> Tensor:
@@ -404,22 +411,19 @@ def _sum_of_squares(norms: list[Tensor], device: torch.device) -> Tensor:
     return torch.stack([zero, *(norm.to(zero) for norm in norms)]).square().sum()
 
 
-def _whole(gradient: Tensor) -> Tensor:
+def _dense_full(gradient: Tensor) -> Tensor:
     return gradient.full_tensor() if isinstance(gradient, DTensor) else gradient.to_dense()
 
 
-def _gathered_copies(model: nn.Module) -> dict[int, Tensor]:
+def _unsharded_parameters(model: nn.Module) -> dict[int, Tensor]:
     states = (module._get_fsdp_state() for module in model.modules() if isinstance(module, FSDPModule))
     groups = (state._fsdp_param_group for state in states if state._fsdp_param_group is not None)
     params = (param for group in groups for param in group.fsdp_params)
     return {id(p.sharded_param): p._unsharded_param for p in params if hasattr(p, "_unsharded_param")}
 
 
-_FAITHFUL_HOOKS = ("allreduce_hook", "fp16_compress_hook", "bf16_compress_hook")
-
-
 def check_setup(trainer: Trainer, ranks: int) -> None:
-    """`ranks` average their gradients in backward."""
+    """Refuse set-ups that would give a wrong estimate, or none. `ranks` is how many average gradients."""
     strategy: Any = trainer.strategy
     module = trainer.lightning_module
     params = [id(p) for optimizer in trainer.optimizers for p in set(parameters_of(optimizer))]
@@ -442,7 +446,7 @@ def check_setup(trainer: Trainer, ranks: int) -> None:
             f"{codec!r} adds noise of its own", "Measure in a short run without `compression`, or in 'bf16'"
         )
     hook = getattr(strategy, "_ddp_comm_hook", None)
-    if hook is not None and getattr(hook, "__name__", None) not in _FAITHFUL_HOOKS:
+    if hook is not None and getattr(hook, "__name__", None) not in _AVERAGING_HOOKS:
         _refuse("`ddp_comm_hook` changes the averaged gradient", "Measure in a short run without it")
     if any(isinstance(optimizer, OneBitAdam) and optimizer.compressed for optimizer in trainer.optimizers):
         _refuse("OneBitAdam shares no gradient after its warm-up", "Measure in a short run with AdamW")

@@ -1,11 +1,8 @@
-"""Scaled rates that know the schedule's rate, so that `group["lr"] *= 0.5` is not scaled a second time.
+"""Keep two learning rates for each parameter group: the schedule's base rate, and the scaled one.
 
-Keep two rates for each parameter group: the schedule's, and the scaled one that is in force.
-
-`param_groups` hold the scaled rate. Schedulers run while they hold the schedule's, so each computes just
-what it would without scaling, whether from the last rate, from its base rates, or against a floor.
-
-Show the schedule's rates to the code that derives rates, and the scaled ones to the code that logs.
+`param_groups` normally hold the scaled rate, for the optimizer and for loggers. The base rate is put back
+while a scheduler runs, so the scheduler computes exactly what it would without scaling. A scaled rate also
+tracks its base through arithmetic, so that `group["lr"] *= 0.5` is not scaled a second time.
 """
 
 import math
@@ -33,9 +30,111 @@ from lightning_dp._compat.patches import override_on
 from lightning_dp.comm.messages import map_leaves
 from lightning_dp.loop import hooks
 
+Rate = float | Tensor
+# The records are an attribute of the optimizer, which may outlive the callback and return in another `fit`.
+_RECORDS = "_lightning_dp_rates"
+_STEP_METHODS = ("step", "step_update")  # timm's schedulers have both
+
+
+class RateScaler:
+    """Keeps the optimizers' rates scaled. `LRScaling` calls `scale` in every hook around a step."""
+
+    def __init__(self) -> None:
+        self._scaled: list[tuple[Optimizer, float]] = []
+        self._is_set_by_user = self._has_warned = False
+
+    def scale(self, optimizers: Sequence[Optimizer], factors: Sequence[float], has_batch: bool) -> None:
+        """Apply the factors. A rank without a batch has received the others' rates, already scaled."""
+        self._scaled = list(zip(optimizers, factors, strict=True))
+        for optimizer, factor in self._scaled:
+            pairs = list(zip(optimizer.param_groups, _records(optimizer), strict=False))
+            # The next rate of a schedule that is written by hand may happen to equal the one in force.
+            for group, record in pairs if self._is_set_by_user and has_batch else ():
+                record.is_replaced = not record.is_unmodified(group["lr"])
+            is_edited = not all(record.matches(group["lr"]) for group, record in pairs)
+            self._is_set_by_user |= is_edited
+            is_assigned = any(not r.matches(g["lr"]) and type(g["lr"]) is not ScaledRate for g, r in pairs)
+            if is_assigned and factor != 1:
+                self._warn_of_an_edit()
+            if is_edited or [record.factor for _, record in pairs] != [factor] * len(optimizer.param_groups):
+                _scale(optimizer, factor)
+
+    def unscale(self) -> None:
+        scaled, self._scaled = self._scaled, []
+        for optimizer, _ in scaled:
+            unscale(optimizer)
+
+    def finish(self) -> None:
+        """Leave the scaled rates in the optimizers, as plain numbers and tensors."""
+        for optimizer, factor in self._scaled:
+            if any(type(group.get("lr")) is ScaledRate for group in optimizer.param_groups):
+                _scale(optimizer, factor)  # user code may have derived a new rate from a scaled one
+            make_plain(optimizer)
+
+    def call_unscaled(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        scaled = self._scaled
+        self.unscale()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._scaled = scaled
+            for optimizer, factor in scaled:
+                _scale(optimizer, factor)
+
+    def state(self) -> list[tuple[float, list[float]]]:
+        """Return each optimizer's factor and base rates."""
+        return [(factor, list(map(float, base_rates(optimizer)))) for optimizer, factor in self._scaled]
+
+    def adopt_peer_rates(self, state: list[tuple[float, list[float]]]) -> None:
+        """Mark the rates as already scaled, after a joining DiLoCo replica got them from a peer."""
+        for number, ((optimizer, _), (factor, bases)) in enumerate(zip(self._scaled, state, strict=False)):
+            rates = [float(group["lr"]) for group in optimizer.param_groups]
+            pairs = zip(rates, bases, strict=False)
+            if len(rates) == len(bases) and all(math.isclose(r, b * factor, rel_tol=1e-6) for r, b in pairs):
+                _write(optimizer, bases)
+                vars(optimizer).pop(_RECORDS, None)
+                _scale(optimizer, factor)
+                self._scaled[number] = optimizer, factor
+
+    def _warn_of_an_edit(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                "Your code has set a learning rate in `param_groups`. LRScaling takes it as a rate for "
+                "`base_batch_size`, and scales it. To change the rate in force instead, multiply it, as in "
+                "`group['lr'] *= 0.5`.",
+                stacklevel=1,
+            )
+
+
+@dataclass
+class _RateRecord:
+    """What was last written to one group's `lr`, so that edits by other code can be detected."""
+
+    base: Rate
+    factor: float
+    written: Rate
+    version: int
+    is_replaced: bool = False
+
+    def is_unmodified(self, rate: Rate) -> bool:
+        return rate is self.written and getattr(rate, "_version", 0) == self.version
+
+    def matches(self, rate: Rate) -> bool:
+        """Return whether `rate` equals what we wrote. A tensor is read only if it was modified."""
+        return not self.is_replaced and (self.is_unmodified(rate) or bool(rate == self.base * self.factor))
+
+    def track_in_place(self, change: Callable[[], Tensor]) -> Tensor:
+        """Run an in-place product. If the tensor held our rate, update the base rate to match."""
+        was_ours = self.is_unmodified(self.written)
+        rate = change()
+        if was_ours:
+            self.base, self.version = rate.detach() / self.factor, rate._version
+        return rate
+
 
 class ScaledRate(float):
-    """Arithmetic on it is also done on `base`. A rate that is written with a `base` is taken at that."""
+    """A scaled rate that carries its `base`. Arithmetic on it is applied to `base` too."""
 
     __slots__ = ("base",)
     base: float
@@ -49,7 +148,9 @@ class ScaledRate(float):
         return float, (float(self),)
 
 
-def _following(operation: Callable[[Any, Any], Any], reflected: bool) -> Callable[[ScaledRate, Any], Any]:
+def _paired_operator(
+    operation: Callable[[Any, Any], Any], reflected: bool
+) -> Callable[[ScaledRate, Any], Any]:
     def method(rate: ScaledRate, other: Any) -> Any:
         if not isinstance(other, int | float):
             return NotImplemented
@@ -61,12 +162,12 @@ def _following(operation: Callable[[Any, Any], Any], reflected: bool) -> Callabl
 
 
 for _name in ("add", "sub", "mul", "truediv"):
-    setattr(ScaledRate, f"__{_name}__", _following(getattr(operator, _name), reflected=False))
-    setattr(ScaledRate, f"__r{_name}__", _following(getattr(operator, _name), reflected=True))
+    setattr(ScaledRate, f"__{_name}__", _paired_operator(getattr(operator, _name), reflected=False))
+    setattr(ScaledRate, f"__r{_name}__", _paired_operator(getattr(operator, _name), reflected=True))
 
 
 class ScaledTensor(Tensor):
-    """A rate that is a tensor. It notes being multiplied or divided in place."""
+    """A scaled tensor rate, which reports in-place products and quotients to its `_RateRecord`."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     on_scaling: Callable[[Callable[[], Tensor]], Tensor]
@@ -98,109 +199,12 @@ def as_plain(rate: Any) -> Any:
 
 
 def without_scaled_rates(tree: Any) -> Any:
-    """`torch.load(weights_only=True)` would refuse them."""
+    """Replace each `ScaledRate` with a float, since `torch.load(weights_only=True)` refuses the class."""
     return map_leaves(lambda _, leaf: float(leaf) if type(leaf) is ScaledRate else leaf, tree)
 
 
-Rate = float | Tensor
-# On the optimizer, which may outlive the callback and come back in another `fit`.
-_RECORDS = "_lightning_dp_rates"
-
-
-@dataclass
-class _GroupRates:
-    base: Rate
-    factor: float
-    written: Rate
-    version: int
-    is_replaced: bool = False
-
-    def is_untouched(self, rate: Rate) -> bool:
-        return rate is self.written and getattr(rate, "_version", 0) == self.version
-
-    def holds(self, rate: Rate) -> bool:
-        """Whether `rate` is what we wrote, or a copy. A tensor is read only if it has been written to."""
-        return not self.is_replaced and (self.is_untouched(rate) or bool(rate == self.base * self.factor))
-
-    def follow(self, change: Callable[[], Tensor]) -> Tensor:
-        """A tensor is multiplied in place. If it held our rate, the schedule's changes by the same factor."""
-        was_ours = self.is_untouched(self.written)
-        rate = change()
-        if was_ours:
-            self.base, self.version = rate.detach() / self.factor, rate._version
-        return rate
-
-
-class Rates:
-    def __init__(self) -> None:
-        self._scaled: list[tuple[Optimizer, float]] = []
-        self._is_hand_written = self._has_warned = False
-
-    def scale(self, optimizers: Sequence[Optimizer], factors: Sequence[float], has_batch: bool) -> None:
-        """A rank without a batch is sent the others' rates, which are scaled already."""
-        self._scaled = list(zip(optimizers, factors, strict=True))
-        for optimizer, factor in self._scaled:
-            pairs = list(zip(optimizer.param_groups, _records(optimizer), strict=False))
-            # The next rate of a schedule that is written by hand may happen to equal the one in force.
-            for group, record in pairs if self._is_hand_written and has_batch else ():
-                record.is_replaced = not record.is_untouched(group["lr"])
-            is_edited = not all(record.holds(group["lr"]) for group, record in pairs)
-            self._is_hand_written |= is_edited
-            is_set = any(not r.holds(g["lr"]) and type(g["lr"]) is not ScaledRate for g, r in pairs)
-            if is_set and factor != 1:
-                self._warn_of_an_edit()
-            if is_edited or [record.factor for _, record in pairs] != [factor] * len(optimizer.param_groups):
-                _scale(optimizer, factor)
-
-    def unscale(self) -> None:
-        scaled, self._scaled = self._scaled, []
-        for optimizer, _ in scaled:
-            unscale(optimizer)
-
-    def leave_in_force(self) -> None:
-        for optimizer, factor in self._scaled:
-            if any(type(group.get("lr")) is ScaledRate for group in optimizer.param_groups):
-                _scale(optimizer, factor)  # one may have been derived since
-            make_plain(optimizer)
-
-    def call_unscaled(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        scaled = self._scaled
-        self.unscale()
-        try:
-            return function(*args, **kwargs)
-        finally:
-            self._scaled = scaled
-            for optimizer, factor in scaled:
-                _scale(optimizer, factor)
-
-    def state(self) -> list[tuple[float, list[float]]]:
-        """Each optimizer's factor and base rates."""
-        return [(factor, list(map(float, base_rates(optimizer)))) for optimizer, factor in self._scaled]
-
-    def adopt(self, state: list[tuple[float, list[float]]]) -> None:
-        """Recognise the rates that a peer has scaled, which a DiLoCo replica gets when it joins."""
-        for number, ((optimizer, _), (factor, bases)) in enumerate(zip(self._scaled, state, strict=False)):
-            rates = [float(group["lr"]) for group in optimizer.param_groups]
-            pairs = zip(rates, bases, strict=False)
-            if len(rates) == len(bases) and all(math.isclose(r, b * factor, rel_tol=1e-6) for r, b in pairs):
-                _write(optimizer, bases)
-                vars(optimizer).pop(_RECORDS, None)
-                _scale(optimizer, factor)
-                self._scaled[number] = optimizer, factor
-
-    def _warn_of_an_edit(self) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                "Your code has set a learning rate in `param_groups`. LRScaling takes it as a rate for "
-                "`base_batch_size`, and scales it. To change the rate in force instead, multiply it, as in "
-                "`group['lr'] *= 0.5`.",
-                stacklevel=1,
-            )
-
-
 def base_rates(optimizer: Optimizer) -> list[Rate]:
-    """The schedule's rates. One that we did not write is such a rate itself."""
+    """Return the unscaled rates. A plain number that other code has written counts as unscaled."""
     records = _records(optimizer)
     rates: list[Any] = [group.get("lr") for group in optimizer.param_groups]
     if any(rate is None for rate in rates):
@@ -213,7 +217,7 @@ def base_rates(optimizer: Optimizer) -> list[Rate]:
     for position, rate in enumerate(rates):
         # A new group that is given no rate gets the optimizer's default, which may be a tensor in use.
         record = records[position] if position < len(records) else shared.get(id(rate))
-        if record is not None and record.holds(rate):
+        if record is not None and record.matches(rate):
             bases.append(record.base)
         elif type(rate) is ScaledRate:
             bases.append(rate.base)
@@ -234,7 +238,7 @@ def unscale(optimizer: Optimizer) -> None:
 
 
 def make_plain(optimizer: Optimizer) -> None:
-    """Leave the rates in force, as ordinary numbers and tensors."""
+    """Turn the rates into ordinary numbers and tensors, without changing their values."""
     for group, record in zip_longest(optimizer.param_groups, _records(optimizer)):
         if group is not None and "lr" in group:
             is_ours = record is not None and group["lr"] is record.written
@@ -247,12 +251,12 @@ def _scale(optimizer: Optimizer, factor: float) -> None:
     bases = base_rates(optimizer)
     _write(optimizer, [_scaled(base, factor) for base in bases])
     records = vars(optimizer)[_RECORDS] = [
-        _GroupRates(base, factor, group["lr"], getattr(group["lr"], "_version", 0))
+        _RateRecord(base, factor, group["lr"], getattr(group["lr"], "_version", 0))
         for base, group in zip(bases, optimizer.param_groups, strict=True)
     ]
     for record in records if factor != 1 else ():
         if type(record.written) in (Tensor, ScaledTensor):
-            vars(record.written)["on_scaling"] = record.follow
+            vars(record.written)["on_scaling"] = record.track_in_place
             record.written.__class__ = ScaledTensor
 
 
@@ -268,15 +272,12 @@ def _write(optimizer: Optimizer, rates: Sequence[Rate]) -> None:
             group["lr"] = rate
 
 
-def _records(optimizer: Optimizer) -> list[_GroupRates]:
+def _records(optimizer: Optimizer) -> list[_RateRecord]:
     return vars(optimizer).get(_RECORDS, [])
 
 
-_STEPS = ("step", "step_update")  # timm's schedulers have both
-
-
-def kept_schedulers(owners: Iterable[object]) -> list[LRScheduler]:
-    """Those that the user keeps in an attribute, alone or in a container, to step them by hand."""
+def schedulers_in_attributes(owners: Iterable[object]) -> list[LRScheduler]:
+    """Find the schedulers that users keep in an attribute, or a container in one, to step by hand."""
     found = []
     for value in (value for owner in owners for value in vars(owner).values()):
         items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
@@ -284,9 +285,9 @@ def kept_schedulers(owners: Iterable[object]) -> list[LRScheduler]:
     return found
 
 
-def wrap_scheduler(scheduler: Any, rates: Rates, undo: ExitStack) -> None:
-    wrappers: dict[str, Callable[..., Any]] = dict.fromkeys(_STEPS, rates.call_unscaled)
-    wrappers |= {"get_last_lr": partial(_rates_in_force, scheduler), "state_dict": _without_wrappers}
+def wrap_scheduler(scheduler: Any, scaler: RateScaler, undo: ExitStack) -> None:
+    wrappers: dict[str, Callable[..., Any]] = dict.fromkeys(_STEP_METHODS, scaler.call_unscaled)
+    wrappers |= {"get_last_lr": partial(_current_rates, scheduler), "state_dict": _without_wrappers}
     for name, around in wrappers.items():
         if hasattr(scheduler, name):
             override_on(scheduler, name, partial(around, getattr(scheduler, name)), undo)
@@ -300,9 +301,9 @@ def wrap_optimizer(optimizer: Any, undo: ExitStack) -> None:
 
 
 def wrap_callbacks(
-    callbacks: Iterable[Callback], rates: Rates, refresh: Callable[[], None], undo: ExitStack
+    callbacks: Iterable[Callback], scaler: RateScaler, refresh: Callable[[], None], undo: ExitStack
 ) -> None:
-    """So that their place in the Trainer's list does not matter."""
+    """Show base rates to callbacks that derive rates and scaled ones to loggers, in any callback order."""
 
     def refreshed(hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         refresh()
@@ -310,16 +311,16 @@ def wrap_callbacks(
 
     for callback in callbacks:
         if isinstance(callback, BaseFinetuning | StochasticWeightAveraging):
-            hooks.wrap(callback, "on_train_epoch_start", "lr_scaling", rates.call_unscaled, undo)
+            hooks.wrap(callback, "on_train_epoch_start", "lr_scaling", scaler.call_unscaled, undo)
         elif isinstance(callback, LearningRateMonitor):
             for name in ("on_train_epoch_start", "on_train_batch_start"):
                 hooks.wrap(callback, name, "lr_scaling", refreshed, undo)
 
 
-def _rates_in_force(scheduler: Any, _: object) -> list[Any]:
+def _current_rates(scheduler: Any, _: object) -> list[Any]:
     return [as_plain(group["lr"] * 1) for group in scheduler.optimizer.param_groups]  # a tensor is copied
 
 
 def _without_wrappers(state_dict: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-    """A scheduler's state is all of its attributes."""
-    return {k: v for k, v in state_dict().items() if k not in (*_STEPS, "get_last_lr", "state_dict")}
+    """A scheduler's state dict is all of its attributes, which would include our wrappers."""
+    return {k: v for k, v in state_dict().items() if k not in (*_STEP_METHODS, "get_last_lr", "state_dict")}
