@@ -47,86 +47,80 @@ class WeightGatherer:
     def __init__(self, transport: Transport, overlap: bool) -> None:
         self._transport = transport
         self._overlap = overlap
-        self._hidden: dict[ResidentWeights, Pending] = {}
-        self._exposed: list[Pending] = []
-        self.rehearsing: dict[int, Tensor] = {}
-        self._rehearsed = False
+        self._guarded: dict[ResidentWeights, Pending] = {}
+        self._unguarded: list[Pending] = []
+        self.dry_run_params: dict[int, Tensor] = {}
+        self._had_dry_run = False
 
-    def rehearse_once(self, buckets: list[Bucket]) -> None:
-        if self._overlap and not self._rehearsed:
-            self._rehearsed = True
-            if any(map(_is_gathered_after_steps, buckets)):
+    def start_dry_run_once(self, buckets: list[Bucket]) -> None:
+        if self._overlap and not self._had_dry_run:
+            self._had_dry_run = True
+            params = [p for b in buckets if _is_gathered_after_steps(b) for p in b.gradients.params]
+            if params:
                 close_bypasses()
             self._watch_compiler()
-            params = (
-                slot.param
-                for bucket in filter(_is_gathered_after_steps, buckets)
-                for slot in bucket.param_views
-            )
-            self.rehearsing = {id(param): param for param in params if can_guard(param)}
-            for param in self.rehearsing.values():
+            self.dry_run_params = {id(param): param for param in params if can_guard(param)}
+            for param in self.dry_run_params.values():
                 guard(param, _UntilFirstUse(partial(unguard, param)))
 
     @torch.compiler.disable
-    def check_rehearsal(self, param_with_gradient: Tensor) -> None:
-        if id(param_with_gradient) in self.rehearsing and is_guarded(param_with_gradient):
+    def check_dry_run(self, param_with_gradient: Tensor) -> None:
+        if id(param_with_gradient) in self.dry_run_params and is_guarded(param_with_gradient):
             self._stop_overlapping()
 
-    def end_rehearsal(self) -> None:
-        while self.rehearsing:
-            unguard(self.rehearsing.popitem()[1])
+    def end_dry_run(self) -> None:
+        while self.dry_run_params:
+            unguard(self.dry_run_params.popitem()[1])
 
-    def publish(self, bucket: Bucket) -> None:
+    def start(self, bucket: Bucket) -> None:
         """Start to gather a bucket that every rank has just stepped."""
         if not _is_gathered_after_steps(bucket):
             return
-        weights = bucket.weights
+        weights, params = bucket.weights, bucket.gradients.params
         assert isinstance(weights, ResidentWeights)
-        hide = (
-            self._overlap and not weights.is_aliased() and all(can_guard(s.param) for s in bucket.param_views)
-        )
+        can_overlap = self._overlap and not weights.is_aliased() and all(map(can_guard, params))
         pending = self._transport.all_gather(weights.full, bucket.plan.bounds)
-        if hide:
+        if can_overlap:
             close_bypasses()
             self._watch_compiler()
-            self._hidden[weights] = pending
-            weights.hide(_UntilFirstUse(partial(self._reveal, weights)))
+            self._guarded[weights] = pending
+            weights.install_guards(_UntilFirstUse(partial(self._finish_guarded, weights)))
         else:
-            self._exposed.append(pending)
+            self._unguarded.append(pending)
 
-    def wait_exposed(self) -> None:
-        while self._exposed:
+    def wait_unguarded(self) -> None:
+        while self._unguarded:
             with self._transport.compute_streams.joined():
-                self._exposed.pop().wait()
+                self._unguarded.pop().wait()
 
     def wait_all(self) -> None:
-        self.wait_exposed()
-        for weights in list(self._hidden):
-            self._reveal(weights)
+        self.wait_unguarded()
+        for weights in list(self._guarded):
+            self._finish_guarded(weights)
 
     def close(self) -> None:
         """Lift all guards, without waiting for ranks that may be gone."""
-        self.end_rehearsal()
-        if self._hidden or self._exposed:
+        self.end_dry_run()
+        if self._guarded or self._unguarded:
             warnings.warn(
                 "The run has failed while the ranks were exchanging updated weights, so this rank's model "
                 "may be a mixture of its last two steps. Load a checkpoint before you use it.",
                 stacklevel=1,
             )
-        while self._hidden:
-            self._hidden.popitem()[0].show()
+        while self._guarded:
+            self._guarded.popitem()[0].remove_guards()
         if self._stop_overlapping in callback_handler.start_callbacks:
             callback_handler.remove_start_callback(self._stop_overlapping)
 
-    def _reveal(self, weights: ResidentWeights) -> None:
+    def _finish_guarded(self, weights: ResidentWeights) -> None:
         with self._transport.compute_streams.joined():
-            self._hidden[weights].wait()
-        del self._hidden[weights]
-        weights.show()
+            self._guarded[weights].wait()
+        del self._guarded[weights]
+        weights.remove_guards()
 
     def _stop_overlapping(self, *_: object) -> None:
         self._overlap = False
-        self.end_rehearsal()
+        self.end_dry_run()
         self.wait_all()
 
     def _watch_compiler(self) -> None:

@@ -18,7 +18,7 @@ from lightning_dp.engine.gradient_shards import (
     ResidentShards,
     ShardedGradients,
     StagedShards,
-    Staging,
+    GradientStaging,
 )
 from lightning_dp.engine.gradients import Gradients, ReplicatedGradients
 from lightning_dp.engine.interop.guard import can_guard
@@ -42,6 +42,68 @@ class Bucket:
     """None if the optimizer steps the parameters as they are."""
 
 
+class BucketKeyRules:
+    def __init__(
+        self,
+        module: nn.Module,
+        config: EngineConfig,
+        device: torch.device,
+        control: ControlPlane | None = None,
+    ) -> None:
+        self._control = control
+        self._module = module
+        self._config = config
+        self._device = device
+        self._sharding_rules: dict[Optimizer, ShardingRule] = {}
+
+    def assign(
+        self, entries: Sequence[ParamEntry], optimizers: Sequence[Optimizer], units: Mapping[int, int]
+    ) -> dict[ParamEntry, BucketKey]:
+        """`units` has the stage-3 unit of each parameter, by id."""
+        users: dict[int, tuple[int, ...]] = {}
+        tables = tables_in(self._module)
+        sparse = {id(table.weight) for table in tables if table.sparse}
+        never_sharded = {id(table.weight) for table in tables if table.max_norm is not None}
+        for norm in (m for m in self._module.modules() if isinstance(m, nn.SyncBatchNorm)):
+            never_sharded.update(
+                map(id, norm.parameters())
+            )  # no gather may come between its meeting and its sum
+        for number, optimizer in enumerate(optimizers):
+            ids = set(map(id, parameters_of(optimizer)))
+            if isinstance(optimizer, torch.optim.SparseAdam):
+                sparse |= ids
+            users.update((key, (*users.get(key, ()), number)) for key in ids)
+        keys = {}
+        for entry in entries:
+            param, numbers = entry.param, users.get(id(entry.param), ())
+            movable = entry.movable and param.device == self._device
+            shardable = movable and can_guard(param) and param.numel() >= self._config.persistence_threshold
+            unit = units.get(id(param)) if shardable and id(param) not in never_sharded else None
+            if not entry.trainable:
+                if unit is not None:
+                    keys[entry] = BucketKey(param.dtype, Split.EVEN, unit=unit, trainable=False)
+            elif id(param) in sparse:
+                keys[entry] = BucketKey(param.dtype, Split.REPLICATED, numbers, movable=False, sparse=True)
+            elif self._config.stage > 0 and len(numbers) == 1 and movable:
+                split = self._split(optimizers[numbers[0]])
+                unit = None if split is Split.REPLICATED else unit
+                keys[entry] = BucketKey(param.dtype, split, numbers, unit=unit)
+            else:  # with no optimizer or with several, every rank needs the whole gradient
+                keys[entry] = BucketKey(param.dtype, Split.REPLICATED, numbers, movable)
+        return keys
+
+    def is_verified(self, optimizer: Optimizer) -> bool:
+        """Whether a copy of it can repeat a step, so that each step can be checked."""
+        return optimizer in self._sharding_rules and self._sharding_rules[optimizer].is_repeatable
+
+    def _split(self, optimizer: Optimizer) -> Split:
+        if optimizer not in self._sharding_rules:
+            declared, control = self._config.optimizer_sharding, self._control
+            rule = judge_together(optimizer, declared, control) if control else judge(optimizer, declared)
+            self._sharding_rules[optimizer] = rule
+        return self._sharding_rules[optimizer].split
+
+
 class BucketFactory:
     def __init__(
         self,
@@ -58,20 +120,22 @@ class BucketFactory:
         self._offload = offload
         self._request_gather = request_gather
         staged = [plan for plan in plans if plan.sharded and config.stage >= 2]
-        self._staging: dict[int, Staging] = {}
+        self._staging: dict[int, GradientStaging] = {}
         for turn in range(min(STAGING_BUFFERS, len(staged))):
             users = staged[turn::STAGING_BUFFERS]
-            room = Staging(max(plan.numel * self._gradient_dtype(plan).itemsize for plan in users), transport)
-            self._staging.update((id(plan), room) for plan in users)
+            staging = GradientStaging(
+                max(plan.numel * self._gradient_dtype(plan).itemsize for plan in users), transport
+            )
+            self._staging.update((id(plan), staging) for plan in users)
 
-    def build(self, plan: BucketPlan, param_views: list[ParamView], paged: ShardedWeights | None) -> Bucket:
+    def build(self, plan: BucketPlan, param_views: list[ParamView], sharded: ShardedWeights | None) -> Bucket:
         bucket_key, weights = plan.bucket_key, None
-        mastered = needs_master(bucket_key.dtype) and bucket_key.movable and bucket_key.optimizers
-        if plan.sharded or mastered:
-            weights = paged or ResidentWeights(plan, param_views, self._transport)
-            if mastered:
-                home = self._offload.optimizer if plan.sharded else OffloadTarget(self._transport.device)
-                weights.master = home.allocate(len(weights.shard), torch.float32)
+        has_master = needs_master(bucket_key.dtype) and bucket_key.movable and bucket_key.optimizers
+        if plan.sharded or has_master:
+            weights = sharded or ResidentWeights(plan, param_views, self._transport)
+            if has_master:
+                offload = self._offload.optimizer if plan.sharded else OffloadTarget(self._transport.device)
+                weights.master = offload.allocate(len(weights.shard), torch.float32)
                 transfer(weights.master, weights.shard)
         return Bucket(plan, param_views, self._gradients(plan, param_views), weights)
 
@@ -80,8 +144,8 @@ class BucketFactory:
             return SparseGradients(plan, param_views, self._transport, self._control)
         dtype = self._gradient_dtype(plan)
         if dtype != plan.bucket_key.dtype:
-            for slot in param_views:
-                slot.param.grad_dtype = dtype
+            for view in param_views:
+                view.param.grad_dtype = dtype
         common = (plan, param_views, self._transport, dtype)
         if not plan.sharded:
             return ReplicatedGradients(*common)
@@ -93,66 +157,3 @@ class BucketFactory:
     def _gradient_dtype(self, plan: BucketPlan) -> torch.dtype:
         widened = self._config.fp32_gradients and needs_master(plan.bucket_key.dtype)
         return torch.float32 if widened else plan.bucket_key.dtype
-
-
-class BucketKeyRules:
-    def __init__(
-        self,
-        module: nn.Module,
-        config: EngineConfig,
-        device: torch.device,
-        control: ControlPlane | None = None,
-    ) -> None:
-        self._control = control
-        self._module = module
-        self._config = config
-        self._device = device
-        self._verdicts: dict[Optimizer, ShardingRule] = {}
-
-    def assign(
-        self, entries: Sequence[ParamEntry], optimizers: Sequence[Optimizer], units: Mapping[int, int]
-    ) -> dict[ParamEntry, BucketKey]:
-        """`units` has the stage-3 unit of each parameter, by id."""
-        users: dict[int, tuple[int, ...]] = {}
-        tables = tables_in(self._module)
-        sparse = {id(table.weight) for table in tables if table.sparse}
-        unpaged = {id(table.weight) for table in tables if table.max_norm is not None}
-        for norm in (m for m in self._module.modules() if isinstance(m, nn.SyncBatchNorm)):
-            unpaged.update(map(id, norm.parameters()))  # no gather may come between its meeting and its sum
-        for number, optimizer in enumerate(optimizers):
-            if isinstance(optimizer, torch.optim.SparseAdam):
-                sparse.update(map(id, parameters_of(optimizer)))
-            users.update(
-                (key, (*users.get(key, ()), number)) for key in set(map(id, parameters_of(optimizer)))
-            )
-        bucket_keys = {}
-        for entry in entries:
-            param, numbers = entry.param, users.get(id(entry.param), ())
-            movable = entry.movable and param.device == self._device
-            pageable = movable and can_guard(param) and param.numel() >= self._config.persistence_threshold
-            unit = units.get(id(param)) if pageable and id(param) not in unpaged else None
-            if not entry.trainable:
-                if unit is not None:
-                    bucket_keys[entry] = BucketKey(param.dtype, Split.EVEN, unit=unit, trainable=False)
-            elif id(param) in sparse:
-                bucket_keys[entry] = BucketKey(
-                    param.dtype, Split.REPLICATED, numbers, movable=False, sparse=True
-                )
-            elif self._config.stage > 0 and len(numbers) == 1 and movable:
-                split = self._split(optimizers[numbers[0]])
-                unit = None if split is Split.REPLICATED else unit
-                bucket_keys[entry] = BucketKey(param.dtype, split, numbers, unit=unit)
-            else:  # with no optimizer or with several, every rank needs the whole gradient
-                bucket_keys[entry] = BucketKey(param.dtype, Split.REPLICATED, numbers, movable)
-        return bucket_keys
-
-    def is_verified(self, optimizer: Optimizer) -> bool:
-        """Whether a copy of it can repeat a step, so that each step can be checked."""
-        return optimizer in self._verdicts and self._verdicts[optimizer].is_repeatable
-
-    def _split(self, optimizer: Optimizer) -> Split:
-        if optimizer not in self._verdicts:
-            declared, control = self._config.optimizer_sharding, self._control
-            verdict = judge_together(optimizer, declared, control) if control else judge(optimizer, declared)
-            self._verdicts[optimizer] = verdict
-        return self._verdicts[optimizer].split

@@ -40,14 +40,14 @@ class LocalGradients:
         scale = (limit / (self.norm() + 1e-6)).clamp_(max=1.0)
         if scale.is_cpu and scale == 1:  # a GPU would have to be waited for
             return
-        for tensors in _by_kind(self._all()):
+        for tensors in _by_device_and_dtype(self._all()):
             torch._foreach_mul_(tensors, scale.to(tensors[0].device, _wide(tensors[0]).to_real()))
 
     @torch.no_grad()
     def clip_by_value(self, limit: float) -> None:
         if not self.may_clip:
             return _warn_of_no_clip()
-        for tensors in _by_kind(self._all()):
+        for tensors in _by_device_and_dtype(self._all()):
             torch._foreach_clamp_min_(tensors, -limit)
             torch._foreach_clamp_max_(tensors, limit)
 
@@ -55,7 +55,7 @@ class LocalGradients:
     def unscale(self, inverse_scale: Tensor) -> Tensor:
         """Multiply by `inverse_scale`, and return 1 if any rank has a non-finite value, or else 0."""
         overflow = torch.zeros((), dtype=torch.float32, device=self.transport.device)
-        for tensors in _by_kind(self._all()):
+        for tensors in _by_device_and_dtype(self._all()):
             found = torch.zeros((), dtype=torch.float32, device=tensors[0].device)
             torch._amp_foreach_non_finite_check_and_unscale_(tensors, found, inverse_scale.to(found))
             overflow = torch.maximum(overflow, found.to(overflow))
@@ -69,8 +69,8 @@ class LocalGradients:
             raise ValueError(f"The order of a gradient norm must be positive, got {order}.")
         # In fp64, so that ranks whose pieces have different dtypes send the same bytes.
         norms = [torch.zeros(1, dtype=torch.float64, device=self.transport.device)]
-        for kind in _by_kind(tensors):
-            norms.append(torch.stack(torch._foreach_norm(kind, order, dtype=_wide(kind[0]))).to(norms[0]))
+        for group in _by_device_and_dtype(tensors):
+            norms.append(torch.stack(torch._foreach_norm(group, order, dtype=_wide(group[0]))).to(norms[0]))
         return torch.linalg.vector_norm(torch.cat(norms), order)
 
 
@@ -86,12 +86,12 @@ def _wide(tensor: Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32)
 
 
-def _by_kind(tensors: list[Tensor]) -> Iterable[list[Tensor]]:
-    kinds: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+def _by_device_and_dtype(tensors: list[Tensor]) -> Iterable[list[Tensor]]:
+    groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for tensor in tensors:
         if is_swapped(tensor):  # one at a time, to bound the memory that is mapped
             yield [tensor]
             trim()
         else:
-            kinds.setdefault((tensor.device, tensor.dtype), []).append(tensor)
-    yield from kinds.values()
+            groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+    yield from groups.values()

@@ -77,7 +77,7 @@ class Engine:
         self._gatherer = WeightGatherer(transport, config.overlap) if self._is_zero else None
         self._reducer = Reducer(control, transport.compute_streams, config, self._learn_order)
         self.buffers = BufferSync(module, control, transport.device, config.sync_buffers)
-        self._managed = ManagedOptimizers(self._build_stepper)
+        self._managed = ManagedOptimizers(self._manage)
         self._bucket_keys: dict[ParamEntry, BucketKey] = {}
         self._lazy = LazyModules(module, control, self._change_layout)
         self._renormed = RenormedRows(module, control, transport)
@@ -109,15 +109,13 @@ class Engine:
         self.refresh()
         self._reducer.hooks.defer()
         if self._gatherer is not None:
-            self._gatherer.rehearse_once(self.store.buckets)
+            self._gatherer.start_dry_run_once(self.store.buckets)
         if self.buffers.places:
             self.buffers.sync_if_due()
         self._while_idle.close()
         for entry in self._bucket_keys if self._control.idle else ():
-            if entry.param.requires_grad:
-                self._while_idle.enter_context(
-                    entry.param.register_hook(partial(self._note_none, entry.param))
-                )
+            if (param := entry.param).requires_grad:
+                self._while_idle.enter_context(param.register_hook(partial(self._note_none, param)))
 
     @contextmanager
     def backward(self) -> Iterator[None]:
@@ -175,7 +173,7 @@ class Engine:
 
     def finish_gathers(self) -> None:
         if self._gatherer is not None:
-            self._gatherer.end_rehearsal()
+            self._gatherer.end_dry_run()
             self._gatherer.wait_all()
 
     def make_optimizers_whole(self) -> None:
@@ -223,7 +221,7 @@ class Engine:
         if self._is_zero:
             self._prepare_shards(state, was_state_written)
         for bucket in self._buckets_of(state.number) if self.is_manual else ():
-            if (source := self._reducer.witness(bucket)) is not None:
+            if (source := self._reducer.reference_rank(bucket)) is not None:
                 self.store.gradients.take_edits_from(source, bucket)
         if self._is_zero:
             self._expect_equal_writes(self._buckets_of(state.number))
@@ -232,10 +230,10 @@ class Engine:
 
     def _negotiate_step(self, number: int, is_state_written: bool) -> bool:
         """Raise if ranks have cleared different gradients. Return whether any wrote to optimizer state."""
-        detail = self._describe_treatment(number) & ~1 | is_state_written
+        detail = self._digest_cleared(number) & ~1 | is_state_written
         requests = self._control.negotiate(Op.OPTIMIZER_STEP, number, detail)
         if len(requests) > 1:
-            digest = self._describe_treatment(number)  # again: this rank may just have joined a backward
+            digest = self._digest_cleared(number)  # again: this rank may just have joined a backward
             if self._control.maximum([digest, ~digest]) != [digest, ~digest]:
                 raise treated_differently(self._control)
         return any(request.detail & 1 for request in requests)
@@ -243,7 +241,7 @@ class Engine:
     def _buckets_of(self, number: int) -> list[Bucket]:
         return [bucket for bucket in self.store.buckets if number in bucket.plan.bucket_key.optimizers]
 
-    def _describe_treatment(self, number: int) -> int:
+    def _digest_cleared(self, number: int) -> int:
         """Return a digest of which of an optimizer's averaged gradients user code has dropped or zeroed."""
         if self._is_zero:
             self.store.gradients.apply_zeroing()
@@ -252,7 +250,7 @@ class Engine:
 
     def _is_seen_by_all(self, bucket: Bucket) -> bool:
         """Whether user code on every rank has had the bucket's averaged gradients."""
-        return not self.is_manual or self._reducer.witness(bucket) is None
+        return not self.is_manual or self._reducer.reference_rank(bucket) is None
 
     def average_loss(self, loss: Any) -> Any:
         """An optimizer that looks at the loss, as in a line search, must decide alike on all ranks."""
@@ -279,18 +277,18 @@ class Engine:
             if bucket.plan.sharded and isinstance(weights := bucket.weights, ResidentWeights):
                 weights.update_shard()
                 if self._control.world_size > 1:
-                    self._control.consistency.expect_equal_buffer(weights.full, weights.complaint)
+                    self._control.consistency.expect_equal_buffer(weights.full, weights.error_message)
         self.store.gradients.expect_equal_edits(buckets)
 
-    def publish(self, buckets: Sequence[Bucket]) -> None:
+    def start_gathers(self, buckets: Sequence[Bucket]) -> None:
         """Start to all-gather the weights of buckets whose shards every rank has just stepped."""
         if self._gatherer is not None:
             for bucket in buckets:
-                self._gatherer.publish(bucket)
+                self._gatherer.start(bucket)
 
     def finish_step(self) -> None:
         if self._gatherer is not None:
-            self._gatherer.wait_exposed()
+            self._gatherer.wait_unguarded()
         if self._unsharder is not None:
             self._unsharder.regather()
 
@@ -326,8 +324,8 @@ class Engine:
 
     @untraced
     def _on_gradient(self, param: Tensor) -> None:
-        if self._gatherer is not None and self._gatherer.rehearsing:
-            self._gatherer.check_rehearsal(param)
+        if self._gatherer is not None and self._gatherer.dry_run_params:
+            self._gatherer.check_dry_run(param)
         if not self._reducer.in_backward:
             self._begin_backward()
         if self._had_no_gradient and id(param) in self._had_no_gradient:
@@ -363,7 +361,7 @@ class Engine:
         if all(request.subject for request in requests):
             return
         self.finish_gathers()
-        self._admit(self._registry.discover(self._optimizers))
+        self._register_parameters(self._registry.discover(self._optimizers))
         self.buffers.discover()
         self._per_rank = ignored_ids(self._module) & set(map(id, self._module.parameters()))
         if self._optimizers:
@@ -378,15 +376,14 @@ class Engine:
             self._frozen = [entry.param for entry in entries if not entry.trainable]
         self._managed.follow(self._optimizers)
         units = assign_units(self._module, self._find_blocks(self._module)) if self._config.stage == 3 else {}
-        for entry in compress(
-            entries, self._control.maximum([id(e.param) in self._materialised for e in entries])
-        ):
+        is_new = self._control.maximum([id(entry.param) in self._materialised for entry in entries])
+        for entry in compress(entries, is_new):  # This batch's graph holds them, so they stay unsharded.
             units.pop(id(entry.param), None)
         self._bucket_keys = self._rules.assign(entries, self._optimizers, units)
         self._membership = self._current_membership()
         self._lay_out(is_asked_by_all=self._control.is_from_all([r for r in requests if not r.subject]))
 
-    def _admit(self, new: list[ParamEntry]) -> None:
+    def _register_parameters(self, new: list[ParamEntry]) -> None:
         """Check that the ranks agree on parameters and optimizers, and start to watch new parameters."""
         names = {key: entry.name for key, entry in self._registry.by_id.items()}
         descriptions = [describe(entry.name, entry.param) for entry in new]
@@ -401,17 +398,13 @@ class Engine:
         for entry in new if self._optimizers else ():
             self._reducer.hooks.watch(entry.param, self._on_gradient)
 
-    def _build_stepper(self, optimizer: Optimizer) -> ManagedOptimizer:
-        home, read_shard = self._offload.optimizer, self._read_shard
-        state = OptimizerState(optimizer, self._registry, self._control, home, read_shard)
-        return ManagedOptimizer(
-            state, self, self._config.bucket_cap_bytes, partial(self._rules.is_verified, optimizer)
-        )
+    def _manage(self, optimizer: Optimizer) -> ManagedOptimizer:
+        offload, is_repeatable = self._offload.optimizer, partial(self._rules.is_verified, optimizer)
+        state = OptimizerState(optimizer, self._registry, self._control, offload, self._read_shard)
+        return ManagedOptimizer(state, self, self._config.bucket_cap_bytes, is_repeatable)
 
     def _learn_order(self, arrivals: list[int]) -> None:
-        trainable = {
-            entry: bucket_key for entry, bucket_key in self._bucket_keys.items() if bucket_key.trainable
-        }
+        trainable = {entry: key for entry, key in self._bucket_keys.items() if key.trainable}
         if self._order.learn(arrivals, self._registry.entries, trainable):
             self._wait_for_gathers()
             # Moving the weights would cut off the views that user code holds. Keep the order, then.
@@ -419,19 +412,17 @@ class Engine:
                 self._lay_out()
 
     def _has_views(self) -> bool:
-        paged = (
-            weights for unit in units_in(self._module) for weights in unit.buckets
-        )  # before any layout too
-        return self.store.is_aliased() or any(weights.is_aliased() for weights in paged)
+        sharded = (weights for unit in units_in(self._module) for weights in unit.buckets)
+        return self.store.is_aliased() or any(weights.is_aliased() for weights in sharded)
 
     def _check_averages(self, is_asked_by_all: bool) -> set[int]:
         """Compare edits to averaged gradients, which a move would blend. Returns the parameters' indices."""
-        alike, unlike = self.store.gradients.compare_averages(self.store.buckets)
+        equal, unequal = self.store.gradients.compare_averages(self.store.buckets)
         # A rank that only serves the request may not have reached its own `zero_grad` yet.
-        if is_asked_by_all and any(map(self._is_seen_by_all, unlike)):
+        if is_asked_by_all and any(map(self._is_seen_by_all, unequal)):
             raise treated_differently(self._control)
-        self.store.gradients.expect_equal_edits(alike)
-        return {slot.index for bucket in alike for slot in bucket.param_views if bucket.gradients.has(slot)}
+        self.store.gradients.expect_equal_edits(equal)
+        return {view.index for bucket in equal for view in bucket.param_views if bucket.gradients.has(view)}
 
     @torch.no_grad()
     def _lay_out(self, is_asked_by_all: bool = False) -> None:

@@ -20,7 +20,7 @@ from typing_extensions import override
 from lightning_dp.comm.streams import Job
 from lightning_dp.comm.transport import Pending, Transport
 from lightning_dp.comm.user_collectives import call_collective
-from lightning_dp.engine.gradients import Gradients, Resident, copy_gradients
+from lightning_dp.engine.gradients import Gradients, ResidentGradients, copy_gradients
 from lightning_dp.engine.interop.guard import METADATA_FUNCTIONS
 from lightning_dp.engine.layout import BucketPlan, ParamView
 from lightning_dp.engine.offload import OffloadTarget, is_swapped, transfer, trim
@@ -101,46 +101,46 @@ class ShardedGradients(Gradients):
 
     results: list[ShardedGrad]
 
-    def _stand_in(self, request_gather: Callable[["ShardedGradients"], None]) -> None:
+    def _create_proxies(self, request_gather: Callable[["ShardedGradients"], None]) -> None:
         self._request_gather = request_gather
         self.is_open = False
         self.whole: Tensor | None = None
         """All averaged gradients, once user code has asked for them. `shard` is then a view of it."""
-        self.results = [self._new_result(slot) for slot in self.param_views]
+        self.results = [self._new_result(view) for view in self.param_views]
         self._own_references = self._references(self.param_views[0])
 
-    def _new_result(self, slot: ParamView) -> ShardedGrad:
-        geometry, whole = slot.geometry, partial(self._whole_gradient, slot)
+    def _new_result(self, view: ParamView) -> ShardedGrad:
+        geometry, whole = view.geometry, partial(self._whole_gradient, view)
         return ShardedGrad(geometry.shape, geometry.stride, self.shard, self.transport.device, whole)
 
-    def _references(self, slot: ParamView) -> int:
-        return sys.getrefcount(self.results[slot.position])
+    def _references(self, view: ParamView) -> int:
+        return sys.getrefcount(self.results[view.position])
 
-    def _kept_results(self) -> list[ParamView]:
-        return [s for s in self.param_views if self._references(s) > self._own_references and not self.has(s)]
+    def _retained_results(self) -> list[ParamView]:
+        return [v for v in self.param_views if self._references(v) > self._own_references and not self.has(v)]
 
     @override
-    def fetch_kept(self) -> None:
-        if self.whole is None and not self.is_open and self._kept_results():
+    def gather_retained(self) -> None:
+        if self.whole is None and not self.is_open and self._retained_results():
             self._request_gather(self)
 
-    def _part_with_kept_results(self) -> None:
-        for slot in self._kept_results():
-            kept, self.results[slot.position] = self.results[slot.position], self._new_result(slot)
-            kept.whole = _outdated if self.whole is None else _constant(slot.whole_in(self.whole).clone())
+    def _detach_retained_results(self) -> None:
+        for view in self._retained_results():
+            old, self.results[view.position] = self.results[view.position], self._new_result(view)
+            old.whole = _outdated if self.whole is None else _constant(view.whole_in(self.whole).clone())
 
     def gather(self) -> None:
         """Fill `whole`. Every rank must call it."""
-        whole = self._room_for_whole()
+        whole = self._buffer_for_whole()
         self.transport.all_gather(whole, self.plan.bounds).wait()
         self.whole, self.shard = whole, whole[self.shard_range.start : self.shard_range.stop]
 
     def apply_zeroing(self) -> None:
-        for slot, result in zip(self.param_views, self.results, strict=True):
+        for view, result in zip(self.param_views, self.results, strict=True):
             if result.zeroed:
-                (slot.shard_in(self.shard) if self.whole is None else slot.whole_in(self.whole)).zero_()
+                (view.shard_in(self.shard) if self.whole is None else view.whole_in(self.whole)).zero_()
                 result.zeroed = False
-                self._zeroed.add(slot.position)
+                self._zeroed.add(view.position)
 
     @override
     def close(self, present: Sequence[int]) -> None:
@@ -148,10 +148,10 @@ class ShardedGradients(Gradients):
         super().close(present)
 
     @override
-    def show(self, slot: ParamView) -> None:
-        if (late := slot.param.grad) is not None:
-            self.results[slot.position].receive(late)
-        slot.param.grad = self.results[slot.position]
+    def show(self, view: ParamView) -> None:
+        if (late := view.param.grad) is not None:
+            self.results[view.position].receive(late)
+        view.param.grad = self.results[view.position]
 
     def discard(self) -> None:
         """Cut the stand-ins off, which also frees this bucket's memory without the garbage collector."""
@@ -163,22 +163,22 @@ class ShardedGradients(Gradients):
         if not self.is_open:
             self.is_open = True
             self.apply_zeroing()
-            self.note_treatment()
-            self._part_with_kept_results()
-            self._reopen([slot for slot in self.param_views if self.has(slot)])
+            self.record_cleared()
+            self._detach_retained_results()
+            self._reopen([view for view in self.param_views if self.has(view)])
             self.whole = None
             for result in self.results:
                 result.incoming = None
 
-    def _whole_gradient(self, slot: ParamView) -> Tensor:
+    def _whole_gradient(self, view: ParamView) -> Tensor:
         if self.whole is None:
             self._request_gather(self)
         assert self.whole is not None
         self.apply_zeroing()
-        return slot.whole_in(self.whole)
+        return view.whole_in(self.whole)
 
     @abstractmethod
-    def _room_for_whole(self) -> Tensor:
+    def _buffer_for_whole(self) -> Tensor:
         """A full-size buffer that has this rank's shard in its place."""
 
     @abstractmethod
@@ -186,7 +186,7 @@ class ShardedGradients(Gradients):
         """Carry the results that nobody has cleared into the next reduction."""
 
 
-class ResidentShards(Resident, ShardedGradients):
+class ResidentShards(ResidentGradients, ShardedGradients):
     """Stage 1."""
 
     def __init__(
@@ -199,38 +199,38 @@ class ResidentShards(Resident, ShardedGradients):
     ) -> None:
         super().__init__(plan, param_views, transport)
         self._allocate(dtype)
-        self._stand_in(request_gather)
+        self._create_proxies(request_gather)
 
     @override
     def launch(self) -> Pending:
         self._pack()
-        return self.link.reduce_scatter(self.buffer, self.plan.bounds, self.shard, self.contributed)
+        return self.route.reduce_scatter(self.buffer, self.plan.bounds, self.shard, self.contributed)
 
     @override
-    def _whole_gradient(self, slot: ParamView) -> Tensor:
-        super()._whole_gradient(slot)
-        self._may_be_kept = True
-        return self.lent.tensors[slot.position].detach()
+    def _whole_gradient(self, view: ParamView) -> Tensor:
+        super()._whole_gradient(view)
+        self._may_be_retained = True
+        return self.grad_views.tensors[view.position].detach()
 
     @override
-    def _room_for_whole(self) -> Tensor:
+    def _buffer_for_whole(self) -> Tensor:
         return self.buffer
 
     @override
     def _reopen(self, kept: list[ParamView]) -> None:
-        self._part_with_kept_views()
+        self._detach_retained_views()
         # A contribution that averages to the old result: N times this rank's piece, and zero elsewhere.
-        for slot in kept:
-            flat = self.buffer[slot.offset : slot.offset + len(slot.geometry.everything)]
-            flat[: slot.local_range.start].zero_()
-            flat[slot.local_range.start : slot.local_range.stop].mul_(self.transport.world_size)
-            flat[slot.local_range.stop :].zero_()
-            if (incoming := self.results[slot.position].incoming) is not None:
-                self.views[slot.position].add_(incoming)
-            self.lent.put_in(slot.position)
+        for view in kept:
+            flat = self.buffer[view.offset : view.offset + len(view.geometry.everything)]
+            flat[: view.local_range.start].zero_()
+            flat[view.local_range.start : view.local_range.stop].mul_(self.transport.world_size)
+            flat[view.local_range.stop :].zero_()
+            if (incoming := self.results[view.position].incoming) is not None:
+                self.buffer_views[view.position].add_(incoming)
+            self.grad_views.put_in(view.position)
 
 
-class Staging:
+class GradientStaging:
     """Room for one full-size bucket, which many take turns to use."""
 
     def __init__(self, nbytes: int, transport: Transport) -> None:
@@ -248,16 +248,16 @@ class StagedShards(ShardedGradients):
         transport: Transport,
         dtype: torch.dtype,
         request_gather: Callable[[ShardedGradients], None],
-        staging: Staging,
-        home: OffloadTarget,
+        staging: GradientStaging,
+        offload: OffloadTarget,
     ) -> None:
         super().__init__(plan, param_views, transport)
-        self.shard = self._own_shard = home.allocate(len(self.shard_range), dtype)
-        self._stand_in(request_gather)
+        self.shard = self._own_shard = offload.allocate(len(self.shard_range), dtype)
+        self._create_proxies(request_gather)
         self._staging = staging
-        self._home = home
+        self._offload = offload
         self._buffer = staging.bytes[: plan.numel * dtype.itemsize].view(dtype)
-        self._views = [slot.whole_in(self._buffer) for slot in param_views]
+        self._buffer_views = [view.whole_in(self._buffer) for view in param_views]
         self._kept: set[ParamView] = set()
         self._taken: set[ParamView] = set()
 
@@ -265,40 +265,42 @@ class StagedShards(ShardedGradients):
     def take(self, param_views: Sequence[ParamView]) -> None:
         if self._staging.in_flight is not None:
             self._staging.in_flight.wait()
-        arrived = {slot: gradient for slot in param_views if (gradient := slot.param.grad) is not None}
-        first = [slot for slot in arrived if slot not in self._taken]
-        copy_gradients([self._views[slot.position] for slot in first], [arrived[slot] for slot in first])
-        for slot, gradient in arrived.items():
-            if slot in self._taken:
-                self._views[slot.position].add_(gradient)
-            slot.param.grad = None
+        arrived = {view: gradient for view in param_views if (gradient := view.param.grad) is not None}
+        first = [view for view in arrived if view not in self._taken]
+        copy_gradients(
+            [self._buffer_views[view.position] for view in first], [arrived[view] for view in first]
+        )
+        for view, gradient in arrived.items():
+            if view in self._taken:
+                self._buffer_views[view.position].add_(gradient)
+            view.param.grad = None
         self._taken.update(first)
 
     @override
     def launch(self) -> Pending:
         self.take(self.param_views)
-        for slot, view in zip(self.param_views, self._views, strict=True):
-            if slot not in self._taken:
-                view.zero_()
-        self.contributed = [slot in self._taken or slot in self._kept for slot in self.param_views]
+        for view, buffer_view in zip(self.param_views, self._buffer_views, strict=True):
+            if view not in self._taken:
+                buffer_view.zero_()
+        self.contributed = [view in self._taken or view in self._kept for view in self.param_views]
         self._taken.clear()
         self._staging.in_flight = self._reduce(add=bool(self._kept))
         return self._staging.in_flight
 
     def _reduce(self, add: bool) -> Pending:
         if add:
-            self._clear_dropped(self.shard)
-        return self.link.reduce_scatter(self._buffer, self.plan.bounds, self.shard, self.contributed, add)
+            self._zero_dropped(self.shard)
+        return self.route.reduce_scatter(self._buffer, self.plan.bounds, self.shard, self.contributed, add)
 
-    def _clear_dropped(self, shard: Tensor) -> Tensor:
+    def _zero_dropped(self, shard: Tensor) -> Tensor:
         """Zero the earlier results that are not to be added to."""
-        for slot in self.param_views:
-            if slot not in self._kept:
-                slot.shard_in(shard).zero_()
+        for view in self.param_views:
+            if view not in self._kept:
+                view.shard_in(shard).zero_()
         return shard
 
     @override
-    def _room_for_whole(self) -> Tensor:
+    def _buffer_for_whole(self) -> Tensor:
         whole = self.transport.allocate(self.plan.numel, self.shard.dtype)
         whole[self.shard_range.start : self.shard_range.stop].copy_(self.shard)
         return whole
@@ -308,16 +310,8 @@ class StagedShards(ShardedGradients):
         if self.whole is not None:
             self.shard = self._own_shard.copy_(self.shard)
         self._kept = set(kept)
-        for slot in kept:
-            slot.param.grad = self.results[slot.position].incoming
-
-
-def _constant(values: Tensor) -> Callable[[], Tensor]:
-    return lambda: values
-
-
-def _outdated() -> Tensor:
-    raise RuntimeError("This sharded gradient is gone. To keep a gradient, store `param.grad.clone()`.")
+        for view in kept:
+            view.param.grad = self.results[view.position].incoming
 
 
 class OffloadedShards(StagedShards):
@@ -327,7 +321,7 @@ class OffloadedShards(StagedShards):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._copier = self._home.copier
+        self._copier = self._offload.copier
 
     @property
     def shard(self) -> Tensor:
@@ -344,8 +338,8 @@ class OffloadedShards(StagedShards):
     def _reduce(self, add: bool) -> Pending:
         own = self._buffer[self.shard_range.start : self.shard_range.stop]
         if add and (own.is_cpu or is_swapped(self._shard)):
-            self._clear_dropped(self.shard if len(self._kept) < len(self.param_views) else self._shard)
-        reduced = self.link.reduce_scatter(self._buffer, self.plan.bounds, own, self.contributed)
+            self._zero_dropped(self.shard if len(self._kept) < len(self.param_views) else self._shard)
+        reduced = self.route.reduce_scatter(self._buffer, self.plan.bounds, own, self.contributed)
         if self._copier is None:
             return reduced.followed_by(lambda: self._store(own, add))
         if is_swapped(self._shard):
@@ -357,7 +351,7 @@ class OffloadedShards(StagedShards):
         def download() -> None:
             reduced.wait()
             if add:  # on the device, so that the host need not wait for either
-                own.add_(self._clear_dropped(self._shard.to(own.device, non_blocking=True)))
+                own.add_(self._zero_dropped(self._shard.to(own.device, non_blocking=True)))
             self._shard.copy_(own, non_blocking=True)
 
         downloaded = self._copier.comm_stream.submit(download)
@@ -370,3 +364,11 @@ class OffloadedShards(StagedShards):
             trim()
         else:
             transfer(self._shard, own)
+
+
+def _constant(values: Tensor) -> Callable[[], Tensor]:
+    return lambda: values
+
+
+def _outdated() -> Tensor:
+    raise RuntimeError("This sharded gradient is gone. To keep a gradient, store `param.grad.clone()`.")

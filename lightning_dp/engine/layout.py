@@ -25,7 +25,7 @@ Holders = Mapping[int, range] | None
 
 
 class Split(Enum):
-    REPLICATED = auto()
+    REPLICATED = auto()  # Every rank steps the whole bucket.
     EVEN = auto()
     """Equal slices of a bucket, cutting through tensors."""
     WHOLE_TENSORS = auto()
@@ -38,7 +38,7 @@ class BucketKey:
 
     dtype: torch.dtype
     split: Split
-    optimizers: tuple[int, ...] = ()
+    optimizers: tuple[int, ...] = ()  # The positions of the optimizers that step them.
     movable: bool = True
     """False for parameters that must stay in the memory that they are in."""
     unit: int | None = None
@@ -78,9 +78,8 @@ class BucketPlan:
     def local_range(self, position: int, rank: int) -> range:
         """The elements of one tensor that lie in `rank`'s span."""
         shard_range, offset = self.shard_range(rank), self.offsets[position]
-        return overlap(
-            range(shard_range.start - offset, shard_range.stop - offset), range(self.tensors[position].numel)
-        )
+        in_tensor = range(shard_range.start - offset, shard_range.stop - offset)
+        return overlap(in_tensor, range(self.tensors[position].numel))
 
     def holders(self, position: int) -> Holders:
         if not self.sharded:
@@ -104,8 +103,8 @@ class Slices(Mapping[int, range]):
 
     def __getitem__(self, rank: int) -> range:
         chunk = range(self.bounds[rank] - self.offset, self.bounds[rank + 1] - self.offset)
-        if piece := overlap(chunk, range(self.numel)):
-            return piece
+        if elements := overlap(chunk, range(self.numel)):
+            return elements
         raise KeyError(rank)
 
     def __iter__(self) -> Iterator[int]:
@@ -128,25 +127,25 @@ def overlap(one: range, other: range) -> range:
 def plan_buckets(tensors: Sequence[TensorSpec], world_size: int, cap_bytes: int) -> list[BucketPlan]:
     """Bucket `tensors`, given in the order in which their gradients arrive, in the order that they fill."""
     arrival = {tensor.index: position for position, tensor in enumerate(tensors)}
-    bucket_keys: dict[BucketKey, list[TensorSpec]] = {}
+    by_key: dict[BucketKey, list[TensorSpec]] = {}
     by_optimizer: dict[tuple[int, ...], list[TensorSpec]] = {}
     for tensor in tensors:
-        bucket_keys.setdefault(tensor.bucket_key, []).append(tensor)
+        by_key.setdefault(tensor.bucket_key, []).append(tensor)
         if tensor.bucket_key.split is Split.WHOLE_TENSORS:
             by_optimizer.setdefault(tensor.bucket_key.optimizers, []).append(tensor)
     # Across families, or at stage 3 the largest tensor of every block would go to rank 0.
     owners = {key: _balance(members, world_size) for key, members in by_optimizer.items()}
     plans = []
-    for bucket_key, members in bucket_keys.items():
+    for bucket_key, members in by_key.items():
         ranks = owners[bucket_key.optimizers] if bucket_key.split is Split.WHOLE_TENSORS else None
         if bucket_key.unit is None:
-            plans += [_arrange(run, world_size, ranks) for run in _runs(members, cap_bytes)]
+            plans += [_arrange(run, world_size, ranks) for run in _split_by_size(members, cap_bytes)]
         else:  # one collective for a block, in an order that learning the arrivals does not change
             plans.append(_arrange(sorted(members, key=lambda tensor: -tensor.index), world_size, ranks))
     return sorted(plans, key=lambda plan: max(arrival[tensor.index] for tensor in plan.tensors))
 
 
-def _runs(tensors: list[TensorSpec], cap_bytes: int) -> Iterator[list[TensorSpec]]:
+def _split_by_size(tensors: list[TensorSpec], cap_bytes: int) -> Iterator[list[TensorSpec]]:
     run: list[TensorSpec] = []
     size = 0
     for tensor in tensors:
@@ -212,15 +211,15 @@ class Geometry:
     def everything(self) -> range:
         return range(self.shape.numel())
 
-    def shape_of(self, piece: range) -> torch.Size:
+    def shape_of(self, elements: range) -> torch.Size:
         """A piece is flat, unless it is the whole tensor."""
-        return self.shape if piece == self.everything else torch.Size([len(piece)])
+        return self.shape if elements == self.everything else torch.Size([len(elements)])
 
-    def view(self, flat: Tensor, start: int, piece: range) -> Tensor:
-        """The elements of `flat` from `start` on, as `piece` of this tensor."""
-        if piece == self.everything:
+    def view(self, flat: Tensor, start: int, elements: range) -> Tensor:
+        """The elements of `flat` from `start` on, as `elements` of this tensor."""
+        if elements == self.everything:
             return flat.as_strided(self.shape, self.stride, int(flat.storage_offset()) + start)
-        return flat[start : start + len(piece)]
+        return flat[start : start + len(elements)]
 
     def flatten(self, whole: Tensor) -> Tensor:
         if whole.stride() != self.stride:
@@ -235,11 +234,11 @@ class ParamView:
     name: str
     param: Tensor
     geometry: Geometry
-    position: int
-    offset: int
+    position: int  # Its place among the tensors of its bucket.
+    offset: int  # Where it starts in the full bucket.
     local_range: range
     """The elements that this rank steps."""
-    shard_offset: int
+    shard_offset: int  # Where those elements start in this rank's shard.
 
     def whole_in(self, bucket: Tensor) -> Tensor:
         return self.geometry.view(bucket, self.offset, self.geometry.everything)
@@ -253,11 +252,10 @@ def make_param_views(
 ) -> list[ParamView]:
     param_views = []
     for position, (name, param, geometry) in enumerate(params):
-        offset, piece = plan.offsets[position], plan.local_range(position, rank)
-        start = offset + piece.start - plan.shard_range(rank).start if piece else 0
-        param_views.append(
-            ParamView(plan.tensors[position].index, name, param, geometry, position, offset, piece, start)
-        )
+        offset, elements = plan.offsets[position], plan.local_range(position, rank)
+        start = offset + elements.start - plan.shard_range(rank).start if elements else 0
+        index = plan.tensors[position].index
+        param_views.append(ParamView(index, name, param, geometry, position, offset, elements, start))
     return param_views
 
 
@@ -275,8 +273,8 @@ class LocalShard:
 def segments_of(param_views: Sequence[ParamView]) -> list[Segment]:
     """With the dimensions in the order that they have in memory."""
     segments = []
-    for slot in param_views:
-        shape, stride = slot.geometry.shape, slot.geometry.stride
+    for view in param_views:
+        shape, stride = view.geometry.shape, view.geometry.stride
         order = sorted(range(len(shape)), key=lambda dim: -stride[dim])
-        segments.append(Segment(slot.name, slot.offset, [shape[dim] for dim in order]))
+        segments.append(Segment(view.name, view.offset, [shape[dim] for dim in order]))
     return segments

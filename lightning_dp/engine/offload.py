@@ -40,6 +40,8 @@ from lightning_dp.engine.layout import ALIGNMENT_BYTES, Geometry
 
 _SMALLEST_FILE = 2**28  # sparse until it is used
 _BOUNCE_BYTES = 2**24
+# The host runs ahead of the device, so without a limit all that is on disk would end up in pinned memory.
+_MOST_BYTES_PASSING = 2**28
 
 
 class _SwapFile(mmap.mmap):
@@ -63,7 +65,7 @@ class SwapSpace:
                 f"`offload_dir={str(directory)!r}` names ${unset[1]}, which is not set on this node."
             )
         self._directory = Path(expanded).absolute()
-        with _naming_the_disk(self._directory):
+        with _explaining_disk_errors(self._directory):
             self._directory.mkdir(parents=True, exist_ok=True)
         self._file: _SwapFile | None = self._open(_SMALLEST_FILE)
 
@@ -75,7 +77,7 @@ class SwapSpace:
         if self._file is None or self._file.used + nbytes > len(self._file):
             self._file = self._open(max(nbytes, 2 * len(self._file) if self._file else _SMALLEST_FILE))
         start = self._file.used
-        with _naming_the_disk(self._directory):
+        with _explaining_disk_errors(self._directory):
             if hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(self._file.file.fileno(), start, nbytes)
             else:  # macOS
@@ -89,7 +91,7 @@ class SwapSpace:
         self._file = None
 
     def _open(self, size: int) -> _SwapFile:
-        with _naming_the_disk(self._directory):
+        with _explaining_disk_errors(self._directory):
             file = tempfile.TemporaryFile(dir=self._directory, prefix="lightning_dp_")  # noqa: SIM115
             file.truncate(size)
             mapped = _SwapFile(file.fileno(), size)
@@ -135,7 +137,7 @@ def _read_or_write(on_disk: Tensor, in_memory: Tensor, writing: bool) -> None:
     mapped = _file_of(on_disk)
     assert mapped is not None
     position, rest = on_disk.data_ptr() - mapped.address, in_memory.numpy().data
-    with _naming_the_disk(mapped.directory):
+    with _explaining_disk_errors(mapped.directory):
         while rest:
             done = (os.pwritev if writing else os.preadv)(mapped.file.fileno(), [rest], position)
             if not done:
@@ -155,7 +157,7 @@ def _file_of(tensor: Tensor) -> _SwapFile | None:
 
 
 @contextmanager
-def _naming_the_disk(directory: Path) -> Iterator[None]:
+def _explaining_disk_errors(directory: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -164,10 +166,6 @@ def _naming_the_disk(directory: Path) -> Iterator[None]:
             f"Cannot use swap files in `offload_dir` '{directory}': {error.strerror or error}. "
             "Choose a writable folder on a disk with more room.",
         ) from error
-
-
-# The host runs ahead of the device, so without a limit all that is on disk would end up in pinned memory.
-_MOST_BYTES_PASSING = 2**28
 
 
 class Copier:
@@ -271,18 +269,17 @@ class OffloadTargets:
 
     @classmethod
     def of(cls, config: EngineConfig, device: torch.device) -> "OffloadTargets":
-        def home(offload: str | None) -> OffloadTarget:
+        def offload_target(offload: str | None) -> OffloadTarget:
             swap = SwapSpace(config.offload_dir) if offload == "nvme" else None
-            return OffloadTarget(
-                device, offload is not None, swap, Copier(device) if is_accelerator(device) else None
-            )
+            copier = Copier(device) if is_accelerator(device) else None
+            return OffloadTarget(device, offload is not None, swap, copier)
 
-        return cls(home(config.offload_optimizer), home(config.offload_parameters))
+        return cls(offload_target(config.offload_optimizer), offload_target(config.offload_parameters))
 
     def start_new_files(self) -> None:
-        for home in (self.optimizer, self.parameters):
-            if home.swap is not None:
-                home.swap.start_new_file()
+        for offload_target in (self.optimizer, self.parameters):
+            if offload_target.swap is not None:
+                offload_target.swap.start_new_file()
 
 
 class StagedTensors:
@@ -302,25 +299,27 @@ class OffloadStaging:
     Transfers run in order on one thread, so a tray is never refilled before it is written back.
     """
 
-    def __init__(self, home: OffloadTarget) -> None:
-        self._home = home
-        self._trays: list[Tensor | None] = [None, None]
+    def __init__(self, offload_target: OffloadTarget) -> None:
+        self._offload_target = offload_target
+        self._buffers: list[Tensor | None] = [None, None]
 
     def fetch(self, tensors: Iterable[Tensor], bounded: bool) -> StagedTensors:
         """Start to copy. If the amount is not `bounded`, swapped tensors are used through their mappings."""
-        away = [t for t in tensors if t.device != self._home.device or (bounded and is_swapped(t))]
-        if not away:
-            return StagedTensors({}, _nothing)
-        sizes = [-(-tensor.nbytes // ALIGNMENT_BYTES) * ALIGNMENT_BYTES for tensor in away]
+        remote = [
+            t for t in tensors if t.device != self._offload_target.device or (bounded and is_swapped(t))
+        ]
+        if not remote:
+            return StagedTensors({}, lambda: None)
+        sizes = [-(-tensor.nbytes // ALIGNMENT_BYTES) * ALIGNMENT_BYTES for tensor in remote]
         copies = {}
-        for tensor, room in zip(away, self._next_tray(sum(sizes)).split(sizes), strict=True):
+        for tensor, part in zip(remote, self._next_buffer(sum(sizes)).split(sizes), strict=True):
             geometry = Geometry.of(tensor)
-            copies[id(tensor)] = geometry.view(room.view(tensor.dtype), 0, geometry.everything)
-        return StagedTensors(copies, self._transfer([(copies[id(tensor)], tensor) for tensor in away]))
+            copies[id(tensor)] = geometry.view(part.view(tensor.dtype), 0, geometry.everything)
+        return StagedTensors(copies, self._transfer([(copies[id(tensor)], tensor) for tensor in remote]))
 
-    def put_back(self, loan: StagedTensors, changed: Iterable[Tensor]) -> Job | None:
+    def put_back(self, staged: StagedTensors, changed: Iterable[Tensor]) -> Job | None:
         """Start to copy back, and return what waits for that, if there is anything to copy."""
-        pairs = [(tensor, loan[tensor]) for tensor in changed if loan[tensor] is not tensor]
+        pairs = [(tensor, staged[tensor]) for tensor in changed if staged[tensor] is not tensor]
         return self._transfer(pairs) if pairs else None
 
     def _transfer(self, pairs: list[tuple[Tensor, Tensor]]) -> Job:
@@ -331,23 +330,19 @@ class OffloadStaging:
                 else:
                     target.copy_(source, non_blocking=True)
 
-        copier = self._home.copier
+        copier = self._offload_target.copier
         return self._thread.submit(job if copier is None else copier.comm_stream.for_a_thread(job))
 
-    def _next_tray(self, nbytes: int) -> Tensor:
-        tray = self._trays.pop(0)
-        if tray is None or len(tray) < nbytes:
-            if self._home.offloaded:
-                tray = host_buffer(nbytes, torch.uint8, self._home.training_device)
+    def _next_buffer(self, nbytes: int) -> Tensor:
+        buffer = self._buffers.pop(0)
+        if buffer is None or len(buffer) < nbytes:
+            if self._offload_target.offloaded:
+                buffer = host_buffer(nbytes, torch.uint8, self._offload_target.training_device)
             else:
-                tray = self._home.allocate(nbytes, torch.uint8)
-        self._trays.append(tray)
-        return tray[:nbytes]
+                buffer = self._offload_target.allocate(nbytes, torch.uint8)
+        self._buffers.append(buffer)
+        return buffer[:nbytes]
 
     @cached_property
     def _thread(self) -> WorkerThread:
         return WorkerThread()
-
-
-def _nothing() -> None:
-    pass

@@ -39,6 +39,7 @@ from lightning_dp.engine.registry import parameters_of
 from lightning_dp.engine.weights import Weights, follow_writes
 
 Closure = Callable[[], Any]
+_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 
 
 class StepArguments:
@@ -65,15 +66,12 @@ class StepArguments:
         return step(*args, **kwargs)
 
 
-_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
-
-
 class StepHost(Protocol):
     """What a step needs from the engine."""
 
     def prepare_step(self, state: OptimizerState) -> None: ...
 
-    def publish(self, buckets: Sequence[Bucket]) -> None: ...
+    def start_gathers(self, buckets: Sequence[Bucket]) -> None: ...
 
     def finish_step(self) -> None: ...
 
@@ -82,16 +80,16 @@ class StepHost(Protocol):
 
 class ManagedOptimizer:
     def __init__(
-        self, state: OptimizerState, host: StepHost, round_bytes: int, is_repeatable: Callable[[], bool]
+        self, state: OptimizerState, host: StepHost, group_bytes: int, is_repeatable: Callable[[], bool]
     ) -> None:
         self._is_repeatable, self._steps = is_repeatable, 0
         self.state = state
         self.optimizer = state.optimizer
         self._host: StepHost | None = host
         # An offloaded round passes through memory with its gradients and, typically, two moments.
-        self._round_bytes = round_bytes // 4 if state.home.is_away else round_bytes
+        self._group_bytes = group_bytes // 4 if state.offload.is_away else group_bytes
         self._is_known = is_known(self.optimizer)
-        self._displaced = vars(self.optimizer).get("step")
+        self._replaced_step = vars(self.optimizer).get("step")
         self._original = original = self.optimizer.step
 
         @wraps(getattr(original, "__func__", original))
@@ -110,24 +108,24 @@ class ManagedOptimizer:
 
     @staticmethod
     def local_state_dict(optimizer: Optimizer) -> dict[str, Any]:
-        stepper = vars(optimizer).get("_lightning_dp_stepper")
-        return optimizer.state_dict() if stepper is None else stepper.state.local_state_dict()
+        managed = vars(optimizer).get("_lightning_dp_stepper")
+        return optimizer.state_dict() if managed is None else managed.state.local_state_dict()
 
     @staticmethod
     def is_sharded(optimizer: Optimizer) -> bool:
-        stepper = vars(optimizer).get("_lightning_dp_stepper")
-        return stepper is not None and bool(stepper.state.holders)
+        managed = vars(optimizer).get("_lightning_dp_stepper")
+        return managed is not None and bool(managed.state.holders)
 
     @staticmethod
     def load_state_dict(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
         """The hooks of `OptimizerState` read and place this rank's pieces, where the format is torch's."""
-        stepper = vars(optimizer).get("_lightning_dp_stepper")
-        if stepper is None or not has_own_format(optimizer):
+        managed = vars(optimizer).get("_lightning_dp_stepper")
+        if managed is None or not has_own_format(optimizer):
             return optimizer.load_state_dict(state_dict)
-        if stepper.state.holders:
-            return stepper.state.load_own_part(state_dict)
-        borrower, buckets = stepper._binder, stepper._buckets
-        with borrower.borrow(buckets, borrower.fetch(buckets), with_the_rest=True):  # in the masters' dtype
+        if managed.state.holders:
+            return managed.state.load_own_part(state_dict)
+        binder, buckets = managed._binder, managed._buckets
+        with binder.bind(buckets, binder.fetch(buckets), with_unbucketed=True):  # in the masters' dtype
             optimizer.load_state_dict(
                 map_leaves(lambda _, x: x.clone() if isinstance(x, Tensor) else x, state_dict)
             )
@@ -143,22 +141,22 @@ class ManagedOptimizer:
     @staticmethod
     def opened(optimizer: Optimizer) -> AbstractContextManager[None]:
         """A context in which its state holds this rank's pieces as ordinary tensors."""
-        stepper = vars(optimizer).get("_lightning_dp_stepper")
-        return nullcontext() if stepper is None else stepper.state.opened()
+        managed = vars(optimizer).get("_lightning_dp_stepper")
+        return nullcontext() if managed is None else managed.state.opened()
 
     def use(self, buckets: Sequence[Bucket]) -> None:
         """Step `buckets` in the order that forward needs them, in rounds of about one bucket's size."""
         self._buckets = [bucket for bucket in reversed(buckets) if bucket.weights is not None]
         self._binder = ShardBinder(self.state, self._buckets, bounded=self._is_known)
-        self._rounds: list[list[Bucket]] = [[]]
+        self._groups: list[list[Bucket]] = [[]]
         size = 0
         for bucket in self._buckets:
             nbytes = bucket.gradients.shard.nbytes
             # An unknown optimizer may count its calls, so it gets just one.
-            if size and size + nbytes > self._round_bytes and self._is_known:
-                self._rounds.append([])
+            if size and size + nbytes > self._group_bytes and self._is_known:
+                self._groups.append([])
                 size = 0
-            self._rounds[-1].append(bucket)
+            self._groups[-1].append(bucket)
             size += nbytes
 
     def retire(self) -> None:
@@ -174,8 +172,8 @@ class ManagedOptimizer:
         fields = vars(self.optimizer)
         if fields.get("_lightning_dp_stepper") is self:
             del fields["step"], fields["__getstate__"], fields["_lightning_dp_stepper"]
-            if self._displaced is not None:
-                fields["step"] = self._displaced
+            if self._replaced_step is not None:
+                fields["step"] = self._replaced_step
 
     @torch.compiler.disable
     def _step(self, *args: Any, **kwargs: Any) -> Any:
@@ -197,7 +195,7 @@ class ManagedOptimizer:
         with self._hooks_outside(args, kwargs):
             if closure is None or self.state.holders or self._is_known:
                 loss = evaluate()  # which may change the layout, and so `_buckets`
-                if self._buckets or self.state.home.offloaded:
+                if self._buckets or self.state.offload.offloaded:
                     result = self._step_shards(host, arguments, loss)
                 else:  # DDP without masters: the optimizer steps the parameters as they are
                     result = call(lambda: loss)
@@ -207,18 +205,18 @@ class ManagedOptimizer:
         return result
 
     def _step_shards(self, host: StepHost, arguments: StepArguments, loss: Any) -> Any:
-        on_host = scalars_on_host(self.optimizer) if self.state.home.offloaded else nullcontext()
+        on_host = scalars_on_host(self.optimizer) if self.state.offload.offloaded else nullcontext()
         with on_host, self.state.opened():
             if self._is_known or not self.state.holders:
-                return self._step_in_rounds(host, lambda: arguments.call(self._original, lambda: loss))
+                return self._step_in_groups(host, lambda: arguments.call(self._original, lambda: loss))
             mean = host.average_loss(loss) if arguments.closure else None
-            return self._step_in_rounds(host, lambda: self._call_checked(arguments, mean))
+            return self._step_in_groups(host, lambda: self._call_checked(arguments, mean))
 
     def _call_checked(self, arguments: StepArguments, loss: Any) -> Any:
         """An unknown optimizer must go on as it did in its trial. Its closure has run already."""
         optimizer, consistency, calls = self.optimizer, self.state.control.consistency, list[bool]()
-        at_hand = (param for param in parameters_of(optimizer) if not is_guarded(param))
-        watched = min(at_hand, key=Tensor.numel, default=torch.zeros(0))
+        unguarded = (param for param in parameters_of(optimizer) if not is_guarded(param))
+        watched = min(unguarded, key=Tensor.numel, default=torch.zeros(0))
         before = watched.detach().clone()
 
         def closure() -> Any:
@@ -233,33 +231,31 @@ class ManagedOptimizer:
             arguments.call(copy.step, lambda: loss)
 
         self._steps += 1
-        with (
-            checking_step(optimizer, self._steps, repeat, consistency)
-            if self._is_repeatable()
-            else nullcontext()
-        ):
+        if not self._is_repeatable():
+            return arguments.call(self._original, closure)
+        with checking_step(optimizer, self._steps, repeat, consistency):
             return arguments.call(self._original, closure)
 
-    def _step_in_rounds(self, host: StepHost, call: Callable[[], Any]) -> Any:
+    def _step_in_groups(self, host: StepHost, call: Callable[[], Any]) -> Any:
         """While one round is stepped, the next is fetched, and the one before is put back and shared."""
-        borrower, rounds = self._binder, self._rounds
-        upcoming = borrower.fetch(rounds[0])
+        binder, groups = self._binder, self._groups
+        upcoming = binder.fetch(groups[0])
         unfinished: list[tuple[Callable[[], object], list[Bucket]]] = []
 
         def finish(leaving: int) -> None:
             while len(unfinished) > leaving:
                 wait, buckets = unfinished.pop(0)
                 wait()
-                host.publish(buckets)
+                host.start_gathers(buckets)
 
-        for number, buckets in enumerate(rounds):
-            loan = upcoming
-            if number + 1 < len(rounds):
-                upcoming = borrower.fetch(rounds[number + 1])
-            with borrower.borrow(buckets, loan, with_the_rest=number == 0):
+        for number, buckets in enumerate(groups):
+            staged = upcoming
+            if number + 1 < len(groups):
+                upcoming = binder.fetch(groups[number + 1])
+            with binder.bind(buckets, staged, with_unbucketed=number == 0):
                 result = call()
             # Whether there is anything to put back differs between ranks, and the order of gathers must not.
-            returned = borrower.put_back(buckets, loan)
+            returned = binder.put_back(buckets, staged)
             unfinished.append((returned or (lambda: None), buckets))
             finish(leaving=0 if returned is None else 1)
         finish(leaving=0)
@@ -268,20 +264,20 @@ class ManagedOptimizer:
 
     def _step_around_closure(self, call: Callable[[Closure], Any], evaluate: Closure) -> Any:
         """For replicated optimizers such as L-BFGS, which decide when and how often the closure runs."""
-        with ExitStack() as borrowed:
+        with ExitStack() as bound:
 
-            def borrow() -> None:
+            def bind() -> None:
                 if self._buckets:
-                    loan = self._binder.fetch(self._buckets)
-                    borrowed.enter_context(self._binder.borrow(self._buckets, loan, with_the_rest=True))
+                    staged = self._binder.fetch(self._buckets)
+                    bound.enter_context(self._binder.bind(self._buckets, staged, with_unbucketed=True))
 
             def closure() -> Any:
-                borrowed.close()
+                bound.close()
                 loss = evaluate()
-                borrow()
+                bind()
                 return loss
 
-            borrow()
+            bind()
             return call(closure)
 
     @contextmanager
@@ -305,6 +301,102 @@ class ManagedOptimizer:
             hook(self.optimizer, *arguments)
 
 
+class ShardBinder:
+    def __init__(self, state: OptimizerState, buckets: Sequence[Bucket], bounded: bool) -> None:
+        """If `bounded`, buckets come a few at a time, and the memory to work on them is kept."""
+        self._state = state
+        self._optimizer = state.optimizer
+        self._bounded = bounded
+        self._bound_ids = {id(view.param) for bucket in buckets for view in bucket.param_views}
+        self._staging = OffloadStaging(state.offload)
+        self._upcast_room: Tensor | None = None
+
+    def fetch(self, buckets: Sequence[Bucket]) -> StagedTensors:
+        for bucket in buckets:
+            _weights(bucket).update_shard()
+        gradients = [bucket.gradients.shard for bucket in buckets if bucket.plan.sharded]
+        return self._staging.fetch([*self._stepped(buckets), *gradients], self._bounded)
+
+    def put_back(self, buckets: Sequence[Bucket], staged: StagedTensors) -> Job | None:
+        returned = self._staging.put_back(staged, self._stepped(buckets))
+        self._state.offload_new_state(
+            view.index for bucket in buckets if bucket.plan.sharded for view in bucket.param_views
+        )
+        return returned
+
+    @contextmanager
+    def bind(self, buckets: Sequence[Bucket], staged: StagedTensors, with_unbucketed: bool) -> Iterator[None]:
+        """The rest are the parameters that are stepped as they are."""
+        if not self._bound_ids:
+            yield
+            return
+        staged.wait()
+        with ExitStack() as undo:
+            bound: list[tuple[Tensor, Tensor, Tensor, Tensor | None]] = []
+            for bucket, gradients in zip(buckets, self._gradient_shards(buckets, staged), strict=True):
+                weights = _weights(bucket)
+                undo.enter_context(weights.unguarded())
+                stepped = shard = staged[weights.shard]
+                if weights.master is not None:
+                    follow_writes(stepped := staged[weights.master], shard)
+                    undo.callback(shard.copy_, stepped)
+                for view in (view for view in bucket.param_views if view.local_range):
+                    param, local_shard = view.param, view.shard_in(stepped)
+                    bound.append((param, local_shard, param.data, param.grad))
+                    _rebind(
+                        param, local_shard, view.shard_in(gradients) if bucket.gradients.has(view) else None
+                    )
+            undo.callback(_unbind, bound)
+            if staged.copies:
+                undo.enter_context(self._staged_state(buckets, staged))
+            ids = {id(param) for param, *_ in bound}
+            with _restrict_groups(
+                self._optimizer, lambda key: key in ids or (with_unbucketed and key not in self._bound_ids)
+            ):
+                yield
+
+    def _stepped(self, buckets: Sequence[Bucket]) -> list[Tensor]:
+        """All that a step changes, of the buckets that may be offloaded."""
+        sharded = [_weights(bucket) for bucket in buckets if bucket.plan.sharded]
+        tensors = [t for weights in sharded for t in (weights.shard, weights.master) if t is not None]
+        return tensors + [tensor for _, _, tensor in self._offloaded_state(buckets)]
+
+    def _offloaded_state(self, buckets: Sequence[Bucket]) -> list[tuple[dict[str, Any], str, Tensor]]:
+        if not self._state.offload.is_away:
+            return []
+        params = (view.param for bucket in buckets if bucket.plan.sharded for view in bucket.param_views)
+        states = [self._optimizer.state[param] for param in params if param in self._optimizer.state]
+        return [(s, key, value) for s in states for key, value in s.items() if isinstance(value, Tensor)]
+
+    @contextmanager
+    def _staged_state(self, buckets: Sequence[Bucket], staged: StagedTensors) -> Iterator[None]:
+        places = [place for place in self._offloaded_state(buckets) if staged[place[2]] is not place[2]]
+        for state, key, original in places:
+            state[key] = staged[original]
+        try:
+            yield
+        finally:
+            for state, key, original in places:
+                if state[key] is not staged[original]:  # the optimizer has made a new tensor
+                    staged[original].copy_(state[key])
+                state[key] = original
+
+    def _gradient_shards(self, buckets: Sequence[Bucket], staged: StagedTensors) -> list[Tensor]:
+        """The buckets' gradients in the dtype of their masters."""
+        shards = [staged[bucket.gradients.shard] for bucket in buckets]
+        needed = sum(len(shard) for shard in shards if shard.itemsize < 4)
+        buffer, used = self._upcast_room, 0
+        if needed and (buffer is None or len(buffer) < needed):
+            buffer = torch.empty(needed, dtype=torch.float32, device=self._state.offload.device)
+            self._upcast_room = buffer if self._bounded else None
+        for position, shard in enumerate(shards):
+            if shard.itemsize < 4:
+                assert buffer is not None
+                upcast = buffer[used : (used := used + len(shard))]
+                shards[position] = upcast.copy_(shard) if shard.device == buffer.device else shard.float()
+        return shards
+
+
 class ManagedOptimizers:
     def __init__(self, build: Callable[[Optimizer], ManagedOptimizer]) -> None:
         self._build = build
@@ -321,115 +413,22 @@ class ManagedOptimizers:
                 self._by_id[id(optimizer)] = self._build(optimizer)
             self._by_id[id(optimizer)].state.number = number
 
-    def leave_buckets(self) -> None:
-        for stepper in self._by_id.values():
-            stepper.use([])
+    def drop_buckets(self) -> None:
+        for managed in self._by_id.values():
+            managed.use([])
 
     def move_to(self, buckets: Sequence[Bucket]) -> None:
-        for stepper in self._by_id.values():
-            own = [bucket for bucket in buckets if stepper.state.number in bucket.plan.bucket_key.optimizers]
-            stepper.use(own)
-            holders = {s.index: bucket.plan.holders(s.position) for bucket in own for s in bucket.param_views}
-            mastered = {
-                s.index for b in own if b.weights and b.weights.master is not None for s in b.param_views
-            }
-            stepper.state.move_to(holders, mastered)
+        for managed in self._by_id.values():
+            own = [bucket for bucket in buckets if managed.state.number in bucket.plan.bucket_key.optimizers]
+            managed.use(own)
+            views = [(bucket, view) for bucket in own for view in bucket.param_views]
+            holders = {view.index: bucket.plan.holders(view.position) for bucket, view in views}
+            mastered = {view.index for b, view in views if b.weights and b.weights.master is not None}
+            managed.state.move_to(holders, mastered)
 
     def retire(self) -> None:
-        for stepper in self._by_id.values():
-            stepper.retire()
-
-
-class ShardBinder:
-    def __init__(self, state: OptimizerState, buckets: Sequence[Bucket], bounded: bool) -> None:
-        """If `bounded`, buckets come a few at a time, and the memory to work on them is kept."""
-        self._state = state
-        self._optimizer = state.optimizer
-        self._bounded = bounded
-        self._ours = {id(slot.param) for bucket in buckets for slot in bucket.param_views}
-        self._workbench = OffloadStaging(state.home)
-        self._upcast_room: Tensor | None = None
-
-    def fetch(self, buckets: Sequence[Bucket]) -> StagedTensors:
-        for bucket in buckets:
-            _weights(bucket).update_shard()
-        gradients = [bucket.gradients.shard for bucket in buckets if bucket.plan.sharded]
-        return self._workbench.fetch([*self._stepped(buckets), *gradients], self._bounded)
-
-    def put_back(self, buckets: Sequence[Bucket], loan: StagedTensors) -> Job | None:
-        returned = self._workbench.put_back(loan, self._stepped(buckets))
-        self._state.send_home(
-            slot.index for bucket in buckets if bucket.plan.sharded for slot in bucket.param_views
-        )
-        return returned
-
-    @contextmanager
-    def borrow(self, buckets: Sequence[Bucket], loan: StagedTensors, with_the_rest: bool) -> Iterator[None]:
-        """The rest are the parameters that are stepped as they are."""
-        if not self._ours:
-            yield
-            return
-        loan.wait()
-        with ExitStack() as undo:
-            lent: list[tuple[Tensor, Tensor, Tensor, Tensor | None]] = []
-            for bucket, gradients in zip(buckets, self._gradient_shards(buckets, loan), strict=True):
-                weights = _weights(bucket)
-                undo.enter_context(weights.unguarded())
-                stepped = shard = loan[weights.shard]
-                if weights.master is not None:
-                    follow_writes(stepped := loan[weights.master], shard)
-                    undo.callback(shard.copy_, stepped)
-                for slot in (slot for slot in bucket.param_views if slot.local_range):
-                    param, piece = slot.param, slot.shard_in(stepped)
-                    lent.append((param, piece, param.data, param.grad))
-                    _point(param, piece, slot.shard_in(gradients) if bucket.gradients.has(slot) else None)
-            undo.callback(_give_back, lent)
-            if loan.copies:
-                undo.enter_context(self._state_at_hand(buckets, loan))
-            ids = {id(param) for param, *_ in lent}
-            with _only(self._optimizer, lambda key: key in ids or (with_the_rest and key not in self._ours)):
-                yield
-
-    def _stepped(self, buckets: Sequence[Bucket]) -> list[Tensor]:
-        """All that a step changes, of the buckets that may be offloaded."""
-        sharded = [_weights(bucket) for bucket in buckets if bucket.plan.sharded]
-        tensors = [t for weights in sharded for t in (weights.shard, weights.master) if t is not None]
-        return tensors + [tensor for _, _, tensor in self._offloaded_state(buckets)]
-
-    def _offloaded_state(self, buckets: Sequence[Bucket]) -> list[tuple[dict[str, Any], str, Tensor]]:
-        if not self._state.home.is_away:
-            return []
-        params = (slot.param for bucket in buckets if bucket.plan.sharded for slot in bucket.param_views)
-        states = [self._optimizer.state[param] for param in params if param in self._optimizer.state]
-        return [(s, key, value) for s in states for key, value in s.items() if isinstance(value, Tensor)]
-
-    @contextmanager
-    def _state_at_hand(self, buckets: Sequence[Bucket], loan: StagedTensors) -> Iterator[None]:
-        places = [place for place in self._offloaded_state(buckets) if loan[place[2]] is not place[2]]
-        for state, key, original in places:
-            state[key] = loan[original]
-        try:
-            yield
-        finally:
-            for state, key, original in places:
-                if state[key] is not loan[original]:  # the optimizer has made a new tensor
-                    loan[original].copy_(state[key])
-                state[key] = original
-
-    def _gradient_shards(self, buckets: Sequence[Bucket], loan: StagedTensors) -> list[Tensor]:
-        """The buckets' gradients in the dtype of their masters."""
-        shards = [loan[bucket.gradients.shard] for bucket in buckets]
-        needed = sum(len(shard) for shard in shards if shard.itemsize < 4)
-        room, used = self._upcast_room, 0
-        if needed and (room is None or len(room) < needed):
-            room = torch.empty(needed, dtype=torch.float32, device=self._state.home.device)
-            self._upcast_room = room if self._bounded else None
-        for position, shard in enumerate(shards):
-            if shard.itemsize < 4:
-                assert room is not None
-                upcast = room[used : (used := used + len(shard))]
-                shards[position] = upcast.copy_(shard) if shard.device == room.device else shard.float()
-        return shards
+        for managed in self._by_id.values():
+            managed.retire()
 
 
 def _weights(bucket: Bucket) -> Weights:
@@ -437,22 +436,22 @@ def _weights(bucket: Bucket) -> Weights:
     return bucket.weights
 
 
-def _point(param: Tensor, data: Tensor, gradient: Tensor | None) -> None:
+def _rebind(param: Tensor, data: Tensor, gradient: Tensor | None) -> None:
     param.grad = None  # it must fit `.data` at all times
     with moving_data():
         param.data = data
     param.grad = gradient
 
 
-def _give_back(lent: list[tuple[Tensor, Tensor, Tensor, Tensor | None]]) -> None:
-    for param, piece, data, gradient in lent:
-        if param.data_ptr() != piece.data_ptr():  # the optimizer has assigned `.data`
-            piece.copy_(param.data)
-        _point(param, data, gradient)
+def _unbind(bound: list[tuple[Tensor, Tensor, Tensor, Tensor | None]]) -> None:
+    for param, local_shard, data, gradient in bound:
+        if param.data_ptr() != local_shard.data_ptr():  # the optimizer has assigned `.data`
+            local_shard.copy_(param.data)
+        _rebind(param, data, gradient)
 
 
 @contextmanager
-def _only(optimizer: Optimizer, is_wanted: Callable[[int], bool]) -> Iterator[None]:
+def _restrict_groups(optimizer: Optimizer, is_wanted: Callable[[int], bool]) -> Iterator[None]:
     """Leave in the optimizer's groups only the parameters whose ids are wanted."""
     groups = optimizer.param_groups
     saved: list[dict[str, Any]] = [{k: g[k] for k in ("params", "param_names") if k in g} for g in groups]

@@ -42,12 +42,12 @@ class OptimizerState:
         optimizer: Optimizer,
         registry: Registry,
         control: ControlPlane,
-        home: OffloadTarget,
+        offload: OffloadTarget,
         read: ShardReader,
     ) -> None:
         self.optimizer = optimizer
         self.number = 0
-        self.home = home
+        self.offload = offload
         self.holders: Mapping[int, Holders] = {}
         """By parameter index; a missing one is whole on every rank."""
         self._mastered: set[int] = set()
@@ -62,9 +62,9 @@ class OptimizerState:
         known = _states.setdefault(control, [])
         self._serial = len(known)
         known.append(weakref.ref(self))
-        control.register(Op.READ_OPTIMIZER_STATE, partial(_serve_reads, known))
+        control.register(Op.READ_OPTIMIZER_STATE, partial(_handle_reads, known))
         self._is_marked = self._was_accessed = self._has_missed = False
-        self._outlines: dict[int, Any] = {}
+        self._fingerprints: dict[int, Any] = {}
         """By parameter index, as user code found them."""
         self._written: set[int] = set()
         self._while_saving = ExitStack()
@@ -93,10 +93,8 @@ class OptimizerState:
             Move(index, entries[index].geometry, old.get(index), self.holders.get(index))
             for index in sorted(old.keys() | self.holders.keys() | newly_mastered)
         ]
-        device = self.home.training_device
-        for index, values in move_state(
-            moves, lambda i: state.pop(entries[i].param, {}), self.control, device
-        ):
+        control, device = self.control, self.offload.training_device
+        for index, values in move_state(moves, lambda i: state.pop(entries[i].param, {}), control, device):
             if values:
                 state[entries[index].param] = self._placed(entries[index], values)
 
@@ -108,7 +106,7 @@ class OptimizerState:
             yield
             return
         if self.holders:
-            self._fit_what_was_assigned()
+            self._shard_assigned_tensors()
         if type(state) is WatchedState:
             state.__class__ = OpenState  # type: ignore[assignment]
         try:
@@ -132,7 +130,7 @@ class OptimizerState:
         indices = sorted(self.holders)
         anywhere = compress(indices, self.control.maximum([index in written for index in indices]))
         missed = (index for index in anywhere if index not in written and self._held(entries[index]))
-        if any(self.control.maximum([was_absent, any(self._outlines.get(index) for index in missed)])):
+        if any(self.control.maximum([was_absent, any(self._fingerprints.get(index) for index in missed)])):
             raise changed_on_some_ranks()
 
     def forget_accesses(self) -> None:
@@ -156,7 +154,7 @@ class OptimizerState:
         if entry is None or entry.index not in self.holders or self._held(entry):
             return None
         self._has_missed = True
-        return self._marked(torch.empty(0, device=self.home.device), entry)
+        return self._marked(torch.empty(0, device=self.offload.device), entry)
 
     def _note_access(self, replaced: Sequence[Any] | None) -> None:
         self._was_accessed = True
@@ -174,39 +172,39 @@ class OptimizerState:
                 yield entry, values
 
     def _mark(self) -> None:
-        self._outlines = {}
+        self._fingerprints = {}
         for entry, values in self._sharded_states():
-            self._outlines[entry.index] = _outline(values)
+            self._fingerprints[entry.index] = _fingerprint(values)
             for leaf in tree_leaves(values):
                 if isinstance(leaf, Tensor) and leaf.ndim:
                     self._marked(leaf, entry)
 
-    def _marked(self, piece: Tensor, entry: ParamEntry) -> Tensor:
-        return mark(piece, (entry.geometry, self._held(entry)), lambda: self._written.add(entry.index))
+    def _marked(self, shard: Tensor, entry: ParamEntry) -> Tensor:
+        return mark(shard, (entry.geometry, self._held(entry)), lambda: self._written.add(entry.index))
 
-    def _fit_what_was_assigned(self) -> None:
+    def _shard_assigned_tensors(self) -> None:
         """User code assigns whole tensors, of which this rank keeps its piece."""
         if not self._is_marked and type(self.optimizer.state) is WatchedState:
             return
         for entry, values in list(self._sharded_states()):
             geometry, held = entry.geometry, self._held(entry)
-            if self._is_marked and _outline(values) != self._outlines.get(entry.index, []):
+            if self._is_marked and _fingerprint(values) != self._fingerprints.get(entry.index, []):
                 self._written.add(entry.index)
             if not held:
                 dict.pop(self.optimizer.state, entry.param)
             for key, value in values.items() if held else ():
                 if type(value) is Tensor and value.ndim:
-                    piece = cut(value, geometry, geometry.everything, held)
-                    values[key] = self._placed(entry, {key: piece})[key]
+                    shard = cut(value, geometry, geometry.everything, held)
+                    values[key] = self._placed(entry, {key: shard})[key]
                 else:
                     tree_map_only(StateShard, unmark, value)
 
-    def send_home(self, indices: Iterable[int]) -> None:
+    def offload_new_state(self, indices: Iterable[int]) -> None:
         """Offload the state that the optimizer has just created."""
-        if self.home.swap is not None:
+        if self.offload.swap is not None:
             for index in indices:
                 values = self.optimizer.state.get(self._registry.entries[index].param, {})
-                values.update({k: self.home.keep(v) for k, v in values.items() if isinstance(v, Tensor)})
+                values.update({k: self.offload.keep(v) for k, v in values.items() if isinstance(v, Tensor)})
 
     def unshard(self) -> None:
         """Leave an ordinary optimizer behind. All ranks must call it."""
@@ -224,25 +222,18 @@ class OptimizerState:
         finally:
             self._wants_whole = True
 
-    def serve_read(self, requests: list[Request]) -> dict[int, Any]:
+    def handle_read(self, requests: list[Request]) -> dict[int, Any]:
         """Send the sharded state to the ranks that want it, and return what this rank gets."""
         readers = sorted(rank for each in requests if each.subject == self._serial for rank in each.ranks)
         entries = self._registry.entries
-        moves = [
-            Move(
-                index,
-                entries[index].geometry,
-                held,
-                dict.fromkeys(readers, entries[index].geometry.everything),
-            )
-            for index, held in self.holders.items()
-            if readers
-        ]
+        moves = []
+        for index, held in self.holders.items() if readers else ():
+            geometry = entries[index].geometry
+            moves.append(Move(index, geometry, held, dict.fromkeys(readers, geometry.everything)))
 
         def fetch(index: int) -> Any:
-            return tree_map_only(
-                Tensor, lambda t: t.detach().cpu(), self.optimizer.state.get(entries[index].param, {})
-            )
+            values = self.optimizer.state.get(entries[index].param, {})
+            return tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), values)
 
         with self.opened():
             return dict(move_state(moves, fetch, self.control, torch.device("cpu")))
@@ -273,7 +264,7 @@ class OptimizerState:
             ) from error
         finally:
             self.control.patience = usual
-        return _serve_reads(_states[self.control], requests)[self._serial]
+        return _handle_reads(_states[self.control], requests)[self._serial]
 
     def _before_state_dict(self, _: Optimizer) -> None:
         self._while_saving.enter_context(self.opened())
@@ -281,19 +272,19 @@ class OptimizerState:
     def _after_state_dict(self, _: Optimizer, packed: dict[str, Any]) -> None:
         with self._while_saving:
             if self.holders:
-                self._replace_pieces(packed)
+                self._replace_shards(packed)
 
-    def _replace_pieces(self, packed: dict[str, Any]) -> None:
+    def _replace_shards(self, packed: dict[str, Any]) -> None:
         whole = self._read_whole() if self._wants_whole else None
         state = packed["state"]
         for key, entry in self._entries_by_key(packed):
             values = state.pop(key, None)
             if entry.index in self.holders:
-                values = self._as_pieces(entry, values) if whole is None else whole.get(entry.index)
+                values = self._as_shards(entry, values) if whole is None else whole.get(entry.index)
             if values:
                 state[key] = values
 
-    def _as_pieces(self, entry: ParamEntry, values: Any) -> Any:
+    def _as_shards(self, entry: ParamEntry, values: Any) -> Any:
         held, values = self._held(entry), tree_map_only(Tensor, Tensor.detach, values)
         if held == entry.geometry.everything:
             return values
@@ -304,28 +295,21 @@ class OptimizerState:
 
     def load_own_part(self, packed: dict[str, Any]) -> None:
         """For a class with a `load_state_dict` of its own, which must see only what this rank steps."""
-        sizes = (
-            [len(g["params"]) for g in gs] for gs in (packed["param_groups"], self.optimizer.param_groups)
-        )
-        keyed = self._entries_by_key(packed) if next(sizes) == next(sizes) else ()
+        keyed = self._entries_by_key(packed) if self._has_same_groups(packed) else ()
         elsewhere = {key for key, entry in keyed if not self._held(entry)}
         own = {key: values for key, values in packed["state"].items() if key not in elsewhere}
         self._is_loading_own_part = True
         try:
-            self.optimizer.load_state_dict(
-                {**packed, "state": tree_map_only(Tensor, lambda t: t.clone(), own)}
-            )
+            state = tree_map_only(Tensor, lambda tensor: tensor.clone(), own)
+            self.optimizer.load_state_dict({**packed, "state": state})
         finally:
             self._is_loading_own_part = False
             self._watch()
 
     def _before_load(self, _: Optimizer, packed: dict[str, Any]) -> dict[str, Any]:
         """Keep our parameters' state from torch, which would round it and move all of it to the device."""
-        saved, live = (
-            [len(g["params"]) for g in gs] for gs in (packed["param_groups"], self.optimizer.param_groups)
-        )
         self._loading = {}
-        if saved != live:
+        if not self._has_same_groups(packed):
             return packed  # torch's own error follows
         state = dict(packed["state"])
         for key, entry in self._entries_by_key(packed):
@@ -338,17 +322,9 @@ class OptimizerState:
 
     def _after_load(self, _: Optimizer) -> None:
         for entry, saved in self._loading.items():
-            geometry, held = entry.geometry, self._held(entry)
-
-            def own_part(tensor: Tensor, geometry: Any = geometry, held: range = held) -> Tensor:
-                return (
-                    self._read(tensor, geometry, held) if tensor.shape == geometry.shape else tensor.clone()
-                )
-
-            if held:
-                self.optimizer.state[entry.param] = self._placed(
-                    entry, tree_map_only(Tensor, own_part, saved)
-                )
+            if self._held(entry):
+                own = tree_map_only(Tensor, partial(self._read_own_part, entry), saved)
+                self.optimizer.state[entry.param] = self._placed(entry, own)
         if self._loading:
             self._loading = {}
             self.optimizer.__setstate__(
@@ -357,24 +333,31 @@ class OptimizerState:
         if not self._is_loading_own_part:
             self._watch()
 
+    def _read_own_part(self, entry: ParamEntry, tensor: Tensor) -> Tensor:
+        is_elementwise = tensor.shape == entry.geometry.shape
+        return self._read(tensor, entry.geometry, self._held(entry)) if is_elementwise else tensor.clone()
+
     def _placed(
-        self, entry: ParamEntry, values: dict[str, Any], home: OffloadTarget | None = None
+        self, entry: ParamEntry, values: dict[str, Any], offload: OffloadTarget | None = None
     ) -> dict[str, Any]:
         """State in the dtype and the place that the step expects."""
-        home = home or (self.home if entry.index in self.holders else OffloadTarget(entry.param.device))
+        offload = offload or (
+            self.offload if entry.index in self.holders else OffloadTarget(entry.param.device)
+        )
         dtype = torch.float32 if entry.index in self._mastered else entry.param.dtype
 
         def place(tensor: Tensor) -> Tensor:
-            return home.keep(
-                tensor.to(dtype) if tensor.is_floating_point() and dtype.is_floating_point else tensor
-            )
+            is_cast = tensor.is_floating_point() and dtype.is_floating_point
+            return offload.keep(tensor.to(dtype) if is_cast else tensor)
 
         placed = {
             key: value if key == "step" else tree_map_only(Tensor, place, value)
             for key, value in values.items()
         }
         if isinstance(placed.get("step"), Tensor):
-            placed["step"] = placed["step"].to(home.device if self._counts_on_device() else "cpu", copy=True)
+            placed["step"] = placed["step"].to(
+                offload.device if self._counts_on_device() else "cpu", copy=True
+            )
         return placed
 
     def _counts_on_device(self) -> bool:
@@ -384,6 +367,10 @@ class OptimizerState:
         held = self.holders.get(entry.index)
         return entry.geometry.everything if held is None else held.get(self.control.rank, range(0))
 
+    def _has_same_groups(self, packed: dict[str, Any]) -> bool:
+        saved, live = packed["param_groups"], self.optimizer.param_groups
+        return [len(group["params"]) for group in saved] == [len(group["params"]) for group in live]
+
     def _entries_by_key(self, packed: dict[str, Any]) -> Iterator[tuple[Any, ParamEntry]]:
         keys = [key for group in packed["param_groups"] for key in group["params"]]
         for key, param in zip(keys, parameters_of(self.optimizer), strict=True):
@@ -391,7 +378,7 @@ class OptimizerState:
                 yield key, entry
 
 
-def _serve_reads(known: "list[weakref.ref[OptimizerState]]", requests: list[Request]) -> dict[int, Any]:
+def _handle_reads(known: "list[weakref.ref[OptimizerState]]", requests: list[Request]) -> dict[int, Any]:
     """Returns what this rank gets, by the optimizer's serial number."""
     received = {}
     for serial in sorted({request.subject for request in requests}):
@@ -400,11 +387,11 @@ def _serve_reads(known: "list[weakref.ref[OptimizerState]]", requests: list[Requ
                 f"Rank {requests[0].rank} is reading the sharded state of an optimizer that this rank no "
                 "longer has."
             )
-        received[serial] = state.serve_read(requests)
+        received[serial] = state.handle_read(requests)
     return received
 
 
-def _outline(values: dict[str, Any]) -> list[Any]:
+def _fingerprint(values: dict[str, Any]) -> list[Any]:
     """It shows the changes that a `StateShard` cannot: to the keys, to numbers, and by assignment."""
     return [
         (key, id(value), value._version if isinstance(value, Tensor) and not value.ndim else None)

@@ -58,18 +58,18 @@ def move_state(
     """Yield (index, state) for what this rank gets. All ranks must exhaust it, after a meeting."""
     rank = control.rank
     for batch in _batches(moves):
-        parcels: dict[int, dict[int, Any]] = {}
+        outgoing: dict[int, dict[int, Any]] = {}
         for move in batch:
             if not (had := move.had(rank)):
                 continue
             state = fetch(move.index)
             for target, part in move.targets(rank, control.world_size).items():
-                parcels.setdefault(target, {})[move.index] = cut(state, move.geometry, had, part)
-        kept = parcels.pop(rank, {})
+                outgoing.setdefault(target, {})[move.index] = cut(state, move.geometry, had, part)
+        kept = outgoing.pop(rank, {})
         senders = sorted({source for move in batch for source, _ in move.sources(rank)} - {rank})
         received = {rank: kept}
         if any(move.old not in (None, move.new) for move in batch):
-            received.update(deliver(control, parcels, senders, device))
+            received.update(deliver(control, outgoing, senders, device))
         for move in batch:
             if sources := move.sources(rank):
                 parts = [(received[source].pop(move.index), part) for source, part in sources]
@@ -91,12 +91,12 @@ def cut(state: Any, geometry: Geometry, held: range, part: range) -> Any:
     return tree_map_only(Tensor, cut_tensor, state)
 
 
-def _join(parts: list[tuple[Any, range]], geometry: Geometry, piece: range, device: torch.device) -> Any:
+def _join(parts: list[tuple[Any, range]], geometry: Geometry, elements: range, device: torch.device) -> Any:
     def join_leaves(*leaves: Any) -> Any:
         sized = zip(leaves, parts, strict=True)
         if all(isinstance(leaf, Tensor) and leaf.shape == (len(part),) for leaf, (_, part) in sized):
             target = "cpu" if leaves[0].is_cpu else device
-            return geometry.view(torch.cat([leaf.to(target) for leaf in leaves]), 0, piece)
+            return geometry.view(torch.cat([leaf.to(target) for leaf in leaves]), 0, elements)
         return leaves[0]
 
     return parts[0][0] if len(parts) == 1 else tree_map(join_leaves, *(state for state, _ in parts))

@@ -42,70 +42,11 @@ from lightning_dp.engine.registry import ParamEntry
 
 Hook = Callable[[Tensor], None]
 
-untraced = skip
-"""`torch.compiler.disable` without its cost on each call. What the function calls needs its own mark."""
-
-
-class _Watched(NamedTuple):
-    param: Tensor
-    hooks: dict[int, Any]
-    own: RemovableHandle
-
-
-class _Deferred:
-    """Takes the place of a user's hook, whose handle still removes it."""
-
-    def __init__(self, hook: Hook, due: set[int]) -> None:
-        self.hook = hook
-        self._due = due
-
-    def __call__(self, param: Tensor) -> None:
-        self._due.add(id(param))
-
-
-class GradientHooks:
-    def __init__(self, control: ControlPlane) -> None:
-        self.due: set[int] = set()
-        """The ids of the parameters whose hooks autograd has called since the last `run`."""
-        self._control = control
-        self._watched: dict[int, _Watched] = {}
-
-    def watch(self, param: Tensor, own_hook: Hook) -> None:
-        """Frozen ones too, since a plain `backward()` is the first sign that they have thawed."""
-        if id(param) not in self._watched and not param.is_inference():
-            required = param.requires_grad
-            own = param.requires_grad_().register_post_accumulate_grad_hook(own_hook)
-            param.requires_grad_(required)
-            self._watched[id(param)] = _Watched(param, param._post_accumulate_grad_hooks, own)
-
-    def defer(self) -> bool:
-        """Hold back the user's hooks, and tell whether there are any."""
-        hooked = [watched for watched in self._watched.values() if len(watched.hooks) > 1]
-        for _, hooks, own in hooked:
-            for key, hook in hooks.items():
-                if key != own.id and not isinstance(hook, _Deferred):
-                    hooks[key] = _Deferred(hook, self.due)
-        return bool(hooked)
-
-    def run(self) -> None:
-        """Call the hooks that are due on any rank, on all ranks, after a reduction."""
-        due = self._control.maximum([key in self.due for key in self._watched])
-        self.due.clear()
-        for watched, is_due in zip(list(self._watched.values()), due, strict=True):
-            for hook in list(watched.hooks.values()) if is_due else ():
-                if isinstance(hook, _Deferred):
-                    hook.hook(watched.param)
-
-    def close(self) -> None:
-        while self._watched:
-            _, hooks, own = self._watched.popitem()[1]
-            own.remove()
-            hooks.update({key: hook.hook for key, hook in hooks.items() if isinstance(hook, _Deferred)})
-
-
 # Larger gradients are moved as they arrive, which frees their memory. The others wait for one bulk copy.
 _EAGER_NUMEL = 2**14
 _requires_grad = attrgetter("requires_grad")
+untraced = skip
+"""`torch.compiler.disable` without its cost on each call. What the function calls needs its own mark."""
 
 
 class Reducer:
@@ -114,28 +55,28 @@ class Reducer:
         control: ControlPlane,
         streams: ComputeStreams,
         config: EngineConfig,
-        after_round: Callable[[list[int]], None],
+        after_reduction: Callable[[list[int]], None],
     ) -> None:
-        """`after_round` gets the indices of the parameters, in the order of their last gradients."""
+        """`after_reduction` gets the indices of the parameters, in the order of their last gradients."""
         self.in_backward = False
         self.accumulating = False
         """Set while the gradients may stay local."""
         self.hooks = GradientHooks(control)
         self._hooks_are_due = False
-        self._witnesses: dict[int, int | None] = {}  # by optimizer bit
+        self._reference_ranks: dict[int, int | None] = {}  # by optimizer bit
         self._control = control
         self._streams = streams
         self._order = LaunchOrder(control, holds_at_first=config.stage < 2)
         self._config = config
-        self._after_round = after_round
+        self._after_reduction = after_reduction
         self._reducing = False
         self._end_is_queued = self._has_failed = False
         self._failure: FailedBackward | None = None
         self._arrivals: dict[int, int] = {}
         self._usual_arrivals: dict[int, int] = {}  # above one under reentrant checkpointing
-        self._queue: deque[Bucket] = deque()
-        self._missing: Counter[Bucket] = Counter()
-        self._waiting: set[Bucket] = set()
+        self._queue: deque[Bucket] = deque()  # The buckets that this pass has yet to launch, in order.
+        self._missing: Counter[Bucket] = Counter()  # How many gradients each of them still lacks.
+        self._waiting: set[Bucket] = set()  # Those with large gradients that wait for a staging buffer.
         self._opened: set[Bucket] = set()  # by this backward, if its gradients stay local
         self._launched: dict[Bucket, Pending] = {}
         self.use([])
@@ -145,11 +86,11 @@ class Reducer:
     def use(self, buckets: list[Bucket]) -> None:
         self._buckets = buckets
         self._places: dict[int, tuple[Bucket, ParamView, bool]] = {
-            id(slot.param): (bucket, slot, len(slot.geometry.everything) >= _EAGER_NUMEL)
+            id(view.param): (bucket, view, len(view.geometry.everything) >= _EAGER_NUMEL)
             for bucket in buckets
-            for slot in bucket.param_views
+            for view in bucket.param_views
         }
-        self._bucket_keys = len({replace(bucket.plan.bucket_key, unit=None) for bucket in buckets})
+        self._bucket_key_count = len({replace(bucket.plan.bucket_key, unit=None) for bucket in buckets})
 
     @torch.no_grad()
     def begin(self) -> None:
@@ -160,9 +101,9 @@ class Reducer:
         else:
             expected = 0
             for bucket in filter(_expects_gradients, self._buckets):
-                bucket.gradients.fetch_kept()
+                bucket.gradients.gather_retained()
                 expected |= _optimizer_bit(bucket)
-            self._start_round(self._requested(self._control.negotiate(Op.BACKWARD, detail=expected)))
+            self._start_pass(self._requested(self._control.negotiate(Op.BACKWARD, detail=expected)))
         self.in_backward = True
 
     @untraced
@@ -173,37 +114,37 @@ class Reducer:
             self._queue_end()
         if self._streams.exist:
             self._streams.note_current()
-        bucket, slot, large = self._places[id(param)]
+        bucket, view, large = self._places[id(param)]
         bucket.gradients.dirty = True
         if not self._reducing:
             if large or bucket not in self._opened:
-                self._keep_local(bucket, slot, large)
+                self._keep_local(bucket, view, large)
             return
-        arrivals = self._arrivals[slot.index] = self._arrivals.pop(slot.index, 0) + 1
+        arrivals = self._arrivals[view.index] = self._arrivals.pop(view.index, 0) + 1
         if bucket not in self._missing:
             return
-        if arrivals == self._usual_arrivals.get(slot.index, 1):
+        if arrivals == self._usual_arrivals.get(view.index, 1):
             self._missing[bucket] -= 1
         if large or self._missing[self._queue[0]] <= 0:
-            self._advance(bucket, slot, large)
+            self._advance(bucket, view, large)
 
     @torch.compiler.disable
     @torch.no_grad()
-    def _keep_local(self, bucket: Bucket, slot: ParamView, large: bool) -> None:
+    def _keep_local(self, bucket: Bucket, view: ParamView, large: bool) -> None:
         self._opened.add(bucket)
         with self._streams.joined():
             bucket.gradients.open()
             if large:
-                bucket.gradients.take([slot])
+                bucket.gradients.take([view])
 
     @torch.compiler.disable
     @torch.no_grad()
-    def _advance(self, bucket: Bucket, slot: ParamView, large: bool) -> None:
+    def _advance(self, bucket: Bucket, view: ParamView, large: bool) -> None:
         if large:
             # At stage 2 only the next bucket has room to take a gradient.
             if self._config.stage < 2 or bucket is self._queue[0]:
                 with self._streams.joined():
-                    bucket.gradients.take([slot])
+                    bucket.gradients.take([view])
             else:
                 self._waiting.add(bucket)
         self._launch_ready()
@@ -232,7 +173,7 @@ class Reducer:
         self.in_backward = self._end_is_queued = False
         self._opened.clear()
         if was_reducing:
-            self._finish_rounds()
+            self._finish_passes()
 
     @torch.no_grad()
     def flush(self) -> None:
@@ -251,25 +192,25 @@ class Reducer:
         for _ in range(count):
             self._launch_first()
 
-    def witness(self, bucket: Bucket) -> int | None:
+    def reference_rank(self, bucket: Bucket) -> int | None:
         """If some ranks skipped the bucket's last backward, one that ran it and has seen the result since."""
-        return self._witnesses.get(_optimizer_bit(bucket))
+        return self._reference_ranks.get(_optimizer_bit(bucket))
 
     @torch.no_grad()
     def _join(self, requests: list[Request]) -> None:
         """Take part in a round without running a backward."""
         self.hooks.defer()
-        self._start_round(self._requested(requests))
-        self._finish_rounds()
+        self._start_pass(self._requested(requests))
+        self._finish_passes()
 
     def _requested(self, requests: list[Request]) -> list[Bucket]:
         bits = reduce(or_, (request.detail for request in requests))
         buckets = [bucket for bucket in self._buckets if bits & _optimizer_bit(bucket)]
-        witness = None if self._control.is_from_all(requests) else requests[0].rank
-        self._witnesses.update(dict.fromkeys(map(_optimizer_bit, buckets), witness))
+        rank = None if self._control.is_from_all(requests) else requests[0].rank
+        self._reference_ranks.update(dict.fromkeys(map(_optimizer_bit, buckets), rank))
         return buckets
 
-    def _start_round(self, buckets: Iterable[Bucket]) -> None:
+    def _start_pass(self, buckets: Iterable[Bucket]) -> None:
         self._reducing = True
         self._opened.clear()
         self._order.begin_round()
@@ -291,10 +232,13 @@ class Reducer:
         if position >= len(self._queue) or not (self._config.overlap or self._config.stage >= 2):
             return False
         # A bucket that lacks a gradient is given up on before those behind it pile up.
-        return self._missing[self._queue[position]] <= 0 or len(self._waiting) > self._bucket_keys + position
+        return (
+            self._missing[self._queue[position]] <= 0
+            or len(self._waiting) > self._bucket_key_count + position
+        )
 
     def _launch_next(self) -> None:
-        if self._takes_turns():
+        if self._negotiates_launches():
             self._control.negotiate_cached(Op.REDUCE_GRADIENTS, 0, 0, self._launch_first, reduces=True)
         self._launch_first()
 
@@ -311,29 +255,30 @@ class Reducer:
             if not self._config.overlap:
                 self._launched[bucket].wait()
 
-    def _finish_rounds(self) -> None:
-        while dirty := self._finish_round():
-            self._start_round(dirty)
+    def _finish_passes(self) -> None:
+        while dirty := self._finish_pass():
+            self._start_pass(dirty)
         self._reducing = False
         arrivals, self._arrivals = self._arrivals, {}
         if not self._has_failed:
             self._usual_arrivals.update(arrivals)
-            self._after_round(list(arrivals))
+            self._after_reduction(list(arrivals))
         self._has_failed, self._failure = False, None
         if self._hooks_are_due:
             self._hooks_are_due = False
             self.hooks.run()
 
-    def _finish_round(self) -> list[Bucket]:
+    def _finish_pass(self) -> list[Bucket]:
         """Launch the rest, wait, and return the buckets that need another round."""
         while self._queue:
             self._launch_next()
-        if self._takes_turns():
+        if self._negotiates_launches():
             self._control.negotiate(Op.REDUCE_GRADIENTS)
         launched, self._launched = self._launched, {}
-        treatment = hash(tuple(bucket.gradients.treatment for bucket in launched))
+        cleared = hash(tuple(bucket.gradients.cleared_digest for bucket in launched))
+        # One message carries all of this. The maxima of x and of ~x show whether all ranks have the same x.
         flags = [
-            *(self._has_failed, not self._has_failed, treatment, ~treatment),
+            *(self._has_failed, not self._has_failed, cleared, ~cleared),
             *self._order.summary(),
             bool(self.hooks.due),
             *(bucket.gradients.dirty for bucket in self._buckets),
@@ -351,11 +296,11 @@ class Reducer:
         with self._streams.joined():
             for bucket, pending in launched.items():
                 pending.wait()
-                bucket.gradients.treatment = 0
+                bucket.gradients.cleared_digest = 0
                 bucket.gradients.close(list(islice(agreed, len(bucket.param_views))))
         return dirty
 
-    def _takes_turns(self) -> bool:
+    def _negotiates_launches(self) -> bool:
         """Whether a launch needs a meeting: it must not cross a gather, or SyncBatchNorm's collectives."""
         return self._config.stage == 3 or self._syncs_statistics()
 
@@ -384,12 +329,69 @@ def treated_differently(control: ControlPlane) -> RanksDisagreeError:
 
 
 def _expects_gradients(bucket: Bucket) -> bool:
-    return any(slot.param.requires_grad for slot in bucket.param_views)
+    return any(view.param.requires_grad for view in bucket.param_views)
 
 
 def _optimizer_bit(bucket: Bucket) -> int:
     optimizers = bucket.plan.bucket_key.optimizers
     return 1 << (optimizers[0] % 62 if optimizers else 62)
+
+
+class _WatchedParam(NamedTuple):
+    param: Tensor
+    hooks: dict[int, Any]
+    own: RemovableHandle
+
+
+class _DeferredHook:
+    """Takes the place of a user's hook, whose handle still removes it."""
+
+    def __init__(self, hook: Hook, due: set[int]) -> None:
+        self.hook = hook
+        self._due = due
+
+    def __call__(self, param: Tensor) -> None:
+        self._due.add(id(param))
+
+
+class GradientHooks:
+    def __init__(self, control: ControlPlane) -> None:
+        self.due: set[int] = set()
+        """The ids of the parameters whose hooks autograd has called since the last `run`."""
+        self._control = control
+        self._watched: dict[int, _WatchedParam] = {}
+
+    def watch(self, param: Tensor, own_hook: Hook) -> None:
+        """Frozen ones too, since a plain `backward()` is the first sign that they have thawed."""
+        if id(param) not in self._watched and not param.is_inference():
+            required = param.requires_grad
+            own = param.requires_grad_().register_post_accumulate_grad_hook(own_hook)
+            param.requires_grad_(required)
+            self._watched[id(param)] = _WatchedParam(param, param._post_accumulate_grad_hooks, own)
+
+    def defer(self) -> bool:
+        """Hold back the user's hooks, and tell whether there are any."""
+        hooked = [watched for watched in self._watched.values() if len(watched.hooks) > 1]
+        for _, hooks, own in hooked:
+            for key, hook in hooks.items():
+                if key != own.id and not isinstance(hook, _DeferredHook):
+                    hooks[key] = _DeferredHook(hook, self.due)
+        return bool(hooked)
+
+    def run(self) -> None:
+        """Call the hooks that are due on any rank, on all ranks, after a reduction."""
+        due = self._control.maximum([key in self.due for key in self._watched])
+        self.due.clear()
+        for watched, is_due in zip(list(self._watched.values()), due, strict=True):
+            for hook in list(watched.hooks.values()) if is_due else ():
+                if isinstance(hook, _DeferredHook):
+                    hook.hook(watched.param)
+
+    def close(self) -> None:
+        while self._watched:
+            _, hooks, own = self._watched.popitem()[1]
+            own.remove()
+            hooks.update({key: hook.hook for key, hook in hooks.items() if isinstance(hook, _DeferredHook)})
 
 
 class ArrivalOrder:
@@ -418,9 +420,8 @@ class ArrivalOrder:
         reached = {bucket_keys[entry] for entry in unsettled if positions[entry.index] >= 0}
         if reached:
             self._settled.update(entry.name for entry in unsettled if bucket_keys[entry] in reached)
-            arrived = sorted(
-                (e for e in entries if positions[e.index] >= 0), key=lambda e: positions[e.index]
-            )
+            arrived = [entry for entry in entries if positions[entry.index] >= 0]
+            arrived.sort(key=lambda entry: positions[entry.index])
             names = dict.fromkeys(entry.name for entry in arrived)
             self._set_seen([*(name for name in self._seen if name not in names), *names])
         return bool(reached)
@@ -441,7 +442,7 @@ class LaunchOrder:
         """Holding back the first backward's reductions is safest, but takes room for all gradients."""
         self._control = control
         self._matters = control.world_size > 1 and is_nccl(control.device_group)
-        self._most: float = math.inf if holds_at_first and self._matters else 0
+        self._most_collectives: float = math.inf if holds_at_first and self._matters else 0
         """The number of users' collectives in the backward that had most."""
         self._at_start = 0
         self._positions: list[int] = []
@@ -451,7 +452,7 @@ class LaunchOrder:
 
     def is_holding(self) -> bool:
         """Whether more of users' collectives may follow in this backward."""
-        return bool(self._most) and self._position() < self._most
+        return bool(self._most_collectives) and self._position() < self._most_collectives
 
     def note_launch(self) -> None:
         if self._matters:
@@ -463,7 +464,9 @@ class LaunchOrder:
         return digest, ~digest
 
     def require_agreement(self, highest: int, inverse_of_lowest: int) -> None:
-        self._most = max(self._position(), 0 if self._most == math.inf else self._most)
+        self._most_collectives = max(
+            self._position(), 0 if self._most_collectives == math.inf else self._most_collectives
+        )
         if highest != ~inverse_of_lowest:
             raise RanksDisagreeError(
                 "This backward has collectives of your own, and gradients that came in different orders on "

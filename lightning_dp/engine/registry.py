@@ -50,11 +50,10 @@ class Registry:
         shared = sharing_memory(param for _, param in new)
         known = len(self.entries)
         for name, param in new:
-            piece = local_shard_of(param)  # of one that is paged already, and must not be touched
-            movable = piece is not None or (id(param) not in shared and type(param.data) is Tensor)
-            entry = ParamEntry(
-                len(self.entries), name, param, piece.geometry if piece else Geometry.of(param), movable
-            )
+            shard = local_shard_of(param)  # of one that is paged already, and must not be touched
+            movable = shard is not None or (id(param) not in shared and type(param.data) is Tensor)
+            geometry = shard.geometry if shard else Geometry.of(param)
+            entry = ParamEntry(len(self.entries), name, param, geometry, movable)
             self.entries.append(entry)
             self.by_id[id(param)] = entry
         return self.entries[known:]
@@ -72,12 +71,12 @@ def shared_tensors(module: nn.Module, buffers: bool = True) -> list[tuple[str, T
     ignored = ignored_ids(module)
     named = [*module.named_parameters(), *(module.named_buffers() if buffers else ())]
     for name, tensor in named:
-        if buffers and nn.parameter.is_lazy(tensor):
+        if buffers and is_lazy(tensor):
             raise ValueError(
                 f"'{name}' belongs to a lazy module. Run one batch through the model before `fit`, "
                 "or use `strategy='ldp_ddp'` or ZeRO."
             )
-    return [(name, t) for name, t in named if id(t) not in ignored and not nn.parameter.is_lazy(t)]
+    return [(name, t) for name, t in named if id(t) not in ignored and not is_lazy(t)]
 
 
 def describe(name: str, tensor: Tensor) -> str:
@@ -112,18 +111,15 @@ def _ignored(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def _can_train(param: Tensor) -> bool:
-    if nn.parameter.is_lazy(param):  # not yet
-        return False
-    return param.numel() > 0 and (param.is_floating_point() or param.is_complex())
+    return not is_lazy(param) and param.numel() > 0 and (param.is_floating_point() or param.is_complex())
 
 
 def sharing_memory(params: Iterable[Tensor]) -> set[int]:
     """The ids of parameters that overlap another. Moving them into a bucket would untie them."""
     shared: set[int] = set()
     reach, furthest = 0, 0
-    for param in sorted(
-        (p for p in params if not (unit_of(p) or p.is_meta) and type(p.data) is Tensor), key=Tensor.data_ptr
-    ):
+    plain = (p for p in params if not (unit_of(p) or p.is_meta) and type(p.data) is Tensor)
+    for param in sorted(plain, key=Tensor.data_ptr):
         if param.data_ptr() < reach:
             shared |= {id(param), furthest}
         last = sum((size - 1) * stride for size, stride in zip(param.shape, param.stride(), strict=True))

@@ -1,6 +1,7 @@
 """The buckets of the current layout, and the move from one layout to the next."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -23,9 +24,9 @@ from lightning_dp.engine.zero3.units import Unsharder, unit_of
 from lightning_dp.engine.zero3.weights import ShardedWeights
 
 
-class _Held(NamedTuple):
+class _HeldShard(NamedTuple):
     holders: Holders
-    piece: LocalShard
+    shard: LocalShard
 
 
 class BucketStore:
@@ -50,7 +51,7 @@ class BucketStore:
         self._offload = offload
         self._read_shard = read_shard
         self._unsharder = unsharder
-        self._masters: dict[int, _Held] = {}  # outlives the buckets, for a checkpoint after `fit`
+        self._masters: dict[int, _HeldShard] = {}  # outlives the buckets, for a checkpoint after `fit`
 
     def move_to(self, plans: Sequence[BucketPlan], averaged: Collection[int]) -> None:
         """Rebuild the buckets, keeping weights, masters and gradients. All ranks must call it.
@@ -69,30 +70,24 @@ class BucketStore:
         self.gradients.use([])
         self._offload.start_new_files()
 
-        param_views = [self._slots(plan) for plan in plans]
-        paged = self._move_weights(plans, param_views, masters)
+        param_views = [self._make_views(plan) for plan in plans]
+        sharded = self._move_weights(plans, param_views, masters)
         trainable = [position for position, plan in enumerate(plans) if plan.bucket_key.trainable]
-        factory = BucketFactory(
-            [plans[at] for at in trainable],
-            self._control,
-            self._transport,
-            self._config,
-            self._offload,
-            self.gradients.gather,
-        )
-        self.buckets = [factory.build(plans[at], param_views[at], paged.get(at)) for at in trainable]
+        trained, gather = [plans[at] for at in trainable], self.gradients.gather
+        factory = BucketFactory(trained, self._control, self._transport, self._config, self._offload, gather)
+        self.buckets = [factory.build(plans[at], param_views[at], sharded.get(at)) for at in trainable]
         self.gradients.use(self.buckets)
         for bucket in self.buckets:
             self._restore_gradients(bucket, gradients)
-            if results := [slot for slot in bucket.param_views if slot.index in averaged]:
+            if results := [view for view in bucket.param_views if view.index in averaged]:
                 bucket.gradients.adopt_averages(results)
             if bucket.weights is not None and (master := bucket.weights.master) is not None:
-                for slot in bucket.param_views:
-                    piece = LocalShard(slot.geometry, slot.local_range, slot.shard_in(master))
-                    self._masters[slot.index] = _Held(holders[slot.index], piece)
+                for view in bucket.param_views:
+                    shard = LocalShard(view.geometry, view.local_range, view.shard_in(master))
+                    self._masters[view.index] = _HeldShard(holders[view.index], shard)
         kept = {index: master for index, master in masters.items() if index in self._masters}
         for index, values in self._moved(kept, holders):
-            transfer(self._masters[index].piece.values, values)
+            transfer(self._masters[index].shard.values, values)
 
     def is_aliased(self) -> bool:
         return any(bucket.weights is not None and bucket.weights.is_aliased() for bucket in self.buckets)
@@ -101,16 +96,16 @@ class BucketStore:
         """This rank's part of the fp32 masters, by name."""
         entries = self._registry.entries
         return {
-            entries[i].name: m.piece.values if m.holders is None else m.piece
+            entries[i].name: m.shard.values if m.holders is None else m.shard
             for i, m in self._masters.items()
         }
 
     def load_masters(self, wholes: Mapping[int, Tensor]) -> None:
         """Take this rank's pieces from whole tensors, keyed by the ids of their parameters."""
-        for index, (_, piece) in self._masters.items():
+        for index, (_, shard) in self._masters.items():
             whole = wholes.get(id(self._registry.entries[index].param))
-            if whole is not None and piece.elements:
-                transfer(piece.values, self._read_shard(whole, piece.geometry, piece.elements))
+            if whole is not None and shard.elements:
+                transfer(shard.values, self._read_shard(whole, shard.geometry, shard.elements))
 
     def close(self) -> None:
         """Paged weights stay as they are; the others become ordinary parameters again."""
@@ -118,54 +113,53 @@ class BucketStore:
         self.plans = []
         while self.buckets:
             bucket = self.buckets.pop()
-            for slot in bucket.param_views:
-                widened = slot.param.grad_dtype not in (slot.param.dtype, None)
+            for view in bucket.param_views:
+                widened = view.param.grad_dtype not in (view.param.dtype, None)
                 if bucket.plan.sharded or widened:
-                    slot.param.grad = None
+                    view.param.grad = None
                 if widened:
-                    slot.param.grad_dtype = None  # a dtype would stay when the model is cast
+                    view.param.grad_dtype = None  # a dtype would stay when the model is cast
             if isinstance(bucket.weights, ResidentWeights):
-                bucket.weights.disband()
+                bucket.weights.unflatten()
             if bucket.weights is not None:
                 bucket.weights.master = None
             if isinstance(bucket.gradients, ShardedGradients):
                 bucket.gradients.discard()
-        for index, (holders, piece) in self._masters.items():
-            self._masters[index] = _Held(
-                holders, LocalShard(piece.geometry, piece.elements, piece.values.cpu())
-            )
+        for index, (holders, shard) in self._masters.items():
+            self._masters[index] = _HeldShard(holders, replace(shard, values=shard.values.cpu()))
 
-    def _slots(self, plan: BucketPlan) -> list[ParamView]:
+    def _make_views(self, plan: BucketPlan) -> list[ParamView]:
         entries = [self._registry.entries[tensor.index] for tensor in plan.tensors]
         return make_param_views(plan, self._control.rank, [(e.name, e.param, e.geometry) for e in entries])
 
     def _move_weights(
-        self, plans: Sequence[BucketPlan], param_views: list[list[ParamView]], masters: dict[int, _Held]
+        self, plans: Sequence[BucketPlan], param_views: list[list[ParamView]], masters: dict[int, _HeldShard]
     ) -> dict[int, ShardedWeights]:
         """Page the weights that are to be paged, by position in `plans`, and make all others whole."""
-        paged = {
+        sharded = {
             position: ShardedWeights(plan, param_views[position], self._transport, self._offload.parameters)
             for position, plan in enumerate(plans)
             if plan.bucket_key.unit is not None
         }
-        targets = {slot.index: (weights, slot) for weights in paged.values() for slot in weights.param_views}
-        old: dict[int, _Held] = {}
+        targets = {
+            view.index: (weights, view) for weights in sharded.values() for view in weights.param_views
+        }
+        old: dict[int, _HeldShard] = {}
         for entry in self._registry.entries:
             if (unit := unit_of(entry.param)) is not None:
-                weights, slot = unit.places[id(entry.param)]
-                piece = LocalShard(entry.geometry, slot.local_range, slot.shard_in(weights.shard))
-                old[entry.index] = _Held(weights.plan.holders(slot.position), piece)
+                weights, view = unit.places[id(entry.param)]
+                shard = LocalShard(entry.geometry, view.local_range, view.shard_in(weights.shard))
+                old[entry.index] = _HeldShard(weights.plan.holders(view.position), shard)
                 if needs_master(entry.param.dtype) and not needs_master(weights.shard.dtype):
                     masters[entry.index] = old[entry.index]  # not rounded yet
             elif entry.index in targets:
-                old[entry.index] = _Held(
-                    None, LocalShard(entry.geometry, entry.geometry.everything, entry.param.data)
-                )
+                shard = LocalShard(entry.geometry, entry.geometry.everything, entry.param.data)
+                old[entry.index] = _HeldShard(None, shard)
         new = {i: targets[i][0].plan.holders(targets[i][1].position) if i in targets else None for i in old}
         for index, values in self._moved(old, new):
             if index in targets:
-                weights, slot = targets[index]
-                transfer(slot.shard_in(weights.shard), values)
+                weights, view = targets[index]
+                transfer(view.shard_in(weights.shard), values)
             else:
                 entry = self._registry.entries[index]
                 unguard(entry.param)
@@ -173,32 +167,32 @@ class BucketStore:
                     whole = entry.param.new_empty_strided(entry.geometry.shape, entry.geometry.stride)
                     entry.param.data = whole.copy_(values)
         units: dict[int | None, list[ShardedWeights]] = {}
-        for weights in paged.values():
+        for weights in sharded.values():
             units.setdefault(weights.plan.bucket_key.unit, []).append(weights)
         for buckets in units.values():
             assert self._unsharder is not None
             self._unsharder.add(buckets, self._transport.device)
-        return paged
+        return sharded
 
-    def _moved(self, old: dict[int, _Held], holders: Mapping[int, Holders]) -> Iterator[tuple[int, Tensor]]:
+    def _moved(
+        self, old: dict[int, _HeldShard], holders: Mapping[int, Holders]
+    ) -> Iterator[tuple[int, Tensor]]:
         moves = [
-            Move(index, held.piece.geometry, held.holders, holders[index]) for index, held in old.items()
+            Move(index, held.shard.geometry, held.holders, holders[index]) for index, held in old.items()
         ]
-        return move_state(moves, lambda i: old.pop(i).piece.values, self._control, self._transport.device)
+        return move_state(moves, lambda i: old.pop(i).shard.values, self._control, self._transport.device)
 
     def _remove_sharded_gradients(self, holders: Mapping[int, Holders]) -> dict[int, Any]:
         """Empty `.grad` of the stand-ins, and return what they stood for, cut for the new holders."""
         old, unreduced = {}, {}
         for gradients in self.gradients.sharded:
-            present = self._control.maximum([gradients.has(slot) for slot in gradients.param_views])
-            for slot in (slot for slot in gradients.param_views if present[slot.position]):
-                values, here = slot.shard_in(gradients.shard), gradients.has(slot)
-                piece = LocalShard(
-                    slot.geometry, slot.local_range, values if here else torch.zeros_like(values)
-                )
-                old[slot.index] = _Held(gradients.plan.holders(slot.position), piece)
-                unreduced[slot.index] = gradients.results[slot.position].incoming if here else slot.param.grad
-                slot.param.grad = None
+            present = self._control.maximum([gradients.has(view) for view in gradients.param_views])
+            for view in (view for view in gradients.param_views if present[view.position]):
+                own, here = view.shard_in(gradients.shard), gradients.has(view)
+                shard = LocalShard(view.geometry, view.local_range, own if here else torch.zeros_like(own))
+                old[view.index] = _HeldShard(gradients.plan.holders(view.position), shard)
+                unreduced[view.index] = gradients.results[view.position].incoming if here else view.param.grad
+                view.param.grad = None
             gradients.discard()
         moved = {index: self._offload.optimizer.keep(values) for index, values in self._moved(old, holders)}
         return {index: (moved.get(index), own) for index, own in unreduced.items()}
@@ -206,10 +200,10 @@ class BucketStore:
     @staticmethod
     def _restore_gradients(bucket: Bucket, removed: dict[int, Any]) -> None:
         gradients = bucket.gradients
-        for slot in (slot for slot in bucket.param_views if slot.index in removed):
-            piece, own = removed.pop(slot.index)
-            if piece is not None:
-                transfer(slot.shard_in(gradients.shard), piece)
-            slot.param.grad = own
+        for view in (view for view in bucket.param_views if view.index in removed):
+            shard, own = removed.pop(view.index)
+            if shard is not None:
+                transfer(view.shard_in(gradients.shard), shard)
+            view.param.grad = own
             gradients.dirty |= own is not None
-            gradients.show(slot)
+            gradients.show(view)

@@ -34,33 +34,37 @@ def references_to(buffer: Tensor) -> int:
     return torch._C._storage_Use_Count(buffer.untyped_storage()._cdata)
 
 
-def with_own_storage(view: Tensor) -> Tensor:
+def with_own_storage(buffer_view: Tensor) -> Tensor:
     """The same memory under a storage of just its size, so that saving it does not save the whole bucket."""
-    if view.is_meta:
-        return view
-    start = int(view.storage_offset()) * view.itemsize
-    storage = view.untyped_storage()[start : start + view.nbytes]
+    if buffer_view.is_meta:
+        return buffer_view
+    start = int(buffer_view.storage_offset()) * buffer_view.itemsize
+    storage = buffer_view.untyped_storage()[start : start + buffer_view.nbytes]
     with torch.inference_mode(False):
-        return view.new_empty(0).set_(storage, 0, view.shape, view.stride())
+        return buffer_view.new_empty(0).set_(storage, 0, buffer_view.shape, buffer_view.stride())
 
 
-def changed_error(slot: ParamView) -> RuntimeError:
+def changed_error(view: ParamView) -> RuntimeError:
     return RuntimeError(
-        f"Parameter '{slot.name}' changed its shape, dtype or device during training. "
+        f"Parameter '{view.name}' changed its shape, dtype or device during training. "
         "Cast, move or resize the model before `fit`."
     )
 
 
-def fits(values: Tensor, view: Tensor) -> bool:
-    return (values.shape, values.dtype, values.device) == (view.shape, view.dtype, view.device)
+def fits(values: Tensor, buffer_view: Tensor) -> bool:
+    return (values.shape, values.dtype, values.device) == (
+        buffer_view.shape,
+        buffer_view.dtype,
+        buffer_view.device,
+    )
 
 
-def adopt(slot: ParamView, view: Tensor) -> bool:
-    """Move a parameter's values into `view`, if they fit."""
-    values = slot.param.data
-    if not fits(values, view):
+def adopt(view: ParamView, buffer_view: Tensor) -> bool:
+    """Move a parameter's values into `buffer_view`, if they fit."""
+    values = view.param.data
+    if not fits(values, buffer_view):
         return False
-    slot.param.data = view.copy_(values)
+    view.param.data = buffer_view.copy_(values)
     return True
 
 
@@ -86,21 +90,21 @@ class ResidentWeights(Weights):
     """Below stage 3, where every rank keeps the whole bucket."""
 
     def __init__(self, plan: BucketPlan, param_views: list[ParamView], transport: Transport) -> None:
-        self.complaint = (
+        self.error_message = (
             f"The weights near '{param_views[0].name}' were changed on some ranks only, or in different "
-            "ways, and "
-            "each rank steps a part of them. Change weights alike on all ranks, or on one inside `with "
-            "trainer.strategy.full_parameters():`, entered on all ranks."
+            "ways, and each rank steps a part of them. Change weights alike on all ranks, or on one inside "
+            "`with trainer.strategy.full_parameters():`, entered on all ranks."
         )
-        self._slots = param_views
+        self._param_views = param_views
         self.full = transport.allocate(plan.numel, plan.bucket_key.dtype)
         shard_range = plan.shard_range(transport.rank)
         self.shard = self.full[shard_range.start : shard_range.stop]
-        self._views = [with_own_storage(slot.whole_in(self.full)) for slot in param_views]
-        for slot, view in zip(param_views, self._views, strict=True):
-            if not adopt(slot, view):
-                raise changed_error(slot)
-        self._storages = [view.untyped_storage() for view in self._views]
+        # Each view has its own storage object, whose use count shows whether user code has kept an alias.
+        self._buffer_views = [with_own_storage(view.whole_in(self.full)) for view in param_views]
+        for view, buffer_view in zip(param_views, self._buffer_views, strict=True):
+            if not adopt(view, buffer_view):
+                raise changed_error(view)
+        self._storages = [buffer_view.untyped_storage() for buffer_view in self._buffer_views]
         self._addresses = [storage._cdata for storage in self._storages]
         self._own_references = list(map(torch._C._storage_Use_Count, self._addresses))
 
@@ -110,37 +114,41 @@ class ResidentWeights(Weights):
 
     @override
     def update_shard(self) -> None:
-        pairs = zip(self._slots, self._views, strict=True)
-        rebound = [(slot, view) for slot, view in pairs if slot.param.data_ptr() != view.data_ptr()]
-        for slot, _ in rebound:
-            note_assignment(slot.param, slot.name, slot.param.data)
-            slot.param.data = slot.param.data.clone()  # it may be another parameter's memory
-        for slot, view in rebound:
-            if not adopt(slot, view):
-                raise changed_error(slot)
+        pairs = zip(self._param_views, self._buffer_views, strict=True)
+        rebound = [
+            (view, buffer_view)
+            for view, buffer_view in pairs
+            if view.param.data_ptr() != buffer_view.data_ptr()
+        ]
+        for view, _ in rebound:
+            note_assignment(view.param, view.name, view.param.data)
+            view.param.data = view.param.data.clone()  # it may be another parameter's memory
+        for view, buffer_view in rebound:
+            if not adopt(view, buffer_view):
+                raise changed_error(view)
 
     @override
     @contextmanager
     def unguarded(self) -> Iterator[None]:
         yield  # a step begins with all gathers finished
 
-    def hide(self, provider: ValueProvider) -> None:
+    def install_guards(self, provider: ValueProvider) -> None:
         with moving_data():
-            for slot, placeholder in zip(self._slots, self._placeholders, strict=True):
-                slot.param.data = placeholder
-                guard(slot.param, provider)
+            for view, placeholder in zip(self._param_views, self._placeholders, strict=True):
+                view.param.data = placeholder
+                guard(view.param, provider)
 
-    def show(self) -> None:
+    def remove_guards(self) -> None:
         with moving_data():
-            for slot, view in zip(self._slots, self._views, strict=True):
-                unguard(slot.param)
-                slot.param.data = view
+            for view, buffer_view in zip(self._param_views, self._buffer_views, strict=True):
+                unguard(view.param)
+                view.param.data = buffer_view
 
-    def disband(self) -> None:
+    def unflatten(self) -> None:
         """Give each parameter its own memory again."""
-        for slot in self._slots:
-            slot.param.data = slot.param.data.clone()
+        for view in self._param_views:
+            view.param.data = view.param.data.clone()
 
     @cached_property
     def _placeholders(self) -> list[Tensor]:
-        return placeholders_for(self._slots, self.full.dtype, self.full.device)
+        return placeholders_for(self._param_views, self.full.dtype, self.full.device)
