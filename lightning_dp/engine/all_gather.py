@@ -1,4 +1,4 @@
-"""Share stepped weights between the ranks, while the next forward already runs."""
+"""At stages 1 and 2, all-gather the stepped shards of the weights while the next forward already runs."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -25,23 +25,29 @@ from lightning_dp.engine.weights import ResidentWeights
 
 
 class _UntilFirstUse(ValueProvider):
+    """Calls `unguard` when a guarded parameter is first used."""
+
     def __init__(self, unguard: Callable[[], None]) -> None:
         self._unguard = unguard
 
     @override
     @contextmanager
     def lend(self, to_read: bool = False) -> Iterator[None]:
-        with temporarily_clear_interpreter_stack():  # of `torch.func`, which would wrap our tensors
+        with temporarily_clear_interpreter_stack():  # Otherwise `torch.func` would wrap our tensors.
             self._unguard()
         yield
 
 
 class WeightGatherer:
-    """A gather may outlive the step only if a guard will see the first use of its weights.
+    """Starts a bucket's all-gather after its step, and waits for it as late as is safe.
 
-    Compiled code, TorchScript and C++ extensions read tensors past the guard. Compilation announces
-    itself. The others show in a *rehearsal*: the first forward runs with guards on valid weights, and
-    a parameter that gets a gradient with its guard untouched was read behind our back.
+    While the gather is in flight, the bucket's parameters carry a *guard* (`interop/guard.py`): the first
+    torch function that uses one waits for the gather. A bucket that cannot be guarded is waited for in the
+    step.
+
+    Compiled code, TorchScript and C++ extensions read tensors past the guard, so they turn the overlap off.
+    Compilation calls a callback. The others show in a *dry run*: the first forward runs with guards on valid
+    weights, and a parameter that gets a gradient with its guard still in place was read past it.
     """
 
     def __init__(self, transport: Transport, overlap: bool) -> None:
@@ -99,7 +105,7 @@ class WeightGatherer:
             self._finish_guarded(weights)
 
     def close(self) -> None:
-        """Lift all guards, without waiting for ranks that may be gone."""
+        """Remove all guards, without waiting for ranks that may be gone."""
         self.end_dry_run()
         if self._guarded or self._unguarded:
             warnings.warn(
@@ -124,7 +130,7 @@ class WeightGatherer:
         self.wait_all()
 
     def _watch_compiler(self) -> None:
-        if self._stop_overlapping not in callback_handler.start_callbacks:  # `compiler.reset()` clears them
+        if self._stop_overlapping not in callback_handler.start_callbacks:  # `compiler.reset()` clears them.
             callback_handler.register_start_callback(self._stop_overlapping)
 
 

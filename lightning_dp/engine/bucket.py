@@ -1,6 +1,14 @@
-"""Turn a layout into buckets with memory.
+"""Decide which kind of bucket each parameter needs, and give planned buckets their memory.
 
-Decide how each parameter is stored: which family it belongs to, if it needs a bucket at all.
+This is where the stages differ. `BucketFactory` picks the classes that hold a bucket's tensors:
+
+    stage  gradients                                      weights
+    0      `ReplicatedGradients`: a full buffer           none, or `ResidentWeights` if 16-bit
+    1      `ResidentShards`: a full buffer                `ResidentWeights`: a full buffer
+    2      `StagedShards`: a shard, and shared staging    `ResidentWeights`
+    3      `StagedShards`                                 `ShardedWeights`: a shard
+
+16-bit weights also get a *master*: an fp32 copy of this rank's shard, which the optimizer steps instead.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -14,11 +22,11 @@ from lightning_dp.comm.control import ControlPlane
 from lightning_dp.comm.transport import Transport
 from lightning_dp.engine.config import EngineConfig
 from lightning_dp.engine.gradient_shards import (
+    GradientStaging,
     OffloadedShards,
     ResidentShards,
     ShardedGradients,
     StagedShards,
-    GradientStaging,
 )
 from lightning_dp.engine.gradients import Gradients, ReplicatedGradients
 from lightning_dp.engine.interop.guard import can_guard
@@ -30,19 +38,22 @@ from lightning_dp.engine.registry import ParamEntry, parameters_of
 from lightning_dp.engine.weights import ResidentWeights, Weights, needs_master
 from lightning_dp.engine.zero3.weights import ShardedWeights
 
-STAGING_BUFFERS = 2  # one fills while the other is in flight
+STAGING_BUFFERS = 2  # One fills while the other is being reduced.
 
 
 @dataclass(frozen=True, eq=False)
 class Bucket:
+    """Parameters that are reduced, stepped and gathered together, with their memory on this rank."""
+
     plan: BucketPlan
     param_views: list[ParamView]
     gradients: Gradients
-    weights: Weights | None
-    """None if the optimizer steps the parameters as they are."""
+    weights: Weights | None  # None if the optimizer steps the parameters as they are.
 
 
 class BucketKeyRules:
+    """Decides, before each layout, whether and how each parameter is sharded."""
+
     def __init__(
         self,
         module: nn.Module,
@@ -59,7 +70,7 @@ class BucketKeyRules:
     def assign(
         self, entries: Sequence[ParamEntry], optimizers: Sequence[Optimizer], units: Mapping[int, int]
     ) -> dict[ParamEntry, BucketKey]:
-        """`units` has the stage-3 unit of each parameter, by id."""
+        """Return a key for each parameter that needs a bucket. `units` has the stage-3 units, by id."""
         users: dict[int, tuple[int, ...]] = {}
         tables = tables_in(self._module)
         sparse = {id(table.weight) for table in tables if table.sparse}
@@ -67,7 +78,7 @@ class BucketKeyRules:
         for norm in (m for m in self._module.modules() if isinstance(m, nn.SyncBatchNorm)):
             never_sharded.update(
                 map(id, norm.parameters())
-            )  # no gather may come between its meeting and its sum
+            )  # No gather may come between SyncBatchNorm's negotiation and its sum.
         for number, optimizer in enumerate(optimizers):
             ids = set(map(id, parameters_of(optimizer)))
             if isinstance(optimizer, torch.optim.SparseAdam):
@@ -88,12 +99,12 @@ class BucketKeyRules:
                 split = self._split(optimizers[numbers[0]])
                 unit = None if split is Split.REPLICATED else unit
                 keys[entry] = BucketKey(param.dtype, split, numbers, unit=unit)
-            else:  # with no optimizer or with several, every rank needs the whole gradient
+            else:  # This is DDP, or a parameter that cannot move, or one with no optimizer or several.
                 keys[entry] = BucketKey(param.dtype, Split.REPLICATED, numbers, movable)
         return keys
 
     def is_verified(self, optimizer: Optimizer) -> bool:
-        """Whether a copy of it can repeat a step, so that each step can be checked."""
+        """Whether a copy of the optimizer can repeat a step, so that each step can be checked."""
         return optimizer in self._sharding_rules and self._sharding_rules[optimizer].is_repeatable
 
     def _split(self, optimizer: Optimizer) -> Split:
@@ -105,6 +116,8 @@ class BucketKeyRules:
 
 
 class BucketFactory:
+    """Allocates the buckets of one layout, which from stage 2 on share two staging buffers."""
+
     def __init__(
         self,
         plans: Sequence[BucketPlan],

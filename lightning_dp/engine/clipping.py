@@ -17,13 +17,11 @@ class LocalGradients:
     """This rank's part of some parameters' averaged gradients. All ranks must call the same methods."""
 
     transport: Transport
-    sharded: bool = False
-    """Whether any rank has pieces, so that results must be combined."""
-    pieces: list[Tensor] = field(default_factory=list)
-    """No other rank counts these."""
+    sharded: bool = False  # Whether any rank has shards, so that results must be combined.
+    pieces: list[Tensor] = field(default_factory=list)  # No other rank counts these in a norm.
     replicated: list[Tensor] = field(default_factory=list)
+    # Other ranks' shards that user code has gathered. They are scaled too, but do not count in a norm.
     copies: list[Tensor] = field(default_factory=list)
-    """Other ranks' pieces, gathered for user code. They follow every change but do not count."""
     may_clip: bool = True
 
     @torch.no_grad()
@@ -38,7 +36,7 @@ class LocalGradients:
         if not self.may_clip:
             return _warn_of_no_clip()
         scale = (limit / (self.norm() + 1e-6)).clamp_(max=1.0)
-        if scale.is_cpu and scale == 1:  # a GPU would have to be waited for
+        if scale.is_cpu and scale == 1:  # On a GPU, this comparison would make the host wait.
             return
         for tensors in _by_device_and_dtype(self._all()):
             torch._foreach_mul_(tensors, scale.to(tensors[0].device, _wide(tensors[0]).to_real()))
@@ -67,7 +65,7 @@ class LocalGradients:
     def _norm(self, tensors: list[Tensor], order: float) -> Tensor:
         if not 0 < order <= math.inf:
             raise ValueError(f"The order of a gradient norm must be positive, got {order}.")
-        # In fp64, so that ranks whose pieces have different dtypes send the same bytes.
+        # Norms are fp64, so that ranks whose shards have different dtypes send the same number of bytes.
         norms = [torch.zeros(1, dtype=torch.float64, device=self.transport.device)]
         for group in _by_device_and_dtype(tensors):
             norms.append(torch.stack(torch._foreach_norm(group, order, dtype=_wide(group[0]))).to(norms[0]))
@@ -89,7 +87,7 @@ def _wide(tensor: Tensor) -> torch.dtype:
 def _by_device_and_dtype(tensors: list[Tensor]) -> Iterable[list[Tensor]]:
     groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for tensor in tensors:
-        if is_swapped(tensor):  # one at a time, to bound the memory that is mapped
+        if is_swapped(tensor):  # Swapped tensors go one at a time, to bound the mapped memory.
             yield [tensor]
             trim()
         else:

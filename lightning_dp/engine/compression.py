@@ -1,7 +1,4 @@
-"""How a bucket's gradients travel: as they are, through a codec, or as `OneBitAdam`'s momentum.
-
-Give each bucket its link, and carry the residuals through new layouts, loss scales and checkpoints.
-"""
+"""Send gradients through a codec, or as `OneBitAdam`'s momentum, and keep the error-feedback residuals."""
 
 import copy
 import warnings
@@ -29,29 +26,28 @@ from lightning_dp.optim.onebit_adam import OneBitAdam
 
 
 class Compression:
+    """Gives each bucket its route, and carries residuals through layouts, loss scales and checkpoints."""
+
     def __init__(
         self, codec: Codec | None, stage: int, transport: Transport, read_shard: ShardReader
     ) -> None:
-        self.loss_scale = 1.0
-        """The factor on the gradients, and so on the residuals."""
+        self.loss_scale = 1.0  # The factor on the gradients, and so on the residuals.
         self._codec = codec
         self._stage = stage
         self._transport = transport
         self._read_shard = read_shard
         self._channels: list[Channel] = []
         self._momentum_routes: list[MomentumRoute] = []
-        self._unassigned: State = {}  # the state of the parameters that have no channel at the moment
+        self._unassigned: State = {}  # The state of the parameters that have no channel at the moment.
 
     def use(self, buckets: Sequence[Bucket], optimizers: Sequence[Optimizer]) -> None:
-        """Link `buckets`, which take over the state of the earlier ones. Nothing may be in flight."""
+        """Give `buckets` routes, which take over the state of the earlier ones. Nothing may be in flight."""
         self._check(buckets, optimizers)
         self._unassigned = self._state()
         self._channels, self._momentum_routes = [], []
         for bucket in buckets:
             bucket.gradients.route = self._route_for(bucket, optimizers)
-            self._assign_state(
-                self._channels[-1:]
-            )  # at once, so that the old residuals go as the new ones come
+            self._assign_state(self._channels[-1:])  # Free old residuals as the new ones are allocated.
 
     def close(self) -> None:
         """Keep the state for a checkpoint after `fit`, off the device."""
@@ -61,10 +57,10 @@ class Compression:
         }
 
     def follow_loss_scale(self, read_scale: Callable[[], float]) -> None:
-        """Reading it waits for the device, so that is done only where it matters."""
+        """Rescale the residuals. Reading the scale waits for the device, so that needs a codec in use."""
         matters = self._codec is not None or self._channels
         if matters and (scale := read_scale()) != self.loss_scale and scale > 0:
-            # It falls when a step was skipped, whose gradients must not come back through the residuals.
+            # The scale falls after a skipped step, whose gradients must not return through the residuals.
             factor = scale / self.loss_scale if scale > self.loss_scale else 0.0
             for state in self._state().values():
                 if "residual" in state:
@@ -76,7 +72,7 @@ class Compression:
         return any(route.sent_momentum and route.optimizer is optimizer for route in self._momentum_routes)
 
     def local_extras(self) -> dict[str, Any]:
-        """Each tensor is saved with one row for each rank, so a rank that is left alone saves none."""
+        """Return the codec state as this rank's row of each tensor, or nothing if the group is gone."""
         if not dist.is_initialized():
             return {}
         rank, world_size = self._transport.rank, self._transport.world_size
@@ -103,7 +99,7 @@ class Compression:
         self._assign_state(self._channels)
 
     def _share_of(self, residuals: Tensor) -> Tensor:
-        """Deal the saved ranks' residuals out so that their mean stays; see Note [Residuals]."""
+        """Divide the saved ranks' residuals among the current ranks, keeping their mean: Note [Residuals]."""
         rank, world_size = self._transport.rank, self._transport.world_size
         total = torch.zeros(residuals.shape[1:], dtype=residuals.dtype, device="cpu")
         for saved_rank in range(rank, len(residuals), world_size):
@@ -137,7 +133,7 @@ class Compression:
         if not isinstance(optimizer, OneBitAdam):
             return CodecRoute(channel, bucket.param_views)
         optimizer.compressed = True
-        owner = weakref.proxy(self)  # with no cycle, the residuals go when the engine does
+        owner = weakref.proxy(self)  # Without a cycle, the residuals are freed with the engine.
         route = MomentumRoute(channel, bucket.param_views, optimizer, lambda: owner.loss_scale)
         self._momentum_routes.append(route)
         return route
@@ -160,7 +156,10 @@ class Compression:
 
 
 class CodecRoute(GradientRoute):
-    """A gradient that no rank has stays None, so what is sent for it is lost. Its residual must wait."""
+    """Sends gradients through a codec's channel, and tells it which of them this rank lacks.
+
+    If no rank has a gradient, it stays None and what was sent is lost. So its residual must not be sent.
+    """
 
     def __init__(self, channel: Channel, param_views: list[ParamView]) -> None:
         super().__init__(channel.transport)
@@ -193,8 +192,7 @@ class MomentumRoute(CodecRoute):
     ) -> None:
         super().__init__(channel, param_views)
         self.optimizer = optimizer
-        self.sent_momentum = False
-        """Whether the last reduction was past the warm-up."""
+        self.sent_momentum = False  # Whether the last reduction was past the warm-up.
         self._loss_scale = loss_scale
 
     @override
@@ -220,12 +218,12 @@ class MomentumRoute(CodecRoute):
 
     @override
     def after_reduction(self, present: Flags) -> None:
-        if self.sent_momentum:  # or the errors of momenta that nobody takes would pile up
+        if self.sent_momentum:  # Otherwise the errors of unused momenta would pile up.
             self._channel.forget(self._without(present))
 
 
 def codec_for_stage(codec: Codec | None, stage: int) -> Codec | None:
-    """A residual is as large as all gradients, which stages 2 and 3 exist to avoid."""
+    """Avoid error feedback at stages 2 and 3 if possible, since a residual is as large as all gradients."""
     if codec is None or stage < 2 or codec.error_feedback is False:
         return codec
     cost = f"{codec!r} keeps a residual of four bytes a parameter on every rank, which ZeRO cannot shard"

@@ -1,4 +1,4 @@
-"""The engine ties a module and its optimizers to a layout, and keeps that layout up to date."""
+"""The `Engine`, which trains a module with DDP or ZeRO, and keeps its bucket layout up to date."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -44,6 +44,23 @@ from lightning_dp.engine.zero3.units import Unsharder
 
 
 class Engine:
+    """Runs data-parallel training of one module on one rank. A strategy builds one for each `fit`.
+
+    Parameters are grouped into flat buckets. Under ZeRO, each rank owns one shard of each. A step goes:
+
+    1. The strategy calls `before_batch`, which rebuilds the buckets if the trained parameters have changed.
+    2. Forward is plain PyTorch, except that under ZeRO it waits for weights that are being all-gathered.
+    3. In backward, autograd calls `_on_gradient` for each parameter. As soon as a bucket is complete, the
+       `Reducer` launches its all-reduce (DDP) or its reduce-scatter, which averages one shard on each rank.
+    4. Clipping and unscaling work on this rank's part of the averages, which `local_gradients` returns.
+    5. `optimizer.step()` enters `ManagedOptimizer`, which calls `prepare_step` and then the user's own
+       optimizer. Under ZeRO that optimizer sees only this rank's shards, so it creates state only for them.
+    6. Under ZeRO-1 and ZeRO-2, `start_gathers` sends the stepped shards to all ranks, while the next forward
+       begins. ZeRO-3 leaves the weights sharded, and its `Unsharder` gathers each block when it is used.
+
+    Ranks may run different code, so they negotiate before they communicate: see Note [Negotiation].
+    """
+
     def __init__(
         self,
         module: nn.Module,
@@ -59,7 +76,7 @@ class Engine:
     ) -> None:
         """The module must be on the training device, with the same weights on all ranks.
 
-        With no optimizers nothing is trained, and the engine only pages the weights.
+        With no optimizers nothing is trained, and the engine only shards the weights, for evaluation.
         """
         self._module = module
         self._optimizers = list(optimizers)
@@ -82,10 +99,9 @@ class Engine:
         self._lazy = LazyModules(module, control, self._change_layout)
         self._renormed = RenormedRows(module, control, transport)
         self._has_renormed_tables = False
+        # Under manual optimization, a rank may skip backward and still edit its gradients.
         self.is_manual = False
-        """Whether user code runs backward, so that a rank may skip it and still edit gradients."""
-        self._materialised: set[int] = set()
-        """The ids of the lazy tensors that got values in this batch, whose graph holds them directly."""
+        self._materialised: set[int] = set()  # The ids of the lazy tensors that got values in this batch.
         self._frozen: list[Tensor] = []
         self._membership: object = None
         self._per_rank: set[int] = set()
@@ -97,7 +113,7 @@ class Engine:
     # What the training loop calls
 
     def refresh(self) -> None:
-        """Follow what user code has changed: unfrozen parameters, new groups, new optimizers."""
+        """Rebuild the layout if user code has unfrozen parameters, or added groups or optimizers."""
         if self._membership != self._current_membership() or any(p.requires_grad for p in self._frozen):
             self._change_layout(self._control.negotiate(Op.CHANGE_LAYOUT))
 
@@ -105,7 +121,7 @@ class Engine:
         self._optimizers = list(optimizers)
         if self._materialised:
             self._materialised.clear()
-            self._membership = None  # now they can be paged
+            self._membership = None  # Force a new layout, since stage 3 can shard them now.
         self.refresh()
         self._reducer.hooks.defer()
         if self._gatherer is not None:
@@ -119,7 +135,7 @@ class Engine:
 
     @contextmanager
     def backward(self) -> Iterator[None]:
-        """Optional around a backward: with it, a rank whose graph reaches no parameter takes part at once."""
+        """Wrap a backward. This is optional, but lets a rank that gets no gradient take part at once."""
         self._reducer.end()
         self._begin_backward()
         try:
@@ -135,6 +151,7 @@ class Engine:
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
+        """Accumulate gradients without communication, as far as the stage allows (see `Reducer.begin`)."""
         before, self._reducer.accumulating = self._reducer.accumulating, True
         try:
             yield
@@ -147,17 +164,17 @@ class Engine:
         return self._reducer.accumulating
 
     def local_gradients(self, optimizer: Optimizer | None = None) -> LocalGradients:
-        """The averaged gradients of one optimizer's parameters, or of all. All ranks must call it."""
+        """Return the averaged gradients of one optimizer, or of all parameters. All ranks must call it."""
         self._finish_gradients()
         self._control.negotiate(Op.USE_GRADIENTS)
-        self.buffers.note_step()  # which an overflow may yet prevent
+        self.buffers.note_step()  # An fp16 overflow may skip the step, which would note it too.
         params = [e.param for e in self._registry.entries] if optimizer is None else parameters_of(optimizer)
         gradients = self.store.gradients.local(params, self._per_rank)
         gradients.may_clip = optimizer is None or not self.compression.hides_gradients(optimizer)
         return gradients
 
     def settle(self, all_buffers: bool = False) -> None:
-        """Before the model is validated or handed back. All ranks must call it."""
+        """Sync buffers and verify writes before validation or the end of a fit. All ranks must call it."""
         if self._unsharder is not None:
             self._unsharder.commit_edits()
         self._control.negotiate(Op.SYNC_BUFFERS)
@@ -167,7 +184,7 @@ class Engine:
         self.buffers.sync_if_due()
 
     def before_saving(self) -> None:
-        """All ranks must call it, after a meeting."""
+        """Verify writes and sync buffers for a checkpoint. All ranks must call it, after a negotiation."""
         self._control.consistency.check(self._control)
         self.buffers.sync_for_saving()
 
@@ -177,11 +194,11 @@ class Engine:
             self._gatherer.wait_all()
 
     def make_optimizers_whole(self) -> None:
-        """After `close`. All ranks must call it."""
+        """Gather the optimizers' sharded state on every rank. All ranks must call it, after `close`."""
         self._managed.follow([])
 
     def close(self, peers_are_alive: bool) -> None:
-        """Hand the model back. There is no collective in here, since other ranks may be gone."""
+        """Remove the hooks and buckets. This starts no collective, since other ranks may be gone."""
         self._while_idle.close()
         self._reducer.forget_failure()
         forget_assignments()
@@ -225,7 +242,7 @@ class Engine:
                 self.store.gradients.take_edits_from(source, bucket)
         if self._is_zero:
             self._expect_equal_writes(self._buckets_of(state.number))
-        if assignments:  # also under DDP, since an earlier sharded fit may have noted some
+        if assignments:  # This runs under DDP too, since an earlier sharded fit may have noted some.
             check_assignments()
 
     def _negotiate_step(self, number: int, is_state_written: bool) -> bool:
@@ -233,7 +250,7 @@ class Engine:
         detail = self._digest_cleared(number) & ~1 | is_state_written
         requests = self._control.negotiate(Op.OPTIMIZER_STEP, number, detail)
         if len(requests) > 1:
-            digest = self._digest_cleared(number)  # again: this rank may just have joined a backward
+            digest = self._digest_cleared(number)  # Negotiating may have run a reduction on this rank.
             if self._control.maximum([digest, ~digest]) != [digest, ~digest]:
                 raise treated_differently(self._control)
         return any(request.detail & 1 for request in requests)
@@ -249,11 +266,11 @@ class Engine:
         return hash(tuple(bucket.gradients.describe_treatment() for bucket in seen))
 
     def _is_seen_by_all(self, bucket: Bucket) -> bool:
-        """Whether user code on every rank has had the bucket's averaged gradients."""
+        """Whether user code on every rank has had a chance to edit the bucket's averaged gradients."""
         return not self.is_manual or self._reducer.reference_rank(bucket) is None
 
     def average_loss(self, loss: Any) -> Any:
-        """An optimizer that looks at the loss, as in a line search, must decide alike on all ranks."""
+        """Average a closure's loss, so that a line search decides the same on all ranks."""
         local = 0.0 if loss is None else loss
         mean = self._transport.collect(torch.as_tensor(local).detach().sum().double()).mean()
         return mean.to(loss) if isinstance(loss, Tensor) else loss if loss is None else mean.item()
@@ -299,13 +316,13 @@ class Engine:
     # What checkpoints call
 
     def local_extras(self) -> dict[str, Any]:
-        """What an exact resume needs beyond weights and optimizer state."""
+        """Return what an exact resume needs besides weights and optimizer state."""
         extras = {"arrival_order": self._order.state_dict(), "masters": self.store.masters()}
         return extras | self.compression.local_extras()
 
     def load_extras(self, extras: Mapping[str, Any]) -> None:
         self.refresh()
-        if "arrival_order" in extras:  # with the same buckets, sums run in the same order and round alike
+        if "arrival_order" in extras:  # The same buckets give the same order of sums, and so the same bits.
             self._control.negotiate(Op.SET_UP)
             self._order.load_state_dict(extras["arrival_order"])
             self._lay_out()
@@ -334,7 +351,7 @@ class Engine:
         self._reducer.on_gradient(param)
 
     def _note_none(self, param: Tensor, _: Tensor) -> None:
-        """A rank that runs a step without a batch of its own must not turn a missing gradient into zeros."""
+        """Keep a missing gradient None on an idle rank, which steps without a batch of its own."""
         if param.grad is None and self._control.idle:
             self._had_no_gradient.add(id(param))
             self._while_idle.callback(self._had_no_gradient.clear)
@@ -353,8 +370,9 @@ class Engine:
         ]
 
     def _change_layout(self, requests: list[Request]) -> None:
+        """Find the current parameters, give each a bucket key, and lay them out. It runs on all ranks."""
         for tensor in self._lazy.share(requests):
-            self._membership = None  # the buckets follow before backward
+            self._membership = None  # They get their buckets at the `refresh` before backward.
             self._materialised.add(id(tensor))
             if isinstance(tensor, nn.Parameter):
                 self._reducer.hooks.watch(tensor, self._on_gradient)
@@ -384,7 +402,7 @@ class Engine:
         self._lay_out(is_asked_by_all=self._control.is_from_all([r for r in requests if not r.subject]))
 
     def _register_parameters(self, new: list[ParamEntry]) -> None:
-        """Check that the ranks agree on parameters and optimizers, and start to watch new parameters."""
+        """Check that the ranks agree on parameters and optimizers, then broadcast and hook the new ones."""
         names = {key: entry.name for key, entry in self._registry.by_id.items()}
         descriptions = [describe(entry.name, entry.param) for entry in new]
         for number, optimizer in enumerate(self._optimizers):
@@ -407,7 +425,7 @@ class Engine:
         trainable = {entry: key for entry, key in self._bucket_keys.items() if key.trainable}
         if self._order.learn(arrivals, self._registry.entries, trainable):
             self._wait_for_gathers()
-            # Moving the weights would cut off the views that user code holds. Keep the order, then.
+            # Moving the weights would cut off views that user code holds, so the old layout stays then.
             if not any(self._control.maximum([self.store.is_aliased()])):
                 self._lay_out()
 
@@ -416,9 +434,9 @@ class Engine:
         return self.store.is_aliased() or any(weights.is_aliased() for weights in sharded)
 
     def _check_averages(self, is_asked_by_all: bool) -> set[int]:
-        """Compare edits to averaged gradients, which a move would blend. Returns the parameters' indices."""
+        """Compare edits to averaged gradients, which a move would mix. Return the averages' indices."""
         equal, unequal = self.store.gradients.compare_averages(self.store.buckets)
-        # A rank that only serves the request may not have reached its own `zero_grad` yet.
+        # A rank that only takes part in another's request may not have reached its `zero_grad` yet.
         if is_asked_by_all and any(map(self._is_seen_by_all, unequal)):
             raise treated_differently(self._control)
         self.store.gradients.expect_equal_edits(equal)
@@ -426,13 +444,13 @@ class Engine:
 
     @torch.no_grad()
     def _lay_out(self, is_asked_by_all: bool = False) -> None:
-        """The one operation that moves weights, gradients and optimizer state to another layout."""
+        """Plan the buckets and, if the plans are new, move weights, gradients and optimizer state there."""
         entries = self._order.sort(self._bucket_keys)
         specs = [TensorSpec(e.index, len(e.geometry.everything), self._bucket_keys[e]) for e in entries]
         plans = plan_buckets(specs, self._control.world_size, self._config.bucket_cap_bytes)
         if plans != self.store.plans:
             self.finish_gathers()
-            if self._has_views() and not self._materialised:  # or else the graph holds the views
+            if self._has_views() and not self._materialised:  # A lazy module's views are the graph's own.
                 warn_of_cut_off_views("The trained parameters have changed, so the weights move in memory.")
             averaged = self._check_averages(is_asked_by_all)
             self._reducer.use([])

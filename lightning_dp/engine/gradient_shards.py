@@ -1,9 +1,4 @@
-"""What `.grad` holds when this rank has only a piece of the gradient.
-
-Gradients of which each rank keeps only its span. See Note [What `.grad` holds].
-
-Gradient shards that are kept off the training device, in CPU memory or on disk.
-"""
+"""ZeRO's gradients, of which each rank keeps the average of its shard. See Note [What `.grad` holds]."""
 
 import sys
 from abc import abstractmethod
@@ -29,13 +24,12 @@ _aten = torch.ops.aten
 
 
 class ShardedGrad(Tensor):
-    """Stands for the whole averaged gradient, and gathers it when user code needs its values."""
+    """A proxy tensor in `.grad` for the whole averaged gradient. It gathers the values when they are used."""
 
     whole: Callable[[], Tensor]
+    # Zeroing is deferred, since it needs no gather and another rank may still read the old values.
     zeroed: bool
-    """Zeroing is put off, since it needs no gather and a peer may still want the old values."""
-    incoming: Tensor | None
-    """A local gradient that autograd has added, and that is not reduced yet."""
+    incoming: Tensor | None  # A local gradient that autograd has added, and that is not reduced yet.
 
     @staticmethod
     def __new__(
@@ -59,7 +53,7 @@ class ShardedGrad(Tensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        # The compiler inspects each parameter's gradient. Were it to use the values, dispatch would see it.
+        # The compiler inspects every `.grad`. If it used the values, `__torch_dispatch__` would see that.
         if func in METADATA_FUNCTIONS or func is Tensor.detach_ or CompileContext.try_get():
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
@@ -91,21 +85,21 @@ class ShardedGrad(Tensor):
 
 def _call_on_wholes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
     whole_args, whole_kwargs = tree_map_only(ShardedGrad, lambda g: g.whole(), (args, kwargs or {}))
-    result = call_collective(func, whole_args, whole_kwargs)  # so that a collective counts as the user's
-    # `p.grad += x` must assign the stand-in back.
+    result = call_collective(func, whole_args, whole_kwargs)  # A collective counts as the user's.
+    # `p.grad += x` must assign the proxy back.
     return args[0] if args and result is whole_args[0] else result
 
 
 class ShardedGradients(Gradients):
-    """What stages 1 and up share: each rank is left with the average of its own span."""
+    """The base for stages 1 to 3, where a reduce-scatter leaves each rank the average of its shard."""
 
     results: list[ShardedGrad]
 
     def _create_proxies(self, request_gather: Callable[["ShardedGradients"], None]) -> None:
         self._request_gather = request_gather
         self.is_open = False
+        # All averaged gradients, once user code has asked for them. `shard` is then a view of it.
         self.whole: Tensor | None = None
-        """All averaged gradients, once user code has asked for them. `shard` is then a view of it."""
         self.results = [self._new_result(view) for view in self.param_views]
         self._own_references = self._references(self.param_views[0])
 
@@ -154,7 +148,7 @@ class ShardedGradients(Gradients):
         view.param.grad = self.results[view.position]
 
     def discard(self) -> None:
-        """Cut the stand-ins off, which also frees this bucket's memory without the garbage collector."""
+        """Invalidate the proxies, which also frees this bucket's memory without the garbage collector."""
         for result in self.results:
             result.whole = _outdated
 
@@ -179,15 +173,15 @@ class ShardedGradients(Gradients):
 
     @abstractmethod
     def _buffer_for_whole(self) -> Tensor:
-        """A full-size buffer that has this rank's shard in its place."""
+        """Return a full-size buffer that has this rank's shard in its place."""
 
     @abstractmethod
     def _reopen(self, kept: list[ParamView]) -> None:
-        """Carry the results that nobody has cleared into the next reduction."""
+        """Carry the results that are still in `.grad` into the next reduction."""
 
 
 class ResidentShards(ResidentGradients, ShardedGradients):
-    """Stage 1."""
+    """Stage 1: gradients accumulate in a full buffer, which is reduce-scattered in place."""
 
     def __init__(
         self,
@@ -219,7 +213,7 @@ class ResidentShards(ResidentGradients, ShardedGradients):
     @override
     def _reopen(self, kept: list[ParamView]) -> None:
         self._detach_retained_views()
-        # A contribution that averages to the old result: N times this rank's piece, and zero elsewhere.
+        # N times this rank's shard, with zeros elsewhere, averages to the old result again.
         for view in kept:
             flat = self.buffer[view.offset : view.offset + len(view.geometry.everything)]
             flat[: view.local_range.start].zero_()
@@ -231,7 +225,7 @@ class ResidentShards(ResidentGradients, ShardedGradients):
 
 
 class GradientStaging:
-    """Room for one full-size bucket, which many take turns to use."""
+    """A full-size buffer that holds a bucket's gradients until they are reduced. Buckets share it."""
 
     def __init__(self, nbytes: int, transport: Transport) -> None:
         self.bytes = transport.allocate_transient(nbytes, torch.uint8)
@@ -239,7 +233,10 @@ class GradientStaging:
 
 
 class StagedShards(ShardedGradients):
-    """Stage 2 and up: only the shard lasts, and it is where micro-batches accumulate."""
+    """Stages 2 and 3: gradients pass through a staging buffer, and only the shard is kept.
+
+    Each micro-batch is therefore reduced at once, and accumulates in the shard.
+    """
 
     def __init__(
         self,
@@ -293,7 +290,7 @@ class StagedShards(ShardedGradients):
         return self.route.reduce_scatter(self._buffer, self.plan.bounds, self.shard, self.contributed, add)
 
     def _zero_dropped(self, shard: Tensor) -> Tensor:
-        """Zero the earlier results that are not to be added to."""
+        """Zero the earlier results that user code has dropped, so that the reduction can add to the rest."""
         for view in self.param_views:
             if view not in self._kept:
                 view.shard_in(shard).zero_()
@@ -315,7 +312,7 @@ class StagedShards(ShardedGradients):
 
 
 class OffloadedShards(StagedShards):
-    """An accelerator's backward only queues the download. Whoever first uses `shard` waits for it."""
+    """Keeps the shard in CPU memory or on disk. Backward queues the download, and `shard` waits for it."""
 
     _finish_download: Job | None = None
 
@@ -350,7 +347,7 @@ class OffloadedShards(StagedShards):
 
         def download() -> None:
             reduced.wait()
-            if add:  # on the device, so that the host need not wait for either
+            if add:  # Adding on the device spares the host a wait for the reduction and the copy.
                 own.add_(self._zero_dropped(self._shard.to(own.device, non_blocking=True)))
             self._shard.copy_(own, non_blocking=True)
 

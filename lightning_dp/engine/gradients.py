@@ -1,16 +1,12 @@
-"""A bucket's gradients, from backward to the step.
+"""A bucket's gradients from backward to the step: the interface for all stages, and DDP's version of it.
 
 Note [What `.grad` holds]
 
-After a reduction, `.grad` is the bucket's own *result* object for that parameter: a view of the bucket
-when gradients are replicated, a `ShardedGrad` when they are not. Any other tensor there is this rank's
-own contribution, still to be averaged. So `zero_grad`, and code that assigns `.grad`, need no hook.
-While a bucket is in flight `.grad` is None, so that a late gradient cannot land in it.
-A result that user code has taken out of `.grad` and kept gets memory of its own before the next backward.
-
-The views of a gradient bucket that user code gets as `.grad`, and may rebind or keep.
-
-These checks run for every parameter in every step, so they loop in `map` and not in Python.
+After a reduction, `.grad` is the bucket's own *result* object for that parameter: a view of the bucket when
+gradients are replicated, a `ShardedGrad` when they are not. Any other tensor there is this rank's own
+contribution, still to be averaged. So `zero_grad`, and code that assigns `.grad`, need no hook. While a
+bucket is in flight `.grad` is None, so that a late gradient cannot land in it. A result is *retained* if user
+code has taken it out of `.grad` and still holds it. It gets its own memory before the next backward.
 """
 
 import sys
@@ -29,7 +25,7 @@ from lightning_dp.comm.transport import Pending, Transport
 from lightning_dp.engine.layout import BucketPlan, ParamView
 from lightning_dp.engine.weights import with_own_storage
 
-# For each slot of a bucket, whether there is a gradient.
+# For each parameter of a bucket, whether it has a gradient.
 Flags = Sequence[int]
 
 gradient_of = attrgetter("grad")
@@ -37,6 +33,8 @@ _use_count = torch._C._storage_Use_Count
 
 
 class GradientRoute:
+    """Sends a bucket's gradients as they are. The subclasses in `compression.py` compress them."""
+
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
 
@@ -49,12 +47,13 @@ class GradientRoute:
         return self._transport.reduce_scatter(buffer, bounds, out, add)
 
     def after_reduction(self, present: Flags) -> None:
-        """After a reduction, learn which gradients any rank had."""
+        """Learn which parameters had a gradient on any rank."""
 
 
 class Gradients(ABC):
-    shard: Tensor
-    """After a reduction, the averaged gradients of this rank's span."""
+    """The gradients of one bucket. In each pass the `Reducer` calls `open`, `take`, `launch` and `close`."""
+
+    shard: Tensor  # After a reduction, it holds the averaged gradients of this rank's shard range.
     results: Sequence[Tensor]
 
     def __init__(self, plan: BucketPlan, param_views: list[ParamView], transport: Transport) -> None:
@@ -64,16 +63,14 @@ class Gradients(ABC):
         self.transport = transport
         self.route = GradientRoute(transport)
         self.shard_range = plan.shard_range(transport.rank)
-        self.dirty = False
-        """Whether a gradient has arrived since the last launch."""
-        self.contributed = [False] * len(param_views)
-        """For each slot, whether the last launch carried a gradient from this rank."""
-        self.cleared_digest = 0
-        """A digest of which results user code had dropped or zeroed, which must be the same on all ranks."""
+        self.dirty = False  # Whether a gradient has arrived since the last launch.
+        self.contributed = [False] * len(param_views)  # Which gradients this rank had at the last launch.
+        self.cleared_digest = 0  # Which results user code had dropped or zeroed. All ranks must agree.
         self._holds_results = False
         self._zeroed: set[int] = set()
 
     def has(self, view: ParamView) -> bool:
+        """Whether the parameter's `.grad` holds its result."""
         return view.param.grad is self.results[view.position]
 
     def which_are_in_grad(self) -> list[bool]:
@@ -83,7 +80,7 @@ class Gradients(ABC):
         return hash((*self.which_are_in_grad(), frozenset(self._zeroed))) if self._holds_results else 0
 
     def record_cleared(self) -> None:
-        """Before new gradients are added to the results."""
+        """Record which results user code has dropped or zeroed, before new gradients are added to them."""
         if self._holds_results:
             self.cleared_digest, self._holds_results = self.describe_treatment(), False
         self._zeroed = set()
@@ -93,18 +90,18 @@ class Gradients(ABC):
         return self._holds_results and not self.dirty
 
     def adopt_averages(self, param_views: Sequence[ParamView]) -> None:
-        """`.grad` of these holds results of an earlier layout, which are not to be reduced again."""
+        """Accept that these parameters' `.grad` was averaged in an earlier layout, and needs no reduction."""
         self._holds_results = True
 
     def needs_reduction(self) -> bool:
         return self.dirty or any(v.param.grad is not None and not self.has(v) for v in self.param_views)
 
     def gather_retained(self) -> None:  # noqa: B027
-        """Get the values of the results that user code has kept, while the other ranks still have them."""
+        """Gather the values of retained results, while the other ranks still have their shards."""
 
     @abstractmethod
     def open(self) -> None:
-        """Let autograd add to the gradients."""
+        """Prepare for autograd to add to the gradients."""
 
     @abstractmethod
     def take(self, param_views: Sequence[ParamView]) -> None:
@@ -115,7 +112,7 @@ class Gradients(ABC):
         """Start the reduction. A missing gradient counts as zero."""
 
     def close(self, present: Sequence[int]) -> None:
-        """After the reduction, show the results of the parameters that any rank had a gradient for."""
+        """After the reduction, set `.grad` of the parameters that had a gradient on any rank."""
         self._holds_results = True
         self.route.after_reduction(present)
         for view in compress(self.param_views, present):
@@ -127,7 +124,7 @@ class Gradients(ABC):
 
 
 class ResidentGradients(Gradients):
-    """Keeps a full-size buffer, in which micro-batches accumulate without traffic."""
+    """Keeps a full-size buffer, in which micro-batches accumulate without communication."""
 
     def _allocate(self, dtype: torch.dtype) -> None:
         self.buffer = self.transport.allocate_transient(self.plan.numel, dtype)
@@ -157,7 +154,7 @@ class ResidentGradients(Gradients):
     def _pack(self) -> None:
         own = list(map(gradient_of, self.params))
         self.contributed = [gradient is not None for gradient in own]
-        if all(self.contributed) and not any(map(is_, own, self.grad_views.tensors)):  # many small tensors
+        if all(self.contributed) and not any(map(is_, own, self.grad_views.tensors)):  # One bulk copy.
             copy_gradients(self.buffer_views, own)
         else:
             self._copy_in(self.param_views)
@@ -175,7 +172,7 @@ class ResidentGradients(Gradients):
 
 
 class ReplicatedGradients(ResidentGradients):
-    """Stage 0."""
+    """DDP's gradients: the buffer is all-reduced in place, and `.grad` is a view of it."""
 
     def __init__(
         self, plan: BucketPlan, param_views: list[ParamView], transport: Transport, dtype: torch.dtype
@@ -205,7 +202,7 @@ class ReplicatedGradients(ResidentGradients):
     @override
     def open(self) -> None:
         self.record_cleared()
-        self._detach_retained_views()  # the rest stays: averaging an average again changes nothing
+        self._detach_retained_views()  # Old results can stay, since averaging an average changes nothing.
 
     @override
     def launch(self) -> Pending:
@@ -231,7 +228,11 @@ class ReplicatedGradients(ResidentGradients):
 
 
 class GradViews:
-    """Each has a storage object of its own on the bucket's memory, which all views made from it share."""
+    """The views of a gradient bucket that user code gets as `.grad`, and may rebind or retain.
+
+    Each has its own storage object on the bucket's memory, whose use count reveals views made from it. These
+    checks run for every parameter in every step, so they loop in `map` and not in Python.
+    """
 
     def __init__(self, buffer_views: Sequence[Tensor], params: Sequence[Tensor]) -> None:
         self._buffer_views, self._params = buffer_views, params
@@ -265,9 +266,9 @@ class GradViews:
             param.grad = tensor
 
     def detach_retained(self) -> bool:
-        """Leave a copy to whoever still holds a tensor or a view of it, since the bucket is reused.
+        """Give each retained tensor, and its views, a copy of the values, since the bucket is reused.
 
-        Returns False if that needs torch 2.13, so that they must be left the whole bucket.
+        Before torch 2.13 that is impossible. Then this returns False, and the caller allocates a new buffer.
         """
         if self._is_meta:
             return True

@@ -1,6 +1,13 @@
-"""Which tensors share a bucket, and which rank holds what. Pure data: no tensors and no process group.
+"""Which tensors share a bucket, and which rank owns which elements.
 
-A parameter's place in a bucket.
+A bucket is a flat buffer of several tensors, so that one collective serves them all. Under ZeRO it is cut
+into one shard for each rank. With `Split.EVEN` and two ranks, each rank steps a part of `b`:
+
+    tensors  |   a   |       b       |  c  | padding |
+    shards   |    rank 0 steps    |   rank 1 steps   |
+
+`plan_buckets` is a pure function of sizes, so all ranks compute the same plans without communication. A
+`ParamView` then locates one real parameter in a planned bucket. Nothing here allocates a bucket.
 """
 
 import heapq
@@ -20,36 +27,35 @@ from lightning_dp.comm.codecs import Segment
 
 ALIGNMENT_BYTES = 64
 
-# The range of a tensor's elements that each rank holds, or None when every rank holds all of them.
+# The range of a tensor's elements that each rank holds, or None if every rank holds all of them.
 Holders = Mapping[int, range] | None
 
 
 class Split(Enum):
+    """How a bucket is divided among the ranks."""
+
     REPLICATED = auto()  # Every rank steps the whole bucket.
-    EVEN = auto()
-    """Equal slices of a bucket, cutting through tensors."""
-    WHOLE_TENSORS = auto()
-    """Each tensor on one rank."""
+    EVEN = auto()  # Equal shards that cut through tensors, for element-wise optimizers such as Adam.
+    WHOLE_TENSORS = auto()  # Each tensor is on one rank, for optimizers such as LAMB that need all of it.
 
 
 @dataclass(frozen=True)
 class BucketKey:
-    """What the tensors of a bucket have in common."""
+    """What tensors must have in common to share a bucket."""
 
     dtype: torch.dtype
     split: Split
     optimizers: tuple[int, ...] = ()  # The positions of the optimizers that step them.
-    movable: bool = True
-    """False for parameters that must stay in the memory that they are in."""
-    unit: int | None = None
-    """At stage 3, the number of the unit with which they are gathered and released."""
+    movable: bool = True  # False if they must stay in their own memory, as overlapping parameters must.
+    unit: int | None = None  # At stage 3, the number of the unit with which they are unsharded.
     trainable: bool = True
-    sparse: bool = False
-    """Whether the gradients stay sparse."""
+    sparse: bool = False  # Whether the gradients stay sparse.
 
 
 @dataclass(frozen=True)
 class TensorSpec:
+    """All that planning needs to know about a parameter."""
+
     index: int
     numel: int
     bucket_key: BucketKey
@@ -57,11 +63,12 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class BucketPlan:
+    """The layout of one bucket, which is the same on all ranks. Offsets and bounds count elements."""
+
     bucket_key: BucketKey
     tensors: tuple[TensorSpec, ...]
     offsets: tuple[int, ...]
-    bounds: Bounds
-    """Where each rank's chunk starts, then where the bucket ends."""
+    bounds: Bounds  # Where each rank's shard starts, and then where the bucket ends.
 
     @property
     def numel(self) -> int:
@@ -76,7 +83,7 @@ class BucketPlan:
         return range(self.bounds[rank], self.bounds[rank + 1]) if self.sharded else range(self.numel)
 
     def local_range(self, position: int, rank: int) -> range:
-        """The elements of one tensor that lie in `rank`'s span."""
+        """The elements of the tensor at `position` that lie in `rank`'s shard."""
         shard_range, offset = self.shard_range(rank), self.offsets[position]
         in_tensor = range(shard_range.start - offset, shard_range.stop - offset)
         return overlap(in_tensor, range(self.tensors[position].numel))
@@ -89,7 +96,7 @@ class BucketPlan:
 
 @dataclass(frozen=True)
 class Slices(Mapping[int, range]):
-    """The holders of a tensor that lies in a bucket. They are worked out on demand, as there may be many."""
+    """The `Holders` of a tensor in a bucket. It computes ranges on demand, as there may be many ranks."""
 
     bounds: Bounds
     offset: int
@@ -115,7 +122,7 @@ class Slices(Mapping[int, range]):
 
 
 def holders_of(holders: Mapping[int, range], elements: range) -> dict[int, range]:
-    """The ranks that hold some of `elements`, and which."""
+    """Return the part of `elements` that each rank holds, for the ranks that hold any."""
     ranks = holders.ranks_holding(elements) if isinstance(holders, Slices) else holders
     return {rank: part for rank in ranks if (part := overlap(holders[rank], elements))}
 
@@ -125,7 +132,10 @@ def overlap(one: range, other: range) -> range:
 
 
 def plan_buckets(tensors: Sequence[TensorSpec], world_size: int, cap_bytes: int) -> list[BucketPlan]:
-    """Bucket `tensors`, given in the order in which their gradients arrive, in the order that they fill."""
+    """Put `tensors`, given in the order in which their gradients arrive, into buckets.
+
+    The plans come in the order in which backward completes them, so reductions can start early.
+    """
     arrival = {tensor.index: position for position, tensor in enumerate(tensors)}
     by_key: dict[BucketKey, list[TensorSpec]] = {}
     by_optimizer: dict[tuple[int, ...], list[TensorSpec]] = {}
@@ -133,14 +143,14 @@ def plan_buckets(tensors: Sequence[TensorSpec], world_size: int, cap_bytes: int)
         by_key.setdefault(tensor.bucket_key, []).append(tensor)
         if tensor.bucket_key.split is Split.WHOLE_TENSORS:
             by_optimizer.setdefault(tensor.bucket_key.optimizers, []).append(tensor)
-    # Across families, or at stage 3 the largest tensor of every block would go to rank 0.
+    # Balance across bucket keys, or at stage 3 the largest tensor of every block would go to rank 0.
     owners = {key: _balance(members, world_size) for key, members in by_optimizer.items()}
     plans = []
     for bucket_key, members in by_key.items():
         ranks = owners[bucket_key.optimizers] if bucket_key.split is Split.WHOLE_TENSORS else None
         if bucket_key.unit is None:
             plans += [_arrange(run, world_size, ranks) for run in _split_by_size(members, cap_bytes)]
-        else:  # one collective for a block, in an order that learning the arrivals does not change
+        else:  # A unit takes one collective, and its order does not depend on the arrivals.
             plans.append(_arrange(sorted(members, key=lambda tensor: -tensor.index), world_size, ranks))
     return sorted(plans, key=lambda plan: max(arrival[tensor.index] for tensor in plan.tensors))
 
@@ -170,6 +180,7 @@ def _balance(tensors: list[TensorSpec], world_size: int) -> dict[int, int]:
 
 
 def _arrange(tensors: list[TensorSpec], world_size: int, ranks: dict[int, int] | None) -> BucketPlan:
+    """Place `tensors` in one bucket. `ranks` has the owner of each, or is None for equal shards."""
     bucket_key = tensors[0].bucket_key
     if ranks is not None:
         tensors = sorted(tensors, key=lambda tensor: ranks[tensor.index])
@@ -212,11 +223,11 @@ class Geometry:
         return range(self.shape.numel())
 
     def shape_of(self, elements: range) -> torch.Size:
-        """A piece is flat, unless it is the whole tensor."""
+        """The shape of a shard, which is flat unless it is the whole tensor."""
         return self.shape if elements == self.everything else torch.Size([len(elements)])
 
     def view(self, flat: Tensor, start: int, elements: range) -> Tensor:
-        """The elements of `flat` from `start` on, as `elements` of this tensor."""
+        """View `flat`, from `start` on, as the given `elements` of this tensor."""
         if elements == self.everything:
             return flat.as_strided(self.shape, self.stride, int(flat.storage_offset()) + start)
         return flat[start : start + len(elements)]
@@ -229,15 +240,15 @@ class Geometry:
 
 @dataclass(frozen=True, eq=False)
 class ParamView:
-    index: int
-    """The parameter's number, which is the same on all ranks and in all layouts."""
+    """Where one parameter lies in its bucket, and in this rank's shard of that bucket."""
+
+    index: int  # The parameter's number, which is the same on all ranks and in all layouts.
     name: str
     param: Tensor
     geometry: Geometry
     position: int  # Its place among the tensors of its bucket.
     offset: int  # Where it starts in the full bucket.
-    local_range: range
-    """The elements that this rank steps."""
+    local_range: range  # The elements of the parameter that this rank steps.
     shard_offset: int  # Where those elements start in this rank's shard.
 
     def whole_in(self, bucket: Tensor) -> Tensor:
@@ -264,14 +275,12 @@ class LocalShard:
     """What one rank holds of a sharded tensor. No two ranks hold the same element."""
 
     geometry: Geometry
-    elements: range
-    """In the order of `geometry.flatten`. It may be empty."""
-    values: Tensor
-    """Shaped as `geometry.shape_of(elements)`. It may be on any device, or mapped from a swap file."""
+    elements: range  # They are counted in the order of `geometry.flatten`, and may be empty.
+    values: Tensor  # Its shape is `geometry.shape_of(elements)`. It may be on any device, or on disk.
 
 
 def segments_of(param_views: Sequence[ParamView]) -> list[Segment]:
-    """With the dimensions in the order that they have in memory."""
+    """Describe a bucket's tensors to a codec, with dimensions in the order that they have in memory."""
     segments = []
     for view in param_views:
         shape, stride = view.geometry.shape, view.geometry.stride

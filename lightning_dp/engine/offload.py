@@ -1,14 +1,10 @@
-"""Tensors that live in swap files.
+"""Keep shards in CPU memory or on disk, and copy them to where they are used while other work goes on.
 
-A swapped tensor is an ordinary CPU tensor mapped from a file, so rare operations need no special code.
-The hot paths go through `transfer`, which reads and writes the file and leaves the mapping cold.
-The files have no names: jobs cannot collide, and nothing is left behind however a process ends.
+An `OffloadTarget` says where shards live between their uses, and `OffloadStaging` fetches them for a step.
 
-Copies between an accelerator and its host, which hold up neither the host nor the stream that computes.
-
-Where shards live between their uses: on the training device, in CPU memory, or on disk.
-
-Bring shards to the device of the step and back, while the step works on other shards.
+On disk, a *swapped* tensor is an ordinary CPU tensor mapped from a file, so rare operations need no special
+code. The hot paths go through `transfer`, which reads and writes the file without touching the mapping. The
+files have no names, so jobs cannot collide, and nothing is left behind however a process ends.
 """
 
 import mmap
@@ -38,14 +34,14 @@ from lightning_dp.comm.streams import (
 from lightning_dp.engine.config import EngineConfig
 from lightning_dp.engine.layout import ALIGNMENT_BYTES, Geometry
 
-_SMALLEST_FILE = 2**28  # sparse until it is used
+_SMALLEST_FILE = 2**28  # The file is sparse, so unused space costs nothing.
 _BOUNCE_BYTES = 2**24
-# The host runs ahead of the device, so without a limit all that is on disk would end up in pinned memory.
+# The host runs ahead of the device, so without a limit everything on disk would end up in pinned memory.
 _MOST_BYTES_PASSING = 2**28
 
 
 class _SwapFile(mmap.mmap):
-    """Closed, and so deleted, when its last tensor goes."""
+    """A mapped file, which is closed, and so deleted, when its last tensor is freed."""
 
     file: IO[bytes]
     directory: Path
@@ -57,8 +53,10 @@ _open_files: "weakref.WeakSet[_SwapFile]" = weakref.WeakSet()
 
 
 class SwapSpace:
+    """Allocates swapped tensors in one directory."""
+
     def __init__(self, directory: str | os.PathLike[str]) -> None:
-        """Variables in `directory` are expanded here, so on each rank's own node."""
+        """Environment variables in `directory` are expanded here, on each rank's own node."""
         expanded = os.path.expanduser(os.path.expandvars(directory))
         if unset := re.search(r"\$\{?(\w+)", expanded):
             raise ValueError(
@@ -70,7 +68,7 @@ class SwapSpace:
         self._file: _SwapFile | None = self._open(_SMALLEST_FILE)
 
     def allocate(self, numel: int, dtype: torch.dtype) -> Tensor:
-        """A zeroed tensor whose disk space is reserved, so that no later write finds the disk full."""
+        """Return zeros whose disk space is reserved, so that no later write finds the disk full."""
         if not numel:
             return torch.empty(0, dtype=dtype, device="cpu")
         nbytes = -(-numel * dtype.itemsize // ALIGNMENT_BYTES) * ALIGNMENT_BYTES
@@ -87,7 +85,7 @@ class SwapSpace:
             return torch.frombuffer(self._file, dtype=dtype, count=numel, offset=start)
 
     def start_new_file(self) -> None:
-        """Space comes back a file at a time, so what is about to go must not share one with what comes."""
+        """Keep new tensors apart from those about to be freed, since only whole files give space back."""
         self._file = None
 
     def _open(self, size: int) -> _SwapFile:
@@ -113,7 +111,7 @@ def trim() -> None:
 
 
 def transfer(target: Tensor, source: Tensor) -> None:
-    """Copy between any two places, and return when it is done."""
+    """Copy between any two of device, CPU memory and disk, and return when it is done."""
     swapped = [is_swapped(target), is_swapped(source)]
     if sum(swapped) != 1 or (target.dtype, target.stride()) != (source.dtype, source.stride()):
         target.copy_(source)
@@ -169,10 +167,12 @@ def _explaining_disk_errors(directory: Path) -> Iterator[None]:
 
 
 class Copier:
+    """Copies between an accelerator and its host, without blocking the host or the compute stream."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        # The size of each pinned buffer in use, and a function that waits until it is free.
         self._passing: deque[tuple[int, Job]] = deque()
-        """The pinned buffers through which swapped tensors pass: their sizes, and waits for their end."""
         self._bytes_passing = 0
 
     @cached_property
@@ -190,8 +190,8 @@ class Copier:
         self._passing.append((pinned.nbytes, record_marker(self._device)))
 
     def download_to_disk(self, target: Tensor, source: Tensor, add: bool, first: Job) -> tuple[Job, Job]:
-        """Copy or add, after `first`. Returns a stream's wait until `source` is free, and the host's wait."""
-        holder = [self._pinned_like(source)]  # emptied by the write, since the waits keep both jobs
+        """Copy or add, after `first`. Return two waits: a stream's for `source`, the host's for `target`."""
+        holder = [self._pinned_like(source)]  # `write` empties it, since the waits keep both jobs alive.
 
         def download() -> None:
             first()
@@ -226,11 +226,12 @@ class Copier:
 
 @dataclass(frozen=True)
 class OffloadTarget:
+    """Where one kind of shard lives between its uses: on the training device, in CPU memory or on disk."""
+
     training_device: torch.device
     offloaded: bool = False
     swap: SwapSpace | None = None
-    copier: Copier | None = None
-    """Set if the training device is an accelerator."""
+    copier: Copier | None = None  # It is set if the training device is an accelerator.
 
     @property
     def device(self) -> torch.device:
@@ -250,7 +251,7 @@ class OffloadTarget:
             return torch.zeros(numel, dtype=dtype, device=self.device)
 
     def keep(self, tensor: Tensor) -> Tensor:
-        """`tensor` if it is here already, or else a copy that is."""
+        """Return `tensor` if it already lives here, or else a copy that does."""
         if self.swap is None or not tensor.ndim:
             return tensor.to(self.device)
         if is_swapped(tensor):
@@ -263,8 +264,9 @@ class OffloadTarget:
 
 @dataclass(frozen=True)
 class OffloadTargets:
-    optimizer: OffloadTarget
-    """Of optimizer state, masters and gradient shards. The step runs on its device."""
+    """The two targets that `offload_optimizer` and `offload_parameters` choose."""
+
+    optimizer: OffloadTarget  # It holds state, masters and gradient shards. The step runs on its device.
     parameters: OffloadTarget
 
     @classmethod
@@ -283,7 +285,7 @@ class OffloadTargets:
 
 
 class StagedTensors:
-    """Copies of the tensors that are not at hand. Any other tensor stands for itself."""
+    """Maps each offloaded tensor to its copy in a staging buffer, and any other tensor to itself."""
 
     def __init__(self, copies: dict[int, Tensor], arrived: Job) -> None:
         self.copies = copies
@@ -294,9 +296,9 @@ class StagedTensors:
 
 
 class OffloadStaging:
-    """Two trays take turns: one is stepped while the other is written back and refilled.
+    """Double-buffered staging for the step: one buffer is stepped while the other is saved and refilled.
 
-    Transfers run in order on one thread, so a tray is never refilled before it is written back.
+    Transfers run in order on one thread, so a buffer is never refilled before it is written back.
     """
 
     def __init__(self, offload_target: OffloadTarget) -> None:
@@ -318,7 +320,7 @@ class OffloadStaging:
         return StagedTensors(copies, self._transfer([(copies[id(tensor)], tensor) for tensor in remote]))
 
     def put_back(self, staged: StagedTensors, changed: Iterable[Tensor]) -> Job | None:
-        """Start to copy back, and return what waits for that, if there is anything to copy."""
+        """Start to copy back. Return a function that waits for the copy, or None if nothing was staged."""
         pairs = [(tensor, staged[tensor]) for tensor in changed if staged[tensor] is not tensor]
         return self._transfer(pairs) if pairs else None
 

@@ -1,17 +1,13 @@
-"""The arguments of a call to an optimizer's `step`, whose closure can be replaced where it was given.
-
-Take over an optimizer's `step`, however it is called, and run it a few buckets at a time.
-
-The steppers of an engine, one for each optimizer that the trainer has now.
-
-Show the user's own optimizer this rank's pieces in place of the parameters.
+"""Run the user's own optimizer on this rank's shards, however its `step` is called.
 
 Outside the step, `param_groups` hold the real parameters, so schedulers, `toggle_optimizer` and
-`add_param_group` work as ever. Inside it, each parameter's `.data` and `.grad` point at this rank's
-piece, or its fp32 master, and the groups list only the parameters that have one. The parameter
-objects stay the same, so `optimizer.state` is keyed as usual.
+`add_param_group` work as usual. Inside it, each parameter's `.data` and `.grad` point at this rank's shard,
+or its fp32 master, and the groups list only the parameters of which this rank has a part. The optimizer thus
+creates state for the shards alone, which is the memory that ZeRO-1 saves. The parameter objects stay the
+same, so `optimizer.state` is keyed as usual.
 
-Give an optimizer that steps on the CPU its scalars there.
+A *known* optimizer (see `interop/optimizer_rules.py`) is called once for each *bucket group*, so that the
+all-gather and the offload traffic of one group overlap with the step of the next.
 """
 
 import inspect
@@ -43,6 +39,8 @@ _HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 
 
 class StepArguments:
+    """The arguments of a call to `step`, in which the closure can be replaced wherever it was passed."""
+
     def __init__(self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._args, self._kwargs = args, kwargs
         self._position: int | None = None
@@ -79,6 +77,8 @@ class StepHost(Protocol):
 
 
 class ManagedOptimizer:
+    """Replaces `step` on one optimizer object with `_step`, from the first layout until `release`."""
+
     def __init__(
         self, state: OptimizerState, host: StepHost, group_bytes: int, is_repeatable: Callable[[], bool]
     ) -> None:
@@ -86,7 +86,7 @@ class ManagedOptimizer:
         self.state = state
         self.optimizer = state.optimizer
         self._host: StepHost | None = host
-        # An offloaded round passes through memory with its gradients and, typically, two moments.
+        # An offloaded group is staged together with its gradients and, typically, two moments.
         self._group_bytes = group_bytes // 4 if state.offload.is_away else group_bytes
         self._is_known = is_known(self.optimizer)
         self._replaced_step = vars(self.optimizer).get("step")
@@ -118,21 +118,22 @@ class ManagedOptimizer:
 
     @staticmethod
     def load_state_dict(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
-        """The hooks of `OptimizerState` read and place this rank's pieces, where the format is torch's."""
+        """Load a whole state dict. If its format is torch's, `OptimizerState`'s hooks cut out the shards."""
         managed = vars(optimizer).get("_lightning_dp_stepper")
         if managed is None or not has_own_format(optimizer):
             return optimizer.load_state_dict(state_dict)
         if managed.state.holders:
             return managed.state.load_own_part(state_dict)
         binder, buckets = managed._binder, managed._buckets
-        with binder.bind(buckets, binder.fetch(buckets), with_unbucketed=True):  # in the masters' dtype
+        # The state gets the masters' dtype.
+        with binder.bind(buckets, binder.fetch(buckets), with_unbucketed=True):
             optimizer.load_state_dict(
                 map_leaves(lambda _, x: x.clone() if isinstance(x, Tensor) else x, state_dict)
             )
 
     @staticmethod
     def compare_writes(optimizers: Sequence[Optimizer]) -> None:
-        """To their state, before it is saved. All ranks must call it, after a meeting."""
+        """Compare writes to sharded state before a save. All ranks must call it, after a negotiation."""
         for optimizer in filter(ManagedOptimizer.is_sharded, optimizers):
             state = vars(optimizer)["_lightning_dp_stepper"].state
             if any(state.control.maximum([state.is_written()])):
@@ -140,19 +141,19 @@ class ManagedOptimizer:
 
     @staticmethod
     def opened(optimizer: Optimizer) -> AbstractContextManager[None]:
-        """A context in which its state holds this rank's pieces as ordinary tensors."""
+        """Return a context in which `optimizer.state` holds this rank's shards as ordinary tensors."""
         managed = vars(optimizer).get("_lightning_dp_stepper")
         return nullcontext() if managed is None else managed.state.opened()
 
     def use(self, buckets: Sequence[Bucket]) -> None:
-        """Step `buckets` in the order that forward needs them, in rounds of about one bucket's size."""
+        """Divide `buckets` into groups of about one bucket's size, in the order that forward needs them."""
         self._buckets = [bucket for bucket in reversed(buckets) if bucket.weights is not None]
         self._binder = ShardBinder(self.state, self._buckets, bounded=self._is_known)
         self._groups: list[list[Bucket]] = [[]]
         size = 0
         for bucket in self._buckets:
             nbytes = bucket.gradients.shard.nbytes
-            # An unknown optimizer may count its calls, so it gets just one.
+            # An unknown optimizer may count its calls, so it gets a single group.
             if size and size + nbytes > self._group_bytes and self._is_known:
                 self._groups.append([])
                 size = 0
@@ -160,7 +161,7 @@ class ManagedOptimizer:
             size += nbytes
 
     def retire(self) -> None:
-        """Training is over. Sharded state stays as it is, for checkpoints, until someone steps again."""
+        """Detach from the engine after a fit. State stays sharded, for checkpoints, until the next step."""
         self._host, self._is_repeatable = None, bool
         self.state.patience = PATIENCE_BETWEEN_RUNS
         self.use([])
@@ -168,6 +169,7 @@ class ManagedOptimizer:
             self.release()
 
     def release(self) -> None:
+        """Gather the state and restore the optimizer's own `step`."""
         self.state.unshard()
         fields = vars(self.optimizer)
         if fields.get("_lightning_dp_stepper") is self:
@@ -194,10 +196,10 @@ class ManagedOptimizer:
 
         with self._hooks_outside(args, kwargs):
             if closure is None or self.state.holders or self._is_known:
-                loss = evaluate()  # which may change the layout, and so `_buckets`
+                loss = evaluate()  # This may change the layout, and so `_buckets`.
                 if self._buckets or self.state.offload.offloaded:
                     result = self._step_shards(host, arguments, loss)
-                else:  # DDP without masters: the optimizer steps the parameters as they are
+                else:  # Under DDP without masters, the optimizer steps the parameters as they are.
                     result = call(lambda: loss)
             else:
                 result = self._step_around_closure(call, lambda: host.average_loss(evaluate()))
@@ -213,7 +215,7 @@ class ManagedOptimizer:
             return self._step_in_groups(host, lambda: self._call_checked(arguments, mean))
 
     def _call_checked(self, arguments: StepArguments, loss: Any) -> Any:
-        """An unknown optimizer must go on as it did in its trial. Its closure has run already."""
+        """Step an unknown optimizer, whose closure has run, and check that it behaves as in its trial."""
         optimizer, consistency, calls = self.optimizer, self.state.control.consistency, list[bool]()
         unguarded = (param for param in parameters_of(optimizer) if not is_guarded(param))
         watched = min(unguarded, key=Tensor.numel, default=torch.zeros(0))
@@ -237,7 +239,7 @@ class ManagedOptimizer:
             return arguments.call(self._original, closure)
 
     def _step_in_groups(self, host: StepHost, call: Callable[[], Any]) -> Any:
-        """While one round is stepped, the next is fetched, and the one before is put back and shared."""
+        """Step each group while the next is fetched, and the previous one is written back and gathered."""
         binder, groups = self._binder, self._groups
         upcoming = binder.fetch(groups[0])
         unfinished: list[tuple[Callable[[], object], list[Bucket]]] = []
@@ -254,7 +256,7 @@ class ManagedOptimizer:
                 upcoming = binder.fetch(groups[number + 1])
             with binder.bind(buckets, staged, with_unbucketed=number == 0):
                 result = call()
-            # Whether there is anything to put back differs between ranks, and the order of gathers must not.
+            # Ranks differ in whether they have anything to write back, but must gather in one order.
             returned = binder.put_back(buckets, staged)
             unfinished.append((returned or (lambda: None), buckets))
             finish(leaving=0 if returned is None else 1)
@@ -263,7 +265,7 @@ class ManagedOptimizer:
         return result
 
     def _step_around_closure(self, call: Callable[[Closure], Any], evaluate: Closure) -> Any:
-        """For replicated optimizers such as L-BFGS, which decide when and how often the closure runs."""
+        """Step a replicated optimizer such as L-BFGS, which decides when and how often its closure runs."""
         with ExitStack() as bound:
 
             def bind() -> None:
@@ -282,7 +284,7 @@ class ManagedOptimizer:
 
     @contextmanager
     def _hooks_outside(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
-        """Run the optimizer's step hooks once, on whole parameters, instead of in every round."""
+        """Run the optimizer's step hooks once, on whole parameters, instead of once for each group."""
         fields = vars(self.optimizer)
         hooks = {name: fields[name] for name in _HOOKS if self._buckets and fields.get(name)}
         before, after = (list(hooks.get(name, {}).values()) for name in _HOOKS)
@@ -302,8 +304,10 @@ class ManagedOptimizer:
 
 
 class ShardBinder:
+    """Points parameters at this rank's shards for one call of `step`: `fetch`, `bind`, then `put_back`."""
+
     def __init__(self, state: OptimizerState, buckets: Sequence[Bucket], bounded: bool) -> None:
-        """If `bounded`, buckets come a few at a time, and the memory to work on them is kept."""
+        """If `bounded`, buckets come a few at a time, so scratch buffers are small and are kept."""
         self._state = state
         self._optimizer = state.optimizer
         self._bounded = bounded
@@ -312,6 +316,7 @@ class ShardBinder:
         self._upcast_room: Tensor | None = None
 
     def fetch(self, buckets: Sequence[Bucket]) -> StagedTensors:
+        """Start to copy offloaded tensors to the device of the step. Without offload, nothing moves."""
         for bucket in buckets:
             _weights(bucket).update_shard()
         gradients = [bucket.gradients.shard for bucket in buckets if bucket.plan.sharded]
@@ -326,7 +331,7 @@ class ShardBinder:
 
     @contextmanager
     def bind(self, buckets: Sequence[Bucket], staged: StagedTensors, with_unbucketed: bool) -> Iterator[None]:
-        """The rest are the parameters that are stepped as they are."""
+        """Show the optimizer the shards of `buckets`, and optionally the parameters that need no binding."""
         if not self._bound_ids:
             yield
             return
@@ -356,7 +361,7 @@ class ShardBinder:
                 yield
 
     def _stepped(self, buckets: Sequence[Bucket]) -> list[Tensor]:
-        """All that a step changes, of the buckets that may be offloaded."""
+        """Return the weights, masters and offloaded state that a step changes in the sharded buckets."""
         sharded = [_weights(bucket) for bucket in buckets if bucket.plan.sharded]
         tensors = [t for weights in sharded for t in (weights.shard, weights.master) if t is not None]
         return tensors + [tensor for _, _, tensor in self._offloaded_state(buckets)]
@@ -377,12 +382,12 @@ class ShardBinder:
             yield
         finally:
             for state, key, original in places:
-                if state[key] is not staged[original]:  # the optimizer has made a new tensor
+                if state[key] is not staged[original]:  # The optimizer has replaced the tensor.
                     staged[original].copy_(state[key])
                 state[key] = original
 
     def _gradient_shards(self, buckets: Sequence[Bucket], staged: StagedTensors) -> list[Tensor]:
-        """The buckets' gradients in the dtype of their masters."""
+        """Return the buckets' gradient shards, with 16-bit ones cast to fp32 like their masters."""
         shards = [staged[bucket.gradients.shard] for bucket in buckets]
         needed = sum(len(shard) for shard in shards if shard.itemsize < 4)
         buffer, used = self._upcast_room, 0
@@ -398,12 +403,14 @@ class ShardBinder:
 
 
 class ManagedOptimizers:
+    """The engine's `ManagedOptimizer` for each optimizer that the trainer currently has."""
+
     def __init__(self, build: Callable[[Optimizer], ManagedOptimizer]) -> None:
         self._build = build
         self._by_id: dict[int, ManagedOptimizer] = {}
 
     def follow(self, optimizers: Sequence[Optimizer]) -> None:
-        """Take over the new optimizers, and hand back those that are gone."""
+        """Take over the new optimizers, and release those that are gone."""
         current = {id(optimizer) for optimizer in optimizers}
         for key in [key for key in self._by_id if key not in current]:
             self._by_id.pop(key).release()
@@ -437,7 +444,7 @@ def _weights(bucket: Bucket) -> Weights:
 
 
 def _rebind(param: Tensor, data: Tensor, gradient: Tensor | None) -> None:
-    param.grad = None  # it must fit `.data` at all times
+    param.grad = None  # torch requires `.grad` to match `.data` at all times.
     with moving_data():
         param.data = data
     param.grad = gradient
@@ -445,7 +452,7 @@ def _rebind(param: Tensor, data: Tensor, gradient: Tensor | None) -> None:
 
 def _unbind(bound: list[tuple[Tensor, Tensor, Tensor, Tensor | None]]) -> None:
     for param, local_shard, data, gradient in bound:
-        if param.data_ptr() != local_shard.data_ptr():  # the optimizer has assigned `.data`
+        if param.data_ptr() != local_shard.data_ptr():  # The optimizer has assigned `.data`.
             local_shard.copy_(param.data)
         _rebind(param, data, gradient)
 
@@ -467,9 +474,9 @@ def _restrict_groups(optimizer: Optimizer, is_wanted: Callable[[int], bool]) -> 
 
 @contextmanager
 def scalars_on_host(optimizer: Optimizer) -> Iterator[None]:
-    """A loss scale, an overflow flag or a rate may be a tensor on the device.
+    """For a step on the CPU, move scalars such as the loss scale, the overflow flag or the rate there.
 
-    torch's fused optimizers would copy it with `non_blocking=True`, and read it before it has arrived.
+    torch's fused optimizers would copy them with `non_blocking=True`, and read them before they have arrived.
     """
     places = [
         (fields, key, value)

@@ -30,13 +30,19 @@ from lightning_dp.engine.offload import OffloadTarget
 from lightning_dp.engine.redistribute import Move, ShardReader, cut, move_state
 from lightning_dp.engine.registry import ParamEntry, Registry, parameters_of
 
-# By control plane, every optimizer that it has had. An earlier fit's may still be asked for its state.
+# All optimizer states of each control plane. One from an earlier fit may still be asked for its state.
 _states: "weakref.WeakKeyDictionary[ControlPlane, list[weakref.ref[OptimizerState]]]" = (
     weakref.WeakKeyDictionary()
 )
 
 
 class OptimizerState:
+    """Tracks which ranks hold which part of one optimizer's state, and moves it with the layout.
+
+    The engine uses the shards inside `opened()`. At other times `optimizer.state` is a `WatchedState`, whose
+    tensors are *marked* on first access, so that user code's writes can be compared between the ranks.
+    """
+
     def __init__(
         self,
         optimizer: Optimizer,
@@ -48,8 +54,7 @@ class OptimizerState:
         self.optimizer = optimizer
         self.number = 0
         self.offload = offload
-        self.holders: Mapping[int, Holders] = {}
-        """By parameter index; a missing one is whole on every rank."""
+        self.holders: Mapping[int, Holders] = {}  # By parameter index. State without an entry is replicated.
         self._mastered: set[int] = set()
         self._registry = registry
         self.control = control
@@ -57,19 +62,18 @@ class OptimizerState:
         self._wants_whole = True
         self._loading: dict[ParamEntry, Any] = {}
         self._is_loading_own_part = False
+        # How long a read of the whole state waits for the other ranks. None means the group's timeout.
         self.patience: timedelta | None = None
-        """How long a read of the whole state waits for the other ranks, if not for the group's timeout."""
         known = _states.setdefault(control, [])
         self._serial = len(known)
         known.append(weakref.ref(self))
         control.register(Op.READ_OPTIMIZER_STATE, partial(_handle_reads, known))
         self._is_marked = self._was_accessed = self._has_missed = False
-        self._fingerprints: dict[int, Any] = {}
-        """By parameter index, as user code found them."""
+        self._fingerprints: dict[int, Any] = {}  # By parameter index, the state as user code found it.
         self._written: set[int] = set()
         self._while_saving = ExitStack()
         self._hooks = []
-        if hasattr(optimizer, "_optimizer_state_dict_post_hooks"):  # wrappers may skip `Optimizer.__init__`
+        if hasattr(optimizer, "_optimizer_state_dict_post_hooks"):  # A wrapper may skip `Optimizer.__init__`.
             self._hooks = [
                 optimizer.register_state_dict_pre_hook(self._before_state_dict),
                 optimizer.register_state_dict_post_hook(self._after_state_dict, prepend=True),
@@ -78,7 +82,7 @@ class OptimizerState:
             ]
 
     def move_to(self, holders: Mapping[int, Holders], mastered: set[int]) -> None:
-        """Follow a new layout. All ranks must call it, after a meeting."""
+        """Move the state to the holders of a new layout. All ranks must call it, after a negotiation."""
         if self.holders or mastered or any(held is not None for held in holders.values()):
             with self.opened():
                 self._move_to(holders, mastered)
@@ -100,7 +104,7 @@ class OptimizerState:
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        """A context in which `optimizer.state` holds this rank's pieces as ordinary tensors."""
+        """Within this context, `optimizer.state` holds this rank's shards as ordinary tensors."""
         state = getattr(self.optimizer, "state", None)
         if type(state) is OpenState:
             yield
@@ -115,14 +119,14 @@ class OptimizerState:
             self._watch()
 
     def is_written(self) -> bool:
-        """Whether user code on this rank has changed the state since the last step, or missed some of it."""
+        """Whether user code here has changed the state since the last step, or asked for an absent shard."""
         if self._is_marked:
-            with self.opened():  # which finds what was assigned
+            with self.opened():  # Opening it detects assignments.
                 pass
         return bool(self._written) or self._has_missed
 
     def compare_writes(self) -> None:
-        """Each holder of a piece must have changed what any rank has. All call it, after a meeting."""
+        """Raise unless all holders changed what any rank changed. All call it, after a negotiation."""
         was_absent = not (self._was_accessed or self._written)
         if not self._is_marked:
             self._note_access(())
@@ -146,7 +150,7 @@ class OptimizerState:
             state = self.optimizer.state = OpenState(dict, state or {})
         state.on_access, state.empty_piece_of = self._note_access, self._empty_piece_of
         state.__class__ = WatchedState
-        if self._is_marked:  # user code may have kept what it took out
+        if self._is_marked:  # User code may still hold tensors that it took out earlier.
             self._mark()
 
     def _empty_piece_of(self, param: Any) -> Tensor | None:
@@ -183,7 +187,7 @@ class OptimizerState:
         return mark(shard, (entry.geometry, self._held(entry)), lambda: self._written.add(entry.index))
 
     def _shard_assigned_tensors(self) -> None:
-        """User code assigns whole tensors, of which this rank keeps its piece."""
+        """Cut the whole tensors that user code has assigned down to this rank's shards."""
         if not self._is_marked and type(self.optimizer.state) is WatchedState:
             return
         for entry, values in list(self._sharded_states()):
@@ -215,7 +219,7 @@ class OptimizerState:
             hook.remove()
 
     def local_state_dict(self) -> dict[str, Any]:
-        """The optimizer's state dict with this rank's pieces in it. There is no communication."""
+        """Return the optimizer's state dict with this rank's shards in it, without communication."""
         self._wants_whole = False
         try:
             return self.optimizer.state_dict()
@@ -239,9 +243,9 @@ class OptimizerState:
             return dict(move_state(moves, fetch, self.control, torch.device("cpu")))
 
     def fields_for_a_copy(self) -> dict[str, Any]:
-        """The optimizer's `__getstate__`, so that a pickle or a deep copy is an ordinary optimizer."""
+        """Act as the optimizer's `__getstate__`, so that a pickle or a deep copy is an ordinary optimizer."""
         fields = dict(type(self.optimizer).__getstate__(self.optimizer))
-        for name in BOUND_FIELDS[:3]:  # if the class copies all it has
+        for name in BOUND_FIELDS[:3]:  # They are there if the class copies all its attributes.
             fields.pop(name, None)
         if self.holders:
             state, whole = defaultdict(dict, dict.items(self.optimizer.state)), self._read_whole()
@@ -294,7 +298,7 @@ class OptimizerState:
         )
 
     def load_own_part(self, packed: dict[str, Any]) -> None:
-        """For a class with a `load_state_dict` of its own, which must see only what this rank steps."""
+        """Load into a class with its own `load_state_dict`, which must see only what this rank steps."""
         keyed = self._entries_by_key(packed) if self._has_same_groups(packed) else ()
         elsewhere = {key for key, entry in keyed if not self._held(entry)}
         own = {key: values for key, values in packed["state"].items() if key not in elsewhere}
@@ -307,17 +311,17 @@ class OptimizerState:
             self._watch()
 
     def _before_load(self, _: Optimizer, packed: dict[str, Any]) -> dict[str, Any]:
-        """Keep our parameters' state from torch, which would round it and move all of it to the device."""
+        """Hide sharded and fp32 master state from torch, which would round it and move it to the device."""
         self._loading = {}
         if not self._has_same_groups(packed):
-            return packed  # torch's own error follows
+            return packed  # torch raises its own error next.
         state = dict(packed["state"])
         for key, entry in self._entries_by_key(packed):
             if key in state and (entry.index in self.holders or entry.index in self._mastered):
                 self._loading[entry] = state.pop(key)
                 if len(self.holders.get(entry.index) or ()) > 1:
                     _require_fitting(self._loading[entry], entry)
-        # The rest may be mapped from a file, or not read yet.
+        # The remaining tensors are cloned, since they may be mapped from a file, or not read yet.
         return {**packed, "state": tree_map_only(Tensor, lambda tensor: tensor.clone(), state)}
 
     def _after_load(self, _: Optimizer) -> None:
@@ -340,7 +344,7 @@ class OptimizerState:
     def _placed(
         self, entry: ParamEntry, values: dict[str, Any], offload: OffloadTarget | None = None
     ) -> dict[str, Any]:
-        """State in the dtype and the place that the step expects."""
+        """Return one parameter's state in the dtype and the place that the step expects."""
         offload = offload or (
             self.offload if entry.index in self.holders else OffloadTarget(entry.param.device)
         )
@@ -379,7 +383,7 @@ class OptimizerState:
 
 
 def _handle_reads(known: "list[weakref.ref[OptimizerState]]", requests: list[Request]) -> dict[int, Any]:
-    """Returns what this rank gets, by the optimizer's serial number."""
+    """Run the requested state reads, and return what this rank gets, by the optimizer's serial number."""
     received = {}
     for serial in sorted({request.subject for request in requests}):
         if (state := known[serial]()) is None:
@@ -392,7 +396,7 @@ def _handle_reads(known: "list[weakref.ref[OptimizerState]]", requests: list[Req
 
 
 def _fingerprint(values: dict[str, Any]) -> list[Any]:
-    """It shows the changes that a `StateShard` cannot: to the keys, to numbers, and by assignment."""
+    """Summarise keys, numbers and tensor identities, to detect the changes that a `StateShard` cannot."""
     return [
         (key, id(value), value._version if isinstance(value, Tensor) and not value.ndim else None)
         for key, value in values.items()

@@ -1,7 +1,7 @@
 """Move per-parameter state from one set of holders to another: for a new layout, a save or a resume.
 
-State is any nest of tensors and plain data. A tensor that is shaped like the piece held is cut and
-joined element by element; the rest, such as a step count, is copied to each new holder.
+State is any nest of tensors and plain data. A tensor with the shape of the rank's shard is cut and joined
+element by element. Anything else, such as a step count, is copied to each new holder.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -17,14 +17,16 @@ from lightning_dp.comm.routes import deliver
 from lightning_dp.engine.layout import Geometry, Holders, holders_of
 from lightning_dp.engine.offload import trim
 
-# Gives the elements of a whole tensor that a rank holds, as a tensor of its own.
+# Returns the given elements of a whole tensor, as a new tensor.
 ShardReader = Callable[[Tensor, Geometry, range], Tensor]
 
-_BATCH_NUMEL = 2**21  # bounds the memory that messages take
+_BATCH_NUMEL = 2**21  # This bounds the memory that messages take.
 
 
 @dataclass(frozen=True)
 class Move:
+    """Which ranks hold which elements of one parameter, before and after a move."""
+
     index: int
     geometry: Geometry
     old: Holders
@@ -37,14 +39,14 @@ class Move:
         return self.geometry.everything if self.new is None else self.new.get(rank, range(0))
 
     def sources(self, rank: int) -> list[tuple[int, range]]:
-        """Who sends which elements to `rank`, in order."""
+        """Return the ranks that send to `rank`, each with the elements that it sends, in order."""
         wanted = self.gets(rank)
         if self.old is None:
             return [(rank, wanted)] if wanted else []
         return list(holders_of(self.old, wanted).items())
 
     def targets(self, rank: int, world_size: int) -> dict[int, range]:
-        """Which ranks get which of the elements that `rank` had."""
+        """Return the ranks that `rank` sends to, each with the elements that it gets."""
         if self.old is None:
             return {rank: wanted} if (wanted := self.gets(rank)) else {}
         if self.new is None:
@@ -55,7 +57,7 @@ class Move:
 def move_state(
     moves: Sequence[Move], fetch: Callable[[int], Any], control: ControlPlane, device: torch.device
 ) -> Iterator[tuple[int, Any]]:
-    """Yield (index, state) for what this rank gets. All ranks must exhaust it, after a meeting."""
+    """Yield (index, state) for what this rank gets. All ranks must exhaust it, after a negotiation."""
     rank = control.rank
     for batch in _batches(moves):
         outgoing: dict[int, dict[int, Any]] = {}
@@ -78,7 +80,7 @@ def move_state(
 
 
 def cut(state: Any, geometry: Geometry, held: range, part: range) -> Any:
-    """The state of `part`, out of the state of `held`."""
+    """Return the state of the elements `part`, given the state of the elements `held`."""
     if part == held:
         return state
 

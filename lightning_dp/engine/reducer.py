@@ -1,18 +1,13 @@
-"""Post-accumulate hooks: the engine's own, and the user's, which must wait for the averaged gradient.
+"""Average gradients over the ranks, a bucket at a time, while backward still runs.
 
-Average gradients over the ranks, a bucket at a time, while backward still runs.
+Note [Reduction passes]
 
-Note [Rounds]
-
-Ranks meet at the start of a backward and fix a *round*: the buckets that each of them launches, in
-order, whatever its own graph does. At the end they agree on which parameters had a gradient anywhere,
-and on which buckets are dirty because a gradient came late or unannounced. Those get a second round.
-
-The order in which gradients arrive, as all ranks agree on it.
-
-Keep a backward's reductions in one order with users' collectives. See Note [Launch order].
-
-When a bucket is ready depends on a rank's graph, so ranks could launch it on different sides of such a call.
+All ranks must launch the same collectives in the same order, although their graphs may differ. So they
+negotiate at the start of a backward and fix a *pass*: the buckets that each of them will launch, in order. A
+rank launches the next bucket once it has all its gradients, and the rest when backward ends, with zeros for
+what is missing. Then the ranks agree on which parameters had a gradient anywhere (the others keep `.grad`
+None), and on which buckets are *dirty*: they got a gradient after their launch, or were not in the pass.
+Those are reduced in another pass.
 """
 
 import math
@@ -42,14 +37,21 @@ from lightning_dp.engine.registry import ParamEntry
 
 Hook = Callable[[Tensor], None]
 
-# Larger gradients are moved as they arrive, which frees their memory. The others wait for one bulk copy.
+# Larger gradients are copied as they arrive, which frees their memory. The others wait for one bulk copy.
 _EAGER_NUMEL = 2**14
 _requires_grad = attrgetter("requires_grad")
+# Like `torch.compiler.disable` at no cost per call, but what the function calls needs its own mark.
 untraced = skip
-"""`torch.compiler.disable` without its cost on each call. What the function calls needs its own mark."""
 
 
 class Reducer:
+    """Decides when each bucket is reduced. The bucket's `Gradients` decide how.
+
+    The engine calls `begin` before a backward, `on_gradient` from each parameter's hook, and `flush` before
+    gradients are used. Autograd calls `end` when its graph is done. A rank that runs no backward takes part
+    in the other ranks' passes through `_join`.
+    """
+
     def __init__(
         self,
         control: ControlPlane,
@@ -57,13 +59,12 @@ class Reducer:
         config: EngineConfig,
         after_reduction: Callable[[list[int]], None],
     ) -> None:
-        """`after_reduction` gets the indices of the parameters, in the order of their last gradients."""
+        """`after_reduction` gets the parameters' indices, in the order in which their gradients came."""
         self.in_backward = False
-        self.accumulating = False
-        """Set while the gradients may stay local."""
+        self.accumulating = False  # It is set inside `no_sync`.
         self.hooks = GradientHooks(control)
         self._hooks_are_due = False
-        self._reference_ranks: dict[int, int | None] = {}  # by optimizer bit
+        self._reference_ranks: dict[int, int | None] = {}  # The keys come from `_optimizer_bit`.
         self._control = control
         self._streams = streams
         self._order = LaunchOrder(control, holds_at_first=config.stage < 2)
@@ -73,11 +74,11 @@ class Reducer:
         self._end_is_queued = self._has_failed = False
         self._failure: FailedBackward | None = None
         self._arrivals: dict[int, int] = {}
-        self._usual_arrivals: dict[int, int] = {}  # above one under reentrant checkpointing
+        self._usual_arrivals: dict[int, int] = {}  # Reentrant checkpointing can make it more than one.
         self._queue: deque[Bucket] = deque()  # The buckets that this pass has yet to launch, in order.
         self._missing: Counter[Bucket] = Counter()  # How many gradients each of them still lacks.
         self._waiting: set[Bucket] = set()  # Those with large gradients that wait for a staging buffer.
-        self._opened: set[Bucket] = set()  # by this backward, if its gradients stay local
+        self._opened: set[Bucket] = set()  # The buckets that a backward without reductions has opened.
         self._launched: dict[Bucket, Pending] = {}
         self.use([])
         control.register(Op.BACKWARD, self._join)
@@ -94,6 +95,7 @@ class Reducer:
 
     @torch.no_grad()
     def begin(self) -> None:
+        """Start a pass, unless gradients can accumulate locally, which takes a full buffer (stage < 2)."""
         hooked = self.hooks.defer()
         if self.accumulating and self._config.stage < 2 and not hooked:
             for bucket in filter(_expects_gradients, self._buckets):
@@ -108,7 +110,7 @@ class Reducer:
 
     @untraced
     def on_gradient(self, param: Tensor) -> None:
-        """It runs for every parameter, so for most it only counts."""
+        """Launch the buckets that this gradient completes. It runs for every parameter, so it is lean."""
         if not self._end_is_queued:
             self._end_is_queued = True
             self._queue_end()
@@ -141,7 +143,7 @@ class Reducer:
     @torch.no_grad()
     def _advance(self, bucket: Bucket, view: ParamView, large: bool) -> None:
         if large:
-            # At stage 2 only the next bucket has room to take a gradient.
+            # From stage 2 on, only the next bucket to launch has a staging buffer to copy into.
             if self._config.stage < 2 or bucket is self._queue[0]:
                 with self._streams.joined():
                     bucket.gradients.take([view])
@@ -150,7 +152,7 @@ class Reducer:
         self._launch_ready()
 
     def note_failure(self) -> None:
-        """The backward has raised."""
+        """Record that backward has raised. User code may catch that and go on: see `FailedBackward`."""
         if self.in_backward and self._reducing and not self._has_failed:
             self._has_failed = True
             params = [param for bucket in self._buckets for param in bucket.gradients.params]
@@ -163,6 +165,7 @@ class Reducer:
 
     @torch.no_grad()
     def end(self) -> None:
+        """Finish the current backward's reductions, if there are any, so that `.grad` holds averages."""
         self._control.finish_what_is_owed()
         if self._end_is_queued and self._reducing:
             raise RuntimeError(
@@ -177,7 +180,7 @@ class Reducer:
 
     @torch.no_grad()
     def flush(self) -> None:
-        """Reduce whatever has stayed local, or was put into `.grad` by hand."""
+        """Reduce the gradients that have accumulated locally, or that user code has put into `.grad`."""
         self.end()
         for bucket in self._buckets:
             bucket.gradients.dirty = bucket.gradients.needs_reduction()
@@ -193,17 +196,18 @@ class Reducer:
             self._launch_first()
 
     def reference_rank(self, bucket: Bucket) -> int | None:
-        """If some ranks skipped the bucket's last backward, one that ran it and has seen the result since."""
+        """Return a rank that ran the bucket's last backward, or None if all ranks did."""
         return self._reference_ranks.get(_optimizer_bit(bucket))
 
     @torch.no_grad()
     def _join(self, requests: list[Request]) -> None:
-        """Take part in a round without running a backward."""
+        """Take part in a pass without running a backward."""
         self.hooks.defer()
         self._start_pass(self._requested(requests))
         self._finish_passes()
 
     def _requested(self, requests: list[Request]) -> list[Bucket]:
+        """Return the buckets of the optimizers for which any rank expects gradients."""
         bits = reduce(or_, (request.detail for request in requests))
         buckets = [bucket for bucket in self._buckets if bits & _optimizer_bit(bucket)]
         rank = None if self._control.is_from_all(requests) else requests[0].rank
@@ -221,8 +225,8 @@ class Reducer:
                 self._missing[bucket] = sum(map(_requires_grad, bucket.gradients.params))
 
     def _launch_ready(self) -> None:
-        # A rank that waited here would add nothing to the statistics that a rank with another graph asks
-        # for first. Those layers' meetings launch what is ready instead.
+        # A rank that waited here could not join a SyncBatchNorm that a rank with another graph reaches first.
+        # So those layers' negotiations launch the ready buckets instead, through `launch_ready`.
         if self._syncs_statistics() or (self._config.stage < 3 and self._order.is_holding()):
             return
         while self._is_ready(0):
@@ -231,7 +235,7 @@ class Reducer:
     def _is_ready(self, position: int) -> bool:
         if position >= len(self._queue) or not (self._config.overlap or self._config.stage >= 2):
             return False
-        # A bucket that lacks a gradient is given up on before those behind it pile up.
+        # An incomplete bucket is launched anyway, before the gradients of later buckets pile up.
         return (
             self._missing[self._queue[position]] <= 0
             or len(self._waiting) > self._bucket_key_count + position
@@ -243,7 +247,7 @@ class Reducer:
         self._launch_first()
 
     def _launch_first(self) -> None:
-        if not self._queue:  # a promise from a longer round
+        if not self._queue:  # The cached schedule may list more reductions than this backward has.
             return
         bucket = self._queue.popleft()
         del self._missing[bucket]
@@ -269,7 +273,7 @@ class Reducer:
             self.hooks.run()
 
     def _finish_pass(self) -> list[Bucket]:
-        """Launch the rest, wait, and return the buckets that need another round."""
+        """Launch the remaining buckets, wait for all, and return those that need another pass."""
         while self._queue:
             self._launch_next()
         if self._negotiates_launches():
@@ -301,7 +305,7 @@ class Reducer:
         return dirty
 
     def _negotiates_launches(self) -> bool:
-        """Whether a launch needs a meeting: it must not cross a gather, or SyncBatchNorm's collectives."""
+        """Whether each launch is negotiated, so that it cannot cross a gather or SyncBatchNorm's sums."""
         return self._config.stage == 3 or self._syncs_statistics()
 
     def _syncs_statistics(self) -> bool:
@@ -313,7 +317,7 @@ class Reducer:
 
     @torch.compiler.disable
     def _on_graph_done(self) -> None:
-        # Reentrant checkpointing runs a backward inside a node of ours: wait for the outer one.
+        # Reentrant checkpointing runs a backward inside a node of the outer one, whose end is what counts.
         if (outer := torch._C._current_autograd_node()) is not None:
             outer.register_hook(self._queue_end)
         else:
@@ -333,6 +337,7 @@ def _expects_gradients(bucket: Bucket) -> bool:
 
 
 def _optimizer_bit(bucket: Bucket) -> int:
+    """The bit that stands for the bucket's optimizer when ranks say which buckets they will reduce."""
     optimizers = bucket.plan.bucket_key.optimizers
     return 1 << (optimizers[0] % 62 if optimizers else 62)
 
@@ -344,7 +349,7 @@ class _WatchedParam(NamedTuple):
 
 
 class _DeferredHook:
-    """Takes the place of a user's hook, whose handle still removes it."""
+    """Replaces a user's hook, and only records that it is due. The user's handle still removes it."""
 
     def __init__(self, hook: Hook, due: set[int]) -> None:
         self.hook = hook
@@ -355,14 +360,15 @@ class _DeferredHook:
 
 
 class GradientHooks:
+    """Installs the engine's post-accumulate hooks, and delays the user's until gradients are averaged."""
+
     def __init__(self, control: ControlPlane) -> None:
-        self.due: set[int] = set()
-        """The ids of the parameters whose hooks autograd has called since the last `run`."""
+        self.due: set[int] = set()  # The ids of the parameters that got a gradient since the last `run`.
         self._control = control
         self._watched: dict[int, _WatchedParam] = {}
 
     def watch(self, param: Tensor, own_hook: Hook) -> None:
-        """Frozen ones too, since a plain `backward()` is the first sign that they have thawed."""
+        """Hook a parameter, even a frozen one: its gradient may be the first sign that it is unfrozen."""
         if id(param) not in self._watched and not param.is_inference():
             required = param.requires_grad
             own = param.requires_grad_().register_post_accumulate_grad_hook(own_hook)
@@ -370,7 +376,7 @@ class GradientHooks:
             self._watched[id(param)] = _WatchedParam(param, param._post_accumulate_grad_hooks, own)
 
     def defer(self) -> bool:
-        """Hold back the user's hooks, and tell whether there are any."""
+        """Delay the user's hooks, and return whether there are any."""
         hooked = [watched for watched in self._watched.values() if len(watched.hooks) > 1]
         for _, hooks, own in hooked:
             for key, hook in hooks.items():
@@ -379,7 +385,7 @@ class GradientHooks:
         return bool(hooked)
 
     def run(self) -> None:
-        """Call the hooks that are due on any rank, on all ranks, after a reduction."""
+        """After a reduction, call on every rank the hooks that are due on any rank."""
         due = self._control.maximum([key in self.due for key in self._watched])
         self.due.clear()
         for watched, is_due in zip(list(self._watched.values()), due, strict=True):
@@ -395,7 +401,10 @@ class GradientHooks:
 
 
 class ArrivalOrder:
-    """Starts from the reverse of the order of definition, and learns from each optimizer's first backward."""
+    """The order in which gradients arrive, which the buckets follow so that they are complete early.
+
+    It starts as the reverse of the order of definition, and is learned from each optimizer's first backward.
+    """
 
     def __init__(self, control: ControlPlane) -> None:
         self._control = control
@@ -408,7 +417,7 @@ class ArrivalOrder:
     def learn(
         self, arrivals: list[int], entries: list[ParamEntry], bucket_keys: Mapping[ParamEntry, BucketKey]
     ) -> bool:
-        """Learn from one backward, on all ranks at once, and tell whether that taught anything."""
+        """Learn from one backward, and return whether it taught anything. All ranks must call it."""
         unsettled = [entry for entry in bucket_keys if entry.name not in self._settled]
         if not unsettled:
             return False
@@ -416,7 +425,7 @@ class ArrivalOrder:
         for position, index in enumerate(arrivals):
             positions[index] = position
         positions = self._control.maximum(positions)
-        # A backward that reaches a family settles all of it: what it missed counts as arriving last.
+        # One gradient fixes the order for its whole bucket key. Parameters without one count as last.
         reached = {bucket_keys[entry] for entry in unsettled if positions[entry.index] >= 0}
         if reached:
             self._settled.update(entry.name for entry in unsettled if bucket_keys[entry] in reached)
@@ -438,12 +447,18 @@ class ArrivalOrder:
 
 
 class LaunchOrder:
+    """Keeps reductions in one order with users' collectives under NCCL. See Note [Launch order].
+
+    When a bucket is ready depends on a rank's graph, so ranks could launch it on different sides of a user's
+    collective. Reductions are therefore held back while more of those collectives are expected.
+    """
+
     def __init__(self, control: ControlPlane, holds_at_first: bool) -> None:
-        """Holding back the first backward's reductions is safest, but takes room for all gradients."""
+        """Holding back the first backward's reductions is safest, but takes memory for all gradients."""
         self._control = control
         self._matters = control.world_size > 1 and is_nccl(control.device_group)
+        # The largest number of users' collectives that any backward has had.
         self._most_collectives: float = math.inf if holds_at_first and self._matters else 0
-        """The number of users' collectives in the backward that had most."""
         self._at_start = 0
         self._positions: list[int] = []
 
@@ -459,7 +474,7 @@ class LaunchOrder:
             self._positions.append(self._position())
 
     def summary(self) -> tuple[int, int]:
-        """For `require_agreement`, which takes their maxima over the ranks."""
+        """Return a digest of where the launches fell. `require_agreement` takes its maxima over ranks."""
         digest = hash(tuple(self._positions))
         return digest, ~digest
 

@@ -1,7 +1,4 @@
-"""The parameters that the engine knows, numbered alike on all ranks.
-
-Keep a module's buffers equal to those of the first rank that has data.
-"""
+"""The parameters and buffers of a module that all ranks have in common, and the syncing of the buffers."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,16 +17,19 @@ from lightning_dp.engine.zero3.units import local_shard_of, unit_of
 
 @dataclass(eq=False)
 class ParamEntry:
+    """What the engine knows about one parameter, in every layout."""
+
     index: int
     name: str
     param: Tensor
     geometry: Geometry
     movable: bool
-    trainable: bool = False
-    """Whether it has ever required a gradient on any rank. Only those get a place in a bucket."""
+    trainable: bool = False  # Whether it has ever required a gradient on any rank.
 
 
 class Registry:
+    """Numbers the parameters in the same way on all ranks. A number never changes."""
+
     def __init__(self, module: nn.Module) -> None:
         self.entries: list[ParamEntry] = []
         self.by_id: dict[int, ParamEntry] = {}
@@ -50,7 +50,7 @@ class Registry:
         shared = sharing_memory(param for _, param in new)
         known = len(self.entries)
         for name, param in new:
-            shard = local_shard_of(param)  # of one that is paged already, and must not be touched
+            shard = local_shard_of(param)  # A parameter that is already sharded must not be touched.
             movable = shard is not None or (id(param) not in shared and type(param.data) is Tensor)
             geometry = shard.geometry if shard else Geometry.of(param)
             entry = ParamEntry(len(self.entries), name, param, geometry, movable)
@@ -64,9 +64,9 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def shared_tensors(module: nn.Module, buffers: bool = True) -> list[tuple[str, Tensor]]:
-    """The parameters and buffers that all ranks are to have in common.
+    """Return the parameters and buffers that must be equal on all ranks.
 
-    Lazy parameters have nothing to share yet. With `buffers`, the list is to be complete, so they raise.
+    Lazy tensors have no values yet. They raise if `buffers` asks for a complete list, or else are left out.
     """
     ignored = ignored_ids(module)
     named = [*module.named_parameters(), *(module.named_buffers() if buffers else ())]
@@ -84,7 +84,7 @@ def describe(name: str, tensor: Tensor) -> str:
 
 
 def require_same(control: ControlPlane, what: str, descriptions: list[str]) -> None:
-    """Raise on every rank unless all have the same `descriptions`. Call it only after a meeting."""
+    """Raise on every rank unless all have the same `descriptions`. Call it only after a negotiation."""
     first = control.share(descriptions)
     (odd_rank,) = control.maximum([control.rank if descriptions != first else 0])
     if odd_rank:
@@ -100,7 +100,7 @@ def ignored_ids(module: nn.Module) -> set[int]:
 
 
 def _ignored(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """What the module has marked as local to each rank, in the way that torch's DDP defines."""
+    """Yield the tensors that the module marks as local to each rank, as torch's DDP defines that."""
     names = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
     if names:
         named = (
@@ -115,7 +115,7 @@ def _can_train(param: Tensor) -> bool:
 
 
 def sharing_memory(params: Iterable[Tensor]) -> set[int]:
-    """The ids of parameters that overlap another. Moving them into a bucket would untie them."""
+    """Return the ids of parameters that overlap another. Moving them into a bucket would untie them."""
     shared: set[int] = set()
     reach, furthest = 0, 0
     plain = (p for p in params if not (unit_of(p) or p.is_meta) and type(p.data) is Tensor)
@@ -129,10 +129,10 @@ def sharing_memory(params: Iterable[Tensor]) -> set[int]:
 
 
 class BufferSync:
-    """Covers what a checkpoint would hold. Non-persistent buffers, such as masks, stay local.
+    """Broadcasts persistent buffers from the first rank that has data. Others, such as masks, stay local.
 
-    As under torch's DDP, they are broadcast before the forward that follows a step, so hooks in between still
-    see each rank's own.
+    As under torch's DDP, this happens before the forward that follows a step, so hooks in between still see
+    each rank's own values.
     """
 
     def __init__(self, module: nn.Module, control: ControlPlane, device: torch.device, enabled: bool) -> None:
@@ -146,7 +146,7 @@ class BufferSync:
         self.discover()
 
     def discover(self) -> None:
-        self.is_due |= not self.places  # callers may skip `note_step` while there are no buffers
+        self.is_due |= not self.places  # Callers may skip `note_step` while there are no buffers.
         self.places = saved_buffers(self._module) if self._enabled else []
 
     def note_step(self) -> None:
@@ -157,7 +157,7 @@ class BufferSync:
             self.negotiate_and_sync()
 
     def negotiate_and_sync(self) -> None:
-        """The meeting also checks that no rank has resized a buffer."""
+        """Broadcast the buffers. The negotiation also checks that no rank has resized one."""
         buffers = self._buffers()
         sizes = hash(tuple(buffer.nbytes for buffer in buffers.values())) >> 1
         requests = self._control.negotiate(Op.SYNC_BUFFERS, detail=2 * sizes + self._was_idle)
@@ -169,7 +169,7 @@ class BufferSync:
         self.is_due = self._was_idle = False
 
     def sync_for_saving(self) -> None:
-        """Rank 0's are saved, so it must not be behind for lack of data. Call it after a meeting."""
+        """Sync if rank 0, whose buffers are saved, is behind for lack of data. Call it after negotiating."""
         if self.places and self._control.first_rank(not (self.is_due and self._was_idle)):
             self.negotiate_and_sync()
 
@@ -179,7 +179,7 @@ class BufferSync:
 
 
 def saved_buffers(root: nn.Module) -> list[tuple[str, nn.Module, str]]:
-    """The full name, the owner and the attribute of each buffer that all ranks share."""
+    """Return the full name, the owner and the attribute of each buffer that all ranks share."""
     ignored = getattr(root, "_ddp_params_and_buffers_to_ignore", ())
     return [
         (full_name, owner, name)

@@ -30,6 +30,8 @@ class _HeldShard(NamedTuple):
 
 
 class BucketStore:
+    """Owns the engine's buckets, and rebuilds them when the engine has planned a new layout."""
+
     def __init__(
         self,
         registry: Registry,
@@ -41,8 +43,8 @@ class BucketStore:
         unsharder: Unsharder | None,
     ) -> None:
         self.plans: list[BucketPlan] = []
+        # Frozen parameters have no bucket. At stage 3 they have a plan and sharded weights.
         self.buckets: list[Bucket] = []
-        """Those with gradients. Frozen parameters have a plan only at stage 3, and then only weights."""
         self.gradients = GradientAccess(control, transport)
         self._registry = registry
         self._control = control
@@ -51,12 +53,13 @@ class BucketStore:
         self._offload = offload
         self._read_shard = read_shard
         self._unsharder = unsharder
-        self._masters: dict[int, _HeldShard] = {}  # outlives the buckets, for a checkpoint after `fit`
+        self._masters: dict[int, _HeldShard] = {}  # It outlives the buckets, for a checkpoint after `fit`.
 
     def move_to(self, plans: Sequence[BucketPlan], averaged: Collection[int]) -> None:
         """Rebuild the buckets, keeping weights, masters and gradients. All ranks must call it.
 
-        `averaged` has the indices of the parameters whose `.grad` needs no further reduction.
+        Call `gradients.compare_averages` first, which applies deferred zeroing. `averaged` has the indices of
+        the parameters whose `.grad` needs no further reduction.
         """
         holders = {t.index: plan.holders(at) for plan in plans for at, t in enumerate(plan.tensors)}
         if self._unsharder is None:
@@ -66,7 +69,7 @@ class BucketStore:
         self._offload.start_new_files()
         gradients = self._remove_sharded_gradients(holders)
         masters, self._masters = self._masters, {}
-        self.plans, self.buckets = list(plans), []  # the old memory goes before the new comes
+        self.plans, self.buckets = list(plans), []  # Free the old memory before allocating the new.
         self.gradients.use([])
         self._offload.start_new_files()
 
@@ -93,7 +96,7 @@ class BucketStore:
         return any(bucket.weights is not None and bucket.weights.is_aliased() for bucket in self.buckets)
 
     def masters(self) -> dict[str, Tensor | LocalShard]:
-        """This rank's part of the fp32 masters, by name."""
+        """Return this rank's part of the fp32 masters, by name."""
         entries = self._registry.entries
         return {
             entries[i].name: m.shard.values if m.holders is None else m.shard
@@ -101,14 +104,14 @@ class BucketStore:
         }
 
     def load_masters(self, wholes: Mapping[int, Tensor]) -> None:
-        """Take this rank's pieces from whole tensors, keyed by the ids of their parameters."""
+        """Read this rank's shards of the masters from whole tensors, keyed by their parameters' ids."""
         for index, (_, shard) in self._masters.items():
             whole = wholes.get(id(self._registry.entries[index].param))
             if whole is not None and shard.elements:
                 transfer(shard.values, self._read_shard(whole, shard.geometry, shard.elements))
 
     def close(self) -> None:
-        """Paged weights stay as they are; the others become ordinary parameters again."""
+        """Free the buckets. Stage 3's weights stay sharded, and the others become ordinary parameters."""
         self.gradients.use([])
         self.plans = []
         while self.buckets:
@@ -118,7 +121,7 @@ class BucketStore:
                 if bucket.plan.sharded or widened:
                     view.param.grad = None
                 if widened:
-                    view.param.grad_dtype = None  # a dtype would stay when the model is cast
+                    view.param.grad_dtype = None  # A fixed dtype would survive a later cast of the model.
             if isinstance(bucket.weights, ResidentWeights):
                 bucket.weights.unflatten()
             if bucket.weights is not None:
@@ -135,7 +138,7 @@ class BucketStore:
     def _move_weights(
         self, plans: Sequence[BucketPlan], param_views: list[list[ParamView]], masters: dict[int, _HeldShard]
     ) -> dict[int, ShardedWeights]:
-        """Page the weights that are to be paged, by position in `plans`, and make all others whole."""
+        """Shard stage 3's weights and unshard all others. Return the former by position in `plans`."""
         sharded = {
             position: ShardedWeights(plan, param_views[position], self._transport, self._offload.parameters)
             for position, plan in enumerate(plans)
@@ -151,7 +154,7 @@ class BucketStore:
                 shard = LocalShard(entry.geometry, view.local_range, view.shard_in(weights.shard))
                 old[entry.index] = _HeldShard(weights.plan.holders(view.position), shard)
                 if needs_master(entry.param.dtype) and not needs_master(weights.shard.dtype):
-                    masters[entry.index] = old[entry.index]  # not rounded yet
+                    masters[entry.index] = old[entry.index]  # The shard is still fp32, so it is the master.
             elif entry.index in targets:
                 shard = LocalShard(entry.geometry, entry.geometry.everything, entry.param.data)
                 old[entry.index] = _HeldShard(None, shard)
@@ -183,7 +186,7 @@ class BucketStore:
         return move_state(moves, lambda i: old.pop(i).shard.values, self._control, self._transport.device)
 
     def _remove_sharded_gradients(self, holders: Mapping[int, Holders]) -> dict[int, Any]:
-        """Empty `.grad` of the stand-ins, and return what they stood for, cut for the new holders."""
+        """Take the proxies out of `.grad`. Return each one's new shard and its unreduced local gradient."""
         old, unreduced = {}, {}
         for gradients in self.gradients.sharded:
             present = self._control.maximum([gradients.has(view) for view in gradients.param_views])

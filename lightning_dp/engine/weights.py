@@ -16,7 +16,7 @@ from lightning_dp.engine.interop.guard import ValueProvider, guard, unguard
 from lightning_dp.engine.interop.param_data import moving_data, note_assignment, placeholders_for
 from lightning_dp.engine.layout import BucketPlan, ParamView
 
-_COMPARE_NUMEL = 2**19  # bounds the temporaries of `follow_writes`
+_COMPARE_NUMEL = 2**19  # This bounds the temporaries of `follow_writes`.
 
 
 def needs_master(dtype: torch.dtype) -> bool:
@@ -24,7 +24,7 @@ def needs_master(dtype: torch.dtype) -> bool:
 
 
 def follow_writes(master: Tensor, shard: Tensor) -> None:
-    """Where a weight is no longer its rounded master, user code has written it, and the master follows."""
+    """Copy user code's writes into the master. A weight was written if it is not its rounded master."""
     size = numel_at_once(master.device, _COMPARE_NUMEL, shard.itemsize)
     for precise, weight in zip(master.split(size), shard.split(size), strict=True):
         torch.where(precise.to(weight.dtype) == weight, precise, weight, out=precise)
@@ -35,7 +35,7 @@ def references_to(buffer: Tensor) -> int:
 
 
 def with_own_storage(buffer_view: Tensor) -> Tensor:
-    """The same memory under a storage of just its size, so that saving it does not save the whole bucket."""
+    """Return the same memory under a storage of just its size, so that saving it skips the bucket."""
     if buffer_view.is_meta:
         return buffer_view
     start = int(buffer_view.storage_offset()) * buffer_view.itemsize
@@ -60,7 +60,7 @@ def fits(values: Tensor, buffer_view: Tensor) -> bool:
 
 
 def adopt(view: ParamView, buffer_view: Tensor) -> bool:
-    """Move a parameter's values into `buffer_view`, if they fit."""
+    """Copy a parameter's values into `buffer_view` and point it there. Return False if they do not fit."""
     values = view.param.data
     if not fits(values, buffer_view):
         return False
@@ -69,9 +69,10 @@ def adopt(view: ParamView, buffer_view: Tensor) -> bool:
 
 
 class Weights(ABC):
+    """The weights of one bucket, as the optimizer step needs them at any stage."""
+
     shard: Tensor
-    master: Tensor | None = None
-    """What the optimizer steps in place of a 16-bit `shard`."""
+    master: Tensor | None = None  # The fp32 copy that the optimizer steps in place of a 16-bit `shard`.
 
     @abstractmethod
     def is_aliased(self) -> bool:
@@ -79,15 +80,15 @@ class Weights(ABC):
 
     @abstractmethod
     def update_shard(self) -> None:
-        """Take over what user code has done to the parameters."""
+        """Bring `shard` up to date with what user code has done to the parameters."""
 
     @abstractmethod
     def unguarded(self) -> AbstractContextManager[object]:
-        """A context in which the step may point the parameters elsewhere."""
+        """Return a context in which the step may point the parameters at other memory."""
 
 
 class ResidentWeights(Weights):
-    """Below stage 3, where every rank keeps the whole bucket."""
+    """Weights of which every rank keeps the full bucket. The parameters and `shard` are views of it."""
 
     def __init__(self, plan: BucketPlan, param_views: list[ParamView], transport: Transport) -> None:
         self.error_message = (
@@ -122,7 +123,7 @@ class ResidentWeights(Weights):
         ]
         for view, _ in rebound:
             note_assignment(view.param, view.name, view.param.data)
-            view.param.data = view.param.data.clone()  # it may be another parameter's memory
+            view.param.data = view.param.data.clone()  # It may be another parameter's memory.
         for view, buffer_view in rebound:
             if not adopt(view, buffer_view):
                 raise changed_error(view)
@@ -130,7 +131,7 @@ class ResidentWeights(Weights):
     @override
     @contextmanager
     def unguarded(self) -> Iterator[None]:
-        yield  # a step begins with all gathers finished
+        yield  # A step begins with all gathers finished, so there are no guards.
 
     def install_guards(self, provider: ValueProvider) -> None:
         with moving_data():
