@@ -42,23 +42,23 @@ class WeightGatherer:
     """Starts a bucket's all-gather after its step, and waits for it as late as is safe.
 
     While the gather is in flight, the bucket's parameters carry a *guard* (`interop/guard.py`): the first
-    torch function that uses one waits for the gather. A bucket that cannot be guarded is waited for in the
-    step.
+    torch function that uses one waits for the gather. If a bucket cannot be guarded, the step itself waits.
 
     Compiled code, TorchScript and C++ extensions read tensors past the guard, so they turn the overlap off.
-    Compilation calls a callback. The others show in a *dry run*: the first forward runs with guards on valid
-    weights, and a parameter that gets a gradient with its guard still in place was read past it.
+    A callback reports compilation. The others show in a *dry run*: the first forward runs with guards on
+    valid weights, and a parameter that gets a gradient with its guard still in place was read past it.
     """
 
     def __init__(self, transport: Transport, overlap: bool) -> None:
         self._transport = transport
         self._overlap = overlap
         self._guarded: dict[ResidentWeights, Pending] = {}
-        self._unguarded: list[Pending] = []
+        self._unguarded: list[Pending] = []  # The gathers that must finish before the step returns.
         self.dry_run_params: dict[int, Tensor] = {}
         self._had_dry_run = False
 
     def start_dry_run_once(self, buckets: list[Bucket]) -> None:
+        """Before the first forward, put guards that have nothing to wait for on the parameters."""
         if self._overlap and not self._had_dry_run:
             self._had_dry_run = True
             params = [p for b in buckets if _is_gathered_after_steps(b) for p in b.gradients.params]

@@ -71,7 +71,7 @@ class BucketKeyRules:
         self, entries: Sequence[ParamEntry], optimizers: Sequence[Optimizer], units: Mapping[int, int]
     ) -> dict[ParamEntry, BucketKey]:
         """Return a key for each parameter that needs a bucket. `units` has the stage-3 units, by id."""
-        users: dict[int, tuple[int, ...]] = {}
+        users: dict[int, tuple[int, ...]] = {}  # The optimizers of each parameter, by id.
         tables = tables_in(self._module)
         sparse = {id(table.weight) for table in tables if table.sparse}
         never_sharded = {id(table.weight) for table in tables if table.max_norm is not None}
@@ -90,7 +90,7 @@ class BucketKeyRules:
             movable = entry.movable and param.device == self._device
             shardable = movable and can_guard(param) and param.numel() >= self._config.persistence_threshold
             unit = units.get(id(param)) if shardable and id(param) not in never_sharded else None
-            if not entry.trainable:
+            if not entry.trainable:  # It has no gradient, so it needs a key only if stage 3 shards it.
                 if unit is not None:
                     keys[entry] = BucketKey(param.dtype, Split.EVEN, unit=unit, trainable=False)
             elif id(param) in sparse:
@@ -108,6 +108,7 @@ class BucketKeyRules:
         return optimizer in self._sharding_rules and self._sharding_rules[optimizer].is_repeatable
 
     def _split(self, optimizer: Optimizer) -> Split:
+        """Return how finely parameters can be divided without changing what the optimizer computes."""
         if optimizer not in self._sharding_rules:
             declared, control = self._config.optimizer_sharding, self._control
             rule = judge_together(optimizer, declared, control) if control else judge(optimizer, declared)
@@ -144,6 +145,7 @@ class BucketFactory:
     def build(self, plan: BucketPlan, param_views: list[ParamView], sharded: ShardedWeights | None) -> Bucket:
         bucket_key, weights = plan.bucket_key, None
         has_master = needs_master(bucket_key.dtype) and bucket_key.movable and bucket_key.optimizers
+        # Under DDP in fp32 the weights stay where they are, and only the gradients have a bucket.
         if plan.sharded or has_master:
             weights = sharded or ResidentWeights(plan, param_views, self._transport)
             if has_master:

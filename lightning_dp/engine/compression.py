@@ -57,7 +57,7 @@ class Compression:
         }
 
     def follow_loss_scale(self, read_scale: Callable[[], float]) -> None:
-        """Rescale the residuals. Reading the scale waits for the device, so that needs a codec in use."""
+        """Rescale the residuals. The scale is read only if a codec is in use, since that waits for it."""
         matters = self._codec is not None or self._channels
         if matters and (scale := read_scale()) != self.loss_scale and scale > 0:
             # The scale falls after a skipped step, whose gradients must not return through the residuals.

@@ -46,7 +46,7 @@ from lightning_dp.engine.zero3.units import Unsharder
 class Engine:
     """Runs data-parallel training of one module on one rank. A strategy builds one for each `fit`.
 
-    Parameters are grouped into flat buckets. Under ZeRO, each rank owns one shard of each. A step goes:
+    Parameters are grouped into flat buckets. Under ZeRO, each rank owns one shard of each. In one step:
 
     1. The strategy calls `before_batch`, which rebuilds the buckets if the trained parameters have changed.
     2. Forward is plain PyTorch, except that under ZeRO it waits for weights that are being all-gathered.
@@ -59,6 +59,8 @@ class Engine:
        begins. ZeRO-3 leaves the weights sharded, and its `Unsharder` gathers each block when it is used.
 
     Ranks may run different code, so they negotiate before they communicate: see Note [Negotiation].
+    The *layout* says which parameter lies where. `_lay_out` is the one operation that changes it: at the
+    start, after each optimizer's first backward, when parameters are added or unfrozen, and on a resume.
     """
 
     def __init__(
@@ -103,11 +105,11 @@ class Engine:
         self.is_manual = False
         self._materialised: set[int] = set()  # The ids of the lazy tensors that got values in this batch.
         self._frozen: list[Tensor] = []
-        self._membership: object = None
-        self._per_rank: set[int] = set()
-        self._while_idle = ExitStack()
+        self._membership: object = None  # Which parameters each optimizer had at the last layout.
+        self._per_rank: set[int] = set()  # The ids of the parameters of which each rank has its own.
+        self._while_idle = ExitStack()  # It removes the hooks that call `_note_none`.
         self._had_no_gradient: set[int] = set()
-        self._already_shared = {id(param) for param in module.parameters()}
+        self._already_shared = {id(param) for param in module.parameters()}  # These need no broadcast.
         control.register(Op.CHANGE_LAYOUT, self._change_layout)
 
     # What the training loop calls
@@ -118,6 +120,7 @@ class Engine:
             self._change_layout(self._control.negotiate(Op.CHANGE_LAYOUT))
 
     def before_batch(self, optimizers: Sequence[Optimizer]) -> None:
+        """Follow changes to the parameters and optimizers, and sync the buffers, before each forward."""
         self._optimizers = list(optimizers)
         if self._materialised:
             self._materialised.clear()
@@ -167,7 +170,7 @@ class Engine:
         """Return the averaged gradients of one optimizer, or of all parameters. All ranks must call it."""
         self._finish_gradients()
         self._control.negotiate(Op.USE_GRADIENTS)
-        self.buffers.note_step()  # An fp16 overflow may skip the step, which would note it too.
+        self.buffers.note_step()  # `prepare_step` does this too, but an fp16 overflow may skip the step.
         params = [e.param for e in self._registry.entries] if optimizer is None else parameters_of(optimizer)
         gradients = self.store.gradients.local(params, self._per_rank)
         gradients.may_clip = optimizer is None or not self.compression.hides_gradients(optimizer)
@@ -189,6 +192,7 @@ class Engine:
         self.buffers.sync_for_saving()
 
     def finish_gathers(self) -> None:
+        """Wait for all weight gathers and remove all guards, so that parameters are ordinary tensors."""
         if self._gatherer is not None:
             self._gatherer.end_dry_run()
             self._gatherer.wait_all()
@@ -237,6 +241,7 @@ class Engine:
             self._renormed.share()
         if self._is_zero:
             self._prepare_shards(state, was_state_written)
+        # A rank that skipped backward had no gradients to clip or edit, so it copies another rank's.
         for bucket in self._buckets_of(state.number) if self.is_manual else ():
             if (source := self._reducer.reference_rank(bucket)) is not None:
                 self.store.gradients.take_edits_from(source, bucket)
@@ -247,6 +252,7 @@ class Engine:
 
     def _negotiate_step(self, number: int, is_state_written: bool) -> bool:
         """Raise if ranks have cleared different gradients. Return whether any wrote to optimizer state."""
+        # The lowest bit is the flag. Equal requests are merged, so several mean that ranks may differ.
         detail = self._digest_cleared(number) & ~1 | is_state_written
         requests = self._control.negotiate(Op.OPTIMIZER_STEP, number, detail)
         if len(requests) > 1:
@@ -304,6 +310,7 @@ class Engine:
                 self._gatherer.start(bucket)
 
     def finish_step(self) -> None:
+        """Make sure that whatever reads a parameter next gets its stepped values."""
         if self._gatherer is not None:
             self._gatherer.wait_unguarded()
         if self._unsharder is not None:
@@ -341,6 +348,7 @@ class Engine:
 
     @untraced
     def _on_gradient(self, param: Tensor) -> None:
+        """Each parameter's post-accumulate hook. It also notices a plain `loss.backward()`."""
         if self._gatherer is not None and self._gatherer.dry_run_params:
             self._gatherer.check_dry_run(param)
         if not self._reducer.in_backward:
@@ -376,18 +384,17 @@ class Engine:
             self._materialised.add(id(tensor))
             if isinstance(tensor, nn.Parameter):
                 self._reducer.hooks.watch(tensor, self._on_gradient)
-        if all(request.subject for request in requests):
+        if all(request.subject for request in requests):  # All requests were about lazy modules.
             return
         self.finish_gathers()
         self._register_parameters(self._registry.discover(self._optimizers))
+        entries = self._registry.entries
         self.buffers.discover()
         self._per_rank = ignored_ids(self._module) & set(map(id, self._module.parameters()))
         if self._optimizers:
             self._lazy.discover()
             self._renormed.discover()
             self._has_renormed_tables |= any(t.max_norm is not None for t in tables_in(self._module))
-        entries = self._registry.entries
-        if self._optimizers:
             trainable = self._control.maximum([e.trainable or e.param.requires_grad for e in entries])
             for entry, is_trainable in zip(entries, trainable, strict=True):
                 entry.trainable = bool(is_trainable)
@@ -422,6 +429,7 @@ class Engine:
         return ManagedOptimizer(state, self, self._config.bucket_cap_bytes, is_repeatable)
 
     def _learn_order(self, arrivals: list[int]) -> None:
+        """After a first backward, rebuild the buckets in the order in which its gradients arrived."""
         trainable = {entry: key for entry, key in self._bucket_keys.items() if key.trainable}
         if self._order.learn(arrivals, self._registry.entries, trainable):
             self._wait_for_gathers()
@@ -430,6 +438,7 @@ class Engine:
                 self._lay_out()
 
     def _has_views(self) -> bool:
+        """Whether user code holds a view of any weight, also of one sharded before the first layout."""
         sharded = (weights for unit in units_in(self._module) for weights in unit.buckets)
         return self.store.is_aliased() or any(weights.is_aliased() for weights in sharded)
 
@@ -454,7 +463,7 @@ class Engine:
                 warn_of_cut_off_views("The trained parameters have changed, so the weights move in memory.")
             averaged = self._check_averages(is_asked_by_all)
             self._reducer.use([])
-            self._managed.leave_buckets()
+            self._managed.drop_buckets()
             self.store.move_to(plans, averaged)
         self.compression.use(self.store.buckets, self._optimizers)
         self._reducer.use(self.store.buckets)

@@ -126,7 +126,7 @@ class ManagedOptimizer:
             return managed.state.load_own_part(state_dict)
         binder, buckets = managed._binder, managed._buckets
         # The state gets the masters' dtype.
-        with binder.bind(buckets, binder.fetch(buckets), with_unbucketed=True):
+        with binder.bind(buckets, binder.fetch(buckets), with_others=True):
             optimizer.load_state_dict(
                 map_leaves(lambda _, x: x.clone() if isinstance(x, Tensor) else x, state_dict)
             )
@@ -179,9 +179,13 @@ class ManagedOptimizer:
 
     @torch.compiler.disable
     def _step(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the closure (forward and backward) first, on whole parameters, and then the real `step`.
+
+        The real `step` gets a closure that only returns the loss, since by then the parameters are shards.
+        """
         arguments = StepArguments(self._original, args, kwargs)
         closure = arguments.closure
-        if (host := self._host) is None:
+        if (host := self._host) is None:  # The fit is over, so it becomes an ordinary optimizer again.
             self.release()
             return self._original(*args, **kwargs)
 
@@ -207,6 +211,7 @@ class ManagedOptimizer:
         return result
 
     def _step_shards(self, host: StepHost, arguments: StepArguments, loss: Any) -> Any:
+        """Step the shards or masters. An unknown optimizer may read the loss, so it gets the mean."""
         on_host = scalars_on_host(self.optimizer) if self.state.offload.offloaded else nullcontext()
         with on_host, self.state.opened():
             if self._is_known or not self.state.holders:
@@ -218,6 +223,7 @@ class ManagedOptimizer:
         """Step an unknown optimizer, whose closure has run, and check that it behaves as in its trial."""
         optimizer, consistency, calls = self.optimizer, self.state.control.consistency, list[bool]()
         unguarded = (param for param in parameters_of(optimizer) if not is_guarded(param))
+        # The smallest parameter shows whether the optimizer moves weights before it calls the closure.
         watched = min(unguarded, key=Tensor.numel, default=torch.zeros(0))
         before = watched.detach().clone()
 
@@ -254,7 +260,7 @@ class ManagedOptimizer:
             staged = upcoming
             if number + 1 < len(groups):
                 upcoming = binder.fetch(groups[number + 1])
-            with binder.bind(buckets, staged, with_unbucketed=number == 0):
+            with binder.bind(buckets, staged, with_others=number == 0):
                 result = call()
             # Ranks differ in whether they have anything to write back, but must gather in one order.
             returned = binder.put_back(buckets, staged)
@@ -271,7 +277,7 @@ class ManagedOptimizer:
             def bind() -> None:
                 if self._buckets:
                     staged = self._binder.fetch(self._buckets)
-                    bound.enter_context(self._binder.bind(self._buckets, staged, with_unbucketed=True))
+                    bound.enter_context(self._binder.bind(self._buckets, staged, with_others=True))
 
             def closure() -> Any:
                 bound.close()
@@ -330,8 +336,11 @@ class ShardBinder:
         return returned
 
     @contextmanager
-    def bind(self, buckets: Sequence[Bucket], staged: StagedTensors, with_unbucketed: bool) -> Iterator[None]:
-        """Show the optimizer the shards of `buckets`, and optionally the parameters that need no binding."""
+    def bind(self, buckets: Sequence[Bucket], staged: StagedTensors, with_others: bool) -> Iterator[None]:
+        """Within this context, the parameters of `buckets` are this rank's shards of them.
+
+        The optimizer sees no other parameters, except, if `with_others`, those that it steps as they are.
+        """
         if not self._bound_ids:
             yield
             return
@@ -344,19 +353,18 @@ class ShardBinder:
                 stepped = shard = staged[weights.shard]
                 if weights.master is not None:
                     follow_writes(stepped := staged[weights.master], shard)
-                    undo.callback(shard.copy_, stepped)
+                    undo.callback(shard.copy_, stepped)  # Round the stepped master into the weights.
                 for view in (view for view in bucket.param_views if view.local_range):
                     param, local_shard = view.param, view.shard_in(stepped)
                     bound.append((param, local_shard, param.data, param.grad))
-                    _rebind(
-                        param, local_shard, view.shard_in(gradients) if bucket.gradients.has(view) else None
-                    )
+                    gradient = view.shard_in(gradients) if bucket.gradients.has(view) else None
+                    _rebind(param, local_shard, gradient)
             undo.callback(_unbind, bound)
             if staged.copies:
                 undo.enter_context(self._staged_state(buckets, staged))
             ids = {id(param) for param, *_ in bound}
             with _restrict_groups(
-                self._optimizer, lambda key: key in ids or (with_unbucketed and key not in self._bound_ids)
+                self._optimizer, lambda key: key in ids or (with_others and key not in self._bound_ids)
             ):
                 yield
 

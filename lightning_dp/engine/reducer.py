@@ -48,7 +48,7 @@ class Reducer:
     """Decides when each bucket is reduced. The bucket's `Gradients` decide how.
 
     The engine calls `begin` before a backward, `on_gradient` from each parameter's hook, and `flush` before
-    gradients are used. Autograd calls `end` when its graph is done. A rank that runs no backward takes part
+    gradients are used. `end` runs once the graph is done. A rank that runs no backward takes part
     in the other ranks' passes through `_join`.
     """
 
@@ -61,7 +61,7 @@ class Reducer:
     ) -> None:
         """`after_reduction` gets the parameters' indices, in the order in which their gradients came."""
         self.in_backward = False
-        self.accumulating = False  # It is set inside `no_sync`.
+        self.accumulating = False  # Whether this is inside `no_sync`.
         self.hooks = GradientHooks(control)
         self._hooks_are_due = False
         self._reference_ranks: dict[int, int | None] = {}  # The keys come from `_optimizer_bit`.
@@ -70,10 +70,10 @@ class Reducer:
         self._order = LaunchOrder(control, holds_at_first=config.stage < 2)
         self._config = config
         self._after_reduction = after_reduction
-        self._reducing = False
+        self._reducing = False  # Whether a pass is under way.
         self._end_is_queued = self._has_failed = False
         self._failure: FailedBackward | None = None
-        self._arrivals: dict[int, int] = {}
+        self._arrivals: dict[int, int] = {}  # How many gradients each parameter got in this backward.
         self._usual_arrivals: dict[int, int] = {}  # Reentrant checkpointing can make it more than one.
         self._queue: deque[Bucket] = deque()  # The buckets that this pass has yet to launch, in order.
         self._missing: Counter[Bucket] = Counter()  # How many gradients each of them still lacks.
@@ -91,7 +91,7 @@ class Reducer:
             for bucket in buckets
             for view in bucket.param_views
         }
-        self._bucket_key_count = len({replace(bucket.plan.bucket_key, unit=None) for bucket in buckets})
+        self._key_count = len({replace(bucket.plan.bucket_key, unit=None) for bucket in buckets})
 
     @torch.no_grad()
     def begin(self) -> None:
@@ -123,7 +123,7 @@ class Reducer:
                 self._keep_local(bucket, view, large)
             return
         arrivals = self._arrivals[view.index] = self._arrivals.pop(view.index, 0) + 1
-        if bucket not in self._missing:
+        if bucket not in self._missing:  # It is launched already, or not in this pass, and so stays dirty.
             return
         if arrivals == self._usual_arrivals.get(view.index, 1):
             self._missing[bucket] -= 1
@@ -188,6 +188,7 @@ class Reducer:
             self._join(self._control.negotiate(Op.BACKWARD))
 
     def count_ready(self) -> int:
+        """With `launch_ready`, this is the control plane's `Backlog`, which SyncBatchNorm launches."""
         return next(position for position in count() if not self._is_ready(position))
 
     @torch.no_grad()
@@ -236,10 +237,7 @@ class Reducer:
         if position >= len(self._queue) or not (self._config.overlap or self._config.stage >= 2):
             return False
         # An incomplete bucket is launched anyway, before the gradients of later buckets pile up.
-        return (
-            self._missing[self._queue[position]] <= 0
-            or len(self._waiting) > self._bucket_key_count + position
-        )
+        return self._missing[self._queue[position]] <= 0 or len(self._waiting) > self._key_count + position
 
     def _launch_next(self) -> None:
         if self._negotiates_launches():
@@ -290,7 +288,7 @@ class Reducer:
         for bucket in launched:
             flags += bucket.gradients.contributed
         agreed = iter(self._control.maximum(flags))
-        if next(agreed) & next(agreed):
+        if next(agreed) & next(agreed):  # Some rank has failed, and some rank has not.
             raise failed_on_some_ranks()
         if next(agreed) != ~next(agreed):
             raise treated_differently(self._control)
