@@ -1,4 +1,4 @@
-"""Decide whether a run leaves its sharded model, or an optimizer, whole on every rank."""
+"""Decide whether a run ends by unsharding its model, or an optimizer, on every rank."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
@@ -18,6 +18,8 @@ PART_OF = "_lightning_dp_part_of"
 
 
 class ShardedInPlace(Protocol):
+    """A `fully_shard` model, as other strategies see it. They unshard it for good, or within a context."""
+
     def make_whole(self) -> None: ...
 
     def held_whole(self, module: nn.Module) -> Any: ...
@@ -28,7 +30,7 @@ def sharded_models_in(root: nn.Module) -> list[ShardedInPlace]:
 
 
 def weights_fit(module: nn.Module, ranks_per_host: int, control: ControlPlane) -> bool:
-    """Call it on all ranks, after a meeting."""
+    """Whether every host has memory for unsharded weights. All ranks must call it, after a negotiation."""
     params = (param for param in module.parameters() if not is_lazy(param))
     return _fits(sum(param.numel() * param.dtype.itemsize for param in params) * ranks_per_host, control)
 
@@ -36,8 +38,16 @@ def weights_fit(module: nn.Module, ranks_per_host: int, control: ControlPlane) -
 def optimizers_should_be_whole(
     module: nn.Module, optimizers: Sequence[Optimizer], ranks_per_host: int, control: ControlPlane
 ) -> bool:
-    """One that the module keeps is copied with it, perhaps by one rank. All call it, after a meeting."""
-    kept = (getattr(item, "optimizer", item) for each in module.modules() for item in _items(each))
+    """Whether the module holds one of `optimizers`, and their unsharded state fits in memory.
+
+    One rank alone may copy the module, and that optimizer with it. All ranks must call it, after a
+    negotiation.
+    """
+    kept = (
+        getattr(item, "optimizer", item)
+        for each in module.modules()
+        for item in _optimizers_and_schedulers(each)
+    )
     ours = set(map(id, optimizers))
     if not any(control.maximum([any(id(item) in ours for item in kept)])):
         return False
@@ -49,7 +59,7 @@ def _fits(nbytes: int, control: ControlPlane) -> bool:
     return not any(control.maximum([nbytes > _SHARE_OF_FREE_MEMORY * available_bytes()]))
 
 
-def _items(module: nn.Module) -> Iterable[Any]:
+def _optimizers_and_schedulers(module: nn.Module) -> Iterable[Any]:
     for name, value in vars(module).items():
         items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
         if name not in ("_modules", "_parameters", "_buffers"):

@@ -18,7 +18,7 @@ def materialise(
 ) -> list[str]:
     """Allocate the meta tensors and run each module's own initialisation, children first.
 
-    Parameters keep their identity, so ties hold. `on_created` gets each one before it is initialised.
+    Parameters keep their identity, so ties hold. `on_created` is called with each before it is initialised.
     Returns the names of the tensors that nothing has initialised, which a checkpoint may still fill.
     """
     named = [*root.named_parameters(), *root.named_buffers()]
@@ -33,11 +33,8 @@ def materialise(
         # A module that also has real weights, say pretrained ones, must not reset them.
         own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
         weights = list(module.parameters())
-        if (
-            initialise
-            and any(id(t) in blank_ids for t in own + weights)
-            and blank_ids.issuperset(map(id, weights))
-        ):
+        has_blank = any(id(tensor) in blank_ids for tensor in own + weights)
+        if initialise and has_blank and blank_ids.issuperset(map(id, weights)):
             initialise()
     return [name for name, tensor in blank.items() if _is_untouched(tensor)]
 
@@ -58,7 +55,7 @@ def _initialisers(
     module: nn.Module, inherited: Callable[[nn.Module], None] | None, seen: set[nn.Module]
 ) -> Iterator[tuple[nn.Module, Callable[[], None] | None]]:
     seen.add(module)
-    if hasattr(module, "_no_split_modules"):  # a Hugging Face model initialises all that is below it
+    if hasattr(module, "_no_split_modules"):  # A Hugging Face model initialises all its submodules.
         inherited = getattr(module, "_init_weights", inherited)
     for child in module.children():
         if child not in seen:
@@ -68,7 +65,7 @@ def _initialisers(
 
 
 def _allocate(tensor: Tensor, device: torch.device) -> None:
-    real = torch.empty_like(tensor, device=device).fill_(_blank(tensor))
+    real = torch.empty_like(tensor, device=device).fill_(_sentinel(tensor))
     if isinstance(tensor, nn.Parameter):
         real = nn.Parameter(real, tensor.requires_grad)
         if issubclass(type(tensor), nn.Parameter):
@@ -77,7 +74,7 @@ def _allocate(tensor: Tensor, device: torch.device) -> None:
     torch.utils.swap_tensors(tensor, real)
 
 
-def _blank(tensor: Tensor) -> float:
+def _sentinel(tensor: Tensor) -> float:
     if tensor.is_floating_point() or tensor.is_complex():
         return torch.nan
     return 0 if tensor.dtype == torch.bool else torch.iinfo(tensor.dtype).max
@@ -86,4 +83,4 @@ def _blank(tensor: Tensor) -> float:
 def _is_untouched(tensor: Tensor) -> bool:
     if tensor.is_floating_point() or tensor.is_complex():
         return bool(tensor.isnan().any())
-    return tensor.numel() > 0 and bool((tensor == _blank(tensor)).all())
+    return tensor.numel() > 0 and bool((tensor == _sentinel(tensor)).all())

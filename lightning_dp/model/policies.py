@@ -1,8 +1,6 @@
-"""Policies choose modules: by class, by class name, or as torch's FSDP wrap policies do.
+"""Choose a model's blocks for sharding and for activation checkpointing.
 
-Find the blocks of a model: the modules whose parameters are gathered and released together.
-
-Activation checkpointing that leaves modules' names, classes and state dict keys alone.
+A policy selects modules by class, by class name, or as torch's FSDP wrap policies do.
 """
 
 from collections.abc import Callable, Collection, Iterator
@@ -16,7 +14,9 @@ from torch.utils.checkpoint import checkpoint
 from lightning_dp._compat.patches import override_on
 from lightning_dp.engine.interop.module_copies import hide_from_copies
 
-# Spelled out, and with `Any` for torch's private policy class, so that LightningCLI can parse it.
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+# LightningCLI needs the union spelled out to parse it. `Any` stands for torch's private policy class.
 Policy = list[str] | str | set[type[nn.Module]] | Callable[..., bool] | Any
 
 
@@ -29,14 +29,13 @@ def check_policy(argument: str, policy: Policy) -> None:
 
 
 def select_modules(argument: str, policy: Policy, root: nn.Module) -> list[nn.Module]:
-    """The modules below `root` that `policy` chooses, outer ones first."""
+    """Return the modules below `root` that `policy` chooses, outer ones first."""
+    chosen: set[nn.Module] = set()
     if hasattr(policy, "_run_policy"):
         chosen = set(policy._run_policy(root, set(), {}))
     elif _is_torch_policy(policy):
-        chosen = set()
         _run_function(policy, root, chosen)  # type: ignore[arg-type]
     else:
-        chosen = set()
         for member in _members(policy):
             matches = {module for module in root.modules() if _matches(module, member)}
             if not matches and isinstance(member, str):
@@ -46,6 +45,21 @@ def select_modules(argument: str, policy: Policy, root: nn.Module) -> list[nn.Mo
     if not selected and policy:
         raise _no_match(f"`{argument}`", root)
     return selected
+
+
+def find_blocks(root: nn.Module, policy: Policy) -> list[nn.Module]:
+    """Return the modules to unshard as units, outer ones first. The default is the repeated layers."""
+    chosen = _repeated(root, set()) if policy is None else select_modules("auto_wrap_policy", policy, root)
+    return [module for module in dict.fromkeys(chosen) if _is_callable_with_parameters(module)]
+
+
+def recompute_in_backward(modules: list[nn.Module], undo: ExitStack) -> None:
+    """Apply activation checkpointing, without changing the modules' names, classes or state dict keys."""
+    for module in modules:
+        has_state = any(set(m._buffers) - m._non_persistent_buffers_set for m in module.modules())
+        hide_from_copies(module)
+        forward = partial(_checkpointed, module.forward, module if has_state else None)
+        override_on(module, "forward", update_wrapper(forward, module.forward), undo)
 
 
 def _run_function(policy: Callable[..., bool], module: nn.Module, chosen: set[nn.Module]) -> int:
@@ -84,17 +98,6 @@ def _no_match(what: str, root: nn.Module) -> ValueError:
     return ValueError(f"{what} matches no submodule of the model, which has: {', '.join(classes)}.")
 
 
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
-
-
-def find_blocks(root: nn.Module, policy: Policy) -> list[nn.Module]:
-    """What `policy` chooses or, with none, the repeated layers. Outer blocks come first."""
-    chosen = (
-        list(_repeated(root, set())) if policy is None else select_modules("auto_wrap_policy", policy, root)
-    )
-    return [module for module in dict.fromkeys(chosen) if _is_callable_with_parameters(module)]
-
-
 def _repeated(parent: nn.Module, indivisible: set[str]) -> Iterator[nn.Module]:
     indivisible = indivisible | set(getattr(parent, "_no_split_modules", None) or ())  # Hugging Face's list
     children = [child for child in parent.children() if next(child.parameters(), None) is not None]
@@ -116,18 +119,10 @@ def _is_callable_with_parameters(module: nn.Module) -> bool:
     return has_forward and next(module.parameters(), None) is not None
 
 
-def recompute_in_backward(modules: list[nn.Module], undo: ExitStack) -> None:
-    for module in modules:
-        has_state = any(set(m._buffers) - m._non_persistent_buffers_set for m in module.modules())
-        hide_from_copies(module)
-        forward = partial(_checkpointed, module.forward, module if has_state else None)
-        override_on(module, "forward", update_wrapper(forward, module.forward), undo)
-
-
 def _checkpointed(
     forward: Callable[..., Any], stateful: nn.Module | None, /, *args: Any, **kwargs: Any
 ) -> Any:
-    def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:  # keeps clear of `checkpoint`'s keywords
+    def run(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:  # Avoids `checkpoint`'s own keywords.
         return forward(*args, **kwargs)
 
     if stateful is None:

@@ -1,8 +1,8 @@
-"""A backward that has raised, while user code goes on, as it does after running out of memory.
+"""Recover from a backward that raised while user code goes on, as it does after running out of memory.
 
 Some gradients are then in flight, where `zero_grad` would miss them. Nothing may communicate yet, since the
 exception may be about to end the run. So every `.grad` becomes a marker that records what user code does to
-it, and before this rank next needs the others it finishes the backward and does the same to the results.
+it. Before this rank next communicates, it finishes the backward and applies the same changes to the results.
 """
 
 from collections.abc import Callable, Iterable
@@ -31,6 +31,8 @@ def failed_on_some_ranks() -> RanksDisagreeError:
 
 
 class FailedBackward:
+    """Holds the markers from the exception until the control plane calls `settle`, or the run ends."""
+
     def __init__(self, params: Iterable[Tensor], finish: Callable[[], None], control: ControlPlane) -> None:
         """`finish` completes the backward on all ranks."""
         self._finish, self._control = finish, control
@@ -40,7 +42,9 @@ class FailedBackward:
             for param in (param for param in params if param.requires_grad):
                 like = torch.empty(0, dtype=param.grad_dtype or param.dtype, device="meta")
                 stride = torch.empty(param.shape, device="meta").stride()
-                marker = ShardedGrad(param.shape, stride, like, param.device, partial(self._real, param))
+                marker = ShardedGrad(
+                    param.shape, stride, like, param.device, partial(self._real_gradient, param)
+                )
                 self._hidden.append((param, _GRAD.__get__(param), marker))
                 _GRAD.__set__(param, marker)
         control.unfinished = self.settle
@@ -48,6 +52,7 @@ class FailedBackward:
             before_collectives(control.device_group, control.finish_what_is_owed, self._undo)
 
     def settle(self) -> None:
+        """Finish the backward, and repeat on the real gradients what user code did to the markers."""
         changes = self.abandon()
         self._finish()
         with torch.no_grad():
@@ -58,7 +63,7 @@ class FailedBackward:
                     param.grad.zero_()
 
     def abandon(self) -> list[tuple[Tensor, ShardedGrad, Tensor | None]]:
-        """Put the gradients back, and return what each parameter had in place of its own."""
+        """Restore the real gradients. Return each parameter, its marker, and what its `.grad` had become."""
         self._undo.close()
         self._control.unfinished = None
         hidden, self._hidden, changes = self._hidden, [], []
@@ -68,13 +73,13 @@ class FailedBackward:
                 _GRAD.__set__(param, gradient)
         return changes
 
-    def _real(self, param: Tensor) -> Tensor:
+    def _real_gradient(self, param: Tensor) -> Tensor:
         self._control.finish_what_is_owed()
         return torch.zeros_like(param) if param.grad is None else param.grad
 
 
 def watch_backwards(control: ControlPlane, on_failure: Callable[[], None], undo: ExitStack) -> None:
-    """For code that calls `backward()` itself, and so may catch an exception before the strategy sees it."""
+    """Call `on_failure` when a backward raises. User code that starts one may hide that from the strategy."""
     run = torch.autograd._engine_run_backward
 
     def watched(*args: Any, **kwargs: Any) -> Any:

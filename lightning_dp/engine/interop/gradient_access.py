@@ -1,4 +1,4 @@
-"""Averaged gradients for those who need them: as local pieces, or gathered for user code."""
+"""Give access to the averaged gradients: as local shards for clipping, or gathered for user code."""
 
 import warnings
 from collections.abc import Collection, Sequence
@@ -16,24 +16,24 @@ from lightning_dp.engine.gradients import ReplicatedGradients
 
 
 class GradientAccess:
+    """Finds each parameter's gradient in the buckets, and checks that the ranks edit gradients equally."""
+
     def __init__(self, control: ControlPlane, transport: Transport) -> None:
         self._control = control
         self._transport = transport
         self.use([])
-        control.register(Op.READ_GRADIENTS, self._serve)
+        control.register(Op.READ_GRADIENTS, self._handle_read)
 
     def use(self, buckets: Sequence[Bucket]) -> None:
         self.sharded = [b.gradients for b in buckets if isinstance(b.gradients, ShardedGradients)]
-        self._places = {
-            id(s.param): (gradients, s) for gradients in self.sharded for s in gradients.param_views
-        }
+        self._places = {id(view.param): (g, view) for g in self.sharded for view in g.param_views}
 
     def apply_zeroing(self) -> None:
         for gradients in self.sharded:
             gradients.apply_zeroing()
 
     def local(self, params: Sequence[Tensor], per_rank: Collection[int]) -> LocalGradients:
-        """`per_rank` has the ids of the parameters of which each rank has its own."""
+        """Collect this rank's part of the gradients. `per_rank` has the ids of unsynchronised parameters."""
         self.apply_zeroing()
         local = LocalGradients(self._transport, sharded=bool(per_rank))
         for key, param in {id(param): param for param in params}.items():
@@ -45,52 +45,52 @@ class GradientAccess:
                     counted.append(param.grad)
                 continue
             local.sharded = True
-            gradients, slot = self._places[key]
-            if gradients.has(slot):
-                if slot.local_range:
-                    local.pieces.append(slot.shard_in(gradients.shard))
+            gradients, view = self._places[key]
+            if gradients.has(view):
+                if view.local_range:
+                    local.pieces.append(view.shard_in(gradients.shard))
                 if gradients.whole is not None:
-                    flat = slot.geometry.flatten(slot.whole_in(gradients.whole))
-                    local.copies += [flat[: slot.local_range.start], flat[slot.local_range.stop :]]
+                    flat = view.geometry.flatten(view.whole_in(gradients.whole))
+                    local.copies += [flat[: view.local_range.start], flat[view.local_range.stop :]]
         return local
 
     def take_edits_from(self, source: int, bucket: Bucket) -> None:
-        """A rank that skipped backward got its gradients only now, after its code could clip them."""
+        """Copy `source`'s gradients to the ranks that skipped backward, which got theirs too late to clip."""
         gradients = bucket.gradients
         if isinstance(gradients, ShardedGradients):
-            values = gradients.whole  # nobody has edited them unless they were gathered
+            values = gradients.whole  # Only gathered gradients can have been edited.
         else:
             values = gradients.buffer if isinstance(gradients, ReplicatedGradients) else None
         if values is not None:
             broadcast_tensors([values], self._control.device_group, self._transport.device, source)
-        dropped = [slot.param.grad is None and self._control.rank == source for slot in bucket.param_views]
-        for slot in compress(bucket.param_views, self._control.maximum(dropped)):
-            slot.param.grad = None
+        dropped = [view.param.grad is None and self._control.rank == source for view in bucket.param_views]
+        for view in compress(bucket.param_views, self._control.maximum(dropped)):
+            view.param.grad = None
 
     def compare_averages(self, buckets: Sequence[Bucket]) -> tuple[list[Bucket], list[Bucket]]:
-        """Of the buckets that are averaged on all ranks, those that all have treated alike, and the rest."""
+        """Split the fully averaged buckets into those that all ranks have treated equally, and the rest."""
         self.apply_zeroing()
         flags: list[int] = []
         for gradients in (bucket.gradients for bucket in buckets):
             treatment = hash((gradients.describe_treatment(), *map(gradients.has, gradients.param_views)))
             flags += [not gradients.is_averaged(), treatment, ~treatment]
         agreed = iter(self._control.maximum(flags) if flags else ())
-        alike, unlike = list[Bucket](), list[Bucket]()
+        equal, different = list[Bucket](), list[Bucket]()
         for bucket in buckets:
             is_local, highest, inverse_of_lowest = islice(agreed, 3)
             if not is_local:
-                (alike if highest == ~inverse_of_lowest else unlike).append(bucket)
-        return alike, unlike
+                (equal if highest == ~inverse_of_lowest else different).append(bucket)
+        return equal, different
 
     def expect_equal_edits(self, buckets: Sequence[Bucket]) -> None:
-        """Of the gradients that user code has had whole. All ranks must call it."""
+        """Check that the gradients that user code has gathered are equal. All ranks must call it."""
         for gradients in (bucket.gradients for bucket in buckets):
             if isinstance(gradients, ShardedGradients) and gradients.whole is not None:
                 gradients.apply_zeroing()
-                for slot in filter(gradients.has, gradients.param_views):  # the padding may hold anything
+                for view in filter(gradients.has, gradients.param_views):  # Padding may hold anything.
                     self._control.consistency.expect_equal(
-                        slot.whole_in(gradients.whole),
-                        f"The ranks changed the gradient of '{slot.name}' in different ways, or only some "
+                        view.whole_in(gradients.whole),
+                        f"The ranks changed the gradient of '{view.name}' in different ways, or only some "
                         "did, and each steps a part of it. Change it alike on all ranks.",
                     )
 
@@ -101,9 +101,9 @@ class GradientAccess:
                 "`self.clip_gradients(...)` and `trainer.strategy.gradient_norm()` work on the shards.",
                 stacklevel=1,
             )
-        self._serve(self._control.negotiate(Op.READ_GRADIENTS, self.sharded.index(gradients)))
+        self._handle_read(self._control.negotiate(Op.READ_GRADIENTS, self.sharded.index(gradients)))
 
-    def _serve(self, requests: list[Request]) -> None:
+    def _handle_read(self, requests: list[Request]) -> None:
         for gradients in (self.sharded[number] for number in sorted({r.subject for r in requests})):
             if any(self._control.maximum([gradients.is_open])):
                 raise RuntimeError(

@@ -1,12 +1,8 @@
-"""Catch the use of a parameter whose values are not there.
+"""Intercept the use of a parameter whose values are sharded, or are still being gathered.
 
-A guarded parameter's class is swapped for one that intercepts torch functions. Each runs inside a
-context of the parameter's keeper, which makes the values right and lifts the guard. While the guard
-is off the parameter intercepts no function, so forward pays nothing.
-
-The places where torch would read a parameter past its guard: `torch.func` and `nn.Parameter(weight)`.
-
-What a torch function needs of its operands, told from its name.
+A guard swaps the parameter's class for one that intercepts torch functions. Each function runs in a context
+of the parameter's `ValueProvider`, which fetches the values and lifts the guard. Without the guard nothing is
+intercepted, so forward pays nothing. `classify` serves the other tensor subclasses that intercept functions.
 """
 
 from collections import OrderedDict
@@ -32,7 +28,7 @@ _READABLE = (
 )
 _WRITABLE = ("grad", "grad_dtype", "requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 
-# What can be done with a tensor without its values.
+# These functions do not need a tensor's values.
 METADATA_FUNCTIONS = frozenset(
     [getattr(Tensor, name).__get__ for name in (*_READABLE, *_WRITABLE)]
     + [getattr(Tensor, name).__set__ for name in _WRITABLE]
@@ -56,249 +52,24 @@ _TRANSPOSING = frozenset(
 )
 
 _ALIASING = frozenset([Tensor.detach, Tensor.data.__get__])  # type: ignore[attr-defined]
-_KEEPER = "_lightning_dp_keeper"
-_hidden_keepers: dict[int, "ValueProvider"] = {}
-"""By the ids of the parameters that look ordinary for a while."""
-
-
-class ValueProvider:
-    def lend(self, to_read: bool = False) -> AbstractContextManager[object]:
-        """A context in which the parameters have their values and no guard. `to_read` rules out writes."""
-        raise NotImplementedError
-
-    def note_alias(self) -> None:
-        """A forward has taken a parameter's `.data`, through which it may write unseen."""
-
-    def as_alias(self, tensor: Tensor) -> Tensor:
-        """What user code gets for a parameter's `.data` or `detach()`."""
-        return tensor
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return OrderedDict, ()  # if a parameter is pickled in its own forward
-
-    def overwrite(self, param: Tensor, values: Tensor) -> bool:
-        """Replace all of a parameter's values without lending it, if that is possible."""
-        return False
-
-
-def _direct(name: str) -> Any:
-    """A tensor's attribute without the slow detour through `__torch_function__`."""
-    attribute = getattr(Tensor, name)
-
-    def without_subclass(method: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any) -> Any:
-            with torch._C.DisableTorchFunctionSubclass():
-                return method(*args)
-
-        return call
-
-    get, set_, delete = map(without_subclass, (attribute.__get__, attribute.__set__, attribute.__delete__))
-    return property(get, set_, delete)
-
-
-class GuardedParameter(nn.Parameter):
-    # A step reads these a dozen times for each parameter.
-    grad, requires_grad, _version = map(_direct, ("grad", "requires_grad", "_version"))
-
-    @classmethod
-    @torch.compiler.disable
-    def __torch_function__(
-        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func in METADATA_FUNCTIONS:
-            with torch._C.DisableTorchFunctionSubclass():
-                return func(*args, **kwargs)
-        if func is torch.autograd.backward and list(_guarded_in(kwargs.get("inputs"))):
-            with torch._C.DisableTorchFunctionSubclass():  # a loan would outlast a change of layout
-                edges = tree_map_only(GuardedParameter, get_gradient_edge, kwargs["inputs"])
-            return func(*args, **{**kwargs, "inputs": edges})
-        if func is Tensor.copy_ and _is_overwrite(*args) and vars(args[0])[_KEEPER].overwrite(*args[:2]):
-            return args[0]
-        if is_collective(func):  # it may outlast a loan, so it gets views, which hold back a release
-            return call_collective(func, *tree_map_only(GuardedParameter, Tensor.detach, (args, kwargs)))
-        if func in _ALIASING:
-            provider = vars(args[0])[_KEEPER]
-            with provider.lend():
-                return provider.as_alias(func(*args))
-        is_recorded = func in _TRANSPOSING and torch.is_grad_enabled() and args[0].requires_grad
-        with _lent(args, kwargs, to_read=is_recorded or (func in _READING and "out" not in kwargs)):
-            return func(*args, **kwargs)
-
-    # These three would otherwise copy or show the class.
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        with _lent(self, to_read=True), looking_ordinary(self):
-            return self.__deepcopy__(memo)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        with _lent(self, to_read=True), looking_ordinary(self):
-            copy = nn.Parameter(self.detach().clone(), self.requires_grad)
-            vars(copy).update(vars(self))
-            return copy.__reduce_ex__(protocol)
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        with _lent(self, to_read=True), looking_ordinary(self):
-            return repr(self)
-
-
-class UnshardedParameter(nn.Parameter):
-    """The class of a paged parameter while it is in use. Only writes through `.data` raise no version."""
-
-    @property
-    def data(self) -> Tensor:
-        _note_alias(self)
-        return _DATA.__get__(self)
-
-    @data.setter
-    def data(self, values: Tensor) -> None:
-        _note_alias(self)
-        _DATA.__set__(self, values)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        with looking_ordinary(self):
-            return self.__deepcopy__(memo)
-
-
+_PROVIDER = "_lightning_dp_provider"
+_hidden_providers: dict[int, "ValueProvider"] = {}
+"""The providers of the parameters that are inside `as_plain_parameter`, by the parameter's id."""
 _DATA: Any = Tensor.data
 set_data: Callable[[Tensor, Tensor], None] = _DATA.__set__
-
-
-@torch.compiler.disable
-def _note_alias(param: Tensor) -> None:
-    if (provider := provider_of(param)) is not None:
-        provider.note_alias()
-
-
-@contextmanager
-def looking_ordinary(param: Tensor) -> Iterator[None]:
-    """A parameter that is lent then has no class or attribute of ours, for copies and exporters."""
-    kind, provider = type(param), vars(param).pop(_KEEPER, None)
-    if provider is None:
-        yield
-        return
-    param.__class__, _hidden_keepers[id(param)] = nn.Parameter, provider
-    try:
-        yield
-    finally:
-        if _hidden_keepers.pop(id(param), None) is not None and _KEEPER not in vars(param):
-            param.__class__, vars(param)[_KEEPER] = kind, provider
-
-
-def can_guard(param: Tensor) -> bool:
-    return type(param) in (nn.Parameter, GuardedParameter, UnshardedParameter)
-
-
-def is_guarded(param: Tensor) -> bool:
-    return type(param) is GuardedParameter
-
-
-def provider_of(param: Tensor) -> ValueProvider | None:
-    return vars(param).get(_KEEPER) or _hidden_keepers.get(id(param))
-
-
-def guard(param: Tensor, provider: ValueProvider) -> None:
-    close_bypasses()
-    vars(param)[_KEEPER] = provider
-    param.__class__ = GuardedParameter
-
-
-def lift_guard(param: Tensor, kind: type = nn.Parameter) -> None:
-    """For a while: the parameter still has its keeper."""
-    if id(param) not in _hidden_keepers:
-        param.__class__ = kind
-
-
-def unguard(param: Tensor) -> None:
-    if _hidden_keepers.pop(id(param), None) is not None or vars(param).pop(_KEEPER, None) is not None:
-        param.__class__ = nn.Parameter
-
-
-def _is_overwrite(target: Tensor, source: object = None, *_: object) -> bool:
-    plain = isinstance(source, Tensor) and not is_guarded(source) and source.shape == target.shape
-    return plain and not torch.is_grad_enabled()
-
-
-def _lent(*arguments: Any, to_read: bool = False) -> ExitStack:
-    with ExitStack() as loans:
-        for param in list(_guarded_in(arguments)):
-            if is_guarded(param):  # an earlier loan may have covered it
-                loans.enter_context(vars(param)[_KEEPER].lend(to_read))
-        return loans.pop_all()
-
-
-def _guarded_in(value: Any) -> Iterator[Tensor]:
-    if type(value) is GuardedParameter:
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _guarded_in(item)
-    elif isinstance(value, slice):
-        yield from _guarded_in((value.start, value.stop, value.step))
-
-
 in_transform = torch._C._are_functorch_transforms_active
 
 
-@contextmanager
-def outside_transforms(context: AbstractContextManager[object]) -> Iterator[None]:
-    """Enter and leave `context` unseen by the active transforms, which would wrap its tensors."""
-    stack = ExitStack()
-    with temporarily_clear_interpreter_stack():
-        stack.enter_context(context)
-    try:
-        yield
-    finally:
-        with temporarily_clear_interpreter_stack():
-            stack.close()
-
-
-@cache
-def close_bypasses() -> None:
-    """For good, since guards outlive a run. Nothing changes for other tensors."""
-    # `nn.Parameter(weight)`, as in `weight_norm`, refuses a subclass that detaches to a plain tensor.
-    original = vars(nn.Parameter)["__new__"]
-
-    def new(cls: type, data: Tensor | None = None, requires_grad: bool = True) -> Tensor:
-        if data is not None and (is_guarded(data) or type(data) is UnshardedParameter):
-            data = data.detach()
-        return original(cls, data, requires_grad)
-
-    patch(nn.Parameter, "__new__", staticmethod(new), undo=None)
-    # A transform wraps its inputs in C++.
-    for module, name in ((eager_transforms, "_wrap_for_grad"), (vmap, "_add_batch_dim")):
-        patch(module, name, _fetching(getattr(module, name)), undo=None)
-
-
-def _fetching(wrap: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    @wraps(wrap)
-    def fetch_and_wrap(tensor: Tensor, *args: Any) -> Tensor:
-        if is_guarded(tensor) and (provider := provider_of(tensor)) is not None:
-            with provider.lend():
-                return wrap(tensor, *args)
-        return wrap(tensor, *args)
-
-    return fetch_and_wrap
-
-
 class Kind(Enum):
+    """What a torch function needs from its operands."""
+
     METADATA = auto()
     ALIAS = auto()
-    TEMPLATE = auto()
-    """It makes a new tensor after its operand's shape, dtype and device."""
-    CONVERT = auto()
-    """It returns its operand, if that is as wanted already."""
+    TEMPLATE = auto()  # It makes a new tensor with the operand's shape, dtype and device.
+    CONVERT = auto()  # It returns the operand itself if no conversion is needed.
     NORM = auto()
     DIFFERENTIATE = auto()
     OTHER = auto()
-
-
-class Operation(NamedTuple):
-    name: str
-    """An attribute's name for reading it, and with "=" for assigning it."""
-    kind: Kind
-    in_place: bool
-    elementwise: bool
-    on_lists: bool
 
 
 _NAMES = {
@@ -325,6 +96,232 @@ _UNTAGGED_ELEMENTWISE = (
 )
 
 
+class ValueProvider:
+    """Supplies the values of guarded parameters: a ZeRO-3 unit, or an all-gather in flight."""
+
+    def lend(self, read_only: bool = False) -> AbstractContextManager[object]:
+        """Return a context in which the parameters have their values and no guard."""
+        raise NotImplementedError
+
+    def note_alias(self) -> None:
+        """Record that a forward has taken a parameter's `.data`, through which it may write unnoticed."""
+
+    def as_alias(self, tensor: Tensor) -> Tensor:
+        """Return the tensor that user code gets for a parameter's `.data` or `detach()`."""
+        return tensor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, ()  # A parameter may be pickled during its own forward.
+
+    def overwrite(self, param: Tensor, values: Tensor) -> bool:
+        """Replace all of a parameter's values without unsharding it. Return False if that is impossible."""
+        return False
+
+
+def _direct(name: str) -> Any:
+    """Return a property that reaches a tensor attribute without the slow `__torch_function__`."""
+    attribute = getattr(Tensor, name)
+
+    def without_subclass(method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            with torch._C.DisableTorchFunctionSubclass():
+                return method(*args)
+
+        return call
+
+    get, set_, delete = map(without_subclass, (attribute.__get__, attribute.__set__, attribute.__delete__))
+    return property(get, set_, delete)
+
+
+class GuardedParameter(nn.Parameter):
+    """The class of a parameter while its values are absent. Any function that needs them fetches them."""
+
+    # A step reads these a dozen times for each parameter.
+    grad, requires_grad, _version = map(_direct, ("grad", "requires_grad", "_version"))
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_function__(
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in METADATA_FUNCTIONS:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        if func is torch.autograd.backward and list(_guarded_in(kwargs.get("inputs"))):
+            with torch._C.DisableTorchFunctionSubclass():  # Backward may change the layout, so hold no unit.
+                edges = tree_map_only(GuardedParameter, get_gradient_edge, kwargs["inputs"])
+            return func(*args, **{**kwargs, "inputs": edges})
+        if func is Tensor.copy_ and _is_overwrite(*args) and vars(args[0])[_PROVIDER].overwrite(*args[:2]):
+            return args[0]
+        if is_collective(func):  # It may finish later, so it gets views, which prevent resharding.
+            return call_collective(func, *tree_map_only(GuardedParameter, Tensor.detach, (args, kwargs)))
+        if func in _ALIASING:
+            provider = vars(args[0])[_PROVIDER]
+            with provider.lend():
+                return provider.as_alias(func(*args))
+        is_recorded = func in _TRANSPOSING and torch.is_grad_enabled() and args[0].requires_grad
+        with _unsharded(args, kwargs, read_only=is_recorded or (func in _READING and "out" not in kwargs)):
+            return func(*args, **kwargs)
+
+    # Without these three, copies and printouts would have our class.
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        with _unsharded(self, read_only=True), as_plain_parameter(self):
+            return self.__deepcopy__(memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        with _unsharded(self, read_only=True), as_plain_parameter(self):
+            copy = nn.Parameter(self.detach().clone(), self.requires_grad)
+            vars(copy).update(vars(self))
+            return copy.__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        with _unsharded(self, read_only=True), as_plain_parameter(self):
+            return repr(self)
+
+
+class UnshardedParameter(nn.Parameter):
+    """The class of a ZeRO-3 parameter in its forward. It reports `.data`, whose writes bump no version."""
+
+    @property
+    def data(self) -> Tensor:
+        _note_alias(self)
+        return _DATA.__get__(self)
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        _note_alias(self)
+        _DATA.__set__(self, values)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        with as_plain_parameter(self):
+            return self.__deepcopy__(memo)
+
+
+def guard(param: Tensor, provider: ValueProvider) -> None:
+    close_bypasses()
+    vars(param)[_PROVIDER] = provider
+    param.__class__ = GuardedParameter
+
+
+def lift_guard(param: Tensor, param_class: type = nn.Parameter) -> None:
+    """Remove the guard temporarily. The parameter keeps its provider."""
+    if id(param) not in _hidden_providers:
+        param.__class__ = param_class
+
+
+def unguard(param: Tensor) -> None:
+    if _hidden_providers.pop(id(param), None) is not None or vars(param).pop(_PROVIDER, None) is not None:
+        param.__class__ = nn.Parameter
+
+
+def can_guard(param: Tensor) -> bool:
+    return type(param) in (nn.Parameter, GuardedParameter, UnshardedParameter)
+
+
+def is_guarded(param: Tensor) -> bool:
+    return type(param) is GuardedParameter
+
+
+def provider_of(param: Tensor) -> ValueProvider | None:
+    return vars(param).get(_PROVIDER) or _hidden_providers.get(id(param))
+
+
+@contextmanager
+def as_plain_parameter(param: Tensor) -> Iterator[None]:
+    """Hide our class and attribute of an unsharded parameter from copies and exporters."""
+    param_class, provider = type(param), vars(param).pop(_PROVIDER, None)
+    if provider is None:
+        yield
+        return
+    param.__class__, _hidden_providers[id(param)] = nn.Parameter, provider
+    try:
+        yield
+    finally:
+        if _hidden_providers.pop(id(param), None) is not None and _PROVIDER not in vars(param):
+            param.__class__, vars(param)[_PROVIDER] = param_class, provider
+
+
+@torch.compiler.disable
+def _note_alias(param: Tensor) -> None:
+    if (provider := provider_of(param)) is not None:
+        provider.note_alias()
+
+
+def _is_overwrite(target: Tensor, source: object = None, *_: object) -> bool:
+    plain = isinstance(source, Tensor) and not is_guarded(source) and source.shape == target.shape
+    return plain and not torch.is_grad_enabled()
+
+
+def _unsharded(*arguments: Any, read_only: bool = False) -> ExitStack:
+    with ExitStack() as stack:
+        for param in list(_guarded_in(arguments)):
+            if is_guarded(param):  # An earlier parameter's provider may have lifted this guard too.
+                stack.enter_context(vars(param)[_PROVIDER].lend(read_only))
+        return stack.pop_all()
+
+
+def _guarded_in(value: Any) -> Iterator[Tensor]:
+    if type(value) is GuardedParameter:
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _guarded_in(item)
+    elif isinstance(value, slice):
+        yield from _guarded_in((value.start, value.stop, value.step))
+
+
+@contextmanager
+def outside_transforms(context: AbstractContextManager[object]) -> Iterator[None]:
+    """Enter and leave `context` unseen by the active transforms, which would wrap its tensors."""
+    stack = ExitStack()
+    with temporarily_clear_interpreter_stack():
+        stack.enter_context(context)
+    try:
+        yield
+    finally:
+        with temporarily_clear_interpreter_stack():
+            stack.close()
+
+
+@cache
+def close_bypasses() -> None:
+    """Patch the places where torch reads past a guard. They stay patched, since guards outlive a run."""
+    # `nn.Parameter(weight)`, as in `weight_norm`, refuses a subclass that detaches to a plain tensor.
+    original = vars(nn.Parameter)["__new__"]
+
+    def new(cls: type, data: Tensor | None = None, requires_grad: bool = True) -> Tensor:
+        if data is not None and (is_guarded(data) or type(data) is UnshardedParameter):
+            data = data.detach()
+        return original(cls, data, requires_grad)
+
+    patch(nn.Parameter, "__new__", staticmethod(new), undo=None)
+    # A `torch.func` transform wraps its inputs in C++, where no guard sees it.
+    for module, name in ((eager_transforms, "_wrap_for_grad"), (vmap, "_add_batch_dim")):
+        patch(module, name, _unsharding_input(getattr(module, name)), undo=None)
+
+
+def _unsharding_input(wrap: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @wraps(wrap)
+    def unshard_and_wrap(tensor: Tensor, *args: Any) -> Tensor:
+        if is_guarded(tensor) and (provider := provider_of(tensor)) is not None:
+            with provider.lend():
+                return wrap(tensor, *args)
+        return wrap(tensor, *args)
+
+    return unshard_and_wrap
+
+
+class Operation(NamedTuple):
+    """What `classify` can tell about a torch function from its name."""
+
+    name: str  # For an attribute, reading is "data" and assigning is "data=".
+    kind: Kind
+    in_place: bool
+    elementwise: bool
+    on_lists: bool
+
+
 @cache
 def classify(func: Any) -> Operation:
     name = getattr(func, "__name__", "")
@@ -342,7 +339,7 @@ def classify(func: Any) -> Operation:
 
 
 def norm_order(args: list[Any], kwargs: dict[str, Any]) -> Any:
-    """The order of a norm over all elements, given the arguments after the tensor. None for other norms."""
+    """Return the order of a norm over all elements, or else None. `args` are those after the tensor."""
     options = {key: value for key, value in kwargs.items() if value is not None and value is not False}
     if len(args) > 1 or set(options) - {"p", "ord"}:
         return None
@@ -353,8 +350,8 @@ def norm_order(args: list[Any], kwargs: dict[str, Any]) -> Any:
 def _is_elementwise(name: str) -> bool:
     if name in _UNTAGGED_ELEMENTWISE:
         return True
-    packet = (
-        None if name.startswith("_") or name in ("equal", "frexp") else getattr(torch.ops.aten, name, None)
-    )
+    if name.startswith("_") or name in ("equal", "frexp"):
+        return False
+    packet = getattr(torch.ops.aten, name, None)
     overloads = [o for o in ("default", "Tensor") if o in packet.overloads()] if callable(packet) else []
     return any(torch.Tag.pointwise in getattr(packet, overload).tags for overload in overloads)

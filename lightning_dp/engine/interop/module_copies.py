@@ -1,6 +1,6 @@
-"""Make `copy.deepcopy` and `pickle` of a module give an ordinary one, without what we have added to it.
+"""Make `copy.deepcopy` and `pickle` of a module give an ordinary one, without our hooks and attributes.
 
-Refuse to export a sharded model. torch would record our gathers, or fail with an internal error.
+Exporting a sharded model is refused, since torch would record our all-gathers or fail with an internal error.
 """
 
 import copy
@@ -14,17 +14,18 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
+BEFORE_SCRIPTING = "__prepare_scriptable__"
 _PREFIX = "_lightning_dp"
 _RECORD = f"{_PREFIX}_additions"
 
 
 class _Additions:
-    """What others have added to a module for us. Our own hooks and attributes are known by their origin."""
+    """Records what torch has added to a module for us. Our own additions are recognised by their origin."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.classes: dict[type, type] = {}
-        """The module's own class, by the one that has replaced it."""
+        """Maps a class that has replaced the module's own to the original."""
         self.attributes: set[str] = set()
         self.hooks: set[int] = set()
 
@@ -33,12 +34,12 @@ class _Additions:
             return copy.deepcopy(self.module, memo)
 
     def reduce(self, protocol: int) -> Any:
-        kind = type(self.module)
+        module_class = type(self.module)
         with self._removed():
-            recipe: Any = self.module.__reduce_ex__(protocol)
-            build, arguments, *rest = recipe
-            if build is copyreg.__newobj__ and kind in self.classes:  # type: ignore[attr-defined]
-                # pickle would compare the two classes.
+            reduced: Any = self.module.__reduce_ex__(protocol)
+            build, arguments, *rest = reduced
+            if build is copyreg.__newobj__ and module_class in self.classes:  # type: ignore[attr-defined]
+                # With `__newobj__`, pickle would refuse a class that is not the object's current one.
                 build, arguments = copyreg._reconstructor, (type(self.module), object, None)  # type: ignore[attr-defined]
             return build, arguments, *rest
 
@@ -53,26 +54,23 @@ class _Additions:
 
 
 def hide_from_copies(module: nn.Module) -> None:
-    """Call it on a module that gets a hook or an attribute of ours."""
+    """Leave our additions out of the module's copies. Call it when adding a hook or an attribute."""
     if _RECORD not in vars(module):
         additions = _Additions(module)
         # With None, `deepcopy` goes on to `__reduce_ex__`, and a wrapper that forwards attributes stays one.
         deep_copy = additions.deep_copy if hasattr(type(module), "__deepcopy__") else None
-        vars(module).update(
-            {_RECORD: additions, "__reduce_ex__": additions.reduce, "__deepcopy__": deep_copy}
-        )
+        vars(module).update({_RECORD: additions}, __reduce_ex__=additions.reduce, __deepcopy__=deep_copy)
 
 
 def stop_hiding(root: nn.Module) -> None:
-    """On the modules that have nothing left to hide."""
+    """Undo `hide_from_copies` on the modules that have nothing left to hide."""
     for module in modules_of(root):
         fields = vars(module)
         if _RECORD in fields:
-            kind, ordinary = ordinary_form(module)
+            module_class, ordinary = ordinary_form(module)
             rest = fields.keys() - {_RECORD, "__reduce_ex__", "__deepcopy__"}
-            if kind is type(module) and all(
-                name in ordinary and ordinary[name] is fields[name] for name in rest
-            ):
+            is_unchanged = all(name in ordinary and ordinary[name] is fields[name] for name in rest)
+            if is_unchanged and module_class is type(module):
                 del fields[_RECORD], fields["__reduce_ex__"], fields["__deepcopy__"]
 
 
@@ -83,18 +81,20 @@ def hiding_additions(root: nn.Module) -> Iterator[None]:
     yield
     for module in modules_of(root):
         now = type(module), set(vars(module)), _hook_ids(module)
-        kind, attributes, hooks = before.get(module, now)
+        module_class, attributes, hooks = before.get(module, now)
         vars(module).pop(_RECORD, None)
         hide_from_copies(module)
         additions = vars(module)[_RECORD]
         additions.attributes, additions.hooks = now[1] - attributes, now[2] - hooks
-        if kind is not now[0]:
-            additions.classes[now[0]] = kind
-            vars(module)["__deepcopy__"] = additions.deep_copy if hasattr(kind, "__deepcopy__") else None
+        if module_class is not now[0]:
+            additions.classes[now[0]] = module_class
+            vars(module)["__deepcopy__"] = (
+                additions.deep_copy if hasattr(module_class, "__deepcopy__") else None
+            )
 
 
 def ordinary_form(module: nn.Module) -> tuple[type, dict[str, Any]]:
-    """The class and the attributes that the module would have without us. What is unchanged is shared."""
+    """Return the class and attributes that the module would have without us. Nothing unchanged is copied."""
     fields = vars(module)
     additions = fields.get(_RECORD) or _Additions(module)
     tables = {name: value for name, value in fields.items() if _holds_hooks(name, value)}
@@ -116,13 +116,13 @@ def ordinary_form(module: nn.Module) -> tuple[type, dict[str, Any]]:
     return additions.classes.get(type(module), type(module)), ordinary
 
 
-def become(module: nn.Module, kind: type, fields: dict[str, Any]) -> None:
+def become(module: nn.Module, module_class: type, fields: dict[str, Any]) -> None:
     object.__setattr__(module, "__dict__", fields)
-    object.__setattr__(module, "__class__", kind)
+    object.__setattr__(module, "__class__", module_class)
 
 
 def modules_of(root: nn.Module) -> list[nn.Module]:
-    """Those that can be hooked."""
+    """Return the modules that can be hooked, which are all but the scripted ones."""
     return [module for module in root.modules() if not isinstance(module, torch.jit.ScriptModule)]
 
 
@@ -147,9 +147,6 @@ def _unwrapped(forward: Any) -> Any:
 
 def _is_method(forward: Any, module: nn.Module) -> bool:
     return isinstance(forward, MethodType) and forward.__func__ is type(module).forward
-
-
-BEFORE_SCRIPTING = "__prepare_scriptable__"
 
 
 def refuse_scripting(module: nn.Module) -> None:

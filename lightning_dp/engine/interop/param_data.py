@@ -1,11 +1,10 @@
-"""What a parameter's `.data` is while its values are elsewhere. Code that gets past the guard finds an error.
+"""Handle the `.data` of sharded parameters: the placeholder that stands there, and users' assignments to it.
 
-A placeholder is a lazily negated NaN. torch resolves that negation by `copy_` before any kernel reads the
-tensor, which gives us a hook below Python, where `torch.tensor(param)` and TorchScript pass too.
+A placeholder is a lazily negated NaN. torch resolves the negation with `copy_` before any kernel reads the
+tensor. That is a hook below Python, which raises for code that gets past the guard, such as TorchScript.
 
-After `param.data = tensor`, one process has one memory for both. A sharded parameter takes a copy.
-
-So a later write to that tensor raises, and keeping it brings a warning.
+After `param.data = tensor`, an ordinary parameter shares the tensor's memory, but a sharded one takes a copy.
+So keeping the tensor gives a warning, and a later write to it raises.
 """
 
 import warnings
@@ -27,13 +26,26 @@ moving_data = partial(torch._C._ExcludeDispatchKeyGuard, _NEGATIVE)
 """A context for our own assignments to `.data`, in which a placeholder is an ordinary tensor."""
 
 
+class _AssignedTensor(NamedTuple):
+    name: str
+    storage: "weakref.ref[torch.UntypedStorage]"
+    layout: tuple[int, torch.Size, tuple[int, ...]]
+    dtype: torch.dtype
+    digest: Tensor
+
+
+assignments: dict[int, _AssignedTensor] = {}
+"""The tensors that user code has assigned to `.data`, by the parameter's id."""
+
+
 def placeholders_for(
     param_views: Sequence[ParamView], dtype: torch.dtype, device: torch.device
 ) -> list[Tensor]:
+    """Return, for each parameter, a tensor of its shape that takes no memory and raises when it is read."""
     _register_kernels()
     with torch.inference_mode(False):
         nan = torch.full((), torch.nan, dtype=dtype, device=device)
-        placeholders = [nan.expand(slot.geometry.shape).data for slot in param_views]
+        placeholders = [nan.expand(view.geometry.shape).data for view in param_views]
     setattr(nan.untyped_storage(), _MARK, True)
     for placeholder in placeholders if device.type != "meta" else ():
         torch._C._set_neg(placeholder, True)
@@ -42,10 +54,10 @@ def placeholders_for(
 
 @cache
 def _register_kernels() -> torch.library.Library:
-    """For good, since placeholders may outlive a run. Only lazily negated tensors come here."""
+    """Register them permanently, since placeholders may outlive a run. Only negated tensors reach them."""
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about replacing kernels that only pass the call on
+        warnings.simplefilter("ignore")  # torch warns that we replace its fall-through kernels.
         library.impl("copy_", _copy, "Negative")
         library.impl("_has_compatible_shallow_copy_type", _before_assigning_data, "Negative")
     return library
@@ -62,24 +74,12 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
 
 
 def _before_assigning_data(target: Tensor, source: Tensor) -> bool:
-    """`target.data = param` asks this first, and then takes whatever memory the parameter has."""
+    """Unshard `source`. `target.data = source` runs this kernel just before it takes the source's memory."""
     if is_guarded(source) and (provider := provider_of(source)) is not None:
         with provider.lend():
             pass
     with torch._C.DisableTorchFunction(), moving_data():
         return torch._has_compatible_shallow_copy_type(target, source)
-
-
-class _AssignedTensor(NamedTuple):
-    name: str
-    storage: "weakref.ref[torch.UntypedStorage]"
-    layout: tuple[int, torch.Size, tuple[int, ...]]
-    dtype: torch.dtype
-    digest: Tensor
-
-
-assignments: dict[int, _AssignedTensor] = {}
-"""By the parameter's id."""
 
 
 def note_assignment(param: Tensor, name: str, values: Tensor) -> None:
@@ -90,7 +90,7 @@ def note_assignment(param: Tensor, name: str, values: Tensor) -> None:
 
 
 def check_assignments() -> None:
-    """Call it once for each step, when all assignments so far are noted."""
+    """Warn if user code keeps an assigned tensor, and raise if it has changed one. Call it once a step."""
     for key, source in list(assignments.items()):
         if (storage := source.storage()) is None:
             del assignments[key]

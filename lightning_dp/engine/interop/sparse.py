@@ -1,4 +1,4 @@
-"""Tables of which a step touches a few rows: sparse gradients, and embeddings with `max_norm`."""
+"""Synchronise embedding tables of which a step touches few rows: sparse gradients, and `max_norm`."""
 
 from collections.abc import Sequence
 from itertools import accumulate, compress
@@ -24,7 +24,7 @@ def tables_in(module: nn.Module) -> list[nn.Embedding | nn.EmbeddingBag]:
 
 
 def _rows_of_all_ranks(tensors: Sequence[Tensor], counts: list[int], transport: Transport) -> list[Tensor]:
-    """Join each tensor over the ranks, where rank r's have `counts[r]` rows."""
+    """Concatenate each tensor over the ranks. On rank r, each has `counts[r]` rows."""
     joined = []
     for own in tensors:
         bounds = list(accumulate((count * own.shape[1:].numel() for count in counts), initial=0))
@@ -37,7 +37,7 @@ def _rows_of_all_ranks(tensors: Sequence[Tensor], counts: list[int], transport: 
 
 
 class SparseGradients(Gradients):
-    """Only the rows that were used travel, after backward. Every rank gets the average, still sparse."""
+    """Averages sparse gradients after backward by sending only the used rows. The result stays sparse."""
 
     results: list[Tensor]
 
@@ -52,7 +52,7 @@ class SparseGradients(Gradients):
 
     @override
     def open(self) -> None:
-        pass  # averaging an average again changes nothing
+        pass  # Averaging an average again changes nothing.
 
     @override
     def take(self, param_views: Sequence[ParamView]) -> None:
@@ -60,36 +60,36 @@ class SparseGradients(Gradients):
 
     @override
     def launch(self) -> Pending:
-        self._own = [slot.param.grad for slot in self.param_views]
+        self._own = [view.param.grad for view in self.param_views]
         self.contributed = [gradient is not None for gradient in self._own]
-        for slot in self.param_views:
-            slot.param.grad = None
+        for view in self.param_views:
+            view.param.grad = None
         return Pending(lambda: None, self.transport.traffic)
 
     @override
     def close(self, present: Sequence[int]) -> None:
         own, self._own = self._own, []
-        for slot in compress(self.param_views, present):
-            self.results[slot.position] = self._average(own[slot.position], slot)
+        for view in compress(self.param_views, present):
+            self.results[view.position] = self._average(own[view.position], view)
         super().close(present)
 
     @override
-    def show(self, slot: ParamView) -> None:
-        if (late := slot.param.grad) is not None:
-            result = self.results[slot.position]
-            self.results[slot.position] = late + result if result.is_sparse else result + late
-        slot.param.grad = self.results[slot.position]
+    def show(self, view: ParamView) -> None:
+        if (late := view.param.grad) is not None:
+            result = self.results[view.position]
+            self.results[view.position] = late + result if result.is_sparse else result + late
+        view.param.grad = self.results[view.position]
 
-    def _average(self, own: Tensor | None, slot: ParamView) -> Tensor:
-        shape, dtype, transport = slot.geometry.shape, self.plan.bucket_key.dtype, self.transport
+    def _average(self, own: Tensor | None, view: ParamView) -> Tensor:
+        shape, dtype, transport = view.geometry.shape, self.plan.bucket_key.dtype, self.transport
         if own is not None and own.is_sparse:
             own = own.coalesce()
-        kind = None if own is None else (own.sparse_dim(), own._nnz() if own.is_sparse else 0)
-        kinds = self._control.share_all(kind)
-        sparse_dims = {kind[0] for kind in kinds if kind}
-        if len(sparse_dims) > 1 or 0 in sparse_dims:  # a dense layer uses the table too
+        form = None if own is None else (own.sparse_dim(), own._nnz() if own.is_sparse else 0)
+        forms = self._control.share_all(form)
+        sparse_dims = {form[0] for form in forms if form}
+        if len(sparse_dims) > 1 or 0 in sparse_dims:  # A dense layer uses the table too.
             flat = transport.allocate(shape.numel(), dtype)
-            dense = slot.geometry.view(flat, 0, slot.geometry.everything)
+            dense = view.geometry.view(flat, 0, view.geometry.everything)
             if own is not None:
                 dense.add_(own)
             transport.all_reduce(flat).wait()
@@ -99,17 +99,18 @@ class SparseGradients(Gradients):
             rows = [self.shard.long().view(0, sparse_dim), self.shard.view(0, *shape[sparse_dim:])]
         else:
             rows = [own.indices().t(), own.values() / transport.world_size]
-        indices, values = _rows_of_all_ranks(rows, [kind[1] if kind else 0 for kind in kinds], transport)
+        indices, values = _rows_of_all_ranks(rows, [form[1] if form else 0 for form in forms], transport)
         return torch.sparse_coo_tensor(indices.t(), values, shape, check_invariants=False).coalesce()
 
 
 class _LookedUp:
+    """A mask of the rows that a table has looked up since the last step."""
+
     rows: Tensor | None = None
-    """A mask."""
 
 
 class RenormedRows:
-    """With `max_norm`, a forward rescales the rows that it looks up. The other ranks must get those."""
+    """Sends the other ranks the rows that an embedding with `max_norm` has rescaled in its forward."""
 
     def __init__(self, module: nn.Module, control: ControlPlane, transport: Transport) -> None:
         self._module = module
@@ -126,14 +127,14 @@ class RenormedRows:
 
     @torch.no_grad()
     def share(self) -> None:
-        """Call it only after a meeting."""
+        """Exchange the rescaled rows. All ranks must call it, after a negotiation."""
         for table in self._hooks:
             looked_up, weight = vars(table)[_LOOKED_UP], table.get_parameter("weight").data
             mask, looked_up.rows = looked_up.rows, None
             own = weight.new_zeros(0, dtype=torch.int64) if mask is None else mask.nonzero().flatten()
             counts = self._control.share_all(len(own))
             indices, values = _rows_of_all_ranks([own, weight[own]], counts, self._transport)
-            # A rank at a time, so that all end with the same bits where several have a row.
+            # Writing in rank order gives every rank the same bits for a row that several have rescaled.
             for rows, rescaled in zip(indices.split(counts), values.split(counts), strict=True):
                 weight[rows] = rescaled
 

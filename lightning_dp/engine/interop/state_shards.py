@@ -1,4 +1,4 @@
-"""What user code finds in `optimizer.state` under ZeRO: pieces that allow only what is right for a piece."""
+"""What user code finds in `optimizer.state` under ZeRO: local shards that refuse unsafe operations."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -23,12 +23,12 @@ def changed_on_some_ranks() -> RanksDisagreeError:
 
 
 class OpenState(defaultdict[Any, Any]):
-    """`optimizer.state` while we or the optimizer work on it."""
+    """The class of `optimizer.state` while the engine or the optimizer works on it. It reports no access."""
 
     on_access: Callable[[Sequence[Any] | None], None]
-    """It gets the parameters whose state is being replaced, or None for all."""
+    """It is called with the parameters whose state is being replaced, or with None for all of them."""
     empty_piece_of: Callable[[Any], Tensor | None]
-    """For a parameter of whose state this rank holds nothing."""
+    """It returns an empty shard for a parameter whose state is all on other ranks, and else None."""
 
     def __reduce__(self) -> Any:
         return defaultdict, (dict,), None, None, iter(dict.items(self))
@@ -46,7 +46,7 @@ def _reporting(name: str) -> Any:
 
 
 class WatchedState(OpenState):
-    """And at other times. A run in which user code never looks at it pays nothing."""
+    """The class of `optimizer.state` at all other times. It reports each access by user code."""
 
     __getitem__, __setitem__, __delitem__ = map(_reporting, ("__getitem__", "__setitem__", "__delitem__"))
     values, items, pop = map(_reporting, ("values", "items", "pop"))
@@ -57,24 +57,24 @@ class WatchedState(OpenState):
 
     def get(self, param: Any, default: Any = None) -> Any:
         self.on_access(())
-        self.empty_piece_of(param)  # which notes that this rank's answer is not the whole one
+        self.empty_piece_of(param)  # This records a look-up of state that another rank holds.
         return dict.get(self, param, default)
 
     def __missing__(self, param: Any) -> Any:
-        piece = self.empty_piece_of(param)
-        if piece is not None:
-            return _HeldElsewhere(piece)
+        shard = self.empty_piece_of(param)
+        if shard is not None:
+            return _RemoteState(shard)
         return dict.setdefault(self, param, {})
 
 
-class _HeldElsewhere(dict[str, Any]):
-    """It has an empty piece under any key, so that an edit which all ranks make runs on this one too."""
+class _RemoteState(dict[str, Any]):
+    """State that other ranks hold. Any key gives an empty shard, so an edit by all ranks runs here too."""
 
-    def __init__(self, piece: Tensor) -> None:
-        self._piece = piece
+    def __init__(self, shard: Tensor) -> None:
+        self._shard = shard
 
     def __missing__(self, key: str) -> Tensor:
-        return self._piece
+        return self._shard
 
 
 class StateShard(Tensor):
@@ -90,7 +90,7 @@ class StateShard(Tensor):
             if operation.kind is Kind.METADATA:
                 return func(*args, **kwargs)
         operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        piece = next(operand for operand in operands if isinstance(operand, cls))
+        shard = next(operand for operand in operands if isinstance(operand, cls))
         is_copy = operation.kind in (Kind.ALIAS, Kind.CONVERT) or operation.name in _COPYING
         writes = tree_leaves(args[:1]) if operation.in_place else tree_leaves(kwargs.get("out", []))
         is_local = (operation.elementwise or is_copy) and all(isinstance(target, cls) for target in writes)
@@ -104,11 +104,11 @@ class StateShard(Tensor):
             )
         for target in writes:
             target._on_write()
-        on_write = piece._on_write if operation.kind in (Kind.ALIAS, Kind.CONVERT) else lambda: None
-        args, kwargs = tree_map_only(Tensor, piece._own_part, (args, kwargs))
+        on_write = shard._on_write if operation.kind in (Kind.ALIAS, Kind.CONVERT) else lambda: None
+        args, kwargs = tree_map_only(Tensor, shard._own_part, (args, kwargs))
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **kwargs)
-        return result if writes else tree_map_only(Tensor, lambda t: mark(t, piece._place, on_write), result)
+        return result if writes else tree_map_only(Tensor, lambda t: mark(t, shard._place, on_write), result)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.clone()

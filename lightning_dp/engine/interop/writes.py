@@ -1,7 +1,4 @@
-"""Give all ranks what one of them writes while it holds the whole model, as when rank 0 loads weights.
-
-Set-up moves weights into buckets or shards, which cuts off the views that user code took before.
-"""
+"""Keep users' writes to weights from being lost, in `full_parameters()` or through a stale view."""
 
 import warnings
 import weakref
@@ -20,14 +17,17 @@ from lightning_dp.engine.registry import saved_buffers
 from lightning_dp.engine.zero3.units import unit_of
 from lightning_dp.engine.zero3.weights import checksum
 
-_NOTHING = -(2**63)
+_UNCHANGED = -(2**63)
 
 
 @contextmanager
 def sharing_writes(
     module: nn.Module, per_rank: Collection[int], control: ControlPlane, device: torch.device
 ) -> Iterator[None]:
-    """All ranks must enter it. `per_rank` has the ids of the tensors of which each rank has its own."""
+    """Give all ranks what one of them writes in this context, as when rank 0 loads weights.
+
+    All ranks must enter it. `per_rank` has the ids of the tensors that are not synchronised.
+    """
     before = {name: checksum(tensor) for name, tensor in _tensors(module, per_rank).items()}
     yield
     control.negotiate(Op.FULL_PARAMETERS)
@@ -36,13 +36,13 @@ def sharing_writes(
     for name in names:
         now = checksum(tensors[name]) >> 1 if name in tensors and name in before else None
         is_changed = now is not None and now != before[name] >> 1
-        flags += [now, ~now, control.world_size - control.rank] if is_changed and now else [_NOTHING] * 3
+        flags += [now, ~now, control.world_size - control.rank] if is_changed and now else [_UNCHANGED] * 3
     agreed = control.maximum(flags)
     by_source: dict[int, list[Tensor]] = {}
     for name, highest, inverse_of_lowest, source_from_end in zip(names, *[iter(agreed)] * 3, strict=True):
-        if source_from_end != _NOTHING and highest == ~inverse_of_lowest:
+        if source_from_end != _UNCHANGED and highest == ~inverse_of_lowest:
             by_source.setdefault(control.world_size - source_from_end, []).append(tensors[name])
-        elif source_from_end != _NOTHING and isinstance(tensors[name], nn.Parameter):
+        elif source_from_end != _UNCHANGED and isinstance(tensors[name], nn.Parameter):
             raise RanksDisagreeError(
                 f"The ranks wrote different values to '{name}' inside `full_parameters()`. Write it on one "
                 "rank, or alike on all."
@@ -68,17 +68,19 @@ def _is_dense(tensor: Tensor) -> bool:
 
 
 class EarlierViews:
+    """Warns if user code keeps a view of a weight that set-up has since moved into a bucket or a shard."""
+
     def __init__(self) -> None:
         self._storages: list[tuple[str, weakref.ref[torch.UntypedStorage]]] = []
 
     def note(self, module: nn.Module) -> None:
-        """Call it before the weights move."""
+        """Remember the parameters' storages. Call it before the weights move."""
         for name, param in module.named_parameters():
             if (storage := _storage_of(param)) is not None:
                 self._storages.append((name, weakref.ref(storage)))
 
     def warn_if_kept(self, module: nn.Module) -> None:
-        """Call it once set-up holds none of the old memory itself."""
+        """Warn if an old storage is still alive. Call it once set-up itself holds none of them."""
         storages, self._storages = self._storages, []
         kept = [(name, storage) for name, reference in storages if (storage := reference()) is not None]
         if not kept:

@@ -1,4 +1,4 @@
-"""Shard parameters for stage 3 as they come into being, before there is an optimizer or a layout."""
+"""Shard parameters for ZeRO-3 while the model is being built, before there is an optimizer or a layout."""
 
 import weakref
 from collections import deque
@@ -31,31 +31,29 @@ _TIE_THROUGH_DATA = (
 
 
 class Sharder:
-    """Each parameter becomes a unit of its own, so initialisation and loading gather one at a time."""
+    """Makes each new parameter a unit of its own, so that initialisation and loading gather one at a time."""
 
-    def __init__(self, unsharder: Unsharder, home: OffloadTarget, config: EngineConfig) -> None:
+    def __init__(self, unsharder: Unsharder, target: OffloadTarget, config: EngineConfig) -> None:
         self._unsharder = unsharder
-        self._home = home
+        self._target = target
         self._config = config
-        self._units: list[Unit] = []  # a slower rank may still ask for one whose parameter is gone here
-        self._in_step = True
-        self._waiting: deque[Tensor] = deque()
+        self._units: list[Unit] = []  # A slower rank may still ask for a unit whose parameter is gone here.
+        self._ranks_agree = True
+        self._recent: deque[Tensor] = deque()
         self._offered: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     @contextmanager
     def building(self, root: nn.Module) -> Iterator[None]:
-        """Shard what is registered on any module meanwhile. Where ranks write different values, 0's win."""
+        """Shard the parameters that any module registers in this context. Rank 0's values count."""
 
         def on_module(_parent: nn.Module, _name: str, module: nn.Module | None) -> None:
-            for param in module.parameters() if module is not None else ():  # copies register nothing
+            for param in module.parameters() if module is not None else ():  # A copy registers none.
                 self.offer(param)
 
         self._unsharder.flush()
-        self._unsharder.rank_zero_decides = True
-        usual_check, self._unsharder.check_rebinding = (
-            self._unsharder.check_rebinding,
-            self._refuse_tie_through_data,
-        )
+        self._unsharder.is_initializing = True
+        usual_check = self._unsharder.check_data_assignment
+        self._unsharder.check_data_assignment = self._refuse_tie_through_data
         try:
             with (
                 register_module_parameter_registration_hook(lambda _module, _name, param: self.offer(param)),
@@ -65,71 +63,68 @@ class Sharder:
             in_model = set(map(id, root.parameters()))
             for param in (param for param in root.parameters() if provider_of(param) is None):
                 viewed = self._unsharder.gathered(param) if type(param) is nn.Parameter else None
-                if viewed is not None and any(id(slot.param) in in_model for slot in viewed.param_views):
+                if viewed is not None and any(id(view.param) in in_model for view in viewed.param_views):
                     raise ValueError(_TIE_THROUGH_DATA)
             _refuse_ignored(root)
             self._unsharder.flush(even_if_viewed=True)
-            self._meet_in_step(Op.SET_UP)
+            self._negotiate_if_ranks_agree(Op.SET_UP)
         finally:
-            self._unsharder.rank_zero_decides, self._unsharder.check_rebinding = False, usual_check
-            self._waiting.clear()
+            self._unsharder.is_initializing, self._unsharder.check_data_assignment = False, usual_check
+            self._recent.clear()
 
     def offer(self, param: Tensor) -> None:
-        """The newest parameters are likely still being initialised, so about a bucket of them waits."""
-        if self._is_wanted(param) and not any(param is waiting for waiting in self._waiting):
-            while sum(waiting.nbytes for waiting in self._waiting) > self._config.bucket_cap_bytes:
-                oldest = self._waiting.popleft()
-                # Another view, beyond the two that this check makes, would miss later writes.
+        """Queue a new parameter. About a bucket of the newest stay unsharded, for their initialisation."""
+        if self._should_shard(param) and not any(param is recent for recent in self._recent):
+            while sum(recent.nbytes for recent in self._recent) > self._config.bucket_cap_bytes:
+                oldest = self._recent.popleft()
+                # A reference beyond the two that this check sees is a view, which sharding would cut off.
                 if (
-                    self._is_wanted(oldest)
+                    self._should_shard(oldest)
                     and references_to(oldest) <= 2
-                    and self._meet_in_step(Op.SHARD_PARAMETER, oldest.numel())
+                    and self._negotiate_if_ranks_agree(Op.SHARD_PARAMETER, oldest.numel())
                 ):
-                    self._share(oldest)
+                    control, transport = self._unsharder.control, self._unsharder.transport
+                    broadcast_tensors([oldest], control.device_group, transport.device)
                     self._shard(oldest)
-            self._waiting.append(param)
+            self._recent.append(param)
             self._offered[id(param)] = param
 
     def shard_all(self, root: nn.Module) -> None:
-        """Shard what is still whole. All ranks must have the same values."""
+        """Shard the parameters that are still unsharded. All ranks must have the same values."""
         _refuse_ignored(root)
-        left_whole = sharing_memory(root.parameters()) | ignored_ids(root)
+        kept_unsharded = sharing_memory(root.parameters()) | ignored_ids(root)
         for param in root.parameters():
-            if self._is_wanted(param) and id(param) not in left_whole:
+            if self._should_shard(param) and id(param) not in kept_unsharded:
                 self._shard(param)
 
     def _refuse_tie_through_data(self, param: Tensor) -> None:
         viewed = self._unsharder.gathered(param)
-        whole = (other for other in self._offered.values() if provider_of(other) is None)
-        if (viewed is not None and viewed.param_views[0].param is not param) or any(
-            map(param.is_set_to, whole)
-        ):
+        unsharded = (other for other in self._offered.values() if provider_of(other) is None)
+        views_another = viewed is not None and viewed.param_views[0].param is not param
+        if views_another or any(map(param.is_set_to, unsharded)):
             raise ValueError(_TIE_THROUGH_DATA)
 
-    def _meet_in_step(self, op: Op, subject: int = 0) -> bool:
-        """Ranks that build different models finish them unsharded, so that set-up can name the difference."""
-        if self._in_step:
+    def _negotiate_if_ranks_agree(self, op: Op, subject: int = 0) -> bool:
+        """If the ranks build different models, stop sharding, so that set-up can name the difference."""
+        if self._ranks_agree:
             try:
                 self._unsharder.control.negotiate(op, subject)
             except RanksDisagreeError:
-                self._in_step = False
-        return self._in_step
-
-    def _share(self, param: Tensor) -> None:
-        broadcast_tensors([param], self._unsharder.control.device_group, self._unsharder.transport.device)
+                self._ranks_agree = False
+        return self._ranks_agree
 
     @torch.no_grad()
     def _shard(self, param: Tensor) -> None:
         control, transport = self._unsharder.control, self._unsharder.transport
         spec = TensorSpec(0, param.numel(), BucketKey(param.dtype, Split.EVEN))
         (plan,) = plan_buckets([spec], control.world_size, cap_bytes=0)
-        (slot,) = param_views = make_param_views(plan, control.rank, [("", param, Geometry.of(param))])
-        weights = ShardedWeights(plan, param_views, transport, self._home)
-        own = slot.geometry.flatten(param.data)[slot.local_range.start : slot.local_range.stop]
+        (view,) = param_views = make_param_views(plan, control.rank, [("", param, Geometry.of(param))])
+        weights = ShardedWeights(plan, param_views, transport, self._target)
+        own = view.geometry.flatten(param.data)[view.local_range.start : view.local_range.stop]
         transfer(weights.shard[: len(own)], own)
         self._units.append(self._unsharder.add([weights], transport.device))
 
-    def _is_wanted(self, param: Tensor) -> bool:
+    def _should_shard(self, param: Tensor) -> bool:
         return (
             type(param) is nn.Parameter
             and provider_of(param) is None

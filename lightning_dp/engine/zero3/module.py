@@ -1,6 +1,6 @@
-"""Tie stage-3 units to modules, so that a module's weights are present while it runs.
+"""Operations on a module with ZeRO-3 parameters, and the hooks that unshard them during its forward.
 
-What can be done with a module whose parameters are paged, by this run or an earlier one.
+The parameters may have been sharded by this run or by an earlier one.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from lightning_dp.engine.interop.guard import looking_ordinary, unguard
+from lightning_dp.engine.interop.guard import as_plain_parameter, unguard
 from lightning_dp.engine.interop.module_copies import (
     BEFORE_SCRIPTING,
     hide_from_copies,
@@ -26,6 +26,8 @@ _SCOPE = "_lightning_dp_scope"
 
 
 class _Scope:
+    """The parameters that a module's forward unshards, its hooks, and a context for each running call."""
+
     def __init__(self, params: Iterable[Tensor]) -> None:
         self.params = list(params)
         self.calls: list[ExitStack] = []
@@ -33,17 +35,17 @@ class _Scope:
 
 
 def assign_units(root: nn.Module, blocks: Sequence[nn.Module]) -> dict[int, int]:
-    """Hook the modules, and number the units by the ids of their parameters.
+    """Add the forward hooks, and return the number of each parameter's unit, by the parameter's id.
 
-    A parameter belongs to the innermost block around it, or outside blocks to its own module. Those
-    that several share, such as tied embeddings, form units of their own.
+    A parameter belongs to the innermost block around it, or outside blocks to its own module. Parameters that
+    several blocks share, such as tied embeddings, form units of their own.
     """
     members: dict[nn.Module, dict[int, Tensor]] = {}
     scripted: set[int] = set()
     in_blocks = set(blocks)
 
     def visit(module: nn.Module, block: nn.Module | None) -> None:
-        if isinstance(module, torch.jit.ScriptModule):  # takes no hooks and evades guards
+        if isinstance(module, torch.jit.ScriptModule):  # It takes no hooks, and reads past guards.
             scripted.update(map(id, module.parameters()))
             return
         block = module if module in in_blocks else block
@@ -56,23 +58,23 @@ def assign_units(root: nn.Module, blocks: Sequence[nn.Module]) -> dict[int, int]
     users: dict[int, tuple[int, ...]] = {}
     for number, params in enumerate(members.values()):
         users.update((key, (*users.get(key, ()), number)) for key in params if key not in scripted)
-    unhook(root)
-    hook({module: list(params.values()) for module, params in members.items()})
+    _remove_hooks(root)
+    _add_hooks({module: list(params.values()) for module, params in members.items()})
     numbers = {sharing: number for number, sharing in enumerate(dict.fromkeys(users.values()))}
     return {key: numbers[sharing] for key, sharing in users.items()}
 
 
-def hook(members: Mapping[nn.Module, list[Tensor]]) -> None:
+def _add_hooks(members: Mapping[nn.Module, list[Tensor]]) -> None:
     for module, params in members.items():
         hide_from_copies(module)
         refuse_scripting(module)
         scope = vars(module)[_SCOPE] = _Scope(params)
-        scope.hooks.append(module.register_forward_pre_hook(_enter, prepend=True))
-        scope.hooks.append(module.register_forward_hook(_leave, always_call=True))
+        scope.hooks.append(module.register_forward_pre_hook(_pre_forward, prepend=True))
+        scope.hooks.append(module.register_forward_hook(_post_forward, always_call=True))
 
 
-def unhook(root: nn.Module) -> dict[nn.Module, list[Tensor]]:
-    """Take the hooks off the modules that are not running, and return what `hook` needs to put them back."""
+def _remove_hooks(root: nn.Module) -> dict[nn.Module, list[Tensor]]:
+    """Unhook the modules that are not running, and return what `_add_hooks` needs to hook them again."""
     members = {}
     for module in root.modules():
         if (scope := vars(module).get(_SCOPE)) and not scope.calls:
@@ -84,13 +86,13 @@ def unhook(root: nn.Module) -> dict[nn.Module, list[Tensor]]:
     return members
 
 
-def _enter(module: nn.Module, _: object) -> None:
+def _pre_forward(module: nn.Module, _: object) -> None:
     refuse_if_exporting()
     _lend(vars(module)[_SCOPE])
 
 
-def _leave(module: nn.Module, *_: object) -> None:
-    _take_back(vars(module)[_SCOPE])
+def _post_forward(module: nn.Module, *_: object) -> None:
+    _exit_scope(vars(module)[_SCOPE])
 
 
 @torch.compiler.disable
@@ -98,11 +100,11 @@ def _lend(scope: _Scope) -> None:
     scope.calls.append(ExitStack())
     for unit in dict.fromkeys(map(unit_of, scope.params)):
         if unit is not None:
-            scope.calls[-1].enter_context(unit.lend(to_its_module=True))
+            scope.calls[-1].enter_context(unit.lend(for_own_module=True))
 
 
 @torch.compiler.disable
-def _take_back(scope: _Scope) -> None:
+def _exit_scope(scope: _Scope) -> None:
     if scope.calls:
         scope.calls.pop().close()
 
@@ -112,7 +114,7 @@ def units_in(module: nn.Module) -> list[Unit]:
 
 
 def commit_edits(module: nn.Module) -> None:
-    """Call it before a meeting after which the shards are used."""
+    """Apply users' edits to the shards. It may negotiate, so call it before the op that uses them."""
     for unsharder in _unsharders_of(module):
         unsharder.commit_edits()
 
@@ -124,7 +126,7 @@ def flush(module: nn.Module, even_if_viewed: bool = False) -> None:
 
 
 def local_state_dict(module: nn.Module) -> dict[str, Any]:
-    """The module's state dict, with this rank's `Piece` in place of each paged parameter."""
+    """Return the module's state dict, with this rank's `LocalShard` in place of each ZeRO-3 parameter."""
     if not units_in(module):
         return module.state_dict()
     flush(module)
@@ -136,14 +138,14 @@ def local_state_dict(module: nn.Module) -> dict[str, Any]:
 
 @contextmanager
 def emptied(module: nn.Module) -> Iterator[None]:
-    """A context in which the module can be cast and moved without a gather."""
+    """Let the module be cast and moved without an all-gather."""
     flush(module, even_if_viewed=True)
     with ExitStack() as stack:
         for unit in units_in(module):
             for weights in unit.buckets:
                 stack.enter_context(weights.emptied())
         for layer in module.modules():
-            if isinstance(layer, nn.RNNBase) and units_in(layer):  # a move makes it compute with its weights
+            if isinstance(layer, nn.RNNBase) and units_in(layer):  # Moving it would flatten its weights.
                 keep = partial(setattr, layer, "_flat_weight_refs", layer._flat_weight_refs)
                 vars(layer)["_init_flat_weights"] = keep
                 stack.callback(vars(layer).pop, "_init_flat_weights")
@@ -152,43 +154,41 @@ def emptied(module: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def gathered(module: nn.Module) -> Iterator[None]:
-    """A context in which it is an ordinary module, which can be copied, scripted or exported as it is."""
+    """Make the module an ordinary one for a while, so that it can be copied, scripted or exported."""
     units = units_in(module)
-    params: list[Any] = [
-        slot.param for unit in units for weights in unit.buckets for slot in weights.param_views
-    ]
+    params: list[Any] = [v.param for unit in units for weights in unit.buckets for v in weights.param_views]
     with ExitStack() as stack:
         for unit in units:
-            stack.enter_context(unit.present())
+            stack.enter_context(unit.unsharded())
             for weights in unit.buckets:
                 stack.enter_context(weights.with_own_storages())
         for param in params:
-            stack.enter_context(looking_ordinary(param))
-        scopes, holders = unhook(module), [param._use_count() for param in params]
+            stack.enter_context(as_plain_parameter(param))
+        scopes, use_counts = _remove_hooks(module), [param._use_count() for param in params]
         try:
             yield
-            if any(param._use_count() > before for param, before in zip(params, holders, strict=True)):
-                for unsharder in _unsharders_of(module):  # a graph holds the weights themselves
+            if any(param._use_count() > before for param, before in zip(params, use_counts, strict=True)):
+                for unsharder in _unsharders_of(module):  # An autograd graph holds the weights.
                     unsharder.pin_units_in_use()
         finally:
-            if any(unit_of(param) in units for param in params):  # unless a run has taken the model over
-                hook(scopes)
+            if any(unit_of(param) in units for param in params):  # A new run may have replaced the units.
+                _add_hooks(scopes)
     flush(module)
 
 
 def make_whole(module: nn.Module) -> None:
     """Turn the parameters that stage 3 has left sharded into ordinary ones, in host memory."""
-    unhook(module)
+    _remove_hooks(module)
     for unsharder in _unsharders_of(module):
         unsharder.flush_together(even_if_viewed=True)
     for unit in units_in(module):
-        with unit.present(watch=False):
-            params = [slot.param for weights in unit.buckets for slot in weights.param_views]
-            wholes = [param.data.to("cpu", copy=True) for param in params]
+        with unit.unsharded(watch=False):
+            params = [view.param for weights in unit.buckets for view in weights.param_views]
+            copies = [param.data.to("cpu", copy=True) for param in params]
         unit.unsharder.drop(unit)
-        for param, whole in zip(params, wholes, strict=True):
+        for param, values in zip(params, copies, strict=True):
             unguard(param)
-            param.grad, param.data = None, whole
+            param.grad, param.data = None, values
         unit.unsharder.free_buffers()
 
 

@@ -1,10 +1,8 @@
-"""A bucket's weights at stage 3: the shard lasts, and the whole exists only while it is needed.
+"""The memory of ZeRO-3 weights: a bucket's permanent shard, and the full buffer that exists during use.
 
-Find out whether a forward has changed an offloaded shard's weights, without making the host wait.
-
-Make autograd save a reference in place of a gathered weight, and gather it again in backward.
-
-So backward gathers exactly what it uses, however a block returns or keeps its results.
+Autograd must not keep full buffers alive, so saved-tensor hooks store a reference to the parameter and
+unshard it again. Backward therefore gathers exactly what it uses, however a block returns or keeps its
+results.
 """
 
 import weakref
@@ -42,176 +40,157 @@ from lightning_dp.engine.weights import Weights, adopt, changed_error, fits, ref
 _FINGERPRINT_WORDS = 2**16
 
 
-def checksum(values: Tensor) -> int:
-    """For a dense tensor of any shape and size."""
-    words = torch.zeros(values.nbytes // 8 * 8 + 8, dtype=torch.uint8, device=values.device)
-    words[: values.nbytes].view(values.dtype).view(values.shape).copy_(values.detach())
-    return fingerprint(words) ^ hash(tuple(values.shape))
-
-
-def fingerprint(flat: Tensor) -> int:
-    """Changes when an aligned buffer does, also if its values only change places."""
-    words = flat.view(torch.int64)
-    size = numel_at_once(flat.device, _FINGERPRINT_WORDS, 4 * words.itemsize)  # with its temporaries
-    odd = torch.arange(1, 2 * min(len(words), size), 2, device=flat.device) if len(words) else words
-    total = words.new_zeros(())
-    for part in words.split(size):
-        # The high half is folded in, or multiplying would carry a flipped sign bit out of the word.
-        total = total * 1_000_003 + (part.bitwise_xor(part >> 32) * odd[: len(part)]).sum()
-    return int(total)
-
-
 class ShardedWeights(Weights):
+    """One bucket at stage 3. Its parameters point into `full` while unsharded, and else at placeholders."""
+
     def __init__(
-        self, plan: BucketPlan, param_views: list[ParamView], transport: Transport, home: OffloadTarget
+        self, plan: BucketPlan, param_views: list[ParamView], transport: Transport, target: OffloadTarget
     ) -> None:
         self.plan = plan
         self.param_views = param_views
-        """Of the parameters that are still here: one that is cast or resized leaves, whole."""
+        """A parameter that user code casts or resizes is removed from these, and stays unsharded."""
         self.dtype = plan.bucket_key.dtype
         self.shard_range = plan.shard_range(transport.rank)
-        self.shard = home.allocate(len(self.shard_range), self.dtype)
+        self.shard = target.allocate(len(self.shard_range), self.dtype)
         self.full: Tensor | None = None
-        self.rebound: dict[ParamView, Tensor] = {}
-        """Values that user code has assigned to `.data`, while it still views the ones before."""
+        self.assigned_data: dict[ParamView, Tensor] = {}
+        """Values that user code has assigned to `.data` while it still holds a view of the old ones."""
         self.may_be_written = False
-        self.lent: ChunkWriteCheck | None = None
-        """Set from when offloaded weights may be written until `update_offloaded_shard`."""
-        self._departed: ParamView | None = None
+        self.write_check: ShardWriteCheck | None = None
+        """With offloading, it is set from `allow_writes` until `update_offloaded_shard`."""
+        self._removed: ParamView | None = None
         self._transport = transport
         self._segments = segments_of(param_views)
         self._channel: BlockChannel | None = None
-        self._views: dict[ParamView, Tensor] = {}
+        self._tensors: dict[ParamView, Tensor] = {}
         self._pending: Pending | None = None
-        self._shown = False
+        self._params_view_full = False
         self._own_references = 0
-        self._home = home
+        self._target = target
 
     @property
     def nbytes(self) -> int:
         return self.plan.numel * self.dtype.itemsize
 
-    def take_over(self, provider: ValueProvider, device: torch.device) -> None:
-        """Drop the parameters' own memory."""
-        self._provider = weakref.ref(provider)  # with no cycle, a shard goes when its parameters leave
-        self._placeholders = dict(
-            zip(self.param_views, placeholders_for(self.param_views, self.dtype, device), strict=True)
-        )
-        self._point_at(self._placeholders)
+    def shard_parameters(self, provider: ValueProvider, device: torch.device) -> None:
+        """Replace the parameters' own memory with placeholders, and guard them."""
+        self._provider = weakref.ref(provider)  # Without a cycle, the shard dies with its parameters.
+        placeholders = placeholders_for(self.param_views, self.dtype, device)
+        self._placeholders = dict(zip(self.param_views, placeholders, strict=True))
+        self._set_data(self._placeholders)
         self.guard()
 
-    def gather_into(self, room: Tensor, codec: Codec | None) -> Pending:
-        """Start to fill `room`, a buffer of bytes. Every rank must call it."""
-        full = room[: self.nbytes].view(self.dtype)
-        read = partial(self._read, self.shard if self.lent is None else self.lent.values)
+    def gather_into(self, buffer: Tensor, codec: Codec | None) -> Pending:
+        """Start the all-gather into `buffer`, which holds bytes. Every rank must call it."""
+        full = buffer[: self.nbytes].view(self.dtype)
+        read = partial(self._read, self.shard if self.write_check is None else self.write_check.values)
         if codec is not None and codec.applies_to(self.dtype):
             if self._channel is None:
-                self._channel = BlockChannel(
-                    Wire(codec), self._transport, self.plan.numel, self._segments, False
-                )
+                wire = Wire(codec)
+                self._channel = BlockChannel(wire, self._transport, self.plan.numel, self._segments, False)
             return self._channel.all_gather(full, self.plan.bounds, read)
-        return self._transport.all_gather(full, self.plan.bounds, first=partial(read, self._own(full)))
+        return self._transport.all_gather(full, self.plan.bounds, first=partial(read, self._own_range(full)))
 
-    def start_gather(self, room: Tensor, codec: Codec | None) -> None:
+    def start_gather(self, buffer: Tensor, codec: Codec | None) -> None:
         if self.full is None:
-            self.full = room[: self.nbytes].view(self.dtype)
-            self._views = {slot: slot.whole_in(self.full) for slot in self.param_views}
+            self.full = buffer[: self.nbytes].view(self.dtype)
+            self._tensors = {view: view.whole_in(self.full) for view in self.param_views}
             self._own_references = references_to(self.full) + len(self.param_views)
-        self._pending = self.gather_into(room, codec)
+        self._pending = self.gather_into(buffer, codec)
 
     def finish_gather(self) -> None:
         if self._pending is not None:
             self._pending.wait()
             self._pending = None
-        if not self._shown:
-            self._shown = True
-            self._point_at(self._views)
+        if not self._params_view_full:
+            self._params_view_full = True
+            self._set_data(self._tensors)
 
-    def values_of(self, slot: ParamView) -> Tensor:
-        return self.rebound[slot] if slot in self.rebound else self._views[slot]
+    def values_of(self, view: ParamView) -> Tensor:
+        return self.assigned_data[view] if view in self.assigned_data else self._tensors[view]
 
     def allow_writes(self) -> None:
         self.may_be_written = True
-        if self._home.is_away and self.lent is None and self.full is not None:
-            self.lent = ChunkWriteCheck(self._own(self.full), self._home.copier)
+        if self._target.is_away and self.write_check is None and self.full is not None:
+            self.write_check = ShardWriteCheck(self._own_range(self.full), self._target.copier)
 
-    def release(self) -> None:
+    def reshard(self) -> None:
         if self._pending is not None:
             self._pending.wait()
-        if self._shown:
-            self._point_at(self._placeholders)
-        self.full, self._views, self._pending, self._shown = None, {}, None, False
-        self.rebound = {}
+        if self._params_view_full:
+            self._set_data(self._placeholders)
+        self.full, self._tensors, self._pending, self._params_view_full = None, {}, None, False
+        self.assigned_data = {}
         self.may_be_written = False
 
     def guard(self) -> None:
-        for slot in self.param_views:
-            guard(slot.param, self._live_keeper())
+        for view in self.param_views:
+            guard(view.param, self._require_provider())
 
     def lift_guards(self, kind: type = nn.Parameter) -> None:
-        for slot in self.param_views:
-            lift_guard(slot.param, kind)
+        for view in self.param_views:
+            lift_guard(view.param, kind)
 
     @override
     def is_aliased(self) -> bool:
-        if self.full is None or not self._shown:
+        if self.full is None or not self._params_view_full:
             return False
-        return references_to(self.full) + len(self.rebound) > self._own_references
+        return references_to(self.full) + len(self.assigned_data) > self._own_references
 
     def current(self) -> Tensor:
-        """The gathered bucket, with the values that its parameters have now."""
+        """Return the unsharded bucket, including the values that were assigned to `.data`."""
         assert self.full is not None
-        full = self.full.clone() if self.rebound else self.full
-        for slot, values in self.rebound.items():
-            slot.whole_in(full).copy_(values)
+        full = self.full.clone() if self.assigned_data else self.full
+        for view, values in self.assigned_data.items():
+            view.whole_in(full).copy_(values)
         return full
 
-    def forget_rebinding(self) -> None:
-        if self.rebound:
-            self.rebound = {}
-            self._point_at(self._views)
+    def forget_data_assignments(self) -> None:
+        if self.assigned_data:
+            self.assigned_data = {}
+            self._set_data(self._tensors)
 
-    def follow_rebinding(self, check: Callable[[Tensor], None], at_once: bool) -> None:
-        """Take in the values of parameters whose `.data` user code has assigned."""
+    def absorb_data_assignments(self, check: Callable[[Tensor], None], at_once: bool) -> None:
+        """Copy into the bucket the values that user code has assigned to a parameter's `.data`."""
         with self.unguarded():
-            self.rebound = {
-                s: s.param.data for s in self.param_views if s.param.data_ptr() != self._views[s].data_ptr()
+            self.assigned_data = {
+                v: v.param.data for v in self.param_views if v.param.data_ptr() != self._tensors[v].data_ptr()
             }
-            # As when an average is swapped in: the old values are kept, without a clone, to be put back.
-            wait = bool(self.rebound) and not at_once and self.is_aliased()
-            for slot in list(self.rebound):
-                view = self._views[slot]
-                check(slot.param)
-                if wait and fits(slot.param, view):
+            # Code that swaps in averaged weights keeps a view of the old ones, which we must not overwrite.
+            defer = bool(self.assigned_data) and not at_once and self.is_aliased()
+            for view in list(self.assigned_data):
+                values = self._tensors[view]
+                check(view.param)
+                if defer and fits(view.param, values):
                     continue
-                note_assignment(slot.param, slot.name, self.rebound.pop(slot))
-                if not adopt(slot, view):
-                    self._departed = slot
-                    self.param_views = [other for other in self.param_views if other is not slot]
+                note_assignment(view.param, view.name, self.assigned_data.pop(view))
+                if not adopt(view, values):
+                    self._removed = view
+                    self.param_views = [other for other in self.param_views if other is not view]
                     self._own_references -= 1
-                    unguard(slot.param)
+                    unguard(view.param)
 
     def write_back(self, full: Tensor) -> None:
         """Keep this rank's part of `full`, which user code may have changed."""
-        if self.lent is None:
+        if self.write_check is None:
             self.overwrite_shard(full)
         else:
-            self.lent.follow(self._own(full))
+            self.write_check.update(self._own_range(full))
 
     def overwrite_shard(self, full: Tensor) -> None:
-        self.lent = None
-        transfer(self.shard, self._own(full))
+        self.write_check = None
+        transfer(self.shard, self._own_range(full))
 
     def update_offloaded_shard(self) -> None:
-        """Write to it only if it has changed. The host waits to learn that."""
-        lent, self.lent = self.lent, None
-        if lent is not None and lent.has_changed():
-            transfer(self.shard, lent.values)
+        """Write to the offloaded shard if the weights have changed. The host waits to find that out."""
+        write_check, self.write_check = self.write_check, None
+        if write_check is not None and write_check.has_changed():
+            transfer(self.shard, write_check.values)
 
     @override
     def update_shard(self) -> None:
-        if self._departed is not None:  # the pager has written back the rest
-            raise changed_error(self._departed)
+        if self._removed is not None:  # The unsharder has already written back all other changes.
+            raise changed_error(self._removed)
 
     @override
     @contextmanager
@@ -226,83 +205,82 @@ class ShardedWeights(Weights):
 
     @contextmanager
     def emptied(self) -> Iterator[None]:
-        """Let `module.to` see empty parameters, and follow its cast. The shard stays unrounded."""
+        """Show `module.to` empty parameters, and adopt their new dtype. The shard keeps its precision."""
         self.lift_guards()
         with moving_data():
-            for slot in self.param_views:
-                slot.param.data = slot.param.new_empty(0)
+            for view in self.param_views:
+                view.param.data = view.param.new_empty(0)
         yield
-        for slot in self.param_views[:1]:
-            self.dtype = slot.param.dtype
-            self.take_over(self._live_keeper(), slot.param.device)
+        for view in self.param_views[:1]:
+            self.dtype = view.param.dtype
+            self.shard_parameters(self._require_provider(), view.param.device)
 
     @contextmanager
     def with_own_storages(self) -> Iterator[None]:
-        """While it is gathered, show each parameter as a tensor that covers its storage."""
-        self._point_at({slot: with_own_storage(self.values_of(slot)) for slot in self.param_views})
+        """Give each unsharded parameter a storage of its own size, over the same memory."""
+        self._set_data({view: with_own_storage(self.values_of(view)) for view in self.param_views})
         try:
             yield
         finally:
             with torch._C.DisableTorchFunctionSubclass():
-                for slot in self.param_views:
-                    if self._shown and slot.param.data_ptr() == self.values_of(slot).data_ptr():
-                        set_data(slot.param, self.values_of(slot))
+                for view in self.param_views:
+                    if self._params_view_full and view.param.data_ptr() == self.values_of(view).data_ptr():
+                        set_data(view.param, self.values_of(view))
 
-    def _live_keeper(self) -> ValueProvider:
+    def _require_provider(self) -> ValueProvider:
         provider = self._provider()
         assert provider is not None
         return provider
 
-    def _own(self, full: Tensor) -> Tensor:
+    def _own_range(self, full: Tensor) -> Tensor:
         return full[self.shard_range.start : self.shard_range.stop]
 
     def _read(self, source: Tensor, own: Tensor) -> None:
-        if self._home.copier is None:
+        if self._target.copier is None:
             transfer(own, source)
         else:
-            self._home.copier.upload(own, source)
+            self._target.copier.upload(own, source)
 
-    def _point_at(self, tensors: dict[ParamView, Tensor]) -> None:
+    def _set_data(self, tensors: dict[ParamView, Tensor]) -> None:
         with torch._C.DisableTorchFunctionSubclass(), moving_data():
-            for slot in self.param_views:
-                set_data(slot.param, tensors[slot])
+            for view in self.param_views:
+                set_data(view.param, tensors[view])
 
 
-class ChunkWriteCheck:
-    """A copy of this rank's chunk on the training device, from before user code got to see it.
+class ShardWriteCheck:
+    """Finds out whether a forward has changed offloaded weights, without making the host wait.
 
-    No version counter shows a write through `.data`, so the device compares. Until the host has its answer
-    the copy holds the newest values, and gathers read it in place of the shard.
+    No version counter shows a write through `.data`, so the device compares this rank's range with an earlier
+    copy. Until the host has the result, that copy holds the newest values, and all-gathers read it, not the
+    shard.
     """
 
     def __init__(self, own: Tensor, copier: Copier | None) -> None:
         self.values = own.clone()
         self._copier = copier
         self._changed = own.new_zeros((), dtype=torch.bool)
-        self._answer: tuple[Queued, Tensor] | None = None
+        self._result: tuple[Queued, Tensor] | None = None
 
-    def follow(self, own: Tensor) -> None:
+    def update(self, own: Tensor) -> None:
         self._changed = self._changed | (self.values.view(torch.int64) != own.view(torch.int64)).any()
         self.values.copy_(own)
         if self._copier is not None:
             changed, flag = self._changed, host_buffer(1, torch.bool, own.device)
-            changed.record_stream(
-                self._copier.comm_stream.stream
-            )  # it may be dropped before the download ends
-            self._answer = (
-                self._copier.comm_stream.submit(lambda: flag.copy_(changed, non_blocking=True)),
-                flag,
-            )
+            comm_stream = self._copier.comm_stream
+            changed.record_stream(comm_stream.stream)  # It may be freed before the download ends.
+            self._result = comm_stream.submit(lambda: flag.copy_(changed, non_blocking=True)), flag
 
     def has_changed(self) -> bool:
-        if self._answer is None:
+        if self._result is None:
             return self._copier is None and bool(self._changed)
-        downloaded, flag = self._answer
+        downloaded, flag = self._result
         downloaded.finish()
         return bool(flag)
 
 
 class WeightSource(Protocol):
+    """What the saved-tensor hooks need of the `Unsharder`."""
+
     def gathered(self, tensor: Tensor) -> ShardedWeights | None: ...
 
     def values_of(self, param: Tensor) -> Tensor: ...
@@ -312,22 +290,26 @@ class WeightSource(Protocol):
     def note_stream(self) -> None: ...
 
 
-class _Reference(NamedTuple):
+class _WeightReference(NamedTuple):
     param: Tensor
     version: int
     dtype: torch.dtype
-    view: tuple[torch.Size, tuple[int, ...], int] | None
-    """Shape, stride and offset within the parameter."""
+    window: tuple[torch.Size, tuple[int, ...], int] | None  # shape, stride and offset within the parameter
 
 
-def saving_references(source: WeightSource) -> AbstractContextManager[object]:
+def save_weight_references(source: WeightSource) -> AbstractContextManager[object]:
+    """Return a context in which autograd saves references to unsharded weights, and not their memory."""
     outer = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    if not torch.is_grad_enabled() or (outer and isinstance(getattr(outer[0], "__self__", None), _Hooks)):
+    if not torch.is_grad_enabled() or (
+        outer and isinstance(getattr(outer[0], "__self__", None), _SavedTensorHooks)
+    ):
         return nullcontext()
-    return _Hooks(source, outer).installed()
+    return _SavedTensorHooks(source, outer).installed()
 
 
-class _Hooks:
+class _SavedTensorHooks:
+    """Packs a weight as a `_WeightReference`. If other hooks were active before, it defers to them."""
+
     def __init__(
         self, source: WeightSource, outer: tuple[Callable[..., Any], Callable[..., Any]] | None
     ) -> None:
@@ -336,8 +318,8 @@ class _Hooks:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        """`torch.func.grad` refuses to run under saved-tensor hooks, so these step aside for it."""
-        usual = graph.disable_saved_tensors_hooks
+        """Install the hooks. They are removed during `torch.func.grad`, which refuses to run under any."""
+        original = graph.disable_saved_tensors_hooks
 
         @contextmanager
         def disable(message: str) -> Iterator[None]:
@@ -346,7 +328,7 @@ class _Hooks:
                 self._source.pin_units_in_use()
                 hooks.__exit__()
             try:
-                with usual(message):
+                with original(message):
                     yield
             finally:
                 if ours:
@@ -361,7 +343,7 @@ class _Hooks:
     def pack(self, tensor: Tensor) -> Any:
         self._source.note_stream()
         if self._outer is not None:
-            # Activation checkpointing must see every tensor. A view of a weight keeps it gathered.
+            # Activation checkpointing must see every tensor. A view of a weight keeps it unsharded.
             return self._outer[0](tensor.detach() if isinstance(tensor, nn.Parameter) else tensor)
         return self._reference(tensor) or (tensor.detach(), tensor._version)
 
@@ -370,23 +352,23 @@ class _Hooks:
         if self._outer is not None:
             return self._outer[1](packed)
         tensor, version = packed[:2]
-        if tensor._version != version:  # autograd checks that only when there are no hooks
+        if tensor._version != version:  # Autograd checks this only when there are no hooks.
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace "
                 f"operation: a tensor of shape {list(tensor.shape)}"
             )
-        if not isinstance(packed, _Reference):
+        if not isinstance(packed, _WeightReference):
             return tensor
         if (values := self._source.values_of(packed.param)).dtype != packed.dtype:
             values = values.to(packed.dtype)
-        if packed.view is None:
+        if packed.window is None:
             return values.detach()
-        shape, stride, offset = packed.view
+        shape, stride, offset = packed.window
         return values.as_strided(shape, stride, int(values.storage_offset()) + offset)
 
-    def _reference(self, tensor: Tensor) -> _Reference | None:
-        if is_guarded(tensor):  # saved by a custom autograd function
-            return _Reference(tensor, tensor._version, tensor.dtype, None)
+    def _reference(self, tensor: Tensor) -> _WeightReference | None:
+        if is_guarded(tensor):  # A custom autograd function has saved it.
+            return _WeightReference(tensor, tensor._version, tensor.dtype, None)
         if (
             type(tensor) not in (Tensor, nn.Parameter, UnshardedParameter)
             or tensor.layout != torch.strided
@@ -397,19 +379,18 @@ class _Hooks:
             return None
         offset = int(tensor.storage_offset())
         if (weights := self._source.gathered(tensor)) is not None and tensor.dtype == weights.dtype:
-            slot = weights.param_views[
-                bisect_right(weights.param_views, offset, key=lambda slot: slot.offset) - 1
-            ]
-            param, offset = slot.param, offset - slot.offset
+            views = weights.param_views
+            view = views[bisect_right(views, offset, key=lambda view: view.offset) - 1]
+            param, offset = view.param, offset - view.offset
         elif (original := _cast_from(tensor if tensor._base is None else tensor._base)) is not None:
             param = original
         else:
             return None
-        return _Reference(param, param._version, tensor.dtype, (tensor.shape, tensor.stride(), offset))
+        return _WeightReference(param, param._version, tensor.dtype, (tensor.shape, tensor.stride(), offset))
 
 
 def _cast_from(tensor: Tensor) -> Tensor | None:
-    """The paged parameter that `tensor` is autocast's copy of. Such copies would add up to the model."""
+    """Return the ZeRO-3 parameter that autocast copied to `tensor`. Such copies add up to the model."""
     node = tensor.grad_fn
     if node is None or node.name() != "ToCopyBackward0" or tensor._version:
         return None
@@ -417,3 +398,22 @@ def _cast_from(tensor: Tensor) -> Tensor | None:
     if param is None or provider_of(param) is None or is_guarded(param):
         return None
     return param if (param.device, param.stride()) == (tensor.device, tensor.stride()) else None
+
+
+def checksum(values: Tensor) -> int:
+    """Hash the shape and the bits of any dense tensor."""
+    words = torch.zeros(values.nbytes // 8 * 8 + 8, dtype=torch.uint8, device=values.device)
+    words[: values.nbytes].view(values.dtype).view(values.shape).copy_(values.detach())
+    return fingerprint(words) ^ hash(tuple(values.shape))
+
+
+def fingerprint(flat: Tensor) -> int:
+    """Hash a buffer whose size is a multiple of 8 bytes. The order of the values matters too."""
+    words = flat.view(torch.int64)
+    size = numel_at_once(flat.device, _FINGERPRINT_WORDS, 4 * words.itemsize)  # 4 counts temporaries.
+    odd = torch.arange(1, 2 * min(len(words), size), 2, device=flat.device) if len(words) else words
+    total = words.new_zeros(())
+    for part in words.split(size):
+        # The high half is folded in, or multiplying would carry a flipped sign bit out of the word.
+        total = total * 1_000_003 + (part.bitwise_xor(part >> 32) * odd[: len(part)]).sum()
+    return int(total)
