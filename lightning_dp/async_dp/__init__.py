@@ -1,1 +1,1 @@
-"""Asynchronous updates: gradients from whichever ranks bring them make one sequence of versions."""
+"""Asynchronous training: gradients from whichever ranks finish first make one sequence of model versions."""

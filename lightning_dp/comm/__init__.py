@@ -1,1 +1,1 @@
-"""Collectives, transports and the control plane, on `torch.distributed` alone."""
+"""Collectives, transports and the control plane. They need `torch.distributed`, but not Lightning."""

@@ -1,4 +1,4 @@
-"""How a flat buffer is divided among the ranks, in room and time that do not grow with their number."""
+"""How a flat buffer is divided among the ranks, in memory and time that do not grow with their number."""
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-# Rank r's chunk is [bounds[r], bounds[r + 1]). Chunks may be uneven or empty. Even ones are a `range`.
+# Rank r's chunk is [bounds[r], bounds[r + 1]). Chunks may be uneven or empty. Even bounds are a `range`.
 Bounds = Sequence[int]
 
 
@@ -19,7 +19,7 @@ class OwnedBounds(Sequence[int]):
     world_size: int
     owners: tuple[int, ...]
     starts: tuple[int, ...]
-    """Of each owner's chunk, and then the end of the buffer."""
+    """Where each owner's chunk starts, followed by the end of the buffer."""
 
     @classmethod
     def of(cls, sizes: Mapping[int, int], world_size: int) -> "OwnedBounds":
@@ -34,12 +34,12 @@ class OwnedBounds(Sequence[int]):
 
 
 def even_bounds(numel: int, world_size: int) -> Bounds:
-    """`numel` must be a multiple of `world_size`."""
+    """Return bounds of equal chunks. `numel` must be a multiple of `world_size`."""
     return range(0, numel + 1, numel // world_size) if numel else OwnedBounds.of({}, world_size)
 
 
 def filled_chunks(bounds: Bounds) -> dict[int, slice]:
-    """By rank, the chunks that are not empty."""
+    """Return the chunks that are not empty, by rank."""
     if isinstance(bounds, OwnedBounds):
         return {rank: slice(*ends) for rank, ends in zip(bounds.owners, pairwise(bounds.starts), strict=True)}
     return {rank: slice(start, stop) for rank, (start, stop) in enumerate(pairwise(bounds)) if stop > start}
@@ -50,5 +50,5 @@ def chunk_of(buffer: Tensor, bounds: Bounds, rank: int) -> Tensor:
 
 
 def all_chunks(buffer: Tensor, bounds: Bounds) -> list[Tensor]:
-    """A view for each rank, so only for small groups."""
+    """Return a view for each rank. Use it only in small groups, since its cost grows with their size."""
     return [buffer[start:stop] for start, stop in pairwise(bounds)]

@@ -1,13 +1,27 @@
-"""Agree on a run of gathers and reductions at one meeting, instead of meeting before each.
+"""The control plane: how ranks agree on what happens next. It runs on the CPU, so no GPU waits for it.
 
-Note [Routine]
+Note [Negotiation]
 
-Each rank remembers the *errands* of its last two passes of a kind, and brings to a meeting a digest of
-those that followed both times. If all ranks bring the same, they have *promised* that run and go through
-it without meeting. A rank whose code takes another turn first keeps its promise, as it would serve the
-others, and only then meets them. So a wrong forecast costs time, and nothing else.
+Before ranks communicate they *negotiate*: each sends a `Row` with the op that it is about to run. If all name
+the same op, they go ahead. Some ops, such as a gather or a backward's reductions, need every rank's help but
+nobody's consent. These have a *handler*: if only some ranks ask for one, the others run their handler and
+then negotiate again. Any other disagreement is an error that names the ranks. So all ranks issue the same
+collectives in the same order, whatever their own code did.
 
-The control plane: how ranks agree on what happens next, on the CPU, so that no GPU waits for it.
+Note [Votes]
+
+Some decisions need a rare condition to hold on every rank, such as the end of the data. All ranks count these
+votes, but only a rank on which the condition holds stops to negotiate. The vote is won once all ranks ask,
+and lost once a negotiation shows that a rank has gone past it. An ordinary step thus pays nothing. The count
+also tells which ranks are behind, and their ops are handled first.
+
+Note [Cached schedule]
+
+Each rank records the gathers and reductions of its last two passes of a kind, such as training batches. To a
+negotiation it brings a digest of its *prediction*: the ops that came next in both passes. If all digests are
+equal, the ranks have *agreed* on those ops and run them without negotiating. A rank whose code then takes
+another path first takes part in the agreed ops, as a handler would, and only then negotiates. So a wrong
+prediction costs time, and nothing else.
 """
 
 import weakref
@@ -30,121 +44,25 @@ from lightning_dp.comm import messages
 from lightning_dp.comm.consistency import Consistency
 from lightning_dp.comm.errors import PeersLostError, RanksDisagreeError
 from lightning_dp.comm.shared_memory import MOST_VALUES
+from lightning_dp.comm.streams import Job
 from lightning_dp.comm.topology import distances, is_large
 from lightning_dp.comm.transport import LocalChannel
 from lightning_dp.comm.user_collectives import count_calls, count_launches
 
-# A rank that turns away reduces these buckets early, and holds their gradients until a second round.
-_MOST_REDUCTIONS = 12
-
-
-@dataclass(frozen=True)
-class ScheduledOp:
-    key: tuple[int, ...]
-    is_reduction: bool
-    instead: Callable[[], object] | None = field(compare=False)
-    """How to take part in it for the others' sake, without meeting. With None it is never promised."""
-
-    def stand_in(self) -> None:
-        assert self.instead is not None
-        self.instead()
-
-
-class _Break(Enum):
-    MEETING = auto()
-    USERS_COLLECTIVE = auto()
-    """A rank that waits in one serves nobody, so the run before it is never promised."""
-
-
-_Pass = list[ScheduledOp | _Break]
-
-
-class CachedSchedule:
-    def __init__(self, count_collectives: Callable[[], int]) -> None:
-        """`count_collectives` tells how many there have been on the group that users have."""
-        self._count_collectives = count_collectives
-        self._collectives = 0
-        self._promised: deque[ScheduledOp] = deque()
-        self._passes: dict[str, tuple[_Pass, _Pass]] = {}
-        self._current: _Pass | None = None
-        self._usual: _Pass = []
-
-    def begin(self, kind: str | None) -> None:
-        """Start a pass, such as a training batch. Between passes, with None, nothing is forecast."""
-        self.keep_promises()
-        self.note_break()
-        self._current, self._usual = None, []
-        if kind is not None:
-            older, last = self._passes.get(kind, ([], []))
-            alike = takewhile(lambda pair: pair[0] == pair[1], zip(last, older, strict=False))
-            self._current, self._usual = [], [entry for entry, _ in alike]
-            self._passes[kind] = (last, self._current)
-
-    def forget(self) -> None:
-        """Without communication, for the end of a run."""
-        self._promised.clear()
-        self._passes.clear()
-        self._current, self._usual = None, []
-
-    def note(self, errand: ScheduledOp) -> None:
-        if self._current is not None:
-            if (collectives := self._count_collectives()) != self._collectives:
-                self.note_break()
-            self._collectives = collectives
-            self._record(errand)
-
-    def note_break(self) -> None:
-        if self._current and isinstance(self._current[-1], ScheduledOp):
-            is_users = self._count_collectives() != self._collectives
-            self._record(_Break.USERS_COLLECTIVE if is_users else _Break.MEETING)
-
-    def take(self, errand: ScheduledOp) -> bool:
-        """Whether `errand` was promised. If so, what was promised before it is now done."""
-        if errand not in self._promised:
-            return False
-        while (earlier := self._promised.popleft()) != errand:
-            earlier.stand_in()
-        return True
-
-    def keep_promises(self) -> None:
-        while self._promised:
-            self._promised.popleft().stand_in()
-
-    def forecast(self, errand: ScheduledOp) -> list[ScheduledOp]:
-        """What usually follows the errand that was just noted.
-
-        Reductions are promised only from within a backward, since `zero_grad` may come before one.
-        """
-        reductions = _MOST_REDUCTIONS if errand.is_reduction else 0
-        run: list[ScheduledOp] = []
-        for following in self._usual[len(self._current or ()) :]:
-            if not isinstance(following, ScheduledOp):
-                return run if following is _Break.MEETING else []
-            if following.instead is None or (reductions := reductions - following.is_reduction) < 0:
-                break
-            run.append(following)
-        return run
-
-    def promise(self, run: Sequence[ScheduledOp]) -> None:
-        self._promised.extend(run)
-
-    def _record(self, entry: ScheduledOp | _Break) -> None:
-        assert self._current is not None
-        if self._usual[len(self._current) : len(self._current) + 1] != [entry]:
-            self._usual = []
-        self._current.append(entry)
-
-
-_WAY_TO_WORK_ALONE = (
+# A rank that leaves the schedule reduces the agreed buckets early, and holds their gradients for a new pass.
+_MAX_AGREED_REDUCTIONS = 12
+_FULL_PARAMETERS_HINT = (
     " If this rank alone is using sharded weights, do that inside "
     "`with trainer.strategy.full_parameters():`, entered on all ranks."
 )
-# Outside a run no meeting is due, so a rank that asks for a service alone would wait for the whole timeout.
+# Outside a run no negotiation is due, so a rank that asks for an op alone would wait for the whole timeout.
 PATIENCE_BETWEEN_RUNS = timedelta(seconds=60)
+_pipes_by_group: "weakref.WeakKeyDictionary[dist.ProcessGroup, LocalChannel]" = weakref.WeakKeyDictionary()
+_shared_by_group: "weakref.WeakKeyDictionary[dist.ProcessGroup, _GroupState]" = weakref.WeakKeyDictionary()
 
 
 class Op(IntEnum):
-    """What a rank is about to do with the others. Services come first, the most urgent on top."""
+    """What a rank is about to do with the others. Ops that may have a handler come first, by urgency."""
 
     BORROW_BATCH = auto()
     CATCH_UP = auto()
@@ -176,7 +94,7 @@ class Op(IntEnum):
     CALL_TO_TORCH_DISTRIBUTED = auto()
     FULL_PARAMETERS = auto()
     END_OF_RUN = auto()
-    # See Note [Milestones].
+    # The rest are votes. See Note [Votes].
     END_OF_DATA = auto()
     EMPTY_BATCH = auto()
     LAST_BATCH = auto()
@@ -187,7 +105,7 @@ class Op(IntEnum):
 
 
 class Notice(IntFlag):
-    """What one rank may learn at any time, and all must act on together."""
+    """News that one rank may get at any time, and on which all ranks must act together."""
 
     TERMINATE = auto()
     REQUEUE = auto()
@@ -195,7 +113,7 @@ class Notice(IntFlag):
 
 
 class Request(NamedTuple):
-    """What some ranks have asked for. Those that ask for the same share one, so there are seldom many."""
+    """An op's arguments, and the ranks that asked with them. There are seldom many distinct requests."""
 
     ranks: Sequence[int]
     subject: int
@@ -203,7 +121,7 @@ class Request(NamedTuple):
 
     @property
     def rank(self) -> int:
-        """The lowest. Lists of requests are in this order."""
+        """The lowest of the ranks. Lists of requests are sorted by it."""
         return self.ranks[0]
 
 
@@ -211,91 +129,69 @@ Handler = Callable[[list[Request]], object]
 
 
 class Row(NamedTuple):
+    """The integers that one rank sends to all the others in a negotiation."""
+
     op: int
     subject: int
     detail: int
     notices: int
     votes: int
-    forecast: int
+    prediction: int
     launches: int
     plane: int
-    """The number of the control plane, and so of the engine, that the request is for."""
+    """The number of the control plane, and so of the engine, that the op is for."""
     has_handler: int
 
 
 Rows = dict[Row, Sequence[int]]
-"""What was said at a meeting, and by which ranks."""
+"""The distinct rows of a negotiation, each with the ranks that sent it."""
 
 
 class Backlog(Protocol):
-    """Collectives that wait for a meeting, so that all ranks launch them at the same point."""
+    """Collectives that are held back until a negotiation, so that all ranks launch them at one point."""
 
     def count_ready(self) -> int: ...
 
     def launch_ready(self, count: int) -> None: ...
 
 
-_pipes_by_group: "weakref.WeakKeyDictionary[dist.ProcessGroup, LocalChannel]" = weakref.WeakKeyDictionary()
-
-
-class _Shared:
-    """What the control planes of one group have in common. A process has one plane for each strategy."""
-
-    def __init__(self, device_group: dist.ProcessGroup) -> None:
-        self.numbers = count(1)
-        self.planes: weakref.WeakValueDictionary[int, ControlPlane] = weakref.WeakValueDictionary()
-        group = weakref.ref(device_group)
-        self.schedule = CachedSchedule(lambda: count_calls(group()))
-
-
-_shared_by_group: "weakref.WeakKeyDictionary[dist.ProcessGroup, _Shared]" = weakref.WeakKeyDictionary()
-
-
 class ControlPlane:
-    """Note [Meetings]
+    """Keeps the collectives of all ranks in one order. See Note [Negotiation].
 
-    Before ranks communicate they *meet*: each says what it is about to do. If all say the same, they go
-    ahead. If some ask for a *service*, which needs everyone's help but nobody's consent (a gather, a
-    backward's reductions), the others provide it and then ask again. Anything else is an error that
-    names the ranks. So all ranks issue the same collectives in the same order, whatever their code did.
-
-    Note [Milestones]
-
-    Some decisions need a rare condition to hold on every rank: that the data has ended, say. All ranks
-    count these points in their loop, and only a rank on which the condition holds stops to ask. It has its
-    answer once all ask, or a meeting shows a rank that has gone past. An ordinary step thus pays nothing.
-    The count also tells who is behind, and those ranks are served first.
+    Each strategy has one. The engine, the loop and the checkpointer call `negotiate` before they communicate.
+    `maximum`, `first_rank`, `exchange`, `share` and `share_all` are plain collectives that run no handlers,
+    so ranks may call them only after a negotiation has brought them all to the same place.
     """
 
     number = 0
     _is_large = False
     _distances: Sequence[int] = ()
-    unfinished: Callable[[], object] | None = None
-    """Collectives that this rank still owes the others, and that go before its next meeting."""
+    unfinished: Job | None = None
+    """Runs the collectives that this rank has put off. It is called before the next negotiation."""
 
     def __init__(self, group: dist.ProcessGroup, device_group: dist.ProcessGroup | None = None) -> None:
-        """All ranks must make a group's planes in the same order."""
+        """All ranks must create the planes of a group in the same order."""
         self.group = group
         self.device_group = device_group or group
-        """The same ranks on the devices' backend, for tensors that travel during a meeting."""
+        """The same ranks on the devices' backend, for tensors that travel right after a negotiation."""
         self.rank = group.rank()
         self.world_size = group.size()
         self._is_large, self._distances = is_large(self.world_size), distances(self.world_size)
         self._handlers: dict[Op, Handler] = {}
         self.notices = 0
-        """Bits that this rank wants everyone to know of. Safe to set in a signal handler."""
+        """The `Notice` bits that this rank wants all ranks to know. A signal handler may set them."""
         self.agreed_notices = 0
-        """All ranks' notices at the last meeting that every rank asked for."""
+        """The union of all ranks' notices at the last negotiation in which all asked for the same op."""
         self.patience: timedelta | None = None
-        """How long to wait for a peer, if not for the group's timeout."""
+        """How long to wait for a peer. None stands for the group's timeout."""
         self.negotiations = 0
-        """How many this rank has come to, which after a failure shows who was behind."""
+        """How many negotiations this rank has entered. After a failure it shows who was behind."""
         self.joint_calls = 0
-        """How many meetings were for calls that all ranks must make, and that no backend counts."""
+        """How many negotiations were for calls that all ranks must make, and that no backend counts."""
         self.log_collectives = 0
-        """How many collectives reduced logged values, which a rank can serve from anywhere."""
+        """How many collectives reduced logged values. A rank can join those from any negotiation."""
         self.votes = 0
-        self._shared = _shared_by_group.setdefault(group, _Shared(self.device_group))
+        self._shared = _shared_by_group.setdefault(group, _GroupState(self.device_group))
         self.number = next(self._shared.numbers)
         self._shared.planes[self.number] = self
         self.schedule = self._shared.schedule
@@ -306,7 +202,21 @@ class ControlPlane:
         self._last_rows: Rows = {}
 
     def register(self, op: Op, handler: Handler, undo: ExitStack | None = None) -> None:
-        """Take part in `op` through `handler` whenever another rank asks for it during a negotiation."""
+        """Take part in `op` through `handler` whenever another rank asks for it.
+
+        Any negotiation may run any of these handlers. `diloco/groups.py` forwards them all within a replica.
+
+        BORROW_BATCH, CATCH_UP                        loop/uneven.py
+        SHARE_WEIGHTS, WRITE_WEIGHTS, EDIT_WEIGHTS    engine/zero3/units.py
+        GATHER_WEIGHTS                                engine/zero3/units.py, fsdp2/collectives.py
+        REDUCE_LOGS                                   loop/metrics.py
+        SYNC_BATCH_NORM                               loop/batchnorm.py
+        READ_GRADIENTS                                engine/interop/gradient_access.py
+        READ_OPTIMIZER_STATE                          engine/optimizer_state.py
+        CHANGE_LAYOUT                                 engine/engine.py
+        BACKWARD                                      engine/reducer.py
+        REDUCE_GRADIENTS                              fsdp2/collectives.py
+        """
         assert op <= Op.REDUCE_GRADIENTS, f"{op.name} needs every rank's own call, and so takes no handler"
         self._handlers[op] = handler
         if undo is not None:
@@ -319,14 +229,14 @@ class ControlPlane:
         return op in self._handlers
 
     def switch_to(self, pipes: LocalChannel) -> None:
-        """Meet through pipes from now on. Call it only after a meeting.
+        """Negotiate through `pipes` from now on. Call it only after a negotiation.
 
-        So do the group's other planes, or ranks in different Trainers would miss each other.
+        The group's other planes switch too, or ranks in different Trainers would miss each other.
         """
         _pipes_by_group[self.group] = pipes
 
     def negotiate(self, op: Op, subject: int = 0, detail: int = 0) -> list[Request]:
-        """Wait until all ranks will do `op`; return the requests of those that asked for it."""
+        """Wait until all ranks will run `op`, and return the requests of the ranks that asked for it."""
         self.schedule.note_break()
         self.joint_calls += op in (Op.BARRIER, Op.BROADCAST, Op.FULL_PARAMETERS)
         requests = self._attend(op, subject, detail)
@@ -334,25 +244,20 @@ class ControlPlane:
         return requests
 
     def negotiate_cached(
-        self,
-        op: Op,
-        subject: int,
-        detail: int,
-        instead: Callable[[], object] | None,
-        reduces: bool = False,
+        self, op: Op, subject: int, detail: int, take_part: Job | None, reduces: bool = False
     ) -> list[Request]:
-        """Like `negotiate`, but with no message if the ranks have promised this. See Note [Routine]."""
-        errand = ScheduledOp((self.number, op, subject, detail), reduces, instead)
+        """Like `negotiate`, but with no message if the op is already agreed. See Note [Cached schedule]."""
+        scheduled = ScheduledOp((self.number, op, subject, detail), reduces, take_part)
         self.finish_what_is_owed()
-        self.schedule.note(errand)
-        if self.schedule.take(errand):
+        self.schedule.note(scheduled)
+        if self.schedule.take(scheduled):
             return [Request(range(self.world_size), subject, detail)]
-        requests = self._attend(op, subject, detail, self.schedule.forecast(errand))
+        requests = self._attend(op, subject, detail, self.schedule.predict(scheduled))
         assert requests is not None
         return requests
 
     def unanimous(self, vote_op: Op, condition: bool) -> bool:
-        """Whether `condition` holds on all ranks. All must call it, but only those where it holds wait."""
+        """Vote on whether `condition` holds on all ranks. Only ranks where it holds wait: Note [Votes]."""
         self.schedule.note_break()
         holds = condition and self._attend(vote_op, 0, 0) is not None
         self.votes += 1
@@ -367,32 +272,32 @@ class ControlPlane:
         return sum(len(request.ranks) for request in requests) == self.world_size
 
     def describe_positions(self) -> str:
-        """Where the ranks were at the last meeting, for an error."""
+        """Say which op each rank was at in the last negotiation, for an error message."""
         return _describe_positions(self._last_rows)
 
     def count_launches(self) -> int:
-        """Of the device group's collectives, if their order beside those of other groups matters."""
+        """Count the device group's collectives, if their order matters. See Note [Launch order]."""
         return count_launches(self.device_group)
 
     def maximum(self, values: Sequence[int]) -> list[int]:
-        """The element-wise maximum over the ranks. Call it only after a meeting."""
+        """Return the element-wise maximum over the ranks."""
         if (pipes := self._pipes) is not None and len(values) <= MOST_VALUES:
             return list(map(max, zip(*pipes.tell(values, self.patience), strict=True)))
         return self._maximum(values)
 
     def first_rank(self, condition: bool) -> int | None:
-        """The lowest rank on which `condition` holds. Call it only after a meeting."""
+        """Return the lowest rank on which `condition` holds, or None."""
         (from_end,) = self.maximum([self.world_size - self.rank if condition else 0])
         return self.world_size - from_end if from_end else None
 
     def exchange(
         self, outgoing: Mapping[int, Any], sources: Sequence[int], device: torch.device | None = None
     ) -> dict[int, Any]:
-        """Send plain data and tensors to some ranks and receive from others. Call it only after a meeting."""
+        """Send plain data and tensors to some ranks, and receive from `sources`."""
         return messages.exchange(self.group, outgoing, sources, device or torch.device("cpu"))
 
     def share(self, message: Any, source: int = 0) -> Any:
-        """`source`'s message, on every rank. Call it only after a meeting."""
+        """Broadcast the message of rank `source`."""
         position = (self.rank - source) % self.world_size
         for distance in self._distances:
             if position < distance and position + distance < self.world_size:
@@ -402,7 +307,7 @@ class ControlPlane:
         return message
 
     def share_all(self, message: Any) -> list[Any]:
-        """Every rank's message, on every rank. Call it only after a meeting."""
+        """All-gather the ranks' messages, in the order of the ranks."""
         known = [message]
         for distance in self._distances:
             ahead, behind = ((self.rank + step) % self.world_size for step in (distance, -distance))
@@ -414,27 +319,27 @@ class ControlPlane:
         return _pipes_by_group.get(self.group) if self.world_size > 1 else None
 
     def _attend(
-        self, op: Op, subject: int, detail: int, forecast: Sequence[ScheduledOp] = ()
+        self, op: Op, subject: int, detail: int, prediction: Sequence["ScheduledOp"] = ()
     ) -> list[Request] | None:
-        """The requests for `op` once it is its turn, or None if a rank has passed this milestone."""
+        """Run handlers until it is the turn of `op`, and return its requests. None means a lost vote."""
         self.finish_what_is_owed()
-        self.schedule.keep_promises()
-        digest = hash(tuple(errand.key for errand in forecast))
+        self.schedule.finish_agreed_ops()
+        digest = hash(tuple(scheduled.key for scheduled in prediction))
         while True:
             progress = (self.notices, self.votes, digest, self.count_launches())
             rows = self._last_rows = self._exchange_rows(
                 Row(op, subject, detail, *progress, self.number, op in self._handlers)
             )
-            if forecast and len({row._replace(notices=0) for row in rows}) == 1:
-                self.schedule.promise(forecast)
+            if prediction and len({row._replace(notices=0) for row in rows}) == 1:
+                self.schedule.agree_on(prediction)
             passed = [row for row in rows if row.op >= Op.END_OF_DATA and _is_passed(row, rows)]
             if any(self.rank in rows[row] for row in passed):
                 return None
             if passed:
                 continue
-            turns = {row: (row.votes, row.op, row.plane) for row in rows if row.has_handler}
-            first = min(turns.values(), default=None)
-            requests = _requests({row: ranks for row, ranks in rows.items() if turns.get(row) == first})
+            priorities = {row: (row.votes, row.op, row.plane) for row in rows if row.has_handler}
+            first = min(priorities.values(), default=None)
+            requests = _requests({row: ranks for row, ranks in rows.items() if priorities.get(row) == first})
             if first is None:
                 _require_unanimity(rows)
                 self.agreed_notices = reduce(or_, (row.notices for row in rows))
@@ -443,9 +348,9 @@ class ControlPlane:
             if any(self.rank in request.ranks for request in requests):
                 return requests
             assert first is not None
-            self._serve_for(first[2], Op(first[1]), requests)
+            self._dispatch_to_plane(first[2], Op(first[1]), requests)
 
-    def _serve_for(self, number: int, op: Op, requests: list[Request]) -> None:
+    def _dispatch_to_plane(self, number: int, op: Op, requests: list[Request]) -> None:
         plane = self._shared.planes.get(number)
         if plane is None or op not in plane._handlers:
             raise RanksDisagreeError(
@@ -457,24 +362,23 @@ class ControlPlane:
     def _exchange_rows(self, own: Row) -> Rows:
         self.negotiations += 1
         try:
-            if self._pipes is None and self._is_large and self._all_say(own):
+            if self._pipes is None and self._is_large and self._all_rows_equal(own):
                 return {own: range(self.world_size)}
-            said = self._all_gather(list(own))
+            gathered = self._all_gather(list(own))
         except RuntimeError as error:
             uses_shards = own.op in (Op.GATHER_WEIGHTS, Op.WRITE_WEIGHTS, Op.EDIT_WEIGHTS)
             raise PeersLostError(
                 f"Rank {self.rank} lost its peers while waiting for them at {_spell(Op(own.op))}: "
                 "another rank failed, left early, or is in a collective that this rank is not in."
-                + _WAY_TO_WORK_ALONE
-                * uses_shards
+                + (_FULL_PARAMETERS_HINT if uses_shards else "")
             ) from error
         ranks: dict[tuple[int, ...], list[int]] = {}
-        for rank, row in enumerate(said):
+        for rank, row in enumerate(gathered):
             ranks.setdefault(tuple(row), []).append(rank)
-        return {Row(*row): those for row, those in ranks.items()}
+        return {Row(*row): senders for row, senders in ranks.items()}
 
-    def _all_say(self, own: Row) -> bool:
-        """The usual case, in messages of a fixed size: each field's maximum is also its minimum."""
+    def _all_rows_equal(self, own: Row) -> bool:
+        """Test the usual case with messages of a fixed size: each field's maximum equals its minimum."""
         extremes = [*own, *(~value for value in own)]
         highest = self._maximum(extremes)
         return highest[: len(own)] == [~value for value in highest[len(own) :]]
@@ -488,14 +392,14 @@ class ControlPlane:
     def _all_gather(self, row: list[int]) -> Sequence[Sequence[int]]:
         if (pipes := self._pipes) is not None:
             return pipes.tell(row, self.patience)
-        # Bruck's algorithm: log N rounds, where Gloo's ring takes N.
+        # Bruck's algorithm takes log N steps, where Gloo's ring takes N.
         rows = torch.tensor([row], dtype=torch.int64, device="cpu")
         for distance in self._distances:
             rows = torch.cat([rows, self._shift(rows[: self.world_size - distance], distance)])
         return rows.roll(self.rank, 0).tolist()
 
     def _shift(self, tensor: Tensor, distance: int) -> Tensor:
-        """The `tensor` of the rank that is `distance` ahead."""
+        """Return the `tensor` of the rank that is `distance` ahead."""
         received = torch.empty_like(tensor)
         works = (
             self.group.recv([received], (self.rank + distance) % self.world_size, 1),
@@ -506,26 +410,139 @@ class ControlPlane:
         return received
 
 
-def _is_passed(vote_op: Row, rows: Rows) -> bool:
-    return any(row.plane == vote_op.plane and row.votes > vote_op.votes for row in rows)
+class _GroupState:
+    """What the control planes of one group share. A process has one plane for each strategy."""
+
+    def __init__(self, device_group: dist.ProcessGroup) -> None:
+        self.numbers = count(1)
+        self.planes: weakref.WeakValueDictionary[int, ControlPlane] = weakref.WeakValueDictionary()
+        group = weakref.ref(device_group)
+        self.schedule = CachedSchedule(lambda: count_calls(group()))
+
+
+@dataclass(frozen=True)
+class ScheduledOp:
+    """A gather or a reduction, as the cached schedule records it."""
+
+    key: tuple[int, ...]
+    is_reduction: bool
+    take_part: Job | None = field(compare=False)
+    """Joins the op for the other ranks' sake, without negotiating. With None, the op is never agreed."""
+
+    def run_for_others(self) -> None:
+        assert self.take_part is not None
+        self.take_part()
+
+
+class _ScheduleBreak(Enum):
+    """Something else that came between two scheduled ops, and so ends a prediction."""
+
+    NEGOTIATION = auto()
+    USERS_COLLECTIVE = auto()
+    """A rank that waits in one runs no handlers, so the ops just before it are never agreed."""
+
+
+_Pass = list[ScheduledOp | _ScheduleBreak]
+
+
+class CachedSchedule:
+    """Lets ranks agree on several gathers and reductions at one negotiation. See Note [Cached schedule]."""
+
+    def __init__(self, count_collectives: Callable[[], int]) -> None:
+        """`count_collectives` returns how many collectives have run on the users' process group."""
+        self._count_collectives = count_collectives
+        self._collectives = 0
+        self._agreed: deque[ScheduledOp] = deque()
+        self._passes: dict[str, tuple[_Pass, _Pass]] = {}
+        self._current: _Pass | None = None
+        self._expected: _Pass = []
+
+    def begin(self, kind: str | None) -> None:
+        """Start a pass, such as a training batch. None means between passes, where nothing is predicted."""
+        self.finish_agreed_ops()
+        self.note_break()
+        self._current, self._expected = None, []
+        if kind is not None:
+            older, last = self._passes.get(kind, ([], []))
+            common = takewhile(lambda pair: pair[0] == pair[1], zip(last, older, strict=False))
+            self._current, self._expected = [], [entry for entry, _ in common]
+            self._passes[kind] = (last, self._current)
+
+    def forget(self) -> None:
+        """Drop the schedule without communicating, at the end of a run."""
+        self._agreed.clear()
+        self._passes.clear()
+        self._current, self._expected = None, []
+
+    def note(self, scheduled: ScheduledOp) -> None:
+        if self._current is not None:
+            if (collectives := self._count_collectives()) != self._collectives:
+                self.note_break()
+            self._collectives = collectives
+            self._record(scheduled)
+
+    def note_break(self) -> None:
+        if self._current and isinstance(self._current[-1], ScheduledOp):
+            is_users = self._count_collectives() != self._collectives
+            self._record(_ScheduleBreak.USERS_COLLECTIVE if is_users else _ScheduleBreak.NEGOTIATION)
+
+    def take(self, scheduled: ScheduledOp) -> bool:
+        """Return whether the op is agreed. If it is, first take part in the agreed ops before it."""
+        if scheduled not in self._agreed:
+            return False
+        while (earlier := self._agreed.popleft()) != scheduled:
+            earlier.run_for_others()
+        return True
+
+    def finish_agreed_ops(self) -> None:
+        while self._agreed:
+            self._agreed.popleft().run_for_others()
+
+    def predict(self, scheduled: ScheduledOp) -> list[ScheduledOp]:
+        """Return the ops that usually follow the one that was just noted.
+
+        Reductions are predicted only from within a backward, since `zero_grad` may come before a backward.
+        """
+        reductions = _MAX_AGREED_REDUCTIONS if scheduled.is_reduction else 0
+        ops: list[ScheduledOp] = []
+        for following in self._expected[len(self._current or ()) :]:
+            if not isinstance(following, ScheduledOp):
+                return ops if following is _ScheduleBreak.NEGOTIATION else []
+            if following.take_part is None or (reductions := reductions - following.is_reduction) < 0:
+                break
+            ops.append(following)
+        return ops
+
+    def agree_on(self, ops: Sequence[ScheduledOp]) -> None:
+        self._agreed.extend(ops)
+
+    def _record(self, entry: ScheduledOp | _ScheduleBreak) -> None:
+        assert self._current is not None
+        if self._expected[len(self._current) : len(self._current) + 1] != [entry]:
+            self._expected = []
+        self._current.append(entry)
+
+
+def _is_passed(vote: Row, rows: Rows) -> bool:
+    return any(row.plane == vote.plane and row.votes > vote.votes for row in rows)
 
 
 def _requests(rows: Rows) -> list[Request]:
-    camps = _camps(rows, lambda row: (row.subject, row.detail))
-    return [Request(ranks, *wish) for wish, ranks in camps.items()]
+    grouped = _ranks_by(rows, lambda row: (row.subject, row.detail))
+    return [Request(ranks, *asked) for asked, ranks in grouped.items()]
 
 
-def _camps(rows: Rows, key: Callable[[Row], Any]) -> dict[Any, Sequence[int]]:
-    camps: dict[Any, Sequence[int]] = {}
+def _ranks_by(rows: Rows, key: Callable[[Row], Any]) -> dict[Any, Sequence[int]]:
+    grouped: dict[Any, Sequence[int]] = {}
     for row, ranks in rows.items():
-        camps[key(row)] = sorted([*camps[key(row)], *ranks]) if key(row) in camps else ranks
-    return camps
+        grouped[key(row)] = sorted([*grouped[key(row)], *ranks]) if key(row) in grouped else ranks
+    return grouped
 
 
 def _describe_positions(rows: Rows) -> str:
     return "; ".join(
         f"ranks {ranks} are at {_spell(Op(op))}" + (f" ({subject})" if subject else "")
-        for (op, subject), ranks in _camps(rows, lambda row: (row.op, row.subject)).items()
+        for (op, subject), ranks in _ranks_by(rows, lambda row: (row.op, row.subject)).items()
     )
 
 
@@ -545,12 +562,12 @@ def _require_unanimity(rows: Rows) -> None:
         )
 
 
-def _require_same_launches(rows: Rows, handler: Op) -> None:
-    """See Note [Launch order] in `users_calls.py`."""
-    if len(camps := _camps(rows, lambda row: row.launches)) > 1:
+def _require_same_launches(rows: Rows, op: Op) -> None:
+    """See Note [Launch order] in `user_collectives.py`."""
+    if len(grouped := _ranks_by(rows, lambda row: row.launches)) > 1:
         raise RanksDisagreeError(
-            f"Ranks {camps[max(camps)]} have launched a collective of your own that the others have not "
-            f"reached, and all must {_spell(handler)} first. NCCL may hang on two orders. Use "
+            f"Ranks {grouped[max(grouped)]} have launched a collective of your own that the others have not "
+            f"reached, and all must {_spell(op)} first. NCCL may hang on two orders. Use "
             "`self.all_gather` or `trainer.strategy.reduce`, or call `trainer.strategy.barrier()` just "
             "before the collective."
         )

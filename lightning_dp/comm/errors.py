@@ -2,8 +2,12 @@
 
 
 class PeersLostError(RuntimeError):
-    """Another rank did not come to a meeting."""
+    """Raised on a rank whose peers failed, left early or did not arrive within the timeout.
+
+    Args:
+        *args: As for `RuntimeError`. The message names the root cause and its rank, if they are known.
+    """
 
 
 class RanksDisagreeError(RuntimeError):
-    """Ranks reached different collective operations."""
+    """Raised when the ranks reach different collectives, or hold different values where they must not."""

@@ -1,10 +1,4 @@
-"""The process groups that we keep apart from the one that users' collectives run on.
-
-Let ranks that `torchrun` has restarted find each other.
-
-Its store outlives the workers, so a rank that is early reads the address of a dead peer, and fails or hangs.
-The restart count cannot tell the attempts apart, since each node keeps its own.
-"""
+"""Sets up, and breaks, the process groups that we keep apart from the one that users' collectives run on."""
 
 import os
 import secrets
@@ -34,16 +28,20 @@ TRANSPORTS: dict[str, type[Transport]] = {
 _WATCHDOG_MARGIN = timedelta(seconds=30)
 _UNUSED_TAG = 2**20
 _SEVERING_SECONDS = 5.0
+_NONCE_LENGTH = 16
+_POLL_SECONDS = 0.01
 
 
 class Groups(NamedTuple):
+    """The process groups of a strategy: one for negotiations, and one for gradients and weights."""
+
     control: dist.ProcessGroup
     data: dist.ProcessGroup
     device: dist.ProcessGroup
-    """Used only while the ranks meet, so it may be the one that users have."""
+    """It is used only right after a negotiation, so it may be the users' own group."""
 
 
-# Shared by a process's Trainers: a checkpoint may be saved after `fit`, so none can close them.
+# A process's Trainers share the groups, and none closes them, since a checkpoint may be saved after `fit`.
 @lru_cache(maxsize=1)
 def open_groups(world: dist.ProcessGroup, timeout: timedelta | None) -> Groups:
     data = open_group("data", device_timeout(timeout, dist.get_backend(world)), backend=None)
@@ -74,14 +72,14 @@ def open_transport(name: str, group: dist.ProcessGroup, device: torch.device, tr
 
 
 def sever_groups(ranks: Collection[int]) -> None:
-    """Make this process's collectives among `ranks` fail, those that it is waiting in too."""
+    """Make this process's collectives among `ranks` fail, including those that it is waiting in."""
     members = dist.distributed_c10d._world.pg_group_ranks
     groups = [
         group
         for group, within in list(members.items())
         if isinstance(group, dist.ProcessGroup) and set(within) <= set(ranks)
     ]
-    # On threads: NCCL's aborts must be under way together, and may block.
+    # Each group gets a thread, since NCCL's aborts must be under way together, and may block.
     threads = [threading.Thread(target=_sever, args=(group,), daemon=True) for group in groups]
     for thread in threads:
         thread.start()
@@ -102,10 +100,6 @@ def _sever(group: dist.ProcessGroup) -> None:
         group.abort()
 
 
-_NONCE_LENGTH = 16
-_POLL_SECONDS = 0.01
-
-
 def store_outlives_ranks() -> bool:
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
@@ -113,7 +107,12 @@ def store_outlives_ranks() -> bool:
 def init_on_unused_keys(
     backend: str, *, rank: int, world_size: int, timeout: timedelta | None, **kwargs: Any
 ) -> None:
-    """`init_process_group`, in a part of the store that no earlier attempt has written to."""
+    """Call `init_process_group` on a part of the store that no earlier attempt has written to.
+
+    `torchrun`'s store outlives its workers, so a restarted rank that is early would read a dead peer's
+    address, and fail or hang. The restart count cannot tell the attempts apart, since each node keeps its
+    own.
+    """
     store, _, _ = next(
         dist.rendezvous("env://", rank, world_size, timeout=timeout or dist.default_pg_timeout)
     )
@@ -124,8 +123,11 @@ def init_on_unused_keys(
 def init_in_store(
     store: dist.Store, backend: str, *, rank: int, world_size: int, timeout: timedelta | None, **kwargs: Any
 ) -> None:
-    patience = timeout or dist.default_pg_timeout
-    prefix = _announce_prefix(store, world_size, patience) if rank == 0 else _ask_for_prefix(store)
+    prefix = (
+        _announce_prefix(store, world_size, timeout or dist.default_pg_timeout)
+        if rank == 0
+        else _ask_for_prefix(store)
+    )
     dist.distributed_c10d.init_process_group(
         backend,
         store=dist.PrefixStore(prefix, store),
@@ -144,10 +146,10 @@ def _ask_for_prefix(store: dist.Store) -> str:
     return prefix
 
 
-def _announce_prefix(store: dist.Store, world_size: int, patience: timedelta) -> str:
-    """Answer all questions, since those of earlier attempts look the same."""
+def _announce_prefix(store: dist.Store, world_size: int, timeout: timedelta) -> str:
+    """Send a new prefix to every rank that has asked, since requests of earlier attempts look the same."""
     prefix, answered = secrets.token_hex(8), 0
-    deadline = time.monotonic() + patience.total_seconds()
+    deadline = time.monotonic() + timeout.total_seconds()
     while (missing := world_size - 1 - store.add(f"{prefix}/joined", 0)) > 0:
         if time.monotonic() > deadline:
             raise dist.DistStoreError(f"{missing} of {world_size} ranks did not start within the timeout.")

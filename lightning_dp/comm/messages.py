@@ -1,8 +1,7 @@
-"""Nested plain data and tensors between ranks, as JSON and raw bytes: never a pickle.
+"""Encodes and frames the variable-length messages between ranks, as JSON and raw bytes and never a pickle.
 
-Nests of dicts, lists and tuples, addressed by path.
-
-Copy one rank's tensors to all ranks, in few messages.
+A message with tensors is framed by its sizes (`exchange`, `to_bytes`). One without may be a line of JSON
+(`to_line`), which suits a socket. The module also walks the nested dicts, lists and tuples that messages are.
 """
 
 import copy
@@ -15,7 +14,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 _CONTAINERS = {"list": list, "tuple": tuple}
-_ALIGNMENT = 16  # bytes; the widest dtype
+_ALIGNMENT = 16  # In bytes, for the widest dtype.
+_BATCH_BYTES = 8 * 2**20
+Path = tuple[Any, ...]
 
 
 def exchange(
@@ -39,12 +40,12 @@ def to_bytes(message: Any) -> Tensor:
 
 
 def from_bytes(raw: Tensor) -> Any:
-    """Whatever follows the message is ignored. Tensors arrive on the CPU."""
+    """Decode the result of `to_bytes`, and ignore whatever follows it. Tensors arrive on the CPU."""
     return _decode(raw[:_ALIGNMENT].view(torch.int64), raw[_ALIGNMENT:], torch.device("cpu"))
 
 
 def to_text(plain: Any) -> str:
-    """Unlike JSON alone, it keeps tuples, and keys that are not strings."""
+    """Encode plain data. Unlike JSON alone, it keeps tuples, and keys that are not strings."""
     return json.dumps(_describe(plain, _refuse))
 
 
@@ -80,13 +81,8 @@ def _encode(message: Any) -> list[Tensor]:
     def describe_tensor(value: Tensor) -> list[Any]:
         nonlocal size
         raw = value.detach().cpu().contiguous().view(-1).clone().view(torch.uint8)
-        description = [
-            str(value.dtype).removeprefix("torch."),
-            list(value.shape),
-            value.is_cpu,
-            size,
-            len(raw),
-        ]
+        dtype = str(value.dtype).removeprefix("torch.")
+        description = [dtype, list(value.shape), value.is_cpu, size, len(raw)]
         padding = -len(raw) % _ALIGNMENT
         parts.extend((raw, raw.new_zeros(padding)))
         size += len(raw) + padding
@@ -115,7 +111,7 @@ def _decode(sizes: Tensor, body: Tensor, device: torch.device) -> Any:
 
 
 def _describe(value: Any, for_tensor: Callable[[Tensor], list[Any]]) -> Any:
-    if value is None or isinstance(value, bool | int | float | str):
+    if is_plain(value):
         return value
     if isinstance(value, Tensor):
         return ["tensor", *for_tensor(value)]
@@ -141,12 +137,9 @@ def _refuse(value: Any, *_: Any) -> NoReturn:
     raise TypeError(f"Only tensors and plain data can be sent between ranks, not {type(value).__name__}.")
 
 
-Path = tuple[Any, ...]
-
-
 def map_leaves(function: Callable[[Path, Any], Any], tree: Any, path: Path = ()) -> Any:
     if isinstance(tree, dict):
-        result = copy.copy(tree)  # keeps the class, and a state dict's `_metadata`
+        result = copy.copy(tree)  # This keeps the class, and a state dict's `_metadata`.
         for key, value in tree.items():
             result[key] = map_leaves(function, value, (*path, key))
         return result
@@ -171,20 +164,17 @@ def dotted(path: Path) -> str:
     return ".".join(map(str, path))
 
 
-_BATCH_BYTES = 8 * 2**20
-
-
 @torch.no_grad()
 def broadcast_tensors(
     tensors: Iterable[Tensor], group: dist.ProcessGroup | None, device: torch.device, source: int = 0
 ) -> None:
-    """The tensors may be anywhere; they pass through `device` a batch at a time."""
+    """Copy the tensors of `source` to all ranks. Wherever they are, they pass through `device` in batches."""
     if dist.get_world_size(group) == 1:
         return
     by_kind: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
     for tensor in tensors:
         if tensor.numel() and tensor.layout == torch.strided:
-            # Through `.data`, so that a graph that saved the tensor stays usable.
+            # Writing through `.data` keeps a graph that saved the tensor usable.
             by_kind.setdefault((tensor.dtype, tensor.device), []).append(tensor.data)
     for same_kind in by_kind.values():
         for batch in _batches(same_kind):

@@ -1,9 +1,8 @@
-"""Collectives from sends and receives, which put on the wire only what must go there.
+"""Collectives built from sends and receives, which put on the wire only what must go there.
 
-Reduce-scatter and all-gather in log N messages between neighbours. See Note [Neighbours].
-
-After the gather's round with distance d, a rank has the 2d chunks from its own on, wrapping around. A
-reduction runs the same rounds backwards. Both send each byte once, as a ring does.
+In a small group each rank sends straight to every other. A large group uses recursive doubling between
+neighbours (Note [Neighbours]): after the all-gather's step with distance d, a rank has the 2d chunks from its
+own on, wrapping around. A reduction runs the same steps backwards. Like a ring, both send each byte once.
 """
 
 from collections.abc import Iterator, Sequence
@@ -26,7 +25,7 @@ ByRank = Sequence[Tensor]
 
 
 class P2PTransport(Transport):
-    """In a small group each rank sends straight to every other. In a large one see `doubling.py`."""
+    """Used on the CPU because Gloo's own reduce-scatter is an all-reduce, and sends twice what it must."""
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device, traffic: Traffic) -> None:
         super().__init__(group, device, traffic)
@@ -44,7 +43,7 @@ class P2PTransport(Transport):
         chunks = buffer.tensor_split(self.world_size)
         returning = []
         for pieces in self._reduce_pieces(chunks, chunks[self.rank], add=False):
-            # Sent back at once, which costs less than a gather at the end, when it has left the cache.
+            # Sending the mean back now costs less than a gather at the end, when it has left the cache.
             returning += self._post([pieces[self.rank]] * self.world_size, pieces)
         _wait(returning)
 
@@ -99,31 +98,31 @@ class P2PTransport(Transport):
 
     def _reduce_pieces(self, chunks: ByRank, out: Tensor, add: bool) -> Iterator[ByRank]:
         """Average this rank's chunk a piece at a time. After each, yield that piece of every chunk."""
-        inboxes = [list(inbox) for inbox in self._inboxes.view(out.dtype)]  # one fills, one is summed
+        inboxes = [list(inbox) for inbox in self._inboxes.view(out.dtype)]  # One fills while one is summed.
         size = self._piece_bytes // out.itemsize
         cuts = list(range(size, max(chunk.numel() for chunk in chunks), size))
-        turns = list(zip(*(chunk.tensor_split(cuts) for chunk in chunks), strict=True))
+        stripes = list(zip(*(chunk.tensor_split(cuts) for chunk in chunks), strict=True))
 
-        def post(turn: int) -> tuple[list[Tensor], list[dist.Work]]:
-            own, others = turns[turn][self.rank], inboxes[turn % 2]
+        def post(index: int) -> tuple[list[Tensor], list[dist.Work]]:
+            own, others = stripes[index][self.rank], inboxes[index % 2]
             if own.numel() < size:
                 others = [other[: own.numel()] for other in others]
-            return others, self._post(turns[turn], [*others[: self.rank], own, *others[self.rank :]])
+            return others, self._post(stripes[index], [*others[: self.rank], own, *others[self.rank :]])
 
         posted = post(0)
-        for turn, target in enumerate(out.tensor_split(cuts)):
+        for index, target in enumerate(out.tensor_split(cuts)):
             others, works = posted
-            if turn < len(cuts):
-                posted = post(turn + 1)
+            if index < len(cuts):
+                posted = post(index + 1)
             _wait(works)
-            self._average(turns[turn][self.rank], others, target, add)
-            yield turns[turn]
+            self._average(stripes[index][self.rank], others, target, add)
+            yield stripes[index]
 
     def _average(self, own: Tensor, others: list[Tensor], out: Tensor, add: bool) -> None:
         if len(others) == 1 and not add:
-            torch.lerp(own, others[0], 0.5, out=out)  # one pass, computed in fp32 at least
+            torch.lerp(own, others[0], 0.5, out=out)  # This is one pass, computed in fp32 at least.
             return
-        total = own.to(torch.promote_types(own.dtype, torch.float32))  # `own` itself, unless it is 16-bit
+        total = own.to(torch.promote_types(own.dtype, torch.float32))  # Only a 16-bit `own` is copied.
         for other in others:
             total.add_(other)
         if add:
@@ -141,7 +140,7 @@ class P2PTransport(Transport):
         self, receives: Sequence[tuple[Tensor, int]], sends: Sequence[tuple[Tensor, int]]
     ) -> list[dist.Work]:
         # Receives go first: Gloo sends only to a peer that has announced its buffer.
-        if self.device.type == "cpu":  # torch's wrappers cost a third of this thread's time
+        if self.device.type == "cpu":  # torch's wrappers would take a third of this thread's time.
             works = [self.group.recv([tensor], peer, 0) for tensor, peer in receives]
             return works + [self.group.send([tensor], peer, 0) for tensor, peer in sends]
         ops = [

@@ -1,6 +1,6 @@
-"""Messages between any ranks, by way of neighbours. See Note [Neighbours].
+"""Routes messages between any ranks by way of neighbours. See Note [Neighbours].
 
-All ranks must make the same calls, after a meeting.
+All ranks must make the same calls, after a negotiation.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -16,7 +16,7 @@ _T = TypeVar("_T")
 
 
 def fold(control: ControlPlane, message: _T, combine: Callable[[_T, _T], _T]) -> _T | None:
-    """All ranks' messages combined on rank 0. The first argument of `combine` is from the lower ranks."""
+    """Combine all ranks' messages on rank 0. The first argument of `combine` is from the lower ranks."""
     for child in _children(control):
         message = combine(message, control.exchange({}, [child])[child])
     if control.rank == 0:
@@ -26,11 +26,11 @@ def fold(control: ControlPlane, message: _T, combine: Callable[[_T, _T], _T]) ->
 
 
 def stream_to_rank_zero(control: ControlPlane, messages: Iterable[_T]) -> Iterator[_T]:
-    """All ranks' messages on rank 0, one at a time. The others must exhaust it too, and get none."""
+    """Yield all ranks' messages on rank 0, one at a time. The others get none, but must exhaust it too."""
 
     def received(child: int) -> Iterator[_T]:
-        while box := control.exchange({}, [child])[child]:
-            yield box[0]
+        while batch := control.exchange({}, [child])[child]:
+            yield batch[0]
 
     everything = chain(messages, *map(received, _children(control)))
     if control.rank == 0:
@@ -48,13 +48,13 @@ def deliver(
     rank, size = control.rank, control.world_size
     if not is_large(size):
         return control.exchange(outgoing, list(sources), device)
-    carried = [(rank, target, message) for target, message in outgoing.items()]
+    in_transit = [(rank, target, message) for target, message in outgoing.items()]
     for distance in distances(size):
-        leaving = [parcel for parcel in carried if (parcel[1] - rank) % size & distance]
-        carried = [parcel for parcel in carried if not (parcel[1] - rank) % size & distance]
+        leaving = [item for item in in_transit if (item[1] - rank) % size & distance]
+        in_transit = [item for item in in_transit if not (item[1] - rank) % size & distance]
         behind = (rank - distance) % size
-        carried += control.exchange({(rank + distance) % size: leaving}, [behind], device)[behind]
-    return {source: message for source, _, message in carried}
+        in_transit += control.exchange({(rank + distance) % size: leaving}, [behind], device)[behind]
+    return {source: message for source, _, message in in_transit}
 
 
 def _parent(control: ControlPlane) -> int:
@@ -62,7 +62,7 @@ def _parent(control: ControlPlane) -> int:
 
 
 def _children(control: ControlPlane) -> list[int]:
-    """In a binomial tree, where each child leads the ranks that follow those of the child before."""
+    """The ranks form a binomial tree, in which each child's subtree follows that of the child before."""
     reach = control.rank & -control.rank or control.world_size
     children = (control.rank + distance for distance in distances(control.world_size) if distance < reach)
     return [child for child in children if child < control.world_size]

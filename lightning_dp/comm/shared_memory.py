@@ -1,17 +1,11 @@
-"""Memory that the other ranks of a host can read and write.
+"""Collectives for CPU ranks on one host, which read and write each other's buffers.
 
-A segment is a Linux memory file. It has no name in any folder, so nothing is left behind however a
-process ends, and the size of `/dev/shm` does not limit it. A peer opens it through `/proc`, which the
-kernel allows only to the same user.
+A shared buffer is a *segment*: a Linux memory file. It has no name in any folder, so nothing is left behind
+however a process ends, and the size of `/dev/shm` does not limit it. A peer opens it through `/proc`, which
+the kernel allows only to the same user.
 
-Short messages between the ranks of a host.
-
-Gloo would pass each through a third thread, which spins whenever the ranks have no core to spare.
-
-Collectives for CPU ranks on one host, which work in each other's buffers.
-
-Ranks tell each other through pipes where a buffer is and when they are done with it. `p2p` carries
-whatever is small or could not be shared. In a small group both add in the same order.
+Ranks tell each other through pipes where a buffer is and when they are done with it. Gloo would pass each
+such message through a third thread, which spins whenever the ranks have no core to spare.
 """
 
 import mmap
@@ -41,212 +35,50 @@ from lightning_dp.comm.user_collectives import severed
 
 # A segment takes two descriptors, and most of a process's allowance must stay with the user.
 _DESCRIPTORS_PER_SEGMENT = 8
+_POLL_MILLISECONDS = 200
+MOST_VALUES = 512
+"""The most integers in a message through the pipes. Linux delivers a write of 4 KiB whole."""
+_SMALLEST_BYTES = 2**17  # Below this, telling the peers an address costs as much as sending the values.
+_WINDOW_BYTES = 2**21
+_OUTBOX_BYTES = 2**22
+_MAX_RANKS = 32  # Each rank has pipes to every other.
+_DESCRIPTORS_PER_RANK = 8  # Four are for pipes, and the rest for the rank's buffer and two windows of it.
+_segments: dict[int, "Address"] = {}  # The key is the start of this process's mapping.
 
 
 class Address(NamedTuple):
+    """Where a peer finds a tensor that lies in a segment."""
+
     pid: int = 0
-    """0 for memory that is not shared."""
+    """It is 0 for memory that is not shared."""
     descriptor: int = 0
     token: int = 0
     offset: int = 0
 
 
-_segments: dict[int, Address] = {}  # by the start of this process's mapping
-
-
-def create_segment(nbytes: int) -> Tensor:
-    """Zeroed bytes that are reserved, so that no write can find memory short. Raises `OSError`."""
-    if not hasattr(os, "memfd_create"):
-        raise OSError("it needs Linux")
-    if len(_segments) * _DESCRIPTORS_PER_SEGMENT >= os.sysconf("SC_OPEN_MAX"):
-        raise OSError("the limit on open files is too low")
-    token = secrets.randbits(63)
-    descriptor = os.memfd_create(_name(token))
-    try:
-        os.fchmod(descriptor, 0o600)
-        os.posix_fallocate(descriptor, 0, nbytes)
-        mapped = mmap.mmap(descriptor, nbytes)
-    except OSError:
-        os.close(descriptor)
-        raise
-    with torch.inference_mode(False):
-        tensor = torch.frombuffer(mapped, dtype=torch.uint8)
-    address = _segments[tensor.data_ptr()] = Address(os.getpid(), descriptor, token)
-    weakref.finalize(mapped, _forget, tensor.data_ptr(), address).atexit = False
-    return tensor
-
-
-def require_descriptors(count: int) -> None:
-    """Raise `OSError` unless that many are free, besides those that segments may take."""
-    limit = os.sysconf("SC_OPEN_MAX")
-    if len(os.listdir("/proc/self/fd")) + count + 2 * limit // _DESCRIPTORS_PER_SEGMENT > limit:
-        raise OSError("the limit on open files is too low")
-
-
-def locate_segment(tensor: Tensor) -> Address:
-    start = tensor.untyped_storage().data_ptr()
-    address = _segments.get(start, Address())
-    if address.pid != os.getpid():  # a forked process has its parent's table
-        return Address()
-    return address._replace(offset=tensor.data_ptr() - start)
-
-
-class Remote:
-    """A peer's buffer. It is mapped a window at a time, so that it does not count as this rank's memory."""
-
-    def __init__(self, address: Address) -> None:
-        self._offset = address.offset
-        name = f"/memfd:{_name(address.token)} "
-        self._descriptor = open_peers_file(address.pid, address.descriptor, name, os.O_RDWR)
-        weakref.finalize(self, os.close, self._descriptor).atexit = False
-
-    def window(self, start: int, numel: int, dtype: torch.dtype) -> Tensor:
-        position = self._offset + start * dtype.itemsize
-        slack = position % mmap.ALLOCATIONGRANULARITY
-        flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
-        mapped = mmap.mmap(self._descriptor, slack + numel * dtype.itemsize, flags, offset=position - slack)
-        return torch.frombuffer(mapped, dtype=dtype, offset=slack)
-
-    def read_into(self, target: Tensor) -> None:
-        """For a plain copy of bytes, which takes half as long as through windows."""
-        position, rest = self._offset, target.numpy().data
-        while rest:
-            if not (done := os.preadv(self._descriptor, [rest], position)):
-                raise OSError("a peer's buffer ended early")
-            position, rest = position + done, rest[done:]
-
-
-def open_peers_file(pid: int, descriptor: int, name: str, flags: int) -> int:
-    """The numbers may mean another file here, so it is opened for use only if it has that name."""
-    handle = os.open(f"/proc/{pid}/fd/{descriptor}", os.O_PATH)
-    try:
-        if not os.readlink(path := f"/proc/self/fd/{handle}").startswith(name):
-            raise FileNotFoundError(f"process {pid} does not have {name}")
-        return os.open(path, flags)
-    finally:
-        os.close(handle)
-
-
-def _name(token: int) -> str:
-    return f"lightning_dp_{token:x}"
-
-
-def _forget(start: int, address: Address) -> None:
-    if _segments.get(start) is address:
-        del _segments[start]
-    os.close(address.descriptor)
-
-
-_GLANCE_MILLISECONDS = 200
-
-MOST_VALUES = 512
-"""In a message. Linux delivers a write of 4 KiB whole."""
-
-
-class Pipes:
-    """They fail as the group does: when a peer has gone, after its timeout, or once it is severed."""
-
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self._group = group
-        if "gloo" not in dist.get_backend_config(group):
-            raise OSError("it needs Gloo")
-        self._timeout = cast(Any, group._get_backend(torch.device("cpu"))).options._timeout
-        self._files, self._spare_ends = ExitStack(), ExitStack()
-        self._inboxes: dict[int, int] = {}
-        self._outboxes: list[int] = []
-        self._arrivals = [select.poll() for _ in range(group.size())]
-        self._is_unfinished = False
-        self.description: list[int] = []
-        """For each rank, the descriptor and the inode of the pipe that it writes to."""
-        weakref.finalize(self, self._files.close).atexit = False
-        self._files.push(self._spare_ends)
-        for rank in range(group.size()):
-            self._inboxes[rank], spare = os.pipe()
-            self._files.callback(os.close, self._inboxes[rank])
-            self._spare_ends.callback(os.close, spare)
-            self._arrivals[rank].register(self._inboxes[rank], select.POLLIN)
-            self.description += [spare, os.fstat(spare).st_ino]
-
-    def connect(self, pid: int, description: Sequence[int]) -> None:
-        """To a peer, by its `description`."""
-        descriptor, inode = description[2 * self._group.rank() :][:2]
-        self._outboxes.append(open_peers_file(pid, descriptor, f"pipe:[{inode}]", os.O_WRONLY))
-        self._files.callback(os.close, self._outboxes[-1])
-
-    def seal(self) -> None:
-        """Once all have connected. From then on a pipe ends when its peer and the peer's forks do."""
-        self._spare_ends.close()
-
-    @contextmanager
-    def conversation(self) -> Iterator[None]:
-        """Several `tell`s. If one rank breaks off, its peers must not take what it says next for the rest."""
-        try:
-            yield
-        except BaseException:
-            self._is_unfinished = True
-            self._files.close()
-            raise
-
-    def tell(self, row: Sequence[int], patience: timedelta | None = None) -> list[tuple[int, ...]]:
-        """Every rank's `row`, once all have come here."""
-        form, own = struct.Struct(f"{len(row)}q"), self._group.rank()
-        message = form.pack(*row)
-        deadline = time.monotonic() + (patience or self._timeout).total_seconds()
-        try:
-            if self._is_unfinished:
-                raise OSError("an earlier collective failed")
-            self._is_unfinished = True  # also if an interrupt leaves a message unread
-            for outbox in self._outboxes:
-                os.write(outbox, message)
-            rows = [
-                form.unpack(message if rank == own or not row else self._receive(rank, form.size, deadline))
-                for rank in self._inboxes
-            ]
-            self._is_unfinished = False
-            return rows
-        except OSError as error:
-            self._files.close()
-            raise PeersLostError(
-                f"Rank {self._group.rank()} lost its peers in a collective: {error}."
-            ) from error
-
-    def _receive(self, rank: int, size: int, deadline: float) -> bytes:
-        while self._group not in severed:
-            if self._arrivals[rank].poll(_GLANCE_MILLISECONDS):
-                if message := os.read(self._inboxes[rank], size):
-                    return message
-                raise OSError(f"rank {rank} has gone")
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"rank {rank} did not come within the timeout")
-        raise OSError("another rank has failed")
-
-
-_SMALLEST_BYTES = 2**17  # below it, telling the peers costs as much as sending
-_WINDOW_BYTES = 2**21
-_OUTBOX_BYTES = 2**22
-_MOST_RANKS = 32  # each talks to every other, through pipes
-_DESCRIPTORS_PER_RANK = 8  # four for pipes, and the rest for its buffer and two windows of it
-
-
 class _Connection(NamedTuple):
     outboxes: Sequence[Tensor]
-    pipes: Pipes
-    for_meetings: Pipes
+    pipes: "Pipes"
+    control_pipes: "Pipes"
 
 
 class SharedMemoryTransport(P2PTransport):
-    was_asked_for = True
-    """Whether to tell the user if it gives way."""
-    _has_given_way = False
+    """Works in the peers' buffers, and falls back to `P2PTransport` for what is small or cannot be shared.
+
+    In a small group both transports add in the same order, and so give the same bits.
+    """
+
+    warns_on_fallback = True
+    _has_fallen_back = False
 
     @override
-    def local_channel(self) -> Pipes | None:
-        return self._connection.for_meetings if self.world_size > 1 and self._connection else None
+    def local_channel(self) -> "Pipes | None":
+        return self._connection.control_pipes if self.world_size > 1 and self._connection else None
 
     @override
     def allocate_transient(self, numel: int, dtype: torch.dtype) -> Tensor:
         nbytes = numel * dtype.itemsize
-        if nbytes >= _SMALLEST_BYTES and self.world_size > 1 and not self._has_given_way:
+        if nbytes >= _SMALLEST_BYTES and self.world_size > 1 and not self._has_fallen_back:
             try:
                 with torch.inference_mode(False):
                     return create_segment(nbytes).view(dtype)
@@ -271,19 +103,19 @@ class SharedMemoryTransport(P2PTransport):
             super()._all_gather(buffer, bounds)
             return
         rest = [chunk.view(torch.uint8) for chunk in all_chunks(buffer, bounds)]
-        turn = 0
-        with connection.pipes.conversation():
+        index = 0
+        with connection.pipes.closing_on_error():
             while any(map(len, rest)):
                 offer = rest[self.rank]
                 if not locate_segment(offer).pid:
-                    outbox = connection.outboxes[turn % 2]
+                    outbox = connection.outboxes[index % 2]
                     offer = outbox[: len(offer)].copy_(offer[: len(outbox)])
                 rows = connection.pipes.tell([len(offer), *locate_segment(offer)])
                 for rank, (length, *address) in enumerate(rows):
                     if rank != self.rank and length:
                         _open(rank, Address(*address)).read_into(rest[rank][:length])
                     rest[rank] = rest[rank][length:]
-                turn += 1
+                index += 1
             connection.pipes.tell([0])
 
     def _reduce(self, buffer: Tensor, bounds: Bounds | None, out: Tensor | None, add: bool) -> bool:
@@ -294,8 +126,8 @@ class SharedMemoryTransport(P2PTransport):
         if (connection := self._connection_for(buffer)) is None:
             return False
         chunks = buffer.tensor_split(self.world_size) if bounds is None else all_chunks(buffer, bounds)
-        hand_back, out = out is None, chunks[self.rank] if out is None else out
-        with connection.pipes.conversation():
+        write_back, out = out is None, chunks[self.rank] if out is None else out
+        with connection.pipes.closing_on_error():
             addresses = [Address(*row) for row in connection.pipes.tell(locate_segment(buffer))]
             if not all(address.pid for address in addresses):
                 return False
@@ -306,7 +138,7 @@ class SharedMemoryTransport(P2PTransport):
                 piece, target = own[offset : offset + size], out[offset : offset + size]
                 others = [remote.window(start + offset, len(piece), own.dtype) for remote in remotes]
                 self._average(piece, others, target, add)
-                for other in others if hand_back else ():
+                for other in others if write_back else ():
                     other.copy_(target)
             connection.pipes.tell([0])
         return True
@@ -316,10 +148,10 @@ class SharedMemoryTransport(P2PTransport):
 
     @cached_property
     def _connection(self) -> _Connection | None:
-        """None unless each rank can reach all the others."""
+        """Connect to all peers on first use. It is None unless each rank can reach all the others."""
         own, reason = None, "the ranks are not on one host, or one has no shared memory"
-        if self.world_size > _MOST_RANKS:
-            self._give_way(f"it serves at most {_MOST_RANKS} ranks")
+        if self.world_size > _MAX_RANKS:
+            self._fall_back(f"it serves at most {_MAX_RANKS} ranks")
             return None
         row = [0] * (1 + len(Address._fields) + 4 * self.world_size)
         try:
@@ -329,43 +161,154 @@ class SharedMemoryTransport(P2PTransport):
             )
             network = os.stat("/proc/self/ns/net").st_ino
             row = [network, *locate_segment(own.outboxes[0]), *own.pipes.description]
-            row += own.for_meetings.description
+            row += own.control_pipes.description
         except OSError as error:
             own, reason = None, str(error)
-        rows = self._tell_over_gloo(row)
+        rows = self._all_gather_over_gloo(row)
         peers = [rows[rank] for rank in self._peers]
-        reaches_all = own is not None and all(theirs[0] == row[0] for theirs in rows) and _reach(own, peers)
-        if all(flag for (flag,) in self._tell_over_gloo([reaches_all])) and own is not None:
-            own.pipes.seal()
-            own.for_meetings.seal()
+        reaches_all = (
+            own is not None and all(theirs[0] == row[0] for theirs in rows) and _connect_to_peers(own, peers)
+        )
+        if all(flag for (flag,) in self._all_gather_over_gloo([reaches_all])) and own is not None:
+            own.pipes.close_spare_ends()
+            own.control_pipes.close_spare_ends()
             return own
-        self._give_way(reason)
+        self._fall_back(reason)
         return None
 
-    def _give_way(self, reason: str) -> None:
-        self._has_given_way = True
+    def _fall_back(self, reason: str) -> None:
+        self._has_fallen_back = True
         self._warn(reason)
 
-    def _tell_over_gloo(self, row: Sequence[int]) -> list[list[int]]:
+    def _all_gather_over_gloo(self, row: Sequence[int]) -> list[list[int]]:
         rows = torch.tensor([row] * self.world_size, dtype=torch.int64, device="cpu")
         self._all_gather_by_doubling(rows.view(-1), even_bounds(rows.numel(), self.world_size))
         return rows.tolist()
 
     def _warn(self, reason: str) -> None:
-        if self.was_asked_for:
+        if self.warns_on_fallback:
             warnings.warn(f"`transport='shared_memory'` gives way to 'p2p': {reason}.", stacklevel=1)
 
 
 class AutomaticTransport(SharedMemoryTransport):
-    was_asked_for = False
+    """What `transport="auto"` means on the CPU: shared memory that falls back without a warning."""
+
+    warns_on_fallback = False
 
 
-def _reach(own: _Connection, rows: Sequence[Sequence[int]]) -> bool:
+class Pipes:
+    """An all-gather of a few integers between the ranks of a host, with one pipe for each pair.
+
+    It fails as the process group does: when a peer has gone, after the group's timeout, or once it is
+    severed.
+    """
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group = group
+        if "gloo" not in dist.get_backend_config(group):
+            raise OSError("it needs Gloo")
+        self._timeout = cast(Any, group._get_backend(torch.device("cpu"))).options._timeout
+        self._files, self._spare_ends = ExitStack(), ExitStack()
+        self._inboxes: dict[int, int] = {}
+        self._outboxes: list[int] = []
+        self._pollers = [select.poll() for _ in range(group.size())]
+        self._is_unfinished = False
+        self.description: list[int] = []
+        """For each rank, the descriptor and the inode of the pipe that it writes to."""
+        weakref.finalize(self, self._files.close).atexit = False
+        self._files.push(self._spare_ends)
+        for rank in range(group.size()):
+            self._inboxes[rank], spare = os.pipe()
+            self._files.callback(os.close, self._inboxes[rank])
+            self._spare_ends.callback(os.close, spare)
+            self._pollers[rank].register(self._inboxes[rank], select.POLLIN)
+            self.description += [spare, os.fstat(spare).st_ino]
+
+    def connect(self, pid: int, description: Sequence[int]) -> None:
+        """Open the pipe to a peer, given that peer's `description`."""
+        descriptor, inode = description[2 * self._group.rank() :][:2]
+        self._outboxes.append(open_peers_file(pid, descriptor, f"pipe:[{inode}]", os.O_WRONLY))
+        self._files.callback(os.close, self._outboxes[-1])
+
+    def close_spare_ends(self) -> None:
+        """Call it once all ranks have connected. Then a pipe ends when its peer and the peer's forks do."""
+        self._spare_ends.close()
+
+    @contextmanager
+    def closing_on_error(self) -> Iterator[None]:
+        """Wrap several `tell`s. If a rank stops midway, peers must not take its next message for the rest."""
+        try:
+            yield
+        except BaseException:
+            self._is_unfinished = True
+            self._files.close()
+            raise
+
+    def tell(self, row: Sequence[int], patience: timedelta | None = None) -> list[tuple[int, ...]]:
+        """Send `row` to all ranks, wait for theirs, and return them in the order of the ranks."""
+        form, own = struct.Struct(f"{len(row)}q"), self._group.rank()
+        message = form.pack(*row)
+        deadline = time.monotonic() + (patience or self._timeout).total_seconds()
+        try:
+            if self._is_unfinished:
+                raise OSError("an earlier collective failed")
+            self._is_unfinished = True  # It stays set if an interrupt leaves a message unread.
+            for outbox in self._outboxes:
+                os.write(outbox, message)
+            rows = [
+                form.unpack(message if rank == own or not row else self._receive(rank, form.size, deadline))
+                for rank in self._inboxes
+            ]
+            self._is_unfinished = False
+            return rows
+        except OSError as error:
+            self._files.close()
+            raise PeersLostError(
+                f"Rank {self._group.rank()} lost its peers in a collective: {error}."
+            ) from error
+
+    def _receive(self, rank: int, size: int, deadline: float) -> bytes:
+        while self._group not in severed:
+            if self._pollers[rank].poll(_POLL_MILLISECONDS):
+                if message := os.read(self._inboxes[rank], size):
+                    return message
+                raise OSError(f"rank {rank} has gone")
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"rank {rank} did not come within the timeout")
+        raise OSError("another rank has failed")
+
+
+class Remote:
+    """A peer's buffer. It is mapped a window at a time, so that it does not count as this rank's memory."""
+
+    def __init__(self, address: Address) -> None:
+        self._offset = address.offset
+        name = f"/memfd:{_name(address.token)} "
+        self._descriptor = open_peers_file(address.pid, address.descriptor, name, os.O_RDWR)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+
+    def window(self, start: int, numel: int, dtype: torch.dtype) -> Tensor:
+        position = self._offset + start * dtype.itemsize
+        slack = position % mmap.ALLOCATIONGRANULARITY
+        flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+        mapped = mmap.mmap(self._descriptor, slack + numel * dtype.itemsize, flags, offset=position - slack)
+        return torch.frombuffer(mapped, dtype=dtype, offset=slack)
+
+    def read_into(self, target: Tensor) -> None:
+        """Copy bytes into `target`, which takes half as long as copying through windows."""
+        position, rest = self._offset, target.numpy().data
+        while rest:
+            if not (done := os.preadv(self._descriptor, [rest], position)):
+                raise OSError("a peer's buffer ended early")
+            position, rest = position + done, rest[done:]
+
+
+def _connect_to_peers(own: _Connection, rows: Sequence[Sequence[int]]) -> bool:
     try:
         for _, pid, descriptor, token, offset, *description in rows:
             Remote(Address(pid, descriptor, token, offset))
             own.pipes.connect(pid, description)
-            own.for_meetings.connect(pid, description[len(description) // 2 :])
+            own.control_pipes.connect(pid, description[len(description) // 2 :])
     except OSError:
         return False
     return True
@@ -376,3 +319,63 @@ def _open(rank: int, address: Address) -> Remote:
         return Remote(address)
     except (FileNotFoundError, PermissionError, ProcessLookupError) as error:
         raise PeersLostError(f"Rank {rank} has gone in the middle of a collective.") from error
+
+
+def create_segment(nbytes: int) -> Tensor:
+    """Return zeroed, shared bytes, or raise `OSError`. They are reserved, so a write cannot lack memory."""
+    if not hasattr(os, "memfd_create"):
+        raise OSError("it needs Linux")
+    if len(_segments) * _DESCRIPTORS_PER_SEGMENT >= os.sysconf("SC_OPEN_MAX"):
+        raise OSError("the limit on open files is too low")
+    token = secrets.randbits(63)
+    descriptor = os.memfd_create(_name(token))
+    try:
+        os.fchmod(descriptor, 0o600)
+        os.posix_fallocate(descriptor, 0, nbytes)
+        mapped = mmap.mmap(descriptor, nbytes)
+    except OSError:
+        os.close(descriptor)
+        raise
+    with torch.inference_mode(False):
+        tensor = torch.frombuffer(mapped, dtype=torch.uint8)
+    address = _segments[tensor.data_ptr()] = Address(os.getpid(), descriptor, token)
+    weakref.finalize(mapped, _forget, tensor.data_ptr(), address).atexit = False
+    return tensor
+
+
+def require_descriptors(count: int) -> None:
+    """Raise `OSError` unless `count` descriptors are free, besides those that segments may take."""
+    limit = os.sysconf("SC_OPEN_MAX")
+    if len(os.listdir("/proc/self/fd")) + count + 2 * limit // _DESCRIPTORS_PER_SEGMENT > limit:
+        raise OSError("the limit on open files is too low")
+
+
+def locate_segment(tensor: Tensor) -> Address:
+    start = tensor.untyped_storage().data_ptr()
+    address = _segments.get(start, Address())
+    if address.pid != os.getpid():  # A forked process has its parent's table.
+        return Address()
+    return address._replace(offset=tensor.data_ptr() - start)
+
+
+
+
+def open_peers_file(pid: int, descriptor: int, name: str, flags: int) -> int:
+    """Open a peer's descriptor only if its file has that `name`, since the numbers may mean another file."""
+    handle = os.open(f"/proc/{pid}/fd/{descriptor}", os.O_PATH)
+    try:
+        if not os.readlink(path := f"/proc/self/fd/{handle}").startswith(name):
+            raise FileNotFoundError(f"process {pid} does not have {name}")
+        return os.open(path, flags)
+    finally:
+        os.close(handle)
+
+
+def _name(token: int) -> str:
+    return f"lightning_dp_{token:x}"
+
+
+def _forget(start: int, address: Address) -> None:
+    if _segments.get(start) is address:
+        del _segments[start]
+    os.close(address.descriptor)

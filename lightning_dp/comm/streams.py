@@ -1,13 +1,11 @@
-"""All that differs by device: where work runs while the caller computes, and pinned memory.
-
-The streams on which users' code computes.
+"""All that differs by device: where work runs while the caller computes, stream order, and pinned memory.
 
 Note [Several streams]
 
-A wait for a collective orders only the stream that is current, and a launch waits only for that one. A
-model may run a branch on a stream of its own, though, and autograd then runs that branch's backward there.
-So whenever we touch a bucket, the current stream first waits for all that are known to compute, and they
-wait for it afterwards. With one stream, as is usual, that costs nothing on the device.
+A wait for a collective orders only the current stream, and a launch waits only for that one. But a model may
+run a branch on a stream of its own, and autograd then runs that branch's backward there. So whenever we touch
+a bucket, the current stream first waits for all known compute streams, and they wait for it afterwards. With
+one stream, as is usual, that costs nothing on the device.
 """
 
 import queue
@@ -26,9 +24,14 @@ from lightning_dp._compat.patches import patch
 Job = Callable[[], object]
 _Item = tuple[Job, Future[None], list[BaseException]]
 _SECONDS_TO_END = 2.0
+_NO_JOIN = nullcontext()
+_comm_streams: "weakref.WeakSet[CommStream]" = weakref.WeakSet()
+_workers: "weakref.WeakSet[_Worker]" = weakref.WeakSet()
 
 
 class WorkQueue(Protocol):
+    """Runs jobs in order while the caller computes: a `CommStream` on a GPU, a `WorkerThread` on the CPU."""
+
     def submit(self, job: Job) -> Job:
         """Run `job` after earlier jobs. Once the returned function is called, its results may be used."""
 
@@ -38,7 +41,7 @@ def open_work_queue(device: torch.device) -> WorkQueue:
 
 
 def host_buffer(numel: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """CPU memory that `device` can copy to and from at full speed."""
+    """Allocate CPU memory that `device` can copy to and from at full speed."""
     return torch.empty(numel, dtype=dtype, device="cpu", pin_memory=is_accelerator(device))
 
 
@@ -49,13 +52,13 @@ def drain(device: torch.device) -> None:
 
 
 def record_marker(device: torch.device) -> Job:
-    """Returns what makes the host wait for the work that is now queued on the current stream."""
+    """Return a function that makes the host wait for the work that is now queued on the current stream."""
     wait: Job = torch.get_device_module(device).current_stream(device).record_event().synchronize
     return wait
 
 
 def numel_at_once(device: torch.device, on_cpu: int, itemsize: int) -> int:
-    """How much of a buffer to work on at a time: what fits a CPU's cache, or a GPU's spare memory."""
+    """Return how many elements to work on at a time: what fits a CPU's cache, or a GPU's spare memory."""
     return on_cpu if device.type == "cpu" else 2**28 // itemsize
 
 
@@ -64,11 +67,11 @@ def is_accelerator(device: torch.device) -> bool:
 
 
 def is_comm_stream(stream: Any) -> bool:
-    return any(stream == lane.stream for lane in list(_comm_streams))
+    return any(stream == comm.stream for comm in list(_comm_streams))
 
 
 class CommStream:
-    """Orders work by events, so the host never waits for the device."""
+    """A work queue on a side stream. It orders work by events, so the host never waits for the device."""
 
     def __init__(self, device: torch.device) -> None:
         self._module = torch.get_device_module(device)
@@ -85,7 +88,7 @@ class CommStream:
         return Queued(self, job)
 
     def for_a_thread(self, job: Job) -> Job:
-        """`job`, to follow what the caller has queued so far. Its thread waits until it has finished."""
+        """Wrap `job` for another thread: it runs after the caller's queued work, and blocks until it ends."""
         ready = self.callers_stream().record_event()
 
         def run() -> None:
@@ -101,11 +104,11 @@ class CommStream:
 
 
 class Queued:
-    """The latest job of a stream. Holding it keeps its tensors from the allocator until the wait."""
+    """A job on a `CommStream`. It keeps the job's tensors from the allocator for as long as it is held."""
 
-    def __init__(self, lane: CommStream, job: Job) -> None:
-        self._work_queue, self._job, self._number = lane, job, lane.submitted
-        self._done = lane.stream.record_event()
+    def __init__(self, work_queue: CommStream, job: Job) -> None:
+        self._work_queue, self._job, self._number = work_queue, job, work_queue.submitted
+        self._done = work_queue.stream.record_event()
 
     def __call__(self) -> None:
         """Make the current stream wait."""
@@ -118,14 +121,11 @@ class Queued:
             self._work_queue.known_finished = self._number
 
 
-_comm_streams: "weakref.WeakSet[CommStream]" = weakref.WeakSet()
-
-
 class WorkerThread:
-    """A daemon thread: unlike an executor's, it cannot keep a failed rank from exiting.
+    """A work queue on a daemon thread, which unlike an executor's cannot keep a failed rank from exiting.
 
-    Jobs behind a failed one fail with it until the caller has seen the error. Otherwise a peer would take
-    the next collective's messages for those of the failed one.
+    Jobs behind a failed one fail with it until the caller has seen the error. Otherwise a peer would take the
+    next collective's messages for those of the failed one.
     """
 
     def __init__(self) -> None:
@@ -146,7 +146,7 @@ class WorkerThread:
 
 
 class _Worker:
-    """Its thread starts with the first job, and ends when it finds None with no job behind it."""
+    """The thread of a `WorkerThread`. It starts with a job, and ends when None is last in its queue."""
 
     is_between_runs = False
 
@@ -173,13 +173,13 @@ class _Worker:
                     done.set_exception(errors[0])
                     continue
                 try:
-                    with torch.inference_mode():  # the caller's buffers may be of either kind
+                    with torch.inference_mode():  # The buffers may be inference tensors or normal ones.
                         job()
                 except BaseException as error:
                     errors.append(error)
                     done.set_exception(error)
                 else:
-                    del job, item  # an idle lane must hold no view of a buffer
+                    del job, item  # An idle thread must hold no view of a buffer.
                     done.set_result(None)
             with self._lock:
                 if self.jobs.empty():
@@ -187,12 +187,9 @@ class _Worker:
                     return
 
 
-_workers: "weakref.WeakSet[_Worker]" = weakref.WeakSet()
-
-
 @contextmanager
 def keeping_threads() -> Iterator[None]:
-    """Around a run. After it, a lane has a thread only while it has work."""
+    """Keep worker threads alive during a run. After it, a queue has a thread only while it has work."""
     _Worker.is_between_runs = False
     try:
         yield
@@ -205,28 +202,30 @@ def keeping_threads() -> Iterator[None]:
             thread.join(_SECONDS_TO_END / len(threads))
 
 
-_NOTHING = nullcontext()
-
-
 class ComputeStreams:
+    """Tracks the streams on which user code computes. See Note [Several streams]."""
+
     def __init__(self, device: torch.device) -> None:
         self.exist = is_accelerator(device)
         self._device = device
         self._module: Any = torch.get_device_module(device) if self.exist else None
         self._known: list[Any] = []
-        self._last_seen: object = None
+        self._last_current: object = None
 
     @torch.compiler.disable
     def note_current(self) -> None:
-        # This way of asking is several times as fast, but its streams do not mix with the module's events.
-        if self.exist and (seen := torch.accelerator.current_stream(self._device.index)) != self._last_seen:
-            self._last_seen = seen
+        # `torch.accelerator` is several times as fast, but its streams do not mix with the module's events.
+        if (
+            self.exist
+            and (seen := torch.accelerator.current_stream(self._device.index)) != self._last_current
+        ):
+            self._last_current = seen
             self._note(self._module.current_stream(self._device))
 
     def joined(self) -> AbstractContextManager[None]:
-        """Around work that must follow what all the streams have queued, and precede what they will."""
+        """Order the work inside after all that the compute streams have queued, and before what follows."""
         self.note_current()
-        return _NOTHING if len(self._known) < 2 else self._joined()
+        return _NO_JOIN if len(self._known) < 2 else self._joined()
 
     @contextmanager
     def _joined(self) -> Iterator[None]:
@@ -240,7 +239,7 @@ class ComputeStreams:
 
     @contextmanager
     def watching_forks(self) -> Iterator[None]:
-        """Around users' steps. A stream must wait for another before it reads weights, and so is seen."""
+        """Discover a step's streams. Each must wait for another before it reads weights, which we see."""
         if not self.exist:
             yield
             return
@@ -263,5 +262,5 @@ class ComputeStreams:
     def _note(self, stream: Any) -> None:
         if stream not in self._known and not is_comm_stream(stream):
             self._known.append(stream)
-            for earlier in self._known[:-1]:  # which have waited for all the weights that are in use
+            for earlier in self._known[:-1]:  # These have waited for all the weights that are in use.
                 stream.wait_stream(earlier)

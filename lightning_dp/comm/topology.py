@@ -1,11 +1,11 @@
-"""Which ranks of a Gloo group are connected.
+"""Creates process groups, and decides which ranks of a Gloo group are connected.
 
 Note [Neighbours]
 
-Gloo connects every pair of a group's ranks, which runs out of sockets at a few hundred. In a large group
-we connect a rank only to its *neighbours*, the 2 log N ranks that are a power of two ahead or behind, and
-send everything by way of those. Gloo's own rings and trees use the same pairs. Any other pair connects on
-first use, when the higher rank blocks until the lower one has come.
+Gloo connects every pair of a group's ranks, which runs out of sockets at a few hundred. In a large group we
+connect a rank only to its *neighbours*, the 2 log N ranks that are a power of two ahead or behind, and send
+everything by way of those. Gloo's own rings and trees use the same pairs. Any other pair connects on first
+use, and the higher rank then blocks until the lower one arrives.
 """
 
 import os
@@ -22,7 +22,7 @@ from lightning_dp._compat.patches import patch
 
 _LAZY = "TORCH_GLOO_LAZY_INIT"
 _GREETING_TAG = 2**20 - 1
-# Up to here nearly all ranks are neighbours.
+# Up to this size, nearly all ranks are neighbours anyway.
 _LARGEST_FULLY_CONNECTED = 8
 
 _subgroup_numbers = count()
@@ -44,15 +44,15 @@ def connected_peers(rank: int, world_size: int) -> list[int]:
 def open_group(
     purpose: str, timeout: timedelta | None, backend: str | None = "gloo", ranks: Iterable[int] | None = None
 ) -> dist.ProcessGroup:
-    """All ranks call it, each with the `ranks` of its own group if that is not the world.
+    """Create a group. All ranks call it, each with the `ranks` of its own group, or None for the world.
 
-    So it costs one `ncclCommSplit` however many groups there are, where enumerating them costs one each.
+    That costs one `ncclCommSplit` however many groups there are, where enumerating them costs one each.
     """
     members = None if ranks is None else list(ranks)
     size = dist.get_world_size() if members is None else len(members)
     with connecting_on_demand(size), ExitStack() as undo:
         if members is not None:
-            # torch's name for it counts the groups that this rank is in, which users' subgroups make differ.
+            # torch's name counts the groups that a rank is in, and users' subgroups make that differ.
             name = f"lightning_dp_{next(_subgroup_numbers)}_{members[0]}"
             patch(dist.distributed_c10d, "_process_group_name", lambda *_, **__: name, undo)
         group = dist.new_group(
@@ -69,7 +69,7 @@ def open_group(
 
 @contextmanager
 def connecting_on_demand(world_size: int) -> Iterator[None]:
-    """Around the making of a group. Gloo reads the variable then, and a user's own value stays."""
+    """Have a large Gloo group that is created inside connect lazily, unless the user has set `_LAZY`."""
     if _LAZY in os.environ or not is_large(world_size):
         yield
         return
@@ -81,14 +81,14 @@ def connecting_on_demand(world_size: int) -> Iterator[None]:
 
 
 def connect(group: Any, peers: Iterable[int]) -> None:
-    """Connect now, since a later wait for a peer's connection could not be interrupted if it had failed.
+    """Connect to `peers` now, since a later wait for a failed peer's connection could not be interrupted.
 
-    The `peers` must name this rank too.
+    Each of the `peers` must make the same call, and name this rank.
     """
     if is_large(group.size()) and "cpu:gloo" in dist.get_backend_config(group):
         works = [
             transfer([torch.zeros(1, device="cpu")], peer, _GREETING_TAG)
-            for peer in sorted(peers, reverse=True)  # the higher ones first, which are waiting for this one
+            for peer in sorted(peers, reverse=True)  # The higher ranks are waiting for this one.
             for transfer in (group.recv, group.send)
         ]
         for work in works:

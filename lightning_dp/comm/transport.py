@@ -1,11 +1,4 @@
-"""The asynchronous interface through which all gradients and weights travel.
-
-The backend's own collectives, one for each call and each on a whole buffer.
-
-Sums are divided by us: `ReduceOp.AVG` is a pre-multiplied sum in NCCL, for which it turns off NVLS and PAT.
-
-Spare CPU ranks the page faults of activations and gradients that are freed and made again each step.
-"""
+"""The asynchronous collectives through which all gradients and weights travel."""
 
 import ctypes
 import os
@@ -27,19 +20,22 @@ from lightning_dp._compat import all_gather_single, reduce_scatter_single
 from lightning_dp.comm.bounds import Bounds, chunk_of, filled_chunks
 from lightning_dp.comm.streams import ComputeStreams, Job, WorkQueue, open_work_queue
 
-# Two models' transports on one group must keep one order, which two threads would not.
-_lanes: "WeakValueDictionary[tuple[int, torch.device], WorkQueue]" = WeakValueDictionary()
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MALLOC_VARIABLES = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "GLIBC_TUNABLES")
+# Transports on one group share a queue, since two threads would not keep their collectives in one order.
+_work_queues: "WeakValueDictionary[tuple[int, torch.device], WorkQueue]" = WeakValueDictionary()
 
 
 @dataclass
 class Traffic:
-    """Running totals for one rank."""
+    """Running totals of one rank's communication. A strategy has them as `strategy.traffic`."""
 
     bytes_sent: int = 0
-    """What the collectives need to send. Gloo's own reduce-scatter puts twice that on the wire."""
+    """The bytes that the collectives need to send. Gloo's own reduce-scatter puts twice that on the wire."""
     collectives: int = 0
+    """The number of collectives that were launched."""
     seconds_blocked: float = 0.0
-    """Time that the host spent waiting. A GPU waits on its stream, which is not counted."""
+    """The time that the host spent waiting for them. A GPU's waits on its stream are not counted."""
 
 
 class Pending:
@@ -51,7 +47,7 @@ class Pending:
         self._follow_up: Job | None = None
 
     def followed_by(self, job: Job) -> "Pending":
-        """Have the first `wait` end with `job`."""
+        """Have the first `wait` run `job` once the collective has finished."""
         self._follow_up = job
         return self
 
@@ -73,7 +69,10 @@ class LocalChannel(Protocol):
 
 
 class Transport(ABC):
-    """Collectives on flat buffers. They run in the order of the calls, which all ranks must share."""
+    """Asynchronous collectives on flat buffers. The engine, DiLoCo and the codecs' channels call them.
+
+    They run on a work queue in the order of the calls, which must be the same on all ranks.
+    """
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device, traffic: Traffic) -> None:
         self.group = group
@@ -82,18 +81,17 @@ class Transport(ABC):
         self.rank = group.rank()
         self.world_size = group.size()
         self.compute_streams = ComputeStreams(device)
-        self._work_queue = _lanes[id(group), device] = _lanes.get((id(group), device)) or open_work_queue(
-            device
-        )
+        key = id(group), device
+        self._work_queue = _work_queues[key] = _work_queues.get(key) or open_work_queue(device)
         if device.type == "cpu":
             keep_freed_memory()
 
     def local_channel(self) -> LocalChannel | None:
-        """A faster way for the control plane, if there is one. All ranks call it, with nothing in flight."""
+        """Return a faster channel for the control plane, if any. All ranks call it with nothing in flight."""
         return None
 
     def allocate(self, numel: int, dtype: torch.dtype) -> Tensor:
-        """A zeroed buffer that the collectives accept."""
+        """Return a zeroed buffer that the collectives accept."""
         with torch.inference_mode(False):
             return torch.zeros(numel, dtype=dtype, device=self.device)
 
@@ -129,19 +127,19 @@ class Transport(ABC):
         return self._launch(job, own * (self.world_size - 1))
 
     def collect(self, value: Tensor) -> Tensor:
-        """Every rank's scalar `value`, as a vector on the device."""
+        """Return every rank's scalar `value`, as a vector on the device."""
         values = self.allocate(self.world_size, value.dtype)
         values[self.rank] = value
         self.all_gather(values, range(self.world_size + 1)).wait()
         return values
 
     def run(self, job: Callable[..., object], sent: int, *buffers: Tensor) -> Pending:
-        """A collective of the caller's making: `job(*buffers)` runs on the lane and sends `sent` bytes.
+        """Launch a custom collective: `job(*buffers)` runs on the work queue and sends `sent` bytes.
 
-        It leaves its result in the last buffer, and talks through `exchange` and `average`.
+        The job communicates through `exchange` and `average`, and leaves its result in the last buffer.
         """
 
-        def in_full_precision() -> None:  # a GPU's lane runs in the caller's thread, under its autocast
+        def in_full_precision() -> None:  # On a GPU the job runs in the caller's thread, under its autocast.
             with torch._C._DisableAutocast():
                 job(*buffers)
 
@@ -167,7 +165,10 @@ class Transport(ABC):
         return Pending(self._work_queue.submit(job), self.traffic)
 
     def _divisor_after_sum(self, buffer: Tensor) -> int:
-        """fp16 is divided here and now, since its sum could overflow."""
+        """Return what to divide the sum by. An fp16 `buffer` is divided now, since its sum could overflow.
+
+        We do not use `ReduceOp.AVG`: NCCL makes it a pre-multiplied sum, and turns off NVLS and PAT for that.
+        """
         if buffer.dtype != torch.float16:
             return self.world_size
         buffer.div_(self.world_size)
@@ -184,8 +185,11 @@ class Transport(ABC):
 
 
 class NativeTransport(Transport):
-    """Uneven chunks are padded to the largest. If that would more than double them, all ranks sum the whole
-    buffer instead, which sends twice its size. A lone chunk is reduced or broadcast."""
+    """Uses the backend's own collectives: one for each call, on the whole buffer.
+
+    Uneven chunks are padded to the largest. If that would more than double them, all ranks sum the whole
+    buffer instead, which sends twice its size. A lone chunk is reduced or broadcast.
+    """
 
     @override
     def _all_reduce(self, buffer: Tensor) -> None:
@@ -217,7 +221,7 @@ class NativeTransport(Transport):
         elif chunks:
             buffer[: bounds[self.rank]].zero_()
             buffer[bounds[self.rank + 1] :].zero_()
-            dist.all_reduce(buffer.view(torch.uint8), group=self.group)  # a sum of integers keeps every bit
+            dist.all_reduce(buffer.view(torch.uint8), group=self.group)  # A sum of integers keeps every bit.
 
     def _sum_own_chunk(self, buffer: Tensor, bounds: Bounds) -> Tensor:
         own = chunk_of(buffer, bounds, self.rank)
@@ -251,13 +255,12 @@ def _real(flat: Tensor) -> Tensor:
     return flat.view(flat.dtype.to_real()) if flat.is_complex() else flat
 
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_USERS_SETTINGS = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "GLIBC_TUNABLES")
-
-
 def keep_freed_memory() -> None:
-    """Have glibc keep up to 256 MiB, where it would hand back anything over 64 MiB at best."""
-    if platform.libc_ver()[0] == "glibc" and os.environ.keys().isdisjoint(_USERS_SETTINGS):
+    """Spare CPU ranks the page faults of activations and gradients that are reallocated in each step.
+
+    It has glibc keep up to 256 MiB of freed memory, where glibc would hand back anything over 64 MiB at best.
+    """
+    if platform.libc_ver()[0] == "glibc" and os.environ.keys().isdisjoint(_MALLOC_VARIABLES):
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # as far as glibc would raise it by itself
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # glibc would raise it this far by itself.
         libc.mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)

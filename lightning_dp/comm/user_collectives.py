@@ -1,10 +1,11 @@
-"""Count what users' code launches on its group, and run a callback before each such collective.
+"""Counts the collectives that user code launches, and runs callbacks before them.
 
 Note [Launch order]
 
-Gradients and weights travel on a group of their own, beside the default group. NCCL may hang unless all
-ranks launch the collectives of both in one order. Ours on the default group follow a meeting. Users' do
-not, so each meeting compares their counts, and a backward that has had some holds back its reductions.
+Gradients and weights travel on a group of their own, beside the default group. NCCL may hang unless all ranks
+launch the collectives of both groups in one order. Our collectives on the default group follow a negotiation.
+Users' collectives may not, so each negotiation compares the ranks' counts of them, and a backward that has
+had some holds back its reductions.
 """
 
 import sys
@@ -22,7 +23,7 @@ from lightning_dp._compat.patches import patch
 from lightning_dp.comm.errors import PeersLostError
 
 _COLLECTIVE_PREFIXES = ("all", "_all", "reduce", "_reduce", "broadcast", "barrier", "gather", "scatter")
-# Their calls follow a meeting already, or belong to a stock strategy.
+# Collectives from these packages already follow a negotiation, or belong to a stock strategy.
 _LIBRARIES = (
     "lightning_dp.",
     "lightning.",
@@ -37,9 +38,9 @@ _listeners: "WeakKeyDictionary[dist.ProcessGroup, list[tuple[int, Listener]]]" =
 _checks: list[Callable[[dist.ProcessGroup], None]] = []
 _unwrap: ExitStack | None = None
 """Restores the collectives of `ProcessGroup`. It is None while they are not wrapped."""
-_messages: "WeakKeyDictionary[dist.ProcessGroup, int]" = WeakKeyDictionary()
+_p2p_counts: "WeakKeyDictionary[dist.ProcessGroup, int]" = WeakKeyDictionary()
 severed: "WeakSet[dist.ProcessGroup]" = WeakSet()
-"""The groups whose collectives must fail."""
+"""The groups that the watchdog has broken, and whose collectives must fail."""
 
 
 def before_collectives(group: dist.ProcessGroup, listener: Listener, undo: ExitStack) -> None:
@@ -62,31 +63,31 @@ def has_listener(group: dist.ProcessGroup) -> bool:
 
 
 def is_collective(function: Any) -> bool:
-    """For `__torch_function__`. These write their operands, perhaps later, and raise no version counter."""
+    """For `__torch_function__`: a collective writes its operands, perhaps later, and bumps no version."""
     origin = getattr(function, "__module__", None) or ""
     return origin == "torch.distributed.distributed_c10d" or origin.endswith("ops.c10d")
 
 
 def count_calls(group: Any) -> int:
-    """Collectives, from Python or C++, and sends and receives."""
+    """Count the group's collectives, from Python or C++, and its sends and receives."""
     count: int = group._get_sequence_number_for_group()
     if not is_nccl(group):
         return count
-    _count_messages()  # NCCL's number leaves them out
-    return count + _messages.setdefault(group, 0)
+    _start_counting_p2p()  # NCCL's sequence number leaves out sends and receives.
+    return count + _p2p_counts.setdefault(group, 0)
 
 
 def count_users_collectives() -> int:
-    """How many calls this rank has made on the default group."""
+    """Count the calls that this rank has made on the default group."""
     world: Any = dist.group.WORLD
     count = count_calls(world)
-    if world in severed:  # asked second, since severing, on another thread, adds to the count
+    if world in severed:  # This is checked second, since severing on another thread adds to the count.
         raise PeersLostError(f"Rank {world.rank()} lost its peers: another rank has failed.")
     return count
 
 
 def count_launches(group: Any) -> int:
-    """Collectives alone. Gloo's groups run on separate threads, in any order, and so count as none."""
+    """Count only collectives. Gloo's groups run on separate threads, in any order, so their count is 0."""
     return group._get_sequence_number_for_group() if is_nccl(group) else 0
 
 
@@ -96,11 +97,11 @@ def is_nccl(group: dist.ProcessGroup) -> bool:
 
 
 @cache
-def _count_messages() -> None:
+def _start_counting_p2p() -> None:
     def counting(method: Callable[..., Any]) -> Callable[..., Any]:
         def call(group: dist.ProcessGroup, /, *args: Any, **kwargs: Any) -> Any:
-            if group in _messages:
-                _messages[group] += 1
+            if group in _p2p_counts:
+                _p2p_counts[group] += 1
             return method(group, *args, **kwargs)
 
         return call
@@ -151,5 +152,5 @@ def _is_from_user_code() -> bool:
 
 
 def call_collective(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """Make a call on behalf of user code, with real tensors in place of stand-ins."""
+    """Make a call that counts as user code's, after its proxy tensors were replaced with real ones."""
     return function(*args, **kwargs)

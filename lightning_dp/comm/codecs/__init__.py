@@ -1,29 +1,11 @@
-"""Codecs: how gradients, deltas and weights are made smaller on the wire.
-
-The codecs that a name stands for.
-"""
+"""Codecs make gradients, deltas and weights smaller on the wire. This module resolves their names."""
 
 from lightning_dp import _values
 from lightning_dp.comm.codecs.codec import Channel, Codec, Segment
 from lightning_dp.comm.codecs.formats import BF16, FP8, FP16, Int4, Int8, TopK
 from lightning_dp.comm.codecs.powersgd import PowerSGD
 
-__all__ = [
-    "BF16",
-    "FP8",
-    "FP16",
-    "Channel",
-    "Codec",
-    "Int4",
-    "Int8",
-    "PowerSGD",
-    "Segment",
-    "TopK",
-    "resolve_codec",
-    "resolve_weight_codec",
-]
-
-
+__all__ = ["BF16", "FP8", "FP16", "Channel", "Codec", "Int4", "Int8", "PowerSGD", "Segment", "TopK"]
 CODECS: dict[str, type[Codec]] = {
     "bf16": BF16,
     "fp16": FP16,

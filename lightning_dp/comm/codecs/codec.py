@@ -1,23 +1,10 @@
-"""A channel is a codec at work on one flat buffer.
+"""The `Codec` interface, and the channels that run a codec's collectives on one flat buffer.
 
 Note [Residuals]
 
 A residual is what this rank has contributed and not yet sent, laid out like the buffer. The mean of all
-ranks' residuals is what the results so far have fallen short by, so it keeps its meaning under another
-layout or world size.
-
-The interface that every codec has.
-
-A codec's `encode` and `decode`, as bytes with a known size for each block.
-
-Cut a flat buffer into blocks that never span two tensors, and copy them in and out.
-
-Collectives for codecs that encode block by block.
-
-Encoded values are never summed. Each rank sends every other the encoded chunk that the other owns. The
-owner adds them in fp32 to its own, which has not been rounded; that is a reduce-scatter. For an
-all-reduce it encodes the mean and sends it to all. The error of that second leg becomes the residual of
-its own chunk, where the first leg has left none. See Note [Residuals].
+ranks' residuals is what the results so far have fallen short by, so it keeps its meaning under another layout
+or world size.
 """
 
 import math
@@ -37,142 +24,30 @@ from lightning_dp.comm.bounds import Bounds
 from lightning_dp.comm.transport import Pending, Transport
 
 State = dict[str, dict[str, Tensor]]
-
-
-class Segment(NamedTuple):
-    """A tensor that lies in a flat buffer, row by row."""
-
-    name: str
-    offset: int
-    shape: Sequence[int]
-
-    @property
-    def stop(self) -> int:
-        return self.offset + math.prod(self.shape)
-
-    def within(self, buffer: Tensor) -> Tensor:
-        return buffer[self.offset : self.stop].view(tuple(self.shape))
-
-
-class Channel(ABC):
-    """Like `Transport`'s collectives, but lossy. All ranks end with the same bits."""
-
-    def __init__(
-        self, transport: Transport, numel: int, segments: Sequence[Segment], error_feedback: bool
-    ) -> None:
-        self.transport = transport
-        self.numel = numel
-        self.segments = sorted((s for s in segments if s.stop > s.offset), key=lambda s: s.offset)
-        self._alone = transport.world_size == 1  # nothing travels, so nothing is rounded
-        keeps_residual = error_feedback and not self._alone
-        self._residual = transport.allocate(numel, torch.float32) if keeps_residual else None
-
-    def all_reduce(self, buffer: Tensor, idle: Collection[str] = ()) -> Pending:
-        """Replace `buffer` with its mean over the ranks.
-
-        This rank holds back the residuals of the `idle` segments, whose results may be thrown away.
-        """
-        if self._alone:
-            return self.transport.all_reduce(buffer)
-        return self.transport.run(self._holding(idle, self._all_reduce), self._bytes_sent(None), buffer)
-
-    def reduce_scatter(
-        self, buffer: Tensor, bounds: Bounds, out: Tensor, add: bool = False, idle: Collection[str] = ()
-    ) -> Pending:
-        """Write the mean of this rank's chunk to `out`, or add it. `buffer` is left undefined."""
-        if self._alone:
-            return self.transport.reduce_scatter(buffer, bounds, out, add)
-
-        def job(buffer: Tensor, out: Tensor) -> None:
-            self._reduce_scatter(buffer, bounds, out, add)
-            if not add:
-                self._clear_gaps(out, bounds[self.transport.rank])
-
-        return self.transport.run(self._holding(idle, job), self._bytes_sent(bounds), buffer, out)
-
-    def forget(self, names: Collection[str]) -> None:
-        """Drop the residuals of some segments."""
-        for segment in self.segments:
-            if self._residual is not None and segment.name in names:
-                segment.within(self._residual).zero_()
-
-    def state_dict(self) -> State:
-        """This rank's state by segment name, as views. Wait for what is in flight first."""
-        if self._residual is None:
-            return {}
-        return {segment.name: {"residual": segment.within(self._residual)} for segment in self.segments}
-
-    @torch.no_grad()
-    def load_state_dict(self, state: Mapping[str, Mapping[str, Tensor]]) -> None:
-        """Take what fits. A segment that `state` lacks, or has in another shape, stays as it is."""
-        for name, tensors in self.state_dict().items():
-            for key, tensor in tensors.items():
-                saved = state.get(name, {}).get(key)
-                if saved is not None and saved.shape == tensor.shape:
-                    tensor.copy_(saved)
-
-    def _holding(self, idle: Collection[str], job: Callable[..., None]) -> Callable[..., None]:
-        if self._residual is None or not idle:
-            return job
-        residuals = [segment.within(self._residual) for segment in self.segments if segment.name in idle]
-
-        def holding(*buffers: Tensor) -> None:
-            held = [residual.clone() for residual in residuals]
-            for residual in residuals:
-                residual.zero_()
-            job(*buffers)
-            for residual, values in zip(residuals, held, strict=True):
-                residual.add_(values)
-
-        return holding
-
-    def _clear_gaps(self, chunk: Tensor, start: int) -> None:
-        ends = [0, *(segment.stop for segment in self.segments)]
-        starts = [*(segment.offset for segment in self.segments), self.numel]
-        gaps = [
-            chunk[max(low - start, 0) : high - start]
-            for low, high in zip(ends, starts, strict=True)
-            if max(low, start) < min(high, start + len(chunk))
-        ]
-        if gaps:
-            torch._foreach_zero_(gaps)
-
-    @abstractmethod
-    def _bytes_sent(self, bounds: Bounds | None) -> int:
-        """By this rank in a reduce-scatter with `bounds`, or else in an all-reduce."""
-
-    @abstractmethod
-    def _all_reduce(self, buffer: Tensor) -> None: ...
-
-    @abstractmethod
-    def _reduce_scatter(self, buffer: Tensor, bounds: Bounds, out: Tensor, add: bool) -> None: ...
-
-
-def piece_numel(device: torch.device) -> int:
-    """How much to work on at a time: what fits a CPU's cache, or is worth a GPU's kernel launches."""
-    return 2**18 if device.type == "cpu" else 2**23
-
-
-def forget_nonfinite(residual: Tensor) -> Tensor:
-    """An overflow shows in the result, whose step is skipped. It must not come back in the next."""
-    return residual.nan_to_num_(0.0, 0.0, 0.0)
+# A phase has about this much in flight before it waits, which hides the latency of a long link.
+_BYTES_IN_FLIGHT = 4 * 2**20
+Message = list[Tensor]
+Receive = Callable[[], Tensor]
+"""Waits for the other ranks' messages, and decodes them."""
 
 
 class Codec:
-    """Settings for compression, without state. For one of your own, write `encode` and `decode`.
+    """The base class of codecs. It holds settings and no state. For your own, write `encode` and `decode`.
 
     Args:
-        block_size: How many consecutive values of a tensor are encoded together.
-        error_feedback: Whether what was rounded away is sent later. It takes four bytes a parameter on
-            every rank, so None means yes, except where gradients are sharded (ZeRO stages 2 and 3).
+        block_size: How many consecutive values of a tensor are encoded together. None keeps the class's
+            value.
+        error_feedback: Whether rounding errors are kept in a residual and sent later. That takes four bytes a
+            parameter on every rank. None keeps the class's value, which by default means yes, except where
+            gradients are sharded (ZeRO stages 2 and 3).
     """
 
     block_size: int = 128
     error_feedback: bool | None = None
     sends_a_part: bool = False
-    """Whether most of the values wait in the residual. Such a codec cannot do without one."""
+    """Whether most of the values stay in the residual. Such a codec cannot do without error feedback."""
     keeps_nonfinite: bool = False
-    """Whether a block with inf or NaN decodes to one. Otherwise a byte a block carries the news."""
+    """Whether a block with inf or NaN decodes to one. Otherwise an extra byte for each block flags them."""
 
     def __init__(
         self, block_size: Count | NoneWord | None = None, error_feedback: bool | NoneWord | None = None
@@ -193,30 +68,150 @@ class Codec:
         """Turn what `encode` returned back into blocks: each row on its own, and with no randomness."""
         raise NotImplementedError(f"{type(self).__name__} needs an `encode` and a `decode` method.")
 
-    def open(self, transport: Transport, numel: int, segments: Sequence[Segment]) -> Channel:
-        """A channel for one flat buffer, which holds `segments` with zeros between them."""
+    def open(self, transport: Transport, numel: int, segments: "Sequence[Segment]") -> "Channel":
+        """Return a channel for one flat buffer, which holds `segments` with zeros between them."""
         return BlockChannel(Wire(self), transport, numel, segments, self.error_feedback is not False)
 
     def applies_to(self, dtype: torch.dtype) -> bool:
-        """Other dtypes travel as they are."""
+        """Return whether values of `dtype` are compressed. Others travel as they are."""
         return dtype.is_floating_point
 
     def check(self) -> None:
-        """Raise now what would otherwise go wrong in the first backward."""
+        """Try the codec out, so that a mistake raises now and not in the first backward."""
         if type(self).open is Codec.open:
             if type(size := _values.count("block_size", self.block_size, 1)) is not type(self.block_size):
                 self.block_size = size
             Wire(self)
 
     def __repr__(self) -> str:
-        """Ranks compare it, so it shows only plain, public settings."""
+        """Show only plain, public settings, since the ranks compare this text."""
         plain = {k: v for k, v in vars(self).items() if isinstance(v, int | float | str) and k[0] != "_"}
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in plain.items())})"
 
 
+class Segment(NamedTuple):
+    """A tensor that lies in a flat buffer, row by row."""
+
+    name: str
+    offset: int
+    shape: Sequence[int]
+
+    @property
+    def stop(self) -> int:
+        return self.offset + math.prod(self.shape)
+
+    def within(self, buffer: Tensor) -> Tensor:
+        return buffer[self.offset : self.stop].view(tuple(self.shape))
+
+
+class Channel(ABC):
+    """A codec's lossy collectives on one flat buffer, and its residual. All ranks end with the same bits."""
+
+    def __init__(
+        self, transport: Transport, numel: int, segments: Sequence[Segment], error_feedback: bool
+    ) -> None:
+        self.transport = transport
+        self.numel = numel
+        self.segments = sorted((s for s in segments if s.stop > s.offset), key=lambda s: s.offset)
+        self._is_single_rank = transport.world_size == 1  # Nothing travels then, so nothing is rounded.
+        keeps_residual = error_feedback and not self._is_single_rank
+        self._residual = transport.allocate(numel, torch.float32) if keeps_residual else None
+
+    def all_reduce(self, buffer: Tensor, idle: Collection[str] = ()) -> Pending:
+        """Replace `buffer` with its mean over the ranks.
+
+        This rank holds back the residuals of the `idle` segments, whose results may be thrown away.
+        """
+        if self._is_single_rank:
+            return self.transport.all_reduce(buffer)
+        return self.transport.run(self._withholding(idle, self._all_reduce), self._bytes_sent(None), buffer)
+
+    def reduce_scatter(
+        self, buffer: Tensor, bounds: Bounds, out: Tensor, add: bool = False, idle: Collection[str] = ()
+    ) -> Pending:
+        """Write the mean of this rank's chunk to `out`, or add it. `buffer` is left undefined."""
+        if self._is_single_rank:
+            return self.transport.reduce_scatter(buffer, bounds, out, add)
+
+        def job(buffer: Tensor, out: Tensor) -> None:
+            self._reduce_scatter(buffer, bounds, out, add)
+            if not add:
+                self._clear_gaps(out, bounds[self.transport.rank])
+
+        return self.transport.run(self._withholding(idle, job), self._bytes_sent(bounds), buffer, out)
+
+    def forget(self, names: Collection[str]) -> None:
+        """Drop the residuals of some segments."""
+        for segment in self.segments:
+            if self._residual is not None and segment.name in names:
+                segment.within(self._residual).zero_()
+
+    def state_dict(self) -> State:
+        """Return this rank's state by segment name, as views. Wait for what is in flight first."""
+        if self._residual is None:
+            return {}
+        return {segment.name: {"residual": segment.within(self._residual)} for segment in self.segments}
+
+    @torch.no_grad()
+    def load_state_dict(self, state: Mapping[str, Mapping[str, Tensor]]) -> None:
+        """Load what fits. A segment that `state` lacks, or has in another shape, stays as it is."""
+        for name, tensors in self.state_dict().items():
+            for key, tensor in tensors.items():
+                saved = state.get(name, {}).get(key)
+                if saved is not None and saved.shape == tensor.shape:
+                    tensor.copy_(saved)
+
+    def _withholding(self, idle: Collection[str], job: Callable[..., None]) -> Callable[..., None]:
+        if self._residual is None or not idle:
+            return job
+        residuals = [segment.within(self._residual) for segment in self.segments if segment.name in idle]
+
+        def withholding(*buffers: Tensor) -> None:
+            held = [residual.clone() for residual in residuals]
+            for residual in residuals:
+                residual.zero_()
+            job(*buffers)
+            for residual, values in zip(residuals, held, strict=True):
+                residual.add_(values)
+
+        return withholding
+
+    def _clear_gaps(self, chunk: Tensor, start: int) -> None:
+        ends = [0, *(segment.stop for segment in self.segments)]
+        starts = [*(segment.offset for segment in self.segments), self.numel]
+        gaps = [
+            chunk[max(low - start, 0) : high - start]
+            for low, high in zip(ends, starts, strict=True)
+            if max(low, start) < min(high, start + len(chunk))
+        ]
+        if gaps:
+            torch._foreach_zero_(gaps)
+
+    @abstractmethod
+    def _bytes_sent(self, bounds: Bounds | None) -> int:
+        """Return what this rank sends in a reduce-scatter with `bounds`, or with None in an all-reduce."""
+
+    @abstractmethod
+    def _all_reduce(self, buffer: Tensor) -> None: ...
+
+    @abstractmethod
+    def _reduce_scatter(self, buffer: Tensor, bounds: Bounds, out: Tensor, add: bool) -> None: ...
+
+
+def piece_numel(device: torch.device) -> int:
+    """Return how many elements to work on at a time: what fits a CPU's cache, or keeps a GPU busy."""
+    return 2**18 if device.type == "cpu" else 2**23
+
+
+def forget_nonfinite(residual: Tensor) -> Tensor:
+    """Zero inf and NaN. An overflow shows in the result, whose step is skipped, and must not return later."""
+    return residual.nan_to_num_(0.0, 0.0, 0.0)
+
+
 class Wire:
-    def __init__(self, codec: "Codec") -> None:
-        """Learn the format from a trial, so that receivers know what to expect."""
+    """Turns a codec's output into bytes. A trial tells it the size of a block, which receivers must know."""
+
+    def __init__(self, codec: Codec) -> None:
         self.block_size = codec.block_size
         self._codec = codec
         name = type(codec).__name__
@@ -277,7 +272,7 @@ class Blocks:
         self._is_plain = len(self.ranges) == 1 and len(self.ranges[0]) == numel
 
     def read(self, buffer: Tensor, plus: Tensor | None = None) -> Tensor:
-        """The blocks of `buffer + plus` in fp32, which may be a view of `buffer`."""
+        """Return the blocks of `buffer + plus` in fp32. They may be a view of `buffer`."""
         if self._is_plain:
             flat = self._within(buffer)[0].float()
             if plus is not None:
@@ -291,7 +286,7 @@ class Blocks:
         return flat.view(self.rows, self._block_size)
 
     def write(self, blocks: Tensor, buffer: Tensor, start: int = 0, add: bool = False) -> None:
-        """`buffer` may be only the chunk that begins at `start`."""
+        """Copy or add `blocks` into `buffer`, which may be only the chunk that begins at `start`."""
         if self.ranges:
             write = torch._foreach_add_ if add else torch._foreach_copy_
             write(self._within(buffer, start), self._parts(blocks.reshape(-1)))
@@ -312,47 +307,45 @@ class Blocks:
         return [flat[start : start + len(r)] for start, r in zip(self._starts, self.ranges, strict=True)]
 
 
-class Turn(NamedTuple):
-    """A piece of every rank's chunk."""
+class Stripe(NamedTuple):
+    """One piece of every rank's chunk. A collective works through its buffer stripe by stripe."""
 
     own: Blocks
     others: Blocks
-    """In the order of the ranks."""
+    """The other ranks' pieces, in the order of the ranks."""
     rows: list[int]
-    """How many of `others` are each rank's."""
+    """How many rows of `others` belong to each rank."""
 
 
 def plan_turns(
     segments: Sequence[Segment], bounds: Bounds, rank: int, block_size: int, piece_numel: int
-) -> list[Turn]:
-    """Ranks get the same number of turns, in each of which they send about `piece_numel` elements."""
+) -> list[Stripe]:
+    """Cut the chunks into stripes, equally many on all ranks, that each send about `piece_numel` elements."""
     rows = max(1, piece_numel // block_size // max(len(bounds) - 2, 1))
     chunks = (_ranges(segments, start, stop, block_size) for start, stop in pairwise(bounds))
-    turns = []
+    stripes = []
     for pieces in zip_longest(*(_pieces(chunk, rows, block_size) for chunk in chunks), fillvalue=()):
         others = [() if peer == rank else piece for peer, piece in enumerate(pieces)]
         counts = [sum(_rows(r, block_size) for r in piece) for piece in others]
         joined = Blocks((r for piece in others for r in piece), block_size)
-        turns.append(Turn(Blocks(pieces[rank], block_size), joined, counts))
-    return turns
+        stripes.append(Stripe(Blocks(pieces[rank], block_size), joined, counts))
+    return stripes
 
 
 def even_bounds(segments: Sequence[Segment], numel: int, world_size: int, block_size: int) -> Bounds:
-    """Chunks with nearly equal numbers of blocks."""
+    """Return the bounds of chunks that have nearly equal numbers of blocks."""
     starts = [range(segment.offset, segment.stop, block_size) for segment in segments]
     total = sum(map(len, starts))
     bounds, passed = [0], 0
     for blocks in starts:
-        while len(bounds) < world_size and (first := total * len(bounds) // world_size - passed) < len(
-            blocks
-        ):
-            bounds.append(blocks[first])
+        while len(bounds) < world_size and (cut := total * len(bounds) // world_size - passed) < len(blocks):
+            bounds.append(blocks[cut])
         passed += len(blocks)
     return bounds + [numel] * (world_size + 1 - len(bounds))
 
 
 def _ranges(segments: Sequence[Segment], start: int, stop: int, block_size: int) -> list[range]:
-    """What the segments have in a chunk. Neighbours that meet at the end of a block are joined."""
+    """Return the segments' ranges within a chunk. Ranges that touch at the end of a block are joined."""
     ranges: list[range] = []
     for segment in segments:
         if part := range(max(segment.offset, start), min(segment.stop, stop)):
@@ -364,14 +357,14 @@ def _ranges(segments: Sequence[Segment], start: int, stop: int, block_size: int)
 
 def _pieces(ranges: list[range], rows: int, block_size: int) -> Iterator[Sequence[range]]:
     piece: list[range] = []
-    room = rows
+    free_rows = rows
     for rest in ranges:
         while rest:
-            piece.append(rest[: room * block_size])
-            rest, room = rest[room * block_size :], room - _rows(piece[-1], block_size)
-            if not room:
+            piece.append(rest[: free_rows * block_size])
+            rest, free_rows = rest[free_rows * block_size :], free_rows - _rows(piece[-1], block_size)
+            if not free_rows:
                 yield piece
-                piece, room = [], rows
+                piece, free_rows = [], rows
     if piece:
         yield piece
 
@@ -380,98 +373,98 @@ def _rows(elements: range, block_size: int) -> int:
     return -(-len(elements) // block_size)
 
 
-# A leg has about this much on its way before it waits, which hides the latency of a long link.
-_BYTES_IN_FLIGHT = 4 * 2**20
-
-Message = list[Tensor]
-Arrival = Callable[[], Tensor]
-"""Waits for the other ranks' messages, and decodes them."""
-
-
 class BlockChannel(Channel):
+    """The channel of codecs that encode block by block. Encoded values are never summed.
+
+    In the first phase, a reduce-scatter, each rank sends every other the encoded chunk that the other owns.
+    The owner adds them in fp32 to its own, which was not rounded. An all-reduce has a second phase, in which
+    the owner encodes the mean and sends it to all. That phase's error becomes the residual of the owner's
+    chunk, where the first has left none. See Note [Residuals].
+    """
+
     def __init__(
         self, wire: Wire, transport: Transport, numel: int, segments: Sequence[Segment], error_feedback: bool
     ) -> None:
         super().__init__(transport, numel, segments, error_feedback)
         self._wire = wire
         self._piece_numel = piece_numel(transport.device)
-        self._plans: dict[tuple[int, ...], list[Turn]] = {}
+        self._plans: dict[tuple[int, ...], list[Stripe]] = {}
 
     def all_gather(self, buffer: Tensor, bounds: Bounds, fill: Callable[[Tensor], object]) -> Pending:
         """Have `fill` write this rank's chunk, which stays exact, and receive the others' rounded."""
-        turns, rank = self._turns(bounds), self.transport.rank
+        stripes, rank = self._stripes(bounds), self.transport.rank
 
-        def gather(turn: Turn, buffer: Tensor) -> Iterator[None]:
-            arrival = self._share(turn, self._wire.encode(turn.own.read(buffer)))
+        def gather(stripe: Stripe, buffer: Tensor) -> Iterator[None]:
+            receive = self._share(stripe, self._wire.encode(stripe.own.read(buffer)))
             yield
-            turn.others.write(arrival(), buffer)
+            stripe.others.write(receive(), buffer)
 
         def job(buffer: Tensor) -> None:
             fill(buffer[bounds[rank] : bounds[rank + 1]])
-            self._pipeline([gather(turn, buffer) for turn in turns], legs=1)
+            self._pipeline([gather(stripe, buffer) for stripe in stripes], phases=1)
 
-        return self.transport.run(job, self._second_leg_bytes(turns), buffer)
+        return self.transport.run(job, self._second_phase_bytes(stripes), buffer)
 
     @override
     def _bytes_sent(self, bounds: Bounds | None) -> int:
-        turns = self._turns(bounds or self._even_bounds)
-        first_leg = sum(turn.others.rows for turn in turns) * sum(self._wire.row_bytes)
-        return first_leg if bounds else first_leg + self._second_leg_bytes(turns)
+        stripes = self._stripes(bounds or self._even_bounds)
+        first_phase = sum(stripe.others.rows for stripe in stripes) * sum(self._wire.row_bytes)
+        return first_phase if bounds else first_phase + self._second_phase_bytes(stripes)
 
-    def _second_leg_bytes(self, turns: list[Turn]) -> int:
-        rows = sum(turn.own.rows for turn in turns)
+    def _second_phase_bytes(self, stripes: list[Stripe]) -> int:
+        rows = sum(stripe.own.rows for stripe in stripes)
         return rows * sum(self._wire.row_bytes) * (self.transport.world_size - 1)
 
     @override
     def _all_reduce(self, buffer: Tensor) -> None:
-        def reduce(turn: Turn) -> Iterator[None]:
-            arrival = self._contribute(turn, buffer)
+        def reduce(stripe: Stripe) -> Iterator[None]:
+            receive = self._contribute(stripe, buffer)
             yield
-            arrival = self._publish(turn, self._mean(turn.own, buffer, arrival()), buffer)
+            receive = self._publish(stripe, self._mean(stripe.own, buffer, receive()), buffer)
             yield
-            turn.others.write(arrival(), buffer)
+            stripe.others.write(receive(), buffer)
 
-        self._pipeline([reduce(turn) for turn in self._turns(self._even_bounds)], legs=2)
+        self._pipeline([reduce(stripe) for stripe in self._stripes(self._even_bounds)], phases=2)
 
     @override
     def _reduce_scatter(self, buffer: Tensor, bounds: Bounds, out: Tensor, add: bool) -> None:
-        def reduce(turn: Turn) -> Iterator[None]:
-            arrival = self._contribute(turn, buffer)
+        def reduce(stripe: Stripe) -> Iterator[None]:
+            receive = self._contribute(stripe, buffer)
             yield
-            turn.own.write(self._mean(turn.own, buffer, arrival()), out, bounds[self.transport.rank], add)
+            stripe.own.write(self._mean(stripe.own, buffer, receive()), out, bounds[self.transport.rank], add)
             if self._residual is not None:
-                turn.own.clear(self._residual)
+                stripe.own.clear(self._residual)
 
-        self._pipeline([reduce(turn) for turn in self._turns(bounds)], legs=1)
+        self._pipeline([reduce(stripe) for stripe in self._stripes(bounds)], phases=1)
 
-    def _contribute(self, turn: Turn, buffer: Tensor) -> Arrival:
+    def _contribute(self, stripe: Stripe, buffer: Tensor) -> Receive:
         """Send the others their pieces of `buffer`, and receive theirs of this rank's."""
-        values = turn.others.read(buffer, self._residual)
+        values = stripe.others.read(buffer, self._residual)
         message = self._wire.encode(values)
         outgoing = [
-            part.split([rows * size for rows in turn.rows])
+            part.split([rows * size for rows in stripe.rows])
             for part, size in zip(message, self._wire.row_bytes, strict=True)
         ]
-        arrival = self._exchange(outgoing, self._from_peers(turn.own.rows))
+        receive = self._exchange(outgoing, self._from_peers(stripe.own.rows))
         if self._residual is not None:
-            turn.others.write(forget_nonfinite(values - self._wire.decode(message)), self._residual)
-        return arrival
+            stripe.others.write(forget_nonfinite(values - self._wire.decode(message)), self._residual)
+        return receive
 
-    def _publish(self, turn: Turn, mean: Tensor, buffer: Tensor) -> Arrival:
+    def _publish(self, stripe: Stripe, mean: Tensor, buffer: Tensor) -> Receive:
         """Send all others the mean of this rank's piece, and keep it as they will see it."""
         message = self._wire.encode(mean)
-        arrival = self._share(turn, message)
+        receive = self._share(stripe, message)
         rounded = self._wire.decode(message)
         if self._residual is not None:
             error = (mean - rounded).mul_(self.transport.world_size)
-            turn.own.write(forget_nonfinite(error), self._residual)
-        turn.own.write(rounded, buffer)
-        return arrival
+            stripe.own.write(forget_nonfinite(error), self._residual)
+        stripe.own.write(rounded, buffer)
+        return receive
 
-    def _share(self, turn: Turn, message: Message) -> Arrival:
+    def _share(self, stripe: Stripe, message: Message) -> Receive:
         """Send all others this rank's piece, and receive theirs."""
         outgoing = [[part if peer else part[:0] for peer in self._from_peers(1)] for part in message]
-        return self._exchange(outgoing, turn.rows)
+        return self._exchange(outgoing, stripe.rows)
 
     def _mean(self, own: Blocks, buffer: Tensor, others: Tensor) -> Tensor:
         world_size = self.transport.world_size
@@ -481,29 +474,29 @@ class BlockChannel(Channel):
         own.add(total, others)
         return total.mul_(1 / world_size)
 
-    def _exchange(self, outgoing: Sequence[Sequence[Tensor]], rows: list[int]) -> Arrival:
+    def _exchange(self, outgoing: Sequence[Sequence[Tensor]], rows: list[int]) -> Receive:
         incoming, waits = [], []
         for by_rank, size in zip(outgoing, self._wire.row_bytes, strict=True):
             incoming.append(torch.empty(sum(rows) * size, dtype=torch.uint8, device=self.transport.device))
             waits.append(self.transport.exchange(by_rank, incoming[-1], [count * size for count in rows]))
 
-        def arrival(_keep: object = outgoing) -> Tensor:
+        def receive(_keep: object = outgoing) -> Tensor:
             for wait in waits:
                 wait()
             return self._wire.decode(incoming)
 
-        return arrival
+        return receive
 
-    def _pipeline(self, turns: list[Iterator[None]], legs: int) -> None:
-        """Run turns that pause after starting each leg, so that later ones start while earlier ones wait."""
-        turn_bytes = max(1, self._piece_numel // self._wire.block_size) * sum(self._wire.row_bytes)
-        lag = max(1, min(len(turns), _BYTES_IN_FLIGHT // turn_bytes))
-        for time in range(len(turns) + legs * lag):
-            for position in range(time, time - legs * lag - 1, -lag):
-                if 0 <= position < len(turns):
-                    next(turns[position], None)
+    def _pipeline(self, stripes: list[Iterator[None]], phases: int) -> None:
+        """Run stripes that yield after starting each phase, so that later ones start while others wait."""
+        stripe_bytes = max(1, self._piece_numel // self._wire.block_size) * sum(self._wire.row_bytes)
+        lag = max(1, min(len(stripes), _BYTES_IN_FLIGHT // stripe_bytes))
+        for tick in range(len(stripes) + phases * lag):
+            for position in range(tick, tick - phases * lag - 1, -lag):
+                if 0 <= position < len(stripes):
+                    next(stripes[position], None)
 
-    def _turns(self, bounds: Bounds) -> list[Turn]:
+    def _stripes(self, bounds: Bounds) -> list[Stripe]:
         if (key := tuple(bounds)) not in self._plans:
             rank, block_size = self.transport.rank, self._wire.block_size
             self._plans[key] = plan_turns(self.segments, bounds, rank, block_size, self._piece_numel)

@@ -12,13 +12,20 @@ _GROUP = 4
 
 
 class _Halving(Codec):
+    """A codec of 16 bits, which would save nothing on values that have only 16."""
+
     @override
     def applies_to(self, dtype: torch.dtype) -> bool:
         return dtype.is_floating_point and dtype.itemsize > 2
 
 
 class BF16(_Halving):
-    """Half the bytes, with fp32's range and 8 bits of precision."""
+    """Sends bfloat16 values: half the bytes, with fp32's range and 8 bits of precision.
+
+    Args:
+        error_feedback: Whether rounding errors are kept and sent later, at four bytes a parameter. See
+            `Codec`.
+    """
 
     block_size = 1
     keeps_nonfinite = True
@@ -36,9 +43,9 @@ class BF16(_Halving):
 
 
 class _Scaled(Codec):
-    """Each block is divided by an fp32 scale that takes its largest magnitude to `_largest`."""
+    """A codec that divides each block by an fp32 scale, which takes its largest magnitude to `_largest`."""
 
-    keeps_nonfinite = True  # in the scale
+    keeps_nonfinite = True  # The scale carries them.
     _largest: float
 
     def __init__(self, block_size: Count = 128, error_feedback: bool | NoneWord | None = False) -> None:
@@ -60,7 +67,13 @@ class _Scaled(Codec):
 
 
 class FP16(_Scaled, _Halving):
-    """Half the bytes, with 11 bits of precision. Blocks are scaled, so fp16's range does not matter."""
+    """Sends float16 values: half the bytes, with 11 bits of precision. Scaling keeps them in fp16's range.
+
+    Args:
+        block_size: How many consecutive values of a tensor share one fp32 scale.
+        error_feedback: Whether rounding errors are kept and sent later, at four bytes a parameter. See
+            `Codec`.
+    """
 
     _largest = 2.0**15
 
@@ -70,7 +83,13 @@ class FP16(_Scaled, _Halving):
 
 
 class FP8(_Scaled):
-    """A quarter of the bytes: E4M3 floats, which keep 4 bits of precision in small values too."""
+    """Sends E4M3 floats: a quarter of the bytes, with 4 bits of precision in small values too. Try it first.
+
+    Args:
+        block_size: How many consecutive values of a tensor share one fp32 scale.
+        error_feedback: Whether rounding errors are kept and sent later, at four bytes a parameter. See
+            `Codec`.
+    """
 
     _largest = 448.0
 
@@ -87,7 +106,13 @@ class FP8(_Scaled):
 
 
 class Int8(_Scaled):
-    """A quarter of the bytes: 255 even steps across each block's range."""
+    """Sends 255 even steps across each block's range, in a quarter of the bytes. It suits weights.
+
+    Args:
+        block_size: How many consecutive values of a tensor share one fp32 scale.
+        error_feedback: Whether rounding errors are kept and sent later, at four bytes a parameter. See
+            `Codec`.
+    """
 
     _largest = 127.0
 
@@ -97,7 +122,13 @@ class Int8(_Scaled):
 
 
 class Int4(_Scaled):
-    """A seventh of the bytes: 15 even steps across each block's range."""
+    """Sends 15 even steps across each block's range, in a seventh of the bytes. It suits DiLoCo.
+
+    Args:
+        block_size: How many consecutive values of a tensor share one fp32 scale. It must be even.
+        error_feedback: Whether rounding errors are kept and sent later, at four bytes a parameter. None means
+            yes, except at ZeRO stages 2 and 3.
+    """
 
     _largest = 7.0
 
@@ -122,15 +153,16 @@ class Int4(_Scaled):
 
 
 class TopK(Codec):
-    """Sends the largest of each 1,024 values. The rest wait in the residual.
+    """Sends the largest of each 1,024 values, and keeps the rest in the residual. ZeRO stage 3 refuses it.
 
     Args:
-        density: The share of the values that is sent. Each takes 6 bits, and its index 10.
+        density: The share of the values that is sent, above 0 and up to 1. Each takes 6 bits, and its index
+            10.
     """
 
     block_size = 1024
     error_feedback = sends_a_part = True
-    keeps_nonfinite = True  # in the scale
+    keeps_nonfinite = True  # The scale carries them.
 
     def __init__(self, density: float = 0.08) -> None:
         if isinstance(density, bool) or not isinstance(density, int | float) or not 0 < density <= 1:
@@ -153,11 +185,11 @@ class TopK(Codec):
 
 
 class Sign(Codec):
-    """One bit for each value, and the mean magnitude of each block. `OneBitAdam` sends momentum so."""
+    """Sends one bit for each value, and each block's mean magnitude. `OneBitAdam` uses it for momentum."""
 
     block_size = 256
     error_feedback = sends_a_part = True
-    keeps_nonfinite = True  # in the scale
+    keeps_nonfinite = True  # The scale carries them.
 
     @override
     def encode(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
@@ -180,7 +212,7 @@ class Sign(Codec):
 
 
 def _largest(rows: Tensor, count: int) -> Tensor:
-    """Where each row's largest values are. `topk` is slow, so it looks only at the groups that may win."""
+    """Return where each row's largest values are. `topk` is slow, so it sees only groups that may win."""
     groups = rows.shape[1] // _GROUP
     if rows.shape[1] % _GROUP or groups < 2 * count:
         return rows.topk(count, dim=1, sorted=False).indices

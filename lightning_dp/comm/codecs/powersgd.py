@@ -11,21 +11,21 @@ from typing_extensions import override
 
 from lightning_dp import _values
 from lightning_dp._values import Count
-from lightning_dp.comm.bounds import Bounds
+from lightning_dp.comm.bounds import Bounds, chunk_of
 from lightning_dp.comm.codecs.codec import Channel, Codec, Segment, State, forget_nonfinite, piece_numel
 from lightning_dp.comm.transport import Transport
 
-# In place of a zero in Q, which would hide a column that has a gradient only now and then.
-_FAINT = 1e-8
+# This replaces a zero in Q, which would hide a column that has a gradient only now and then.
+_NEAR_ZERO = 1e-8
 
 
 class PowerSGD(Codec):
     """Sends each matrix as two thin factors, and keeps what they miss in the residual.
 
-    Vectors, and matrices whose factors would not halve them, are sent in fp32.
+    Vectors, and matrices whose factors would not halve them, are sent in fp32. ZeRO stage 3 refuses it.
 
     Args:
-        rank: The number of columns of each factor.
+        rank: The number of columns of each factor. An n x m matrix is sent as `rank * (n + m)` fp32 values.
     """
 
     error_feedback = sends_a_part = True
@@ -50,14 +50,16 @@ class _Matrix(NamedTuple):
 
 
 class _LowRankChannel(Channel):
+    """Averages twice: first each P, with the tensors that are sent whole, and then each Q."""
+
     def __init__(self, rank: int, transport: Transport, numel: int, segments: Sequence[Segment]) -> None:
         super().__init__(transport, numel, segments, error_feedback=True)
-        shapes = {s.name: _as_matrix(s.shape) for s in self.segments if not self._alone}
+        shapes = {s.name: _as_matrix(s.shape) for s in self.segments if not self._is_single_rank}
         shapes = {name: (n, m) for name, (n, m) in shapes.items() if 2 * rank * (n + m) <= n * m}
         self._whole = [segment for segment in self.segments if segment.name not in shapes]
         first_sizes = [rank * n for n, _ in shapes.values()] + [s.stop - s.offset for s in self._whole]
         second_sizes = [rank * m for _, m in shapes.values()]
-        self._first = transport.allocate(0 if self._alone else sum(first_sizes), torch.float32)
+        self._first = transport.allocate(0 if self._is_single_rank else sum(first_sizes), torch.float32)
         self._second = transport.allocate(sum(second_sizes), torch.float32)
         self._matrices: list[_Matrix] = []
         if self._residual is None:
@@ -67,7 +69,7 @@ class _LowRankChannel(Channel):
         for segment, p, q in zip((s for s in self.segments if s.name in shapes), ps, qs, strict=False):
             n, m = shapes[segment.name]
             start = transport.allocate(rank * m, torch.float32).view(rank, m)
-            generator = torch.Generator().manual_seed(zlib.crc32(segment.name.encode()))  # alike on all ranks
+            generator = torch.Generator().manual_seed(zlib.crc32(segment.name.encode()))  # Same on all ranks.
             start.copy_(torch.randn(rank, m, generator=generator, dtype=torch.float32, device="cpu"))
             residual = segment.within(self._residual).view(n, m)
             self._matrices.append(_Matrix(segment, residual, p.view(rank, n), q.view(rank, m), start))
@@ -113,28 +115,28 @@ class _LowRankChannel(Channel):
                 else:
                     values.copy_(p.T @ matrix.q)
             unit = matrix.q / matrix.q.norm(dim=1, keepdim=True)
-            unit.masked_fill_(unit == 0, _FAINT)
+            unit.masked_fill_(unit == 0, _NEAR_ZERO)
             # After a zero or an overflow the iteration goes on from where it was.
             torch.where(unit.isfinite().all(1, keepdim=True), unit, matrix.start, out=matrix.start)
 
     @override
     def _reduce_scatter(self, buffer: Tensor, bounds: Bounds, out: Tensor, add: bool) -> None:
         self._all_reduce(buffer)
-        own = buffer[bounds[self.transport.rank] : bounds[self.transport.rank + 1]]
+        own = chunk_of(buffer, bounds, self.transport.rank)
         if add:
             out.add_(own)
         elif out.data_ptr() != own.data_ptr():
             out.copy_(own)
 
     def _tiles(self, matrix: _Matrix, buffer: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """A few rows at a time of the residual, of the matrix in `buffer`, and of P."""
+        """Yield a few rows at a time of the residual, of the matrix in `buffer`, and of P."""
         rows = max(1, piece_numel(buffer.device) // matrix.residual.shape[1])
         values = matrix.segment.within(buffer).view_as(matrix.residual)
         return zip(matrix.residual.split(rows), values.split(rows), matrix.p.split(rows, dim=1), strict=True)
 
 
 def _may_have_overflowed(q: Tensor) -> bool:
-    """A CPU looks, which spares a pass over the matrix. Another device would have to be waited for."""
+    """Check only on a CPU, where that spares a pass over the matrix. On a GPU the host would have to wait."""
     return q.device.type != "cpu" or not math.isfinite(q.sum())
 
 
