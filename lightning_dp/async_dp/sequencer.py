@@ -173,11 +173,7 @@ class Sequencer:
 
     def _check_in_step(self) -> None:
         waiting, ahead = self._negotiating, self._furthest
-        if (
-            waiting is not None
-            and ahead.place > waiting.place
-            and ahead.negotiations <= waiting.negotiations
-        ):
+        if waiting is not None and ahead.place > waiting.place and ahead.negotiations <= waiting.negotiations:
             self._negotiating = None
             self._post(
                 None,

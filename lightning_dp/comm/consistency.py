@@ -13,14 +13,16 @@ from torch import Tensor
 
 from lightning_dp.comm.errors import RanksDisagreeError
 
-# Of the norm. It allows for rounding, as after a perturbation that each rank adds and takes off again.
+# The tolerance is relative to the norm. It allows for rounding, as when each rank adds and removes noise.
 _TOLERANCE = 1e-5
 _PRIME = 2**31 - 1
-_FOLD = 16  # elements of a buffer for each one of a temporary
+_FOLD = 16  # A temporary has one element for this many of the buffer.
 _MOST_STEPS_UNCHECKED = 128
 
 
 class _Ranks(Protocol):
+    """The part of `ControlPlane` that the check uses."""
+
     rank: int
 
     def share(self, message: Any, source: int = 0) -> Any: ...
@@ -28,19 +30,19 @@ class _Ranks(Protocol):
     def maximum(self, values: Sequence[int]) -> list[int]: ...
 
 
-class _Note(NamedTuple):
+class _Expectation(NamedTuple):
     complaint: str
     digest: Tensor
     norm: Tensor | None
-    """None if the digests must be exactly equal."""
+    """It is None if the digests must be exactly equal."""
 
 
 class Consistency:
-    """All ranks must make the same calls to `expect_equal`. Each names the error that a difference raises."""
+    """Queues digests, each with the text of its error. All ranks must call `expect_equal` equally often."""
 
     def __init__(self) -> None:
-        self._notes: list[_Note] = []
-        self._own: list[_Note] = []
+        self._notes: list[_Expectation] = []
+        self._own: list[_Expectation] = []
         self._norms: dict[str, Tensor] = {}
         self._weights_by_kind: dict[tuple[torch.device, torch.dtype], Tensor] = {}
         self._steps = 0
@@ -50,20 +52,23 @@ class Consistency:
         values = _numbers(values)
         values = values.to(torch.promote_types(values.dtype, torch.float32)).flatten()
         norm = torch.linalg.vector_norm(values)
-        self._notes += [_Note(complaint, self._weighted_sum(values), norm), _Note(complaint, norm, norm)]
+        self._notes += [
+            _Expectation(complaint, self._weighted_sum(values), norm),
+            _Expectation(complaint, norm, norm),
+        ]
 
     def expect_equal_buffer(self, flat: Tensor, complaint: str) -> None:
-        """For an aligned buffer in every step: it reads the buffer once, and makes no copy."""
+        """Like `expect_equal`, but cheap enough for every step: it reads an aligned buffer only once."""
         if flat.itemsize < 4:
             words = flat.view(torch.int64)
             sums = words.view(-1, math.gcd(len(words), _FOLD)).sum(1) if len(words) else words
             digest = sums.mul_(self._weights(len(sums), sums)).sum().remainder_(_PRIME)
-            self._notes.append(_Note(complaint, digest, None))
+            self._notes.append(_Expectation(complaint, digest, None))
             return
         values = _numbers(flat).flatten()
         if complaint not in self._norms:
             self._norms[complaint] = torch.linalg.vector_norm(values)
-        self._notes.append(_Note(complaint, self._weighted_sum(values), self._norms[complaint]))
+        self._notes.append(_Expectation(complaint, self._weighted_sum(values), self._norms[complaint]))
 
     def _weighted_sum(self, values: Tensor) -> Tensor:
         """Each position has a weight of its own, so values that change places change the sum."""
@@ -78,17 +83,17 @@ class Consistency:
         return self._weights_by_kind[key][:count]
 
     def expect_false(self, flag: Tensor, complaint: str) -> None:
-        """Any rank may call it alone."""
-        self._own.append(_Note(complaint, flag, None))
+        """Have the next check fail if `flag` is set. Any rank may call it alone."""
+        self._own.append(_Expectation(complaint, flag, None))
 
     def count_step(self, ranks: _Ranks) -> None:
-        """Call it on all ranks, after a meeting."""
+        """Call it on all ranks, after a negotiation."""
         self._steps += 1
         if self._steps >= _MOST_STEPS_UNCHECKED:
             self.check(ranks)
 
     def check(self, ranks: _Ranks) -> None:
-        """Call it on all ranks, after a meeting."""
+        """Compare the queued digests, and raise if they differ. All ranks call it, after a negotiation."""
         notes, own = self._notes, self._own
         self.forget()
         digests = _on_host([note.digest for note in notes])
@@ -97,7 +102,9 @@ class Consistency:
         failed = [note for note, flag in zip(own, _on_host([n.digest for n in own]), strict=True) if flag]
         first = ranks.share(digests)
         if len(first) != len(digests):
-            failed.append(_Note("The ranks have made different numbers of writes to weights.", first, None))
+            failed.append(
+                _Expectation("The ranks have made different numbers of writes to weights.", first, None)
+            )
         else:
             allowed = _TOLERANCE * (norms + digests.abs() * (norms > 0) / 10)
             differs = ((digests - first).abs() > allowed) | (digests.isfinite() != first.isfinite())
@@ -112,19 +119,12 @@ class Consistency:
 
 
 def position_weights(count: int, like: Tensor) -> Tensor:
-    """Scattered over [-1, 1) for floating-point values, and odd numbers for integers."""
+    """Return weights that are scattered over [-1, 1) for floats, and odd numbers for integers."""
     odd = torch.arange(count, device=like.device).mul_(2).add_(1)
     if not like.is_floating_point():
         return odd
-    return (
-        odd.mul_(odd)
-        .remainder_(_PRIME)
-        .mul_(1583458089)
-        .remainder_(_PRIME)
-        .to(like.dtype)
-        .div_(2**30)
-        .sub_(1)
-    )
+    scrambled = odd.mul_(odd).remainder_(_PRIME).mul_(1583458089).remainder_(_PRIME)
+    return scrambled.to(like.dtype).div_(2**30).sub_(1)
 
 
 def _numbers(values: Tensor) -> Tensor:
@@ -134,7 +134,7 @@ def _numbers(values: Tensor) -> Tensor:
 
 
 def _on_host(scalars: list[Tensor]) -> Tensor:
-    """With one transfer for each device and dtype."""
+    """Copy scalars to the host, with one transfer for each device and dtype."""
     result = torch.zeros(len(scalars), dtype=torch.float64, device="cpu")
     kinds: dict[tuple[torch.device, torch.dtype], list[int]] = {}
     for position, scalar in enumerate(scalars):

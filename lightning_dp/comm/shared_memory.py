@@ -358,8 +358,6 @@ def locate_segment(tensor: Tensor) -> Address:
     return address._replace(offset=tensor.data_ptr() - start)
 
 
-
-
 def open_peers_file(pid: int, descriptor: int, name: str, flags: int) -> int:
     """Open a peer's descriptor only if its file has that `name`, since the numbers may mean another file."""
     handle = os.open(f"/proc/{pid}/fd/{descriptor}", os.O_PATH)
