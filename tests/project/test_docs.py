@@ -17,12 +17,13 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import lightning_dp
+from lightning_dp import compression
 from lightning_dp.cli import build_parser
 from tests.support.ranks import run_ranks
 from tests.support.training import make_trainer
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 STRATEGY_OF_PAGE = {"diloco": "ldp_diloco", "zero3": "ldp_zero3", "weights": "ldp_fsdp2"}
 COVERED_ELSEWHERE = "convert_zero_checkpoint_to_fp32_state_dict"  # in test_migrating.py
 
@@ -31,6 +32,7 @@ def snippets(language):
     return [
         pytest.param(page, text, id=f"{page.stem}-{number}")
         for page in PAGES
+        if page.stem != "tutorial"  # Its scripts depend on each other, and test_tutorial.py runs them.
         for number, text in enumerate(
             re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
         )
@@ -137,5 +139,25 @@ def test_commands_parse_and_links_lead_somewhere(page):
         target = page.parent / (file or page.name)
         assert target.exists(), file
         if anchor:
-            headings = re.findall(r"^#+ (.+)", target.read_text(), re.M)
-            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+            assert anchor in anchors_of(target.read_text()), f"{file}#{anchor}"
+
+
+def anchors_of(text):
+    headings = re.findall(r"^#+ (.+)", text, re.M)
+    return [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings] + documented_objects(text)
+
+
+def documented_objects(text):
+    return re.findall(r"^::: (.+)", text, re.M)
+
+
+def test_the_reference_has_every_public_name_and_command():
+    objects = documented_objects((ROOT / "docs/reference/api.md").read_text())
+    assert {*lightning_dp.__all__, *compression.__all__} <= {path.rpartition(".")[2] for path in objects}
+    commands = re.findall(r"<!-- command: (\w+) -->", (ROOT / "docs/reference/commands.md").read_text())
+    assert "{" + ",".join(commands) + "}" in build_parser().format_usage()
+
+
+def test_the_readme_lists_every_page():
+    listed = set(re.findall(r"\]\((docs/[^)#]+)", PAGES[0].read_text()))
+    assert {page.relative_to(ROOT).as_posix() for page in PAGES[1:]} <= listed
