@@ -49,8 +49,8 @@ def install() -> None:
     replace("torch.optim.adam._device_dtype_check_for_fused", lambda *_, **__: None)
     fsdp = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
     replace(f"{fsdp}.FSDPParamGroup._validate_no_meta_params", lambda _: None)
-    for module in ("base", "ddp", "zero", "fsdp2"):
-        replace(f"lightning_dp.strategies.{module}.has_meta_tensors", lambda _: False)
+    for module in ("loop.checkpointing", "strategies.ddp", "strategies.zero", "strategies.fsdp2"):
+        replace(f"lightning_dp.{module}.has_meta_tensors", lambda _: False)
     replace("lightning_dp.comm.transport.open_work_queue", lambda _: _CallersLane())
     replace("lightning_dp.checkpoint.folder_writer._copied", lambda part: part)
     _use_compiled_kernels()

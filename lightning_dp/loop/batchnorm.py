@@ -5,7 +5,6 @@ Meet before the collectives that SyncBatchNorm and torchmetrics make on their ow
 A rank that waited inside one could serve nobody, and would wait for ever for a rank that skips the layer.
 """
 
-import zlib
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -13,14 +12,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torchmetrics import Metric
-from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_dp._compat import all_gather_single
 from lightning_dp._compat.patches import override_on
 from lightning_dp.comm.control import ControlPlane, Op, Request
 from lightning_dp.engine.interop.module_copies import hide_from_copies
-from lightning_dp.loop.metrics import Gather, even_out_lists
 
 
 def enable_cpu_sync_batchnorm(root: nn.Module, undo: ExitStack) -> None:
@@ -74,22 +70,6 @@ def _track(norm: nn.SyncBatchNorm, mean: Tensor, variance: Tensor) -> None:
     for running, batch in ((norm.running_mean, mean), (norm.running_var, variance)):
         if running is not None:
             running.lerp_(batch.to(running), weight)
-
-
-def negotiate_before_metrics_sync(control: ControlPlane, undo: ExitStack) -> None:
-    sync = Metric._sync_dist
-
-    def negotiate_and_sync(
-        metric: Metric, dist_sync_fn: Gather = gather_all_tensors, process_group: Any = None
-    ) -> None:
-        if (process_group or metric.process_group) is None:
-            control.negotiate(Op.COMPUTE_METRIC, zlib.crc32(type(metric).__name__.encode()))
-            dist_sync_fn = even_out_lists(metric, control, dist_sync_fn)
-        sync(metric, dist_sync_fn, process_group)
-
-    # On the class, since metrics are also made in mid-run and kept outside the model.
-    Metric._sync_dist = negotiate_and_sync  # type: ignore[assignment]
-    undo.callback(setattr, Metric, "_sync_dist", sync)
 
 
 def serve_sync_batchnorm(

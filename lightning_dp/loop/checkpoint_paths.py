@@ -19,30 +19,26 @@ from types import SimpleNamespace
 from typing import Any
 
 from lightning_dp._compat.lightning import ModelCheckpoint, Trainer, TrainerFn, checkpoint_connector
-from lightning_dp._compat.patches import override_on
+from lightning_dp._compat.patches import override_on, patch
 from lightning_dp.checkpoint.storage import Location
-from lightning_dp.loop.checkpointing import CheckpointStore
+from lightning_dp.loop import hooks
 from lightning_dp.loop.stopping import requeue_signal
-
-_HPC_PATH = "_hpc_resume_path"
 
 
 def find_whole_checkpoints(trainer: Trainer, undo: ExitStack) -> None:
     connector = trainer._checkpoint_connector
-    override_on(connector, "_parse_ckpt_path", partial(_choose, trainer, connector._parse_ckpt_path), undo)
+    hooks.wrap(connector, "_parse_ckpt_path", "paths", partial(_choose, trainer), undo)
 
 
 def _choose(trainer: Trainer, choose: Callable[..., Any], call: TrainerFn, given: Any, **kwargs: Any) -> Any:
     with ExitStack() as meanwhile:
         storage = SimpleNamespace(exists=_is_candidate, modified=_saved_at)
-        override_on(checkpoint_connector, "get_filesystem", lambda _: storage, meanwhile)
-        connector_class = type(trainer._checkpoint_connector)
-        meanwhile.callback(setattr, connector_class, _HPC_PATH, vars(connector_class)[_HPC_PATH])
-        setattr(connector_class, _HPC_PATH, property(lambda own: _preempted(own.trainer)))
+        patch(checkpoint_connector, "get_filesystem", lambda _: storage, meanwhile)
+        path = property(lambda connector: _preempted(connector.trainer))
+        patch(type(trainer._checkpoint_connector), "_hpc_resume_path", path, meanwhile)
         for saver in trainer.checkpoint_callbacks:
             if isinstance(saver, ModelCheckpoint):
-                find = partial(_find_last, saver, saver._find_last_checkpoints)
-                override_on(saver, "_find_last_checkpoints", find, meanwhile)
+                hooks.wrap(saver, "_find_last_checkpoints", "paths", partial(_find_last, saver), meanwhile)
         chosen = choose(call, given, **kwargs)
     # Lightning looks for the checkpoint of a requeued job only if `fit` has no `ckpt_path`.
     if call != TrainerFn.FITTING or requeue_signal(trainer) is None:
@@ -83,18 +79,21 @@ def _saved_at(path: Any) -> float:
         return float("inf")  # so that it is opened, and the first of equals wins
 
 
-def keep_last_link_whole(trainer: Trainer, store: CheckpointStore, undo: ExitStack) -> None:
+def keep_last_link_whole(
+    trainer: Trainer, after_saves: Callable[[Callable[[], object]], None], undo: ExitStack
+) -> None:
     for saver in trainer.checkpoint_callbacks:
         if isinstance(saver, ModelCheckpoint) and saver.save_last == "link":
-            remove = partial(_move_links_and_remove, saver, saver._remove_checkpoint)
-            override_on(saver, "_remove_checkpoint", remove, undo)
-            override_on(saver, "_link_checkpoint", partial(_link, store), undo)
+            hooks.wrap(saver, "_remove_checkpoint", "paths", partial(_move_links_and_remove, saver), undo)
+            hooks.replace(saver, "_link_checkpoint", "paths", partial(_link, after_saves), undo)
 
 
-def _link(store: CheckpointStore, trainer: Trainer, filepath: str, linkpath: str) -> None:
+def _link(
+    after_saves: Callable[[Callable[[], object]], None], trainer: Trainer, filepath: str, linkpath: str
+) -> None:
     target, place = Location.of(filepath), Location.of(linkpath)
     if trainer.is_global_zero and target != place:
-        store.after_saves(partial(place.link_to, target))
+        after_saves(partial(place.link_to, target))
     trainer.strategy.barrier()
 
 

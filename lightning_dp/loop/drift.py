@@ -18,7 +18,6 @@ from torch.nn.parameter import is_lazy
 from torchmetrics import Metric
 
 from lightning_dp._compat.lightning import Trainer
-from lightning_dp._compat.patches import override_on
 from lightning_dp.comm.consistency import position_weights
 from lightning_dp.comm.control import ControlPlane, Op, Request
 from lightning_dp.comm.messages import broadcast_tensors, is_plain, leaves
@@ -27,33 +26,27 @@ from lightning_dp.comm.user_collectives import count_users_collectives
 from lightning_dp.engine.optimizer import ManagedOptimizer
 from lightning_dp.engine.registry import ignored_ids
 from lightning_dp.engine.zero3.units import unit_of
+from lightning_dp.loop import hooks
+from lightning_dp.loop.metrics import mean_over_ranks
 from lightning_dp.loop.precision import unwrap
 
 
 def prevent_drift(trainer: Trainer, control: ControlPlane, undo: ExitStack) -> None:
     loop = trainer.fit_loop
-    own_value, end_epoch = loop.epoch_loop._get_monitor_value, loop.on_advance_end
 
-    def mean_value(key: str) -> float | None:
+    def mean_value(own_value: hooks.Method, key: str) -> float | None:
         """For `ReduceLROnPlateau`, whose metric is often logged without `sync_dist`."""
         return mean_over_ranks(control, own_value(key))
 
-    def on_epoch_end() -> None:
+    def on_epoch_end(end_epoch: hooks.Method) -> None:
         end_epoch()
         control.negotiate(Op.END_OF_EPOCH)
         _require_equal_rates(trainer, control)
         checksums = _weights(trainer.lightning_module) | _whole_state(trainer)
         _warn_of_differences(checksums, control, trainer.global_rank)
 
-    override_on(loop.epoch_loop, "_get_monitor_value", mean_value, undo)
-    override_on(loop, "on_advance_end", on_epoch_end, undo)
-
-
-def mean_over_ranks(control: ControlPlane, own: Any) -> float | None:
-    """Over those that have a value."""
-    control.negotiate(Op.REDUCE)
-    values = [value for value in control.share_all(None if own is None else float(own)) if value is not None]
-    return sum(values) / len(values) if values else None
+    hooks.wrap(loop.epoch_loop, "_get_monitor_value", "drift", mean_value, undo)
+    hooks.wrap(loop, "on_advance_end", "drift", on_epoch_end, undo)
 
 
 def _require_equal_rates(trainer: Trainer, control: ControlPlane) -> None:

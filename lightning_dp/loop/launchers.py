@@ -19,12 +19,11 @@ from typing_extensions import override
 from lightning_dp._compat.lightning import (
     DDPStrategy,
     MultiProcessingLauncher,
-    SIGTERMException,
     SubprocessScriptLauncher,
     Trainer,
 )
 from lightning_dp.comm.root_cause import RootCause
-from lightning_dp.loop.stopping import handle
+from lightning_dp.loop.stopping import handle, terminated
 from lightning_dp.loop.supervision import refuse_to_save
 
 _PARENT = "LIGHTNING_DP_PARENT_PID"
@@ -99,9 +98,7 @@ class ProcessLauncher(_Supervised, MultiProcessingLauncher):
                 refuse_to_save(trainer, reason, trainer.strategy._undo)
             ended = getattr(error, "exit_code", None) in (128 + signal.SIGTERM, -signal.SIGTERM)
             if self._is_terminated and ended:
-                stop = SIGTERMException()
-                stop.code = 128 + signal.SIGTERM
-                raise stop from None
+                raise terminated() from None
             raise
 
     def _pass_on_sigterm(self, *_: Any) -> None:
@@ -116,6 +113,12 @@ class ProcessLauncher(_Supervised, MultiProcessingLauncher):
         if signal.getsignal(signal.SIGTERM) == self._pass_on_sigterm:  # inherited by a fork
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         super()._wrapping_function(*args, **kwargs)
+
+    @override
+    def _collect_rank_zero_results(self, trainer: Trainer, results: Any) -> Any:
+        """It hands the module's `state_dict()` to the main process, whose model is not sharded."""
+        with self._strategy._whole_state_dict(trainer):  # type: ignore[attr-defined]
+            return super()._collect_rank_zero_results(trainer, results)
 
 
 @contextmanager

@@ -34,7 +34,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, _DatasetKind
 from torch.utils.data._utils import signal_handling
 
-from lightning_dp._compat.patches import override_on
+from lightning_dp._compat.patches import patch
 from lightning_dp.checkpoint.rank_states import capture_generators, restore_generators
 from lightning_dp.comm import messages
 
@@ -97,7 +97,7 @@ class WorkerGenerators:
             self.latest.write(_current())
             return fetcher
 
-        _DatasetKind.create_fetcher = staticmethod(begin_epoch)  # type: ignore[method-assign]
+        patch(_DatasetKind, "create_fetcher", staticmethod(begin_epoch), undo=None)
 
 
 def capture_worker_generators(combined_loader: Any, at_epoch_start: bool) -> list[list[Tensor | None] | None]:
@@ -174,13 +174,20 @@ class LoaderWorkers:
         def start_process(process: Any) -> None:
             is_worker = getattr(process._target, "__name__", "") == "_worker_loop"  # torch's or torchdata's
             if is_worker and os.name == "posix":
+                self._replace_torchs_check()
                 _start_worker(process, start, signals)
             else:
                 start(process)
 
-        override_on(signal_handling, "_error_if_any_worker_fails", self._note_deaths, undo)
-        undo.callback(setattr, BaseProcess, "start", start)
-        BaseProcess.start = start_process  # type: ignore[method-assign, assignment]
+        patch(BaseProcess, "start", start_process, undo)
+        self._undo = undo
+        if multiprocessing.active_children():
+            self._replace_torchs_check()
+
+    def _replace_torchs_check(self) -> None:
+        """A run without workers leaves torch as it is."""
+        if signal_handling._error_if_any_worker_fails is self._raise_for_a_death:
+            patch(signal_handling, "_error_if_any_worker_fails", self._note_deaths, self._undo)
 
     def naming_deaths(self, run: Callable[[], _T]) -> _T:
         try:
@@ -221,7 +228,7 @@ def _start_worker(process: Any, start: Callable[[Any], None], signals: Collectio
         usual_server: Any = multiprocessing.forkserver._forkserver
         _fork_server.set_forkserver_preload(usual_server._preload_modules)
         connect = _fork_server.connect_to_new_process
-        override_on(multiprocessing.forkserver, "connect_to_new_process", connect, meanwhile)
+        patch(multiprocessing.forkserver, "connect_to_new_process", connect, meanwhile)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
         meanwhile.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
         meanwhile.callback(gc.enable if gc.isenabled() else gc.disable)
@@ -252,7 +259,7 @@ def _run_worker(
         signal.signal(signal.SIGURG, lambda *_: os._exit(0))
         signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
 
-    signal_handling._set_worker_signal_handlers = set_handlers
+    patch(signal_handling, "_set_worker_signal_handlers", set_handlers, undo=None)
     if generators is not None:
         generators.follow_worker()
     loop(*args)

@@ -6,7 +6,6 @@ validation and checkpoints line up by themselves. Evaluation loops run each rank
 Validation, test and prediction on ranks with different numbers of batches, down to none.
 """
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -16,28 +15,37 @@ from torch.utils.data import DistributedSampler
 from lightning_dp._compat.lightning import Trainer, TrainerFn
 from lightning_dp._compat.patches import override_on
 from lightning_dp.comm.control import ControlPlane, Op
-from lightning_dp.loop.batchnorm import negotiate_before_metrics_sync, serve_sync_batchnorm
+from lightning_dp.loop import hooks
+from lightning_dp.loop.batchnorm import serve_sync_batchnorm
 from lightning_dp.loop.drift import prevent_drift
-from lightning_dp.loop.metrics import KeyedLogs, agree_on_monitors
+from lightning_dp.loop.metrics import KeyedLogs, agree_on_monitors, negotiate_before_metrics_sync
 from lightning_dp.loop.stopping import agree_on_decisions
-from lightning_dp.loop.uneven import EvenBatches, EvenSteps, agree_on_epoch_length
-
-__all__ = ["agree_on_epoch_length", "keep_in_step"]
+from lightning_dp.loop.uneven import EvenBatches, EvenSteps
 
 
 def keep_in_step(trainer: Trainer, control: ControlPlane, exact_evaluation: bool, undo: ExitStack) -> None:
-    control.votes, control.idle = 0, False
-    undo.callback(setattr, control, "idle", False)
+    """Set up the participants of a synchronous run."""
+    agree_on_results(trainer, control, control, exact_evaluation, undo)
     if control.world_size > 1:
         KeyedLogs(trainer, control, undo)
-        prevent_drift(trainer, control, undo)
-        agree_on_monitors(trainer, control, undo)
-        align_evaluation(trainer, control, exact_evaluation, undo)
-        negotiate_before_metrics_sync(control, undo)
-        serve_sync_batchnorm(trainer.lightning_module, control, trainer.strategy.root_device, undo)
     if trainer.state.fn == TrainerFn.FITTING and trainer.world_size > 1:
         EvenSteps(trainer, control, EvenBatches(trainer, control, undo), undo)
         agree_on_decisions(trainer, control, undo)
+
+
+def agree_on_results(
+    trainer: Trainer, world: ControlPlane, replica: ControlPlane, exact_evaluation: bool, undo: ExitStack
+) -> None:
+    """Set up what every strategy needs. The ranks of `replica` have one model; only DiLoCo has several."""
+    world.votes, world.idle = 0, False
+    undo.callback(setattr, world, "idle", False)
+    if world.world_size > 1:
+        agree_on_monitors(trainer, world, undo)
+        align_evaluation(trainer, world, exact_evaluation, undo)
+        negotiate_before_metrics_sync(world, undo)
+    if replica.world_size > 1:
+        prevent_drift(trainer, replica, undo)
+        serve_sync_batchnorm(trainer.lightning_module, replica, trainer.strategy.root_device, undo)
 
 
 def align_evaluation(trainer: Trainer, control: ControlPlane, exact: bool, undo: ExitStack) -> None:
@@ -54,28 +62,28 @@ class _Alignment:
     def __init__(self, loop: Any, control: ControlPlane, undo: ExitStack) -> None:
         self._loop, self._control = loop, control
         self._ended = 0
-        self._set_up, self._start, self._end = loop.setup_data, loop.on_run_start, loop.on_run_end
-        self._step, self._end_loader = loop._evaluation_step, loop._store_dataloader_outputs
-        override_on(loop, "setup_data", self._set_up_data, undo)
-        override_on(loop, "on_run_start", self._on_start, undo)
-        override_on(loop, "_evaluation_step", self._on_step, undo)
-        override_on(loop, "_store_dataloader_outputs", lambda: None, undo)
-        override_on(loop, "on_run_end", self._on_end, undo)
+        self._end_loader = hooks.unwrapped(loop, "_store_dataloader_outputs")
+        hooks.wrap(
+            loop, "setup_data", "evaluation", partial(_set_up_data, loop, "_max_batches", control), undo
+        )
+        hooks.wrap(loop, "on_run_start", "evaluation", self._on_start, undo)
+        hooks.wrap(loop, "_evaluation_step", "evaluation", self._on_step, undo)
+        hooks.replace(loop, "_store_dataloader_outputs", "evaluation", lambda: None, undo)
+        hooks.wrap(loop, "on_run_end", "evaluation", self._on_end, undo)
 
-    def _set_up_data(self) -> None:
-        _set_up_data(self._loop, self._set_up, "_max_batches", self._control)
-
-    def _on_start(self) -> None:
+    def _on_start(self, start: hooks.Method) -> None:
         self._ended = 0
-        self._start()
+        start()
 
-    def _on_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
+    def _on_step(
+        self, step: hooks.Method, batch: Any, batch_idx: int, dataloader_idx: int, *rest: Any
+    ) -> None:
         self._end_loaders(dataloader_idx)
-        self._step(batch, batch_idx, dataloader_idx, dataloader_iter)
+        step(batch, batch_idx, dataloader_idx, *rest)
 
-    def _on_end(self) -> Any:
+    def _on_end(self, end: hooks.Method) -> Any:
         self._end_loaders(self._loop.num_dataloaders if self._loop._is_sequential else 1)
-        return self._end()
+        return end()
 
     def _end_loaders(self, count: int) -> None:
         loop = self._loop
@@ -87,19 +95,15 @@ class _Alignment:
 
 
 def _align_prediction(loop: Any, control: ControlPlane, undo: ExitStack) -> None:
-    end = loop.on_run_end
-
-    def wait_and_end() -> Any:
+    def wait_and_end(end: hooks.Method) -> Any:
         control.negotiate(Op.END_OF_EPOCH)  # the others may still need this rank's share of the weights
         return end()
 
-    override_on(
-        loop, "setup_data", partial(_set_up_data, loop, loop.setup_data, "max_batches", control), undo
-    )
-    override_on(loop, "on_run_end", wait_and_end, undo)
+    hooks.wrap(loop, "setup_data", "evaluation", partial(_set_up_data, loop, "max_batches", control), undo)
+    hooks.wrap(loop, "on_run_end", "evaluation", wait_and_end, undo)
 
 
-def _set_up_data(loop: Any, set_up: Callable[[], None], limits_name: str, control: ControlPlane) -> None:
+def _set_up_data(loop: Any, limits_name: str, control: ControlPlane, set_up: hooks.Method) -> None:
     """Keep Lightning from refusing, or skipping, a loader of which only other ranks have a share."""
     before = getattr(loop, limits_name)
     with ExitStack() as meanwhile:
@@ -113,9 +117,7 @@ def _set_up_data(loop: Any, set_up: Callable[[], None], limits_name: str, contro
 
 
 def _stop_padding(trainer: Trainer, undo: ExitStack) -> None:
-    prepare = trainer._data_connector._prepare_dataloader
-
-    def prepare_without_padding(*args: Any, **kwargs: Any) -> object:
+    def prepare_without_padding(prepare: hooks.Method, *args: Any, **kwargs: Any) -> object:
         loader = prepare(*args, **kwargs)
         holders = (loader, getattr(loader, "batch_sampler", None))
         for sampler in (getattr(holder, "sampler", None) for holder in holders):
@@ -127,4 +129,4 @@ def _stop_padding(trainer: Trainer, undo: ExitStack) -> None:
                 )
         return loader
 
-    override_on(trainer._data_connector, "_prepare_dataloader", prepare_without_padding, undo)
+    hooks.wrap(trainer._data_connector, "_prepare_dataloader", "evaluation", prepare_without_padding, undo)

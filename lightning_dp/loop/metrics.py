@@ -20,11 +20,13 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
+from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_dp._compat import all_gather_single
 from lightning_dp._compat.lightning import EarlyStopping, LRFinderCallback, ModelCheckpoint, Trainer
-from lightning_dp._compat.patches import override_on
+from lightning_dp._compat.patches import override_on, patch
 from lightning_dp.comm.control import ControlPlane, Op, Request
+from lightning_dp.loop import hooks
 
 _NEUTRAL = {"mean": 0.0, "sum": 0.0, "max": -math.inf, "min": math.inf}
 _BATCH_HOOKS = ("on_train_batch_start", "on_before_backward", "on_train_batch_end")
@@ -49,7 +51,7 @@ class KeyedLogs:
         training = trainer.fit_loop.epoch_loop
         loops = (training, training.val_loop, trainer.validate_loop, trainer.test_loop)
         self._collections: list[Any] = [loop._results for loop in loops]
-        self._plain_log = [results.log for results in self._collections]
+        self._plain_log = [hooks.unwrapped(results, "log") for results in self._collections]
         self._calls: dict[str, LogCall] = {}
         self._step_values: dict[str, Tensor] = {}
         """This rank's own, in the current batch."""
@@ -57,14 +59,12 @@ class KeyedLogs:
         self._epoch = self._batch = 0
         self._has_asked = False
         for number, results in enumerate(self._collections):
-            override_on(results, "log", partial(self._log, number), undo)
-            override_on(results, "metrics", partial(self._read, results.metrics), undo)
+            hooks.replace(results, "log", "logs", partial(self._log, number), undo)
+            hooks.wrap(results, "metrics", "logs", self._read, undo)
         connector = trainer._logger_connector
-        override_on(connector, "on_batch_start", partial(self._start_batch, connector.on_batch_start), undo)
-        override_on(
-            connector, "epoch_end_reached", partial(self._end_epoch, connector.epoch_end_reached), undo
-        )
-        override_on(connector, "on_epoch_end", partial(self._end_epoch, connector.on_epoch_end), undo)
+        hooks.wrap(connector, "on_batch_start", "logs", self._start_batch, undo)
+        hooks.wrap(connector, "epoch_end_reached", "logs", self._end_epoch, undo)
+        hooks.wrap(connector, "on_epoch_end", "logs", self._end_epoch, undo)
         control.register(Op.REDUCE_LOGS, self._serve, undo)
 
     # What Lightning calls
@@ -244,21 +244,18 @@ def agree_on_monitors(trainer: Trainer, control: ControlPlane, undo: ExitStack) 
 
 def _agree_on_names_and_scores(callback: ModelCheckpoint, agree: Callable[..., Any], undo: ExitStack) -> None:
     """Otherwise each rank has its own `best_model_path`, and only rank 0's exists."""
-    own_candidates = callback._monitor_candidates
 
-    def candidates(trainer: Trainer) -> dict[str, Tensor]:
+    def candidates(own_candidates: hooks.Method, trainer: Trainer) -> dict[str, Tensor]:
         own, in_name = own_candidates(trainer), re.findall(r"\{(.*?)[:}]", callback.filename or "")
         keys = {callback.monitor, *in_name} - {None, "epoch", "step"}
         return own | agree(own, keys) if keys else own
 
-    override_on(callback, "_monitor_candidates", candidates, undo)
+    hooks.wrap(callback, "_monitor_candidates", "monitors", candidates, undo)
 
 
 def _agree_on_progress(callback: EarlyStopping, agree: Callable[..., Any], undo: ExitStack) -> None:
-    check, validate = callback._run_early_stopping_check, callback._validate_condition_metric
-
-    def check_the_mean(trainer: Trainer) -> None:
-        def validate_the_mean(logs: dict[str, Tensor]) -> bool:
+    def check_the_mean(check: hooks.Method, trainer: Trainer) -> None:
+        def validate_the_mean(validate: hooks.Method, logs: dict[str, Tensor]) -> bool:
             # The callback goes on to read `logs`, which is the trainer's own dictionary.
             for key, mean in agree(logs, [callback.monitor]).items():
                 if key in logs:
@@ -269,10 +266,10 @@ def _agree_on_progress(callback: EarlyStopping, agree: Callable[..., Any], undo:
             return validate(logs)
 
         with ExitStack() as meanwhile:
-            override_on(callback, "_validate_condition_metric", validate_the_mean, meanwhile)
+            hooks.wrap(callback, "_validate_condition_metric", "monitors", validate_the_mean, meanwhile)
             check(trainer)
 
-    override_on(callback, "_run_early_stopping_check", check_the_mean, undo)
+    hooks.wrap(callback, "_run_early_stopping_check", "monitors", check_the_mean, undo)
 
 
 def _agree_on_losses(agree: Callable[..., Any], undo: ExitStack) -> None:
@@ -284,12 +281,22 @@ def _agree_on_losses(agree: Callable[..., Any], undo: ExitStack) -> None:
         record(callback, trainer, module, own | agree(own, ["loss"]), *args)
 
     # On the class, since the tuner makes its callback in mid-run.
-    LRFinderCallback.on_train_batch_end = record_the_mean  # type: ignore[assignment]
-    undo.callback(setattr, LRFinderCallback, "on_train_batch_end", record)
+    patch(LRFinderCallback, "on_train_batch_end", record_the_mean, undo)
+
+
+def mean_over_ranks(control: ControlPlane, own: Any) -> float | None:
+    """Return the mean of a number over the ranks that have one."""
+    values = {} if own is None else {"": torch.tensor(float(own), dtype=torch.float64, device="cpu")}
+    mean = (values | _means(control, torch.device("cpu"), values, [""], torch.float64)).get("")
+    return None if mean is None else float(mean)
 
 
 def _means(
-    control: ControlPlane, device: torch.device, metrics: Mapping[str, Any], keys: Collection[str]
+    control: ControlPlane,
+    device: torch.device,
+    metrics: Mapping[str, Any],
+    keys: Collection[str],
+    dtype: torch.dtype = torch.float32,
 ) -> dict[str, Tensor]:
     """For the keys on which the ranks differ, the mean over those that have one."""
     control.negotiate(Op.REDUCE)
@@ -299,13 +306,28 @@ def _means(
     for key in keys:
         values = [theirs[key] for theirs in everyones if key in theirs]
         if not all(torch.equal(value, values[0]) for value in values):
-            means[key] = torch.stack([value.double() for value in values]).mean(0).to(device, torch.float32)
+            means[key] = torch.stack([value.double() for value in values]).mean(0).to(device, dtype)
         elif values and key not in own:
             means[key] = values[0].to(device)
     return means
 
 
 Gather = Callable[..., list[Tensor]]
+
+
+def negotiate_before_metrics_sync(control: ControlPlane, undo: ExitStack) -> None:
+    sync = Metric._sync_dist
+
+    def negotiate_and_sync(
+        metric: Metric, dist_sync_fn: Gather = gather_all_tensors, process_group: Any = None
+    ) -> None:
+        if (process_group or metric.process_group) is None:
+            control.negotiate(Op.COMPUTE_METRIC, zlib.crc32(type(metric).__name__.encode()))
+            dist_sync_fn = even_out_lists(metric, control, dist_sync_fn)
+        sync(metric, dist_sync_fn, process_group)
+
+    # On the class, since metrics are also made in mid-run and kept outside the model.
+    patch(Metric, "_sync_dist", negotiate_and_sync, undo)
 
 
 def even_out_lists(metric: Metric, control: ControlPlane, gather: Gather) -> Gather:

@@ -18,6 +18,7 @@ from lightning_dp._compat.lightning import (
 )
 from lightning_dp._compat.patches import override_on
 from lightning_dp.engine.clipping import LocalGradients
+from lightning_dp.loop import hooks
 
 
 def unwrap(optimizer: Optimizer) -> Optimizer:
@@ -81,8 +82,10 @@ def adapt_precision(
     for name, replacement in replacements.items():
         # A plugin's own rule stays. It sees whole gradients, as any user code does.
         if getattr(type(plugin), name) is getattr(Precision, name):
-            override_on(plugin, name, torch.compiler.disable(replacement), undo)
+            hooks.replace(plugin, name, "precision", torch.compiler.disable(replacement), undo)
     if type(plugin).clip_gradients is MixedPrecision.clip_gradients:  # it refuses fused optimizers
-        override_on(plugin, "clip_gradients", MethodType(Precision.clip_gradients, plugin), undo)
+        hooks.replace(
+            plugin, "clip_gradients", "precision", MethodType(Precision.clip_gradients, plugin), undo
+        )
     if unscaled_by_us:
         override_on(scaler, "_unscale_grads_", unscale, undo)

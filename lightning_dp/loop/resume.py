@@ -11,7 +11,6 @@ Lightning would start it from its beginning, and so train twice on the first bat
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -23,6 +22,7 @@ from lightning_dp._compat.lightning import DataLoaderIterDataFetcher, Trainer
 from lightning_dp._compat.patches import override_on
 from lightning_dp.checkpoint.rank_states import capture_generators, restore_generators
 from lightning_dp.comm.messages import dotted, is_plain, leaves, map_leaves
+from lightning_dp.loop import hooks
 from lightning_dp.loop.loader_workers import (
     capture_worker_generators,
     is_persistent,
@@ -72,21 +72,18 @@ class _Resumption:
         self._loop = loop = trainer.fit_loop
         self._in_first_epoch = True
         self._was_restarting = False
-        self._reset = loop.reset
-        self._start_training = loop.on_run_start
-        self._start_epoch = loop.epoch_loop.on_run_start
         self._batches_at_start: int | None = None
         if saved["loaders"] is not None:
-            override_on(loop, "_load_combined_loader_states", self._withhold_loader_states, undo)
-        override_on(loop, "reset", self._on_reset, undo)
-        override_on(loop, "on_run_start", self._on_training_start, undo)
-        override_on(loop.epoch_loop, "on_run_start", self._on_epoch_start, undo)
+            hooks.replace(loop, "_load_combined_loader_states", "resume", self._withhold_loader_states, undo)
+        hooks.wrap(loop, "reset", "resume", self._on_reset, undo)
+        hooks.wrap(loop, "on_run_start", "resume", self._on_training_start, undo)
+        hooks.wrap(loop.epoch_loop, "on_run_start", "resume", self._on_epoch_start, undo)
         # Lightning repeats a validation that was under way, and pretends to run one that was due.
         validation = loop.epoch_loop.val_loop
         for name in ("on_run_end", "increment_progress_to_evaluation_end"):
-            override_on(validation, name, partial(self._after_validation, getattr(validation, name)), undo)
+            hooks.wrap(validation, name, "resume", self._after_validation, undo)
         self._validation_workers = saved.get("validation_workers", [])
-        override_on(validation, "reset", partial(self._start_validation, validation.reset), undo)
+        hooks.wrap(validation, "reset", "resume", self._start_validation, undo)
 
     def _start_validation(self, reset: Callable[[], None]) -> None:
         workers, self._validation_workers = self._validation_workers, []
@@ -101,7 +98,7 @@ class _Resumption:
             self._loader_states = self._saved["loaders"]
             self._loop._combined_loader_states_to_load = []
 
-    def _on_reset(self) -> None:
+    def _on_reset(self, reset: hooks.Method) -> None:
         """After an epoch's last batch, begin the next epoch.
 
         Under `max_steps`, or with a loader of unknown length, Lightning would re-enter the old one.
@@ -120,10 +117,10 @@ class _Resumption:
                 tracker.ready = tracker.started = tracker.completed = tracker.processed
             batches.reset_on_run()
             loop._restarting = loop.epoch_loop.restarting = False
-        self._reset()
+        reset()
 
-    def _on_training_start(self) -> None:
-        self._start_training()
+    def _on_training_start(self, start: hooks.Method) -> None:
+        start()
         if self._in_first_epoch:
             if self._saved["epoch_is_over"]:
                 self._finish_loaders()
@@ -131,7 +128,7 @@ class _Resumption:
                 restore_worker_generators(self._loop._combined_loader, self._saved.get("workers", []))
             self._restore_generators()
 
-    def _on_epoch_start(self, fetcher: Any) -> None:
+    def _on_epoch_start(self, start: hooks.Method, fetcher: Any) -> None:
         if self._in_first_epoch:
             self._in_first_epoch = False
             progress = self._loop.epoch_loop.batch_progress
@@ -141,7 +138,7 @@ class _Resumption:
             elif self._loader_states and not self._saved["epoch_is_over"]:
                 self._continue_loaders(fetcher)
                 self._restore_generators()
-        self._start_epoch(fetcher)
+        start(fetcher)
 
     def _after_validation(self, end_validation: Callable[[], Any]) -> Any:
         outputs = end_validation()
@@ -227,10 +224,8 @@ class Replay:
         self._device = trainer.strategy.root_device
         self._saved = saved
         self._generators: dict[str, Any] = {}
-        self._before_first_start = loop._load_combined_loader_states
-        self._start_epoch = loop.epoch_loop.on_run_start
-        override_on(loop, "_load_combined_loader_states", self._on_new_loaders, undo)
-        override_on(loop.epoch_loop, "on_run_start", self._on_epoch_start, undo)
+        hooks.wrap(loop, "_load_combined_loader_states", "replay", self._on_new_loaders, undo)
+        hooks.wrap(loop.epoch_loop, "on_run_start", "replay", self._on_epoch_start, undo)
 
     def state_dict(self) -> dict[str, Any] | None:
         loaders = self._loop._combined_loader
@@ -238,17 +233,17 @@ class Replay:
             return None
         return self._generators or None
 
-    def _on_new_loaders(self) -> None:
-        self._before_first_start()
+    def _on_new_loaders(self, load_states: hooks.Method) -> None:
+        load_states()
         self._generators = {"start": capture_generators(self._device)}
 
-    def _on_epoch_start(self, fetcher: Any) -> None:
+    def _on_epoch_start(self, start: hooks.Method, fetcher: Any) -> None:
         saved, self._saved = self._saved, None
         done = self._loop.epoch_loop.batch_progress.current.ready
         if saved is not None and done and not isinstance(fetcher, DataLoaderIterDataFetcher):
             self._skip(fetcher, done, saved)
         before, iterator = capture_generators(self._device), fetcher.combined_loader._iterator
-        self._start_epoch(fetcher)
+        start(fetcher)
         if done:
             self._generators = dict(saved or {})
             return

@@ -30,15 +30,11 @@ from lightning_dp._compat.lightning import (
 )
 from lightning_dp._compat.patches import override_on
 from lightning_dp.comm.control import ControlPlane, Notice, Op
+from lightning_dp.loop import hooks
 
 
 def agree_on_decisions(trainer: Trainer, control: ControlPlane, undo: ExitStack) -> None:
     fit_loop, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
-    end_batch, end_epoch, is_validation_due = (
-        loop.on_advance_end,
-        fit_loop.on_advance_end,
-        loop._should_check_val_fx,
-    )
 
     def settle(stop: bool) -> None:
         trainer.should_stop = stop
@@ -53,22 +49,22 @@ def agree_on_decisions(trainer: Trainer, control: ControlPlane, undo: ExitStack)
             control.notices |= Notice.STOP_EARLY
         settle(control.unanimous(Op.EARLY_STOP, wanted))
 
-    def on_batch_end(fetcher: Any) -> None:
+    def on_batch_end(end_batch: hooks.Method, fetcher: Any) -> None:
         stop_if_all_know()
         with ExitStack() as meanwhile:
             if getattr(trainer, "_val_check_time_interval", None) is not None:
-                due = control.unanimous(Op.TIMED_VALIDATION, is_validation_due(fetcher))
-                override_on(loop, "_should_check_val_fx", lambda _: due, meanwhile)
+                due = control.unanimous(Op.TIMED_VALIDATION, loop._should_check_val_fx(fetcher))
+                hooks.replace(loop, "_should_check_val_fx", "stopping", lambda _: due, meanwhile)
             end_batch(fetcher)
         stop_if_all_know()
 
-    def on_epoch_end() -> None:
+    def on_epoch_end(end_epoch: hooks.Method) -> None:
         end_epoch()
         requests = control.negotiate(Op.END_OF_EPOCH, detail=bool(trainer.should_stop))
         settle(any(r.detail for r in requests) or bool(control.agreed_notices & Notice.STOP_EARLY))
 
-    override_on(loop, "on_advance_end", on_batch_end, undo)
-    override_on(fit_loop, "on_advance_end", on_epoch_end, undo)
+    hooks.wrap(loop, "on_advance_end", "stopping", on_batch_end, undo)
+    hooks.wrap(fit_loop, "on_advance_end", "stopping", on_epoch_end, undo)
 
 
 PREEMPTION = Notice.TERMINATE | Notice.REQUEUE
@@ -108,9 +104,11 @@ def note_signals(trainer: Trainer, control: ControlPlane, undo: ExitStack) -> No
         if trainer.state.fn != TrainerFn.FITTING:
             connector.received_sigterm = True  # evaluation has no steps to agree on
 
-    override_on(connector, "_sigterm_notifier_fn", on_sigterm, undo)
-    override_on(connector, "_slurm_sigusr_handler_fn", lambda *_: note_requeue(trainer, control), undo)
-    override_on(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda: None, undo)
+    hooks.replace(connector, "_sigterm_notifier_fn", "signals", on_sigterm, undo)
+    hooks.replace(
+        connector, "_slurm_sigusr_handler_fn", "signals", lambda *_: note_requeue(trainer, control), undo
+    )
+    hooks.replace(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", "signals", lambda: None, undo)
 
 
 def note_requeue(trainer: Trainer, control: ControlPlane) -> None:
@@ -128,19 +126,17 @@ class _Boundaries:
         self._trainer, self._control = trainer, control
         self._last_step = 0
         self._loop = loop = trainer.fit_loop
-        self._end_batch, self._end_epoch = loop.epoch_loop.on_advance_end, loop.on_advance_end
-        self._validate = loop.epoch_loop.val_loop.run
-        override_on(loop.epoch_loop, "on_advance_end", self._on_batch_end, undo)
-        override_on(loop, "on_advance_end", self._on_epoch_end, undo)
-        override_on(loop.epoch_loop.val_loop, "run", self._on_validation, undo)
+        hooks.wrap(loop.epoch_loop, "on_advance_end", "signals", self._on_batch_end, undo)
+        hooks.wrap(loop, "on_advance_end", "signals", self._on_epoch_end, undo)
+        hooks.wrap(loop.epoch_loop.val_loop, "run", "signals", self._on_validation, undo)
 
-    def _on_validation(self) -> Any:
-        outputs = self._validate()
+    def _on_validation(self, validate: hooks.Method) -> Any:
+        outputs = validate()
         self._control.negotiate(Op.END_OF_VALIDATION)  # or a signal would wait for another step
         return outputs
 
-    def _on_batch_end(self, fetcher: Any) -> None:
-        self._end_batch(fetcher)
+    def _on_batch_end(self, end_batch: hooks.Method, fetcher: Any) -> None:
+        end_batch(fetcher)
         step, previous = self._trainer.global_step, self._last_step
         self._last_step = step
         if (
@@ -150,8 +146,8 @@ class _Boundaries:
         ):
             self._act()
 
-    def _on_epoch_end(self) -> None:
-        self._end_epoch()
+    def _on_epoch_end(self, end_epoch: hooks.Method) -> None:
+        end_epoch()
         if self._due and not self._loop.done:  # a run that is complete only has to finish
             self._act()
 
@@ -171,6 +167,13 @@ _SECONDS_FOR_SLURM = 20
 _log = logging.getLogger(__name__)
 
 
+def terminated() -> SIGTERMException:
+    """Return Lightning's exception for SIGTERM, with the usual exit status in place of 0."""
+    stop = SIGTERMException()
+    stop.code = 128 + signal.SIGTERM
+    return stop
+
+
 def requeue_signal(trainer: Trainer) -> int | None:
     """None unless this is a SLURM job that requeues itself."""
     environment = trainer._accelerator_connector.cluster_environment
@@ -180,9 +183,11 @@ def requeue_signal(trainer: Trainer) -> int | None:
 
 def preempt(trainer: Trainer, control: ControlPlane, notice: Notice) -> None:
     """Save and stop, on all ranks. It returns if the signal only asks for a save, or a requeue fails."""
-    stop = SIGTERMException()
-    if TorchElasticEnvironment.detect() or isinstance(trainer.strategy.launcher, MultiProcessingLauncher):
-        stop.code = 128 + signal.SIGTERM  # these take Lightning's status of 0 for a finished run
+    # These launchers would take Lightning's exit status of 0 for a finished run.
+    needs_status = TorchElasticEnvironment.detect() or isinstance(
+        trainer.strategy.launcher, MultiProcessingLauncher
+    )
+    stop = terminated() if needs_status else SIGTERMException()
     path = save_for_resume(trainer, stop)
     only_saves = requeue_signal(trainer) is None and Notice.TERMINATE not in notice
     if trainer.is_global_zero:
@@ -205,7 +210,7 @@ def preempt(trainer: Trainer, control: ControlPlane, notice: Notice) -> None:
 def replace_saves_on_exception(trainer: Trainer, hook: Callable[..., None], undo: ExitStack) -> None:
     for callback in trainer.checkpoint_callbacks:
         if isinstance(callback, OnExceptionCheckpoint) or getattr(callback, "save_on_exception", False):
-            override_on(callback, "on_exception", hook, undo)
+            hooks.replace(callback, "on_exception", "no_save", hook, undo)
 
 
 def save_for_resume(trainer: Trainer, stop: BaseException) -> str:
@@ -229,11 +234,11 @@ def save_for_resume(trainer: Trainer, stop: BaseException) -> str:
     return path
 
 
-def _requeue(terminated: bool) -> bool:
+def _requeue(was_terminated: bool) -> bool:
     job = os.environ.get("SLURM_JOB_ID", "")
     if "SLURM_ARRAY_JOB_ID" in os.environ:
         job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
-    if terminated and (state := _job_state(job)) not in ("", "RUNNING"):
+    if was_terminated and (state := _job_state(job)) not in ("", "RUNNING"):
         # `scancel` sends SIGTERM too, and a cancelled job must not come back.
         _log.warning("Job %s is %s, so SLURM decides whether it runs again.", job, state)
         return False

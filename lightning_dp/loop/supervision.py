@@ -12,12 +12,12 @@ from typing import Any
 import torch.distributed as dist
 
 from lightning_dp._compat.lightning import Trainer, TunerExitException
-from lightning_dp._compat.patches import override_on
 from lightning_dp.comm.control import ControlPlane, Op
 from lightning_dp.comm.errors import PeersLostError
 from lightning_dp.comm.root_cause import RootCause, is_cut_off
 from lightning_dp.comm.user_collectives import count_calls
 from lightning_dp.comm.watchdog import HubConnections, StallDetector, Watchdog
+from lightning_dp.loop import hooks
 from lightning_dp.loop.stopping import handle, replace_saves_on_exception
 
 _INTERRUPT = getattr(signal, "SIGURG", None)  # ignored by default, so a late one does no harm
@@ -132,7 +132,7 @@ def refuse_to_save(trainer: Trainer, reason: str, undo: ExitStack) -> None:
         _log.warning("No checkpoint is saved on this exception: %s.", reason)
 
     replace_saves_on_exception(trainer, skip, undo)
-    override_on(trainer, "save_checkpoint", skip, undo)
+    hooks.replace(trainer, "save_checkpoint", "no_save", skip, undo)
 
 
 def _require_working_groups() -> None:

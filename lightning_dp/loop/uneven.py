@@ -24,6 +24,7 @@ from lightning_dp.comm.control import ControlPlane, Op, Request
 from lightning_dp.comm.messages import is_plain, leaves, map_leaves
 from lightning_dp.comm.user_collectives import count_users_collectives
 from lightning_dp.engine.registry import parameters_of
+from lightning_dp.loop import hooks
 from lightning_dp.loop.drift import SideEffects
 
 NO_BATCH = ()
@@ -39,15 +40,14 @@ class EvenBatches:
         self.latest: Any = NO_BATCH
         self._control, self._module = control, trainer.lightning_module
         self._during_batch = ExitStack()
-        self._advance_loop = trainer.fit_loop.epoch_loop.advance
-        override_on(trainer.fit_loop.epoch_loop, "advance", self._advance, undo)
+        hooks.wrap(trainer.fit_loop.epoch_loop, "advance", "uneven", self._advance, undo)
         control.register(Op.BORROW_BATCH, self._lend, undo)
 
-    def _advance(self, fetcher: Any) -> None:
+    def _advance(self, advance: hooks.Method, fetcher: Any) -> None:
         self._fetcher = fetcher
         # With `training_step(dataloader_iter)`, the module decides what a batch is.
         with self._during_batch:
-            self._advance_loop(fetcher if isinstance(fetcher, DataLoaderIterDataFetcher) else self)  # type: ignore[arg-type]
+            advance(fetcher if isinstance(fetcher, DataLoaderIterDataFetcher) else self)
 
     def __next__(self) -> tuple[Any, int, int]:
         control, fetcher = self._control, self._fetcher
@@ -103,13 +103,12 @@ class EvenSteps:
         self._last_outputs: Mapping[str, Any] = {}
         self._nobody_has_a_loss = False
         loop = trainer.fit_loop.epoch_loop.automatic_optimization
-        self._step, self._step_for_closure = trainer.strategy.training_step, loop._training_step
-        override_on(trainer.strategy, "training_step", self._training_step, undo)
-        override_on(loop, "_training_step", self._closure_result, undo)
+        hooks.wrap(trainer.strategy, "training_step", "uneven", self._training_step, undo)
+        hooks.wrap(loop, "_training_step", "uneven", self._closure_result, undo)
         control.register(Op.CATCH_UP, self._effects.catch_up, undo)
 
-    def _closure_result(self, kwargs: Any) -> ClosureResult:
-        result = self._step_for_closure(kwargs)
+    def _closure_result(self, step: hooks.Method, kwargs: Any) -> ClosureResult:
+        result = step(kwargs)
         if not self._nobody_has_a_loss:
             return result
         trainer: Any = self._trainer
@@ -118,7 +117,7 @@ class EvenSteps:
             trainer.strategy.gradient_norm()  # averages what earlier batches left, before a hook reads it
         return ClosureResult(None)
 
-    def _training_step(self, *args: Any, **kwargs: Any) -> Any:
+    def _training_step(self, step: hooks.Method, /, *args: Any, **kwargs: Any) -> Any:
         control, automatic = self._control, self._module.automatic_optimization
         # A rank whose data is ending waits for a meeting, which cannot come once the others are in a call.
         control.unanimous(Op.STEP_THAT_COMMUNICATES, self._communicates is not False)
@@ -127,11 +126,11 @@ class EvenSteps:
         if skips:
             output = None
         elif control.idle:
-            output = self._replay(*args, **kwargs)
+            output = self._replay(partial(step, *args, **kwargs))
         elif self._batches.is_own_last and automatic:
-            output = self._watch(*args, **kwargs)
+            output = self._watch(partial(step, *args, **kwargs))
         else:
-            output = self._step(*args, **kwargs)
+            output = step(*args, **kwargs)
         self._communicates = self._communicates or count_users_collectives() != calls
         lacks_loss = automatic and (output is None or control.idle)
         self._nobody_has_a_loss = control.unanimous(Op.STEP_WITHOUT_LOSS, lacks_loss)
@@ -145,14 +144,14 @@ class EvenSteps:
             return {**self._last_outputs, "loss": zero} if skips else zero
         return {**output, "loss": output["loss"] * 0} if isinstance(output, Mapping) else output * 0
 
-    def _watch(self, *args: Any, **kwargs: Any) -> Any:
+    def _watch(self, step: Callable[[], Any]) -> Any:
         with self._effects.watching() as seen:
-            output = self._step(*args, **kwargs)
+            output = step()
         self._has_side_effects |= any(seen)
         self._last_outputs = output if isinstance(output, Mapping) else {}
         return output
 
-    def _replay(self, *args: Any, **kwargs: Any) -> Any:
+    def _replay(self, step: Callable[[], Any]) -> Any:
         if self._batches.latest is NO_BATCH:
             raise RuntimeError(
                 f"Rank {self._trainer.global_rank} has no batch at all, and manual optimization needs one to "
@@ -166,7 +165,7 @@ class EvenSteps:
                 optimized = (p for optimizer in self._trainer.optimizers for p in parameters_of(optimizer))
                 for param in {*self._module.parameters(), *optimized}:
                     _silence(param, undo)
-            return self._step(*args, **kwargs)
+            return step()
 
 
 def _silence(param: Tensor, undo: ExitStack) -> None:
@@ -183,9 +182,9 @@ def agree_on_epoch_length(trainer: Trainer, control: ControlPlane, undo: ExitSta
     """Call it before the module's `setup`, which may already ask for `estimated_stepping_batches`."""
     if control.world_size == 1:
         return
-    loop, set_up = trainer.fit_loop, trainer.fit_loop.setup_data
+    loop = trainer.fit_loop
 
-    def set_up_data() -> None:
+    def set_up_data(set_up: hooks.Method) -> None:
         fetcher = loop._data_fetcher
         with ExitStack() as meanwhile:  # Lightning would check `val_check_interval` against the local length
             override_on(trainer, "check_val_every_n_epoch", None, meanwhile)
@@ -201,7 +200,7 @@ def agree_on_epoch_length(trainer: Trainer, control: ControlPlane, undo: ExitSta
             lengths = [request.detail for request in control.negotiate(Op.SET_UP, detail=own)]
             adopt_length(trainer, math.inf if _UNKNOWN in lengths else max(lengths))
 
-    override_on(loop, "setup_data", set_up_data, undo)
+    hooks.wrap(loop, "setup_data", "uneven", set_up_data, undo)
 
 
 def adopt_length(trainer: Trainer, length: float) -> None:

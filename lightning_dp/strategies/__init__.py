@@ -1,6 +1,7 @@
-"""The glue between Lightning's Trainer and the engine.
+"""The strategies that `Trainer(strategy=...)` takes, and their names.
 
-The names that `Trainer(strategy=...)` takes.
+A strategy only connects Lightning's hooks to a runtime that knows no Lightning: `engine` for DDP and ZeRO,
+and `fsdp2`, `diloco` and `async_dp`. What they add to Lightning's loops is in `loop`.
 """
 
 from typing import Any

@@ -1,8 +1,6 @@
-"""Checks of constructor arguments, those of Lightning's `DDPStrategy` included.
+"""The strategies' arguments: those taken over from Lightning, unknown ones, and their docstrings.
 
-What to use in place of the arguments of Lightning's strategies that ours do not have.
-
-Descriptions of what all ranks must have built alike, or they would hang or drift apart.
+Also the descriptions by which ranks check that they were all given the same settings and optimizers.
 """
 
 import difflib
@@ -66,10 +64,24 @@ def reject_unknown(strategy: type, given: Set[str]) -> None:
         raise TypeError(f"{strategy.__name__} has no argument `{name}`.{hint} It takes: {', '.join(valid)}.")
 
 
+def document_inherited(strategy: type) -> None:
+    """Complete the `Args:` of a strategy's docstring from its bases, so that `help` shows every argument."""
+    if not _is_ours(strategy) or not strategy.__doc__:
+        return
+    entries: dict[str, str] = {}
+    for cls in filter(_is_ours, reversed(strategy.__mro__)):
+        section = inspect.cleandoc(cls.__doc__ or "").partition("\nArgs:")[2]
+        entries |= {name: entry for entry, name in re.findall(r"(\n {4}\**(\w+):.*(?:\n {8}.*)*)", section)}
+    summary = inspect.cleandoc(strategy.__doc__).partition("\nArgs:")[0].rstrip()
+    names = inspect.signature(strategy).parameters
+    strategy.__doc__ = f"{summary}\n\nArgs:{''.join(entries[name] for name in names)}"
+
+
 def _is_ours(cls: type) -> bool:
     return cls.__module__.startswith("lightning_dp.")
 
 
+# What to use in place of the arguments of Lightning's strategies that ours do not have.
 _CODECS = "use `compression`, such as 'bf16' or 'powersgd'"
 _FROM_TRAINER = "choose devices with `Trainer(devices=...)`"
 _WHOLE_WORLD = "all ranks form one data-parallel group"
@@ -117,7 +129,7 @@ _BY_ADVICE = {
 
 
 def advice_for(name: str, valid: Collection[str]) -> str | None:
-    """On an argument of `DeepSpeedStrategy` or `ModelParallelStrategy`, if its replacement is `valid`."""
+    """Say what replaces an argument of `DeepSpeedStrategy` or `ModelParallelStrategy`, if that is `valid`."""
     advice = next((advice for advice, names in _BY_ADVICE.items() if name in names.split()), "")
     return advice if advice and set(re.findall(r"`([a-z_]+)[`=]", advice)) <= set(valid) else None
 
@@ -184,7 +196,7 @@ def describe_optimizers(
 
 
 def _spell(value: Any) -> str:
-    """Without addresses or devices, which differ between processes."""
+    """Write a value without addresses or devices, which differ between processes."""
     if isinstance(value, Tensor) and value.numel() == 1 and not value.is_meta:
         return repr(value.item())
     if isinstance(value, list | tuple):

@@ -1,16 +1,25 @@
-"""Data parallelism in which no step waits for the slowest rank."""
+"""`AsyncDPStrategy`: data parallelism in which no step waits for the slowest rank."""
 
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_dp import _values
-from lightning_dp._compat.lightning import Trainer, TrainerFn, optimizers_to_device
+from lightning_dp._compat.lightning import (
+    Accelerator,
+    CheckpointIO,
+    ClusterEnvironment,
+    Precision,
+    Trainer,
+    TrainerFn,
+    optimizers_to_device,
+)
 from lightning_dp._compat.patches import override_on
 from lightning_dp._values import Count, NoneWord
 from lightning_dp.async_dp.sequencer import Ledger, StalenessRules
@@ -19,24 +28,38 @@ from lightning_dp.comm.control import Op
 from lightning_dp.comm.groups import open_transport
 from lightning_dp.comm.messages import broadcast_tensors
 from lightning_dp.comm.transport import Transport
-from lightning_dp.engine.clipping import LocalGradients
 from lightning_dp.engine.registry import BufferSync, describe, parameters_of, require_same, shared_tensors
+from lightning_dp.loop import hooks
 from lightning_dp.loop.async_dp.epochs import Epochs, check_fit, check_optimizer
 from lightning_dp.loop.async_dp.steps import Steps, agree_on_clocks
-from lightning_dp.loop.batchnorm import negotiate_before_metrics_sync
-from lightning_dp.loop.drift import prevent_drift
-from lightning_dp.loop.lockstep import align_evaluation
-from lightning_dp.loop.metrics import agree_on_monitors
-from lightning_dp.loop.precision import adapt_precision, unwrap
-from lightning_dp.loop.stopping import agree_on_decisions, hold_requeue_signal
+from lightning_dp.loop.checkpointing import TrainingState
+from lightning_dp.loop.lockstep import agree_on_results
+from lightning_dp.loop.stopping import agree_on_decisions
 from lightning_dp.model.meta_init import has_meta_tensors, materialise
-from lightning_dp.strategies.base import CheckpointingStrategy
+from lightning_dp.model.policies import Policy
+from lightning_dp.strategies.base import BaseStrategy
 
 _KEY = "asynchronous"
 _BACKLOG_BYTES = 2**30
 
 
-class AsyncDPStrategy(CheckpointingStrategy):
+class AsyncState(TrainingState):
+    """Every rank holds the whole model. A checkpoint also records which batches the epoch has used."""
+
+    _strategy: "AsyncDPStrategy"
+    is_equal_on_all_ranks = False
+
+    @override
+    def local_extras(self) -> dict[str, Any]:
+        return {_KEY: self._strategy._place} if self._strategy._place else {}
+
+    @override
+    def load_extras(self, extras: dict[str, Any]) -> None:
+        if self._strategy._epochs is not None:
+            self._strategy._epochs.saved = extras.get(_KEY, {})
+
+
+class AsyncDPStrategy(BaseStrategy):
     """For stragglers and mixed hardware. A step averages gradients from whichever ranks bring them.
 
     Args:
@@ -50,7 +73,7 @@ class AsyncDPStrategy(CheckpointingStrategy):
     """
 
     strategy_name = "ldp_async"
-    _ranks_have_one_model = False
+    _state_class = AsyncState
 
     def __init__(
         self,
@@ -60,9 +83,39 @@ class AsyncDPStrategy(CheckpointingStrategy):
         broadcast_buffers: bool | NoneWord | None = True,
         forward_sync_buffers: bool | NoneWord | None = None,
         bucket_cap_mb: float | NoneWord | None = None,
+        transport: str = "auto",
+        activation_checkpointing_policy: Policy = None,
+        exact_evaluation: bool = False,
+        state_dict_type: str = "full",
+        save_trainable_only: bool = False,
+        async_save: bool = False,
+        timeout: float | timedelta | NoneWord | None = 1800,
+        process_group_backend: str | None = None,
+        start_method: str = "popen",
+        accelerator: Accelerator | None = None,
+        parallel_devices: list[torch.device] | None = None,
+        cluster_environment: ClusterEnvironment | None = None,
+        checkpoint_io: CheckpointIO | None = None,
+        precision_plugin: Precision | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(
+            transport=transport,
+            activation_checkpointing_policy=activation_checkpointing_policy,
+            exact_evaluation=exact_evaluation,
+            state_dict_type=state_dict_type,
+            save_trainable_only=save_trainable_only,
+            async_save=async_save,
+            timeout=timeout,
+            process_group_backend=process_group_backend,
+            start_method=start_method,
+            accelerator=accelerator,
+            parallel_devices=parallel_devices,
+            cluster_environment=cluster_environment,
+            checkpoint_io=checkpoint_io,
+            precision_plugin=precision_plugin,
+            **kwargs,
+        )
         self.max_staleness = _values.count("max_staleness", max_staleness)
         if _values.optional(bucket_cap_mb) is not None:
             _values.positive("bucket_cap_mb", bucket_cap_mb, "MiB", most=1e12)
@@ -83,19 +136,6 @@ class AsyncDPStrategy(CheckpointingStrategy):
         """How many gradients a step averages, each of `accumulate_grad_batches` batches."""
         return self._rules.quorum
 
-    @torch.compiler.disable
-    def gradient_norm(self, optimizer: Optimizer | None = None, norm_type: float = 2.0) -> Tensor:
-        """The norm of the averaged gradients, in `on_before_optimizer_step`. It waits for no other rank."""
-        if self._steps is None:
-            raise RuntimeError("`gradient_norm` is available only during `fit`.")
-        return self._gradients_of(optimizer).norm(float(norm_type)).float()
-
-    def _gradients_of(self, optimizer: Optimizer | None) -> LocalGradients:
-        assert self._transport is not None
-        params = self._module.parameters() if optimizer is None else parameters_of(unwrap(optimizer))
-        grads = (param.grad for param in dict.fromkeys(params) if param.grad is not None)
-        return LocalGradients(self._transport, replicated=[g._values() if g.is_sparse else g for g in grads])
-
     @property
     def _rules(self) -> StalenessRules:
         return StalenessRules(self.world_size, self.max_staleness, self.backup_workers)
@@ -108,17 +148,13 @@ class AsyncDPStrategy(CheckpointingStrategy):
     # Set-up
 
     @override
-    def _ranks_have_equal_weights(self) -> bool:
-        return False
-
-    @override
     def setup_distributed(self) -> None:
         super().setup_distributed()
         assert self._control is not None
         if not isinstance(self._control, VersionPlane):
             self._control = VersionPlane(self._control.group, self._control.device_group)
             group = open_version_groups(dist.group.WORLD, self._timeout).gradients
-            # Shared memory would only cost a message: a rank's buffers come and go, so they are private.
+            # Each step has new buffers, which are private, so shared memory would only add a message.
             name = "p2p" if self._transport_name == "auto" else self._transport_name
             self._link = open_transport(name, group, torch.device("cpu"), self.traffic)
 
@@ -131,12 +167,10 @@ class AsyncDPStrategy(CheckpointingStrategy):
             self._undo.callback(setattr, self, "_epochs", None)
 
     @override
-    def _watch_peers(self, trainer: Trainer) -> None:
+    def _progress(self, trainer: Trainer) -> Callable[[], Sequence[int]]:
         """Collectives run in the background here, so the step tells where a rank has failed."""
         plane = self._plane
-        if self._supervisor is not None:
-            hold_requeue_signal(trainer, plane, self._supervisor.undo)
-            self._supervisor.watch(plane, lambda: (plane.negotiations, trainer.global_step))
+        return lambda: (plane.negotiations, trainer.global_step)
 
     @override
     def _common_settings(self, trainer: Trainer) -> dict[str, Any]:
@@ -165,32 +199,26 @@ class AsyncDPStrategy(CheckpointingStrategy):
         self.setup_precision_plugin()
         if is_fitting:
             optimizers_to_device(self.optimizers, self.root_device)
-            adapt_precision(self.precision_plugin, self._gradients_of, self._undo)
+            self._expose_gradients(self._whole_gradients)
 
     @override
     def _keep_in_step(self, trainer: Trainer) -> None:
         if self._epochs is None:
             return super()._keep_in_step(trainer)
         plane, undo = self._plane, self._undo
-        plane.votes, plane.idle = 0, False
-        undo.callback(setattr, plane, "idle", False)
+        agree_on_results(trainer, plane, plane, self._exact_evaluation, undo)
         plane.watch_default_group(undo)
         self._steps = Steps(trainer, plane, self._rules, self._epochs, undo)
         undo.callback(setattr, self, "_steps", None)
         if plane.world_size > 1:
-            prevent_drift(trainer, plane, undo)
-            agree_on_monitors(trainer, plane, undo)
-            align_evaluation(trainer, plane, self._exact_evaluation, undo)
-            negotiate_before_metrics_sync(plane, undo)
             agree_on_decisions(trainer, plane, undo)
             agree_on_clocks(trainer, plane, undo)
-        end_epoch = trainer.fit_loop.on_advance_end
 
-        def on_epoch_end() -> None:
+        def on_epoch_end(end_epoch: hooks.Method) -> None:
             self._agree_on_buffers()
             end_epoch()
 
-        override_on(trainer.fit_loop, "on_advance_end", on_epoch_end, undo)
+        hooks.wrap(trainer.fit_loop, "on_advance_end", "async", on_epoch_end, undo)
 
     @override
     def setup(self, trainer: Trainer) -> None:
@@ -207,7 +235,7 @@ class AsyncDPStrategy(CheckpointingStrategy):
         return AsyncWorker(group, self._link, packing, ledger, self._plane.position, backlog, self._timeout)
 
     def _agree_on_parameters(self) -> Packing:
-        """At an epoch's start, by when layers may have been added, frozen or thawed."""
+        """Agree on the parameters at an epoch's start, since layers may have been added or unfrozen."""
         module, plane = self._module, self._plane
         named = {param: name for name, param in shared_tensors(module, buffers=False)}
         optimized = [param for optimizer in self.optimizers for param in parameters_of(optimizer)]
@@ -226,7 +254,7 @@ class AsyncDPStrategy(CheckpointingStrategy):
     # One model for validation and checkpoints
 
     def _agree_on_buffers(self) -> None:
-        """Those of the rank that has trained on the most batches."""
+        """Give all ranks the buffers of the rank that has trained on the most batches."""
         if self._steps is None or not self._shares_buffers:
             return
         source = max(self._negotiate(Op.SYNC_BUFFERS, self._steps.computed), key=lambda r: r.detail).rank
@@ -248,15 +276,6 @@ class AsyncDPStrategy(CheckpointingStrategy):
             self._place = self._epochs.state_dict()
             self._agree_on_buffers()
         return super().lightning_module_state_dict()
-
-    @override
-    def _local_extras(self) -> dict[str, Any]:
-        return {_KEY: self._place} if self._place else {}
-
-    @override
-    def _load_extras(self, extras: dict[str, Any]) -> None:
-        if self._epochs is not None:
-            self._epochs.saved = extras.get(_KEY, {})
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), **dict.fromkeys(("_link", "_epochs", "_steps")), "_shared": set()}

@@ -1,15 +1,8 @@
-"""The strategy behind DDP and ZeRO: it tells the engine where Lightning's loop is.
-
-Data parallelism with a whole model and optimizer on every rank.
-
-Have `torch.compile` split a graph into parts of about a bucket, as it does under torch's DDP.
-
-A compiled graph hands over all its gradients at once, when its backward ends. In one piece nothing would
-overlap that backward, and stage 2 would hold every gradient. `torch._dynamo.config.optimize_ddp` rules it.
-"""
+"""`BucketedDDPStrategy`, and its base `EngineStrategy`, which tells the engine where Lightning's loop is."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from datetime import timedelta
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -21,7 +14,16 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_dp import _values
-from lightning_dp._compat.lightning import Trainer, TrainerFn, is_overridden, optimizers_to_device
+from lightning_dp._compat.lightning import (
+    Accelerator,
+    CheckpointIO,
+    ClusterEnvironment,
+    Precision,
+    Trainer,
+    TrainerFn,
+    is_overridden,
+    optimizers_to_device,
+)
 from lightning_dp._compat.patches import override_on
 from lightning_dp._values import NoneWord
 from lightning_dp.checkpoint.boxes import read_shard
@@ -36,14 +38,68 @@ from lightning_dp.engine.offload import OffloadTargets
 from lightning_dp.engine.optimizer import ManagedOptimizer
 from lightning_dp.engine.zero3.module import emptied, local_state_dict
 from lightning_dp.engine.zero3.units import Unsharder, unit_of
-from lightning_dp.loop.precision import adapt_precision, unwrap, watch_loss_scale
+from lightning_dp.loop.checkpointing import TrainingState
+from lightning_dp.loop.precision import unwrap, watch_loss_scale
 from lightning_dp.model.meta_init import has_meta_tensors, materialise
-from lightning_dp.model.policies import Policy, find_blocks
-from lightning_dp.strategies.base import CheckpointingStrategy
+from lightning_dp.model.policies import (
+    Policy,
+    find_blocks,
+)
+from lightning_dp.strategies.base import BaseStrategy
 
 
-class EngineStrategy(CheckpointingStrategy):
-    """
+class EngineState(TrainingState):
+    """The state of a run under DDP or ZeRO, as far as this rank holds it."""
+
+    _strategy: "EngineStrategy"
+
+    @override
+    def before_saving(self) -> None:
+        if self._strategy._engine is not None:
+            self._strategy._engine.before_saving()
+        ManagedOptimizer.compare_writes(list(map(unwrap, self._strategy.optimizers)))
+
+    @override
+    def is_sharded(self, optimizer: Optimizer) -> bool:
+        return ManagedOptimizer.is_sharded(optimizer)
+
+    @override
+    def local_weights(self) -> dict[str, Any]:
+        return local_state_dict(self.module)
+
+    @override
+    def local_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return ManagedOptimizer.local_state_dict(optimizer)
+
+    @override
+    def local_extras(self) -> dict[str, Any]:
+        return {} if self._strategy._last_engine is None else self._strategy._last_engine.local_extras()
+
+    @override
+    def load_weights(self, state_dict: Mapping[str, Any], strict: bool) -> None:
+        with ExitStack() as undo:
+            if self._strategy._unsharder is not None:
+                override_on(self._strategy._unsharder.edits, "are_from_a_checkpoint", True, undo)
+            super().load_weights(state_dict, strict)
+        if self._strategy._engine is not None:  # weights that were saved in fp32 are masters too
+            named = self.module.named_parameters()
+            self._strategy._engine.store.load_masters(
+                {id(p): state_dict[name] for name, p in named if name in state_dict}
+            )
+
+    @override
+    def load_optimizer_state(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+        ManagedOptimizer.load_state_dict(optimizer, state_dict)
+
+    @override
+    def load_extras(self, extras: dict[str, Any]) -> None:
+        if self._strategy._engine is not None:
+            self._strategy._engine.load_extras(extras)
+
+
+class EngineStrategy(BaseStrategy):
+    """The base of DDP, ZeRO and DiLoCo. It makes an `Engine` for each fit, and calls it from hooks.
+
     Args:
         bucket_cap_mb: The size of a bucket, in MiB. A larger tensor gets a bucket of its own.
         overlap: Whether to reduce gradients during backward, and to gather weights during the next forward.
@@ -54,6 +110,8 @@ class EngineStrategy(CheckpointingStrategy):
         forward_sync_buffers: If given, it decides about every step, as in torch's DDP.
     """
 
+    _state_class: type[TrainingState] = EngineState
+
     def __init__(
         self,
         *,
@@ -63,9 +121,39 @@ class EngineStrategy(CheckpointingStrategy):
         fp32_gradients: bool = False,
         broadcast_buffers: bool | NoneWord | None = True,
         forward_sync_buffers: bool | NoneWord | None = None,
+        transport: str = "auto",
+        activation_checkpointing_policy: Policy = None,
+        exact_evaluation: bool = False,
+        state_dict_type: str = "full",
+        save_trainable_only: bool = False,
+        async_save: bool = False,
+        timeout: float | timedelta | NoneWord | None = 1800,
+        process_group_backend: str | None = None,
+        start_method: str = "popen",
+        accelerator: Accelerator | None = None,
+        parallel_devices: list[torch.device] | None = None,
+        cluster_environment: ClusterEnvironment | None = None,
+        checkpoint_io: CheckpointIO | None = None,
+        precision_plugin: Precision | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(
+            transport=transport,
+            activation_checkpointing_policy=activation_checkpointing_policy,
+            exact_evaluation=exact_evaluation,
+            state_dict_type=state_dict_type,
+            save_trainable_only=save_trainable_only,
+            async_save=async_save,
+            timeout=timeout,
+            process_group_backend=process_group_backend,
+            start_method=start_method,
+            accelerator=accelerator,
+            parallel_devices=parallel_devices,
+            cluster_environment=cluster_environment,
+            checkpoint_io=checkpoint_io,
+            precision_plugin=precision_plugin,
+            **kwargs,
+        )
         cap = 25 if _values.optional(bucket_cap_mb) is None else bucket_cap_mb
         broadcast_buffers = _values.optional_flag("broadcast_buffers", broadcast_buffers)
         forward_sync_buffers = _values.optional_flag("forward_sync_buffers", forward_sync_buffers)
@@ -78,6 +166,8 @@ class EngineStrategy(CheckpointingStrategy):
             sync_buffers=self._share_buffers_at_start and forward_sync_buffers is not False,
         )
         self._wrap_policy: Policy = None
+        self._last_optimizers: tuple[list[Optimizer], list[Optimizer]] = ([], [])
+        """The Trainer's optimizers in the last batch, with and without Lightning's wrappers."""
         self._engine_control: ControlPlane | None = None
         """Under DiLoCo it spans one replica, while `_control` may span all."""
         self._unsharder: Unsharder | None = None
@@ -85,18 +175,7 @@ class EngineStrategy(CheckpointingStrategy):
         self._engine: Engine | None = None
         """Set while fitting."""
         self._last_engine: Engine | None = None
-        """Also set afterwards, when it can still write the optimizers' state."""
-
-    @torch.compiler.disable
-    def gradient_norm(self, optimizer: Optimizer | None = None, norm_type: float = 2.0) -> Tensor:
-        """The norm of the averaged gradients of an optimizer's parameters, or of all, without a gather.
-
-        Call it on every rank, for example in `on_before_optimizer_step`.
-        """
-        if self._engine is None:
-            raise RuntimeError("`gradient_norm` is available only during `fit`.")
-        gradients = self._engine.local_gradients(None if optimizer is None else unwrap(optimizer))
-        return gradients.norm(float(norm_type)).float()
+        """The engine of the last fit, from which a later checkpoint takes masters and residuals."""
 
     @override
     def setup_distributed(self) -> None:
@@ -116,7 +195,7 @@ class EngineStrategy(CheckpointingStrategy):
         unrounded = self._cast_and_move(model)
         if trainer.state.fn != TrainerFn.FITTING:
             self.setup_precision_plugin()
-            if self._pages_weights:
+            if self._is_zero3:
                 self._start_engine(model, []).close(peers_are_alive=True)  # paging goes on without it
             return
         self.setup_optimizers(trainer)
@@ -130,7 +209,7 @@ class EngineStrategy(CheckpointingStrategy):
             assert self._engine_control is not None
             watch_backwards(self._engine_control, self._engine.note_failed_backward, self._undo)
         self._engine.store.load_masters(unrounded)
-        adapt_precision(self.precision_plugin, self._engine.local_gradients, self._undo)
+        self._expose_gradients(self._engine.local_gradients)
         watch_loss_scale(self.precision_plugin, self._engine.compression.follow_loss_scale, self._undo)
 
     def _share_model(self, model: nn.Module) -> None:
@@ -140,7 +219,7 @@ class EngineStrategy(CheckpointingStrategy):
         self._broadcast_model(model, self._share_buffers_at_start)
 
     def _cast_and_move(self, model: nn.Module) -> dict[int, Tensor]:
-        """Return the values from before the cast, by parameter id, for the masters to start from."""
+        """Cast the model and move it. Return the values from before the cast, by id, for the fp32 masters."""
         before = {id(param): param.data for param in model.parameters() if unit_of(param) is None}
         with emptied(model):
             self.precision_plugin.convert_module(model)
@@ -168,7 +247,9 @@ class EngineStrategy(CheckpointingStrategy):
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         if self._engine is not None:
-            self._engine.before_batch([unwrap(optimizer) for optimizer in self.optimizers])
+            if self.optimizers != self._last_optimizers[0]:
+                self._last_optimizers = (list(self.optimizers), list(map(unwrap, self.optimizers)))
+            self._engine.before_batch(self._last_optimizers[1])
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -241,50 +322,8 @@ class EngineStrategy(CheckpointingStrategy):
             self._engine.finish_gathers()
 
     @override
-    def _before_saving(self) -> None:
-        if self._engine is not None:
-            self._engine.before_saving()
-        ManagedOptimizer.compare_writes(list(map(unwrap, self.optimizers)))
-
-    @override
-    def _is_sharded(self, optimizer: Optimizer) -> bool:
-        return ManagedOptimizer.is_sharded(optimizer)
-
-    @override
-    def _local_weights(self) -> dict[str, Any]:
-        return local_state_dict(self._module)
-
-    @override
-    def _local_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        return ManagedOptimizer.local_state_dict(optimizer)
-
-    @override
-    def _local_extras(self) -> dict[str, Any]:
-        return {} if self._last_engine is None else self._last_engine.local_extras()
-
-    @override
-    def _load_weights(self, state_dict: Mapping[str, Any], strict: bool) -> None:
-        with ExitStack() as undo:
-            if self._unsharder is not None:
-                override_on(self._unsharder.edits, "are_from_a_checkpoint", True, undo)
-            super()._load_weights(state_dict, strict)
-        if self._engine is not None:  # weights that were saved in fp32 are masters too
-            named = self._module.named_parameters()
-            self._engine.store.load_masters(
-                {id(p): state_dict[name] for name, p in named if name in state_dict}
-            )
-
-    @override
-    def _load_optimizer_state(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
-        ManagedOptimizer.load_state_dict(optimizer, state_dict)
-
-    @override
-    def _load_extras(self, extras: dict[str, Any]) -> None:
-        if self._engine is not None:
-            self._engine.load_extras(extras)
-
-    @override
     def teardown(self) -> None:
+        self._last_optimizers = ([], [])
         if self._engine is not None:
             engine, self._engine = self._engine, None
             if self._all_raised_alike or self.world_size == 1:
@@ -302,6 +341,7 @@ class EngineStrategy(CheckpointingStrategy):
     def __getstate__(self) -> dict[str, Any]:
         return {
             **super().__getstate__(),
+            "_last_optimizers": ([], []),
             **dict.fromkeys(("_engine", "_last_engine", "_engine_control", "_unsharder", "_offload")),
         }
 
@@ -317,7 +357,12 @@ _FIRST_BUCKET_BYTES = 2**20  # Dynamo refuses a size below that of its own first
 
 @contextmanager
 def splitting_graphs(bucket_bytes: int) -> Iterator[None]:
-    """Dynamo looks for an active DDP module, and reads only its bucket size."""
+    """Have `torch.compile` split a graph into parts of about one bucket, as it does under torch's DDP.
+
+    An unsplit graph delivers all its gradients at the end of its backward. Nothing would overlap that
+    backward, and stage 2 would hold every gradient. Dynamo looks for an active DDP module and reads only its
+    bucket size. `torch._dynamo.config.optimize_ddp` switches this off.
+    """
     bucket_bytes = max(bucket_bytes, _FIRST_BUCKET_BYTES)
     ddp: Any = DistributedDataParallel
     usual, ddp._active_ddp_module = ddp._active_ddp_module, SimpleNamespace(bucket_bytes_cap=bucket_bytes)

@@ -1,12 +1,14 @@
-"""What the shared checkpoint layer needs to know about a model of DTensors.
+"""`FSDP2Strategy`, which shards the model once and tells the sharded model where Lightning's loop is.
 
-The strategy: it shards the model once, and tells the sharded model where Lightning's loop is.
+The runtime in `lightning_dp.fsdp2` uses private parts of torch's FSDP2. It is imported inside functions, from
+set-up on, so that a change in torch cannot break the import of the other strategies.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
+from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -15,7 +17,15 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_dp import _values
-from lightning_dp._compat.lightning import Path, Trainer, TrainerFn, is_overridden
+from lightning_dp._compat.lightning import (
+    Accelerator,
+    CheckpointIO,
+    ClusterEnvironment,
+    Precision,
+    Trainer,
+    TrainerFn,
+    is_overridden,
+)
 from lightning_dp._compat.patches import override_on
 from lightning_dp._values import Count, NoneWord
 from lightning_dp.checkpoint import names
@@ -34,8 +44,6 @@ from lightning_dp.engine.registry import (
     shared_tensors,
 )
 from lightning_dp.fsdp2 import tensor_parallel
-from lightning_dp.fsdp2.model import Compiled, ShardedModel
-from lightning_dp.fsdp2.optimizer import Stepping, unsharded
 from lightning_dp.fsdp2.settings import (
     ShardingSettings,
     choose_mesh,
@@ -47,19 +55,9 @@ from lightning_dp.fsdp2.settings import (
     require_torchao,
     sharding_strategy_name,
 )
-from lightning_dp.fsdp2.shard import Former, Shard, View
-from lightning_dp.fsdp2.sharding import (
-    check_model,
-    check_settings,
-    check_unchanged,
-    explain_failure,
-    materialise_by_block,
-    refuse_shards_as_data,
-    shard_model,
-)
-from lightning_dp.fsdp2.state import as_plain_dtensor, local_gradients, make_state_whole, optimizer_state_for
 from lightning_dp.fsdp2.tensor_parallel import reduce_scalars_on_read
-from lightning_dp.loop.precision import adapt_precision, unwrap
+from lightning_dp.loop.checkpointing import TrainingState
+from lightning_dp.loop.precision import unwrap
 from lightning_dp.model.after_run import (
     ShardedInPlace,
     optimizers_should_be_whole,
@@ -68,52 +66,62 @@ from lightning_dp.model.after_run import (
 )
 from lightning_dp.model.meta_init import has_meta_tensors
 from lightning_dp.model.policies import Policy, check_policy, find_blocks
-from lightning_dp.strategies.base import CheckpointingStrategy
+from lightning_dp.strategies.base import BaseStrategy
+
+if TYPE_CHECKING:
+    from lightning_dp.fsdp2.model import ShardedModel
+    from lightning_dp.fsdp2.optimizer import Stepping
 
 
-class DTensorCheckpointing(CheckpointingStrategy):
-    _shards_weights = True
+class DTensorState(TrainingState):
+    """The state of a model whose parameters are DTensors."""
 
-    @override
-    def setup(self, trainer: Trainer) -> None:
-        super().setup(trainer)
-        collect = getattr(self.launcher, "_collect_rank_zero_results", None)
-        if collect is not None and trainer.state.fn == TrainerFn.FITTING:
-            # For the rest of this spawned process's life, which ends with that call.
-            vars(self.launcher)["_collect_rank_zero_results"] = partial(
-                self._send_whole_weights_home, collect
-            )
+    _strategy: "FSDP2Strategy"
+    shards_weights = True
 
     @override
-    def _before_saving(self) -> None:
-        assert self._control is not None
-        self._control.consistency.check(self._control)
+    def before_saving(self) -> None:
+        assert self._strategy._control is not None
+        self._strategy._control.consistency.check(self._strategy._control)
+        if self._strategy._buffers is not None:
+            self._strategy._buffers.sync_for_saving()
 
     @override
-    def _is_sharded(self, optimizer: Optimizer) -> bool:
+    def is_sharded(self, optimizer: Optimizer) -> bool:
+        from lightning_dp.fsdp2.optimizer import unsharded
+
         return optimizer not in unsharded
 
     @override
-    def _is_sharded_weight(self, tensor: Tensor) -> bool:
+    def is_sharded_weight(self, tensor: Tensor) -> bool:
+        from lightning_dp.fsdp2.shard import Former, Shard, View
+
         return isinstance(tensor, Shard | View | Former)
 
     @override
-    def _local_weights(self) -> dict[str, Any]:
-        return {name: as_plain_dtensor(value) for name, value in super()._local_weights().items()}
+    def local_weights(self) -> dict[str, Any]:
+        from lightning_dp.fsdp2.state import as_plain_dtensor
+
+        return {name: as_plain_dtensor(value) for name, value in super().local_weights().items()}
 
     @override
-    def _load_weights(self, state_dict: Mapping[str, Any], strict: bool) -> None:
-        with ExitStack() as undo:
-            if (sharded := ShardedModel.of(self._module)) is not None:
-                override_on(sharded.context, "is_loading", True, undo)  # so each rank reads only its part
-            super()._load_weights(state_dict, strict)
+    def local_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        from lightning_dp.fsdp2.state import as_plain_dtensor
 
-    @override
-    def _local_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         return map_leaves(lambda _, value: as_plain_dtensor(value), optimizer.state_dict())
 
     @override
-    def _load_optimizer_state(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+    def load_weights(self, state_dict: Mapping[str, Any], strict: bool) -> None:
+        with ExitStack() as undo:
+            if (sharded := _sharded_model_of(self.module)) is not None:
+                override_on(sharded.context, "is_loading", True, undo)  # so each rank reads only its part
+            super().load_weights(state_dict, strict)
+
+    @override
+    def load_optimizer_state(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+        from lightning_dp.fsdp2.optimizer import unsharded
+        from lightning_dp.fsdp2.state import optimizer_state_for
+
         if optimizer in unsharded:
             optimizer.load_state_dict(
                 map_leaves(lambda _, x: x.clone() if isinstance(x, Tensor) else x, state_dict)
@@ -129,31 +137,15 @@ class DTensorCheckpointing(CheckpointingStrategy):
         optimizer.load_state_dict({**state_dict, "state": {key: place(key) for key in state_dict["state"]}})
 
     @override
-    def save_checkpoint(
-        self, checkpoint: dict[str, Any], filepath: Path, storage_options: Any = None
-    ) -> None:
-        if (sharded := ShardedModel.of(self._module)) is None:
-            return super().save_checkpoint(checkpoint, filepath, storage_options)
-        self._copy_strays(checkpoint)  # first, since from here on no rank may read a shard
+    @contextmanager
+    def saving(self) -> Iterator[None]:
         with ExitStack() as undo:
-            override_on(sharded.context, "is_saving", True, undo)
-            super().save_checkpoint(checkpoint, filepath, storage_options)
-
-    @property
-    def _sharded(self) -> ShardedModel:
-        sharded = ShardedModel.of(self._module)
-        assert sharded is not None
-        return sharded
-
-    def _send_whole_weights_home(self, collect: Callable[..., Any], *args: Any) -> Any:
-        """The spawn launcher hands `state_dict()` to the main process, whose model is not sharded."""
-        weights = self._store.gather(self._local_weights(), self._negotiated_control(Op.SAVE_CHECKPOINT))
-        with ExitStack() as undo:
-            override_on(self._module, "state_dict", lambda: weights, undo)
-            return collect(*args)
+            if (sharded := _sharded_model_of(self.module)) is not None:
+                override_on(sharded.context, "is_saving", True, undo)  # so no rank may read a shard
+            yield
 
 
-class FSDP2Strategy(DTensorCheckpointing):
+class FSDP2Strategy(BaseStrategy):
     """Shards parameters, gradients and optimizer state as DTensors, with torch's `fully_shard`.
 
     Args:
@@ -172,10 +164,22 @@ class FSDP2Strategy(DTensorCheckpointing):
         unshard_after_run: Whether a run leaves an ordinary model, whole on every rank, in place of DTensors.
             With None it does if that fits in the hosts' memory.
         activation_checkpointing: The older name of `activation_checkpointing_policy`.
+        use_orig_params: Accepted from an `FSDPStrategy` config, and without effect.
+        limit_all_gathers: Accepted from an `FSDPStrategy` config, and without effect.
+        sync_module_states: Accepted from an `FSDPStrategy` config, and without effect.
+        forward_prefetch: Accepted from an `FSDPStrategy` config, and without effect.
+        backward_prefetch: Accepted from an `FSDPStrategy` config, and without effect.
+        ignored_modules: Must be None. Freeze the parameters that should not train.
+        ignored_states: Must be None, likewise.
+        param_init_fn: Must be None. Give modules on the meta device a `reset_parameters()`.
+        device_id: Must be None. Choose devices with `Trainer(devices=...)`.
     """
 
     strategy_name = "ldp_fsdp2"
+    _state_class = DTensorState
     _shards_state = True
+    _sharded_model: "ShardedModel | None" = None
+    """Set during a run."""
 
     def __init__(
         self,
@@ -190,17 +194,29 @@ class FSDP2Strategy(DTensorCheckpointing):
         device_mesh: tuple[int, int] | Any = None,
         unshard_after_run: bool | NoneWord | None = False,
         activation_checkpointing: Policy = None,
-        # These only tune torch's first FSDP.
         use_orig_params: bool = True,
         limit_all_gathers: bool = True,
         sync_module_states: bool = False,
         forward_prefetch: bool = False,
         backward_prefetch: Any = None,
-        # These must stay at their defaults.
         ignored_modules: Any = None,
         ignored_states: Any = None,
         param_init_fn: Any = None,
         device_id: Any = None,
+        transport: str = "auto",
+        activation_checkpointing_policy: Policy = None,
+        exact_evaluation: bool = False,
+        state_dict_type: str = "full",
+        save_trainable_only: bool = False,
+        async_save: bool = False,
+        timeout: float | timedelta | NoneWord | None = 1800,
+        process_group_backend: str | None = None,
+        start_method: str = "popen",
+        accelerator: Accelerator | None = None,
+        parallel_devices: list[torch.device] | None = None,
+        cluster_environment: ClusterEnvironment | None = None,
+        checkpoint_io: CheckpointIO | None = None,
+        precision_plugin: Precision | None = None,
         **kwargs: Any,
     ) -> None:
         refuse_unless_none(
@@ -212,10 +228,26 @@ class FSDP2Strategy(DTensorCheckpointing):
         if _values.optional(kwargs.pop("compression", None)) is not None:
             raise ValueError("FSDP2Strategy has no codecs. Use `ZeROStrategy(stage=3, compression=...)`.")
         if _values.optional(activation_checkpointing) is not None:
-            if _values.optional(kwargs.get("activation_checkpointing_policy")) is not None:
+            if _values.optional(activation_checkpointing_policy) is not None:
                 raise ValueError("Give `activation_checkpointing_policy` alone, without its older name.")
-            kwargs["activation_checkpointing_policy"] = activation_checkpointing
-        super().__init__(**kwargs)
+            activation_checkpointing_policy = activation_checkpointing
+        super().__init__(
+            transport=transport,
+            activation_checkpointing_policy=activation_checkpointing_policy,
+            exact_evaluation=exact_evaluation,
+            state_dict_type=state_dict_type,
+            save_trainable_only=save_trainable_only,
+            async_save=async_save,
+            timeout=timeout,
+            process_group_backend=process_group_backend,
+            start_method=start_method,
+            accelerator=accelerator,
+            parallel_devices=parallel_devices,
+            cluster_environment=cluster_environment,
+            checkpoint_io=checkpoint_io,
+            precision_plugin=precision_plugin,
+            **kwargs,
+        )
         auto_wrap_policy = _values.optional(auto_wrap_policy)
         check_policy("auto_wrap_policy", auto_wrap_policy)
         self.tensor_parallel_size = _values.count("tensor_parallel_size", tensor_parallel_size, 1)
@@ -249,16 +281,6 @@ class FSDP2Strategy(DTensorCheckpointing):
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
         return {"num_replicas": self.data_parallel_size, "rank": self.data_parallel_rank}
 
-    @torch.compiler.disable
-    def gradient_norm(self, optimizer: Optimizer | None = None, norm_type: float = 2.0) -> Tensor:
-        """The norm of the averaged gradients of an optimizer's parameters, or of all, without a gather.
-
-        Call it on every rank, for example in `on_before_optimizer_step`.
-        """
-        if self._stepping is None:
-            raise RuntimeError("`gradient_norm` is available only during `fit`.")
-        return self._local_gradients(optimizer).norm(float(norm_type)).float()
-
     @override
     @contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
@@ -273,7 +295,7 @@ class FSDP2Strategy(DTensorCheckpointing):
     def setup(self, trainer: Trainer) -> None:
         assert self.model is not None
         # SyncBatchNorm replaces modules, which must happen before sharding, whichever call comes first.
-        if self._layer_sync is not None and ShardedModel.of(self.model) is None:
+        if self._layer_sync is not None and _sharded_model_of(self.model) is None:
             for sharded in sharded_models_in(self.model):
                 sharded.make_whole()
             self.model = self._layer_sync.apply(self.model)
@@ -283,15 +305,20 @@ class FSDP2Strategy(DTensorCheckpointing):
 
     @override
     def _goes_on_with(self, sharded: ShardedInPlace) -> bool:
-        return sharded is ShardedModel.of(self._module)
+        return sharded is _sharded_model_of(self._module)
 
     @override
     def _set_up_model(self, trainer: Trainer, model: nn.Module) -> None:
+        from lightning_dp.fsdp2.model import Compiled
+        from lightning_dp.fsdp2.optimizer import Stepping
+        from lightning_dp.fsdp2.sharding import check_settings, check_unchanged
+
         assert self._control is not None and self._transport is not None
         settings, fitting = self._settings(), trainer.state.fn == TrainerFn.FITTING
         check_settings(settings)
-        sharded = ShardedModel.of(model) or self._shard(model, settings)
+        sharded = _sharded_model_of(model) or self._shard(model, settings)
         check_unchanged(sharded.settings, settings)
+        override_on(self, "_sharded_model", sharded, self._undo)
         transport = self._transport
         if settings.mesh.shard < self.world_size:
             group = sharded.context.mesh.get_group("shard")
@@ -309,7 +336,7 @@ class FSDP2Strategy(DTensorCheckpointing):
         buffers = BufferSync(model, self._control, self.root_device, True)
         override_on(self, "_buffers", buffers, self._undo)
         if fitting:
-            adapt_precision(self.precision_plugin, self._local_gradients, self._undo)
+            self._expose_gradients(self._local_gradients)
             override_on(self, "_stepping", Stepping(sharded, buffers, self._undo), self._undo)
             override_on(sharded.context, "is_fitting", True, self._undo)
             if not self._module.automatic_optimization or is_overridden("backward", self._module):
@@ -333,7 +360,14 @@ class FSDP2Strategy(DTensorCheckpointing):
             float8=self._float8,
         )
 
-    def _shard(self, model: nn.Module, settings: ShardingSettings) -> ShardedModel:
+    def _shard(self, model: nn.Module, settings: ShardingSettings) -> "ShardedModel":
+        from lightning_dp.fsdp2.sharding import (
+            check_model,
+            materialise_by_block,
+            refuse_shards_as_data,
+            shard_model,
+        )
+
         assert self._control is not None and dist.group.WORLD is not None
         self._control.negotiate(Op.SET_UP)
         require_same(self._control, "models", [describe(*named) for named in shared_tensors(model)])
@@ -403,20 +437,18 @@ class FSDP2Strategy(DTensorCheckpointing):
         self._sync_buffers()
 
     @override
-    def _before_saving(self) -> None:
-        super()._before_saving()
-        if self._buffers is not None:
-            self._buffers.sync_for_saving()
-
-    @override
     def on_exception(self, exception: BaseException) -> None:
+        from lightning_dp.fsdp2.sharding import explain_failure
+
         explain_failure(exception)
         super().on_exception(exception)
 
     @override
     def teardown(self) -> None:
+        from lightning_dp.fsdp2.state import make_state_whole
+
         model = self.lightning_module
-        if model is None or (sharded := ShardedModel.of(model)) is None:
+        if model is None or (sharded := _sharded_model_of(model)) is None:
             return super().teardown()
         control, unshards = self._control, self._unshard_after_run and not self._failed
         sharded.forget_failure()
@@ -447,6 +479,20 @@ class FSDP2Strategy(DTensorCheckpointing):
         if not unshards:
             self._keep_serving()
 
+    @property
+    def _sharded(self) -> "ShardedModel":
+        assert self._sharded_model is not None
+        return self._sharded_model
+
+    @override
+    def _whole_state_dict(self, trainer: Trainer) -> ExitStack:
+        undo = ExitStack()
+        if trainer.state.fn == TrainerFn.FITTING:
+            control = self._negotiated_control(Op.SAVE_CHECKPOINT)
+            weights = self._checkpointer.store.gather(self._state.local_weights(), control)
+            override_on(self._module, "state_dict", lambda: weights, undo)
+        return undo
+
     def _check_writes(self) -> None:
         assert self._control is not None
         self.barrier()
@@ -463,6 +509,8 @@ class FSDP2Strategy(DTensorCheckpointing):
         self._stepping.watch(list(map(unwrap, self.optimizers)))
 
     def _local_gradients(self, optimizer: Optimizer | None) -> LocalGradients:
+        from lightning_dp.fsdp2.state import local_gradients
+
         sharded = self._sharded
         optimized = [] if optimizer is None else parameters_of(unwrap(optimizer))
         sharded.settle_gradients(optimized)
@@ -474,4 +522,10 @@ class FSDP2Strategy(DTensorCheckpointing):
         return local_gradients(params, sharded.context, sharded.per_rank)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_stepping": None, "_buffers": None}
+        return {**super().__getstate__(), **dict.fromkeys(("_stepping", "_buffers", "_sharded_model"))}
+
+
+def _sharded_model_of(module: nn.Module) -> "ShardedModel | None":
+    from lightning_dp.fsdp2.model import ShardedModel
+
+    return ShardedModel.of(module)

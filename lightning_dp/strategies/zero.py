@@ -1,17 +1,25 @@
-"""Data parallelism with sharded optimizer state, gradients and parameters."""
+"""`ZeROStrategy`: data parallelism with sharded optimizer state, gradients and parameters."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 from typing_extensions import override
 
 from lightning_dp import _values
-from lightning_dp._compat.lightning import Trainer
+from lightning_dp._compat.lightning import (
+    Accelerator,
+    CheckpointIO,
+    ClusterEnvironment,
+    Precision,
+    Trainer,
+)
 from lightning_dp._compat.patches import override_on
 from lightning_dp._values import Count, NoneWord
 from lightning_dp.checkpoint.boxes import read_shard
@@ -30,7 +38,7 @@ from lightning_dp.strategies.ddp import EngineStrategy
 
 
 class ZeROStrategy(EngineStrategy):
-    """Trains like DDP, but each rank keeps only its share of the training state.
+    """Trains like DDP, but each rank keeps only its shard of the training state.
 
     Args:
         stage: 1 shards the optimizer state, 2 also the gradients, 3 also the parameters.
@@ -64,13 +72,55 @@ class ZeROStrategy(EngineStrategy):
         weight_compression: Codec | str | None = None,
         optimizer_sharding: str = "auto",
         unshard_after_run: bool | NoneWord | None = None,
+        bucket_cap_mb: float | NoneWord | None = 25,
+        overlap: bool = True,
+        compression: Codec | str | None = None,
+        fp32_gradients: bool = False,
+        broadcast_buffers: bool | NoneWord | None = True,
+        forward_sync_buffers: bool | NoneWord | None = None,
+        transport: str = "auto",
+        activation_checkpointing_policy: Policy = None,
+        exact_evaluation: bool = False,
+        state_dict_type: str = "full",
+        save_trainable_only: bool = False,
+        async_save: bool = False,
+        timeout: float | timedelta | NoneWord | None = 1800,
+        process_group_backend: str | None = None,
+        start_method: str = "popen",
+        accelerator: Accelerator | None = None,
+        parallel_devices: list[torch.device] | None = None,
+        cluster_environment: ClusterEnvironment | None = None,
+        checkpoint_io: CheckpointIO | None = None,
+        precision_plugin: Precision | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(
+            bucket_cap_mb=bucket_cap_mb,
+            overlap=overlap,
+            compression=compression,
+            fp32_gradients=fp32_gradients,
+            broadcast_buffers=broadcast_buffers,
+            forward_sync_buffers=forward_sync_buffers,
+            transport=transport,
+            activation_checkpointing_policy=activation_checkpointing_policy,
+            exact_evaluation=exact_evaluation,
+            state_dict_type=state_dict_type,
+            save_trainable_only=save_trainable_only,
+            async_save=async_save,
+            timeout=timeout,
+            process_group_backend=process_group_backend,
+            start_method=start_method,
+            accelerator=accelerator,
+            parallel_devices=parallel_devices,
+            cluster_environment=cluster_environment,
+            checkpoint_io=checkpoint_io,
+            precision_plugin=precision_plugin,
+            **kwargs,
+        )
         if stage in (0, "0"):
             raise ValueError("`stage=0` shards nothing: use `BucketedDDPStrategy`.")
         self.stage: int = _values.one_of("stage", stage, (1, 2, 3))
-        self._pages_weights = self._shards_weights = stage == 3
+        self._is_zero3 = self._state.shards_weights = stage == 3
         self._shards_state = True
         self._unshard_after_run = _values.optional_flag("unshard_after_run", unshard_after_run)
         auto_wrap_policy = _values.optional(auto_wrap_policy)
@@ -120,12 +170,12 @@ class ZeROStrategy(EngineStrategy):
     @override
     @contextmanager
     def model_sharded_context(self) -> Iterator[None]:
-        with self._sharder().building(self._module) if self._pages_weights else nullcontext():
+        with self._sharder().building(self._module) if self._is_zero3 else nullcontext():
             yield
 
     @override
     def _share_model(self, model: nn.Module) -> None:
-        if not self._pages_weights:
+        if not self._is_zero3:
             return super()._share_model(model)
         sharder = self._sharder()
         if has_meta_tensors(model):
@@ -138,7 +188,7 @@ class ZeROStrategy(EngineStrategy):
         assert self._unsharder is not None and self._offload is not None
         return Sharder(self._unsharder, self._offload.parameters, self._config)
 
-    # Each kind of step touches the weights in an order of its own, which is what prefetching learns.
+    # Each kind of step uses the weights in an order of its own, so prefetching learns each separately.
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -162,11 +212,11 @@ class ZeROStrategy(EngineStrategy):
         self._begin_pass(kind)
         output = step()
         if self._control is not None:
-            self._control.schedule.begin(None)  # no meeting need follow, so promises are kept now
+            self._control.schedule.begin(None)  # no negotiation need follow, so the agreed ops must run now
         return output
 
     def _begin_pass(self, kind: str) -> None:
-        if self._pages_weights and self._unsharder is not None:
+        if self._is_zero3 and self._unsharder is not None:
             self._unsharder.begin_pass(kind)
             self._unsharder.release_all()
 
@@ -201,7 +251,7 @@ class ZeROStrategy(EngineStrategy):
     @override
     def _hand_back(self, during_teardown: ExitStack) -> None:
         module, unsharder = self.lightning_module, self._unsharder
-        if module is None or unsharder is None or not self._pages_weights:
+        if module is None or unsharder is None or not self._is_zero3:
             return
         unshards = self._unshard_after_run
         if unshards is None and not self._failed:

@@ -153,7 +153,9 @@ def _journal_saves(saver, folder):
     def save_and_note(trainer, *args):
         save_last(trainer, *args)
         if trainer.is_global_zero:
-            trainer.strategy._store.after_saves((folder / f"committed.{trainer.global_step}").touch)
+            trainer.strategy._checkpointer.store.after_saves(
+                (folder / f"committed.{trainer.global_step}").touch
+            )
 
     saver._save_last_checkpoint = save_and_note
 

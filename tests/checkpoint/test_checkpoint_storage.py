@@ -95,14 +95,14 @@ def test_training_goes_on_during_a_background_save_which_nothing_outruns(tmp_pat
 
         def on_batch_start(trainer, *_):
             if trainer.global_step == 7:
-                trainer.strategy._store.wait()
+                trainer.strategy._checkpointer.store.wait()
                 released.clear()
             if trainer.global_step == 11:  # three steps after the second save
                 visible = sorted(name for name in os.listdir(tmp_path) if not name.startswith("."))
                 assert visible == ["epoch=0.ckpt", "last.ckpt"] and step_of(tmp_path / "last.ckpt") == 4
                 trainer.strategy.barrier()
                 released.set()
-                trainer.strategy._store.wait()
+                trainer.strategy._checkpointer.store.wait()
                 assert not (tmp_path / "epoch=0.ckpt").exists() or not trainer.is_global_zero
                 trainer.strategy.barrier()
                 assert_close(
@@ -214,7 +214,7 @@ def test_a_full_disk_on_one_rank_reaches_all(tmp_path, kind, victim, background)
     def check():
         def limit(trainer, _):
             if trainer.current_epoch == 1 and trainer.global_rank == victim:
-                trainer.strategy._store.wait()
+                trainer.strategy._checkpointer.store.wait()
                 resource.setrlimit(resource.RLIMIT_FSIZE, (9000, resource.RLIM_INFINITY))
 
         with pytest.raises((OSError, CheckpointError), match="File too large"):

@@ -79,7 +79,7 @@ class Scales(pl.Callback):
         if trainer.global_step == STEPS:
             self.state = model_state_bytes(trainer)
             if isinstance(strategy, lightning_dp.DiLoCoStrategy):
-                parts = strategy._run.rounds.parts
+                parts = strategy._replicas.fit.rounds.parts
                 self.state += storage_bytes(t for part in parts for t in (part.anchor, part.momentum))
 
 

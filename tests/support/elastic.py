@@ -135,7 +135,7 @@ class Scripted(Local):
 
     @staticmethod
     def coordinator():
-        return Scripted.strategy._coordinator
+        return Scripted.strategy._replicas.coordinator
 
     def on_fit_start(self):
         Scripted.strategy = self.trainer.strategy

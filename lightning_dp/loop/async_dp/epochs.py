@@ -24,6 +24,7 @@ from lightning_dp.async_dp.sequencer import Ledger, OwnData, SharedData, Stalene
 from lightning_dp.async_dp.worker import AsyncWorker, VersionPlane
 from lightning_dp.comm.control import Op
 from lightning_dp.comm.user_collectives import count_users_collectives
+from lightning_dp.loop import hooks
 from lightning_dp.loop.uneven import adopt_length
 
 _SECONDS_TO_JOIN = 5.0
@@ -42,24 +43,22 @@ class Epochs:
         """For shared data, whether each portion has entered the model."""
         self._member: AsyncWorker | None = None
         self._loop = loop = trainer.fit_loop
-        set_up = loop.setup_data
 
-        def set_up_data() -> None:
+        def set_up_data(set_up: hooks.Method) -> None:
             fetcher = loop._data_fetcher
             set_up()
             if loop._data_fetcher is not fetcher:
                 require_batches(loop._data_fetcher)
                 self._survey()
 
-        override_on(loop, "setup_data", set_up_data, undo)
+        hooks.wrap(loop, "setup_data", "async", set_up_data, undo)
         undo.callback(self._join, _SECONDS_TO_JOIN)
 
     def serve(self, new_member: Callable[[Ledger | None], AsyncWorker]) -> None:
-        """Call it last: other overrides of the epoch's start must see this rank's own place in its data."""
+        """Start a worker for each epoch. Inner participants see this rank's own place in its data."""
         loop = self._loop.epoch_loop
-        run, start = loop.run, loop.on_run_start
 
-        def on_start(fetcher: Any) -> None:
+        def on_start(start: hooks.Method, fetcher: Any) -> None:
             self._survey()
             place = loop.batch_progress.current
             saved, self.saved = self.saved if self.saved.get("of") == self._identity() else {}, {}
@@ -72,7 +71,7 @@ class Epochs:
             ledger = self._new_ledger(fetcher, saved)
             self._plane.member = self._member = new_member(ledger)
 
-        def run_epoch(fetcher: Any) -> None:
+        def run_epoch(run: hooks.Method, fetcher: Any) -> None:
             try:
                 run(fetcher)
                 self._plane.negotiate(Op.END_OF_EPOCH)
@@ -85,8 +84,8 @@ class Epochs:
                 member.join()
                 member.check()
 
-        override_on(loop, "on_run_start", on_start, self._undo)
-        override_on(loop, "run", run_epoch, self._undo)
+        hooks.wrap(loop, "on_run_start", "async", on_start, self._undo)
+        hooks.wrap(loop, "run", "async", run_epoch, self._undo)
 
     def note(self, update: Update) -> None:
         for portion in update.portions if self._used else ():

@@ -31,11 +31,11 @@ from torchmetrics import Metric
 from typing_extensions import override
 
 from lightning_dp._compat.lightning import ClosureResult, ModelCheckpoint, Timer, Trainer, call_strategy_hook
-from lightning_dp._compat.patches import override_on
 from lightning_dp.async_dp.sequencer import StalenessRules, Update
 from lightning_dp.async_dp.worker import Arrival, AsyncWorker, VersionPlane
 from lightning_dp.comm.control import ControlPlane, Op
 from lightning_dp.engine.registry import parameters_of
+from lightning_dp.loop import hooks
 from lightning_dp.loop.async_dp.epochs import (
     Epochs,
     new_parameters,
@@ -67,9 +67,8 @@ class Steps:
         self._latest: Any = NO_BATCH
         self._outputs: dict[str, Any] = {}
         self.start_epoch()
-        self._advance_loop = loop.advance
-        override_on(loop, "advance", self._advance, undo)
-        override_on(loop.automatic_optimization, "run", self._run, undo)
+        hooks.wrap(loop, "advance", "async", self._advance, undo)
+        hooks.replace(loop.automatic_optimization, "run", "async", self._run, undo)
 
     def start_epoch(self) -> None:
         self._has_ticket = self._is_over = False
@@ -82,12 +81,12 @@ class Steps:
         assert self._plane.member is not None
         return self._plane.member
 
-    def _advance(self, _: Any) -> None:
+    def _advance(self, advance: hooks.Method, _: Any) -> None:
         self._is_repeat = False
         while True:
             self._repeats = False
             with self._during_batch, self._during_start:
-                self._advance_loop(self)  # type: ignore[arg-type]
+                advance(self)
             self._plane.idle = False
             if not self._repeats:
                 return
@@ -143,8 +142,8 @@ class Steps:
 
     def _repeat(self) -> None:
         self._repeats, self._loop.batch_progress.is_last_batch = True, False
-        override_on(self._loop, "_should_accumulate", lambda: True, self._during_batch)
-        override_on(self._loop, "_num_ready_batches_reached", lambda: False, self._during_batch)
+        hooks.replace(self._loop, "_should_accumulate", "async", lambda: True, self._during_batch)
+        hooks.replace(self._loop, "_num_ready_batches_reached", "async", lambda: False, self._during_batch)
 
     def _compute(self, optimizer: Optimizer, batch_idx: int, kwargs: dict[str, Any]) -> dict[str, Any]:
         trainer, loop, is_idle = self._trainer, self._loop.automatic_optimization, self._plane.idle
@@ -213,12 +212,12 @@ class ExtraHook:
         trainer, name = self._trainer, self._name
         has_users_code = False
         for owner in (*trainer.callbacks, trainer.lightning_module):  # type: ignore[attr-defined]
-            hook = getattr(owner, name)
+            hook = hooks.unwrapped(owner, name)
             package = str(getattr(hook, "__module__", "")).partition(".")[0]
             if package == _LIGHTNING or isinstance(owner, ModelCheckpoint | Timer):  # these count steps
-                override_on(owner, name, lambda *_, **__: None, undo)
+                hooks.replace(owner, name, "async_extra", lambda *_, **__: None, undo)
             else:
-                override_on(owner, name, partial(self._call, hook), undo)
+                hooks.wrap(owner, name, "async_extra", self._call, undo)
                 has_users_code |= package != "lightning_dp"
         if has_users_code:
             self._take_back_writes(undo)
@@ -331,11 +330,11 @@ def agree_on_clocks(trainer: Trainer, control: ControlPlane, undo: ExitStack) ->
             return control.unanimous(Op.TIMED_VALIDATION, value == is_due_if) == is_due_if
 
         with ExitStack() as meanwhile:
-            override_on(trainer.strategy, "broadcast", vote, meanwhile)
+            hooks.replace(trainer.strategy, "broadcast", "async_clocks", vote, meanwhile)
             hook(*args, **kwargs)
 
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         is_timer = isinstance(callback, Timer)  # it broadcasts whether to stop; the other, whether to skip
         if is_timer or (isinstance(callback, ModelCheckpoint) and callback._train_time_interval is not None):
-            hook = partial(vote_first, is_timer, callback.on_train_batch_end)
-            override_on(callback, "on_train_batch_end", hook, undo)
+            hook = partial(vote_first, is_timer)
+            hooks.wrap(callback, "on_train_batch_end", "async_clocks", hook, undo)

@@ -11,13 +11,14 @@ and so trains at least once in each epoch. A joiner passes in silence, and reads
 import logging
 import math
 import os
-import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Protocol
+
+from torch.optim import Optimizer
 
 from lightning_dp._compat.lightning import (
     DataLoaderIterDataFetcher,
@@ -25,16 +26,17 @@ from lightning_dp._compat.lightning import (
     SIGTERMException,
     Trainer,
 )
-from lightning_dp._compat.patches import override_on
 from lightning_dp.comm.control import ControlPlane, Notice, Op
 from lightning_dp.comm.errors import PeersLostError
-from lightning_dp.diloco.elastic.coordinator import await_others, await_writer
+from lightning_dp.diloco.elastic.coordinator import Coordinator, await_others, await_writer
 from lightning_dp.diloco.elastic.membership import FINISHED, REQUEUED, SIGNALLED, Ask
 from lightning_dp.diloco.elastic.rounds import ElasticRounds, News
 from lightning_dp.diloco.rounds import Replacements
+from lightning_dp.loop import hooks
 from lightning_dp.loop.diloco.fit import DiLoCoFit
 from lightning_dp.loop.diloco.inner_state import capture_for_joiner, restore_from_peer
 from lightning_dp.loop.diloco.rendezvous import (
+    Rendezvous,
     TwinWatch,
     adopt_notes,
     keep_earlier_logs,
@@ -44,48 +46,63 @@ from lightning_dp.loop.diloco.rendezvous import (
     tell_lightning,
     write_notes,
 )
-from lightning_dp.loop.stopping import preempt, replace_saves_on_exception, save_for_resume
+from lightning_dp.loop.stopping import preempt, replace_saves_on_exception, save_for_resume, terminated
 
-if TYPE_CHECKING:
-    from lightning_dp.strategies.diloco import ElasticStrategy
+
+class ElasticReplica(Protocol):
+    """What an elastic fit needs from its strategy."""
+
+    coordinator: Coordinator | None
+
+    @property
+    def control(self) -> ControlPlane: ...
+    @property
+    def rendezvous(self) -> Rendezvous: ...
+    def new_rounds(self, fit: "ElasticFit") -> ElasticRounds: ...
+    def describe(self, trainer: Trainer) -> list[str]: ...
+    def whole_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]: ...
+    def load_optimizer_state(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None: ...
+    def clean_optimizers(self) -> None: ...
+    def wait_for_saves(self) -> None: ...
+    def dismiss_lost_children(self) -> None: ...
+    def close_coordinator(self) -> None: ...
 
 
 class ElasticFit(DiLoCoFit[ElasticRounds, Replacements]):
-    def __init__(self, trainer: Trainer, strategy: "ElasticStrategy", undo: ExitStack) -> None:
-        assert strategy._control is not None
-        self._strategy = strategy
-        self._control: ControlPlane = strategy._control
+    def __init__(self, trainer: Trainer, replica: ElasticReplica, undo: ExitStack) -> None:
+        self._replica = replica
+        self._control: ControlPlane = replica.control
         self._saves: list[Any] = []
-        self._ending = Ending(trainer, strategy, self, undo)
+        self._ending = Ending(trainer, replica, self, undo)
         self._has_trained = self._is_last_epoch = False
         self._logged_at = -1
         self.twins = TwinWatch()
         self._mark = self._seconds = 0.0
-        super().__init__(trainer, partial(strategy._new_elastic_rounds, self), undo)
+        super().__init__(trainer, partial(replica.new_rounds, self), undo)
         self.skipping = Skipping(trainer, self._control, lambda: self.rounds, undo)
         fit_loop, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
-        override_on(loop, "advance", partial(self._advance, loop.advance), undo)
-        override_on(loop, "on_advance_end", partial(self._end_batch, loop.on_advance_end), undo)
-        override_on(fit_loop, "on_advance_end", partial(self._end_epoch, fit_loop.on_advance_end), undo)
+        hooks.wrap(loop, "advance", "elastic", self._advance, undo)
+        hooks.wrap(loop, "on_advance_end", "elastic", self._end_batch, undo)
+        hooks.wrap(fit_loop, "on_advance_end", "elastic", self._end_epoch, undo)
         for saver in savers(trainer):
             for name, saves in (
                 ("_save_topk_checkpoint", saver.save_top_k),
                 ("_save_last_checkpoint", saver.save_last),
             ):
                 if saves:
-                    override_on(saver, name, partial(self._in_view, getattr(saver, name)), undo)
+                    hooks.wrap(saver, name, "elastic", self._in_view, undo)
 
     @property
     def writes(self) -> bool:
-        return self._ending.saves_alone or self._strategy._rendezvous.is_writer
+        return self._ending.saves_alone or self._replica.rendezvous.is_writer
 
     def start(self) -> None:
         trainer = self._trainer
-        self.rounds.coordinator = coordinator = self._strategy._coordinator
+        self.rounds.coordinator = coordinator = self._replica.coordinator
         if coordinator is not None and (batches := trainer.fit_loop.max_batches) < math.inf:
             coordinator.beat.batches = int(batches)
         self.rounds.start(
-            self.rounds.clock or self._first_clock(), trainer.global_step, self._strategy._describe(trainer)
+            self.rounds.clock or self._first_clock(), trainer.global_step, self._replica.describe(trainer)
         )
         if self.rounds.news.exit:
             self._ending.stop()
@@ -97,24 +114,24 @@ class ElasticFit(DiLoCoFit[ElasticRounds, Replacements]):
     # What the rounds call
 
     def capture(self) -> Any:
-        return capture_for_joiner(self._trainer, self._strategy._whole_optimizer_state)
+        return capture_for_joiner(self._trainer, self._replica.whole_optimizer_state)
 
     def on_joined(self, captured: Any) -> None:
-        captured, load = self._control.share(captured), self._strategy._load_optimizer_state
+        captured, load = self._control.share(captured), self._replica.load_optimizer_state
         if captured is not None and self.rounds.is_behind:
             self.skipping.on_arrival = partial(restore_from_peer, self._trainer, captured, load)
 
     def on_diverged(self) -> None:
-        self._strategy._clean_optimizers()
+        self._replica.clean_optimizers()
 
     def on_news(self, news: News) -> None:
         if self.rounds.coordinator is not None:
             self.twins.compare(self.rounds.coordinator)
-        if news.is_writer != self._strategy._rendezvous.is_writer:
+        if news.is_writer != self._replica.rendezvous.is_writer:
             self.set_writer(news.is_writer)
 
     def set_writer(self, is_writer: bool) -> None:
-        self._strategy._rendezvous.is_writer = is_writer
+        self._replica.rendezvous.is_writer = is_writer
         tell_lightning(self._trainer)
         if is_writer:
             self.adopt_notes()
@@ -243,29 +260,22 @@ class ElasticFit(DiLoCoFit[ElasticRounds, Replacements]):
         except Passed:
             self._trainer.fit_loop._restarting = False
         if not self.rounds.is_started:  # the checkpoint was complete, as it may be for a restarted replica
-            self._strategy._rendezvous.fits += 1
+            self._replica.rendezvous.fits += 1
 
-
-if TYPE_CHECKING:
-    pass
-    from lightning_dp.strategies.diloco import ElasticStrategy
 
 _log = logging.getLogger(__name__)
 
 
 class Ending:
-    def __init__(
-        self, trainer: Trainer, strategy: "ElasticStrategy", run: "ElasticFit", undo: ExitStack
-    ) -> None:
-        assert strategy._control is not None
-        self._trainer, self._strategy, self._run, self._undo = trainer, strategy, run, undo
-        self._control: ControlPlane = strategy._control
+    def __init__(self, trainer: Trainer, replica: ElasticReplica, run: "ElasticFit", undo: ExitStack) -> None:
+        self._trainer, self._replica, self._run, self._undo = trainer, replica, run, undo
+        self._control: ControlPlane = replica.control
         self.saves_alone = False
         """Whether this replica is cut off, and saves though it may not be the writer."""
 
     def say_farewell(self, stop: BaseException | None = None) -> None:
         """All replicas go on with the writer's files in place, and know their names."""
-        coordinator, rendezvous = self._run.rounds.coordinator, self._strategy._rendezvous
+        coordinator, rendezvous = self._run.rounds.coordinator, self._replica.rendezvous
         self._finish_saving()
         if self._from_first_rank(coordinator and await_writer(coordinator)):
             self._run.set_writer(True)
@@ -279,12 +289,12 @@ class Ending:
         rendezvous.run, rendezvous.saves = self._from_first_rank(coordinator and coordinator.record.run), 0
         if not self._run.writes:
             self._run.adopt_notes()
-        self._strategy._dismiss_lost_children()
-        self._strategy._close_coordinator()
-        self._strategy._rendezvous.fits += 1
+        self._replica.dismiss_lost_children()
+        self._replica.close_coordinator()
+        self._replica.rendezvous.fits += 1
 
     def _finish_saving(self) -> None:
-        self._strategy._store.wait()
+        self._replica.wait_for_saves()
         self._run.note_saves()
 
     def _from_first_rank(self, value: Any) -> Any:
@@ -316,25 +326,23 @@ class Ending:
             self._raise(SIGTERMException())
 
     def _exit(self, how: str, text: str) -> NoReturn:
-        trainer, rendezvous = self._trainer, self._strategy._rendezvous
+        trainer, rendezvous = self._trainer, self._replica.rendezvous
         name = f"Replica {rendezvous.slot}"
         if how == "cut off" and self._run.rounds.has_joined:
             # It cannot know whether the others go on, so it must not overwrite their files.
             file = f"replica_{rendezvous.slot}_step_{trainer.global_step}.ckpt"
             path, self.saves_alone = os.path.join(trainer.default_root_dir, file), True
             trainer.save_checkpoint(path)
-            self._strategy._store.wait()
+            self._replica.wait_for_saves()
             self._raise(PeersLostError(f"{name} stops, since {text}. Its model is saved as '{path}'."))
         if how == "cut off":
             self._raise(PeersLostError(f"{name} cannot join the others, since {text}."))
         if how == "left":
             _log.warning("%s leaves after a signal. %s", name, text)
-            stop = SIGTERMException()
-            stop.code = 128 + signal.SIGTERM  # a status of 0 would say that the run has finished
-            self._raise(stop)
+            self._raise(terminated())  # an exit status of 0 would say that the run has finished
         if how == "passed" and not self._run.rounds.has_joined:
             _log.warning("%s skips a call of `fit`. %s", name, text)
-            self._strategy._close_coordinator()
+            self._replica.close_coordinator()
             rendezvous.fits += 1
             raise Passed
         if how == "missed" and not text:
@@ -366,28 +374,26 @@ class Skipping:
         self._trainer, self._control, self._rounds = trainer, control, rounds
         self._is_silent = self._has_just_arrived = False
         fit_loop, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
-        self._train, self._start_epoch = loop.advance, loop.on_run_start
-        self._end_batch, self._end_epoch = loop.on_advance_end, fit_loop.on_advance_end
-        override_on(loop, "advance", self._advance, undo)
-        override_on(loop, "on_run_start", self._on_epoch_start, undo)
-        override_on(loop, "on_advance_end", self._on_batch_end, undo)
-        override_on(fit_loop, "on_advance_end", self._on_epoch_end, undo)
+        hooks.wrap(loop, "advance", "catch_up", self._advance, undo)
+        hooks.wrap(loop, "on_run_start", "catch_up", self._on_epoch_start, undo)
+        hooks.wrap(loop, "on_advance_end", "catch_up", self._on_batch_end, undo)
+        hooks.wrap(fit_loop, "on_advance_end", "catch_up", self._on_epoch_end, undo)
 
-    def _on_epoch_start(self, fetcher: Any) -> None:
+    def _on_epoch_start(self, start: hooks.Method, fetcher: Any) -> None:
         done = self._trainer.fit_loop.epoch_loop.batch_progress.current.ready
         if self.rereads and done and not isinstance(fetcher, DataLoaderIterDataFetcher):
             iter(fetcher)
             for _ in range(done):
                 fetcher.fetched -= next(fetcher, None) is not None  # Lightning is about to add them
         self.rereads = self.has_stepped_in_epoch = False
-        self._start_epoch(fetcher)
+        start(fetcher)
 
-    def _advance(self, fetcher: Any) -> None:
+    def _advance(self, train: hooks.Method, fetcher: Any) -> None:
         self._is_silent, self._has_just_arrived = self.on_arrival is not None, False
         if self._rounds().is_behind and (self._is_silent or self.has_stepped_in_epoch):
             self._skip(fetcher)
         else:
-            self._train(fetcher)
+            train(fetcher)
 
     def _skip(self, fetcher: Any) -> None:
         trainer = self._trainer
@@ -448,17 +454,17 @@ class Skipping:
         rounds.clock += 1
         rounds.report_progress(trainer.global_step)
 
-    def _on_batch_end(self, fetcher: Any) -> None:
+    def _on_batch_end(self, end_batch: hooks.Method, fetcher: Any) -> None:
         loop = self._trainer.fit_loop.epoch_loop
         if self._is_silent and not self._has_just_arrived:
             loop._batches_that_stepped += not loop._should_accumulate()
         else:
-            self._end_batch(fetcher)
+            end_batch(fetcher)
 
-    def _on_epoch_end(self) -> None:
+    def _on_epoch_end(self, end_epoch: hooks.Method) -> None:
         """Hooks and callbacks would miss the epoch's outputs and metrics."""
         if not self._is_silent:
-            self._end_epoch()
+            end_epoch()
             return
         trainer = self._trainer
         monitors = {config.monitor for config in trainer.lr_scheduler_configs if config.reduce_on_plateau}

@@ -33,10 +33,12 @@ from lightning_dp.comm.control import ControlPlane, Op, Request
 from lightning_dp.comm.transport import Traffic
 from lightning_dp.diloco.groups import Doorbell, WorldPlane
 from lightning_dp.diloco.rounds import GlobalView, Replacements, Rounds
-from lightning_dp.loop.batchnorm import negotiate_before_metrics_sync, serve_sync_batchnorm
-from lightning_dp.loop.drift import mean_over_ranks, prevent_drift
-from lightning_dp.loop.lockstep import align_evaluation
-from lightning_dp.loop.metrics import KeyedLogs, agree_on_monitors
+from lightning_dp.loop import hooks
+from lightning_dp.loop.lockstep import agree_on_results
+from lightning_dp.loop.metrics import (
+    KeyedLogs,
+    mean_over_ranks,
+)
 from lightning_dp.loop.precision import unwrap
 from lightning_dp.loop.uneven import EvenBatches, EvenSteps
 
@@ -90,18 +92,13 @@ def keep_replicas_in_step(
 ) -> None:
     replica = world.replica
     world.begin_run()
-    undo.callback(setattr, world, "idle", False)
     override_on(world, "trainer", trainer, undo)
     override_on(world, "replica_is_idle", False, undo)
     if world.world_size == 1:
         return
     _Logs(trainer, world, undo)
-    agree_on_monitors(trainer, world, undo)
-    align_evaluation(trainer, world, exact_evaluation, undo)
-    negotiate_before_metrics_sync(world, undo)
     _confine_batchnorm(trainer, replica, undo)
-    if replica.world_size > 1:
-        prevent_drift(trainer, replica, undo)
+    agree_on_results(trainer, world, replica, exact_evaluation, undo)
     if trainer.state.fn == TrainerFn.FITTING:
         EvenSteps(trainer, replica, EvenBatches(trainer, world, undo), undo)
     world.forward_handlers(undo)
@@ -116,8 +113,6 @@ def _confine_batchnorm(trainer: Trainer, replica: ControlPlane, undo: ExitStack)
                 override_on(norm, "forward", partial(_BatchNorm.forward, norm), undo)
             else:
                 override_on(norm, "process_group", replica.device_group, undo)
-    if replica.world_size > 1:
-        serve_sync_batchnorm(module, replica, trainer.strategy.root_device, undo)
 
 
 _R = TypeVar("_R")
@@ -136,11 +131,11 @@ class DiLoCoFit(ABC, Generic[_R, _V]):
         self._generators: dict[str, Any] | None = None
         fit_loop, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         for optimization in (loop.automatic_optimization, loop.manual_optimization):
-            override_on(optimization, "run", partial(self._train_batch, optimization.run), undo)
-        override_on(loop.val_loop, "run", partial(self._validate, loop.val_loop.run), undo)
-        override_on(trainer, "save_checkpoint", partial(self._save, trainer.save_checkpoint), undo)
-        override_on(fit_loop, "on_run_end", partial(self._end_training, fit_loop.on_run_end), undo)
-        override_on(fit_loop, "run", partial(self._fit, fit_loop.run), undo)
+            hooks.wrap(optimization, "run", "diloco", self._train_batch, undo)
+        hooks.wrap(loop.val_loop, "run", "diloco", self._validate, undo)
+        hooks.wrap(trainer, "save_checkpoint", "diloco", self._save, undo)
+        hooks.wrap(fit_loop, "on_run_end", "diloco", self._end_training, undo)
+        hooks.wrap(fit_loop, "run", "diloco", self._fit, undo)
 
     @abstractmethod
     def start(self) -> None: ...
@@ -287,46 +282,48 @@ class Decisions:
             if isinstance(callback, ModelCheckpoint) and callback._train_time_interval is not None
         ]
         fit_loop, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
-        self._end_batch, self._end_epoch = loop.on_advance_end, fit_loop.on_advance_end
-        self._is_validation_due, self._monitored = loop._should_check_val_fx, loop._get_monitor_value
-        override_on(loop, "on_advance_end", self._on_batch_end, undo)
-        override_on(fit_loop, "on_advance_end", self._on_epoch_end, undo)
-        override_on(loop, "_get_monitor_value", self._monitor_value, undo)
-        override_on(loop.val_loop, "run", partial(self._validate, loop.val_loop.run), undo)
+        hooks.wrap(loop, "on_advance_end", "diloco_stopping", self._on_batch_end, undo)
+        hooks.wrap(fit_loop, "on_advance_end", "diloco_stopping", self._on_epoch_end, undo)
+        hooks.wrap(loop, "_get_monitor_value", "diloco_stopping", self._monitor_value, undo)
+        hooks.wrap(loop.val_loop, "run", "diloco_stopping", self._validate, undo)
         for number, callback in enumerate(self._timed_saves):
-            save = partial(self._save_if_granted, number, callback.on_train_batch_end)
-            override_on(callback, "on_train_batch_end", save, undo)
+            save = partial(self._save_if_granted, number)
+            hooks.wrap(callback, "on_train_batch_end", "diloco_stopping", save, undo)
         for timer in (c for c in trainer.callbacks if isinstance(c, Timer)):  # type: ignore[attr-defined]
             for hook in ("on_train_batch_end", "on_train_epoch_end"):
-                override_on(timer, hook, partial(self._without_broadcast, getattr(timer, hook)), undo)
+                hooks.wrap(timer, hook, "diloco_stopping", self._without_broadcast, undo)
 
-    def _on_batch_end(self, fetcher: Any) -> None:
+    def _on_batch_end(self, end_batch: hooks.Method, fetcher: Any) -> None:
         trainer = self._trainer
         by_clock = getattr(trainer, "_val_check_time_interval", None) is not None
         if (
             by_clock
             and trainer.is_global_zero
             and not trainer.should_stop
-            and self._is_validation_due(fetcher)
+            and trainer.fit_loop.epoch_loop._should_check_val_fx(fetcher)
         ):
             self._wishes.add(_VALIDATE)
         self._agree()
         with ExitStack() as meanwhile:
             if by_clock:
-                override_on(
-                    trainer.fit_loop.epoch_loop, "_should_check_val_fx", self._by_agreed_clock, meanwhile
+                hooks.wrap(
+                    trainer.fit_loop.epoch_loop,
+                    "_should_check_val_fx",
+                    "diloco_stopping",
+                    self._by_agreed_clock,
+                    meanwhile,
                 )
-            self._end_batch(fetcher)
+            end_batch(fetcher)
         self._agree()
 
-    def _by_agreed_clock(self, fetcher: Any) -> bool:
+    def _by_agreed_clock(self, is_due: hooks.Method, fetcher: Any) -> bool:
         with ExitStack() as meanwhile:  # Lightning's other reasons to validate stay
             last = -math.inf if _VALIDATE in self._granted else math.inf
             override_on(self._trainer, "_last_val_time", last, meanwhile)
-            return self._is_validation_due(fetcher)
+            return is_due(fetcher)
 
-    def _on_epoch_end(self) -> None:
-        self._end_epoch()
+    def _on_epoch_end(self, end_epoch: hooks.Method) -> None:
+        end_epoch()
         self._agree()
 
     def _agree(self) -> None:
@@ -360,7 +357,9 @@ class Decisions:
 
     def _without_broadcast(self, hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         with ExitStack() as meanwhile:
-            override_on(self._trainer.strategy, "broadcast", lambda value, src=0: value, meanwhile)
+            hooks.replace(
+                self._trainer.strategy, "broadcast", "diloco_stopping", lambda value, src=0: value, meanwhile
+            )
             hook(*args, **kwargs)
 
     def _validate(self, run: Callable[[], Any]) -> Any:
@@ -369,9 +368,9 @@ class Decisions:
         self._wishes.discard(_VALIDATE)
         return run()
 
-    def _monitor_value(self, key: str) -> Any:
+    def _monitor_value(self, own_value: hooks.Method, key: str) -> Any:
         """All replicas' `ReduceLROnPlateau` get one value, unless that would take a meeting in every step."""
-        trainer, own = self._trainer, self._monitored(key)
+        trainer, own = self._trainer, own_value(key)
         is_frequent = any(c.monitor == key and c.interval == "step" for c in trainer.lr_scheduler_configs)
         if is_frequent and self._validated_batch != trainer.fit_loop.epoch_loop.total_batch_idx:
             return own

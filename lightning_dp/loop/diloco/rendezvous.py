@@ -34,7 +34,7 @@ from lightning_dp._compat.lightning import (
     is_overridden,
     rank_zero_only,
 )
-from lightning_dp._compat.patches import override_on
+from lightning_dp._compat.patches import patch
 from lightning_dp.comm.errors import PeersLostError
 from lightning_dp.comm.groups import init_in_store, store_outlives_ranks
 from lightning_dp.comm.messages import map_leaves
@@ -101,7 +101,7 @@ class Rendezvous:
         try:
             with ExitStack() as undo:
                 if self.address is not None:
-                    override_on(distributed_c10d, "ProcessGroupGloo", _gloo_on(self.address), undo)
+                    patch(distributed_c10d, "ProcessGroupGloo", _gloo_on(self.address), undo)
                 yield
         finally:
             distributed_c10d._update_default_pg(usual)
