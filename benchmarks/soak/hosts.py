@@ -21,7 +21,7 @@ from typing import Any, cast
 from benchmarks.soak.recipe import HOSTS, REPLICAS_A_HOST
 from benchmarks.soak.switch import SWITCH_ADDRESS, address_of, enter_namespace, plug_in, set_up_host
 from lightning_dp.cli.launch.job import LaunchJob
-from lightning_dp.cli.launch.supervisor import TcpPlace, supervise
+from lightning_dp.cli.launch.supervisor import TcpEndpoint, supervise
 
 _FORK = multiprocessing.get_context("fork")
 _PORT = 29400
@@ -31,7 +31,7 @@ _PR_SET_PDEATHSIG = 1
 @contextmanager
 def cluster(script: Callable[[], None], restarts: int, log: Path) -> Iterator[list[BaseProcess]]:
     """The launchers' processes, the store's first."""
-    place, spawn = TcpPlace(SWITCH_ADDRESS, _PORT), cast(Any, partial(_Fork, script))
+    place, spawn = TcpEndpoint(SWITCH_ADDRESS, _PORT), cast(Any, partial(_Fork, script))
     ready = _FORK.Barrier(HOSTS + 1, timeout=60)
 
     def launch(host: int | None) -> None:

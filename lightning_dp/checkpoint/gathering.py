@@ -256,7 +256,7 @@ def _batches(sizes: list[int]) -> Iterator[slice]:
             start, total = stop, 0
 
 
-def copy_strays(checkpoint: dict[str, Any], is_sharded: Callable[[Tensor], bool]) -> None:
+def copy_sharded_references(checkpoint: dict[str, Any], is_sharded: Callable[[Tensor], bool]) -> None:
     """Deep-copy the objects that refer to sharded weights, such as a module among the hyperparameters.
 
     Copying gathers those weights, so the other ranks must be waiting in a negotiation, where they take part.

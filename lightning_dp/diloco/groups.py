@@ -172,7 +172,7 @@ class WorldPlane(ControlPlane):
         return row.op in self._handlers or (row.op >= Op.END_OF_DATA and row.votes < self._most_votes)
 
 
-class Doorbell:
+class Notifier:
     """Lets any rank call all others to a negotiation, at no cost while no rank does.
 
     A receive from every connected peer is always posted, and Gloo's own thread fills it, so a check only
@@ -189,12 +189,12 @@ class Doorbell:
         # Calls are numbered, so that one that arrives after its negotiation is not acknowledged again.
         self._latest = self._acknowledged = 0
 
-    def ring(self) -> None:
-        if not self.is_ringing():
+    def notify(self) -> None:
+        if not self.is_pending():
             self._latest = self._acknowledged + 1
             self._tell_peers()
 
-    def is_ringing(self) -> bool:
+    def is_pending(self) -> bool:
         known = self._latest
         for position, (arrived,) in enumerate(self._inbox.tolist()):
             if arrived:
@@ -205,7 +205,7 @@ class Doorbell:
             self._tell_peers()
         return self._latest > self._acknowledged
 
-    def answer(self) -> None:
+    def acknowledge(self) -> None:
         """Mark the pending call as handled. All ranks must do so after the negotiation."""
         self._acknowledged += 1
 
@@ -223,7 +223,7 @@ class ReplicaGroups(NamedTuple):
     inside: Groups
     world: dist.ProcessGroup
     counterparts: dist.ProcessGroup  # The ranks at this one's position in each replica exchange deltas.
-    doorbell: Doorbell
+    notifier: Notifier
 
 
 @lru_cache(maxsize=1)
@@ -240,7 +240,7 @@ def open_replica_groups(world: dist.ProcessGroup, size: int, timeout: timedelta 
         ),
         open_group("world", timeout),
         open_group("counterparts", timeout, ranks=range(position, world.size(), size)),
-        Doorbell(open_group("doorbell", timeout)),
+        Notifier(open_group("doorbell", timeout)),
     )
 
 

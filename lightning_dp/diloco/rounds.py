@@ -257,7 +257,7 @@ def _union(lists: Sequence[Sequence[str]]) -> list[str]:
     return list(dict.fromkeys(name for names in lists for name in names))
 
 
-class Replacements:
+class TemporaryWeights:
     """Puts other values into a replica's model, and restores the replica's own at `close`."""
 
     def __init__(self, weights: ReplicaWeights) -> None:
@@ -285,7 +285,7 @@ class Replacements:
                     self._weights.write(name, own, owner)
 
 
-class GlobalView(Replacements):
+class GlobalView(TemporaryWeights):
     """Shows every replica the global model in mid-round, without changing `rounds`. All ranks construct it.
 
     The global model is the mean of the replicas, weighted by their work since they last agreed. At the end of

@@ -16,7 +16,6 @@ from lightning_dp.engine.bucket import Bucket
 from lightning_dp.engine.interop.guard import (
     ValueProvider,
     can_guard,
-    close_bypasses,
     guard,
     is_guarded,
     unguard,
@@ -32,7 +31,7 @@ class _UntilFirstUse(ValueProvider):
 
     @override
     @contextmanager
-    def lend(self, to_read: bool = False) -> Iterator[None]:
+    def provide(self, read_only: bool = False) -> Iterator[None]:
         with temporarily_clear_interpreter_stack():  # Otherwise `torch.func` would wrap our tensors.
             self._unguard()
         yield
@@ -62,8 +61,6 @@ class WeightGatherer:
         if self._overlap and not self._had_dry_run:
             self._had_dry_run = True
             params = [p for b in buckets if _is_gathered_after_steps(b) for p in b.gradients.params]
-            if params:
-                close_bypasses()
             self._watch_compiler()
             self.dry_run_params = {id(param): param for param in params if can_guard(param)}
             for param in self.dry_run_params.values():
@@ -87,7 +84,6 @@ class WeightGatherer:
         can_overlap = self._overlap and not weights.is_aliased() and all(map(can_guard, params))
         pending = self._transport.all_gather(weights.full, bucket.plan.bounds)
         if can_overlap:
-            close_bypasses()
             self._watch_compiler()
             self._guarded[weights] = pending
             weights.install_guards(_UntilFirstUse(partial(self._finish_guarded, weights)))

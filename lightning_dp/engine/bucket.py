@@ -30,7 +30,11 @@ from lightning_dp.engine.gradient_shards import (
 )
 from lightning_dp.engine.gradients import Gradients, ReplicatedGradients
 from lightning_dp.engine.interop.guard import can_guard
-from lightning_dp.engine.interop.optimizer_rules import ShardingRule, judge, judge_together
+from lightning_dp.engine.interop.optimizer_rules import (
+    ShardingRule,
+    agree_on_sharding_rule,
+    choose_sharding_rule,
+)
 from lightning_dp.engine.interop.sparse import SparseGradients, tables_in
 from lightning_dp.engine.layout import BucketKey, BucketPlan, ParamView, Split
 from lightning_dp.engine.offload import OffloadTarget, OffloadTargets, transfer
@@ -111,7 +115,11 @@ class BucketKeyRules:
         """Return how finely parameters can be divided without changing what the optimizer computes."""
         if optimizer not in self._sharding_rules:
             declared, control = self._config.optimizer_sharding, self._control
-            rule = judge_together(optimizer, declared, control) if control else judge(optimizer, declared)
+            rule = (
+                agree_on_sharding_rule(optimizer, declared, control)
+                if control
+                else choose_sharding_rule(optimizer, declared)
+            )
             self._sharding_rules[optimizer] = rule
         return self._sharding_rules[optimizer].split
 
@@ -166,7 +174,7 @@ class BucketFactory:
             return ReplicatedGradients(*common)
         if self._config.stage == 1:
             return ResidentShards(*common, self._request_gather)
-        kind = OffloadedShards if self._offload.optimizer.is_away else StagedShards
+        kind = OffloadedShards if self._offload.optimizer.needs_transfer else StagedShards
         return kind(*common, self._request_gather, self._staging[id(plan)], self._offload.optimizer)
 
     def _gradient_dtype(self, plan: BucketPlan) -> torch.dtype:

@@ -18,7 +18,7 @@ class LocalGradients:
 
     transport: Transport
     sharded: bool = False  # Whether any rank has shards, so that results must be combined.
-    pieces: list[Tensor] = field(default_factory=list)  # No other rank counts these in a norm.
+    shards: list[Tensor] = field(default_factory=list)  # No other rank counts these in a norm.
     replicated: list[Tensor] = field(default_factory=list)
     # Other ranks' shards that user code has gathered. They are scaled too, but do not count in a norm.
     copies: list[Tensor] = field(default_factory=list)
@@ -28,7 +28,7 @@ class LocalGradients:
     def norm(self, order: float = 2.0) -> Tensor:
         parts = [self._norm(self.replicated, order).view(1)]
         if self.sharded:
-            parts.append(self.transport.collect(self._norm(self.pieces, order)))
+            parts.append(self.transport.collect(self._norm(self.shards, order)))
         return torch.linalg.vector_norm(torch.cat(parts), order)
 
     @torch.no_grad()
@@ -60,7 +60,7 @@ class LocalGradients:
         return self.transport.collect(overflow).max() if self.sharded else overflow
 
     def _all(self) -> list[Tensor]:
-        return [*self.pieces, *self.replicated, *self.copies]
+        return [*self.shards, *self.replicated, *self.copies]
 
     def _norm(self, tensors: list[Tensor], order: float) -> Tensor:
         if not 0 < order <= math.inf:

@@ -27,7 +27,7 @@ from lightning_dp.engine.offload import OffloadTargets
 from lightning_dp.engine.optimizer import ManagedOptimizer, ManagedOptimizers
 from lightning_dp.engine.optimizer_state import OptimizerState
 from lightning_dp.engine.redistribute import ShardReader
-from lightning_dp.engine.reducer import ArrivalOrder, Reducer, treated_differently, untraced
+from lightning_dp.engine.reducer import ArrivalOrder, Reducer, cleared_differently, untraced
 from lightning_dp.engine.registry import (
     BufferSync,
     ParamEntry,
@@ -176,7 +176,7 @@ class Engine:
         gradients.may_clip = optimizer is None or not self.compression.hides_gradients(optimizer)
         return gradients
 
-    def settle(self, all_buffers: bool = False) -> None:
+    def sync_and_verify(self, all_buffers: bool = False) -> None:
         """Sync buffers and verify writes before validation or the end of a fit. All ranks must call it."""
         if self._unsharder is not None:
             self._unsharder.commit_edits()
@@ -197,7 +197,7 @@ class Engine:
             self._gatherer.end_dry_run()
             self._gatherer.wait_all()
 
-    def make_optimizers_whole(self) -> None:
+    def unshard_optimizers(self) -> None:
         """Gather the optimizers' sharded state on every rank. All ranks must call it, after `close`."""
         self._managed.follow([])
 
@@ -258,7 +258,7 @@ class Engine:
         if len(requests) > 1:
             digest = self._digest_cleared(number)  # Negotiating may have run a reduction on this rank.
             if self._control.maximum([digest, ~digest]) != [digest, ~digest]:
-                raise treated_differently(self._control)
+                raise cleared_differently(self._control)
         return any(request.detail & 1 for request in requests)
 
     def _buckets_of(self, number: int) -> list[Bucket]:
@@ -269,7 +269,7 @@ class Engine:
         if self._is_zero:
             self.store.gradients.apply_zeroing()
         seen = filter(self._is_seen_by_all, self._buckets_of(number))
-        return hash(tuple(bucket.gradients.describe_treatment() for bucket in seen))
+        return hash(tuple(bucket.gradients.digest_cleared() for bucket in seen))
 
     def _is_seen_by_all(self, bucket: Bucket) -> bool:
         """Whether user code on every rank has had a chance to edit the bucket's averaged gradients."""
@@ -447,7 +447,7 @@ class Engine:
         equal, unequal = self.store.gradients.compare_averages(self.store.buckets)
         # A rank that only takes part in another's request may not have reached its `zero_grad` yet.
         if is_asked_by_all and any(map(self._is_seen_by_all, unequal)):
-            raise treated_differently(self._control)
+            raise cleared_differently(self._control)
         self.store.gradients.expect_equal_edits(equal)
         return {view.index for bucket in equal for view in bucket.param_views if bucket.gradients.has(view)}
 

@@ -142,7 +142,7 @@ class ShardedGradients(Gradients):
         super().close(present)
 
     @override
-    def show(self, view: ParamView) -> None:
+    def put_in_grad(self, view: ParamView) -> None:
         if (late := view.param.grad) is not None:
             self.results[view.position].receive(late)
         view.param.grad = self.results[view.position]

@@ -76,13 +76,13 @@ class Gradients(ABC):
     def which_are_in_grad(self) -> list[bool]:
         return list(map(is_, map(gradient_of, self.params), self.results))
 
-    def describe_treatment(self) -> int:
+    def digest_cleared(self) -> int:
         return hash((*self.which_are_in_grad(), frozenset(self._zeroed))) if self._holds_results else 0
 
     def record_cleared(self) -> None:
         """Record which results user code has dropped or zeroed, before new gradients are added to them."""
         if self._holds_results:
-            self.cleared_digest, self._holds_results = self.describe_treatment(), False
+            self.cleared_digest, self._holds_results = self.digest_cleared(), False
         self._zeroed = set()
 
     def is_averaged(self) -> bool:
@@ -116,10 +116,10 @@ class Gradients(ABC):
         self._holds_results = True
         self.route.after_reduction(present)
         for view in compress(self.param_views, present):
-            self.show(view)
+            self.put_in_grad(view)
 
     @abstractmethod
-    def show(self, view: ParamView) -> None:
+    def put_in_grad(self, view: ParamView) -> None:
         """Put the result into `.grad`, along with any late gradient that is there."""
 
 
@@ -210,7 +210,7 @@ class ReplicatedGradients(ResidentGradients):
         return self.route.all_reduce(self.buffer, self.contributed)
 
     @override
-    def show(self, view: ParamView) -> None:
+    def put_in_grad(self, view: ParamView) -> None:
         if (late := view.param.grad) is not None:
             self.buffer_views[view.position].add_(late)
         self.grad_views.put_in(view.position)

@@ -238,7 +238,7 @@ class OffloadTarget:
         return torch.device("cpu") if self.offloaded else self.training_device
 
     @property
-    def is_away(self) -> bool:
+    def needs_transfer(self) -> bool:
         """Whether using a shard on the training device takes a transfer."""
         return self.swap is not None or self.device != self.training_device
 

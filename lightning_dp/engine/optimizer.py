@@ -27,7 +27,12 @@ from lightning_dp.comm.messages import map_leaves
 from lightning_dp.comm.streams import Job
 from lightning_dp.engine.bucket import Bucket
 from lightning_dp.engine.interop.guard import is_guarded
-from lightning_dp.engine.interop.optimizer_rules import checking_step, has_own_format, is_known, misjudged
+from lightning_dp.engine.interop.optimizer_rules import (
+    checking_step,
+    has_own_format,
+    is_known,
+    trial_mismatch_message,
+)
 from lightning_dp.engine.interop.param_data import moving_data
 from lightning_dp.engine.offload import OffloadStaging, StagedTensors, trim
 from lightning_dp.engine.optimizer_state import OptimizerState
@@ -87,7 +92,7 @@ class ManagedOptimizer:
         self.optimizer = state.optimizer
         self._host: StepHost | None = host
         # An offloaded group is staged together with its gradients and, typically, two moments.
-        self._group_bytes = group_bytes // 4 if state.offload.is_away else group_bytes
+        self._group_bytes = group_bytes // 4 if state.offload.needs_transfer else group_bytes
         self._is_known = is_known(self.optimizer)
         self._replaced_step = vars(self.optimizer).get("step")
         self._original = original = self.optimizer.step
@@ -229,10 +234,12 @@ class ManagedOptimizer:
 
         def closure() -> Any:
             if calls:
-                raise RuntimeError(misjudged(optimizer, "calls its closure several times"))
+                raise RuntimeError(trial_mismatch_message(optimizer, "calls its closure several times"))
             calls.append(True)
             has_moved = ~torch.isclose(watched.detach(), before, rtol=0, atol=0, equal_nan=True).all()
-            consistency.expect_false(has_moved, misjudged(optimizer, "moves weights before its closure"))
+            consistency.expect_false(
+                has_moved, trial_mismatch_message(optimizer, "moves weights before its closure")
+            )
             return loss
 
         def repeat(copy: Optimizer) -> None:
@@ -319,7 +326,7 @@ class ShardBinder:
         self._bounded = bounded
         self._bound_ids = {id(view.param) for bucket in buckets for view in bucket.param_views}
         self._staging = OffloadStaging(state.offload)
-        self._upcast_room: Tensor | None = None
+        self._upcast_buffer: Tensor | None = None
 
     def fetch(self, buckets: Sequence[Bucket]) -> StagedTensors:
         """Start to copy offloaded tensors to the device of the step. Without offload, nothing moves."""
@@ -375,7 +382,7 @@ class ShardBinder:
         return tensors + [tensor for _, _, tensor in self._offloaded_state(buckets)]
 
     def _offloaded_state(self, buckets: Sequence[Bucket]) -> list[tuple[dict[str, Any], str, Tensor]]:
-        if not self._state.offload.is_away:
+        if not self._state.offload.needs_transfer:
             return []
         params = (view.param for bucket in buckets if bucket.plan.sharded for view in bucket.param_views)
         states = [self._optimizer.state[param] for param in params if param in self._optimizer.state]
@@ -398,10 +405,10 @@ class ShardBinder:
         """Return the buckets' gradient shards, with 16-bit ones cast to fp32 like their masters."""
         shards = [staged[bucket.gradients.shard] for bucket in buckets]
         needed = sum(len(shard) for shard in shards if shard.itemsize < 4)
-        buffer, used = self._upcast_room, 0
+        buffer, used = self._upcast_buffer, 0
         if needed and (buffer is None or len(buffer) < needed):
             buffer = torch.empty(needed, dtype=torch.float32, device=self._state.offload.device)
-            self._upcast_room = buffer if self._bounded else None
+            self._upcast_buffer = buffer if self._bounded else None
         for position, shard in enumerate(shards):
             if shard.itemsize < 4:
                 assert buffer is not None

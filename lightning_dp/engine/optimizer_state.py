@@ -148,12 +148,12 @@ class OptimizerState:
             return
         if not isinstance(state, OpenState):
             state = self.optimizer.state = OpenState(dict, state or {})
-        state.on_access, state.empty_piece_of = self._note_access, self._empty_piece_of
+        state.on_access, state.empty_shard_of = self._note_access, self._empty_shard_of
         state.__class__ = WatchedState
         if self._is_marked:  # User code may still hold tensors that it took out earlier.
             self._mark()
 
-    def _empty_piece_of(self, param: Any) -> Tensor | None:
+    def _empty_shard_of(self, param: Any) -> Tensor | None:
         entry = self._registry.by_id.get(id(param))
         if entry is None or entry.index not in self.holders or self._held(entry):
             return None

@@ -218,7 +218,7 @@ class Reducer:
     def _start_pass(self, buckets: Iterable[Bucket]) -> None:
         self._reducing = True
         self._opened.clear()
-        self._order.begin_round()
+        self._order.begin_pass()
         with self._streams.joined():
             for bucket in buckets:
                 bucket.gradients.open()
@@ -291,7 +291,7 @@ class Reducer:
         if next(agreed) & next(agreed):  # Some rank has failed, and some rank has not.
             raise failed_on_some_ranks()
         if next(agreed) != ~next(agreed):
-            raise treated_differently(self._control)
+            raise cleared_differently(self._control)
         self._order.require_agreement(next(agreed), next(agreed))
         self._hooks_are_due = bool(next(agreed))
         dirty = [bucket for bucket in self._buckets if next(agreed)]
@@ -323,7 +323,7 @@ class Reducer:
             self.end()
 
 
-def treated_differently(control: ControlPlane) -> RanksDisagreeError:
+def cleared_differently(control: ControlPlane) -> RanksDisagreeError:
     return RanksDisagreeError(
         "Only some ranks have dropped, zeroed or replaced an averaged gradient. Call `zero_grad` and assign "
         f"`.grad` alike on all ranks, and let none skip a step or wait alone: {control.describe_positions()}."
@@ -460,7 +460,7 @@ class LaunchOrder:
         self._at_start = 0
         self._positions: list[int] = []
 
-    def begin_round(self) -> None:
+    def begin_pass(self) -> None:
         self._at_start, self._positions = self._control.count_launches(), []
 
     def is_holding(self) -> bool:

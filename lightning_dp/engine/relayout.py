@@ -209,4 +209,4 @@ class BucketStore:
                 transfer(view.shard_in(gradients.shard), shard)
             view.param.grad = own
             gradients.dirty |= own is not None
-            gradients.show(view)
+            gradients.put_in_grad(view)

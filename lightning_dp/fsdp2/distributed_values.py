@@ -115,7 +115,7 @@ class DistributedValue:
         """
         if not self.context.is_stepping:
             if self.owner is not None:
-                self.owner.release()
+                self.owner.reshard()
             # Errors print the subject, so the operation's checksum goes into the detail. The subject 0 is
             # `store_wholes`'s, and `hash(str)` would differ between processes.
             control = self.context.ordering.control
@@ -138,7 +138,7 @@ class DistributedValue:
 
     def overwrite(self, values: Tensor) -> None:
         """During a fit one rank may replace all of a weight for everyone, as when it loads weights."""
-        self.owner.release()
+        self.owner.reshard()
         self.take(values, self.context.ordering.negotiate(UnitOp.OVERWRITE, self.serial))
 
     @torch.no_grad()
@@ -155,7 +155,7 @@ class DistributedValue:
                 whole.copy_(values)
             broadcast_tensors([whole], control.device_group, whole.device, requests[0].rank)
             if values is None:
-                self.owner.release()
+                self.owner.reshard()
                 values = whole
         assert values is not None
         self._expect_equal([values.to(self.local.dtype)])
@@ -315,7 +315,7 @@ def _part(item: Any, distributed: DistributedValue | None) -> Any:
 
 
 def _distributed_of(item: Any) -> DistributedValue | None:
-    return vars(item)["_spread"] if isinstance(item, DTensor) else None
+    return vars(item)["_distributed"] if isinstance(item, DTensor) else None
 
 
 def track_read(shard: Any, whole: Tensor) -> Tensor:
@@ -355,7 +355,7 @@ def run_with_autograd(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _weight_of(tensor: Any) -> Any:
     """Return a shard's `FSDPWeight`. An alias that requires its own gradient has none, like other tensors."""
-    weight = getattr(getattr(tensor, "_spread", None), "owner", None)
+    weight = getattr(getattr(tensor, "_distributed", None), "owner", None)
     return weight if weight is not None and weight.shard is tensor else None
 
 

@@ -124,7 +124,7 @@ class ShardedModel:
             schedule.begin(None)
             return output
         finally:
-            self.release()
+            self.reshard()
             self._clean_up()
 
     def backward(self, run: Callable[[], object]) -> None:
@@ -158,7 +158,7 @@ class ShardedModel:
             self._failure = None
 
     def _finish_backward(self, has_failed: bool) -> None:
-        self.release()
+        self.reshard()
         self._reduce_leftovers()
         self._require_same_outcome(self.context.ordering.negotiate(UnitOp.FINISH_BACKWARD, detail=has_failed))
 
@@ -170,7 +170,7 @@ class ShardedModel:
     @contextmanager
     def held_whole(self, module: nn.Module) -> Iterator[None]:
         """Make `module` an ordinary one inside the context. All ranks must leave it with the same weights."""
-        self.release()
+        self.reshard()
         whole, before = WholeModule(module, self.context, self.settings.device), self.context.is_held_whole
         self.context.is_held_whole, has_ended = True, False
         if self.context.is_fitting:
@@ -183,23 +183,23 @@ class ShardedModel:
             if whole.is_sharded_anew():
                 whole.keep(self.optimizers)
             else:
-                self.release()
+                self.reshard()
                 whole.restore(keep_values=has_ended)
 
     def make_whole(self) -> None:
         """Unshard the model for good, into host memory. All ranks must call it."""
-        self.release()
+        self.reshard()
         self._replicated.hooks.close()
         WholeModule(self._model, self.context, torch.device("cpu")).keep(self.optimizers)
         self.free_buffers()
 
     def discover(self, optimized: Iterable[Tensor]) -> None:
         """Take in the layers and optimized tensors that are new."""
-        self.release()
+        self.reshard()
         plain = []
         for param in self._model.parameters():
             if type(param) is Shard:
-                if (weight := param._spread.owner) is not None and weight.shard is not param:
+                if (weight := param._distributed.owner) is not None and weight.shard is not param:
                     weight.replace_shard(param)
             elif param.requires_grad:
                 plain.append(param)
@@ -207,7 +207,7 @@ class ShardedModel:
 
     def settle_gradients(self, optimized: Iterable[Tensor]) -> None:
         """Reduce the gradients that are still local, such as assigned ones, before gradients are used."""
-        self.release()  # Weights that a forward without a backward has left gathered would go stale.
+        self.reshard()  # Weights that a forward without a backward has left gathered would go stale.
         self._replicated.discover(optimized, self.per_rank)
         self._reduce_leftovers()
 
@@ -218,9 +218,9 @@ class ShardedModel:
         self.context.changes += 1
         self._clean_up()
 
-    def release(self) -> None:
+    def reshard(self) -> None:
         for unit in self._units:
-            unit.release()
+            unit.reshard()
             unit.forget_forwards()
 
     def free_buffers(self) -> None:
@@ -287,9 +287,9 @@ class ShardedModel:
                 return self._enter(call)
         finally:
             if self._in_training_step:
-                self._root.release()
+                self._root.reshard()
             else:
-                self.release()
+                self.reshard()
 
     def _autocast(self) -> AbstractContextManager[Any]:
         """Force autocast for split and FP8 layers. Unlike others, they cannot gather exact weights."""
@@ -308,7 +308,7 @@ def _outside_inference_mode() -> Iterator[None]:
         yield
 
 
-class Compiled:
+class CompiledForward:
     """A block's compiled `forward`. Its class marks it as ours, so a copy of the block gets the original."""
 
     def __init__(self, forward: Callable[..., Any], options: dict[str, Any]) -> None:

@@ -14,12 +14,16 @@ from torch.optim import Optimizer
 
 from lightning_dp._compat.patches import override_on
 from lightning_dp.comm.control import Op, Request
-from lightning_dp.engine.interop.optimizer_rules import KNOWN_SPLITS, judge_together, warn_of_whole_state
+from lightning_dp.engine.interop.optimizer_rules import (
+    KNOWN_SPLITS,
+    agree_on_sharding_rule,
+    warn_of_whole_state,
+)
 from lightning_dp.engine.interop.param_data import check_assignments
 from lightning_dp.engine.interop.state_shards import changed_on_some_ranks
 from lightning_dp.engine.layout import Split
 from lightning_dp.engine.optimizer import StepArguments, scalars_on_host
-from lightning_dp.engine.reducer import treated_differently
+from lightning_dp.engine.reducer import cleared_differently
 from lightning_dp.engine.registry import BufferSync, parameters_of
 from lightning_dp.fsdp2.distributed_values import DistributedValue
 from lightning_dp.fsdp2.model import ShardedModel
@@ -31,7 +35,7 @@ unsharded: "WeakSet[Optimizer]" = WeakSet()
 """The optimizers that step on whole copies, and so have ordinary state."""
 
 
-class Stepping:
+class OptimizerSteps:
     """Prepares each optimizer's step for sharded parameters. The strategy calls `watch` with its optimizers.
 
     A known element-wise optimizer sees this rank's parts as ordinary tensors, and one that knows DTensors
@@ -83,7 +87,7 @@ class Stepping:
             return not hasattr(optimizer, "_optimizer_step_pre_hooks")
         control = self._context.ordering.control
         control.negotiate(Op.SET_UP)
-        judgement = judge_together(optimizer, "auto", control)
+        judgement = agree_on_sharding_rule(optimizer, "auto", control)
         if judgement.needs_memory:
             warn_of_whole_state(optimizer, "it writes to its parameters' memory directly", control)
         return bool(judgement.reason) or judgement.needs_memory
@@ -95,7 +99,7 @@ class Stepping:
             store_wholes(self._context)
             return self._enter(optimizer, arguments.closure())
 
-        self._sharded.release()
+        self._sharded.reshard()
         if arguments.closure is None:
             self._enter(optimizer, None)
         self._context.wholes = {}
@@ -147,7 +151,7 @@ class Stepping:
         requests = control.negotiate(Op.OPTIMIZER_STEP, number, 2 * held + has_loss)
         if len({request.detail >> 1 for request in requests}) > 1:
             own = _describe(optimizer, params)  # A reduction's handler may have changed it in the meantime.
-            errors = (treated_differently(control), changed_on_some_ranks())
+            errors = (cleared_differently(control), changed_on_some_ranks())
             for digest, error in zip(own, errors, strict=True):
                 if control.maximum([digest, ~digest]) != [digest, ~digest]:
                     raise error
@@ -276,7 +280,7 @@ def local_parts(optimizer: Optimizer) -> Iterator[None]:
             for key, value in states.pop(part, {}).items():
                 if value is not _local(states[shard].get(key)):
                     is_part = isinstance(value, Tensor) and value.ndim > 0
-                    states[shard][key] = wrap(value, shard._spread) if is_part else value
+                    states[shard][key] = wrap(value, shard._distributed) if is_part else value
 
 
 def _local(value: Any) -> Any:

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from lightning_dp.comm.control import Op, Request
 from lightning_dp.comm.messages import broadcast_tensors
-from lightning_dp.engine.reducer import treated_differently
+from lightning_dp.engine.reducer import cleared_differently
 from lightning_dp.engine.registry import describe, ignored_ids, require_same, sharing_memory
 from lightning_dp.fsdp2.collectives import UnitOp, fingerprint
 from lightning_dp.fsdp2.distributed_values import MeshContext
@@ -103,7 +103,7 @@ class UnitReducer:
         count = len(used)
         flags = self._context.ordering.union([*used, *held, *(not flag for flag in held)], requests)
         if any(map(and_, flags[count : 2 * count], flags[2 * count :])):
-            raise treated_differently(self._context.ordering.control)
+            raise cleared_differently(self._context.ordering.control)
         return flags[:count]
 
     def _completed(self, gradients: list[Tensor | None], anywhere: list[bool]) -> dict[Any, Tensor]:

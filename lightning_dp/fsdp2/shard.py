@@ -40,7 +40,7 @@ bare = torch._C.DisableTorchFunctionSubclass
 """In this context a shard is a DTensor like any other."""
 RAW_GRAD: Any = Tensor.grad  # torch's own descriptor, which our subclasses override.
 _SNAPSHOT = "_snapshot"
-OWN_ATTRIBUTES = frozenset(("_is_param", "_spread", "_aliases", "_successor", "_context"))
+OWN_ATTRIBUTES = frozenset(("_is_param", "_distributed", "_aliases", "_successor", "_context"))
 
 _snapshots: "WeakValueDictionary[int, _Copy]" = WeakValueDictionary()
 """The whole copies behind state dicts' entries, by the id of the `DistributedValue`.
@@ -57,7 +57,11 @@ class _ShardProxy:
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operation = classify(func)
-        if cls is not Former and operation.kind is Kind.METADATA and operation.name not in RAW_ACCESS:
+        if (
+            cls is not RetiredParameter
+            and operation.kind is Kind.METADATA
+            and operation.name not in RAW_ACCESS
+        ):
             with bare():
                 return func(*args, **kwargs or {})
         return _run(func, args, kwargs or {})
@@ -77,7 +81,7 @@ class Shard(_ShardProxy, DTensor):
     """A sharded weight, gradient or optimizer state. See Note [Shards]."""
 
     __slots__ = ()
-    _spread: DistributedValue
+    _distributed: DistributedValue
 
     @property
     def grad(self) -> Any:
@@ -105,7 +109,7 @@ class Shard(_ShardProxy, DTensor):
             return _gather(self).whole.clone() if _SNAPSHOT in vars(self) else _gather(self).whole
 
 
-class View(_ShardProxy, Tensor):
+class GatheredView(_ShardProxy, Tensor):
     """A view of a gathered copy. It passes changes on to the shards, and follows theirs."""
 
     _copy: "_Copy"
@@ -114,7 +118,7 @@ class View(_ShardProxy, Tensor):
         return format(plain_copy(self, for_computing=False), format_spec)
 
 
-class Former(_ShardProxy, nn.Parameter):
+class RetiredParameter(_ShardProxy, nn.Parameter):
     """A parameter from before sharding that something still refers to. It stands for its successor."""
 
     _successor: Tensor
@@ -129,7 +133,7 @@ def adopt(tensor: DTensor, context: MeshContext, is_gradient: bool = False) -> S
 
 
 def part_as_shard(whole: Tensor, like: Shard, is_gradient: bool = False) -> Shard:
-    distributed, contiguous = like._spread, torch.contiguous_format
+    distributed, contiguous = like._distributed, torch.contiguous_format
     local = distributed.part_of(whole).to(distributed.local.device, copy=True, memory_format=contiguous)
     return wrap(local, distributed, is_gradient)
 
@@ -137,8 +141,8 @@ def part_as_shard(whole: Tensor, like: Shard, is_gradient: bool = False) -> Shar
 def retire(param: nn.Parameter, successor: Any) -> None:
     """Free a parameter that sharding has replaced, and redirect its later uses to `successor`."""
     param.grad, param.data = None, param.data.new_empty(0)
-    param.__class__ = Former
-    cast(Former, param)._successor = successor
+    param.__class__ = RetiredParameter
+    cast(RetiredParameter, param)._successor = successor
 
 
 def current(value: Any) -> Any:
@@ -151,8 +155,8 @@ def current(value: Any) -> Any:
 def as_view(kept: Tensor, whole: Tensor, distributed: DistributedValue) -> None:
     """Move a view of a gathered weight, whose memory is about to go, to a copy that follows the shards."""
     kept.data = whole.as_strided(kept.shape, kept.stride(), kept.storage_offset())
-    kept.__class__ = View
-    cast(View, kept)._copy = _Copy(distributed, whole, distributed.context.changes)
+    kept.__class__ = GatheredView
+    cast(GatheredView, kept)._copy = _Copy(distributed, whole, distributed.context.changes)
 
 
 @dataclass(eq=False)
@@ -179,17 +183,20 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run a torch function that has a proxy among its operands, gathering only if it must."""
     refuse_if_exporting()
     operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-    if any(isinstance(operand, Former | Shard) and "_successor" in vars(operand) for operand in operands):
-        args, kwargs = tree_map_only((Former, Shard), current, (args, kwargs))
+    if any(
+        isinstance(operand, RetiredParameter | Shard) and "_successor" in vars(operand)
+        for operand in operands
+    ):
+        args, kwargs = tree_map_only((RetiredParameter, Shard), current, (args, kwargs))
         return setattr(args[0], "grad", args[1]) if classify(func).name == "grad=" else func(*args, **kwargs)
-    context = next((operand._spread.context for operand in operands if type(operand) is Shard), None)
+    context = next((operand._distributed.context for operand in operands if type(operand) is Shard), None)
     if context is not None and context.wholes is not None:
         args, kwargs = tree_map_only(Shard, _whole_in_a_step, (args, kwargs))
         return call_collective(func, args, kwargs) if is_collective(func) else func(*args, **kwargs)
     operation, first = classify(func), args[0] if args else None
     if operation.kind is Kind.DIFFERENTIATE:  # Hooks run inside, so shards must stay what they are.
         with bare():
-            args, kwargs = tree_map_only(View, lambda view: view.as_subclass(Tensor), (args, kwargs))
+            args, kwargs = tree_map_only(GatheredView, lambda view: view.as_subclass(Tensor), (args, kwargs))
         return run_with_autograd(func, args, kwargs)
     if operation.kind is Kind.METADATA:
         if context is not None and context.is_stepping:
@@ -208,11 +215,11 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if operation.name == "data=" and isinstance(first, Shard):
             return _replace_values(*args)
         if func is Tensor.copy_ and _is_overwrite(*args[:2]):
-            args[0]._spread.overwrite(args[1].detach())
+            args[0]._distributed.overwrite(args[1].detach())
             return first
         if any(type(operand) is DTensor for operand in operands):  # The caller knows DTensor's rules.
             return _on_dtensors(func, args, kwargs)
-        for view in (operand for operand in operands if isinstance(operand, View)):
+        for view in (operand for operand in operands if isinstance(operand, GatheredView)):
             view._copy.refresh()
         result = _without_values(func, args, kwargs) if isinstance(first, Shard) else NotImplemented
         if result is NotImplemented and operation.elementwise and _may_skip_the_gather(args, operands):
@@ -223,11 +230,13 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _is_overwrite(target: Tensor, source: object = None) -> bool:
     if type(target) is not Shard or type(source) not in (Tensor, nn.Parameter) or _needs_graph(target):
         return False
-    context = target._spread.context
+    context = target._distributed.context
     may_be_alone = context.is_fitting and not (
         context.is_stepping or context.is_loading or context.is_computing
     )
-    return may_be_alone and target._spread.owner is not None and cast(Tensor, source).shape == target.shape
+    return (
+        may_be_alone and target._distributed.owner is not None and cast(Tensor, source).shape == target.shape
+    )
 
 
 def allow_raw_reads(entry: Any) -> None:
@@ -237,7 +246,7 @@ def allow_raw_reads(entry: Any) -> None:
 
 
 def _snapshot(shard: Shard) -> _Copy:
-    distributed = shard._spread
+    distributed = shard._distributed
     if (snapshot := _snapshots.get(id(distributed))) is None:
         whole = distributed.read().to(shard.device, copy=True)
         snapshot = _snapshots[id(distributed)] = _Copy(distributed, whole, distributed.context.changes)
@@ -247,7 +256,7 @@ def _snapshot(shard: Shard) -> _Copy:
 
 
 def _whole_in_a_step(shard: Shard) -> Tensor:
-    distributed = shard._spread
+    distributed = shard._distributed
     wholes = distributed.context.wholes
     assert wholes is not None
     if distributed not in wholes:
@@ -275,20 +284,20 @@ def store_wholes(context: MeshContext) -> None:
 
 
 def _may_skip_the_gather(args: Any, operands: list[Tensor]) -> bool:
-    return not any(map(_needs_graph, operands)) and View not in map(type, tree_leaves(args[:1]))
+    return not any(map(_needs_graph, operands)) and GatheredView not in map(type, tree_leaves(args[:1]))
 
 
 def _without_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run an operation on a shard if that needs no gather, or else return `NotImplemented`."""
     operation, (shard, *rest) = classify(func), args
-    distributed: DistributedValue = shard._spread
+    distributed: DistributedValue = shard._distributed
     if operation.kind is Kind.ALIAS:
         return _attach(DTensor(distributed.local, distributed.spec, requires_grad=False), distributed)
     if operation.kind is Kind.TEMPLATE and not (operation.elementwise and distributed.context.is_stepping):
         return func(distributed.local.new_empty(()).expand(shard.shape), *rest, **kwargs)
     if operation.kind is Kind.CONVERT:
         sample = distributed.local.new_empty([1] * shard.ndim)
-        result = func(sample, *tree_map_only(Shard, lambda other: other._spread.local, rest), **kwargs)
+        result = func(sample, *tree_map_only(Shard, lambda other: other._distributed.local, rest), **kwargs)
         if result is sample or not isinstance(result, Tensor):
             return shard if result is sample else result
         # The optimizer's next line may expect a DTensor.
@@ -307,7 +316,7 @@ def _on_wholes(func: Any, args: Any, kwargs: dict[str, Any], operands: list[Tens
         if isinstance(operand, Shard):
             gathered = _gather(operand, may_round=not operation.in_place)
             copies[id(operand)] = operand, gathered.whole, gathered
-        elif isinstance(operand, View):
+        elif isinstance(operand, GatheredView):
             copies[id(operand)] = operand, operand, operand._copy
     versions = [tensor._version for _, tensor, _ in copies.values()]
     args, kwargs = tree_map_only(Shard, lambda shard: copies[id(shard)][1], (args, kwargs))
@@ -325,12 +334,12 @@ def _on_wholes(func: Any, args: Any, kwargs: dict[str, Any], operands: list[Tens
 
     def link(output: Tensor) -> Tensor:
         for operand, tensor, source in copies.values():
-            if output is tensor and (operation.in_place or isinstance(operand, View)):
+            if output is tensor and (operation.in_place or isinstance(operand, GatheredView)):
                 return operand
             if type(output) is Tensor and torch._C._is_alias_of(output, source.whole):  # type: ignore[attr-defined]
                 output = output.view_as(output) if output is source.whole else output
-                output.__class__ = View
-                cast(View, output)._copy = source
+                output.__class__ = GatheredView
+                cast(GatheredView, output)._copy = source
         return output
 
     if isinstance(result, Tensor):
@@ -352,7 +361,7 @@ def _on_dtensors(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if classify(func).in_place:
         for target in tree_leaves(args[:1]):
             if isinstance(target, Shard):
-                target._spread.before_write(func.__name__)
+                target._distributed.before_write(func.__name__)
     return func(*args, **kwargs)
 
 
@@ -360,7 +369,7 @@ def _gather(shard: Shard, may_round: bool = False) -> _Copy:
     """In a forward, the copy is what a block would get: on the device, and in 16 bits if the model is."""
     if vars(shard).get(_SNAPSHOT) is not None:
         return _snapshot(shard)
-    distributed = shard._spread
+    distributed = shard._distributed
     context, whole = distributed.context, distributed.read()
     is_recording = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(is_recording):
@@ -379,12 +388,12 @@ def _as_computed_with(whole: Tensor, context: MeshContext) -> Tensor:
     return whole.to(settings.low_dtype) if rounds else whole
 
 
-def plain_copy(tensor: Shard | View, for_computing: bool) -> Tensor:
+def plain_copy(tensor: Shard | GatheredView, for_computing: bool) -> Tensor:
     with bare():
-        if isinstance(tensor, View):
+        if isinstance(tensor, GatheredView):
             tensor._copy.refresh()
             return tensor.detach().clone()
-        distributed = tensor._spread
+        distributed = tensor._distributed
         whole = distributed.read().to(tensor.device, copy=True)  # A gather's buffer is padded.
         if not getattr(tensor, "_is_param", False):
             return whole
@@ -399,7 +408,7 @@ def plain_copy(tensor: Shard | View, for_computing: bool) -> Tensor:
 @torch.no_grad()
 def _replace_values(shard: Shard, values: Tensor) -> None:
     """Do `shard.data = values`. Earlier aliases keep the old values, so that these can be put back."""
-    old = shard._spread
+    old = shard._distributed
     if (values.shape, values.is_floating_point()) != (shard.shape, shard.is_floating_point()) or (
         values.dtype not in (shard.dtype, old.context.settings.low_dtype)
     ):
@@ -408,13 +417,15 @@ def _replace_values(shard: Shard, values: Tensor) -> None:
             "`nn.Parameter`, change it between runs that have `unshard_after_run=True`, or use "
             "`strategy='ldp_ddp'`."
         )
-    if isinstance(values, View):
+    if isinstance(values, GatheredView):
         values._copy.refresh()
     if isinstance(values, Shard) and not is_elementwise(values, old):
-        values = values._spread.read()
+        values = values._distributed.read()
     old.before_write("assign data", values)
     if old.owner is not None and old.owner.shard is shard:
-        note_assignment(shard, old.owner.name, values._spread.local if isinstance(values, Shard) else values)
+        note_assignment(
+            shard, old.owner.name, values._distributed.local if isinstance(values, Shard) else values
+        )
     part = values._local_tensor if isinstance(values, DTensor) else old.part_of(values.detach())
     is_alias = shard._local_tensor is old.local and getattr(old.owner, "shard", None) is not shard
     if shard._local_tensor is old.local:
@@ -423,7 +434,7 @@ def _replace_values(shard: Shard, values: Tensor) -> None:
     if not is_alias:  # The weight must keep its memory, which `fully_shard` gathers from.
         new.owner, old.owner = old.owner, None
         old.local.data = old.local.clone()
-    shard._spread = new
+    shard._distributed = new
     new.local.copy_(part.detach())
 
 
@@ -433,8 +444,8 @@ def _averaged_part(gradient: Tensor, shard: Shard) -> Tensor:
     if isinstance(gradient, DTensor) or gradient.shape != shard.shape:
         return gradient
     own = gradient.detach().to_dense().to(shard.dtype, copy=True)
-    shard._spread.before_write("assign gradient")
-    return part_as_shard(shard._spread.context.average(own), shard, is_gradient=True)
+    shard._distributed.before_write("assign gradient")
+    return part_as_shard(shard._distributed.context.average(own), shard, is_gradient=True)
 
 
 def _needs_graph(tensor: Tensor) -> bool:
@@ -450,5 +461,5 @@ def wrap(local: Tensor, like: DistributedValue, is_gradient: bool = False) -> Sh
 
 def _attach(tensor: Any, distributed: DistributedValue) -> Shard:
     tensor.__class__ = Shard
-    tensor._spread = distributed
+    tensor._distributed = distributed
     return tensor

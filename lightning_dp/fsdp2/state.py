@@ -17,7 +17,7 @@ from lightning_dp.checkpoint.boxes import read_box
 from lightning_dp.comm.messages import map_leaves
 from lightning_dp.engine.clipping import LocalGradients
 from lightning_dp.engine.gradient_shards import ShardedGrad
-from lightning_dp.engine.interop.module_copies import become, modules_of, ordinary_form
+from lightning_dp.engine.interop.module_copies import modules_of, ordinary_form, set_class_and_fields
 from lightning_dp.fsdp2.distributed_values import MeshContext
 from lightning_dp.fsdp2.settings import without_float8
 from lightning_dp.fsdp2.shard import Shard, allow_raw_reads, bare, current, part_as_shard, plain_copy
@@ -38,9 +38,9 @@ def local_gradients(
                 names = grad.device_mesh.mesh_dim_names or ()
                 split = "tensor" in names and not grad.placements[-1].is_replicate()
                 counts = first_replica and (first_part or split)
-                (gradients.pieces if counts else gradients.copies).append(grad._local_tensor)
+                (gradients.shards if counts else gradients.copies).append(grad._local_tensor)
             elif grad is not None and not isinstance(grad, DTensor) and grad.numel():
-                counted = gradients.pieces if id(param) in per_rank else gradients.replicated
+                counted = gradients.shards if id(param) in per_rank else gradients.replicated
                 counted.append(grad._values() if grad.is_sparse else grad)
     return gradients
 
@@ -81,15 +81,15 @@ def _apply(module: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool
         return param is not None and isinstance(current(param), Shard)
 
     for shard in map(current, filter(is_sharded, module._parameters.values())):
-        sample = shard._spread.local.new_empty([1] * shard.ndim)
-        context, converted = shard._spread.context, convert(sample)
+        sample = shard._distributed.local.new_empty([1] * shard.ndim)
+        context, converted = shard._distributed.context, convert(sample)
         is_in_use = converted.dtype in (
             sample.dtype,
             None if context.settings.autocasts else context.settings.low_dtype,
         )
         if not is_in_use or converted.device not in (sample.device, context.settings.device):
             raise RuntimeError(
-                f"{shard._spread} is sharded, and cannot change its device or dtype. Convert a "
+                f"{shard._distributed} is sharded, and cannot change its device or dtype. Convert a "
                 "`copy.deepcopy` of the model, or use `strategy='ldp_zero2'`."
             )
     if isinstance(module, FSDPModule):
@@ -131,7 +131,7 @@ class WholeModule:
             kind, fields = ordinary_form(module)
             fields["_parameters"] = {n: self._whole(p, device) for n, p in fields["_parameters"].items()}
             self._forms[module] = type(module), vars(module), dict(fields)
-            become(module, kind, fields)
+            set_class_and_fields(module, kind, fields)
             if isinstance(module, nn.RNNBase):
                 module._init_flat_weights()
 
@@ -154,7 +154,7 @@ class WholeModule:
     def restore(self, keep_values: bool) -> None:
         for module, (kind, sharded, before) in self._forms.items():
             now = vars(module)
-            become(module, kind, sharded)
+            set_class_and_fields(module, kind, sharded)
             for name in (before.keys() - now.keys()) - _RNN_ATTRIBUTES:
                 del sharded[name]
             changed = (name for name in now if name not in before or now[name] is not before[name])
@@ -180,7 +180,7 @@ class WholeModule:
 
     def _whole(self, param: Any, device: torch.device) -> Any:
         shard = None if param is None else current(param)
-        if type(shard) is not Shard or shard._spread.context is not self._context:
+        if type(shard) is not Shard or shard._distributed.context is not self._context:
             return param
         if shard not in self._wholes:
             with torch.inference_mode(False):
@@ -193,14 +193,14 @@ class WholeModule:
             if type(shard) is Shard and shard in self._wholes:
                 if (whole := wholes.get(name)) is None:
                     raise RuntimeError(
-                        f"{shard._spread} is sharded, and cannot be removed in `full_parameters()`."
+                        f"{shard._distributed} is sharded, and cannot be removed in `full_parameters()`."
                     )
                 if whole.dtype != self._dtypes[shard]:
                     raise RuntimeError(
-                        f"{shard._spread} is sharded, and cannot keep another dtype after "
+                        f"{shard._distributed} is sharded, and cannot keep another dtype after "
                         "`full_parameters()`. Convert a `copy.deepcopy`, or set `unshard_after_run=True`."
                     )
-                shard._spread.store(whole.detach())
+                shard._distributed.store(whole.detach())
                 shard.requires_grad_(whole.requires_grad)
             elif name in wholes:
                 module._parameters[name] = wholes[name]
@@ -240,4 +240,4 @@ def _send_to_shard(shard: Shard, whole: Tensor) -> None:
         gradient, proxy.incoming = proxy.incoming, None
     else:
         gradient, whole.grad = whole.grad, None
-    shard._spread.owner.take_stray((gradient,))
+    shard._distributed.owner.take_stray((gradient,))

@@ -90,7 +90,7 @@ class FSDPUnit:
     def is_gathered(self) -> bool:
         return self._group is None or self._group.is_unsharded
 
-    def release(self) -> None:
+    def reshard(self) -> None:
         """Put the shards back on the module, so that the next call gathers the latest weights."""
         if self._group is not None:
             self._group.wait_for_unshard()  # A prefetch that nothing used may be in flight.
@@ -113,13 +113,13 @@ class FSDPUnit:
             if not self._number:
                 self._state._state_ctx.iter_forward_root = None
 
-    def release_unless_running(self) -> None:
+    def reshard_unless_running(self) -> None:
         if not self._number or self._state._training_state != TrainingState.FORWARD:
-            self.release()
+            self.reshard()
 
     def clean_up(self) -> None:
         """Between steps, free pinned weights, and remove the copies that `functional_call` has put back."""
-        self.release()
+        self.reshard()
         if self._number:
             self.end_forward()
         self._has_second_graph = False

@@ -76,7 +76,7 @@ class FSDPWeight:
         """`param` is `fully_shard`'s `FSDPParam`."""
         self.param = param
         self.name = name
-        self.release: Callable[[], None] = unit.release_unless_running
+        self.reshard: Callable[[], None] = unit.reshard_unless_running
         self.stray: Tensor | None = None  # The gradient from uses outside its unit's call.
         self.whole: Any = None
         """The gathered parameter, once there has been a gather. Its memory comes and goes."""
@@ -89,7 +89,7 @@ class FSDPWeight:
         info = param._module_info
         owners, names = [info.module, *info.shared_modules], [info.param_name, *info.shared_param_names]
         self._places = list(zip(owners, names, strict=True))
-        adopt(param.sharded_param, context)._spread.owner = self
+        adopt(param.sharded_param, context)._distributed.owner = self
         param.to_sharded_dtensor = self._adopt_gradient
         self._free, param.free_unsharded_param = param.free_unsharded_param, self.free
         param._setattr_on_modules = self.put_on_modules
@@ -169,7 +169,7 @@ class FSDPWeight:
             if kept := [alias for reference in references if (alias := reference()) is not None]:
                 whole = Tensor.detach(self.whole).clone()
                 for alias in kept:
-                    as_view(alias, whole, self.shard._spread)
+                    as_view(alias, whole, self.shard._distributed)
         self._free()
 
     def is_edited(self) -> bool:
@@ -185,7 +185,7 @@ class FSDPWeight:
 
         Each rank may have changed other elements, as an embedding with `max_norm` does.
         """
-        distributed = self.shard._spread
+        distributed = self.shard._distributed
         values = distributed.collect()
         own = Tensor.data.__get__(self.whole) if is_gathered else values  # type: ignore[attr-defined]
         changed = own != values.to(own.dtype)
@@ -228,7 +228,7 @@ class FSDPWeight:
         (gradient,) = gradients
         if gradient is None or isinstance(gradient, DTensor):
             return None
-        part = self.shard._spread.tensor_parallel_part(gradient).to(self._context.settings.device)
+        part = self.shard._distributed.tensor_parallel_part(gradient).to(self._context.settings.device)
         self.stray = part if self.stray is None else self.stray + part
         self._unit.on_stray_gradient()
         return (None,)

@@ -34,7 +34,7 @@ from lightning_dp.checkpoint.boxes import is_sharded
 from lightning_dp.checkpoint.collective import Alone, Background, on_rank_zero, together
 from lightning_dp.checkpoint.folder_writer import FolderWriter
 from lightning_dp.checkpoint.format import FORMAT_VERSION, PRIVATE_KEY, CheckpointError, require_readable
-from lightning_dp.checkpoint.gathering import copy_strays, gather
+from lightning_dp.checkpoint.gathering import copy_sharded_references, gather
 from lightning_dp.checkpoint.names import (
     match_optimizer,
     match_weights,
@@ -245,7 +245,7 @@ class Checkpointer:
         if storage_options is not None and not is_custom(self._strategy.checkpoint_io):
             raise TypeError("`storage_options` needs a custom `CheckpointIO`, which says what they mean.")
         if self._state.shards_weights and (self._strategy.is_global_zero or self._saves_folders):
-            copy_strays(checkpoint, self._state.is_sharded_weight)
+            copy_sharded_references(checkpoint, self._state.is_sharded_weight)
         with self._state.saving():
             self._save(checkpoint, filepath, storage_options)
 

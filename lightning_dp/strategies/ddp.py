@@ -304,12 +304,12 @@ class EngineStrategy(BaseStrategy):
     @override
     def on_validation_start(self) -> None:
         if self._engine is not None:
-            self._engine.settle()
+            self._engine.sync_and_verify()
 
     @override
     def on_train_end(self) -> None:
         if self._engine is not None:
-            self._engine.settle(all_buffers=True)
+            self._engine.sync_and_verify(all_buffers=True)
 
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:

@@ -232,7 +232,7 @@ class FixedReplicas(Replicas):
             self._new_rounds().copy_first_replica()
         if trainer.state.fn == TrainerFn.FITTING:
             self.fit = FixedFit(trainer, self._world, self._new_rounds, strategy._undo)
-            Decisions(trainer, self._world, self._groups.doorbell, strategy._undo)
+            Decisions(trainer, self._world, self._groups.notifier, strategy._undo)
             self._forget_due_validation()
 
     @override
@@ -419,7 +419,7 @@ class ElasticReplicas(Replicas):
             await_preparation(trainer, coordinator, self.size)
         prepare()
         if coordinator is not None:
-            coordinator.beat.has_data = True
+            coordinator.heartbeat.has_data = True
 
     def _prepare_loader(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Spread a user's sampler over all ranks. `torch.distributed` has told it of one replica only."""

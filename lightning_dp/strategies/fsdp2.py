@@ -70,7 +70,7 @@ from lightning_dp.strategies.base import BaseStrategy
 
 if TYPE_CHECKING:
     from lightning_dp.fsdp2.model import ShardedModel
-    from lightning_dp.fsdp2.optimizer import Stepping
+    from lightning_dp.fsdp2.optimizer import OptimizerSteps
 
 
 class DTensorState(TrainingState):
@@ -94,9 +94,9 @@ class DTensorState(TrainingState):
 
     @override
     def is_sharded_weight(self, tensor: Tensor) -> bool:
-        from lightning_dp.fsdp2.shard import Former, Shard, View
+        from lightning_dp.fsdp2.shard import GatheredView, RetiredParameter, Shard
 
-        return isinstance(tensor, Shard | View | Former)
+        return isinstance(tensor, Shard | GatheredView | RetiredParameter)
 
     @override
     def local_weights(self) -> dict[str, Any]:
@@ -264,7 +264,7 @@ class FSDP2Strategy(BaseStrategy):
         self._float8 = float8
         self._unshard_after_run = _values.optional_flag("unshard_after_run", unshard_after_run)
         self._buffers: BufferSync | None = None
-        self._stepping: Stepping | None = None
+        self._stepping: OptimizerSteps | None = None
         """Set while fitting."""
 
     @property
@@ -309,8 +309,8 @@ class FSDP2Strategy(BaseStrategy):
 
     @override
     def _set_up_model(self, trainer: Trainer, model: nn.Module) -> None:
-        from lightning_dp.fsdp2.model import Compiled
-        from lightning_dp.fsdp2.optimizer import Stepping
+        from lightning_dp.fsdp2.model import CompiledForward
+        from lightning_dp.fsdp2.optimizer import OptimizerSteps
         from lightning_dp.fsdp2.sharding import check_settings, check_unchanged
 
         assert self._control is not None and self._transport is not None
@@ -329,7 +329,7 @@ class FSDP2Strategy(BaseStrategy):
             tensor_parallel.share_random_state(sharded.context.mesh.get_group("tensor"), self.root_device)
         for block in sharded.blocks if self._compile is not None else ():
             # Not the call, which holds `fully_shard`'s hooks. So equal blocks share one graph.
-            override_on(block, "forward", Compiled(block.forward, self._compile or {}), self._undo)
+            override_on(block, "forward", CompiledForward(block.forward, self._compile or {}), self._undo)
         if fitting:
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()
@@ -337,7 +337,7 @@ class FSDP2Strategy(BaseStrategy):
         override_on(self, "_buffers", buffers, self._undo)
         if fitting:
             self._expose_gradients(self._local_gradients)
-            override_on(self, "_stepping", Stepping(sharded, buffers, self._undo), self._undo)
+            override_on(self, "_stepping", OptimizerSteps(sharded, buffers, self._undo), self._undo)
             override_on(sharded.context, "is_fitting", True, self._undo)
             if not self._module.automatic_optimization or is_overridden("backward", self._module):
                 watch_backwards(self._control, sharded.note_failed_backward, self._undo)
@@ -455,7 +455,7 @@ class FSDP2Strategy(BaseStrategy):
         forget_assignments()
         if not self._failed and control is not None:
             self._check_writes()  # also since ranks that have more batches still need this one's shards
-            sharded.release()
+            sharded.reshard()
             if self._unshard_after_run is None:
                 unshards = weights_fit(model, self.num_processes, control)
             if unshards and optimizers_should_be_whole(

@@ -218,7 +218,7 @@ class ZeROStrategy(EngineStrategy):
     def _begin_pass(self, kind: str) -> None:
         if self._is_zero3 and self._unsharder is not None:
             self._unsharder.begin_pass(kind)
-            self._unsharder.release_all()
+            self._unsharder.reshard_all()
 
     @override
     def teardown(self) -> None:
@@ -244,7 +244,7 @@ class ZeROStrategy(EngineStrategy):
         if unsharder is not None:
             unsharder.patience = min(PATIENCE_BETWEEN_RUNS, self._timeout or PATIENCE_BETWEEN_RUNS)
         if frees_optimizers and engine is not None:
-            engine.make_optimizers_whole()
+            engine.unshard_optimizers()
         if units_in(module):
             self._keep_serving()
 

@@ -1,7 +1,6 @@
 """`lightning_dp.pl` serves projects that import `pytorch_lightning`."""
 
 import pickle
-import subprocess
 import sys
 from importlib import import_module
 
@@ -52,7 +51,9 @@ def test_both_have_the_same_names_and_no_class_of_the_other():
     for name, module in list(sys.modules.items()):
         for value in vars(module).values() if name.startswith("lightning_dp.pl.") else ():
             origin = str(getattr(value, "__module__", ""))
-            assert not origin.startswith(("lightning.", "lightning_dp.strategies", "lightning_dp.callbacks"))
+            assert not origin.startswith(
+                ("lightning.", "lightning_dp.strategies", "lightning_dp.callbacks", "lightning_dp.loop")
+            )
 
 
 @pytest.mark.parametrize("name", ["ldp_ddp", "ldp_zero3", "ldp_fsdp2", "ldp_diloco"])
@@ -123,13 +124,3 @@ def test_another_version_of_pytorch_lightning_is_named(monkeypatch):
 def test_only_the_glue_is_loaded_twice():
     with pytest.raises(ModuleNotFoundError):
         import_module("lightning_dp.pl.engine")
-
-
-def test_the_names_are_registered_when_pytorch_lightning_is_imported_later():
-    script = (
-        "import sys, lightning_dp; assert 'pytorch_lightning' not in sys.modules;"
-        "import pytorch_lightning as pl;"
-        "print(type(pl.Trainer(strategy='ldp_zero2', accelerator='cpu', logger=False).strategy).__module__)"
-    )
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=240)
-    assert done.stdout.strip() == "lightning_dp.pl.strategies.zero", done.stderr

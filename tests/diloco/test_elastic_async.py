@@ -32,8 +32,11 @@ class Traced(Scripted):
             commit(coordinator, merge, record)
 
         Coordinator._commit = note
-        attend = rounds.ElasticRounds.attend
-        rounds.ElasticRounds.attend = lambda *args: (self.seen.append(("asks", None)), attend(*args))[1]
+        ask_and_wait = rounds.ElasticRounds.ask_and_wait
+        rounds.ElasticRounds.ask_and_wait = lambda *args: (
+            self.seen.append(("asks", None)),
+            ask_and_wait(*args),
+        )[1]
 
     def training_step(self, batch):
         self.seen.append(("batch", batch))

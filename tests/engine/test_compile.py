@@ -120,7 +120,7 @@ def test_a_whole_module_compiled_at_stage_3_breaks_at_its_blocks():
 
     results, graphs, breaks = zip(*run_ranks(2, train), strict=True)
     assert_same(results, one_process(Case, 2))
-    assert graphs[0] and any("_lend" in reason for reason in breaks[0])
+    assert graphs[0] and any("_enter_scope" in reason for reason in breaks[0])
 
 
 @pytest.mark.parametrize("case", [Adversarial, ClipsByHand])

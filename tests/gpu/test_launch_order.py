@@ -56,7 +56,7 @@ def test_reductions_on_different_sides_of_such_a_collective_are_refused_after_th
     def reduce_in_another_place():
         control = ControlPlane(open_group("control", None), dist.group.WORLD)
         order = LaunchOrder(control, holds_at_first=False)
-        order.begin_round()
+        order.begin_pass()
         for turn in range(2):
             if turn == control.rank:
                 order.note_launch()

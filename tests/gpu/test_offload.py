@@ -47,6 +47,6 @@ def test_writes_reach_offloaded_weights(case):
 
 
 def test_with_no_room_for_copies_in_flight(monkeypatch):
-    monkeypatch.setattr("lightning_dp.engine.zero3.units._LENT_BYTES", 1)
+    monkeypatch.setattr("lightning_dp.engine.zero3.units._WRITE_CHECK_BYTES", 1)
     monkeypatch.setattr("lightning_dp.engine.offload._MOST_BYTES_PASSING", 1)
     assert_match_one_process(scenarios.ForwardWritesItsWeights, OF_WEIGHTS, accumulate_grad_batches=2)

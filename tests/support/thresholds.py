@@ -19,7 +19,7 @@ _LOWERED = [
     (messages, "_BATCH_BYTES", 512),
     (offload, "_BOUNCE_BYTES", 256),
     (offload, "_MOST_BYTES_PASSING", 1024),
-    (units, "_LENT_BYTES", 1024),
+    (units, "_WRITE_CHECK_BYTES", 1024),
 ]
 
 

@@ -22,7 +22,7 @@ from lightning_dp.cli.launch.job import (
     resolve,
     say,
 )
-from lightning_dp.cli.launch.supervisor import Endpoint, TcpPlace, parse_endpoint, supervise
+from lightning_dp.cli.launch.supervisor import Endpoint, TcpEndpoint, parse_endpoint, supervise
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -64,7 +64,7 @@ def run(arguments: Namespace) -> None:
     try:
         job = _job(arguments)
         endpoint = _store_endpoint(arguments, job)
-        is_host = isinstance(endpoint, TcpPlace) and job.node_rank == 0 and not arguments.external_store
+        is_host = isinstance(endpoint, TcpEndpoint) and job.node_rank == 0 and not arguments.external_store
         status = supervise(job, python_spawner(_command(arguments)), endpoint, is_host)
     except (LaunchError, OSError) as error:
         sys.exit(f"lightning-dp launch: {error}")
@@ -92,16 +92,16 @@ def _job(arguments: Namespace) -> LaunchJob:
 
 def _store_endpoint(arguments: Namespace, job: LaunchJob) -> Endpoint:
     endpoint = None if arguments.store is None else parse_endpoint(arguments.store)
-    if arguments.store_only and (arguments.external_store or not isinstance(endpoint, TcpPlace)):
+    if arguments.store_only and (arguments.external_store or not isinstance(endpoint, TcpEndpoint)):
         raise LaunchError("--store-only needs --store HOST:PORT, and no --external-store.")
     if endpoint is None and (job.num_nodes > 1 or arguments.external_store):
         raise LaunchError("name the store that all hosts share, with --store HOST:PORT or file:///PATH.")
-    if job.num_nodes > 1 and isinstance(endpoint, TcpPlace):
+    if job.num_nodes > 1 and isinstance(endpoint, TcpEndpoint):
         if is_loopback(job.address) and not is_loopback(endpoint.address):
             raise LaunchError(f"other hosts cannot reach {job.address}. Give this host's IP as --address.")
         if is_loopback(endpoint.address) and not is_loopback(job.address):
             raise LaunchError(f"other hosts cannot reach {endpoint}. Give the IP of its host in --store.")
-    return endpoint or TcpPlace(job.address, 0)
+    return endpoint or TcpEndpoint(job.address, 0)
 
 
 def _command(arguments: Namespace) -> list[str]:

@@ -59,7 +59,7 @@ class FileEndpoint:
 
 
 @dataclass(frozen=True)
-class TcpPlace:
+class TcpEndpoint:
     """A store at a TCP address."""
 
     address: str
@@ -94,7 +94,7 @@ class TcpPlace:
         )
 
 
-Endpoint = FileEndpoint | TcpPlace
+Endpoint = FileEndpoint | TcpEndpoint
 
 
 def parse_endpoint(text: str) -> Endpoint:
@@ -103,7 +103,7 @@ def parse_endpoint(text: str) -> Endpoint:
     host, _, port = text.removeprefix("tcp://").rpartition(":")
     if not host or not port.isdecimal() or not 0 < int(port) < 2**16:
         raise LaunchError(f"--store must be HOST:PORT or file:///PATH, not '{text}'.")
-    return TcpPlace(resolve(host.strip("[]")), int(port))
+    return TcpEndpoint(resolve(host.strip("[]")), int(port))
 
 
 def wait_for(endpoint: Endpoint) -> dist.Store:
@@ -239,9 +239,9 @@ class StoreMonitor:
 def supervise(job: LaunchJob, spawn: Spawn, endpoint: Endpoint, is_host: bool) -> int:
     """Run this host's replicas until the run is over, and return the launcher's exit status."""
     if is_host:
-        assert isinstance(endpoint, TcpPlace)
+        assert isinstance(endpoint, TcpEndpoint)
         server = endpoint.host()
-        endpoint = TcpPlace(endpoint.address, server.port)
+        endpoint = TcpEndpoint(endpoint.address, server.port)
     monitor = StoreMonitor(endpoint, job, is_host)
     supervisor = _ReplicaSupervisor(job, spawn, monitor)
     monitor.start_polling(lambda: [replica.incarnation for replica in supervisor.replicas])

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from lightning_dp.cli.plan.quantities import PlanError, TrainingJob, first_line, weight_dtype
 from lightning_dp.cli.plan.sources import ModelSource, has_own_hook, imported
-from lightning_dp.engine.interop.optimizer_rules import KNOWN_SPLITS, judge
+from lightning_dp.engine.interop.optimizer_rules import KNOWN_SPLITS, choose_sharding_rule
 from lightning_dp.engine.layout import Split
 from lightning_dp.engine.registry import ParamEntry, Registry
 from lightning_dp.engine.zero3.module import assign_units
@@ -292,7 +292,7 @@ def _probe(original: Optimizer, group: dict[str, Any], ndim: int) -> tuple[list[
     tensors = [leaf for leaf in tree_leaves(optimizer.state[param]) if isinstance(leaf, Tensor) and leaf.ndim]
     if isinstance(optimizer, OneBitAdam):
         return tensors, Split.REPLICATED
-    return tensors, judge(optimizer).split
+    return tensors, choose_sharding_rule(optimizer).split
 
 
 def _full_numel(tensor: Tensor, param: Tensor) -> int:

@@ -80,7 +80,7 @@ class Coordinator:
     ) -> None:
         self.token = f"{slot}:{secrets.token_hex(4)}"
         self.membership, self.elastic = membership, elastic
-        self.beat = Heartbeat(self.token, fit, elastic.job, command_checksum())
+        self.heartbeat = Heartbeat(self.token, fit, elastic.job, command_checksum())
         self.member = MergeMember(self.token, settings, elastic)
         self.record = RunRecord()  # The last record that `member.state` is known to match.
         self.exit: Exit | None = None
@@ -89,9 +89,9 @@ class Coordinator:
         self._traffic = traffic
         self._wake, self._closed, self._has_read = threading.Event(), threading.Event(), threading.Event()
         self._rules = MembershipRules(membership, elastic, self.token, fit)
-        self._probe = LivenessProbe(self.beat, elastic.address, elastic.heartbeat_timeout / 4)
-        self._admission = Admission(membership, self._probe, self.beat)
-        self._join_rules = JoinRules(membership, self._rules, self._probe, self.beat, elastic)
+        self._probe = LivenessProbe(self.heartbeat, elastic.address, elastic.heartbeat_timeout / 4)
+        self._admission = Admission(membership, self._probe, self.heartbeat)
+        self._join_rules = JoinRules(membership, self._rules, self._probe, self.heartbeat, elastic)
         self._merges = MergeRunner(membership, self.member, self._fetch, self._wake.set)
         self._question: _Question | None = None
         self._notes: Any = None
@@ -113,7 +113,7 @@ class Coordinator:
 
     def finds_a_run_under_way(self) -> bool:
         self._has_read.wait(self.elastic.heartbeat_timeout)
-        return self.membership.record.fit >= self.beat.fit and bool(self._rules.members())
+        return self.membership.record.fit >= self.heartbeat.fit and bool(self._rules.members())
 
     def ask(self, ask: Ask, offer: Offer) -> None:
         """Post a request. Its `Answer` arrives in `replies`, perhaps after some `HandoverRequest`s."""
@@ -164,7 +164,7 @@ class Coordinator:
 
     def _poll(self) -> None:
         """Read the store, act on it, write the heartbeat, and propose the next record."""
-        membership, beat, before = self.membership, self.beat, self.membership.record
+        membership, beat, before = self.membership, self.heartbeat, self.membership.record
         self._probe.accept_pending()
         membership.read()
         self._has_read.set()
@@ -198,13 +198,13 @@ class Coordinator:
 
     def _follow(self, record: RunRecord) -> None:
         """Commit or abort the last merge, and start the next, as `record` says."""
-        membership, beat, slot = self.membership, self.beat, slot_of(self.token)
+        membership, beat, slot = self.membership, self.heartbeat, slot_of(self.token)
         if self._has_slot and any(
-            slot_of(token) == slot and token != self.token for token in membership.beats
+            slot_of(token) == slot and token != self.token for token in membership.heartbeats
         ):
             self._end("refused", f"Another process has been started as replica {slot}.")
             return
-        self._has_slot |= self.token in membership.beats
+        self._has_slot |= self.token in membership.heartbeats
         if (committed := self._merges.settle(record)) is not None:
             self._commit(committed, record)
         if self.is_member:
@@ -215,7 +215,7 @@ class Coordinator:
             self._end("refused", str(error))
         if self.is_member and record.failures and record.plan is None and beat.knocked != record.plans:
             self._probe.check_links(
-                [membership.beats[t] for t in record.members if t in membership.beats], record.plans
+                [membership.heartbeats[t] for t in record.members if t in membership.heartbeats], record.plans
             )
         is_failing = (
             self._rules.waited("failing", self.is_member and record.failures > 0) > self.elastic.patience
@@ -227,7 +227,7 @@ class Coordinator:
     def _adopt(self, record: RunRecord) -> None:
         old, self.record = self.record, record
         self._join_rules.note_membership()
-        self.beat.run = record.run
+        self.heartbeat.run = record.run
         if set(old.members) != set(record.members) and record.members[:1] == [self.token]:
             _log.info(describe_change(old.members, record.members, self.membership.slots))
         if not self.is_member:
@@ -256,11 +256,13 @@ class Coordinator:
         """Answer the request at once if it needs no merge."""
         record, state, offer = self.record, self.member.state, question.offer
         is_late = offer.rounds != state.rounds
-        views_alone = self.elastic.asynchronous or self.beat.step <= max(record.looked, record.step)
+        views_alone = self.elastic.asynchronous or self.heartbeat.step <= max(record.looked, record.step)
         # The others must know of the signal first, or all replicas might leave without saving.
-        is_announced = bool(self.membership.beats.get(self.token, Heartbeat()).signal)
-        can_leave = is_announced and self.beat.signal != REQUEUED and self._rules.can_spare_signalled()
-        signalled = self._rules.waited("signal", bool(self.beat.signal) and can_leave and not record.calling)
+        is_announced = bool(self.membership.heartbeats.get(self.token, Heartbeat()).signal)
+        can_leave = is_announced and self.heartbeat.signal != REQUEUED and self._rules.can_spare_signalled()
+        signalled = self._rules.waited(
+            "signal", bool(self.heartbeat.signal) and can_leave and not record.calling
+        )
         if record.outcome:
             self._reply()
         elif signalled > _SECONDS_FOR_SIGNALS:
@@ -303,9 +305,9 @@ class Coordinator:
         if self.reaches_store or self.exit is None:
             with suppress(StoreUnreachableError):
                 self._publish()
-                if self.token in self.membership.beats:
-                    self.beat.gone = True
-                    self.membership.write(self.beat)
+                if self.token in self.membership.heartbeats:
+                    self.heartbeat.gone = True
+                    self.membership.write(self.heartbeat)
         self._merges.close()
         self._probe.close()
         self.membership.client.close()
@@ -322,9 +324,10 @@ def await_writer(coordinator: Coordinator) -> bool:
         if writer == coordinator.token:
             return is_lost
         is_alive = membership.is_alive(writer)  # Read this first, since the writer leaves once it has saved.
-        beats = (beat for beat in membership.beats.values() if slot_of(beat.token) == slot_of(writer))
+        beats = (beat for beat in membership.heartbeats.values() if slot_of(beat.token) == slot_of(writer))
         if any(
-            beat.fit > coordinator.beat.fit or (beat.token == writer and beat.has_saved) for beat in beats
+            beat.fit > coordinator.heartbeat.fit or (beat.token == writer and beat.has_saved)
+            for beat in beats
         ):
             break
         if not is_alive:
@@ -334,7 +337,7 @@ def await_writer(coordinator: Coordinator) -> bool:
 
 def await_others(coordinator: Coordinator) -> None:
     """Wait until the other members know the outcome, since this replica's process may hold the store."""
-    coordinator.beat.has_saved, record = True, coordinator.record
+    coordinator.heartbeat.has_saved, record = True, coordinator.record
     for _ in _polls(coordinator):
         others = (beat for token, beat in coordinator.membership.living().items() if token in record.members)
         if all(beat.commits >= record.commits or beat.token == coordinator.token for beat in others):

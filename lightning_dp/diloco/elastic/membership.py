@@ -157,7 +157,7 @@ def slot_of(token: str) -> int:
     return int(token.partition(":")[0])
 
 
-def beat_keys(slots: int) -> list[str]:
+def heartbeat_keys(slots: int) -> list[str]:
     return [f"{PREFIX}beat/{slot}" for slot in range(slots)]
 
 
@@ -170,13 +170,18 @@ class Membership:
     def __init__(self, client: StoreClient, slots: int, heartbeat_timeout: float) -> None:
         self.client, self.slots = client, slots
         self.record = RunRecord()
-        self.beats: dict[str, Heartbeat] = {}
+        self.heartbeats: dict[str, Heartbeat] = {}
         self.pulsing: set[str] = set()
         """The replicas whose heartbeats have been seen to change. Others may be left from an earlier job."""
         self.dead: set[str] = set()  # The replicas that a probe has found dead, until their next heartbeat.
         self.now = 0.0  # This clock counts only time in which this process ran and the store answered.
         self._timeout, self._pulse_seconds = heartbeat_timeout, min(heartbeat_timeout / 20, 0.5)
-        self._keys = [_RECORD, *beat_keys(slots), _JOB, _NOTES]  # The order matters: reads are not atomic.
+        self._keys = [
+            _RECORD,
+            *heartbeat_keys(slots),
+            _JOB,
+            _NOTES,
+        ]  # The order matters: reads are not atomic.
         self._texts = [""] * len(self._keys)
         self._heard = [0.0] * slots
         self._by_slot = [Heartbeat() for _ in range(slots)]
@@ -197,7 +202,7 @@ class Membership:
                 self.dead.discard(self._by_slot[slot].token)
                 if before:
                     self.pulsing.add(self._by_slot[slot].token)
-        self.beats = {beat.token: beat for beat in self._by_slot if beat.token}
+        self.heartbeats = {beat.token: beat for beat in self._by_slot if beat.token}
 
     def silent(self) -> list[Heartbeat]:
         """Return the heartbeats of replicas that count as alive, but have missed a pulse."""
@@ -207,13 +212,13 @@ class Membership:
         ]
 
     def is_alive(self, token: str) -> bool:
-        beat = self.beats.get(token)
+        beat = self.heartbeats.get(token)
         if beat is None or beat.gone or token in self.dead:
             return False
         return self.now - self._heard[slot_of(token)] <= self._timeout
 
     def living(self) -> dict[str, Heartbeat]:
-        return {token: beat for token, beat in self.beats.items() if self.is_alive(token)}
+        return {token: beat for token, beat in self.heartbeats.items() if self.is_alive(token)}
 
     def write(self, beat: Heartbeat) -> None:
         """Publish a change at once, unless it is mere progress, which waits for the next pulse."""
@@ -270,7 +275,7 @@ class LivenessProbe:
     """
 
     def __init__(self, beat: Heartbeat, address: str | None, seconds: float) -> None:
-        self._beat, self._seconds = beat, seconds
+        self._heartbeat, self._seconds = beat, seconds
         self._listener: socket.socket | None = None
         self._thread: threading.Thread | None = None
         self._probed_at = 0.0
@@ -289,8 +294,8 @@ class LivenessProbe:
         """Try to connect to `others` in the background, and put the result into this replica's heartbeat."""
 
         def report(errors: dict[str, OSError]) -> None:
-            self._beat.unreachable = list(errors)
-            self._beat.knocked = plan_number
+            self._heartbeat.unreachable = list(errors)
+            self._heartbeat.knocked = plan_number
 
         self._in_background(others, report)
 
@@ -359,7 +364,7 @@ class Admission:
 
     def __init__(self, membership: Membership, probe: LivenessProbe, beat: Heartbeat) -> None:
         self.refusal = ""
-        self._membership, self._probe, self._beat = membership, probe, beat
+        self._membership, self._probe, self._heartbeat = membership, probe, beat
         self._is_granted = False
         self._claim = ("", 0.0)  # The job that has claimed the store, and when this replica first saw that.
 
@@ -367,7 +372,7 @@ class Admission:
         """Call it after each read of the store, until it returns True or sets `refusal`."""
         if self._is_granted:
             return True
-        membership, job = self._membership, self._beat.job
+        membership, job = self._membership, self._heartbeat.job
         rivals, reason = self._rivals()
         if any(rival.token in membership.pulsing for rival in rivals):
             self.refusal = f"{reason} {_ADVICE}"
@@ -383,13 +388,13 @@ class Admission:
 
     def _rivals(self) -> tuple[list[Heartbeat], str]:
         """Return the heartbeats that may be another job's, and the refusal in case they are alive."""
-        membership, own, slot = self._membership, self._beat, slot_of(self._beat.token)
+        membership, own, slot = self._membership, self._heartbeat, slot_of(self._heartbeat.token)
         living = list(membership.living().values())
         has_a_name = any(beat.job.startswith("'") for beat in living)  # Then all its ranks must have it.
         if membership.job != own.job and (own.job or has_a_name):
             other = next((f", which is {beat.job}," for beat in living if beat.job), "")
             return living, f"Another job{other} is using this job's store."
-        before = next((beat for beat in membership.beats.values() if slot_of(beat.token) == slot), None)
+        before = next((beat for beat in membership.heartbeats.values() if slot_of(beat.token) == slot), None)
         if before in living:
             return [before], f"Replica {slot} is running already, so this process belongs to another job."
         if before is not None and before.run and before.command != own.command and not own.job:
@@ -405,7 +410,7 @@ class Admission:
         if self._claim[0] != membership.job:
             self._claim = (membership.job, membership.now)
         may_be_starting = membership.job and all(
-            beat.job != membership.job for beat in membership.beats.values()
+            beat.job != membership.job for beat in membership.heartbeats.values()
         )
         if not may_be_starting or membership.now - self._claim[1] > _SECONDS_FROM_CLAIM_TO_HEARTBEAT:
-            membership.claim_for(self._beat.job)
+            membership.claim_for(self._heartbeat.job)

@@ -21,7 +21,7 @@ from lightning_dp.diloco.elastic.membership import Ask, ElasticSettings, slot_of
 from lightning_dp.diloco.elastic.merge import HandoverRequest
 from lightning_dp.diloco.groups import HOST
 from lightning_dp.diloco.outer import GlobalState, Offer, RoundSettings, Tensors, squared_norm
-from lightning_dp.diloco.rounds import Replacements, warn_of_rejection
+from lightning_dp.diloco.rounds import TemporaryWeights, warn_of_rejection
 from lightning_dp.diloco.weights import ReplicaWeights, follower_checksums
 from lightning_dp.engine.registry import describe
 
@@ -30,7 +30,7 @@ _SECONDS_BETWEEN_REPORTS = 1.0
 
 
 @dataclass
-class News:
+class RunStatus:
     """The state of the run, which all ranks of the replica know after each answer of the coordinator."""
 
     step: int = 0  # A replica that is behind skips its steps up to this one.
@@ -52,7 +52,7 @@ class TrainingHooks(Protocol):
 
     def on_diverged(self) -> None: ...
 
-    def on_news(self, news: News) -> None: ...
+    def on_status(self, status: RunStatus) -> None: ...
 
 
 class ElasticRounds:
@@ -72,7 +72,7 @@ class ElasticRounds:
         self.weights, self.traffic = weights, traffic
         self.coordinator: Coordinator | None = None
         self.clock = self.work = 0
-        self.news = News()
+        self.status = RunStatus()
         self.is_started = self.has_joined = False
         self._resumed: Mapping[str, Any] = {}  # The outer optimizer's state from a checkpoint.
         self._settings, self._elastic = settings, elastic
@@ -83,11 +83,11 @@ class ElasticRounds:
 
     @property
     def is_behind(self) -> bool:
-        return self.clock < self.news.step
+        return self.clock < self.status.step
 
     @property
     def is_over(self) -> bool:
-        return bool(self.news.outcome or self.news.exit)
+        return bool(self.status.outcome or self.status.exit)
 
     def start(self, clock: int, global_step: int, description: list[str]) -> None:
         self.clock, self.is_started = clock, True
@@ -97,7 +97,7 @@ class ElasticRounds:
             self.coordinator.member.description = description + parameters
             self.coordinator.member.state = self.model.base
         self._resumed = {}
-        self.has_joined = self.attend(Ask.JOIN)
+        self.has_joined = self.ask_and_wait(Ask.JOIN)
 
     def resume(self, saved: Mapping[str, Any]) -> None:
         """Call it before `start`. The round begins anew, from the model's weights."""
@@ -105,7 +105,7 @@ class ElasticRounds:
 
     def report_progress(self, global_step: int) -> None:
         if self.coordinator is not None:
-            self.coordinator.beat.step, self.coordinator.beat.global_step = self.clock, global_step
+            self.coordinator.heartbeat.step, self.coordinator.heartbeat.global_step = self.clock, global_step
 
     def note_batch(self, has_learnt: bool) -> None:
         self.work, self._shown = self.work + has_learnt, None
@@ -115,10 +115,10 @@ class ElasticRounds:
         self.clock, self._steps = self.clock + 1, self._steps + 1
         self.report_progress(global_step)
         if self.coordinator is not None:
-            self.coordinator.beat.speed = self._speed.after_step(seconds)
+            self.coordinator.heartbeat.speed = self._speed.after_step(seconds)
         has_applied = False
         while ask := Ask(self.agree(self._due())):
-            has_applied |= self.attend(ask)
+            has_applied |= self.ask_and_wait(ask)
         return has_applied
 
     def agree(self, choice: int) -> int:
@@ -129,30 +129,30 @@ class ElasticRounds:
         state = self.model.base if self.coordinator is None else self.coordinator.member.state
         return {"momentum": state.momentum, "pending": state.pending, "arrivals": state.arrivals}
 
-    def view(self) -> Replacements:
+    def view(self) -> TemporaryWeights:
         """Put the global model in the replica's place. Until the next batch, another view needs no merge."""
         requests = self._control.negotiate(Op.SYNC_BUFFERS, detail=self.work)
         has_worked = any(request.detail for request in requests)
         if has_worked and self._shown is None and not self.is_over:
-            self.attend(Ask.VIEW)
-        view, shown = Replacements(self.weights), self._shown or {}
+            self.ask_and_wait(Ask.VIEW)
+        view, shown = TemporaryWeights(self.weights), self._shown or {}
         with self.weights.opened():
             for name in self._control.share([name for name in shown if name in self.weights.tensors]):
                 own = self.model.read([name]).get(name)
                 view.replace(name, 0, own, None if own is None else shown[name].clone())
         return view
 
-    def attend(self, ask: Ask) -> bool:
+    def ask_and_wait(self, ask: Ask) -> bool:
         """Ask the coordinator and wait for it. Return whether the replica has taken the global weights."""
         start, coordinator, control = time.perf_counter(), self.coordinator, self._control
         offer = self._offer(ask)
         if coordinator is not None:
             coordinator.ask(ask, offer)
         answer = await_answer(coordinator, self.model, self._training.capture)
-        is_applied, has_joined, news = control.share(
+        is_applied, has_joined, status = control.share(
             answer and (answer.is_applied, bool(answer.handover), self._status_after(answer))
         )
-        self.news, self._shown = News(**news), {}
+        self.status, self._shown = RunStatus(**status), {}
         if is_applied:
             handed = answer.handover["tensors"] if answer and answer.handover else {}
             self.model.write_to_model(answer.state if answer else None, handed, offer)
@@ -162,7 +162,7 @@ class ElasticRounds:
                 n: t for n, t in answer.shown.followers.items() if t is not self.model.base.followers.get(n)
             }
             self._shown = answer.shown.weights | changed
-        self._training.on_news(self.news)
+        self._training.on_status(self.status)
         if has_joined:
             self._training.on_joined(answer and answer.handover and answer.handover["training"])
         self.traffic.seconds_blocked += time.perf_counter() - start
@@ -170,18 +170,18 @@ class ElasticRounds:
 
     def _due(self) -> Ask:
         coordinator, period = self.coordinator, self._settings.sync_every
-        if coordinator is None or self.news.exit:
+        if coordinator is None or self.status.exit:
             return Ask.NOTHING
-        if self.news.outcome:  # Steps that the replica takes on its way to the end must not count.
+        if self.status.outcome:  # Steps that the replica takes on its way to the end must not count.
             return Ask.ANSWER if self._steps else Ask.NOTHING
         if coordinator.exit or coordinator.record.calling or not coordinator.is_member:
             return Ask.ANSWER
         if self._elastic.asynchronous:
             living = coordinator.membership.living().values()
             others = [beat.speed for beat in living if beat.token != coordinator.token]
-            is_due = self._steps >= steps_in_round(period, coordinator.beat.speed, others)
+            is_due = self._steps >= steps_in_round(period, coordinator.heartbeat.speed, others)
         else:
-            is_due = self.clock % period == 0 and self.clock > self.news.step
+            is_due = self.clock % period == 0 and self.clock > self.status.step
             is_due |= coordinator.member.state.rounds != self.model.base.rounds
         return Ask.ROUND if is_due else Ask.LEAVE if coordinator.signal() else Ask.NOTHING
 
@@ -200,12 +200,19 @@ class ElasticRounds:
     def _status_after(self, answer: Answer) -> dict[str, Any]:
         assert self.coordinator is not None
         record, exit_ = answer.record, answer.exit
-        news = replace(self.news, outcome=record.outcome, exit=exit_)
+        status = replace(self.status, outcome=record.outcome, exit=exit_)
         if exit_ is None:
-            news.replicas, news.is_writer = len(record.members), record.members[0] == self.coordinator.token
+            status.replicas, status.is_writer = (
+                len(record.members),
+                record.members[0] == self.coordinator.token,
+            )
         if answer.is_applied:
-            news.step, news.global_step, news.drift = record.step, record.global_step, answer.state.drift
-        return vars(news)
+            status.step, status.global_step, status.drift = (
+                record.step,
+                record.global_step,
+                answer.state.drift,
+            )
+        return vars(status)
 
 
 class ModelMirror:

@@ -48,7 +48,7 @@ class MembershipRules:
             return replace(record, members=members)
         if record.failures and (connected := self._connected()) != members:
             return None if connected is None else replace(record, members=connected)
-        beats = (membership.beats[token] for token in members)
+        beats = (membership.heartbeats[token] for token in members)
         asks = {beat.token: beat.ask for beat in beats if beat.ask and beat.commits == record.commits}
         if record.calling:
             return self._answer_call(asks)
@@ -65,7 +65,10 @@ class MembershipRules:
         return [] if record.outcome else [t for t in record.members if self._membership.is_alive(t)]
 
     def can_spare_signalled(self) -> bool:
-        return sum(not self._membership.beats[t].signal for t in self.members()) >= self._elastic.min_replicas
+        return (
+            sum(not self._membership.heartbeats[t].signal for t in self.members())
+            >= self._elastic.min_replicas
+        )
 
     def waited(self, what: str, condition: bool) -> float:
         """Return for how long `condition` has held on the timer named `what`, or -1 if it does not hold."""
@@ -82,7 +85,7 @@ class MembershipRules:
 
     def _connected(self) -> list[str] | None:
         """Return the members without the one that lacks the most connections, or None until they report."""
-        record, beats = self._membership.record, self._membership.beats
+        record, beats = self._membership.record, self._membership.heartbeats
         reported = [token for token in record.members if beats[token].knocked == record.plans]
         cuts = {
             frozenset((t, o))
@@ -99,7 +102,7 @@ class MembershipRules:
     def _settle(self, plan: Plan) -> RunRecord | None:
         """Commit the plan if all its members hold the result, or withdraw it if one has failed or died."""
         membership, record = self._membership, self._membership.record
-        beats = [membership.beats.get(token) for token in plan.members]
+        beats = [membership.heartbeats.get(token) for token in plan.members]
         if all(beat is not None and beat.holds == plan.number for beat in beats):
             return self._commit(plan) if self._token in plan.members else None
         if not all(map(membership.is_alive, plan.members)):
@@ -109,7 +112,7 @@ class MembershipRules:
         return None
 
     def _commit(self, plan: Plan) -> RunRecord:
-        old, beats = self._membership.record, self._membership.beats
+        old, beats = self._membership.record, self._membership.heartbeats
         if plan.kind == Ask.JOIN:
             old = RunRecord(self._fit, plan.askers[0], old.plans, old.commits)
         new = replace(old, plan=None, commits=old.commits + 1, committed=plan.number, failures=0)
@@ -131,7 +134,7 @@ class MembershipRules:
         return new
 
     def _plan(self, kind: Ask, askers: Sequence[str], outcome: str = "") -> RunRecord:
-        record, beats = self._membership.record, self._membership.beats
+        record, beats = self._membership.record, self._membership.heartbeats
         joiners = [] if kind == Ask.VIEW else [t for t in self._joiners() if t not in askers]
         if record.failures > 1 and kind != Ask.JOIN and len(record.members) >= self._elastic.min_replicas:
             joiners = []  # one of them may be the cause
@@ -151,11 +154,15 @@ class MembershipRules:
         limit = min(3 * elastic.heartbeat_timeout, elastic.timeout)
         if self._token not in joiners or (len(joiners) < membership.slots and waited < limit):
             return None
-        return self._plan(Ask.JOIN, [min(joiners, key=lambda t: (-membership.beats[t].step, slot_of(t)))])
+        return self._plan(
+            Ask.JOIN, [min(joiners, key=lambda t: (-membership.heartbeats[t].step, slot_of(t)))]
+        )
 
     def _reason_to_stop(self, asks: dict[str, int]) -> str:
         membership, elastic, members = self._membership, self._elastic, self._membership.record.members
-        signals = [membership.beats[token].signal for token in members if membership.beats[token].signal]
+        signals = [
+            membership.heartbeats[token].signal for token in members if membership.heartbeats[token].signal
+        ]
         if REQUEUED in signals or (signals and not self.can_spare_signalled()):
             return REQUEUED if REQUEUED in signals else signals[0]
         present = len(members) + len(self._joiners())
@@ -179,7 +186,7 @@ class MembershipRules:
 
     def _awaited(self, asks: dict[str, int]) -> list[str]:
         """Return the members to wait for. One that has made no step since it missed a merge is left out."""
-        record, beats = self._membership.record, self._membership.beats
+        record, beats = self._membership.record, self._membership.heartbeats
         return [t for t in record.members if t not in asks and record.absent.get(t) != beats[t].step]
 
     def _answer_call(self, asks: dict[str, int]) -> RunRecord | None:
@@ -192,7 +199,7 @@ class MembershipRules:
 
     def _is_ending(self, asks: dict[str, int]) -> bool:
         """A run ends on `Ask.STOP`, or on `Ask.DONE` unless a replica with more data is still training."""
-        beats = self._membership.beats
+        beats = self._membership.heartbeats
         done = [beats[token] for token, ask in asks.items() if ask == Ask.DONE]
         if Ask.STOP in asks.values() or not done:
             return Ask.STOP in asks.values()
@@ -210,7 +217,7 @@ class MembershipRules:
         return None
 
     def _view(self, asks: dict[str, int]) -> RunRecord | None:
-        beats = self._membership.beats
+        beats = self._membership.heartbeats
         steps = {token: beats[token].step for token, ask in asks.items() if ask == Ask.VIEW}
         if not steps:
             return None
@@ -255,7 +262,7 @@ class JoinRules:
         elastic: ElasticSettings,
     ) -> None:
         self._membership, self._rules, self._probe = membership, rules, probe
-        self._beat, self._elastic = beat, elastic
+        self._heartbeat, self._elastic = beat, elastic
         self._may_be_stale = not elastic.incarnation
         """An outcome that was there from the start may be that of an earlier job at the same store."""
         self._probed_at = -elastic.heartbeat_timeout
@@ -263,7 +270,7 @@ class JoinRules:
     def check(self, is_asking: bool, is_in_plan: bool) -> Exit | None:
         membership, beat, elastic, members = (
             self._membership,
-            self._beat,
+            self._heartbeat,
             self._elastic,
             self._rules.members(),
         )
@@ -272,7 +279,9 @@ class JoinRules:
         self._may_be_stale &= is_over or not any(token in membership.pulsing for token in members)
         if members and membership.now - self._probed_at > elastic.heartbeat_timeout / 10:
             self._probed_at = membership.now
-            self._probe.check_links([membership.beats[token] for token in members], membership.record.plans)
+            self._probe.check_links(
+                [membership.heartbeats[token] for token in members], membership.record.plans
+            )
         if any(
             other.fit > beat.fit and token in membership.pulsing
             for token, other in membership.living().items()

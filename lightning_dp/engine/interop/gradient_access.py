@@ -38,7 +38,7 @@ class GradientAccess:
         local = LocalGradients(self._transport, sharded=bool(per_rank))
         for key, param in {id(param): param for param in params}.items():
             if key not in self._places:
-                counted = local.pieces if key in per_rank else local.replicated
+                counted = local.shards if key in per_rank else local.replicated
                 if param.grad is not None and param.grad.is_sparse:
                     counted.append(param.grad.copy_(param.grad.coalesce())._values())
                 elif param.grad is not None:
@@ -48,7 +48,7 @@ class GradientAccess:
             gradients, view = self._places[key]
             if gradients.has(view):
                 if view.local_range:
-                    local.pieces.append(view.shard_in(gradients.shard))
+                    local.shards.append(view.shard_in(gradients.shard))
                 if gradients.whole is not None:
                     flat = view.geometry.flatten(view.whole_in(gradients.whole))
                     local.copies += [flat[: view.local_range.start], flat[view.local_range.stop :]]
@@ -72,7 +72,7 @@ class GradientAccess:
         self.apply_zeroing()
         flags: list[int] = []
         for gradients in (bucket.gradients for bucket in buckets):
-            treatment = hash((gradients.describe_treatment(), *map(gradients.has, gradients.param_views)))
+            treatment = hash((gradients.digest_cleared(), *map(gradients.has, gradients.param_views)))
             flags += [not gradients.is_averaged(), treatment, ~treatment]
         agreed = iter(self._control.maximum(flags) if flags else ())
         equal, different = list[Bucket](), list[Bucket]()

@@ -99,7 +99,7 @@ _UNTAGGED_ELEMENTWISE = (
 class ValueProvider:
     """Supplies the values of guarded parameters: a ZeRO-3 unit, or an all-gather in flight."""
 
-    def lend(self, read_only: bool = False) -> AbstractContextManager[object]:
+    def provide(self, read_only: bool = False) -> AbstractContextManager[object]:
         """Return a context in which the parameters have their values and no guard."""
         raise NotImplementedError
 
@@ -158,7 +158,7 @@ class GuardedParameter(nn.Parameter):
             return call_collective(func, *tree_map_only(GuardedParameter, Tensor.detach, (args, kwargs)))
         if func in _ALIASING:
             provider = vars(args[0])[_PROVIDER]
-            with provider.lend():
+            with provider.provide():
                 return provider.as_alias(func(*args))
         is_recorded = func in _TRANSPOSING and torch.is_grad_enabled() and args[0].requires_grad
         with _unsharded(args, kwargs, read_only=is_recorded or (func in _READING and "out" not in kwargs)):
@@ -199,7 +199,7 @@ class UnshardedParameter(nn.Parameter):
 
 
 def guard(param: Tensor, provider: ValueProvider) -> None:
-    close_bypasses()
+    patch_guard_bypasses()
     vars(param)[_PROVIDER] = provider
     param.__class__ = GuardedParameter
 
@@ -257,7 +257,7 @@ def _unsharded(*arguments: Any, read_only: bool = False) -> ExitStack:
     with ExitStack() as stack:
         for param in list(_guarded_in(arguments)):
             if is_guarded(param):  # An earlier parameter's provider may have lifted this guard too.
-                stack.enter_context(vars(param)[_PROVIDER].lend(read_only))
+                stack.enter_context(vars(param)[_PROVIDER].provide(read_only))
         return stack.pop_all()
 
 
@@ -285,7 +285,7 @@ def outside_transforms(context: AbstractContextManager[object]) -> Iterator[None
 
 
 @cache
-def close_bypasses() -> None:
+def patch_guard_bypasses() -> None:
     """Patch the places where torch reads past a guard. They stay patched, since guards outlive a run."""
     # `nn.Parameter(weight)`, as in `weight_norm`, refuses a subclass that detaches to a plain tensor.
     original = vars(nn.Parameter)["__new__"]
@@ -305,7 +305,7 @@ def _unsharding_input(wrap: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @wraps(wrap)
     def unshard_and_wrap(tensor: Tensor, *args: Any) -> Tensor:
         if is_guarded(tensor) and (provider := provider_of(tensor)) is not None:
-            with provider.lend():
+            with provider.provide():
                 return wrap(tensor, *args)
         return wrap(tensor, *args)
 

@@ -46,11 +46,11 @@ class _Additions:
     @contextmanager
     def _removed(self) -> Iterator[None]:
         before = type(self.module), vars(self.module)
-        become(self.module, *ordinary_form(self.module))
+        set_class_and_fields(self.module, *ordinary_form(self.module))
         try:
             yield
         finally:
-            become(self.module, *before)
+            set_class_and_fields(self.module, *before)
 
 
 def hide_from_copies(module: nn.Module) -> None:
@@ -116,7 +116,7 @@ def ordinary_form(module: nn.Module) -> tuple[type, dict[str, Any]]:
     return additions.classes.get(type(module), type(module)), ordinary
 
 
-def become(module: nn.Module, module_class: type, fields: dict[str, Any]) -> None:
+def set_class_and_fields(module: nn.Module, module_class: type, fields: dict[str, Any]) -> None:
     object.__setattr__(module, "__dict__", fields)
     object.__setattr__(module, "__class__", module_class)
 

@@ -43,14 +43,14 @@ KNOWN_SPLITS: dict[type, Split] = {
 BOUND_FIELDS = ("step", "__getstate__", "_lightning_dp_stepper", "_lightning_dp_rates")
 """The attributes that schedulers and we put on an optimizer, and that belong to that one object."""
 RAW_ACCESS = ("data_ptr", "untyped_storage", "numpy", "__array__", "__dlpack__")
-_INTERNAL_PREFIXES = ("_lightning_dp", "_spread", "_is_param")
+_INTERNAL_PREFIXES = ("_lightning_dp", "_distributed", "_is_param")
 _MIN_STEPS, _MAX_STEPS, _ELEMENTS_STEPPED = 4, 64, 2**24
 # A larger tensor's step is checked only now and then. A prime interval reaches every phase of a cycle.
 _SMALL_NUMEL, _INTERVAL = 2**16, 17
 
 
 class ShardingRule(NamedTuple):
-    """How an optimizer may be sharded, as `judge` has decided."""
+    """How an optimizer may be sharded, as `choose_sharding_rule` has decided."""
 
     split: Split
     reason: str = ""  # why it cannot be sharded
@@ -66,7 +66,7 @@ class _TrialResult(NamedTuple):
     needs_memory: bool = False
 
 
-def judge(optimizer: Optimizer, declared: str = "auto") -> ShardingRule:
+def choose_sharding_rule(optimizer: Optimizer, declared: str = "auto") -> ShardingRule:
     """Return the finest split that gives the unsharded result. `declared` counts if a trial cannot tell."""
     if declared == "none":
         return ShardingRule(Split.REPLICATED)
@@ -80,9 +80,9 @@ def judge(optimizer: Optimizer, declared: str = "auto") -> ShardingRule:
     return ShardingRule(split, is_repeatable=not result.obstacle, needs_memory=result.needs_memory)
 
 
-def judge_together(optimizer: Optimizer, declared: str, control: ControlPlane) -> ShardingRule:
-    """Run `judge` on all ranks, after a negotiation, and warn if the optimizer cannot be sharded."""
-    rule = judge(optimizer, declared)
+def agree_on_sharding_rule(optimizer: Optimizer, declared: str, control: ControlPlane) -> ShardingRule:
+    """Choose the rule on all ranks, after a negotiation, and warn if the optimizer cannot be sharded."""
+    rule = choose_sharding_rule(optimizer, declared)
     if not is_known(optimizer) and (rank := control.first_rank(bool(rule.reason))) is not None:
         rule = ShardingRule(Split.REPLICATED, control.share(rule.reason, rank))
         warn_of_whole_state(optimizer, rule.reason, control)
@@ -131,10 +131,10 @@ def checking_step(
         alone, real = copied.detach(), param.detach()
         allowed = 1e-4 * (real - start).abs().max() + 1e-6 * real.abs()
         differs = ((alone - real).abs() > allowed).any()
-        consistency.expect_false(differs, misjudged(optimizer, "couples tensors"))
+        consistency.expect_false(differs, trial_mismatch_message(optimizer, "couples tensors"))
 
 
-def misjudged(optimizer: Optimizer, what: str) -> str:
+def trial_mismatch_message(optimizer: Optimizer, what: str) -> str:
     return (
         f"{type(optimizer).__name__} now {what}, which it did not in the trial at set-up, so ZeRO's sharded "
         "steps are not those of one process. Use `ZeROStrategy(optimizer_sharding='none')`."

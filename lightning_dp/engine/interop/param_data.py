@@ -76,7 +76,7 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
 def _before_assigning_data(target: Tensor, source: Tensor) -> bool:
     """Unshard `source`. `target.data = source` runs this kernel just before it takes the source's memory."""
     if is_guarded(source) and (provider := provider_of(source)) is not None:
-        with provider.lend():
+        with provider.provide():
             pass
     with torch._C.DisableTorchFunction(), moving_data():
         return torch._has_compatible_shallow_copy_type(target, source)

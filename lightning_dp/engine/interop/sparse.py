@@ -74,7 +74,7 @@ class SparseGradients(Gradients):
         super().close(present)
 
     @override
-    def show(self, view: ParamView) -> None:
+    def put_in_grad(self, view: ParamView) -> None:
         if (late := view.param.grad) is not None:
             result = self.results[view.position]
             self.results[view.position] = late + result if result.is_sparse else result + late

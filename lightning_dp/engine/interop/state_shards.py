@@ -27,7 +27,7 @@ class OpenState(defaultdict[Any, Any]):
 
     on_access: Callable[[Sequence[Any] | None], None]
     """It is called with the parameters whose state is being replaced, or with None for all of them."""
-    empty_piece_of: Callable[[Any], Tensor | None]
+    empty_shard_of: Callable[[Any], Tensor | None]
     """It returns an empty shard for a parameter whose state is all on other ranks, and else None."""
 
     def __reduce__(self) -> Any:
@@ -57,11 +57,11 @@ class WatchedState(OpenState):
 
     def get(self, param: Any, default: Any = None) -> Any:
         self.on_access(())
-        self.empty_piece_of(param)  # This records a look-up of state that another rank holds.
+        self.empty_shard_of(param)  # This records a look-up of state that another rank holds.
         return dict.get(self, param, default)
 
     def __missing__(self, param: Any) -> Any:
-        shard = self.empty_piece_of(param)
+        shard = self.empty_shard_of(param)
         if shard is not None:
             return _RemoteState(shard)
         return dict.setdefault(self, param, {})

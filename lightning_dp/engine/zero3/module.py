@@ -88,7 +88,7 @@ def _remove_hooks(root: nn.Module) -> dict[nn.Module, list[Tensor]]:
 
 def _pre_forward(module: nn.Module, _: object) -> None:
     refuse_if_exporting()
-    _lend(vars(module)[_SCOPE])
+    _enter_scope(vars(module)[_SCOPE])
 
 
 def _post_forward(module: nn.Module, *_: object) -> None:
@@ -96,11 +96,11 @@ def _post_forward(module: nn.Module, *_: object) -> None:
 
 
 @torch.compiler.disable
-def _lend(scope: _Scope) -> None:
+def _enter_scope(scope: _Scope) -> None:
     scope.calls.append(ExitStack())
     for unit in dict.fromkeys(map(unit_of, scope.params)):
         if unit is not None:
-            scope.calls[-1].enter_context(unit.lend(for_own_module=True))
+            scope.calls[-1].enter_context(unit.provide(for_own_module=True))
 
 
 @torch.compiler.disable

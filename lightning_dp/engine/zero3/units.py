@@ -54,7 +54,7 @@ from lightning_dp.engine.weights import with_own_storage
 from lightning_dp.engine.zero3.weights import ShardedWeights, fingerprint, save_weight_references
 
 # The host waits for a `ShardWriteCheck` only once the pending ones exceed both this and the largest bucket.
-_LENT_BYTES = 2**26
+_WRITE_CHECK_BYTES = 2**26
 _NO_UNIT = -1
 _ADVICE = (
     "Change weights alike on all ranks, or on one inside `with trainer.strategy.full_parameters():`, "
@@ -112,7 +112,7 @@ class Unit(ValueProvider):
 
     @override
     @contextmanager
-    def lend(self, read_only: bool = False, for_own_module: bool = False) -> Iterator[None]:
+    def provide(self, read_only: bool = False, for_own_module: bool = False) -> Iterator[None]:
         recomputing = torch._C._current_graph_task_id() != -1
         is_outside = not (for_own_module or recomputing)
         unsharded = self.unsharded(watch=is_outside and not read_only, exact=is_outside)
@@ -195,7 +195,7 @@ class Unsharder:
         self._pinned: set[Unit] = set()
         self._unchecked: dict[ShardedWeights, int] = {}
         """The offloaded buckets with a pending `ShardWriteCheck`, oldest first, and its size in bytes."""
-        self._max_unchecked_bytes = _LENT_BYTES if is_accelerator(transport.device) else 0
+        self._max_unchecked_bytes = _WRITE_CHECK_BYTES if is_accelerator(transport.device) else 0
         self._streams = transport.compute_streams
         self._last_needed: Unit | None = None
         control.register(Op.SHARE_WEIGHTS, self._broadcast_from_rank_zero)
@@ -296,7 +296,7 @@ class Unsharder:
     @torch.no_grad()
     def flush(self, even_if_viewed: bool = False) -> None:
         """Bring the shards up to date, and reshard every unit that is not in use."""
-        self.release_all(even_if_viewed)
+        self.reshard_all(even_if_viewed)
         self._update_offloaded_shards(keep_bytes=-1)
         for weights in (weights for unit in self._unsharded for weights in unit.buckets):
             weights.update_offloaded_shard()
@@ -304,7 +304,7 @@ class Unsharder:
             drain(self.transport.device)
 
     @torch.no_grad()
-    def release_all(self, even_if_viewed: bool = False) -> None:
+    def reshard_all(self, even_if_viewed: bool = False) -> None:
         """Reshard like `flush`, but without blocking the host, so offloaded shards may still be stale."""
         with self._streams.joined():
             self._reshard(list(self._unsharded), even_if_viewed)

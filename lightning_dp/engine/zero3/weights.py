@@ -111,7 +111,7 @@ class ShardedWeights(Weights):
 
     def allow_writes(self) -> None:
         self.may_be_written = True
-        if self._target.is_away and self.write_check is None and self.full is not None:
+        if self._target.needs_transfer and self.write_check is None and self.full is not None:
             self.write_check = ShardWriteCheck(self._own_range(self.full), self._target.copier)
 
     def reshard(self) -> None:

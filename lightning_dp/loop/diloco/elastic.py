@@ -30,8 +30,8 @@ from lightning_dp.comm.control import ControlPlane, Notice, Op
 from lightning_dp.comm.errors import PeersLostError
 from lightning_dp.diloco.elastic.coordinator import Coordinator, await_others, await_writer
 from lightning_dp.diloco.elastic.membership import FINISHED, REQUEUED, SIGNALLED, Ask
-from lightning_dp.diloco.elastic.rounds import ElasticRounds, News
-from lightning_dp.diloco.rounds import Replacements
+from lightning_dp.diloco.elastic.rounds import ElasticRounds, RunStatus
+from lightning_dp.diloco.rounds import TemporaryWeights
 from lightning_dp.loop import hooks
 from lightning_dp.loop.diloco.fit import DiLoCoFit
 from lightning_dp.loop.diloco.inner_state import capture_for_joiner, restore_from_peer
@@ -68,7 +68,7 @@ class ElasticReplica(Protocol):
     def close_coordinator(self) -> None: ...
 
 
-class ElasticFit(DiLoCoFit[ElasticRounds, Replacements]):
+class ElasticFit(DiLoCoFit[ElasticRounds, TemporaryWeights]):
     def __init__(self, trainer: Trainer, replica: ElasticReplica, undo: ExitStack) -> None:
         self._replica = replica
         self._control: ControlPlane = replica.control
@@ -100,11 +100,11 @@ class ElasticFit(DiLoCoFit[ElasticRounds, Replacements]):
         trainer = self._trainer
         self.rounds.coordinator = coordinator = self._replica.coordinator
         if coordinator is not None and (batches := trainer.fit_loop.max_batches) < math.inf:
-            coordinator.beat.batches = int(batches)
+            coordinator.heartbeat.batches = int(batches)
         self.rounds.start(
             self.rounds.clock or self._first_clock(), trainer.global_step, self._replica.describe(trainer)
         )
-        if self.rounds.news.exit:
+        if self.rounds.status.exit:
             self._ending.stop()
         self.note_saves()
 
@@ -124,11 +124,11 @@ class ElasticFit(DiLoCoFit[ElasticRounds, Replacements]):
     def on_diverged(self) -> None:
         self._replica.clean_optimizers()
 
-    def on_news(self, news: News) -> None:
+    def on_status(self, status: RunStatus) -> None:
         if self.rounds.coordinator is not None:
             self.twins.compare(self.rounds.coordinator)
-        if news.is_writer != self._replica.rendezvous.is_writer:
-            self.set_writer(news.is_writer)
+        if status.is_writer != self._replica.rendezvous.is_writer:
+            self.set_writer(status.is_writer)
 
     def set_writer(self, is_writer: bool) -> None:
         self._replica.rendezvous.is_writer = is_writer
@@ -160,8 +160,10 @@ class ElasticFit(DiLoCoFit[ElasticRounds, Replacements]):
 
     def _log_round(self) -> None:
         if self._logged_at != self.rounds.clock:
-            news, self._logged_at = self.rounds.news, self.rounds.clock
-            self._log(self.rounds.traffic, {"replica_drift": news.drift, "replicas": float(news.replicas)})
+            status, self._logged_at = self.rounds.status, self.rounds.clock
+            self._log(
+                self.rounds.traffic, {"replica_drift": status.drift, "replicas": float(status.replicas)}
+            )
 
     def _is_done(self) -> bool:
         """Whether the last batch has been trained, though its hooks may be yet to come."""
@@ -185,12 +187,12 @@ class ElasticFit(DiLoCoFit[ElasticRounds, Replacements]):
             rounds.agree(Ask.DONE if self._is_done() else Ask.STOP if self._wants_to_stop() else otherwise)
         )
         if rounds.coordinator is not None and self._has_reached_max_steps():
-            rounds.coordinator.beat.batches = sys.maxsize  # no replica goes on, whatever data it has
+            rounds.coordinator.heartbeat.batches = sys.maxsize  # no replica goes on, whatever data it has
         while ask and not rounds.is_over:
-            if rounds.attend(ask):
+            if rounds.ask_and_wait(ask):
                 self._log_round()
 
-    def _open_view(self) -> Replacements:
+    def _open_view(self) -> TemporaryWeights:
         self._finish_if_due()
         return self.rounds.view()
 
@@ -228,11 +230,11 @@ class ElasticFit(DiLoCoFit[ElasticRounds, Replacements]):
 
     def _end_batch(self, end: Callable[[Any], None], fetcher: Any) -> None:
         rounds, loop = self.rounds, self._trainer.fit_loop
-        if rounds.news.outcome and self._has_trained:  # the batch's hooks may have moved the final model
-            rounds.attend(Ask.ANSWER)
+        if rounds.status.outcome and self._has_trained:  # the batch's hooks may have moved the final model
+            rounds.ask_and_wait(Ask.ANSWER)
         if self._is_done():
             self._finish_if_due()
-        elif rounds.news.outcome == FINISHED and not rounds.is_behind:
+        elif rounds.status.outcome == FINISHED and not rounds.is_behind:
             self._trainer.should_stop = True
         end(fetcher)
         self._at_boundary(not loop._should_accumulate() and not loop.epoch_loop.done)
@@ -244,7 +246,7 @@ class ElasticFit(DiLoCoFit[ElasticRounds, Replacements]):
     def _at_boundary(self, can_resume_from_here: bool) -> None:
         self.note_saves()
         rounds = self.rounds
-        if can_resume_from_here and rounds.is_over and (rounds.news.exit or not rounds.is_behind):
+        if can_resume_from_here and rounds.is_over and (rounds.status.exit or not rounds.is_behind):
             self._ending.stop()
 
     def _end_training(self, call_hooks: Callable[[], None]) -> None:
@@ -303,19 +305,19 @@ class Ending:
 
     def stop(self) -> None:
         """Act on the run's outcome. It returns only if that is a normal end."""
-        trainer, news = self._trainer, self._run.rounds.news
-        if news.exit:
-            self._exit(*news.exit)
-        elif news.outcome not in (FINISHED, SIGNALLED, REQUEUED):
-            path = save_for_resume(trainer, stop := PeersLostError(news.outcome))
+        trainer, status = self._trainer, self._run.rounds.status
+        if status.exit:
+            self._exit(*status.exit)
+        elif status.outcome not in (FINISHED, SIGNALLED, REQUEUED):
+            path = save_for_resume(trainer, stop := PeersLostError(status.outcome))
             saved = f"as '{path}'" if self._run.writes else "by the replica that writes checkpoints"
             self.say_farewell(stop)
             self._raise(
-                PeersLostError(f"The run has {news.outcome}. Step {trainer.global_step} is saved {saved}.")
+                PeersLostError(f"The run has {status.outcome}. Step {trainer.global_step} is saved {saved}.")
             )
-        elif news.outcome != FINISHED and not trainer.fit_loop.done:
+        elif status.outcome != FINISHED and not trainer.fit_loop.done:
             self._control.agreed_notices |= (
-                notice := Notice.TERMINATE if news.outcome == SIGNALLED else Notice.REQUEUE
+                notice := Notice.TERMINATE if status.outcome == SIGNALLED else Notice.REQUEUE
             )
             try:
                 preempt(trainer, self._control, notice)
@@ -432,7 +434,7 @@ class Skipping:
                 raise StopIteration
             return self._control.unanimous(Op.LAST_BATCH, is_empty or fetcher.done)
         steps_left = math.ceil(left / self._trainer.accumulate_grad_batches)
-        if self._is_silent and rounds.news.step - rounds.clock < steps_left and not rounds.is_over:
+        if self._is_silent and rounds.status.step - rounds.clock < steps_left and not rounds.is_over:
             next(fetcher, None)
         else:
             fetcher.fetched += 1
@@ -445,7 +447,7 @@ class Skipping:
             progress, steps = loop.automatic_optimization.optim_progress.optimizer.step, 1
         else:
             progress = loop.manual_optimization.optim_step_progress
-            steps = (rounds.news.global_step - trainer.global_step) // (rounds.news.step - rounds.clock)
+            steps = (rounds.status.global_step - trainer.global_step) // (rounds.status.step - rounds.clock)
         for _ in range(steps):
             progress.increment_ready()
             progress.increment_completed()

@@ -31,8 +31,8 @@ from lightning_dp._compat.patches import override_on
 from lightning_dp.checkpoint.rank_states import capture_generators, restore_generators
 from lightning_dp.comm.control import ControlPlane, Op, Request
 from lightning_dp.comm.transport import Traffic
-from lightning_dp.diloco.groups import Doorbell, WorldPlane
-from lightning_dp.diloco.rounds import GlobalView, Replacements, Rounds
+from lightning_dp.diloco.groups import Notifier, WorldPlane
+from lightning_dp.diloco.rounds import GlobalView, Rounds, TemporaryWeights
 from lightning_dp.loop import hooks
 from lightning_dp.loop.lockstep import agree_on_results
 from lightning_dp.loop.metrics import (
@@ -116,7 +116,7 @@ def _confine_batchnorm(trainer: Trainer, replica: ControlPlane, undo: ExitStack)
 
 
 _R = TypeVar("_R")
-_V = TypeVar("_V", bound=Replacements)
+_V = TypeVar("_V", bound=TemporaryWeights)
 
 
 class DiLoCoFit(ABC, Generic[_R, _V]):
@@ -270,8 +270,8 @@ _STOP, _VALIDATE = "stop", "validate"
 
 
 class Decisions:
-    def __init__(self, trainer: Trainer, world: WorldPlane, doorbell: Doorbell, undo: ExitStack) -> None:
-        self._trainer, self._world, self._doorbell = trainer, world, doorbell
+    def __init__(self, trainer: Trainer, world: WorldPlane, notifier: Notifier, undo: ExitStack) -> None:
+        self._trainer, self._world, self._notifier = trainer, world, notifier
         self._wishes: set[str | int] = set()
         self._granted: set[str | int] = set()
         """What all ranks have agreed to do. A number stands for a callback's timed save."""
@@ -335,9 +335,9 @@ class Decisions:
         saves = enumerate(self._timed_saves)
         self._wishes.update(n for n, c in saves if n not in self._granted and self._is_save_due(c))
         if self._wishes or world.notices & ~world.agreed_notices:
-            self._doorbell.ring()
-        if world.unanimous(Op.EARLY_STOP, self._doorbell.is_ringing()):
-            self._doorbell.answer()
+            self._notifier.notify()
+        if world.unanimous(Op.EARLY_STOP, self._notifier.is_pending()):
+            self._notifier.acknowledge()
             self._granted.update(*world.share_all(list(self._wishes)))
             self._wishes.clear()
         trainer.should_stop = _STOP in self._granted

@@ -39,7 +39,7 @@ from lightning_dp.comm.errors import PeersLostError
 from lightning_dp.comm.groups import init_in_store, store_outlives_ranks
 from lightning_dp.comm.messages import map_leaves
 from lightning_dp.diloco.elastic.coordinator import Coordinator
-from lightning_dp.diloco.elastic.membership import beat_keys, launched_job, named_job, slot_of
+from lightning_dp.diloco.elastic.membership import heartbeat_keys, launched_job, named_job, slot_of
 from lightning_dp.diloco.elastic.merge import gloo_options
 from lightning_dp.diloco.elastic.store import FolderStore, StoreClient, folder_for
 from lightning_dp.diloco.elastic.store_process import hold_store
@@ -150,7 +150,7 @@ class Rendezvous:
             slots = environment.world_size() // self.replica_size
             try:
                 with socket.create_server(address[:2], family=family, backlog=socket.SOMAXCONN) as listener:
-                    hold_store(listener, beat_keys(slots), _SECONDS_OF_SILENCE)
+                    hold_store(listener, heartbeat_keys(slots), _SECONDS_OF_SILENCE)
             except OSError as error:
                 if error.errno != errno.EADDRINUSE:  # or this rank has been restarted, and the store is there
                     raise
@@ -300,10 +300,10 @@ def await_preparation(trainer: Trainer, coordinator: Coordinator, replica_size: 
 
 def _another_prepares(coordinator: Coordinator, slots: range) -> bool:
     """Waits until one of `slots` has the data. False if all that come before this one stay away."""
-    membership, own, last_seen = coordinator.membership, coordinator.beat, time.monotonic()
+    membership, own, last_seen = coordinator.membership, coordinator.heartbeat, time.monotonic()
     deadline = last_seen + coordinator.elastic.timeout
     while coordinator.exit is None:
-        beats = [beat for beat in membership.beats.values() if slot_of(beat.token) in slots]
+        beats = [beat for beat in membership.heartbeats.values() if slot_of(beat.token) in slots]
         if any(b.token in membership.pulsing and (b.fit, b.has_data) > (own.fit, False) for b in beats):
             break
         if any(slot_of(b.token) < slot_of(own.token) and membership.is_alive(b.token) for b in beats):
@@ -331,10 +331,10 @@ class TwinWatch:
             self._has_looked = True
             parts = tree_leaves(getattr(batch, "data", batch) if hasattr(batch, "keys") else batch)
             sums = tuple(checksum(part.detach()) for part in parts if _is_dense(part))
-            coordinator.beat.first_batch = hash(sums) if sums else None
+            coordinator.heartbeat.first_batch = hash(sums) if sums else None
 
     def compare(self, coordinator: Coordinator) -> None:
-        own = coordinator.beat
+        own = coordinator.heartbeat
         if self._has_warned or own.first_batch is None:
             return
         alike = (
