@@ -1,14 +1,4 @@
-"""Which checkpoint `ckpt_path="last"`, `"hpc"` and a requeued job resume from.
-
-Lightning drops the scheme from a URL that it lists, takes an unfinished folder for a checkpoint, and asks
-for a folder's time, which an object store does not have. A listing that fails here raises, since a run that
-found nothing would start afresh and overwrite the checkpoint.
-
-Keep the link of `ModelCheckpoint(save_last="link")` on a whole checkpoint at every moment.
-
-Lightning removes the older checkpoint, then the link, and then makes the new link. After a kill in between,
-`ckpt_path="last"` finds nothing, and training starts afresh.
-"""
+"""Make sure that a run finds a complete checkpoint to resume from, on any file system and after any kill."""
 
 import os
 import re
@@ -26,6 +16,12 @@ from lightning_dp.loop.stopping import requeue_signal
 
 
 def find_whole_checkpoints(trainer: Trainer, undo: ExitStack) -> None:
+    """Choose the checkpoint for `ckpt_path="last"`, `"hpc"` and a requeued job.
+
+    Lightning drops the scheme from a URL that it lists, takes an unfinished folder for a checkpoint, and asks
+    for a folder's time, which an object store does not have. A listing that fails here raises, since a run
+    that found nothing would start afresh and overwrite the checkpoint.
+    """
     connector = trainer._checkpoint_connector
     hooks.wrap(connector, "_parse_ckpt_path", "paths", partial(_choose, trainer), undo)
 
@@ -34,7 +30,7 @@ def _choose(trainer: Trainer, choose: Callable[..., Any], call: TrainerFn, given
     with ExitStack() as meanwhile:
         storage = SimpleNamespace(exists=_is_candidate, modified=_saved_at)
         patch(checkpoint_connector, "get_filesystem", lambda _: storage, meanwhile)
-        path = property(lambda connector: _preempted(connector.trainer))
+        path = property(lambda connector: _latest_hpc_checkpoint(connector.trainer))
         patch(type(trainer._checkpoint_connector), "_hpc_resume_path", path, meanwhile)
         for saver in trainer.checkpoint_callbacks:
             if isinstance(saver, ModelCheckpoint):
@@ -43,7 +39,9 @@ def _choose(trainer: Trainer, choose: Callable[..., Any], call: TrainerFn, given
     # Lightning looks for the checkpoint of a requeued job only if `fit` has no `ckpt_path`.
     if call != TrainerFn.FITTING or requeue_signal(trainer) is None:
         return chosen
-    if (given == "last" or int(os.environ.get("SLURM_RESTART_COUNT", 0))) and (saved := _preempted(trainer)):
+    if (given == "last" or int(os.environ.get("SLURM_RESTART_COUNT", 0))) and (
+        saved := _latest_hpc_checkpoint(trainer)
+    ):
         return max(filter(None, (saved, chosen)), key=_saved_at)
     return chosen
 
@@ -58,7 +56,7 @@ def _find_last(saver: Any, find: Callable[[Trainer], set[str]], trainer: Trainer
         return {os.path.join(folder, name) for name in find(trainer)}
 
 
-def _preempted(trainer: Trainer) -> str | None:
+def _latest_hpc_checkpoint(trainer: Trainer) -> str | None:
     folder = str(trainer.default_root_dir)
     found = filter(None, map(re.compile(r"hpc_ckpt_(\d+)\.ckpt").fullmatch, Location.of(folder).names()))
     paths = (os.path.join(folder, match[0]) for match in sorted(found, key=lambda match: -int(match[1])))
@@ -66,7 +64,7 @@ def _preempted(trainer: Trainer) -> str | None:
 
 
 def _is_candidate(path: Any) -> bool:
-    """A local folder gets its name when it is complete, so one without an index must raise as damaged."""
+    """A local folder gets its name only when complete, so one without an index must raise as damaged."""
     location = Location.of(str(path))
     return location.committed_file() is not None or (location.is_local and location.is_folder)
 
@@ -76,12 +74,17 @@ def _saved_at(path: Any) -> float:
     try:
         return (location.committed_file() or location).modified
     except (FileNotFoundError, NotImplementedError):
-        return float("inf")  # so that it is opened, and the first of equals wins
+        return float("inf")  # counts as newest, so it gets opened; among equals the first wins
 
 
 def keep_last_link_whole(
     trainer: Trainer, after_saves: Callable[[Callable[[], object]], None], undo: ExitStack
 ) -> None:
+    """Keep the link of `ModelCheckpoint(save_last="link")` on a complete checkpoint at every moment.
+
+    Lightning removes the older checkpoint, then the link, and then makes the new link. After a kill in
+    between, `ckpt_path="last"` would find nothing, and training would start afresh.
+    """
     for saver in trainer.checkpoint_callbacks:
         if isinstance(saver, ModelCheckpoint) and saver.save_last == "link":
             hooks.wrap(saver, "_remove_checkpoint", "paths", partial(_move_links_and_remove, saver), undo)
@@ -101,7 +104,7 @@ def _move_links_and_remove(
     saver: ModelCheckpoint, remove: Callable[[Trainer, str], None], trainer: Trainer, filepath: str
 ) -> None:
     lasts = saver._find_last_checkpoints(trainer) if trainer.is_global_zero else ()
-    links = sorted(path for path in lasts if _leads_to(path, filepath))
+    links = sorted(path for path in lasts if _links_to(path, filepath))
     for link in trainer.strategy.broadcast(links):
         saver._link_checkpoint(trainer, saver._last_checkpoint_saved, link)
         # A run's first checkpoint does not name the link, so a resume from it would add `last-v1.ckpt`.
@@ -109,5 +112,5 @@ def _move_links_and_remove(
     remove(trainer, filepath)
 
 
-def _leads_to(link: str, target: str) -> bool:
+def _links_to(link: str, target: str) -> bool:
     return os.path.islink(link) and os.path.realpath(link) == os.path.realpath(target)

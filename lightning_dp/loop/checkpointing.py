@@ -184,7 +184,7 @@ class Checkpointer:
             resume_ranks(trainer, self.saved_ranks, undo)
         own = self.saved_ranks[strategy.global_rank] if len(self.saved_ranks) == strategy.world_size else {}
         override_on(self, "_replay", Replay(trainer, own.get("replay"), undo), undo)
-        self._note_trained()
+        self._record_trained()
         keep_last_link_whole(trainer, self.store.after_saves, undo)
         if self._async_save:
             self._negotiate(Op.SET_UP)
@@ -214,7 +214,7 @@ class Checkpointer:
             {n: weights[first] for n, first in first_names.items() if n in weights and first in weights}
         )
         if self._save_trainable_only:
-            self._note_trained(control)
+            self._record_trained(control)
             untrained = [n for n, first in first_names.items() if n in weights and first not in self._trained]
             self._omitted = sample_frozen({name: weights.pop(name) for name in untrained}, control)
         return weights if self._saves_folders else self.store.gather(weights, control)
@@ -303,7 +303,7 @@ class Checkpointer:
                 return
         omitted, saved = private.get("omitted", {}), checkpoint["state_dict"]
         live = module.state_dict() if self._before_setup else self._state.local_weights()
-        with self._naming_a_mismatch():
+        with self._explain_mismatch():
             weights = match_weights(saved, live, module, strict, omitted)
             if omitted and strict:
                 control = self._negotiate(Op.SET_UP)
@@ -316,7 +316,7 @@ class Checkpointer:
         optimizers, states = list(map(unwrap, self._strategy.optimizers)), checkpoint["optimizer_states"]
         private = checkpoint.get(PRIVATE_KEY, {})
         saved_names = dict(enumerate(private.get(names.OPTIMIZED_NAMES, [])))
-        with self._naming_a_mismatch():
+        with self._explain_mismatch():
             if states and len(states) != len(optimizers):  # a hook empties the list to start afresh
                 raise CheckpointError(f"it has {len(states)} optimizers, and this run has {len(optimizers)}.")
             classes = private.get(names.OPTIMIZER_CLASSES, []) if states else []
@@ -336,8 +336,8 @@ class Checkpointer:
     def _plain_names(self) -> dict[str, str]:
         return {name: names.plain_name(name) for name, _ in self._state.module.named_parameters()}
 
-    def _note_trained(self, control: ControlPlane | None = None) -> None:
-        """A parameter that is frozen now may have been trained: earlier, or between two toggles."""
+    def _record_trained(self, control: ControlPlane | None = None) -> None:
+        """Remember which parameters were ever trained. One that is frozen now may have been earlier."""
         named = {names.plain_name(name): param for name, param in self._state.module.named_parameters()}
         self._trained.update(name for name, param in named.items() if param.requires_grad)
         if control is None:
@@ -352,7 +352,7 @@ class Checkpointer:
             self._trained.update(name for name, flag in zip(optimized, stepped, strict=True) if flag)
 
     @contextmanager
-    def _naming_a_mismatch(self) -> Iterator[None]:
+    def _explain_mismatch(self) -> Iterator[None]:
         try:
             yield
         except CheckpointError as error:
@@ -367,7 +367,10 @@ def is_custom(io: CheckpointIO) -> bool:
 
 
 class CheckpointStore:
-    """Methods that take a `control` are for all ranks to call, after a meeting."""
+    """Writes and reads checkpoints as files or folders, and owns the thread of `async_save`.
+
+    All ranks must call the methods that take a `control`, after a negotiation.
+    """
 
     def __init__(self) -> None:
         self._background: Background | None = None
@@ -382,7 +385,7 @@ class CheckpointStore:
         return self._background is not None
 
     def wait(self) -> None:
-        """For this rank's jobs. Rank 0 alone links and removes, so meet afterwards to see the result."""
+        """Wait for this rank's jobs. Only rank 0 links and removes, so seeing that also takes a barrier."""
         if self._background is not None:
             self._background.wait()
 
@@ -460,7 +463,7 @@ class CheckpointStore:
             self._background.submit(job)
 
     def keep_callbacks_in_order(self, trainer: Trainer, undo: ExitStack) -> None:
-        """`ModelCheckpoint` looks at files as if every save were complete."""
+        """Make `ModelCheckpoint` wait for background saves, since it assumes that its files exist."""
 
         def file_exists(original: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
             self.wait()
@@ -481,7 +484,7 @@ class CheckpointStore:
                 )
 
     def __reduce__(self) -> Any:
-        """The thread stays behind."""
+        """Pickle as a new store, without the background thread."""
         return CheckpointStore, ()
 
 

@@ -1,6 +1,7 @@
-"""Training code that acts on a rank's own numbers makes replicas drift. Mend that, or say so.
+"""Keep the ranks' models from drifting apart, or warn when they have.
 
-What a `training_step` may do besides returning a loss, which a rank that skips it would miss.
+They drift when training code acts on a rank's own numbers, or when an idle rank skips a `training_step` that
+does more than return a loss.
 """
 
 import math
@@ -30,19 +31,22 @@ from lightning_dp.loop import hooks
 from lightning_dp.loop.metrics import mean_over_ranks
 from lightning_dp.loop.precision import unwrap
 
+_PIECE = 2**20
+
 
 def prevent_drift(trainer: Trainer, control: ControlPlane, undo: ExitStack) -> None:
+    """Give plateau schedulers the mean metric, and compare rates, weights and state after each epoch."""
     loop = trainer.fit_loop
 
     def mean_value(own_value: hooks.Method, key: str) -> float | None:
-        """For `ReduceLROnPlateau`, whose metric is often logged without `sync_dist`."""
+        """The metric of `ReduceLROnPlateau` is often logged without `sync_dist`."""
         return mean_over_ranks(control, own_value(key))
 
     def on_epoch_end(end_epoch: hooks.Method) -> None:
         end_epoch()
         control.negotiate(Op.END_OF_EPOCH)
         _require_equal_rates(trainer, control)
-        checksums = _weights(trainer.lightning_module) | _whole_state(trainer)
+        checksums = _weight_checksums(trainer.lightning_module) | _optimizer_checksums(trainer)
         _warn_of_differences(checksums, control, trainer.global_rank)
 
     hooks.wrap(loop.epoch_loop, "_get_monitor_value", "drift", mean_value, undo)
@@ -62,13 +66,13 @@ def _require_equal_rates(trainer: Trainer, control: ControlPlane) -> None:
 
 
 def compare_weights(module: nn.Module, control: ControlPlane) -> None:
-    """Those of which every rank has a copy. All ranks must call it, after a meeting."""
+    """Warn if replicated weights differ between ranks. All ranks must call it, after a negotiation."""
     if control.world_size > 1:
-        _warn_of_differences(_weights(module), control, control.rank)
+        _warn_of_differences(_weight_checksums(module), control, control.rank)
 
 
-def _weights(module: nn.Module) -> dict[str, float]:
-    return {f"'{name}'": checksum(param) for name, param in whole_parameters(module).items()}
+def _weight_checksums(module: nn.Module) -> dict[str, float]:
+    return {f"'{name}'": checksum(param) for name, param in replicated_parameters(module).items()}
 
 
 def _warn_of_differences(own: dict[str, float], control: ControlPlane, rank: int) -> None:
@@ -82,8 +86,8 @@ def _warn_of_differences(own: dict[str, float], control: ControlPlane, rank: int
             return
 
 
-def _whole_state(trainer: Trainer) -> dict[str, float]:
-    """Checksums of the optimizer state of which every rank has a copy."""
+def _optimizer_checksums(trainer: Trainer) -> dict[str, float]:
+    """Return a checksum for each optimizer whose state is replicated."""
     module, sums = trainer.lightning_module, {}
     per_rank = ignored_ids(module)
     for number, optimizer in enumerate(map(unwrap, trainer.optimizers)):
@@ -98,11 +102,11 @@ def _is_close(one: float, other: float) -> bool:
     return math.isclose(one, other, rel_tol=1e-6) or (math.isnan(one) and math.isnan(other))
 
 
-_PIECE = 2**20
-
-
 class SideEffects:
-    """Reads every weight and waits for the device, so it runs only once a rank's data is ending."""
+    """Detects what `training_step` does besides returning a loss, which an idle rank would miss.
+
+    It reads every weight and waits for the device, so `EvenSteps` uses it only once a rank's data is ending.
+    """
 
     def __init__(self, trainer: Trainer, control: ControlPlane) -> None:
         self._trainer = trainer
@@ -110,31 +114,35 @@ class SideEffects:
 
     @contextmanager
     def watching(self) -> Iterator[list[bool]]:
-        """Afterwards the list tells which of weights, optimizer settings and collectives were touched."""
+        """Yield a list that afterwards tells if the block touched weights, settings or collectives."""
         params = list(self._trainer.lightning_module.parameters())
 
-        def look() -> tuple[Any, ...]:
+        def snapshot() -> tuple[Any, ...]:
             control = self._control
             own_collectives = control.log_collectives if control.device_group is dist.group.WORLD else 0
-            paged = [unit for unit in dict.fromkeys(map(unit_of, params)) if unit is not None]
+            units = [unit for unit in dict.fromkeys(map(unit_of, params)) if unit is not None]
             return (
                 repr([checksum(param) for param in params if unit_of(param) is None]),
-                [unit.edits + unit.is_edited() for unit in paged],
+                [unit.edits + unit.is_edited() for unit in units],
                 [param.requires_grad for param in params],
                 repr(self._settings()),
                 count_users_collectives() - own_collectives,
                 control.joint_calls,
             )
 
-        before, numbers, changed = look(), _numbers(self._trainer.lightning_module), list[bool]()
+        before, numbers, changed = (
+            snapshot(),
+            _numeric_attributes(self._trainer.lightning_module),
+            list[bool](),
+        )
         yield changed
-        changed += [old != new for old, new in zip(before, look(), strict=True)]
+        changed += [old != new for old, new in zip(before, snapshot(), strict=True)]
         if not any(changed):
             self._warn_of_counters(numbers)
 
     def _warn_of_counters(self, before: dict[str, str]) -> None:
-        """A schedule must go on and a tally must not, and only the user can tell which this is."""
-        now = _numbers(self._trainer.lightning_module)
+        """Only the user knows if a number is a schedule, which must advance on idle ranks, or a count."""
+        now = _numeric_attributes(self._trainer.lightning_module)
         if names := [name for name, value in before.items() if now.get(name, value) != value]:
             warnings.warn(
                 f"`training_step` changes {names}, and rank {self._trainer.global_rank} has run out of "
@@ -144,19 +152,21 @@ class SideEffects:
             )
 
     def catch_up(self, _: list[Request]) -> None:
-        """For effects that only some steps have: copy a busy rank's rates, freezes and whole weights."""
+        """Copy a busy rank's rates, freezes and replicated weights, for effects that only some steps have."""
         control, trainer = self._control, self._trainer
         busy = control.first_rank(not control.idle)
-        if busy is None:  # all of a DiLoCo replica
+        if busy is None:  # every rank of this DiLoCo replica is idle
             return
-        whole = whole_parameters(trainer.lightning_module)
-        own = {name: repr(checksum(param)) for name, param in whole.items()}  # as text, NaN equals itself
+        replicated = replicated_parameters(trainer.lightning_module)
+        own = {
+            name: repr(checksum(param)) for name, param in replicated.items()
+        }  # as text, NaN equals itself
         params = dict(trainer.lightning_module.named_parameters())
         trains = {name: param.requires_grad for name, param in params.items()}
-        settings, theirs, they_train = control.share((self._settings(), own, trains), busy)
-        for name in trains.keys() & they_train.keys() if control.idle else ():
-            if trains[name] != they_train[name]:
-                params[name].requires_grad_(they_train[name])
+        settings, theirs, trains_on_busy = control.share((self._settings(), own, trains), busy)
+        for name in trains.keys() & trains_on_busy.keys() if control.idle else ():
+            if trains[name] != trains_on_busy[name]:
+                params[name].requires_grad_(trains_on_busy[name])
         for group, values in zip(self._groups(), settings, strict=True) if control.idle else ():
             for key, value in values.items():
                 group[key] = group[key].copy_(value) if isinstance(group.get(key), Tensor) else value
@@ -170,7 +180,7 @@ class SideEffects:
                 stacklevel=1,
             )
         broadcast_tensors(
-            [whole[name] for name in names], control.device_group, trainer.strategy.root_device, busy
+            [replicated[name] for name in names], control.device_group, trainer.strategy.root_device, busy
         )
 
     def _groups(self) -> list[dict[str, Any]]:
@@ -186,8 +196,8 @@ class SideEffects:
         ]
 
 
-def _numbers(root: nn.Module) -> dict[str, str]:
-    """The modules' numeric attributes. As text, NaN equals itself."""
+def _numeric_attributes(root: nn.Module) -> dict[str, str]:
+    """Return the modules' numeric attributes as text, so that NaN equals itself."""
     return {
         f"{prefix}.{name}".lstrip("."): repr(value)
         for prefix, module in root.named_modules()
@@ -196,8 +206,8 @@ def _numbers(root: nn.Module) -> dict[str, str]:
     }
 
 
-def whole_parameters(module: nn.Module) -> dict[str, Tensor]:
-    """Those of which every rank has a copy."""
+def replicated_parameters(module: nn.Module) -> dict[str, Tensor]:
+    """Return the parameters of which every rank has a full copy."""
     local = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
     named = ((name, param) for name, param in module.named_parameters() if name not in local)
     return {name: param for name, param in named if unit_of(param) is None and not isinstance(param, DTensor)}
@@ -214,8 +224,8 @@ def checksum(param: Tensor) -> float:
     total = torch.zeros((), dtype=torch.float64, device=values.device)
     size = numel_at_once(values.device, _PIECE, 3 * total.itemsize)
     weights = position_weights(min(size, values.numel()), total).add_(2)
-    for number, piece in enumerate(values.flatten().split(size)):
-        # Positive terms allow a relative comparison, and still a changed sign or order shows.
-        terms = piece.to(total.dtype, copy=True)
-        total += terms.add_(terms.abs(), alpha=2).dot(weights[: len(piece)]) * (1 + number / 7)
+    for number, chunk in enumerate(values.flatten().split(size)):
+        # The terms are positive, for a relative comparison. A changed sign or order still alters the sum.
+        terms = chunk.to(total.dtype, copy=True)
+        total += terms.add_(terms.abs(), alpha=2).dot(weights[: len(chunk)]) * (1 + number / 7)
     return float(total)

@@ -1,7 +1,4 @@
-"""Lightning's launchers, which here run each rank under supervision and leave no process behind.
-
-A Trainer under `lightning-dp launch` must have the shape that was launched.
-"""
+"""Lightning's launchers, extended to run each rank under a `Supervisor` and to leave no process behind."""
 
 import atexit
 import os
@@ -29,22 +26,26 @@ from lightning_dp.loop.supervision import refuse_to_save
 _PARENT = "LIGHTNING_DP_PARENT_PID"
 _EXIT_SECONDS = 10.0
 
-_has_started_ranks_as: int | None = None
+_launcher_pid: int | None = None
 
 
 class _Supervised:
+    """A mixin that runs the launched function under the strategy's `Supervisor`."""
+
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
         if trainer is not None:
             function = partial(_run_rank, trainer, function)
         return super().launch(function, *args, trainer=trainer, **kwargs)  # type: ignore[misc]
 
     def clean_up_after(self, root_cause: RootCause, rank: int) -> None:
-        """Called in each rank that learns of a failure, on any thread."""
+        """End failed processes. Each rank that learns of a failure calls this, on any thread."""
 
 
 class ScriptLauncher(_Supervised, SubprocessScriptLauncher):
+    """Starts the other ranks by running the script again, as `strategy="ddp"` does."""
+
     spares_survivors = False
-    """If so, Lightning's observer gets no children, since it kills all ranks when one has died."""
+    """Whether to hide the children from Lightning's observer, which kills all ranks when one has died."""
     unobserved: Sequence["subprocess.Popen[bytes]"] = ()
 
     @override
@@ -77,7 +78,7 @@ class ScriptLauncher(_Supervised, SubprocessScriptLauncher):
 
 
 class ProcessLauncher(_Supervised, MultiProcessingLauncher):
-    """torch itself ends the other ranks when one has exited."""
+    """Starts the ranks by spawning or forking. torch itself ends the others when one has exited."""
 
     @override
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
@@ -102,7 +103,7 @@ class ProcessLauncher(_Supervised, MultiProcessingLauncher):
             raise
 
     def _pass_on_sigterm(self, *_: Any) -> None:
-        """If this process died of it, torch would interrupt the ranks before they have saved."""
+        """Forward SIGTERM. If this process died of it, torch would interrupt the ranks' saves."""
         if not self.procs:  # they are still starting
             raise SystemExit(128 + signal.SIGTERM)
         self._is_terminated = True
@@ -116,7 +117,7 @@ class ProcessLauncher(_Supervised, MultiProcessingLauncher):
 
     @override
     def _collect_rank_zero_results(self, trainer: Trainer, results: Any) -> Any:
-        """It hands the module's `state_dict()` to the main process, whose model is not sharded."""
+        """Lightning sends `state_dict()` to the main process, whose model needs it unsharded."""
         with self._strategy._whole_state_dict(trainer):  # type: ignore[attr-defined]
             return super()._collect_rank_zero_results(trainer, results)
 
@@ -124,8 +125,8 @@ class ProcessLauncher(_Supervised, MultiProcessingLauncher):
 @contextmanager
 def _as_parent() -> Iterator[None]:
     """Tell the ranks that start meanwhile which process has started them."""
-    global _has_started_ranks_as
-    _has_started_ranks_as, before = os.getpid(), os.environ.get(_PARENT)
+    global _launcher_pid
+    _launcher_pid, before = os.getpid(), os.environ.get(_PARENT)
     os.environ[_PARENT] = str(os.getpid())
     try:
         yield
@@ -135,8 +136,8 @@ def _as_parent() -> Iterator[None]:
 
 
 def launching_process() -> str | None:
-    """The id of the process that has started this host's ranks, if one of Lightning's launchers has."""
-    return str(os.getpid()) if _has_started_ranks_as == os.getpid() else os.environ.get(_PARENT)
+    """Return the id of the process that started this host's ranks, if one of these launchers did."""
+    return str(os.getpid()) if _launcher_pid == os.getpid() else os.environ.get(_PARENT)
 
 
 def _run_rank(trainer: Trainer, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -154,13 +155,16 @@ def reap(children: list["subprocess.Popen[bytes]"]) -> None:
 
 
 def _kill_parent() -> None:
-    """As Lightning's observer would, were it not suspended with the rest of that process."""
+    """Kill a suspended parent, since Lightning's observer, which would do that, is suspended with it."""
     if os.environ.get(_PARENT) == str(parent := os.getppid()):
         os.kill(parent, getattr(signal, "SIGKILL", signal.SIGTERM))
 
 
 def check_slots(strategy: DDPStrategy) -> None:
-    """Otherwise ranks would wait for peers that nobody starts, or two would take the same number."""
+    """Require the Trainer to have the shape that `lightning-dp launch` was given.
+
+    Otherwise ranks would wait for peers that nobody starts, or two would take the same number.
+    """
     if "LIGHTNING_DP_NUM_NODES" not in os.environ:
         return
     devices, nodes, size = (

@@ -1,11 +1,8 @@
-"""The random generators in persistent loader workers, which run on from one epoch into the next.
+"""Make data loader workers survive a signal to the whole job, and checkpoint their random state.
 
-Other workers are seeded by their rank at each epoch's start, so the rank's own generators are enough.
-
-Data loader workers that outlive a signal to the whole job, so that their rank can save.
-
-`torchrun`, SLURM and container runtimes signal all of a job's processes, and torch lets a worker die of that.
-Here a worker starts with those signals blocked and then ignores them. Its own rank ends it by another signal.
+`torchrun`, SLURM and container runtimes signal all of a job's processes, and torch lets a worker die of that
+before its rank can save. Here a worker starts with those signals blocked and then ignores them. Its own rank
+ends it with another signal.
 """
 
 import _thread
@@ -38,16 +35,131 @@ from lightning_dp._compat.patches import patch
 from lightning_dp.checkpoint.rank_states import capture_generators, restore_generators
 from lightning_dp.comm import messages
 
-_SLOT_BYTES = 2**14 + 2**12
+_STATE_BYTES = 2**14 + 2**12
 _SECONDS_FOR_PREFETCHES = 20
 _CPU = torch.device("cpu")
+_SECONDS_TO_QUIT = 2.0
+_SECONDS_TO_DIE = 0.2
+_T = TypeVar("_T")
+# The usual fork server would die of the signal too. This one blocks it, so it starts only loader workers.
+_fork_server = multiprocessing.forkserver.ForkServer()
+
+
+class LoaderWorkers:
+    """Protects every worker that starts until `undo` closes, also of loaders that Lightning does not see."""
+
+    def __init__(self, signals: Collection[int], undo: ExitStack) -> None:
+        self._deaths: list[str] = []
+        self._is_over = threading.Event()
+        undo.callback(self._is_over.set)
+        self._torch_check_workers, start = signal_handling._error_if_any_worker_fails, BaseProcess.start
+
+        def start_process(process: Any) -> None:
+            is_worker = getattr(process._target, "__name__", "") == "_worker_loop"  # torch's or torchdata's
+            if is_worker and os.name == "posix":
+                self._replace_torchs_check()
+                _start_worker(process, start, signals)
+            else:
+                start(process)
+
+        patch(BaseProcess, "start", start_process, undo)
+        self._undo = undo
+        if multiprocessing.active_children():
+            self._replace_torchs_check()
+
+    def _replace_torchs_check(self) -> None:
+        """Patch torch only once there is a worker, so that a run without any leaves it as it is."""
+        if signal_handling._error_if_any_worker_fails is self._torch_check_workers:
+            patch(signal_handling, "_error_if_any_worker_fails", self._record_deaths, self._undo)
+
+    def naming_deaths(self, run: Callable[[], _T]) -> _T:
+        """Call `run`. If it raises, add a note about each worker that had died."""
+        try:
+            return run()
+        except Exception as error:
+            if isinstance(error, ConnectionError | EOFError):  # a worker that died while it passed a batch
+                time.sleep(_SECONDS_TO_DIE)
+                self._record_deaths()
+            for death in self._deaths:
+                error.__dict__.setdefault("__notes__", []).append(f"Before that: {death}")
+            raise
+
+    def _record_deaths(self) -> None:
+        """Replace the check in torch's `SIGCHLD` handler, which raises at any line, even inside a lock.
+
+        This one raises only in a wait for a batch, which would never end if the worker had sent half of it.
+        """
+        try:
+            self._torch_check_workers()
+        except RuntimeError as error:
+            if not self._deaths:
+                _thread.start_new_thread(self._repeat_the_signal, ())  # `threading` would take locks
+            self._deaths.append(str(error).strip())
+        callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
+        if self._deaths and "_try_get_data" in callers:
+            raise RuntimeError(self._deaths[0])
+
+    def _repeat_the_signal(self) -> None:
+        while not self._is_over.wait(_SECONDS_TO_DIE):
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGCHLD)
+
+
+def _start_worker(process: Any, start: Callable[[Any], None], signals: Collection[int]) -> None:
+    arguments = inspect.signature(process._target).bind(*process._args, **process._kwargs).arguments
+    generators = WorkerGenerators() if arguments.get("persistent_workers") else None
+    process._target = partial(_run_worker, process._target, signals, generators, gc.isenabled())
+    with ExitStack() as meanwhile:
+        usual_server: Any = multiprocessing.forkserver._forkserver
+        _fork_server.set_forkserver_preload(usual_server._preload_modules)
+        connect = _fork_server.connect_to_new_process
+        patch(multiprocessing.forkserver, "connect_to_new_process", connect, meanwhile)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+        meanwhile.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+        meanwhile.callback(gc.enable if gc.isenabled() else gc.disable)
+        gc.disable()
+        start(process)
+    process.generators = generators
+    process._popen.terminate = partial(_terminate, proxy(process._popen))  # also called at exit
+
+
+def _run_worker(
+    loop: Callable[..., None],
+    signals: Collection[int],
+    generators: "WorkerGenerators | None",
+    gc_was_enabled: bool,
+    /,
+    *args: Any,
+) -> None:
+    gc.freeze()  # the rank's garbage may hold a Gloo group, whose destructor crashes without its threads
+    if gc_was_enabled:
+        gc.enable()
+    set_torchs_handlers = signal_handling._set_worker_signal_handlers
+
+    def set_handlers() -> None:
+        set_torchs_handlers()
+        for number in signals:
+            signal.signal(number, lambda *_: None)  # unlike `SIG_IGN`, it is not passed on to subprocesses
+            signal.siginterrupt(number, False)
+        signal.signal(signal.SIGURG, lambda *_: os._exit(0))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
+
+    patch(signal_handling, "_set_worker_signal_handlers", set_handlers, undo=None)
+    if generators is not None:
+        generators.record_in_worker()
+    loop(*args)
+
+
+def _terminate(child: Any) -> None:
+    child._send_signal(signal.SIGURG)
+    if child.wait(_SECONDS_TO_QUIT) is None:
+        child.kill()
 
 
 class _SharedState:
-    """One state in memory that a worker shares with its rank. A checksum guards against half a write."""
+    """One random state in memory that a worker shares with its rank. A checksum detects a partial write."""
 
     def __init__(self) -> None:
-        self._memory: Any = multiprocessing.RawArray("c", _SLOT_BYTES)
+        self._memory: Any = multiprocessing.RawArray("c", _STATE_BYTES)
 
     def write(self, state: Tensor | None) -> None:
         data = b"" if state is None else state.numpy().tobytes()
@@ -56,21 +168,26 @@ class _SharedState:
     def read(self) -> Tensor | None:
         raw = self._memory.raw
         data = raw[8 : 8 + int.from_bytes(raw[:4], "little")]
-        is_whole = data and zlib.crc32(data) == int.from_bytes(raw[4:8], "little")
-        return torch.frombuffer(bytearray(data), dtype=torch.uint8) if is_whole else None
+        is_complete = data and zlib.crc32(data) == int.from_bytes(raw[4:8], "little")
+        return torch.frombuffer(bytearray(data), dtype=torch.uint8) if is_complete else None
 
 
 class WorkerGenerators:
+    """The random state of one persistent worker, which carries over from each epoch into the next.
+
+    Other workers are seeded by their rank at each epoch's start, so the rank's own generators are enough.
+    """
+
     def __init__(self) -> None:
         self.at_epoch_start = _SharedState()
-        """Empty in the worker's first epoch."""
+        """This is empty in the worker's first epoch."""
         self.latest = _SharedState()
         self.for_next_epoch = _SharedState()
         self.fetched: Any = multiprocessing.RawValue("d")
-        """How many batches it has made in this epoch. Infinite once an iterable dataset has ended."""
+        """The batches that the worker has made in this epoch, or infinity once its dataset has ended."""
 
-    def follow_worker(self) -> None:
-        """Call it in the worker, which makes a fetcher for each epoch."""
+    def record_in_worker(self) -> None:
+        """Record the state at each epoch and batch. Call it in the worker, which makes a fetcher an epoch."""
         create_fetcher, is_first_epoch = _DatasetKind.create_fetcher, True
 
         def begin_epoch(*args: Any) -> Any:
@@ -79,7 +196,7 @@ class WorkerGenerators:
                 if (state := self.for_next_epoch.read()) is not None:
                     restore_generators(messages.from_bytes(state), _CPU)
                     self.for_next_epoch.write(None)
-                self.at_epoch_start.write(_current())
+                self.at_epoch_start.write(_current_state())
             is_first_epoch, fetcher = False, create_fetcher(*args)
             fetch, self.fetched.value = fetcher.fetch, 0
 
@@ -90,18 +207,18 @@ class WorkerGenerators:
                     self.fetched.value = math.inf
                     raise
                 finally:
-                    self.latest.write(_current())
+                    self.latest.write(_current_state())
                     self.fetched.value += 1
 
             fetcher.fetch = fetch_and_record
-            self.latest.write(_current())
+            self.latest.write(_current_state())
             return fetcher
 
         patch(_DatasetKind, "create_fetcher", staticmethod(begin_epoch), undo=None)
 
 
 def capture_worker_generators(combined_loader: Any, at_epoch_start: bool) -> list[list[Tensor | None] | None]:
-    """For each persistent loader its workers' states, or None if it had no workers at that moment."""
+    """Return each persistent loader's worker states, or None for one that had no workers at that moment."""
     for loader in () if at_epoch_start else _persistent(combined_loader):
         _await_prefetches(loader)
     states = (
@@ -135,7 +252,7 @@ def _persistent(combined_loader: Any) -> list[DataLoader[Any]]:
 
 
 def _await_prefetches(loader: Any) -> None:
-    """After an epoch that `limit_train_batches` has cut short, they still draw random numbers."""
+    """Wait for prefetches, which still draw random numbers after `limit_train_batches` ended the epoch."""
     workers, deadline = _generators_of(loader), time.monotonic() + _SECONDS_FOR_PREFETCHES
     while workers and sum(worker.fetched.value for worker in workers) < loader._iterator._send_idx:
         if not all(process.is_alive() for process in loader._iterator._workers):
@@ -151,121 +268,5 @@ def _generators_of(loader: DataLoader[Any]) -> list[WorkerGenerators]:
     return [worker.generators for worker in workers if getattr(worker, "generators", None)]
 
 
-def _current() -> Tensor:
+def _current_state() -> Tensor:
     return messages.to_bytes(capture_generators(_CPU))
-
-
-_T = TypeVar("_T")
-_SECONDS_TO_QUIT = 2.0
-_SECONDS_TO_DIE = 0.2
-# A fork server would die of the signal too, and one that blocks it must not serve the user's own processes.
-_fork_server = multiprocessing.forkserver.ForkServer()
-
-
-class LoaderWorkers:
-    """Protects all that start until `undo` closes, also those of loaders that Lightning does not see."""
-
-    def __init__(self, signals: Collection[int], undo: ExitStack) -> None:
-        self._deaths: list[str] = []
-        self._is_over = threading.Event()
-        undo.callback(self._is_over.set)
-        self._raise_for_a_death, start = signal_handling._error_if_any_worker_fails, BaseProcess.start
-
-        def start_process(process: Any) -> None:
-            is_worker = getattr(process._target, "__name__", "") == "_worker_loop"  # torch's or torchdata's
-            if is_worker and os.name == "posix":
-                self._replace_torchs_check()
-                _start_worker(process, start, signals)
-            else:
-                start(process)
-
-        patch(BaseProcess, "start", start_process, undo)
-        self._undo = undo
-        if multiprocessing.active_children():
-            self._replace_torchs_check()
-
-    def _replace_torchs_check(self) -> None:
-        """A run without workers leaves torch as it is."""
-        if signal_handling._error_if_any_worker_fails is self._raise_for_a_death:
-            patch(signal_handling, "_error_if_any_worker_fails", self._note_deaths, self._undo)
-
-    def naming_deaths(self, run: Callable[[], _T]) -> _T:
-        try:
-            return run()
-        except Exception as error:
-            if isinstance(error, ConnectionError | EOFError):  # a worker that died while it passed a batch
-                time.sleep(_SECONDS_TO_DIE)
-                self._note_deaths()
-            for death in self._deaths:
-                error.__dict__.setdefault("__notes__", []).append(f"Before that: {death}")
-            raise
-
-    def _note_deaths(self) -> None:
-        """In place of torch's `SIGCHLD` handler, which would raise at any line, even inside a lock.
-
-        This one raises only in a wait for a batch, which would never end if the worker had sent half of it.
-        """
-        try:
-            self._raise_for_a_death()
-        except RuntimeError as error:
-            if not self._deaths:
-                _thread.start_new_thread(self._repeat_the_signal, ())  # `threading` would take locks
-            self._deaths.append(str(error).strip())
-        callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
-        if self._deaths and "_try_get_data" in callers:
-            raise RuntimeError(self._deaths[0])
-
-    def _repeat_the_signal(self) -> None:
-        while not self._is_over.wait(_SECONDS_TO_DIE):
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGCHLD)
-
-
-def _start_worker(process: Any, start: Callable[[Any], None], signals: Collection[int]) -> None:
-    arguments = inspect.signature(process._target).bind(*process._args, **process._kwargs).arguments
-    generators = WorkerGenerators() if arguments.get("persistent_workers") else None
-    process._target = partial(_run_worker, process._target, signals, generators, gc.isenabled())
-    with ExitStack() as meanwhile:
-        usual_server: Any = multiprocessing.forkserver._forkserver
-        _fork_server.set_forkserver_preload(usual_server._preload_modules)
-        connect = _fork_server.connect_to_new_process
-        patch(multiprocessing.forkserver, "connect_to_new_process", connect, meanwhile)
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
-        meanwhile.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
-        meanwhile.callback(gc.enable if gc.isenabled() else gc.disable)
-        gc.disable()
-        start(process)
-    process.generators = generators
-    process._popen.terminate = partial(_terminate, proxy(process._popen))  # which an exit calls too
-
-
-def _run_worker(
-    loop: Callable[..., None],
-    signals: Collection[int],
-    generators: WorkerGenerators | None,
-    collects: bool,
-    /,
-    *args: Any,
-) -> None:
-    gc.freeze()  # the rank's garbage may hold a Gloo group, whose destructor crashes without its threads
-    if collects:
-        gc.enable()
-    set_torchs_handlers = signal_handling._set_worker_signal_handlers
-
-    def set_handlers() -> None:
-        set_torchs_handlers()
-        for number in signals:
-            signal.signal(number, lambda *_: None)  # unlike `SIG_IGN`, it is not passed on to subprocesses
-            signal.siginterrupt(number, False)
-        signal.signal(signal.SIGURG, lambda *_: os._exit(0))
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
-
-    patch(signal_handling, "_set_worker_signal_handlers", set_handlers, undo=None)
-    if generators is not None:
-        generators.follow_worker()
-    loop(*args)
-
-
-def _terminate(child: Any) -> None:
-    child._send_signal(signal.SIGURG)
-    if child.wait(_SECONDS_TO_QUIT) is None:
-        child.kill()

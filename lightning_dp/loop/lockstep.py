@@ -1,9 +1,8 @@
-"""Make Lightning's loops take the same turns on all ranks, whatever data, losses and logs each has.
+"""Set up the participants that keep all ranks' loops in step, and align their evaluation loops.
 
 Every rank runs as many training iterations as the one with the most data, so `global_step`, schedulers,
-validation and checkpoints line up by themselves. Evaluation loops run each rank's own batches.
-
-Validation, test and prediction on ranks with different numbers of batches, down to none.
+validation and checkpoints line up by themselves. In validation, test and prediction, each rank runs only its
+own batches, which may be none.
 """
 
 from contextlib import ExitStack
@@ -16,7 +15,7 @@ from lightning_dp._compat.lightning import Trainer, TrainerFn
 from lightning_dp._compat.patches import override_on
 from lightning_dp.comm.control import ControlPlane, Op
 from lightning_dp.loop import hooks
-from lightning_dp.loop.batchnorm import serve_sync_batchnorm
+from lightning_dp.loop.batchnorm import negotiate_sync_batchnorm
 from lightning_dp.loop.drift import prevent_drift
 from lightning_dp.loop.metrics import KeyedLogs, agree_on_monitors, negotiate_before_metrics_sync
 from lightning_dp.loop.stopping import agree_on_decisions
@@ -45,19 +44,19 @@ def agree_on_results(
         negotiate_before_metrics_sync(world, undo)
     if replica.world_size > 1:
         prevent_drift(trainer, replica, undo)
-        serve_sync_batchnorm(trainer.lightning_module, replica, trainer.strategy.root_device, undo)
+        negotiate_sync_batchnorm(trainer.lightning_module, replica, trainer.strategy.root_device, undo)
 
 
 def align_evaluation(trainer: Trainer, control: ControlPlane, exact: bool, undo: ExitStack) -> None:
     for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
-        _Alignment(loop, control, undo)
+        _EvaluationAlignment(loop, control, undo)
     _align_prediction(trainer.predict_loop, control, undo)
     if exact:
         _stop_padding(trainer, undo)
 
 
-class _Alignment:
-    """Every rank enters the loop and ends each of its loaders, also those of which it has no share."""
+class _EvaluationAlignment:
+    """Makes every rank enter an evaluation loop and end each loader, even one that is empty on it."""
 
     def __init__(self, loop: Any, control: ControlPlane, undo: ExitStack) -> None:
         self._loop, self._control = loop, control
@@ -96,7 +95,7 @@ class _Alignment:
 
 def _align_prediction(loop: Any, control: ControlPlane, undo: ExitStack) -> None:
     def wait_and_end(end: hooks.Method) -> Any:
-        control.negotiate(Op.END_OF_EPOCH)  # the others may still need this rank's share of the weights
+        control.negotiate(Op.END_OF_EPOCH)  # the others may still need this rank's shard of the weights
         return end()
 
     hooks.wrap(loop, "setup_data", "evaluation", partial(_set_up_data, loop, "max_batches", control), undo)
@@ -104,7 +103,7 @@ def _align_prediction(loop: Any, control: ControlPlane, undo: ExitStack) -> None
 
 
 def _set_up_data(loop: Any, limits_name: str, control: ControlPlane, set_up: hooks.Method) -> None:
-    """Keep Lightning from refusing, or skipping, a loader of which only other ranks have a share."""
+    """Keep Lightning from refusing or skipping a loader that has batches only on other ranks."""
     before = getattr(loop, limits_name)
     with ExitStack() as meanwhile:
         module = loop.trainer.lightning_module
@@ -117,6 +116,8 @@ def _set_up_data(loop: Any, limits_name: str, control: ControlPlane, set_up: hoo
 
 
 def _stop_padding(trainer: Trainer, undo: ExitStack) -> None:
+    """Keep `DistributedSampler` from repeating samples in evaluation, where they would bias metrics."""
+
     def prepare_without_padding(prepare: hooks.Method, *args: Any, **kwargs: Any) -> object:
         loader = prepare(*args, **kwargs)
         holders = (loader, getattr(loader, "batch_sampler", None))

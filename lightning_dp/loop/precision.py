@@ -36,7 +36,7 @@ def check_plugin(plugin: Precision) -> None:
 def watch_loss_scale(
     plugin: Precision, listener: Callable[[Callable[[], float]], None], undo: ExitStack
 ) -> None:
-    """Tell `listener` how to read the loss scale, now and whenever it may have changed."""
+    """Call `listener` with a function that reads the loss scale, now and whenever it may have changed."""
     scaler = getattr(plugin, "scaler", None)
     if not isinstance(scaler, torch.amp.GradScaler):
         return
@@ -56,10 +56,11 @@ def watch_loss_scale(
 def adapt_precision(
     plugin: Precision, gradients_of: Callable[[Optimizer], LocalGradients], undo: ExitStack
 ) -> None:
+    """Replace the plugin's clipping and unscaling with versions that work on sharded gradients."""
     scaler = getattr(plugin, "scaler", None)
     unscaled_by_us = isinstance(scaler, torch.amp.GradScaler) and scaler.is_enabled()
 
-    def true_gradients(optimizer: Optimizer) -> LocalGradients:
+    def unscaled_gradients(optimizer: Optimizer) -> LocalGradients:
         optimizer = unwrap(optimizer)
         # Lightning leaves the unscaling to a fused optimizer, which is too late for a clip.
         if unscaled_by_us and getattr(optimizer, "_step_supports_amp_scaling", False):
@@ -76,14 +77,16 @@ def adapt_precision(
         return {overflow.device: overflow}
 
     replacements = {
-        "clip_grad_by_norm": lambda optimizer, clip_val: true_gradients(optimizer).clip_by_norm(clip_val),
-        "clip_grad_by_value": lambda optimizer, clip_val: true_gradients(optimizer).clip_by_value(clip_val),
+        "clip_grad_by_norm": lambda optimizer, clip_val: unscaled_gradients(optimizer).clip_by_norm(clip_val),
+        "clip_grad_by_value": lambda optimizer, clip_val: unscaled_gradients(optimizer).clip_by_value(
+            clip_val
+        ),
     }
     for name, replacement in replacements.items():
-        # A plugin's own rule stays. It sees whole gradients, as any user code does.
+        # A subclass's own clipping is kept. It sees full gradients, as any user code does.
         if getattr(type(plugin), name) is getattr(Precision, name):
             hooks.replace(plugin, name, "precision", torch.compiler.disable(replacement), undo)
-    if type(plugin).clip_gradients is MixedPrecision.clip_gradients:  # it refuses fused optimizers
+    if type(plugin).clip_gradients is MixedPrecision.clip_gradients:  # which would refuse fused optimizers
         hooks.replace(
             plugin, "clip_gradients", "precision", MethodType(Precision.clip_gradients, plugin), undo
         )

@@ -1,11 +1,7 @@
-"""Each rank's random state and place in its data, put back at the moment they were taken.
+"""Restore each rank's random state and position in its data, at the point of the loop where they were saved.
 
-Lightning saves neither the generators nor any loader but rank 0's. When it resumes, it starts the
-loaders before it tells their samplers the epoch, and does not start them again at the epoch's start.
-
-Bring a loader that has no state back to where a preemption stopped it, by reading up to there again.
-
-Lightning would start it from its beginning, and so train twice on the first batches and never on the last.
+Lightning saves no generators, and only rank 0's loader state. When it resumes, it starts the loaders before
+it tells their samplers the epoch, and does not start them again at the epoch's start.
 """
 
 import warnings
@@ -51,6 +47,7 @@ def capture_rank(trainer: Trainer, checkpoint: Mapping[str, Any]) -> dict[str, A
 
 
 def resume_ranks(trainer: Trainer, ranks: Sequence[Mapping[str, Any]], undo: ExitStack) -> None:
+    """Restore what `capture_rank` saved. At another world size, only the loop's position is restored."""
     if len(ranks) == trainer.world_size:
         _Resumption(trainer, ranks[trainer.global_rank], undo)
         return
@@ -66,6 +63,8 @@ def resume_ranks(trainer: Trainer, ranks: Sequence[Mapping[str, Any]], undo: Exi
 
 
 class _Resumption:
+    """Wraps the start of a resumed `fit`, to restore each piece of state at the right moment."""
+
     def __init__(self, trainer: Trainer, saved: Mapping[str, Any], undo: ExitStack) -> None:
         self._trainer, self._saved = trainer, saved
         self._loader_states: list[Any] = []
@@ -74,7 +73,7 @@ class _Resumption:
         self._was_restarting = False
         self._batches_at_start: int | None = None
         if saved["loaders"] is not None:
-            hooks.replace(loop, "_load_combined_loader_states", "resume", self._withhold_loader_states, undo)
+            hooks.replace(loop, "_load_combined_loader_states", "resume", self._use_own_loader_states, undo)
         hooks.wrap(loop, "reset", "resume", self._on_reset, undo)
         hooks.wrap(loop, "on_run_start", "resume", self._on_training_start, undo)
         hooks.wrap(loop.epoch_loop, "on_run_start", "resume", self._on_epoch_start, undo)
@@ -87,13 +86,13 @@ class _Resumption:
 
     def _start_validation(self, reset: Callable[[], None]) -> None:
         workers, self._validation_workers = self._validation_workers, []
-        if self._saved["validation_is_due"]:  # that validation would have started them
+        if self._saved["validation_is_due"]:  # the skipped validation would have started the workers
             workers = [states or [] for states in workers]
         restore_worker_generators(self._loop.epoch_loop.val_loop._combined_loader, workers)
         reset()
 
-    def _withhold_loader_states(self) -> None:
-        """Lightning would give every rank the place that rank 0 had in its data."""
+    def _use_own_loader_states(self) -> None:
+        """Lightning would give every rank the position that rank 0 had in its data."""
         if self._loop._combined_loader_states_to_load:  # unless `on_load_checkpoint` has dropped them
             self._loader_states = self._saved["loaders"]
             self._loop._combined_loader_states_to_load = []
@@ -167,7 +166,7 @@ class _Resumption:
             iter(fetcher)
         if read_ahead:
             fetcher.batches = list(read_ahead)
-        elif self._saved["out_of_data"]:  # while other ranks have more; its loader would start again
+        elif self._saved["out_of_data"]:  # other ranks have more, and this rank's loader must not restart
             fetcher.batches, fetcher.done = [], True
 
     def _finish_loaders(self) -> None:
@@ -177,7 +176,7 @@ class _Resumption:
             return
         stateful = [loader for loader in combined.flattened if hasattr(loader, "load_state_dict")]
         if not all(_FINISHED in state for state in states) and not self._was_restarting:
-            return  # Lightning's rule, which loaders of other makes may count on
+            return  # as Lightning does, which other stateful loaders may rely on
         # torchdata applies a state at the next `iter`, which for a finished one also begins a new epoch.
         combined._load_state_dicts([{**s, _FINISHED: False} if _FINISHED in s else s for s in states])
         for loader, state in zip(stateful, states, strict=True):
@@ -195,7 +194,7 @@ def _epoch_is_over(trainer: Trainer) -> bool:
 
 
 def _validation_is_due(trainer: Trainer) -> bool:
-    """Whether this is the end of a batch, and a validation comes next."""
+    """Return whether this is the end of a batch, and a validation comes next."""
     loop = trainer.fit_loop
     progress: Any = loop.epoch_loop.batch_progress.current
     if not trainer.training or progress.completed == progress.processed or loop._data_fetcher is None:
@@ -217,7 +216,11 @@ def _if_sendable(values: list[Any], what: str) -> list[Any] | None:
 
 
 class Replay:
-    """Loaders draw their seeds when they start or at their first batch, so both moments are recorded."""
+    """Brings a stateless loader back to where a preemption stopped it, by reading up to there again.
+
+    Lightning would restart it, and so train twice on the first batches and never on the last. A loader draws
+    its seed when it starts or at its first batch, so the generators are recorded at both moments.
+    """
 
     def __init__(self, trainer: Trainer, saved: Mapping[str, Any] | None, undo: ExitStack) -> None:
         self._loop = loop = trainer.fit_loop
@@ -258,5 +261,5 @@ class Replay:
         restore_generators(generators["first_batch"], self._device)
         # `iter` on a fetcher starts it again, so `islice` may not be given it.
         skipped = sum(1 for _ in islice(iter(lambda: next(fetcher, None), None), count))
-        fetcher.fetched -= skipped  # Lightning is about to add them
+        fetcher.fetched -= skipped  # Lightning is about to count them again
         restore_generators(now, self._device)

@@ -1,11 +1,8 @@
-"""Decisions that Lightning leaves to each rank: to stop early, and to validate by the clock.
+"""Make all ranks act at the same step: to stop early, to validate by the clock, or to save after a signal.
 
-Signals set a flag, and all ranks act on it at the same step boundary.
-
-Lightning's own handlers communicate on the spot, and its loop broadcasts on every batch. Our flags
-ride on the control plane's meetings instead, at no cost.
-
-What a signal leads to: one checkpoint, a requeue under SLURM, and a resume from that checkpoint.
+Lightning's signal handlers communicate on the spot, and its loop broadcasts on every batch. Here a signal
+only sets a flag (a `Notice`), which travels with the next negotiation at no cost. The ranks then save one
+checkpoint where the next run will find it, and under SLURM they requeue the job.
 """
 
 import logging
@@ -32,58 +29,60 @@ from lightning_dp._compat.patches import override_on
 from lightning_dp.comm.control import ControlPlane, Notice, Op
 from lightning_dp.loop import hooks
 
+PREEMPTION = Notice.TERMINATE | Notice.REQUEUE
+_SECONDS_FOR_SLURM = 20
+_log = logging.getLogger(__name__)
+
 
 def agree_on_decisions(trainer: Trainer, control: ControlPlane, undo: ExitStack) -> None:
+    """Have the ranks vote on `should_stop` and on timed validation, which Lightning leaves to each."""
     fit_loop, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
 
-    def settle(stop: bool) -> None:
+    def set_should_stop(stop: bool) -> None:
         trainer.should_stop = stop
         if stop and (control.notices | control.agreed_notices) & Notice.STOP_EARLY:
             control.notices &= ~Notice.STOP_EARLY.value
             control.agreed_notices &= ~Notice.STOP_EARLY.value
 
-    def stop_if_all_know() -> None:
+    def stop_if_unanimous() -> None:
         """A rank that alone wants to stop tells the others in the next step, and all stop after it."""
         wanted = trainer.should_stop or bool(control.agreed_notices & Notice.STOP_EARLY)
         if wanted:
             control.notices |= Notice.STOP_EARLY
-        settle(control.unanimous(Op.EARLY_STOP, wanted))
+        set_should_stop(control.unanimous(Op.EARLY_STOP, wanted))
 
     def on_batch_end(end_batch: hooks.Method, fetcher: Any) -> None:
-        stop_if_all_know()
+        stop_if_unanimous()
         with ExitStack() as meanwhile:
             if getattr(trainer, "_val_check_time_interval", None) is not None:
                 due = control.unanimous(Op.TIMED_VALIDATION, loop._should_check_val_fx(fetcher))
                 hooks.replace(loop, "_should_check_val_fx", "stopping", lambda _: due, meanwhile)
             end_batch(fetcher)
-        stop_if_all_know()
+        stop_if_unanimous()
 
     def on_epoch_end(end_epoch: hooks.Method) -> None:
         end_epoch()
         requests = control.negotiate(Op.END_OF_EPOCH, detail=bool(trainer.should_stop))
-        settle(any(r.detail for r in requests) or bool(control.agreed_notices & Notice.STOP_EARLY))
+        set_should_stop(any(r.detail for r in requests) or bool(control.agreed_notices & Notice.STOP_EARLY))
 
     hooks.wrap(loop, "on_advance_end", "stopping", on_batch_end, undo)
     hooks.wrap(fit_loop, "on_advance_end", "stopping", on_epoch_end, undo)
 
 
-PREEMPTION = Notice.TERMINATE | Notice.REQUEUE
-
-
 def handle(number: int, handler: Callable[..., Any], undo: ExitStack) -> None:
-    """Handle a signal for the time being, unless the user does."""
+    """Install a signal handler until `undo` is closed, unless the user has installed one."""
     is_main = threading.current_thread() is threading.main_thread()
     if is_main and signal.getsignal(number) in (signal.SIG_DFL, signal.SIG_IGN):
         undo.callback(signal.signal, number, signal.signal(number, handler))
 
 
 def save_signal(trainer: Trainer) -> int | None:
-    """The one that asks for a checkpoint. `lightning-dp launch` passes SLURM's on, but hides SLURM."""
+    """Return the signal that asks for a checkpoint. `lightning-dp launch` hides SLURM, but forwards it."""
     return signal.SIGUSR1 if "LIGHTNING_DP_INCARNATION" in os.environ else requeue_signal(trainer)
 
 
 def hold_requeue_signal(trainer: Trainer, control: ControlPlane, undo: ExitStack) -> None:
-    """Until Lightning installs its handlers, after a set-up that may be long, the signal would be fatal."""
+    """Catch the signal during set-up, when Lightning has no handlers yet and it would be fatal."""
     if (number := save_signal(trainer)) is not None:
         handle(number, lambda *_: note_requeue(trainer, control), undo)
 
@@ -91,10 +90,11 @@ def hold_requeue_signal(trainer: Trainer, control: ControlPlane, undo: ExitStack
 def defer_signals(trainer: Trainer, control: ControlPlane, undo: ExitStack) -> None:
     note_signals(trainer, control, undo)
     if trainer.state.fn == TrainerFn.FITTING:
-        _Boundaries(trainer, control, undo)
+        _PreemptionPoints(trainer, control, undo)
 
 
 def note_signals(trainer: Trainer, control: ControlPlane, undo: ExitStack) -> None:
+    """Replace Lightning's signal handlers with ones that only set a notice."""
     connector = trainer._signal_connector
 
     def on_sigterm(number: int, _: FrameType | None) -> None:
@@ -116,10 +116,10 @@ def note_requeue(trainer: Trainer, control: ControlPlane) -> None:
         control.notices |= Notice.REQUEUE
 
 
-class _Boundaries:
-    """The places from which a run resumes with nothing skipped or done twice.
+class _PreemptionPoints:
+    """Acts on a signal at the next point from which a run resumes with nothing skipped or done twice.
 
-    They are the end of a step, with the validation that follows it, and the end of an epoch, with its hooks.
+    Those points are the end of a step, with its validation, and the end of an epoch, with its hooks.
     """
 
     def __init__(self, trainer: Trainer, control: ControlPlane, undo: ExitStack) -> None:
@@ -132,7 +132,7 @@ class _Boundaries:
 
     def _on_validation(self, validate: hooks.Method) -> Any:
         outputs = validate()
-        self._control.negotiate(Op.END_OF_VALIDATION)  # or a signal would wait for another step
+        self._control.negotiate(Op.END_OF_VALIDATION)  # spreads a signal now, and not one step later
         return outputs
 
     def _on_batch_end(self, end_batch: hooks.Method, fetcher: Any) -> None:
@@ -144,27 +144,22 @@ class _Boundaries:
             and step != previous
             and not (self._loop._should_accumulate() or self._loop.epoch_loop.done)
         ):
-            self._act()
+            self._preempt()
 
     def _on_epoch_end(self, end_epoch: hooks.Method) -> None:
         end_epoch()
         if self._due and not self._loop.done:  # a run that is complete only has to finish
-            self._act()
+            self._preempt()
 
     @property
     def _due(self) -> int:
         return self._control.agreed_notices and self._control.agreed_notices & PREEMPTION
 
-    def _act(self) -> None:
+    def _preempt(self) -> None:
         preempt(self._trainer, self._control, Notice(self._due))
         # The run goes on, and the next such signal saves again.
         self._control.notices &= ~Notice.REQUEUE
         self._control.agreed_notices &= ~Notice.REQUEUE
-
-
-_SECONDS_FOR_SLURM = 20
-
-_log = logging.getLogger(__name__)
 
 
 def terminated() -> SIGTERMException:
@@ -175,7 +170,7 @@ def terminated() -> SIGTERMException:
 
 
 def requeue_signal(trainer: Trainer) -> int | None:
-    """None unless this is a SLURM job that requeues itself."""
+    """Return the signal on which this SLURM job requeues itself, or None if it does not."""
     environment = trainer._accelerator_connector.cluster_environment
     requeues = isinstance(environment, SLURMEnvironment) and environment.auto_requeue
     return environment.requeue_signal if requeues else None  # type: ignore[attr-defined]
@@ -214,7 +209,7 @@ def replace_saves_on_exception(trainer: Trainer, hook: Callable[..., None], undo
 
 
 def save_for_resume(trainer: Trainer, stop: BaseException) -> str:
-    """Save where the next run will look."""
+    """Save a checkpoint where the next run will look for one, and return its path."""
     for callback in trainer.checkpoint_callbacks if requeue_signal(trainer) is None else ():
         if isinstance(callback, OnExceptionCheckpoint):
             callback.on_exception(trainer, trainer.lightning_module, stop)

@@ -1,4 +1,4 @@
-"""One run of one rank: it tells the others when it fails, and ends when they do. See Note [Inquiries]."""
+"""Report a rank's failure to the others, and end its run when another fails. See Note [Inquiries]."""
 
 import logging
 import multiprocessing
@@ -25,19 +25,21 @@ _SECONDS_TO_INTERRUPT = 2.0
 _SECONDS_TO_EXIT = 10.0
 
 _log = logging.getLogger(__name__)
-_watches: dict[tuple[Any, tuple[int, ...]], Watchdog] = {}
-"""By world and ranks. Shared by a process's Trainers, as the groups are."""
+_watchdogs: dict[tuple[Any, tuple[int, ...]], Watchdog] = {}
+"""The watchdog for each world and set of ranks. A process's Trainers share them, as they do the groups."""
 
 
 class Supervisor:
+    """Connects one `fit`, `validate`, `test` or `predict` call to the watchdog. The launcher starts it."""
+
     def __init__(self, trainer: Trainer) -> None:
         self.undo = ExitStack()
-        """Closed when the run ends, which is after Lightning's teardown unless it has failed."""
+        """This is closed when the run ends: after Lightning's teardown, unless the run has failed."""
         self.fatal_cause: RootCause | None = None
         self.all_raised_alike = False
         self._trainer = trainer
-        self._watch: Watchdog | None = None
-        self._over = threading.Event()
+        self._watchdog: Watchdog | None = None
+        self._finished = threading.Event()
 
     def run(self, function: Callable[[], Any]) -> Any:
         with self.undo:
@@ -46,25 +48,25 @@ class Supervisor:
                 try:
                     return function()
                 finally:
-                    self._over.set()
+                    self._finished.set()
             except TunerExitException:
                 raise
             except BaseException as error:
-                if self._watch is not None and (root_cause := self._watch.report(error)).is_fatal:
+                if self._watchdog is not None and (root_cause := self._watchdog.report(error)).is_fatal:
                     self.fatal_cause = root_cause
-                    self._blame(root_cause, error)
-                self.all_raised_alike = self._watch is not None and self.fatal_cause is None
+                    self._attach_root_cause(root_cause, error)
+                self.all_raised_alike = self._watchdog is not None and self.fatal_cause is None
                 raise
 
     def watch(
         self, control: ControlPlane, counts: Callable[[], Sequence[int]], address: str | None = None
     ) -> None:
-        """All ranks of `control` must call it. `address` is the one to listen on, if it is prescribed."""
-        if control.world_size == 1 or self._watch is not None:
+        """Start watching. All ranks of `control` must call it. `address` overrides the one to listen on."""
+        if control.world_size == 1 or self._watchdog is not None:
             return
         trainer = self._trainer
         ranks = tuple(dist.get_process_group_ranks(control.group))
-        if (key := (dist.group.WORLD, ranks)) not in _watches:
+        if (key := (dist.group.WORLD, ranks)) not in _watchdogs:
             control.negotiate(Op.SET_UP)
             environment = trainer._accelerator_connector.cluster_environment
             hub = HubConnections.connect(
@@ -77,8 +79,8 @@ class Supervisor:
                     ranks[0],
                 )
                 return
-            _watches[key] = Watchdog(hub, control.rank, ranks)
-        self._watch = _watches[key]
+            _watchdogs[key] = Watchdog(hub, control.rank, ranks)
+        self._watchdog = _watchdogs[key]
         if _INTERRUPT is not None:
             handle(_INTERRUPT, self._interrupt, self.undo)
         strategy: Any = trainer.strategy
@@ -87,33 +89,36 @@ class Supervisor:
             strategy._timeout or dist.default_pg_timeout,
             lambda: (*counts(), count_calls(control.device_group), strategy.traffic.collectives),
         )
-        self._watch.begin_run(counts, self._on_fatal, stall)
-        self.undo.callback(self._watch.end_run)
+        self._watchdog.begin_run(counts, self._on_fatal, stall)
+        self.undo.callback(self._watchdog.end_run)
 
-    def _blame(self, root_cause: RootCause, error: BaseException) -> None:
+    def _attach_root_cause(self, root_cause: RootCause, error: BaseException) -> None:
+        """Add the root cause to this rank's error, or raise it in place of a mere connection error."""
         rank = self._trainer.global_rank
         if not is_cut_off(error):
             if rank not in root_cause.ranks:
                 error.__dict__.setdefault("__notes__", []).append(f"Before that: {root_cause.text}")
         elif str(error) != root_cause.text:
             # If nobody has failed, what this rank was waiting for may explain it.
-            is_clue = root_cause.cause in ("finished", "deadlock") and isinstance(error, PeersLostError)
-            raise PeersLostError(root_cause.text + (f"\n{error}" if is_clue else "")) from error
+            is_informative = root_cause.cause in ("finished", "deadlock") and isinstance(
+                error, PeersLostError
+            )
+            raise PeersLostError(root_cause.text + (f"\n{error}" if is_informative else "")) from error
 
     def _on_fatal(self, root_cause: RootCause) -> None:
         if clean_up := getattr(self._trainer.strategy.launcher, "clean_up_after", None):
             clean_up(root_cause, self._trainer.global_rank)
-        threading.Thread(target=self._evict, args=(root_cause,), daemon=True).start()
+        threading.Thread(target=self._force_exit, args=(root_cause,), daemon=True).start()
 
-    def _evict(self, root_cause: RootCause) -> None:
-        """End a run that is in no collective, and so does not notice: it may be stuck in a data loader."""
-        if self._over.wait(_SECONDS_TO_INTERRUPT):
+    def _force_exit(self, root_cause: RootCause) -> None:
+        """End a run that does not notice the failure, since it is stuck outside a collective."""
+        if self._finished.wait(_SECONDS_TO_INTERRUPT):
             return
         if _INTERRUPT is not None and signal.getsignal(_INTERRUPT) == self._interrupt:
             signal.pthread_kill(threading.main_thread().ident or 0, _INTERRUPT)
-        if self._over.wait(_SECONDS_TO_EXIT):
+        if self._finished.wait(_SECONDS_TO_EXIT):
             return
-        # Not through `sys.stderr`, whose lock the stuck thread may hold.
+        # Avoid `sys.stderr`, whose lock the stuck thread may hold.
         with suppress(OSError):
             os.write(2, f"Rank {self._trainer.global_rank} is stuck, and exits. {root_cause.text}\n".encode())
         for worker in multiprocessing.active_children():
@@ -121,8 +126,12 @@ class Supervisor:
         os._exit(1)
 
     def _interrupt(self, *_: Any) -> None:
-        if self._watch is not None and self._watch.fatal_cause is not None and not self._over.is_set():
-            raise PeersLostError(self._watch.fatal_cause.text)
+        if (
+            self._watchdog is not None
+            and self._watchdog.fatal_cause is not None
+            and not self._finished.is_set()
+        ):
+            raise PeersLostError(self._watchdog.fatal_cause.text)
 
 
 def refuse_to_save(trainer: Trainer, reason: str, undo: ExitStack) -> None:
@@ -136,9 +145,9 @@ def refuse_to_save(trainer: Trainer, reason: str, undo: ExitStack) -> None:
 
 
 def _require_working_groups() -> None:
-    for (world, _), watch in _watches.items():
-        if world is dist.group.WORLD and watch.fatal_cause is not None:
+    for (world, _), watchdog in _watchdogs.items():
+        if world is dist.group.WORLD and watchdog.fatal_cause is not None:
             raise PeersLostError(
                 "The process groups were closed after a failure: start the ranks anew, and resume from a "
-                f"checkpoint. {watch.fatal_cause.text}"
+                f"checkpoint. {watchdog.fatal_cause.text}"
             )

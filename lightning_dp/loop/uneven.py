@@ -1,10 +1,7 @@
-"""Keep a rank whose data has ended in the training loop, until every rank's has.
+"""Train on uneven data: a rank whose data has ended stays in the loop, *idle*, until every rank's has.
 
-The training step of a rank that has no loss, or no batch: it adds zero to the gradients.
-
-Give the epoch the length of the longest rank's loader, from which Lightning derives its schedule.
-
-An idle rank's hooks and step see an earlier batch again, which its torchmetrics must not count twice.
+`agree_on_epoch_length` gives all ranks the longest loader's length. `EvenBatches` gives an idle rank's hooks
+an earlier batch, and `EvenSteps` makes its step add zero to the gradients.
 """
 
 import copy
@@ -28,10 +25,11 @@ from lightning_dp.loop import hooks
 from lightning_dp.loop.drift import SideEffects
 
 NO_BATCH = ()
+_UNKNOWN_LENGTH = -1
 
 
 class EvenBatches:
-    """Stands in for Lightning's data fetcher. An idle rank gets its last batch again, for the hooks' sake."""
+    """Replaces Lightning's data fetcher. An idle rank gets its last batch again, since hooks need one."""
 
     def __init__(self, trainer: Trainer, control: ControlPlane, undo: ExitStack) -> None:
         self.done = False
@@ -41,7 +39,7 @@ class EvenBatches:
         self._control, self._module = control, trainer.lightning_module
         self._during_batch = ExitStack()
         hooks.wrap(trainer.fit_loop.epoch_loop, "advance", "uneven", self._advance, undo)
-        control.register(Op.BORROW_BATCH, self._lend, undo)
+        control.register(Op.BORROW_BATCH, self._share_batch, undo)
 
     def _advance(self, advance: hooks.Method, fetcher: Any) -> None:
         self._fetcher = fetcher
@@ -67,28 +65,30 @@ class EvenBatches:
         if control.idle:
             discard_metric_updates(self._module, self._during_batch)
         if control.idle and self.latest is NO_BATCH:
-            self._lend(control.negotiate(Op.BORROW_BATCH))
+            self._share_batch(control.negotiate(Op.BORROW_BATCH))
         return (_in_fresh_containers(self.latest) if control.idle else batch), 0, 0
 
-    def _lend(self, _: list[Request]) -> None:
+    def _share_batch(self, _: list[Request]) -> None:
+        """Send one rank's latest batch to the ranks that have never had one."""
         sendable = all(is_plain(leaf) or isinstance(leaf, Tensor) for _, leaf in leaves(self.latest))
-        lender = self._control.first_rank(self.latest is not NO_BATCH and sendable)
-        if lender is not None:
-            batch = self._control.share(self.latest, lender)
+        source = self._control.first_rank(self.latest is not NO_BATCH and sendable)
+        if source is not None:
+            batch = self._control.share(self.latest, source)
             if self.latest is NO_BATCH:
                 self.latest = batch
 
 
 def _in_fresh_containers(batch: Any) -> Any:
-    """A hook may take a batch apart, as in `batch.pop("labels")`."""
+    """Copy the containers, since a hook may take a batch apart, as in `batch.pop("labels")`."""
     return map_leaves(lambda _, leaf: leaf, batch)
 
 
 class EvenSteps:
-    """An idle rank skips `training_step` if all that it does is return a loss.
+    """Wraps `training_step`, so that a rank without a batch or a loss takes part with zero gradients.
 
-    A step that does more (optimizes by hand, writes weights or rates, communicates) must happen on every
-    rank, so an idle rank *replays* it on its last batch, and throws away gradients, logs and metrics.
+    An idle rank skips the step if all that it does is return a loss. A step that does more (optimizes by
+    hand, writes weights or rates, communicates) must happen on every rank, so an idle rank *replays* it on
+    its last batch, and throws away gradients, logs and metrics.
     """
 
     def __init__(
@@ -99,7 +99,7 @@ class EvenSteps:
         self._effects = SideEffects(trainer, control)
         self._has_side_effects = False
         self._communicates: bool | None = None
-        """Whether any step has used the default group. Before the first, it may."""
+        """Whether any step has used the default process group, or None before the first step."""
         self._last_outputs: Mapping[str, Any] = {}
         self._nobody_has_a_loss = False
         loop = trainer.fit_loop.epoch_loop.automatic_optimization
@@ -119,7 +119,7 @@ class EvenSteps:
 
     def _training_step(self, step: hooks.Method, /, *args: Any, **kwargs: Any) -> Any:
         control, automatic = self._control, self._module.automatic_optimization
-        # A rank whose data is ending waits for a meeting, which cannot come once the others are in a call.
+        # A rank whose data is ending needs a negotiation, which ranks inside a collective could not join.
         control.unanimous(Op.STEP_THAT_COMMUNICATES, self._communicates is not False)
         calls = count_users_collectives()
         skips = control.idle and automatic and not self._has_side_effects
@@ -128,7 +128,7 @@ class EvenSteps:
         elif control.idle:
             output = self._replay(partial(step, *args, **kwargs))
         elif self._batches.is_own_last and automatic:
-            output = self._watch(partial(step, *args, **kwargs))
+            output = self._run_and_detect_effects(partial(step, *args, **kwargs))
         else:
             output = step(*args, **kwargs)
         self._communicates = self._communicates or count_users_collectives() != calls
@@ -139,12 +139,12 @@ class EvenSteps:
         if not lacks_loss:
             return output
         if output is None:
-            # A loss that reaches no parameter, so that hooks, scaling and the step run as on other ranks.
+            # This loss reaches no parameter, but lets hooks, scaling and the step run as on other ranks.
             zero = torch.zeros((), device=self._trainer.strategy.root_device, requires_grad=True)
             return {**self._last_outputs, "loss": zero} if skips else zero
         return {**output, "loss": output["loss"] * 0} if isinstance(output, Mapping) else output * 0
 
-    def _watch(self, step: Callable[[], Any]) -> Any:
+    def _run_and_detect_effects(self, step: Callable[[], Any]) -> Any:
         with self._effects.watching() as seen:
             output = step()
         self._has_side_effects |= any(seen)
@@ -164,22 +164,19 @@ class EvenSteps:
             if not self._module.automatic_optimization:
                 optimized = (p for optimizer in self._trainer.optimizers for p in parameters_of(optimizer))
                 for param in {*self._module.parameters(), *optimized}:
-                    _silence(param, undo)
+                    _zero_gradients_of(param, undo)
             return step()
 
 
-def _silence(param: Tensor, undo: ExitStack) -> None:
+def _zero_gradients_of(param: Tensor, undo: ExitStack) -> None:
     if (param.is_floating_point() or param.is_complex()) and not param.is_inference():
-        required = param.requires_grad  # the step may thaw it
+        required = param.requires_grad  # hook frozen parameters too, since the step may unfreeze them
         undo.enter_context(param.requires_grad_().register_hook(torch.zeros_like))
         param.requires_grad_(required)
 
 
-_UNKNOWN = -1
-
-
 def agree_on_epoch_length(trainer: Trainer, control: ControlPlane, undo: ExitStack) -> None:
-    """Call it before the module's `setup`, which may already ask for `estimated_stepping_batches`."""
+    """Use the longest loader's length. Call it before `setup` can read `estimated_stepping_batches`."""
     if control.world_size == 1:
         return
     loop = trainer.fit_loop
@@ -196,14 +193,15 @@ def agree_on_epoch_length(trainer: Trainer, control: ControlPlane, undo: ExitSta
             )
             set_up()
         if loop._data_fetcher is not fetcher:
-            own = _UNKNOWN if loop.max_batches == math.inf else int(loop.max_batches)
+            own = _UNKNOWN_LENGTH if loop.max_batches == math.inf else int(loop.max_batches)
             lengths = [request.detail for request in control.negotiate(Op.SET_UP, detail=own)]
-            adopt_length(trainer, math.inf if _UNKNOWN in lengths else max(lengths))
+            adopt_length(trainer, math.inf if _UNKNOWN_LENGTH in lengths else max(lengths))
 
     hooks.wrap(loop, "setup_data", "uneven", set_up_data, undo)
 
 
 def adopt_length(trainer: Trainer, length: float) -> None:
+    """Set the epoch's length, and recompute the validation schedule that Lightning derives from it."""
     loop = trainer.fit_loop
     was_empty, loop.max_batches = loop.max_batches == 0, length
     if length == 0:
@@ -228,12 +226,13 @@ def adopt_length(trainer: Trainer, length: float) -> None:
 
 
 def discard_metric_updates(root: nn.Module, undo: ExitStack) -> None:
-    """An update runs, since `forward` returns its value, and is then taken back. A `reset` stays."""
+    """Keep torchmetrics from counting a repeated batch twice, until `undo` is closed.
+
+    An update still runs, since `forward` returns its value, and is then undone. A `reset` is not undone.
+    """
     is_inside = False
 
-    def call_and_take_back(
-        holder: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Any:
+    def call_and_undo(holder: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         nonlocal is_inside
         if is_inside:
             return method(*args, **kwargs)
@@ -250,7 +249,7 @@ def discard_metric_updates(root: nn.Module, undo: ExitStack) -> None:
     for holder in root.modules():
         if isinstance(holder, Metric | MetricCollection):
             for name in ("update", "forward"):
-                override_on(holder, name, partial(call_and_take_back, holder, getattr(holder, name)), undo)
+                override_on(holder, name, partial(call_and_undo, holder, getattr(holder, name)), undo)
 
 
 def _state(metric: Metric) -> dict[str, Any]:

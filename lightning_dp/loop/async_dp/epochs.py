@@ -1,8 +1,7 @@
-"""What an epoch is: its length, the portions of data that it has left, and the threads that serve it.
+"""An asynchronous epoch: its length, its worker, and the loading of the batches that each ticket names.
 
-The batches behind a ticket: the next of this rank's loader, or some of another rank's shard.
-
-What needs all ranks in every step, and so cannot be asynchronous.
+A *portion* is the batches of one gradient. The checks at the end of the file refuse training code that needs
+all ranks in every step.
 """
 
 import copy
@@ -28,20 +27,24 @@ from lightning_dp.loop import hooks
 from lightning_dp.loop.uneven import adopt_length
 
 _SECONDS_TO_JOIN = 5.0
+_INSTEAD = "`strategy='ldp_ddp'`"
 
 
 class Epochs:
-    """Make it before the module's `setup`, which may already ask for `estimated_stepping_batches`."""
+    """Starts a worker and a ledger for each epoch, and tracks the portions that have been used.
+
+    Create it before the module's `setup`, which may already ask for `estimated_stepping_batches`.
+    """
 
     def __init__(self, trainer: Trainer, plane: VersionPlane, rules: StalenessRules, undo: ExitStack) -> None:
-        self.portions = Portions(trainer)
+        self.portions = PortionLoader(trainer)
         self.saved: Mapping[str, Any] = {}
-        """From `state_dict`, for the first epoch after a resume."""
+        """A loaded `state_dict`, which the first epoch after a resume uses."""
         self._trainer, self._plane, self._rules, self._undo = trainer, plane, rules, undo
         self._is_shared = False
         self._used = bytearray()
         """For shared data, whether each portion has entered the model."""
-        self._member: AsyncWorker | None = None
+        self._worker: AsyncWorker | None = None
         self._loop = loop = trainer.fit_loop
 
         def set_up_data(set_up: hooks.Method) -> None:
@@ -49,17 +52,17 @@ class Epochs:
             set_up()
             if loop._data_fetcher is not fetcher:
                 require_batches(loop._data_fetcher)
-                self._survey()
+                self._detect_shared_data()
 
         hooks.wrap(loop, "setup_data", "async", set_up_data, undo)
         undo.callback(self._join, _SECONDS_TO_JOIN)
 
-    def serve(self, new_member: Callable[[Ledger | None], AsyncWorker]) -> None:
+    def serve(self, new_worker: Callable[[Ledger | None], AsyncWorker]) -> None:
         """Start a worker for each epoch. Inner participants see this rank's own place in its data."""
         loop = self._loop.epoch_loop
 
         def on_start(start: hooks.Method, fetcher: Any) -> None:
-            self._survey()
+            self._detect_shared_data()
             place = loop.batch_progress.current
             saved, self.saved = self.saved if self.saved.get("of") == self._identity() else {}, {}
             taken = saved["taken"][self._plane.rank] if saved and place.ready else place.ready
@@ -69,20 +72,20 @@ class Epochs:
             self.portions.start_epoch(taken)
             self._join()
             ledger = self._new_ledger(fetcher, saved)
-            self._plane.member = self._member = new_member(ledger)
+            self._plane.member = self._worker = new_worker(ledger)
 
         def run_epoch(run: hooks.Method, fetcher: Any) -> None:
             try:
                 run(fetcher)
                 self._plane.negotiate(Op.END_OF_EPOCH)
             finally:
-                member, self._plane.member = self._plane.member, None
+                worker, self._plane.member = self._plane.member, None
                 self.portions.end_epoch()
-                if member is not None:
-                    member.leave()
-            if member is not None:
-                member.join()
-                member.check()
+                if worker is not None:
+                    worker.leave()
+            if worker is not None:
+                worker.join()
+                worker.check()
 
         hooks.wrap(loop, "on_run_start", "async", on_start, self._undo)
         hooks.wrap(loop, "run", "async", run_epoch, self._undo)
@@ -92,7 +95,7 @@ class Epochs:
             self._used[portion] = 1
 
     def state_dict(self) -> dict[str, Any]:
-        """Call it on all ranks, after a meeting."""
+        """Return the ranks' positions in the data. All ranks must call it, after a negotiation."""
         if self._rules.is_synchronous:
             return {}
         place = {"of": self._identity(), "taken": self._plane.share_all(self.portions.taken)}
@@ -100,33 +103,33 @@ class Epochs:
         return place | {"used": used} if self._plane.rank == 0 else place
 
     def _join(self, seconds: float | None = None) -> None:
-        if self._member is not None:
-            self._member.join(seconds)
+        if self._worker is not None:
+            self._worker.join(seconds)
 
     def _identity(self) -> str:
         trainer = self._trainer
         sizes = (trainer.accumulate_grad_batches, trainer.num_training_batches, trainer.global_step)
         return repr((self._rules.world_size, self._rules.quorum, self._is_shared, *sizes))
 
-    def _survey(self) -> None:
-        """Find out whether the data is shared. Then backup workers, whose steps are smaller, take more."""
+    def _detect_shared_data(self) -> None:
+        """Find out if ranks can load each other's batches. With backup workers the epoch then lengthens."""
         trainer, rules = self._trainer, self._rules
         self._plane.negotiate(Op.SET_UP)
         first, *others = self._plane.share_all(self.portions.describe_shards())
         self._is_shared = not rules.is_synchronous and first is not None and all(o == first for o in others)
         if self._is_shared and rules.backup_workers:
             size, limit = trainer.accumulate_grad_batches, trainer.limit_train_batches
-            length = math.ceil(self._portions_in_all() / rules.quorum) * size
+            length = math.ceil(self._total_portions() / rules.quorum) * size
             length = min(length, limit) if isinstance(limit, int) else length
             if length != self._loop.max_batches:
                 adopt_length(trainer, length)
 
-    def _portions_in_all(self) -> int:
+    def _total_portions(self) -> int:
         fetcher: Any = self._loop._data_fetcher
         return self._rules.world_size * math.ceil(fetcher.length / self._trainer.accumulate_grad_batches)
 
     def _new_ledger(self, fetcher: Any, saved: Mapping[str, Any]) -> Ledger | None:
-        """Rank 0 has it, and the record of the portions that have been used."""
+        """Return the epoch's ledger on rank 0, which also records the used portions, and None elsewhere."""
         trainer, rules = self._trainer, self._rules
         size, ready = trainer.accumulate_grad_batches, self._loop.epoch_loop.batch_progress.current.ready
         length = self._loop.max_batches
@@ -135,7 +138,7 @@ class Epochs:
         if self._is_shared and not trainer.is_global_zero:
             return None
         if self._is_shared:
-            total = self._portions_in_all()
+            total = self._total_portions()
             self._used = bytearray(portion < ready // size * rules.quorum for portion in range(total))
             if saved and ready and len(saved["used"]) == total:
                 self._used = bytearray(flag == "1" for flag in saved["used"])
@@ -155,7 +158,9 @@ class Epochs:
         return Ledger(rules, OwnData(counts), updates, sum(counts) if rules.window else math.inf, limit)
 
 
-class Portions:
+class PortionLoader:
+    """Loads a ticket's batches: the next of this rank's loader, or some of another rank's shard."""
+
     def __init__(self, trainer: Trainer) -> None:
         self.taken = 0
         """How many batches this rank's own loader has given in this epoch."""
@@ -165,14 +170,14 @@ class Portions:
         self._run: Iterator[Any] | None = None
         self._shards: dict[int, list[Any]] = {}
         self._indices: list[Any] = []
-        self._borrower: DataLoader[Any] | None = None
+        self._other_shards_loader: DataLoader[Any] | None = None
 
     @property
     def has_more(self) -> bool:
         return not self._fetcher.done
 
     def describe_shards(self) -> list[Any] | None:
-        """Ranks with equal descriptions can load each other's batches. None if the order is unknown."""
+        """Return a value that is equal on ranks that can load each other's batches, or None if unknown."""
         trainer, loaders = self._trainer, self._combined.flattened
         if len(loaders) != 1 or type(loader := loaders[0]).__iter__ is not DataLoader.__iter__:
             return None
@@ -194,13 +199,13 @@ class Portions:
     def open(self, ticket: Ticket) -> None:
         if ticket.run is not None:
             self._indices[:] = [batch for portion in ticket.run for batch in self._batches_of(portion)]
-            self._run = iter(self._borrowing_loader())
+            self._run = iter(self._loader_for_other_shards())
         self.left = self._trainer.accumulate_grad_batches
         if self._run is not None and ticket.portion is not None:
             self.left = len(self._batches_of(ticket.portion))
 
     def next(self) -> list[Any]:
-        """The ticket's next batch, or nothing if the loader has ended."""
+        """Return a list with the ticket's next batch, which is empty if the loader has ended."""
         self.left -= 1
         if self._run is not None:
             return [tree_unflatten([next(self._run)], self._combined._spec)]
@@ -214,7 +219,7 @@ class Portions:
         return [] if item is None else [item[0]]
 
     def end_epoch(self) -> None:
-        self._run, self._borrower, self._shards = None, None, {}
+        self._run, self._other_shards_loader, self._shards = None, None, {}
 
     @property
     def _fetcher(self) -> Any:
@@ -241,21 +246,20 @@ class Portions:
             indices = [sampler.dataset[index] for index in indices]
         return indices if batches is None else BatchSampler(indices, batches.batch_size, batches.drop_last)
 
-    def _borrowing_loader(self) -> DataLoader[Any]:
-        """Like the user's, over `_indices`. Its workers start once an epoch, if they are needed."""
+    def _loader_for_other_shards(self) -> DataLoader[Any]:
+        """Return a copy of the user's loader over `_indices`. Its workers start at most once an epoch."""
         (loader,) = self._combined.flattened
-        if self._borrower is None:
+        if self._other_shards_loader is None:
             kept = ("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "prefetch_factor")
             settings = {name: getattr(loader, name) for name in (*kept, "multiprocessing_context")}
             if loader.batch_sampler is None:
                 settings |= {"sampler": self._indices, "batch_size": None}
             else:
                 settings |= {"batch_sampler": self._indices}
-            self._borrower = DataLoader(loader.dataset, persistent_workers=loader.num_workers > 0, **settings)
-        return self._borrower
-
-
-_INSTEAD = "`strategy='ldp_ddp'`"
+            self._other_shards_loader = DataLoader(
+                loader.dataset, persistent_workers=loader.num_workers > 0, **settings
+            )
+        return self._other_shards_loader
 
 
 def check_fit(trainer: Trainer, rules: StalenessRules) -> None:
@@ -330,7 +334,7 @@ def warn_of_private_data() -> None:
 
 @contextmanager
 def on_one_rank(trainer: Trainer, plane: VersionPlane, rules: StalenessRules) -> Iterator[None]:
-    """Around forward and backward, which the ranks run different numbers of times."""
+    """Refuse collectives and writes in forward and backward, which not all ranks run equally often."""
     groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
 
     def settings() -> list[Any]:
@@ -340,7 +344,7 @@ def on_one_rank(trainer: Trainer, plane: VersionPlane, rules: StalenessRules) ->
     collectives, before = count_users_collectives(), settings()
     with plane.alone(_collective_in_a_step):
         yield
-    if count_users_collectives() != collectives:  # one that was made from C++
+    if count_users_collectives() != collectives:  # a collective that C++ code has issued
         raise _collective_in_a_step("torch.distributed")
     if not rules.is_synchronous and settings() != before:
         raise RuntimeError(

@@ -3,18 +3,9 @@
 Note [Steps]
 
 All ranks run the same iterations, and apply one update in each optimizer step. So `global_step`, schedulers,
-validation and checkpoints see one model, though not at the same time. A rank whose update has already
-arrived runs the iteration *idle*. One that has handed in its gradient, and has a ticket but no update, ends
-the batch as if it were accumulating, and repeats the iteration with an *extra* batch.
-
-Batch hooks for the extra batches of a fast rank, which the other ranks do not run.
-
-They may count the batch and change it. What they would do to the model or with other ranks is left to the
-call of the same hook that all ranks make in that step.
-
-Logging that waits for no rank. What a step logs with `sync_dist=True` travels with its gradient.
-
-Lightning's callbacks broadcast rank 0's clock in every batch. Here only a rank whose time is up asks.
+validation and checkpoints see one model, though not at the same time. A rank whose update has already arrived
+runs the iteration *idle*. One that has submitted its gradient, and has a ticket but no update, ends the batch
+as if it were accumulating, and repeats the iteration with an *extra* batch.
 """
 
 from collections.abc import Callable
@@ -46,9 +37,12 @@ from lightning_dp.loop.async_dp.epochs import (
 from lightning_dp.loop.metrics import KeyedLogs, LogCall
 from lightning_dp.loop.uneven import NO_BATCH, discard_metric_updates
 
+_LIGHTNING = Trainer.__module__.partition(".")[0]
+_REDUCTIONS: dict[str, Any] = {"mean": lambda x: sum(x) / len(x), "sum": sum, "max": max, "min": min}
+
 
 class Steps:
-    """Also stands in for Lightning's data fetcher."""
+    """Replaces Lightning's data fetcher and automatic optimization, to run Note [Steps]."""
 
     def __init__(
         self, trainer: Trainer, plane: VersionPlane, rules: StalenessRules, epochs: Epochs, undo: ExitStack
@@ -59,7 +53,7 @@ class Steps:
         self._trainer, self._plane, self._rules = trainer, plane, rules
         self._epochs, self._portions = epochs, epochs.portions
         self._loop = loop = trainer.fit_loop.epoch_loop
-        self._logs = CarriedLogs(trainer, plane, undo)
+        self._logs = AsyncLogs(trainer, plane, undo)
         self._extra_start = ExtraHook(trainer, plane, "on_train_batch_start")
         self._extra_end = ExtraHook(trainer, plane, "on_train_batch_end")
         self._during_batch, self._during_start = ExitStack(), ExitStack()
@@ -73,11 +67,11 @@ class Steps:
     def start_epoch(self) -> None:
         self._has_ticket = self._is_over = False
         self._batches = 0
-        """Of the current ticket."""
+        """How many batches the current ticket has given."""
         self._loss: Tensor | None = None
 
     @property
-    def _member(self) -> AsyncWorker:
+    def _worker(self) -> AsyncWorker:
         assert self._plane.member is not None
         return self._plane.member
 
@@ -97,7 +91,7 @@ class Steps:
             self._is_repeat = True
 
     def __next__(self) -> tuple[Any, int, int]:
-        """It waits for no other rank, which may be in a meeting that this one has yet to reach."""
+        """Return the next batch. It must not wait, since other ranks may be in a later negotiation."""
         if not self._has_ticket:
             self._take_ticket(wait=False)
         batches = self._portions.next() if self._has_ticket else []
@@ -108,13 +102,13 @@ class Steps:
         else:
             self._latest = batches[0]
         if self._is_repeat:
-            self._extra_start.confine(self._during_start)
+            self._extra_start.restrict(self._during_start)
         self.done = self._loop.batch_progress.current.ready + 1 >= self._trainer.num_training_batches
         return tree_map(lambda leaf: leaf, self._latest), 0, 0  # a hook may empty the containers that it gets
 
     def _take_ticket(self, wait: bool) -> bool:
         # Even a late rank takes its first, so that its hooks have a batch to see.
-        ticket = self._member.take_ticket(wait, eager=self._latest is NO_BATCH)
+        ticket = self._worker.take_ticket(wait, eager=self._latest is NO_BATCH)
         if ticket is not None:
             self._portions.open(ticket)
             self._has_ticket, self._batches, self._loss = True, 0, None
@@ -122,18 +116,18 @@ class Steps:
 
     def _run(self, optimizer: Optimizer, batch_idx: int, kwargs: dict[str, Any]) -> dict[str, Any]:
         self._during_start.close()
-        self._plane.votes += not self._is_repeat  # tells of a rank that a hook has left in a meeting
+        self._plane.votes += not self._is_repeat  # exposes a rank that a hook has left stuck in a negotiation
         outputs = self._compute(optimizer, batch_idx, kwargs)
         if self._has_ticket and not self._portions.left:
-            gradient = self._member.packing.pack(self._loss, self._scale()) if self._batches else None
+            gradient = self._worker.packing.pack(self._loss, self._scale()) if self._batches else None
             self._has_ticket = False
-            self._member.hand_in(gradient, self._portions.has_more, self._logs.to_carry())
+            self._worker.hand_in(gradient, self._portions.has_more, self._logs.values_to_send())
         if self._loop._should_accumulate():
             return outputs
         if self._has_ticket or self._take_ticket(wait=True):
             self._repeat()
-            self._extra_end.confine(self._during_batch)
-        elif (arrival := self._member.take_update()) is not None:
+            self._extra_end.restrict(self._during_batch)
+        elif (arrival := self._worker.take_update()) is not None:
             self._apply(arrival, optimizer, batch_idx)
         else:  # the data has ended without notice
             self._repeat()
@@ -155,8 +149,8 @@ class Steps:
             self.computed += 1
         if not self._is_repeat and (zero_grad := loop._make_zero_grad_fn(batch_idx, optimizer)):
             zero_grad()
-        if self._has_ticket and self._loss is None:  # of what the last update has left
-            self._member.packing.clear()
+        if self._has_ticket and self._loss is None:  # drop the gradients that the last update has left
+            self._worker.packing.clear()
         if result.loss is not None:
             if backward := loop._make_backward_fn(optimizer):
                 with on_one_rank(trainer, self._plane, self._rules), torch.enable_grad():
@@ -168,13 +162,13 @@ class Steps:
         return zero | self._outputs if is_idle else zero
 
     def _apply(self, arrival: Arrival, optimizer: Optimizer, batch_idx: int) -> None:
-        update, packing, rules = arrival.update, self._member.packing, self._rules
+        update, packing, rules = arrival.update, self._worker.packing, self._rules
         if not packing.known.issuperset(parameters_of(optimizer)):
             raise new_parameters()
         self._plane.agreed_notices |= update.notices
         self._loop.batch_progress.is_last_batch |= update.is_last
         self._epochs.note(update)
-        self._logs.show(update)
+        self._logs.apply(update)
         # A missing gradient counts as zero, as under DDP, unless it was dropped on purpose.
         factor = rules.world_size / max(len(update.staleness), 1) if rules.backup_workers else 1
         unused = [arrival.mean]
@@ -190,25 +184,28 @@ class Steps:
         scaler = getattr(self._trainer.precision_plugin, "scaler", None)
         if scaler is None:
             return 1.0
-        # Through `scale`, which also starts the scaler of a rank that has had no backward.
+        # `scale` also initializes the scaler of a rank that has had no backward.
         return float(scaler.scale(torch.ones((), device=self._trainer.strategy.root_device)))
 
 
-_LIGHTNING = Trainer.__module__.partition(".")[0]
-
-
-class _CutShort(BaseException):
+class _NeedsAllRanks(BaseException):
     """The hook has reached a call that needs all ranks. No `except Exception` may catch it."""
 
 
 class ExtraHook:
+    """Restricts one batch hook during a fast rank's extra batches, which the other ranks do not run.
+
+    The hook may count the batch and change it. Its writes to the model and its collectives are left to the
+    call of the same hook that all ranks make in that step.
+    """
+
     def __init__(self, trainer: Trainer, plane: VersionPlane, name: str) -> None:
         self._trainer, self._plane, self._name = trainer, plane, name
         self._written: list[Tensor] | None = None
         """The frozen parameters that the hook writes, such as a moving average."""
 
-    def confine(self, undo: ExitStack) -> None:
-        """Until `undo` is closed."""
+    def restrict(self, undo: ExitStack) -> None:
+        """Restrict the hook of every callback and of the module, until `undo` is closed."""
         trainer, name = self._trainer, self._name
         has_users_code = False
         for owner in (*trainer.callbacks, trainer.lightning_module):  # type: ignore[attr-defined]
@@ -220,14 +217,14 @@ class ExtraHook:
                 hooks.wrap(owner, name, "async_extra", self._call, undo)
                 has_users_code |= package != "lightning_dp"
         if has_users_code:
-            self._take_back_writes(undo)
+            self._undo_writes(undo)
 
     def _call(self, hook: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-        with self._plane.alone(_CutShort), suppress(_CutShort):
+        with self._plane.alone(_NeedsAllRanks), suppress(_NeedsAllRanks):
             hook(*args, **kwargs)
 
-    def _take_back_writes(self, undo: ExitStack) -> None:
-        """Frozen weights may be many, so only those are copied that the hook wrote in its first call."""
+    def _undo_writes(self, undo: ExitStack) -> None:
+        """Restore weights and rates on exit. Of frozen weights, copy only those that the first call wrote."""
         params: list[Tensor] = list(self._trainer.lightning_module.parameters())
         frozen = {param: param._version for param in params if not param.requires_grad}
         copies = {param: param.detach().clone() for param in params if param.requires_grad}
@@ -239,7 +236,7 @@ class ExtraHook:
         rates = [(group, group["lr"]) for group in groups if "lr" in group]
 
         @torch.no_grad()
-        def take_back(error: type[BaseException] | None, *_: object) -> None:
+        def restore(error: type[BaseException] | None, *_: object) -> None:
             written = {param for param, version in frozen.items() if param._version != version}
             if self._written is None:  # a write through `.data` shows only in the values
                 self._written = [p for p in frozen if p in written or not torch.equal(p.cpu(), copies[p])]
@@ -250,38 +247,38 @@ class ExtraHook:
             if error is None and not written <= copies.keys():
                 raise unrepeatable_write(self._name)
 
-        undo.push(take_back)
+        undo.push(restore)
 
 
-_REDUCTIONS: dict[str, Any] = {"mean": lambda x: sum(x) / len(x), "sum": sum, "max": max, "min": min}
+class AsyncLogs(KeyedLogs):
+    """Logging that waits for no rank: what a step logs with `sync_dist=True` travels with its gradient.
 
-
-class CarriedLogs(KeyedLogs):
-    """Evaluation and the values of a whole epoch are reduced as under the synchronous strategies."""
+    Evaluation and the values of a whole epoch are reduced as under the synchronous strategies.
+    """
 
     def __init__(self, trainer: Trainer, control: ControlPlane, undo: ExitStack) -> None:
         super().__init__(trainer, control, undo)
         self._staleness: list[int] = []
-        """Of the gradients since the loggers were last told."""
+        """The staleness of each gradient since the last write to the loggers."""
         self._dropped = 0
 
-    def to_carry(self) -> dict[str, Any]:
+    def values_to_send(self) -> dict[str, Any]:
         values = self._step_values.items()
         return {
             key: (self._calls[key], float(value)) for key, value in values if key.startswith("training_step.")
         }
 
-    def show(self, update: Update) -> None:
-        """Call it before the update's step."""
+    def apply(self, update: Update) -> None:
+        """Log the values that came with an update. Call it before the update's optimizer step."""
         device = self._trainer.strategy.root_device
         for key, (how, values) in update.logs.items():
             entry = self._entry(key, call := LogCall(*how))
             entry = self._adopt(key, call, None) if entry is None else entry
             value = _REDUCTIONS[call.reduction](values)
             entry._forward_cache = torch.full((), value, dtype=entry.value.dtype, device=device)
-        self._show_staleness(update)
+        self._log_staleness(update)
 
-    def _show_staleness(self, update: Update) -> None:
+    def _log_staleness(self, update: Update) -> None:
         trainer, connector = self._trainer, self._trainer._logger_connector
         self._staleness += update.staleness
         self._dropped += update.dropped
@@ -316,14 +313,16 @@ class CarriedLogs(KeyedLogs):
     def _start_batch(self, start: Any, *args: Any, **kwargs: Any) -> None:
         super()._start_batch(start, *args, **kwargs)
         if self._trainer.training:
-            self._batch = 0  # the ranks start different numbers of these
+            self._batch = 0  # the ranks start different numbers of batches
 
     @override
-    def _is_waiting_for_news(self) -> bool:
+    def _needs_others_logs(self) -> bool:
         return False
 
 
 def agree_on_clocks(trainer: Trainer, control: ControlPlane, undo: ExitStack) -> None:
+    """Replace the callbacks' broadcast of rank 0's clock with a vote, in which only a due rank waits."""
+
     def vote_first(is_due_if: bool, hook: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         def vote(value: bool) -> bool:
             meanwhile.close()  # a save that follows has broadcasts of its own
@@ -334,7 +333,7 @@ def agree_on_clocks(trainer: Trainer, control: ControlPlane, undo: ExitStack) ->
             hook(*args, **kwargs)
 
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        is_timer = isinstance(callback, Timer)  # it broadcasts whether to stop; the other, whether to skip
+        is_timer = isinstance(callback, Timer)  # `Timer` broadcasts "stop", and `ModelCheckpoint` "skip"
         if is_timer or (isinstance(callback, ModelCheckpoint) and callback._train_time_interval is not None):
             hook = partial(vote_first, is_timer)
             hooks.wrap(callback, "on_train_batch_end", "async_clocks", hook, undo)

@@ -1,12 +1,4 @@
-"""One elastic `fit`: join, train, and end together with whoever is left.
-
-How an elastic `fit` ends: together with the others, or alone and with the reason.
-
-Bring a replica that is behind to the step that the run has reached, through iterations without training.
-
-Counters and schedules move as they would have. One that is merely slow still validates and saves on its way,
-and so trains at least once in each epoch. A joiner passes in silence, and reads past its slot's batches.
-"""
+"""Drive an elastic DiLoCo replica from Lightning's loop: join, train, catch up, and shut down."""
 
 import logging
 import math
@@ -48,6 +40,8 @@ from lightning_dp.loop.diloco.rendezvous import (
 )
 from lightning_dp.loop.stopping import preempt, replace_saves_on_exception, save_for_resume, terminated
 
+_log = logging.getLogger(__name__)
+
 
 class ElasticReplica(Protocol):
     """What an elastic fit needs from its strategy."""
@@ -69,17 +63,19 @@ class ElasticReplica(Protocol):
 
 
 class ElasticFit(DiLoCoFit[ElasticRounds, TemporaryWeights]):
+    """One `fit` of an elastic replica. `ElasticRounds` reports joins and the run's status to it."""
+
     def __init__(self, trainer: Trainer, replica: ElasticReplica, undo: ExitStack) -> None:
         self._replica = replica
         self._control: ControlPlane = replica.control
         self._saves: list[Any] = []
-        self._ending = Ending(trainer, replica, self, undo)
+        self._shutdown = _Shutdown(trainer, replica, self, undo)
         self._has_trained = self._is_last_epoch = False
         self._logged_at = -1
         self.twins = TwinWatch()
-        self._mark = self._seconds = 0.0
+        self._timer_start = self._seconds = 0.0
         super().__init__(trainer, partial(replica.new_rounds, self), undo)
-        self.skipping = Skipping(trainer, self._control, lambda: self.rounds, undo)
+        self.skipping = FastForward(trainer, self._control, lambda: self.rounds, undo)
         fit_loop, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         hooks.wrap(loop, "advance", "elastic", self._advance, undo)
         hooks.wrap(loop, "on_advance_end", "elastic", self._end_batch, undo)
@@ -90,11 +86,11 @@ class ElasticFit(DiLoCoFit[ElasticRounds, TemporaryWeights]):
                 ("_save_last_checkpoint", saver.save_last),
             ):
                 if saves:
-                    hooks.wrap(saver, name, "elastic", self._in_view, undo)
+                    hooks.wrap(saver, name, "elastic", self._with_global_model, undo)
 
     @property
     def writes(self) -> bool:
-        return self._ending.saves_alone or self._replica.rendezvous.is_writer
+        return self._shutdown.saves_alone or self._replica.rendezvous.is_writer
 
     def start(self) -> None:
         trainer = self._trainer
@@ -105,7 +101,7 @@ class ElasticFit(DiLoCoFit[ElasticRounds, TemporaryWeights]):
             self.rounds.clock or self._first_clock(), trainer.global_step, self._replica.describe(trainer)
         )
         if self.rounds.status.exit:
-            self._ending.stop()
+            self._shutdown.stop()
         self.note_saves()
 
     def forget(self) -> None:
@@ -142,9 +138,9 @@ class ElasticFit(DiLoCoFit[ElasticRounds, TemporaryWeights]):
     def _advance(self, advance: Callable[[Any], None], fetcher: Any) -> None:
         loop: Any = self._trainer.fit_loop
         self._is_last_epoch = 0 <= loop.max_epochs <= loop.epoch_progress.current.processed + 1
-        self._mark, self._has_trained = self._working_time(), False
+        self._timer_start, self._has_trained = self._working_time(), False
         advance(fetcher)
-        self._seconds += (self._working_time() - self._mark) * self._has_trained
+        self._seconds += (self._working_time() - self._timer_start) * self._has_trained
 
     def _working_time(self) -> float:
         return time.perf_counter() - self.rounds.traffic.seconds_blocked
@@ -154,7 +150,7 @@ class ElasticFit(DiLoCoFit[ElasticRounds, TemporaryWeights]):
         rounds.note_batch(has_learnt and not self._control.idle)
         if has_stepped:
             now, self.skipping.has_stepped_in_epoch = self._working_time(), True
-            seconds, self._seconds, self._mark = self._seconds + now - self._mark, 0.0, now
+            seconds, self._seconds, self._timer_start = self._seconds + now - self._timer_start, 0.0, now
             if rounds.tick(self._trainer.global_step, seconds):
                 self._log_round()
 
@@ -166,7 +162,7 @@ class ElasticFit(DiLoCoFit[ElasticRounds, TemporaryWeights]):
             )
 
     def _is_done(self) -> bool:
-        """Whether the last batch has been trained, though its hooks may be yet to come."""
+        """Return whether the last batch has been trained, though its hooks may be yet to come."""
         fit_loop: Any = self._trainer.fit_loop
         batches = fit_loop.epoch_loop.batch_progress.current
         is_last_batch = (
@@ -181,7 +177,7 @@ class ElasticFit(DiLoCoFit[ElasticRounds, TemporaryWeights]):
         return self._trainer.should_stop and self._trainer.fit_loop._can_stop_early
 
     def _finish_if_due(self, otherwise: Ask = Ask.NOTHING) -> None:
-        """Before the last validation and checkpoint, so that they have the final model."""
+        """Run the final round before the last validation and checkpoint, which need the final model."""
         rounds = self.rounds
         ask = Ask(
             rounds.agree(Ask.DONE if self._is_done() else Ask.STOP if self._wants_to_stop() else otherwise)
@@ -198,7 +194,8 @@ class ElasticFit(DiLoCoFit[ElasticRounds, TemporaryWeights]):
 
     @contextmanager
     def global_model(self) -> Iterator[None]:
-        if self._trainer.interrupted or not self.rounds.is_started:  # the keeper has left, or has yet to join
+        # After an interruption the coordinator has left, and before the start it has yet to join.
+        if self._trainer.interrupted or not self.rounds.is_started:
             yield
             return
         with super().global_model():
@@ -207,8 +204,8 @@ class ElasticFit(DiLoCoFit[ElasticRounds, TemporaryWeights]):
     def _save(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         super()._save(lambda: save(*args, **kwargs) if self.writes else None)
 
-    def _in_view(self, choose_and_save: Callable[..., None], *args: Any) -> None:
-        """A look may make this replica the writer, which a callback must know before it names a file."""
+    def _with_global_model(self, choose_and_save: Callable[..., None], *args: Any) -> None:
+        """Opening the view may make this replica the writer, so do it before a callback names a file."""
         with self.global_model():
             choose_and_save(*args)
 
@@ -230,7 +227,7 @@ class ElasticFit(DiLoCoFit[ElasticRounds, TemporaryWeights]):
 
     def _end_batch(self, end: Callable[[Any], None], fetcher: Any) -> None:
         rounds, loop = self.rounds, self._trainer.fit_loop
-        if rounds.status.outcome and self._has_trained:  # the batch's hooks may have moved the final model
+        if rounds.status.outcome and self._has_trained:  # the batch's hooks may have changed the final model
             rounds.ask_and_wait(Ask.ANSWER)
         if self._is_done():
             self._finish_if_due()
@@ -247,36 +244,35 @@ class ElasticFit(DiLoCoFit[ElasticRounds, TemporaryWeights]):
         self.note_saves()
         rounds = self.rounds
         if can_resume_from_here and rounds.is_over and (rounds.status.exit or not rounds.is_behind):
-            self._ending.stop()
+            self._shutdown.stop()
 
     def _end_training(self, call_hooks: Callable[[], None]) -> None:
         self._close_view()
         self._finish_if_due(otherwise=Ask.DONE)
-        self._ending.stop()
+        self._shutdown.stop()
         call_hooks()
-        self._ending.say_farewell()
+        self._shutdown.leave_together()
 
     def _fit(self, run: Callable[[], None]) -> None:
         try:
             run()
-        except Passed:
+        except _FitAlreadyFinished:
             self._trainer.fit_loop._restarting = False
         if not self.rounds.is_started:  # the checkpoint was complete, as it may be for a restarted replica
             self._replica.rendezvous.fits += 1
 
 
-_log = logging.getLogger(__name__)
+class _Shutdown:
+    """Ends an elastic `fit`: together with the other replicas, or alone and with the reason."""
 
-
-class Ending:
     def __init__(self, trainer: Trainer, replica: ElasticReplica, run: "ElasticFit", undo: ExitStack) -> None:
         self._trainer, self._replica, self._run, self._undo = trainer, replica, run, undo
         self._control: ControlPlane = replica.control
         self.saves_alone = False
         """Whether this replica is cut off, and saves though it may not be the writer."""
 
-    def say_farewell(self, stop: BaseException | None = None) -> None:
-        """All replicas go on with the writer's files in place, and know their names."""
+    def leave_together(self, stop: BaseException | None = None) -> None:
+        """Wait until the writer's files exist, saving them here if it was lost, and learn their names."""
         coordinator, rendezvous = self._run.rounds.coordinator, self._replica.rendezvous
         self._finish_saving()
         if self._from_first_rank(coordinator and await_writer(coordinator)):
@@ -311,7 +307,7 @@ class Ending:
         elif status.outcome not in (FINISHED, SIGNALLED, REQUEUED):
             path = save_for_resume(trainer, stop := PeersLostError(status.outcome))
             saved = f"as '{path}'" if self._run.writes else "by the replica that writes checkpoints"
-            self.say_farewell(stop)
+            self.leave_together(stop)
             self._raise(
                 PeersLostError(f"The run has {status.outcome}. Step {trainer.global_step} is saved {saved}.")
             )
@@ -322,9 +318,9 @@ class Ending:
             try:
                 preempt(trainer, self._control, notice)
             except SIGTERMException as termination:
-                self.say_farewell(termination)
+                self.leave_together(termination)
                 raise
-            self.say_farewell(SIGTERMException())
+            self.leave_together(SIGTERMException())
             self._raise(SIGTERMException())
 
     def _exit(self, how: str, text: str) -> NoReturn:
@@ -346,7 +342,7 @@ class Ending:
             _log.warning("%s skips a call of `fit`. %s", name, text)
             self._replica.close_coordinator()
             rendezvous.fits += 1
-            raise Passed
+            raise _FitAlreadyFinished
         if how == "missed" and not text:
             # If `fit` returned, the script would go on with a model that is not the run's.
             _log.warning("%s exits: the run has finished without it.", name)
@@ -360,21 +356,28 @@ class Ending:
         raise error
 
 
-class Passed(Exception):
-    """The others have finished this call of `fit`, and a later one will bring their weights."""
+class _FitAlreadyFinished(Exception):
+    """The other replicas have finished this call of `fit`. A later call will fetch their weights."""
 
 
-class Skipping:
+class FastForward:
+    """Brings a replica that is behind to the run's current step, through iterations without training.
+
+    Counters and schedules advance as they would have. A replica that is merely slow still validates and saves
+    on its way, and so trains at least once in each epoch. One that joins runs no hooks, and reads past the
+    batches of its slot.
+    """
+
     def __init__(
         self, trainer: Trainer, control: ControlPlane, rounds: Callable[[], ElasticRounds], undo: ExitStack
     ) -> None:
         self.on_arrival: Callable[[], object] | None = None
-        """Set for a joiner. It is called at the place in the loop at which the peer had been."""
+        """A joining replica calls this when it reaches the step at which its peer's state was taken."""
         self.has_stepped_in_epoch = False
         self.rereads = False
         """Whether a resumed loader is at its beginning, and not where the checkpoint left it."""
         self._trainer, self._control, self._rounds = trainer, control, rounds
-        self._is_silent = self._has_just_arrived = False
+        self._is_joining = self._has_just_arrived = False
         fit_loop, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         hooks.wrap(loop, "advance", "catch_up", self._advance, undo)
         hooks.wrap(loop, "on_run_start", "catch_up", self._on_epoch_start, undo)
@@ -386,13 +389,13 @@ class Skipping:
         if self.rereads and done and not isinstance(fetcher, DataLoaderIterDataFetcher):
             iter(fetcher)
             for _ in range(done):
-                fetcher.fetched -= next(fetcher, None) is not None  # Lightning is about to add them
+                fetcher.fetched -= next(fetcher, None) is not None  # Lightning is about to count them
         self.rereads = self.has_stepped_in_epoch = False
         start(fetcher)
 
     def _advance(self, train: hooks.Method, fetcher: Any) -> None:
-        self._is_silent, self._has_just_arrived = self.on_arrival is not None, False
-        if self._rounds().is_behind and (self._is_silent or self.has_stepped_in_epoch):
+        self._is_joining, self._has_just_arrived = self.on_arrival is not None, False
+        if self._rounds().is_behind and (self._is_joining or self.has_stepped_in_epoch):
             self._skip(fetcher)
         else:
             train(fetcher)
@@ -401,7 +404,7 @@ class Skipping:
         trainer = self._trainer
         loop: Any = trainer.fit_loop.epoch_loop
         progress = loop.batch_progress
-        progress.is_last_batch = self._pass_batch(fetcher)
+        progress.is_last_batch = self._skip_batch(fetcher)
         loop.val_loop.restarting = False
         progress.increment_ready()
         progress.increment_started()
@@ -417,13 +420,13 @@ class Skipping:
         loop.update_lr_schedulers("step", update_plateau_schedulers=False)
         if loop._num_ready_batches_reached():
             loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
-        for saver in trainer.checkpoint_callbacks if has_stepped and not self._is_silent else ():
+        for saver in trainer.checkpoint_callbacks if has_stepped and not self._is_joining else ():
             if isinstance(saver, ModelCheckpoint):
                 saver.on_train_batch_end(trainer, trainer.lightning_module, None, None, loop.batch_idx)
         progress.increment_completed()
 
-    def _pass_batch(self, fetcher: Any) -> bool:
-        """Returns whether it was the epoch's last."""
+    def _skip_batch(self, fetcher: Any) -> bool:
+        """Skip a batch, and return whether it was the epoch's last."""
         fit_loop, rounds = self._trainer.fit_loop, self._rounds()
         left = fit_loop.max_batches - fit_loop.epoch_loop.batch_progress.current.ready
         if isinstance(fetcher, DataLoaderIterDataFetcher):  # only the module knows what a batch is
@@ -434,7 +437,7 @@ class Skipping:
                 raise StopIteration
             return self._control.unanimous(Op.LAST_BATCH, is_empty or fetcher.done)
         steps_left = math.ceil(left / self._trainer.accumulate_grad_batches)
-        if self._is_silent and rounds.status.step - rounds.clock < steps_left and not rounds.is_over:
+        if self._is_joining and rounds.status.step - rounds.clock < steps_left and not rounds.is_over:
             next(fetcher, None)
         else:
             fetcher.fetched += 1
@@ -451,26 +454,26 @@ class Skipping:
         for _ in range(steps):
             progress.increment_ready()
             progress.increment_completed()
-        for optimizer in trainer.optimizers:  # or a scheduler would warn that it has come first
+        for optimizer in trainer.optimizers:  # or a scheduler would warn that it steps before the optimizer
             optimizer._opt_called = True  # type: ignore[attr-defined]
         rounds.clock += 1
         rounds.report_progress(trainer.global_step)
 
     def _on_batch_end(self, end_batch: hooks.Method, fetcher: Any) -> None:
         loop = self._trainer.fit_loop.epoch_loop
-        if self._is_silent and not self._has_just_arrived:
+        if self._is_joining and not self._has_just_arrived:
             loop._batches_that_stepped += not loop._should_accumulate()
         else:
             end_batch(fetcher)
 
     def _on_epoch_end(self, end_epoch: hooks.Method) -> None:
-        """Hooks and callbacks would miss the epoch's outputs and metrics."""
-        if not self._is_silent:
+        """Skip a joining replica's epoch-end hooks, which would lack the epoch's outputs and metrics."""
+        if not self._is_joining:
             end_epoch()
             return
         trainer = self._trainer
         monitors = {config.monitor for config in trainer.lr_scheduler_configs if config.reduce_on_plateau}
-        if self._has_just_arrived and monitors <= trainer.callback_metrics.keys():  # as its peer is about to
+        if self._has_just_arrived and monitors <= trainer.callback_metrics.keys():  # the peer does this next
             trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
         trainer._logger_connector.reset_results()
         progress = trainer.fit_loop.epoch_progress

@@ -1,14 +1,8 @@
-"""Keep the replicas' loops in step by counting, so that none waits for another between rounds.
+"""Drive DiLoCo's rounds from Lightning's loop, without making replicas wait for each other between rounds.
 
-As under the synchronous strategies, every rank runs the same number of iterations. A missing loss or
-batch concerns only its replica. The world is asked only what no replica can know by itself.
-
-One `fit`: tell the rounds where Lightning's loop is, and show the global model where it is looked at.
-
-Act together on what one rank learns between rounds: a signal, a time limit, a wish to stop.
-
-Lightning broadcasts such things on every batch. Here the rank rings the doorbell. Those that hear it stop
-after their step, the ones behind go on until they are level, and then all meet.
+As under the synchronous strategies, every rank runs the same number of iterations, so replicas stay in step
+by counting. A missing loss or batch concerns only its replica. All ranks negotiate only about what no replica
+can know by itself.
 """
 
 import math
@@ -42,92 +36,25 @@ from lightning_dp.loop.metrics import (
 from lightning_dp.loop.precision import unwrap
 from lightning_dp.loop.uneven import EvenBatches, EvenSteps
 
-
-class LoopPlane(WorldPlane):
-    """Answers without a meeting those of the loop's questions that need none."""
-
-    def __init__(self, group: dist.ProcessGroup, replica: ControlPlane) -> None:
-        super().__init__(group, replica)
-        self.trainer: Trainer | None = None
-        self.replica_is_idle = False
-        """Whether no rank of this replica has a batch in the current step."""
-
-    @override
-    def unanimous(self, vote_op: Op, condition: bool) -> bool:
-        if vote_op == Op.EMPTY_BATCH:  # the other replicas may have one, so this step counts
-            self.replica_is_idle = self.replica.unanimous(vote_op, condition)
-            return False
-        if vote_op in (Op.END_OF_DATA, Op.LAST_BATCH) and self.trainer is not None:
-            loop = self.trainer.fit_loop
-            if vote_op == Op.LAST_BATCH and loop.epoch_loop.batch_idx + 2 >= loop.max_batches:
-                return True
-            length = getattr(loop._data_fetcher, "length", None)
-            condition = condition and not (length is not None and length < loop.max_batches < math.inf)
-        return super().unanimous(vote_op, condition)
-
-    @override
-    def negotiate(self, op: Op, subject: int = 0, detail: int = 0) -> list[Request]:
-        # The logs meet at the end of each training epoch; `detail` says that this rank has one to reduce.
-        is_optional = op == Op.END_OF_EPOCH and self.trainer is not None and self.trainer.training
-        if is_optional and not super().unanimous(Op.LAST_BATCH, bool(detail)):
-            return []
-        return super().negotiate(op, subject, detail)
-
-
-class _Logs(KeyedLogs):
-    _control: LoopPlane
-
-    @override
-    def _is_waiting_for_news(self) -> bool:
-        """An idle replica waits for the others' logs only if they are known to be synchronised anyway."""
-        world = self._control
-        synchronises = any(call.collection == 0 and call.options["on_step"] for call in self._calls.values())
-        return (
-            synchronises and world.replica_is_idle and not world.is_behind and super()._is_waiting_for_news()
-        )
-
-
-def keep_replicas_in_step(
-    trainer: Trainer, world: LoopPlane, exact_evaluation: bool, undo: ExitStack
-) -> None:
-    replica = world.replica
-    world.begin_run()
-    override_on(world, "trainer", trainer, undo)
-    override_on(world, "replica_is_idle", False, undo)
-    if world.world_size == 1:
-        return
-    _Logs(trainer, world, undo)
-    _confine_batchnorm(trainer, replica, undo)
-    agree_on_results(trainer, world, replica, exact_evaluation, undo)
-    if trainer.state.fn == TrainerFn.FITTING:
-        EvenSteps(trainer, replica, EvenBatches(trainer, world, undo), undo)
-    world.forward_handlers(undo)
-
-
-def _confine_batchnorm(trainer: Trainer, replica: ControlPlane, undo: ExitStack) -> None:
-    """`sync_batchnorm=True` shares statistics within a replica."""
-    module = trainer.lightning_module
-    for norm in module.modules():
-        if isinstance(norm, nn.SyncBatchNorm) and norm.process_group is None:
-            if replica.world_size == 1:
-                override_on(norm, "forward", partial(_BatchNorm.forward, norm), undo)
-            else:
-                override_on(norm, "process_group", replica.device_group, undo)
-
-
+_STOP, _VALIDATE = "stop", "validate"
 _R = TypeVar("_R")
 _V = TypeVar("_V", bound=TemporaryWeights)
 
 
 class DiLoCoFit(ABC, Generic[_R, _V]):
+    """One `fit`: reports each step to the rounds, and swaps in the global model to validate and save.
+
+    `view` is open while the module holds the global model in place of the replica's.
+    """
+
     def __init__(self, trainer: Trainer, new_rounds: Callable[[], _R], undo: ExitStack) -> None:
         self.rounds = new_rounds()
         self.view: _V | None = None
         self.has_loss = False
-        """Set by the strategy when this rank's `training_step` returns one."""
+        """The strategy sets this when the rank's `training_step` returns a loss."""
         self._trainer, self._new_rounds, self._undo = trainer, new_rounds, undo
         self._has_stepped = False
-        self._watched: set[Optimizer] = set()
+        self._hooked: set[Optimizer] = set()
         self._generators: dict[str, Any] | None = None
         fit_loop, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         for optimization in (loop.automatic_optimization, loop.manual_optimization):
@@ -153,12 +80,12 @@ class DiLoCoFit(ABC, Generic[_R, _V]):
     def _fit(self, run: Callable[[], None]) -> None: ...
 
     def _first_clock(self) -> int:
-        """So that rounds end where `every_n_train_steps` and the like do."""
+        """Start the clock at `global_step`, so that rounds end where `every_n_train_steps` does."""
         return self._trainer.global_step if self._trainer.lightning_module.automatic_optimization else 0
 
     @contextmanager
     def global_model(self) -> Iterator[None]:
-        """After an exception it stays open, since the other ranks may not come to close it."""
+        """Swap in the global model. After an exception it stays, since swapping back needs all ranks."""
         if self.view is not None:
             yield
             return
@@ -175,21 +102,21 @@ class DiLoCoFit(ABC, Generic[_R, _V]):
         trainer, is_automatic = self._trainer, self._trainer.lightning_module.automatic_optimization
         self._close_view()
         if not is_automatic:
-            self._watch_optimizers()
+            self._hook_optimizers()
         step, self.has_loss, self._has_stepped = trainer.global_step, False, False
         outputs = run(*args)
         has_stepped = self._has_stepped or trainer.global_step != step
         self._after_batch(self.has_loss if is_automatic else has_stepped, has_stepped)
         return outputs
 
-    def _watch_optimizers(self) -> None:
+    def _hook_optimizers(self) -> None:
         """`global_step` misses the steps of an optimizer that is used without Lightning's wrapper."""
         for optimizer in map(unwrap, self._trainer.optimizers):
-            if optimizer not in self._watched and hasattr(optimizer, "_optimizer_step_post_hooks"):
-                self._watched.add(optimizer)
-                self._undo.enter_context(optimizer.register_step_post_hook(self._note_step))
+            if optimizer not in self._hooked and hasattr(optimizer, "_optimizer_step_post_hooks"):
+                self._hooked.add(optimizer)
+                self._undo.enter_context(optimizer.register_step_post_hook(self._on_optimizer_step))
 
-    def _note_step(self, *_: Any) -> None:
+    def _on_optimizer_step(self, *_: Any) -> None:
         self._has_stepped = True
 
     def _log(self, traffic: Traffic, others: dict[str, float]) -> None:
@@ -206,7 +133,7 @@ class DiLoCoFit(ABC, Generic[_R, _V]):
             logger.log_metrics(metrics, trainer.fit_loop.epoch_loop._batches_that_stepped)
 
     def _validate(self, run: Callable[[], Any]) -> Any:
-        """Training goes on with the random numbers that it would have had without the validation."""
+        """Validate the global model. Training then continues with the random state that it had before."""
         device = self._trainer.strategy.root_device
         self._generators = generators = capture_generators(device)
         try:
@@ -227,10 +154,10 @@ class DiLoCoFit(ABC, Generic[_R, _V]):
 
 
 class FixedFit(DiLoCoFit[Rounds, GlobalView]):
-    """It outlives `fit`, with the view left open, so that a later checkpoint can still resume the round."""
+    """A `fit` with fixed replicas. It is kept afterwards, view open, so a later checkpoint has the round."""
 
     def __init__(
-        self, trainer: Trainer, world: LoopPlane, new_rounds: Callable[[], Rounds], undo: ExitStack
+        self, trainer: Trainer, world: "LoopPlane", new_rounds: Callable[[], Rounds], undo: ExitStack
     ) -> None:
         super().__init__(trainer, new_rounds, undo)
         self._world = world
@@ -243,7 +170,7 @@ class FixedFit(DiLoCoFit[Rounds, GlobalView]):
             self.rounds.start(self._first_clock())
 
     def forget(self) -> None:
-        """The model has been loaded from a checkpoint."""
+        """Drop the rounds' state, since the model has been loaded from a checkpoint."""
         self.rounds.wait()
         self.rounds, self.view = self._new_rounds(), None
 
@@ -261,18 +188,93 @@ class FixedFit(DiLoCoFit[Rounds, GlobalView]):
         call_hooks()
 
     def _fit(self, run: Callable[[], None]) -> None:
-        """A resumed run with nothing left to do calls no `on_train_end`."""
+        """End on the global model, also if a resumed run has nothing left to do and skips `on_train_end`."""
         run()
         self.view = self.view or GlobalView(self.rounds)
 
 
-_STOP, _VALIDATE = "stop", "validate"
+class LoopPlane(WorldPlane):
+    """The control plane of all replicas. It answers the loop's votes without negotiating where it can."""
+
+    def __init__(self, group: dist.ProcessGroup, replica: ControlPlane) -> None:
+        super().__init__(group, replica)
+        self.trainer: Trainer | None = None
+        self.replica_is_idle = False
+        """Whether no rank of this replica has a batch in the current step."""
+
+    @override
+    def unanimous(self, vote_op: Op, condition: bool) -> bool:
+        if vote_op == Op.EMPTY_BATCH:  # the other replicas may have one, so this step counts
+            self.replica_is_idle = self.replica.unanimous(vote_op, condition)
+            return False
+        if vote_op in (Op.END_OF_DATA, Op.LAST_BATCH) and self.trainer is not None:
+            loop = self.trainer.fit_loop
+            if vote_op == Op.LAST_BATCH and loop.epoch_loop.batch_idx + 2 >= loop.max_batches:
+                return True
+            length = getattr(loop._data_fetcher, "length", None)
+            condition = condition and not (length is not None and length < loop.max_batches < math.inf)
+        return super().unanimous(vote_op, condition)
+
+    @override
+    def negotiate(self, op: Op, subject: int = 0, detail: int = 0) -> list[Request]:
+        # `KeyedLogs` negotiates after each epoch. That is skipped if no rank has a value to reduce.
+        is_optional = op == Op.END_OF_EPOCH and self.trainer is not None and self.trainer.training
+        if is_optional and not super().unanimous(Op.LAST_BATCH, bool(detail)):
+            return []
+        return super().negotiate(op, subject, detail)
+
+
+class _ReplicaLogs(KeyedLogs):
+    """`KeyedLogs` that make replicas wait for each other only if their steps log with `sync_dist`."""
+
+    _control: LoopPlane
+
+    @override
+    def _needs_others_logs(self) -> bool:
+        """An idle replica waits for the others' logs only if steps are known to synchronise them anyway."""
+        world = self._control
+        synchronises = any(call.collection == 0 and call.options["on_step"] for call in self._calls.values())
+        return synchronises and world.replica_is_idle and not world.is_behind and super()._needs_others_logs()
+
+
+def keep_replicas_in_step(
+    trainer: Trainer, world: LoopPlane, exact_evaluation: bool, undo: ExitStack
+) -> None:
+    replica = world.replica
+    world.begin_run()
+    override_on(world, "trainer", trainer, undo)
+    override_on(world, "replica_is_idle", False, undo)
+    if world.world_size == 1:
+        return
+    _ReplicaLogs(trainer, world, undo)
+    _sync_batchnorm_in_replica(trainer, replica, undo)
+    agree_on_results(trainer, world, replica, exact_evaluation, undo)
+    if trainer.state.fn == TrainerFn.FITTING:
+        EvenSteps(trainer, replica, EvenBatches(trainer, world, undo), undo)
+    world.forward_handlers(undo)
+
+
+def _sync_batchnorm_in_replica(trainer: Trainer, replica: ControlPlane, undo: ExitStack) -> None:
+    """Make `sync_batchnorm=True` share statistics only within a replica."""
+    module = trainer.lightning_module
+    for norm in module.modules():
+        if isinstance(norm, nn.SyncBatchNorm) and norm.process_group is None:
+            if replica.world_size == 1:
+                override_on(norm, "forward", partial(_BatchNorm.forward, norm), undo)
+            else:
+                override_on(norm, "process_group", replica.device_group, undo)
 
 
 class Decisions:
+    """Makes all ranks act on what one learns between rounds: a signal, a time limit or `should_stop`.
+
+    Lightning broadcasts such things on every batch. Here the rank notifies the others. Those that get the
+    notification pause after their step, those that are behind continue to the same step, and all negotiate.
+    """
+
     def __init__(self, trainer: Trainer, world: WorldPlane, notifier: Notifier, undo: ExitStack) -> None:
         self._trainer, self._world, self._notifier = trainer, world, notifier
-        self._wishes: set[str | int] = set()
+        self._requested: set[str | int] = set()
         self._granted: set[str | int] = set()
         """What all ranks have agreed to do. A number stands for a callback's timed save."""
         self._validated_batch = -1
@@ -302,7 +304,7 @@ class Decisions:
             and not trainer.should_stop
             and trainer.fit_loop.epoch_loop._should_check_val_fx(fetcher)
         ):
-            self._wishes.add(_VALIDATE)
+            self._requested.add(_VALIDATE)
         self._agree()
         with ExitStack() as meanwhile:
             if by_clock:
@@ -331,15 +333,15 @@ class Decisions:
         if not trainer.should_stop:
             self._granted.discard(_STOP)
         elif _STOP not in self._granted:
-            self._wishes.add(_STOP)
+            self._requested.add(_STOP)
         saves = enumerate(self._timed_saves)
-        self._wishes.update(n for n, c in saves if n not in self._granted and self._is_save_due(c))
-        if self._wishes or world.notices & ~world.agreed_notices:
+        self._requested.update(n for n, c in saves if n not in self._granted and self._is_save_due(c))
+        if self._requested or world.notices & ~world.agreed_notices:
             self._notifier.notify()
         if world.unanimous(Op.EARLY_STOP, self._notifier.is_pending()):
             self._notifier.acknowledge()
-            self._granted.update(*world.share_all(list(self._wishes)))
-            self._wishes.clear()
+            self._granted.update(*world.share_all(list(self._requested)))
+            self._requested.clear()
         trainer.should_stop = _STOP in self._granted
 
     def _is_save_due(self, callback: Any) -> bool:
@@ -365,11 +367,11 @@ class Decisions:
     def _validate(self, run: Callable[[], Any]) -> Any:
         self._validated_batch = self._trainer.fit_loop.epoch_loop.total_batch_idx
         self._granted.discard(_VALIDATE)
-        self._wishes.discard(_VALIDATE)
+        self._requested.discard(_VALIDATE)
         return run()
 
     def _monitor_value(self, own_value: hooks.Method, key: str) -> Any:
-        """All replicas' `ReduceLROnPlateau` get one value, unless that would take a meeting in every step."""
+        """Give all replicas' `ReduceLROnPlateau` one value, unless they would negotiate in every step."""
         trainer, own = self._trainer, own_value(key)
         is_frequent = any(c.monitor == key and c.interval == "step" for c in trainer.lr_scheduler_configs)
         if is_frequent and self._validated_batch != trainer.fit_loop.epoch_loop.total_batch_idx:

@@ -1,9 +1,8 @@
-"""What each replica has of its own besides weights: optimizer state, schedulers and the loss scale.
+"""Save, restore and transfer a replica's inner state: optimizer state, schedulers and the loss scale.
 
-A checkpoint has the first replica's in the usual places, where any strategy finds them. The others' are
-under the private key, and take those places when the same replica resumes.
-
-What a joiner takes from a peer besides the global state: all that the steps it skips would have built.
+A checkpoint has the first replica's state in the usual places, where any strategy finds it. The others' is
+under the private key, and takes those places when the same replica resumes. A replica that joins an elastic
+run copies a peer's state, in place of what the skipped steps would have built.
 """
 
 import warnings
@@ -21,7 +20,7 @@ from lightning_dp.loop.precision import unwrap
 
 
 def without_local_shards(tree: Any) -> Any:
-    """Another replica's pieces may be cut differently, and so would overlap the first one's."""
+    """Empty all local shards. Another replica may shard differently, and would overlap the first."""
 
     def emptied(_: Any, leaf: Any) -> Any:
         if not isinstance(leaf, LocalShard) or not leaf.elements:
@@ -32,7 +31,7 @@ def without_local_shards(tree: Any) -> Any:
 
 
 def capture(trainer: Trainer, optimizers: list[dict[str, Any]], is_first: bool) -> dict[str, Any]:
-    """`optimizers` are the local state dicts. Dicts stand for lists, since only those are merged."""
+    """Return this replica's state, from local optimizer state dicts. Only dicts are merged across ranks."""
     return {
         "states": {} if is_first else {number: packed["state"] for number, packed in enumerate(optimizers)},
         "groups": [[_settings(group) for group in packed["param_groups"]] for packed in optimizers],
@@ -74,10 +73,10 @@ def _overlay(shared: Mapping[str, Any], first: Mapping[str, Any], own: Mapping[s
 
 
 def _is_same(one: Any, other: Any) -> bool:
-    def spelt(tree: Any) -> str:
+    def as_text(tree: Any) -> str:
         return repr([leaf.tolist() if isinstance(leaf, Tensor) else leaf for _, leaf in leaves(tree)])
 
-    return spelt(one) == spelt(other)
+    return as_text(one) == as_text(other)
 
 
 def _copied(_: Any, leaf: Any) -> Any:
@@ -85,7 +84,7 @@ def _copied(_: Any, leaf: Any) -> Any:
 
 
 def _settings(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The entries that can travel between ranks as they are."""
+    """Return the entries that can be sent between ranks as they are."""
     return {
         key: value
         for key, value in values.items()
@@ -101,7 +100,7 @@ def _items(value: Any) -> list[Any]:
 def capture_for_joiner(
     trainer: Trainer, whole_state: Callable[[Optimizer], dict[str, Any]]
 ) -> dict[str, Any]:
-    """On all ranks of the replica. The result is whole on its first."""
+    """Return the state that a joining replica needs. All ranks call it, and the first gets all of it."""
     optimizers = [whole_state(unwrap(optimizer)) for optimizer in trainer.optimizers]
     return {
         "optimizers": [
@@ -122,7 +121,7 @@ def capture_for_joiner(
 def restore_from_peer(
     trainer: Trainer, captured: Mapping[str, Any], load: Callable[[Optimizer, dict[str, Any]], None]
 ) -> None:
-    """What could not be sent, such as a function, stays this replica's own."""
+    """Load a peer's state. What could not be sent, such as a function, keeps this replica's value."""
     for optimizer, packed in zip(map(unwrap, trainer.optimizers), captured["optimizers"], strict=True):
         own, theirs = optimizer.param_groups, packed["param_groups"]
         if [len(group["params"]) for group in own] != [len(group["params"]) for group in theirs]:
@@ -143,7 +142,7 @@ def restore_from_peer(
 
 
 def _callbacks(trainer: Trainer) -> list[Any]:
-    """Checkpoint callbacks follow the writer's notes."""
+    """Leave out `ModelCheckpoint`, which gets its state from the writer through `adopt_notes`."""
     return [c for c in trainer.callbacks if not isinstance(c, ModelCheckpoint)]  # type: ignore[attr-defined]
 
 

@@ -1,8 +1,8 @@
-"""Where a process finds the other replicas, and the process group of its own replica.
+"""Replace what Lightning takes from a global process group, which elastic replicas do not have.
 
-One replica writes checkpoints and logs, and another takes over if it is lost.
-
-What replicas that share no process group must still get right about their data.
+`Rendezvous` finds the shared store and makes the replica's own process group. One replica, the *writer*,
+writes checkpoints and logs, and leaves its `ModelCheckpoint` state in the store as *notes*, so that another
+can take over. The remaining code orders `prepare_data`, and warns if two replicas read the same data.
 """
 
 import errno
@@ -49,12 +49,24 @@ from lightning_dp.loop.launchers import launching_process
 INCARNATION = "LIGHTNING_DP_INCARNATION"
 _STORE, _ADDRESS, _JOB = "LIGHTNING_DP_STORE", "LIGHTNING_DP_ADDRESS", "LIGHTNING_DP_JOB"
 _LOOPBACK = "127.0.0.1"
-_CONNECT = timedelta(seconds=10)
+_CONNECT_TIMEOUT = timedelta(seconds=10)
 _SECONDS_OF_SILENCE = 60.0
+_POLL_SECONDS = 0.02
+_CHECKPOINT_CALLBACK_FIELDS = (
+    "dirpath",
+    "best_model_score",
+    "best_model_path",
+    "current_score",
+    "best_k_models",
+    "kth_best_model_path",
+    "kth_value",
+    "last_model_path",
+)
+_rendezvous_by_process: dict[tuple[Any, ...], "Rendezvous"] = {}
 
 
 class Rendezvous:
-    """One for a process. It outlives Trainers, as process groups do."""
+    """A process's access to the job's store, and its replica's group. Like groups, it outlives Trainers."""
 
     def __init__(self, environment: ClusterEnvironment, num_nodes: int, replica_size: int) -> None:
         self.replica_size = replica_size
@@ -65,15 +77,15 @@ class Rendezvous:
         """A name for the last run, and how many checkpoints were saved after it."""
         self.is_writer = self.slot == 0
         self.address = os.environ.get(_ADDRESS)
-        """The one to listen on. With None, Gloo chooses."""
+        """The address to listen on. With None, Gloo chooses."""
         self.job = _job_id(environment, num_nodes)
         self._group: dist.ProcessGroup | None = None
-        self._held: dist.Store | None = None
+        self._store_handle: dist.Store | None = None
         self._path: str | None = None
         self._folder: Path | None = None
         self._host = ("", 0)
         if place := os.environ.get(_STORE):
-            self._use(place)
+            self._use_given_store(place)
         elif num_nodes == 1 or os.environ.get("MASTER_ADDR", "") in (_LOOPBACK, "localhost", "::1"):
             self._folder, self.address = folder_for(_folder_name(environment)), self.address or _LOOPBACK
         else:
@@ -86,9 +98,11 @@ class Rendezvous:
             open(self._path, "ab").close()  # torch would wait for minutes for a folder that is missing
             return dist.FileStore(self._path, -1)
         if not self._host[0]:
-            return self._held.clone()  # type: ignore[union-attr]
-        socket.create_connection(self._host, _CONNECT.total_seconds()).close()  # torch's failures are noisy
-        return dist.TCPStore(*self._host, timeout=_CONNECT)
+            return self._store_handle.clone()  # type: ignore[union-attr]
+        socket.create_connection(
+            self._host, _CONNECT_TIMEOUT.total_seconds()
+        ).close()  # torch's failures are noisy
+        return dist.TCPStore(*self._host, timeout=_CONNECT_TIMEOUT)
 
     def line(self, seconds: float) -> StoreClient:
         return StoreClient(self.connect, seconds)
@@ -107,7 +121,7 @@ class Rendezvous:
             distributed_c10d._update_default_pg(usual)
 
     def open_group(self, backend: str, timeout: timedelta | None, **kwargs: Any) -> None:
-        """Call it `within_replica`."""
+        """Create the replica's process group, once. Call it inside `within_replica`."""
         if self._group is not None:
             return
         size, shared = self.replica_size, self._await_store(timeout or dist.default_pg_timeout)
@@ -122,19 +136,19 @@ class Rendezvous:
         self._group = dist.group.WORLD
 
     def _await_store(self, timeout: timedelta) -> dist.Store:
-        """Hosts may start in any order."""
+        """Connect with the long timeout, since hosts may start in any order."""
         store = dist.TCPStore(*self._host, timeout=timeout) if self._host[0] else self.connect()
         if self._folder is not None:
             store = dist.FileStore(str(self._folder / f"replica-{self.slot}"), -1)
         store.set_timeout(timeout)
         return store
 
-    def _use(self, place: str) -> None:
+    def _use_given_store(self, place: str) -> None:
         self.address = self.address or _LOOPBACK
         host, _, port = place.rpartition(":")
         if place.startswith("file://"):
             self._path = place.removeprefix("file://")
-            self._held = self.connect()  # the last to close the file removes it
+            self._store_handle = self.connect()  # the last to close the file removes it
         elif host and port.isdecimal():
             self._host = (host.removeprefix("tcp://").strip("[]"), int(port))
         else:
@@ -142,7 +156,7 @@ class Rendezvous:
 
     def _use_main_host(self, environment: ClusterEnvironment) -> None:
         if dist.is_initialized():
-            self._held = distributed_c10d._get_default_store()
+            self._store_handle = distributed_c10d._get_default_store()
             return
         self._host = (environment.main_address, environment.main_port)
         if environment.global_rank() == 0 and not store_outlives_ranks():
@@ -152,7 +166,9 @@ class Rendezvous:
                 with socket.create_server(address[:2], family=family, backlog=socket.SOMAXCONN) as listener:
                     hold_store(listener, heartbeat_keys(slots), _SECONDS_OF_SILENCE)
             except OSError as error:
-                if error.errno != errno.EADDRINUSE:  # or this rank has been restarted, and the store is there
+                if (
+                    error.errno != errno.EADDRINUSE
+                ):  # in use means that the store outlived this rank's restart
                     raise
 
 
@@ -175,11 +191,8 @@ def rendezvous_of(environment: ClusterEnvironment, num_nodes: int, replica_size:
     return _rendezvous_by_process[key]
 
 
-_rendezvous_by_process: dict[tuple[Any, ...], Rendezvous] = {}
-
-
 def _job_id(environment: ClusterEnvironment, num_nodes: int) -> str:
-    """What tells this job from another at the same store. Ranks that are started by hand may have none."""
+    """Return what tells this job from another at the same store. Ranks started by hand may have nothing."""
     if name := os.environ.get(_JOB):
         return named_job(name)
     if isinstance(environment, SLURMEnvironment):
@@ -190,7 +203,7 @@ def _job_id(environment: ClusterEnvironment, num_nodes: int) -> str:
 
 
 def _folder_name(environment: ClusterEnvironment) -> str:
-    """The port, by which a restarted rank finds the job too, unless the script has made its own group."""
+    """Name the folder by the port, which a restarted rank knows too, unless the script made its own group."""
     if not dist.is_initialized():
         return str(environment.main_port)
     name = secrets.token_hex(8)
@@ -199,7 +212,7 @@ def _folder_name(environment: ClusterEnvironment) -> str:
 
 @lru_cache
 def _gloo_on(address: str) -> type:
-    """torch gives `new_group` no way to name an address."""
+    """Return a Gloo group class that listens on `address`, for which `new_group` has no argument."""
 
     class GlooOnAddress(dist.ProcessGroupGloo):
         def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta, **_: Any) -> None:
@@ -208,33 +221,21 @@ def _gloo_on(address: str) -> type:
     return GlooOnAddress
 
 
-_OF_CHECKPOINTS = (
-    "dirpath",
-    "best_model_score",
-    "best_model_path",
-    "current_score",
-    "best_k_models",
-    "kth_best_model_path",
-    "kth_value",
-    "last_model_path",
-)
-
-
 def tell_lightning(trainer: Trainer) -> None:
-    """Have `rank_zero_only`, and so the loggers, follow `is_global_zero`."""
+    """Make `rank_zero_only`, and so the loggers, follow `is_global_zero`."""
     rank = 0 if trainer.is_global_zero else trainer.global_rank or trainer.world_size
     rank_zero_only.rank = utilities_rank_zero_only.rank = rank  # type: ignore[attr-defined]
 
 
 def note_saved_config(trainer: Trainer) -> None:
-    """`LightningCLI` tells only the writer's replica, and a later writer would find the file in its way."""
+    """Mark `LightningCLI`'s config as saved, or a later writer would fail on the existing file."""
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         if hasattr(callback, "save_config") and hasattr(callback, "already_saved"):
             callback.already_saved = True
 
 
 def keep_earlier_logs(trainer: Trainer) -> None:
-    """A `CSVLogger` that starts to write deletes the file of the replica that wrote before."""
+    """Rename the previous writer's metrics file, which a `CSVLogger` deletes when it starts to write."""
     for logger in trainer.loggers:
         if isinstance(logger, CSVLogger) and logger._experiment is None and trainer.is_global_zero:
             earlier = f"{logger.log_dir}/metrics.csv"
@@ -243,7 +244,7 @@ def keep_earlier_logs(trainer: Trainer) -> None:
 
 
 def save_again(trainer: Trainer) -> None:
-    """What the writer may not have lived to save at this step."""
+    """Repeat this step's saves, which the lost writer may not have finished."""
     for saver in savers(trainer):
         if saver._last_global_step_saved == trainer.global_step:
             candidates = saver._monitor_candidates(trainer)
@@ -252,7 +253,7 @@ def save_again(trainer: Trainer) -> None:
 
 
 def saves_so_far(trainer: Trainer) -> list[Any]:
-    """It changes whenever the notes do, and reads no device."""
+    """Return a value that changes whenever the notes do, without reading a device tensor."""
     return [(c._last_global_step_saved, c.best_model_path, c.last_model_path) for c in savers(trainer)]
 
 
@@ -260,26 +261,25 @@ def write_notes(trainer: Trainer) -> list[Any]:
     def plain(_: Any, leaf: Any) -> Any:
         return float(leaf) if isinstance(leaf, Tensor) else leaf
 
-    states = [{name: getattr(saver, name) for name in _OF_CHECKPOINTS} for saver in savers(trainer)]
+    states = [
+        {name: getattr(saver, name) for name in _CHECKPOINT_CALLBACK_FIELDS} for saver in savers(trainer)
+    ]
     return map_leaves(plain, states)
 
 
 def adopt_notes(trainer: Trainer, notes: list[Any] | None) -> None:
-    """Only the writer knows which files exist."""
+    """Give each `ModelCheckpoint` the writer's state, since only the writer knows which files exist."""
 
     def scored(_: Any, leaf: Any) -> Any:
         return torch.tensor(leaf, device=trainer.strategy.root_device) if isinstance(leaf, float) else leaf
 
     for saver, state in zip(savers(trainer), notes or [], strict=False):
-        for name in _OF_CHECKPOINTS:
+        for name in _CHECKPOINT_CALLBACK_FIELDS:
             setattr(saver, name, map_leaves(scored, state[name]))
 
 
 def savers(trainer: Trainer) -> list[ModelCheckpoint]:
     return [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, ModelCheckpoint)]
-
-
-_POLL_SECONDS = 0.02
 
 
 def preparers(trainer: Trainer) -> list[Any]:
@@ -288,7 +288,7 @@ def preparers(trainer: Trainer) -> list[Any]:
 
 
 def await_preparation(trainer: Trainer, coordinator: Coordinator, replica_size: int) -> None:
-    """Lightning's barrier after `prepare_data` spans only the replica, so this stands in for it."""
+    """Wait for `prepare_data` in other replicas, since Lightning's barrier spans only this one."""
     for holder in preparers(trainer):
         first, count = 0, trainer.world_size
         if holder.prepare_data_per_node:
@@ -299,14 +299,14 @@ def await_preparation(trainer: Trainer, coordinator: Coordinator, replica_size: 
 
 
 def _another_prepares(coordinator: Coordinator, slots: range) -> bool:
-    """Waits until one of `slots` has the data. False if all that come before this one stay away."""
+    """Wait until one of `slots` has the data. Return False if all slots before this one stay absent."""
     membership, own, last_seen = coordinator.membership, coordinator.heartbeat, time.monotonic()
     deadline = last_seen + coordinator.elastic.timeout
     while coordinator.exit is None:
-        beats = [beat for beat in membership.heartbeats.values() if slot_of(beat.token) in slots]
-        if any(b.token in membership.pulsing and (b.fit, b.has_data) > (own.fit, False) for b in beats):
+        heartbeats = [each for each in membership.heartbeats.values() if slot_of(each.token) in slots]
+        if any(b.token in membership.pulsing and (b.fit, b.has_data) > (own.fit, False) for b in heartbeats):
             break
-        if any(slot_of(b.token) < slot_of(own.token) and membership.is_alive(b.token) for b in beats):
+        if any(slot_of(b.token) < slot_of(own.token) and membership.is_alive(b.token) for b in heartbeats):
             last_seen = time.monotonic()
         elif time.monotonic() - last_seen > coordinator.elastic.patience:
             return False
@@ -321,14 +321,14 @@ def _another_prepares(coordinator: Coordinator, slots: range) -> bool:
 
 
 class TwinWatch:
-    """Warns once if another replica has begun with the same batch."""
+    """Warns once if another replica has begun with the same batch, and so seems to read the same data."""
 
     def __init__(self) -> None:
-        self._has_looked = self._has_warned = False
+        self._has_hashed = self._has_warned = False
 
     def note(self, coordinator: Coordinator, batch: Any) -> None:
-        if not self._has_looked:
-            self._has_looked = True
+        if not self._has_hashed:
+            self._has_hashed = True
             parts = tree_leaves(getattr(batch, "data", batch) if hasattr(batch, "keys") else batch)
             sums = tuple(checksum(part.detach()) for part in parts if _is_dense(part))
             coordinator.heartbeat.first_batch = hash(sums) if sums else None
@@ -337,10 +337,10 @@ class TwinWatch:
         own = coordinator.heartbeat
         if self._has_warned or own.first_batch is None:
             return
-        alike = (
-            t for t, beat in coordinator.membership.living().items() if beat.first_batch == own.first_batch
+        matching = (
+            t for t, other in coordinator.membership.living().items() if other.first_batch == own.first_batch
         )
-        twins = sorted(slot_of(token) for token in alike if token in coordinator.record.members)
+        twins = sorted(slot_of(token) for token in matching if token in coordinator.record.members)
         if len(twins) > 1 and slot_of(own.token) in twins:
             self._has_warned = True
             warnings.warn(
