@@ -1,4 +1,6 @@
-"""Every name that we take from Lightning."""
+"""Every name that we import from Lightning. Only this module does, so that `pl` can rename the imports."""
+
+# ruff: noqa: F401
 
 from lightning.fabric.plugins import CheckpointIO, ClusterEnvironment, TorchCheckpointIO
 from lightning.fabric.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
@@ -36,49 +38,3 @@ from lightning.pytorch.tuner.lr_finder import _LRCallback as LRFinderCallback
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.exceptions import _TunerExitException as TunerExitException
 from lightning.pytorch.utilities.model_helpers import is_overridden
-
-__all__ = [
-    "Accelerator",
-    "BaseFinetuning",
-    "BatchSizeFinder",
-    "CSVLogger",
-    "Callback",
-    "CheckpointIO",
-    "ClosureResult",
-    "ClusterEnvironment",
-    "DDPStrategy",
-    "DataLoaderIterDataFetcher",
-    "DeepSpeedPrecision",
-    "DistributedSamplerWrapper",
-    "EarlyStopping",
-    "FSDPPrecision",
-    "GradientAccumulationScheduler",
-    "LRFinderCallback",
-    "LearningRateFinder",
-    "LearningRateMonitor",
-    "LightningModule",
-    "LightningOptimizer",
-    "MixedPrecision",
-    "ModelCheckpoint",
-    "MultiProcessingLauncher",
-    "OnExceptionCheckpoint",
-    "Path",
-    "Precision",
-    "SIGTERMException",
-    "SLURMEnvironment",
-    "StochasticWeightAveraging",
-    "StrategyRegistry",
-    "SubprocessScriptLauncher",
-    "Timer",
-    "TorchCheckpointIO",
-    "TorchElasticEnvironment",
-    "Trainer",
-    "TrainerFn",
-    "TunerExitException",
-    "WeightAveraging",
-    "call_strategy_hook",
-    "checkpoint_connector",
-    "is_overridden",
-    "optimizers_to_device",
-    "rank_zero_only",
-]

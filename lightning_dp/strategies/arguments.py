@@ -64,6 +64,11 @@ def reject_unknown(strategy: type, given: Set[str]) -> None:
         raise TypeError(f"{strategy.__name__} has no argument `{name}`.{hint} It takes: {', '.join(valid)}.")
 
 
+def taken_by(base: type, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Pick a base class's arguments from a constructor's `locals()`. Each repeats them, for editors' sake."""
+    return {name: given[name] for name in inspect.signature(base).parameters if name != "kwargs"}
+
+
 def document_inherited(strategy: type) -> None:
     """Complete the `Args:` of a strategy's docstring from its bases, so that `help` shows every argument."""
     if not _is_ours(strategy) or not strategy.__doc__:

@@ -37,6 +37,7 @@ from lightning_dp.loop.lockstep import agree_on_results
 from lightning_dp.loop.stopping import agree_on_decisions
 from lightning_dp.model.meta_init import has_meta_tensors, materialise
 from lightning_dp.model.policies import Policy
+from lightning_dp.strategies.arguments import taken_by
 from lightning_dp.strategies.base import BaseStrategy
 
 _KEY = "asynchronous"
@@ -63,8 +64,9 @@ class AsyncDPStrategy(BaseStrategy):
     """For stragglers and mixed hardware. A step averages gradients from whichever ranks bring them.
 
     Args:
-        max_staleness: How many steps older than the model the weights may be that a gradient was computed
-            on. With 0 each rank gives one gradient a step, as under DDP.
+        max_staleness: How many steps older than the model the weights may be that a gradient was computed on.
+            With 0 each rank gives one gradient a step, as under DDP. A step waits rather than exceed the
+            bound.
         backup_workers: If above 0, a step takes the first `world_size - backup_workers` gradients of the
             current weights and drops the late ones. No gradient is stale then, whatever `max_staleness` is.
         broadcast_buffers: Whether the ranks take one rank's buffers for validation and checkpoints.
@@ -99,23 +101,7 @@ class AsyncDPStrategy(BaseStrategy):
         precision_plugin: Precision | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            transport=transport,
-            activation_checkpointing_policy=activation_checkpointing_policy,
-            exact_evaluation=exact_evaluation,
-            state_dict_type=state_dict_type,
-            save_trainable_only=save_trainable_only,
-            async_save=async_save,
-            timeout=timeout,
-            process_group_backend=process_group_backend,
-            start_method=start_method,
-            accelerator=accelerator,
-            parallel_devices=parallel_devices,
-            cluster_environment=cluster_environment,
-            checkpoint_io=checkpoint_io,
-            precision_plugin=precision_plugin,
-            **kwargs,
-        )
+        super().__init__(**taken_by(BaseStrategy, locals()), **kwargs)
         self.max_staleness = _values.count("max_staleness", max_staleness)
         if _values.optional(bucket_cap_mb) is not None:
             _values.positive("bucket_cap_mb", bucket_cap_mb, "MiB", most=1e12)

@@ -85,24 +85,29 @@ class BaseStrategy(DDPStrategy):
     describes what its ranks hold in a `TrainingState`.
 
     Args:
-        transport: How tensors travel: "native" uses the backend's collectives, "p2p" sends and receives,
-            and "shared_memory" is for CPU ranks on one host. "auto" picks the fastest.
+        transport: How tensors travel: "native" uses the backend's collectives, "p2p" sends and receives, and
+            "shared_memory" is for CPU ranks on one host. "auto" picks the fastest. Buffers under 128 KiB and
+            compressed gradients do not use shared memory.
         activation_checkpointing_policy: The modules to recompute in backward: classes, class names, or
             one of torch's FSDP wrap policies.
         exact_evaluation: Whether validation and test count each sample once. Lightning's sampler repeats a
             few so that the ranks get equal shares.
         state_dict_type: "full" saves an ordinary Lightning file from rank 0. "sharded" saves a
-            `torch.distributed.checkpoint` folder, to which every rank writes its shards.
+            `torch.distributed.checkpoint` folder, to which every rank writes its shards. Loading detects the
+            format.
         save_trainable_only: Whether checkpoints leave out the parameters that have been frozen all along.
-        async_save: Whether checkpoints are written in the background, from a copy in host memory.
-        timeout: How long a rank waits for the others, as a `timedelta` or in seconds.
+        async_save: Whether checkpoints are written in the background, from a copy in host memory. Saves after
+            an exception or a signal, and outside `fit`, are not.
+        timeout: How long a rank waits for the others, as a `timedelta` or in seconds. It also bounds a
+            background save. Under DiLoCo it must be longer than a round.
         process_group_backend: The backend of `torch.distributed`; NCCL on GPUs and Gloo on CPUs by default.
         start_method: How ranks are started, unless `torchrun` or SLURM has started them: "popen", "spawn",
             "fork" or "forkserver".
         accelerator: As for Lightning's strategies. The Trainer sets it.
         parallel_devices: As for Lightning's strategies. The Trainer sets it from `devices`.
         cluster_environment: Lightning's plugin that tells ranks and addresses. The Trainer detects one.
-        checkpoint_io: Lightning's plugin that writes full checkpoints, if not to an ordinary file.
+        checkpoint_io: Lightning's plugin that writes full checkpoints, if not to an ordinary file. It is
+            refused for sharded ones.
         precision_plugin: As for Lightning's strategies. The Trainer sets it from `precision`.
         **kwargs: The other arguments of Lightning's `DDPStrategy`, so that its configs load.
             `find_unused_parameters`, `gradient_as_bucket_view` and `static_graph` are accepted and never
@@ -434,6 +439,23 @@ class BaseStrategy(DDPStrategy):
         require_same(self._control, "models", [describe(name, tensor) for name, tensor in tensors])
         whole = (tensor for _, tensor in tensors if unit_of(tensor) is None)
         broadcast_tensors(whole, self._control.device_group, self.root_device)
+
+    # Lightning's three kinds of evaluation step are the same to a strategy.
+
+    @override
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._evaluate("validate", partial(super().validation_step, *args, **kwargs))
+
+    @override
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._evaluate("test", partial(super().test_step, *args, **kwargs))
+
+    @override
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._evaluate("predict", partial(super().predict_step, *args, **kwargs))
+
+    def _evaluate(self, kind: str, step: Callable[[], Any]) -> Any:
+        return step()
 
     # Lightning's collectives. Each begins with a negotiation, so a rank that waits in one still runs its
     # handlers for the others, and ranks that are out of step get an error and not a hang.

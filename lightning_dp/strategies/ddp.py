@@ -1,6 +1,6 @@
 """`BucketedDDPStrategy`, and its base `EngineStrategy`, which tells the engine where Lightning's loop is."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
@@ -45,6 +45,7 @@ from lightning_dp.model.policies import (
     Policy,
     find_blocks,
 )
+from lightning_dp.strategies.arguments import taken_by
 from lightning_dp.strategies.base import BaseStrategy
 
 
@@ -101,13 +102,16 @@ class EngineStrategy(BaseStrategy):
     """The base of DDP, ZeRO and DiLoCo. It makes an `Engine` for each fit, and calls it from hooks.
 
     Args:
-        bucket_cap_mb: The size of a bucket, in MiB. A larger tensor gets a bucket of its own.
+        bucket_cap_mb: The size of a bucket, in MiB. A larger tensor gets a bucket of its own. At stage 3 each
+            block is one bucket.
         overlap: Whether to reduce gradients during backward, and to gather weights during the next forward.
         compression: How gradients are encoded on the wire: "bf16", "fp16", "fp8", "int8", "int4", "topk",
-            "powersgd" or a `lightning_dp.compression.Codec`. None sends them as they are.
+            "powersgd" or a `lightning_dp.compression.Codec`. None sends them as they are. Stage 3 refuses
+            "topk" and "powersgd".
         fp32_gradients: Whether to accumulate and send the gradients of 16-bit parameters in fp32.
-        broadcast_buffers: Whether rank 0's buffers replace the others', at the start and once for each step.
-        forward_sync_buffers: If given, it decides about every step, as in torch's DDP.
+        broadcast_buffers: Whether rank 0's buffers replace the others': all at the start, and the persistent
+            ones before validation and before the forward that follows a step.
+        forward_sync_buffers: If False, buffers are broadcast only at the start, as in torch's DDP.
     """
 
     _state_class: type[TrainingState] = EngineState
@@ -137,23 +141,7 @@ class EngineStrategy(BaseStrategy):
         precision_plugin: Precision | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            transport=transport,
-            activation_checkpointing_policy=activation_checkpointing_policy,
-            exact_evaluation=exact_evaluation,
-            state_dict_type=state_dict_type,
-            save_trainable_only=save_trainable_only,
-            async_save=async_save,
-            timeout=timeout,
-            process_group_backend=process_group_backend,
-            start_method=start_method,
-            accelerator=accelerator,
-            parallel_devices=parallel_devices,
-            cluster_environment=cluster_environment,
-            checkpoint_io=checkpoint_io,
-            precision_plugin=precision_plugin,
-            **kwargs,
-        )
+        super().__init__(**taken_by(BaseStrategy, locals()), **kwargs)
         cap = 25 if _values.optional(bucket_cap_mb) is None else bucket_cap_mb
         broadcast_buffers = _values.optional_flag("broadcast_buffers", broadcast_buffers)
         forward_sync_buffers = _values.optional_flag("forward_sync_buffers", forward_sync_buffers)
@@ -259,19 +247,9 @@ class EngineStrategy(BaseStrategy):
             return super().training_step(*args, **kwargs)
 
     @override
-    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+    def _evaluate(self, kind: str, step: Callable[[], Any]) -> Any:
         with self._watching_streams():
-            return super().validation_step(*args, **kwargs)
-
-    @override
-    def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._watching_streams():
-            return super().test_step(*args, **kwargs)
-
-    @override
-    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._watching_streams():
-            return super().predict_step(*args, **kwargs)
+            return step()
 
     @property
     def _reduces_across_ranks(self) -> bool:
@@ -298,6 +276,7 @@ class EngineStrategy(BaseStrategy):
     @override
     @contextmanager
     def block_backward_sync(self) -> Iterator[None]:
+        """Accumulate gradients without communication, as far as the stage allows."""
         with self._engine.no_sync() if self._engine is not None else nullcontext():
             yield
 

@@ -38,6 +38,7 @@ from lightning_dp.loop.diloco import inner_state
 from lightning_dp.loop.launchers import ScriptLauncher
 from lightning_dp.loop.precision import unwrap
 from lightning_dp.model.policies import Policy
+from lightning_dp.strategies.arguments import taken_by
 from lightning_dp.strategies.ddp import EngineState
 from lightning_dp.strategies.diloco_replicas import ElasticReplicas, FixedReplicas
 from lightning_dp.strategies.zero import ZeROStrategy
@@ -79,18 +80,22 @@ class DiLoCoStrategy(ZeROStrategy):
     """For slow links. Each replica takes many steps, and an outer optimizer steps on their mean progress.
 
     Args:
-        sync_every: The length of a round, in optimizer steps.
+        sync_every: The length of a round, in optimizer steps. Steps that fp16 skips count. Under manual
+            optimization, a step is a batch in which any optimizer steps.
         outer_lr: The learning rate of the outer optimizer, which is SGD with Nesterov momentum.
         outer_momentum: Its momentum. With 0 and `outer_lr=1`, a round averages the replicas.
         fragments: Into how many parts of equal size the model is cut. They are sent in turn over a round.
-        overlap_steps: For how many steps training goes on while a fragment travels.
+        overlap_steps: For how many steps training goes on while a fragment travels. It must be below
+            `sync_every`.
         local_share: How much of its own weights a replica keeps when a fragment arrives. By default it
             is 0.5 with `overlap_steps`, and 0 without.
         compression: How the deltas between replicas are encoded: a codec or its name, such as "int4".
         replica_size: How many consecutive ranks form a replica. They average gradients in every step.
-        stage: What the ranks of a replica shard: 0 is DDP, and 1 to 3 are ZeRO's stages.
-        min_replicas: If given, rounds go on without replicas that are dead or late, and restarted ones
-            join. With fewer than this many, the run saves and stops.
+        stage: What the ranks of a replica shard: 0 is DDP, and 1 to 3 are ZeRO's stages. ZeRO's other
+            arguments also apply within a replica.
+        min_replicas: If given, rounds go on without replicas that are dead or late, and restarted ones join.
+            With fewer than this many, the run saves and stops. Such an elastic run takes no `fragments`,
+            `overlap_steps` or `local_share`.
         asynchronous: Whether each replica merges on its own, under delayed Nesterov momentum, after a
             number of steps that fits its speed. It survives faults as `min_replicas=1` does.
         grace_period: With `min_replicas`, how long a round waits for the other replicas once that many
@@ -149,37 +154,9 @@ class DiLoCoStrategy(ZeROStrategy):
         **kwargs: Any,
     ) -> None:
         _values.one_of("stage", stage, (0, 1, 2, 3))
-        super().__init__(
-            stage=max(stage, 1),
-            offload_optimizer=offload_optimizer,
-            offload_parameters=offload_parameters,
-            offload_dir=offload_dir,
-            auto_wrap_policy=auto_wrap_policy,
-            persistence_threshold=persistence_threshold,
-            weight_compression=weight_compression,
-            optimizer_sharding=optimizer_sharding,
-            unshard_after_run=unshard_after_run,
-            bucket_cap_mb=bucket_cap_mb,
-            overlap=overlap,
-            fp32_gradients=fp32_gradients,
-            broadcast_buffers=broadcast_buffers,
-            forward_sync_buffers=forward_sync_buffers,
-            transport=transport,
-            activation_checkpointing_policy=activation_checkpointing_policy,
-            exact_evaluation=exact_evaluation,
-            state_dict_type=state_dict_type,
-            save_trainable_only=save_trainable_only,
-            async_save=async_save,
-            timeout=timeout,
-            process_group_backend=process_group_backend,
-            start_method=start_method,
-            accelerator=accelerator,
-            parallel_devices=parallel_devices,
-            cluster_environment=cluster_environment,
-            checkpoint_io=checkpoint_io,
-            precision_plugin=precision_plugin,
-            **kwargs,
-        )
+        # Here `compression` is for the deltas between replicas, and the stage may be 0.
+        within_replica = taken_by(ZeROStrategy, {**locals(), "stage": max(stage, 1), "compression": None})
+        super().__init__(**within_replica, **kwargs)
         self.replica_size = _values.count("replica_size", replica_size, 1)
         self.stage, self._config = stage, replace(self._config, stage=stage)
         if stage == 0 and self._config.offload_optimizer:

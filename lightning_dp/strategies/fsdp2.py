@@ -66,7 +66,9 @@ from lightning_dp.model.after_run import (
 )
 from lightning_dp.model.meta_init import has_meta_tensors
 from lightning_dp.model.policies import Policy, check_policy, find_blocks
+from lightning_dp.strategies.arguments import taken_by
 from lightning_dp.strategies.base import BaseStrategy
+from collections.abc import Callable
 
 if TYPE_CHECKING:
     from lightning_dp.fsdp2.model import ShardedModel
@@ -150,19 +152,22 @@ class FSDP2Strategy(BaseStrategy):
 
     Args:
         sharding_strategy: "FULL_SHARD" gathers a block for its forward and again for its backward.
-            "SHARD_GRAD_OP" keeps it in between. "NO_SHARD" replicates. "HYBRID_SHARD" shards within a
-            node and replicates across nodes.
-        auto_wrap_policy: The blocks: module classes, their names, or one of torch's FSDP wrap policies.
-            By default, the model's repeated layers.
+            "SHARD_GRAD_OP" keeps it in between. "NO_SHARD" replicates. "HYBRID_SHARD" shards within a node
+            and replicates across nodes. "_HYBRID_SHARD_ZERO2" combines that with "SHARD_GRAD_OP".
+        auto_wrap_policy: The blocks: module classes, their names, or one of torch's FSDP wrap policies. By
+            default, the model's repeated layers. Hugging Face's `_no_split_modules` is honoured.
         cpu_offload: Whether to keep the shards, and to step the optimizer, on the CPU.
         compile: Whether to run each block through `torch.compile`, or the keyword arguments for it.
-        float8: Whether the blocks' linear layers compute and are gathered in FP8. Needs torchao.
+        float8: Whether the blocks' linear layers compute in FP8, through torchao. A weight is also gathered
+            in FP8 if its rows divide evenly over the shards and tensor parallelism does not split it.
         tensor_parallel_size: How many neighbouring ranks split each planned layer. They get the same data.
         tensor_parallel_plan: Module paths, with `*` for any one name, and for each "colwise", "rowwise",
             "colwise_gather_output", "rowwise_split_input" or a `ParallelStyle`.
-        device_mesh: (replicas, shards), to divide the data-parallel ranks in another way than by node.
+        device_mesh: (replicas, shards), to divide the data-parallel ranks in another way than by node. The
+            product is the number of data-parallel ranks.
         unshard_after_run: Whether a run leaves an ordinary model, whole on every rank, in place of DTensors.
-            With None it does if that fits in the hosts' memory.
+            With None it does if that fits in the hosts' memory. Under true 16-bit precision the weights are
+            then rounded to that dtype.
         activation_checkpointing: The older name of `activation_checkpointing_policy`.
         use_orig_params: Accepted from an `FSDPStrategy` config, and without effect.
         limit_all_gathers: Accepted from an `FSDPStrategy` config, and without effect.
@@ -231,23 +236,7 @@ class FSDP2Strategy(BaseStrategy):
             if _values.optional(activation_checkpointing_policy) is not None:
                 raise ValueError("Give `activation_checkpointing_policy` alone, without its older name.")
             activation_checkpointing_policy = activation_checkpointing
-        super().__init__(
-            transport=transport,
-            activation_checkpointing_policy=activation_checkpointing_policy,
-            exact_evaluation=exact_evaluation,
-            state_dict_type=state_dict_type,
-            save_trainable_only=save_trainable_only,
-            async_save=async_save,
-            timeout=timeout,
-            process_group_backend=process_group_backend,
-            start_method=start_method,
-            accelerator=accelerator,
-            parallel_devices=parallel_devices,
-            cluster_environment=cluster_environment,
-            checkpoint_io=checkpoint_io,
-            precision_plugin=precision_plugin,
-            **kwargs,
-        )
+        super().__init__(**taken_by(BaseStrategy, locals()), **kwargs)
         auto_wrap_policy = _values.optional(auto_wrap_policy)
         check_policy("auto_wrap_policy", auto_wrap_policy)
         self.tensor_parallel_size = _values.count("tensor_parallel_size", tensor_parallel_size, 1)
@@ -274,6 +263,7 @@ class FSDP2Strategy(BaseStrategy):
 
     @property
     def data_parallel_size(self) -> int:
+        """Into how many parts the data is divided."""
         return self.num_nodes * self.num_processes // self.tensor_parallel_size
 
     @property
@@ -413,16 +403,8 @@ class FSDP2Strategy(BaseStrategy):
         return closure_loss
 
     @override
-    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._sharded.evaluation_step(partial(super().validation_step, *args, **kwargs))
-
-    @override
-    def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._sharded.evaluation_step(partial(super().test_step, *args, **kwargs))
-
-    @override
-    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._sharded.evaluation_step(partial(super().predict_step, *args, **kwargs))
+    def _evaluate(self, kind: str, step: Callable[[], Any]) -> Any:
+        return self._sharded.evaluation_step(step)
 
     @override
     def on_validation_start(self) -> None:

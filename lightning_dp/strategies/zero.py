@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +33,7 @@ from lightning_dp.loop.precision import unwrap
 from lightning_dp.model.after_run import optimizers_should_be_whole, weights_fit
 from lightning_dp.model.meta_init import has_meta_tensors, materialise
 from lightning_dp.model.policies import Policy, check_policy
+from lightning_dp.strategies.arguments import taken_by
 from lightning_dp.strategies.ddp import EngineStrategy
 
 
@@ -42,15 +42,17 @@ class ZeROStrategy(EngineStrategy):
 
     Args:
         stage: 1 shards the optimizer state, 2 also the gradients, 3 also the parameters.
-        offload_optimizer: Where optimizer state and gradient shards live: None, "cpu" or "nvme".
-            The step then runs on the CPU.
+        offload_optimizer: Where optimizer state, fp32 masters and gradient shards live: None, "cpu" (or True)
+            or "nvme". The step then runs on the CPU.
         offload_parameters: Where parameter shards live at stage 3: None, "cpu" or "nvme".
         offload_dir: The folder for "nvme". Environment variables in it are expanded on each node.
         auto_wrap_policy: The blocks that stage 3 gathers at a time: classes, class names, or one of torch's
-            FSDP wrap policies. By default they are the model's repeated layers.
+            FSDP wrap policies. By default they are the model's repeated layers. Hugging Face's
+            `_no_split_modules` is honoured.
         persistence_threshold: At stage 3, parameters with fewer elements stay whole.
         weight_compression: At stage 3, how weights are rounded when training gathers them: "int8", "fp8",
-            "int4", "bf16", "fp16" or a codec. Shards, evaluation and checkpoints stay exact.
+            "int4", "bf16", "fp16" or a codec. Shards, evaluation and checkpoints stay exact. A codec with
+            error feedback is refused.
         optimizer_sharding: How an optimizer that is not from `torch.optim` may be divided: "elementwise"
             into even slices, "per_tensor" into whole tensors, "none" not at all. "auto" tries it out on a few
             tensors. One that is found to couple tensors steps unsharded whatever is given here.
@@ -94,29 +96,7 @@ class ZeROStrategy(EngineStrategy):
         precision_plugin: Precision | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(
-            bucket_cap_mb=bucket_cap_mb,
-            overlap=overlap,
-            compression=compression,
-            fp32_gradients=fp32_gradients,
-            broadcast_buffers=broadcast_buffers,
-            forward_sync_buffers=forward_sync_buffers,
-            transport=transport,
-            activation_checkpointing_policy=activation_checkpointing_policy,
-            exact_evaluation=exact_evaluation,
-            state_dict_type=state_dict_type,
-            save_trainable_only=save_trainable_only,
-            async_save=async_save,
-            timeout=timeout,
-            process_group_backend=process_group_backend,
-            start_method=start_method,
-            accelerator=accelerator,
-            parallel_devices=parallel_devices,
-            cluster_environment=cluster_environment,
-            checkpoint_io=checkpoint_io,
-            precision_plugin=precision_plugin,
-            **kwargs,
-        )
+        super().__init__(**taken_by(EngineStrategy, locals()), **kwargs)
         if stage in (0, "0"):
             raise ValueError("`stage=0` shards nothing: use `BucketedDDPStrategy`.")
         self.stage: int = _values.one_of("stage", stage, (1, 2, 3))
@@ -197,20 +177,9 @@ class ZeROStrategy(EngineStrategy):
             return super().training_step(*args, **kwargs)
 
     @override
-    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._evaluate("validate", partial(super().validation_step, *args, **kwargs))
-
-    @override
-    def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._evaluate("test", partial(super().test_step, *args, **kwargs))
-
-    @override
-    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._evaluate("predict", partial(super().predict_step, *args, **kwargs))
-
     def _evaluate(self, kind: str, step: Callable[[], Any]) -> Any:
         self._begin_pass(kind)
-        output = step()
+        output = super()._evaluate(kind, step)
         if self._control is not None:
             self._control.schedule.begin(None)  # no negotiation need follow, so the agreed ops must run now
         return output
