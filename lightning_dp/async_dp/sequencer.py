@@ -128,8 +128,8 @@ class Sequencer:
         self._negotiating: _Progress | None = None
         self._votes: dict[int, float] = {}
         self._gone: set[int] = set()
-        self._estimator = Forecast()
-        ledger.tell = self._post
+        self._estimator = ArrivalEstimator()
+        ledger.notify = self._post
 
     def start(self) -> None:
         with self._lock:
@@ -153,7 +153,7 @@ class Sequencer:
         if seen.place > self._furthest.place:
             self._furthest = seen
         if kind == "gradient":
-            self._ledger.hand_in(rank, GradientReport(*content))
+            self._ledger.submit(rank, GradientReport(*content))
             self._estimator.note_gradient(rank)
             self._post(rank, "estimate", self._estimator.seconds_until(*self._ledger.awaited()))
         elif kind == "vote":
@@ -209,7 +209,7 @@ class Ledger:
         """The epoch spreads `portions` over `updates`, and is cut off after `limit`. All may be infinite."""
         self.notices = 0
         """The `Notice` bits that go out with the next update."""
-        self.tell: Callable[[int | None, str, Any], None] = lambda *_: None
+        self.notify: Callable[[int | None, str, Any], None] = lambda *_: None
         """Sends an event. It takes a rank (None for all), the event's kind, and its content."""
         self._rules, self._supply = rules, supply
         self._updates, self._portions, self._limit = updates, portions, min(updates, limit)
@@ -224,7 +224,7 @@ class Ledger:
         self._dropped = 0
         self._is_over = False
 
-    def hand_in(self, rank: int, report: GradientReport) -> None:
+    def submit(self, rank: int, report: GradientReport) -> None:
         ticket = self._tickets.pop(rank)
         self._deadlines[ticket.base + self._rules.window] -= 1
         self._submitted[rank] += 1
@@ -241,7 +241,7 @@ class Ledger:
             self._free[rank] = report.received
         else:
             self._awaiting_update.append(rank)
-        self.tell(rank, "placed", update)
+        self.notify(rank, "placed", update)
         self.advance()
 
     def advance(self) -> None:
@@ -295,7 +295,7 @@ class Ledger:
                 del self._free[rank]
                 self._tickets[rank] = Ticket(base, *assignment)
                 self._deadlines[base + window] += 1
-                self.tell(rank, "ticket", self._tickets[rank])
+                self.notify(rank, "ticket", self._tickets[rank])
 
     def _close_update(self) -> None:
         entries = self._entries.pop(self._open, [])
@@ -312,7 +312,7 @@ class Ledger:
             notices=self.notices,
             is_last=self._is_out_of_data(),
         )
-        self.tell(None, "update", update)
+        self.notify(None, "update", update)
         self._deadlines = +self._deadlines
         self._open += 1
         self._free |= dict.fromkeys(self._awaiting_update, self._open)
@@ -329,7 +329,7 @@ class Ledger:
 
     def _end(self) -> None:
         self._is_over = True
-        self.tell(None, "end", None)
+        self.notify(None, "end", None)
 
 
 class Supply(Protocol):
@@ -401,7 +401,7 @@ class SharedData:
         return {rank for rank, queue in enumerate(self._queues) if queue}
 
 
-class Forecast:
+class ArrivalEstimator:
     """Estimates on rank 0 when an update will close. Each rank is expected to take as long as last time."""
 
     def __init__(self) -> None:
@@ -424,7 +424,7 @@ class Forecast:
         return waits[count - 1] if 0 < count <= len(waits) else math.inf
 
 
-class Allowance:
+class WaitBudget:
     """Decides whether a rank waits a moment for the next update, or starts a gradient that is staler by one.
 
     Ranks of equal speed finish at about the same time, so a short wait saves most of the staleness. A rank

@@ -18,7 +18,6 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_dp.async_dp.sequencer import (
-    Allowance,
     Events,
     GradientReport,
     Ledger,
@@ -26,6 +25,7 @@ from lightning_dp.async_dp.sequencer import (
     Sequencer,
     Ticket,
     Update,
+    WaitBudget,
 )
 from lightning_dp.comm.control import ControlPlane, Op, Row, Rows
 from lightning_dp.comm.errors import PeersLostError, RanksDisagreeError
@@ -66,7 +66,7 @@ class Arrival(NamedTuple):
 class AsyncWorker:
     """One rank's part in an epoch. Its threads join each update's all-reduce, whatever the main thread does.
 
-    In each step the loop calls `take_ticket`. With a ticket it computes a gradient and calls `hand_in`, and
+    In each step the loop calls `take_ticket`. With a ticket it computes a gradient and calls `submit`, and
     without one it calls `take_update`. Only rank 0 has a `ledger`. A rank that is `backlog` updates behind
     holds up the others.
     """
@@ -94,7 +94,7 @@ class AsyncWorker:
         self._closed = 0
         self._to_reduce: queue.SimpleQueue[tuple[Update, Tensor | None] | str] = queue.SimpleQueue()
         self._arrivals: deque[Arrival | None] = deque()
-        self._wait_budget = Allowance()
+        self._wait_budget = WaitBudget()
         self._outcome: bool | None = None
         self._failure: BaseException | None = None
         self._threads: list[threading.Thread] = []
@@ -140,7 +140,7 @@ class AsyncWorker:
             ticket, self._ticket = self._ticket, None
             return ticket
 
-    def hand_in(self, gradient: Tensor | None, has_more: bool, logs: dict[str, Any]) -> None:
+    def submit(self, gradient: Tensor | None, has_more: bool, logs: dict[str, Any]) -> None:
         with self._changed:
             self._submitted.append(gradient)
             self._wait_budget.end_gradient()
@@ -298,7 +298,7 @@ class VersionPlane(ControlPlane):
 
     def __init__(self, group: dist.ProcessGroup, device_group: dist.ProcessGroup) -> None:
         super().__init__(group, device_group)
-        self.member: AsyncWorker | None = None
+        self.worker: AsyncWorker | None = None
         """The worker of the current epoch, or None between epochs."""
         self._refusal: Refusal | None = None
 
@@ -325,9 +325,9 @@ class VersionPlane(ControlPlane):
 
     @override
     def unanimous(self, vote_op: Op, condition: bool) -> bool:
-        if self.member is None:
+        if self.worker is None:
             return super().unanimous(vote_op, condition)
-        holds = condition and self.member.vote()
+        holds = condition and self.worker.vote()
         self.votes += 1
         return holds
 
@@ -336,8 +336,8 @@ class VersionPlane(ControlPlane):
         doing = Op(own.op).name.lower().replace("_", " ")
         if self._refusal is not None:
             raise self._refusal(doing)
-        if self.member is not None:
-            self.member.announce_negotiation(doing)
+        if self.worker is not None:
+            self.worker.announce_negotiation(doing)
         return super()._exchange_rows(own)
 
 

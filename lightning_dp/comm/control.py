@@ -56,7 +56,7 @@ _FULL_PARAMETERS_HINT = (
     "`with trainer.strategy.full_parameters():`, entered on all ranks."
 )
 # Outside a run no negotiation is due, so a rank that asks for an op alone would wait for the whole timeout.
-PATIENCE_BETWEEN_RUNS = timedelta(seconds=60)
+TIMEOUT_BETWEEN_RUNS = timedelta(seconds=60)
 _pipes_by_group: "weakref.WeakKeyDictionary[dist.ProcessGroup, LocalChannel]" = weakref.WeakKeyDictionary()
 _shared_by_group: "weakref.WeakKeyDictionary[dist.ProcessGroup, _GroupState]" = weakref.WeakKeyDictionary()
 
@@ -239,7 +239,7 @@ class ControlPlane:
         """Wait until all ranks will run `op`, and return the requests of the ranks that asked for it."""
         self.schedule.note_break()
         self.joint_calls += op in (Op.BARRIER, Op.BROADCAST, Op.FULL_PARAMETERS)
-        requests = self._attend(op, subject, detail)
+        requests = self._negotiation_loop(op, subject, detail)
         assert requests is not None
         return requests
 
@@ -248,22 +248,22 @@ class ControlPlane:
     ) -> list[Request]:
         """Like `negotiate`, but with no message if the op is already agreed. See Note [Cached schedule]."""
         scheduled = ScheduledOp((self.number, op, subject, detail), reduces, take_part)
-        self.finish_what_is_owed()
+        self.finish_deferred()
         self.schedule.note(scheduled)
         if self.schedule.take(scheduled):
             return [Request(range(self.world_size), subject, detail)]
-        requests = self._attend(op, subject, detail, self.schedule.predict(scheduled))
+        requests = self._negotiation_loop(op, subject, detail, self.schedule.predict(scheduled))
         assert requests is not None
         return requests
 
     def unanimous(self, vote_op: Op, condition: bool) -> bool:
         """Vote on whether `condition` holds on all ranks. Only ranks where it holds wait: Note [Votes]."""
         self.schedule.note_break()
-        holds = condition and self._attend(vote_op, 0, 0) is not None
+        holds = condition and self._negotiation_loop(vote_op, 0, 0) is not None
         self.votes += 1
         return holds
 
-    def finish_what_is_owed(self) -> None:
+    def finish_deferred(self) -> None:
         if self.unfinished is not None:
             finish, self.unfinished = self.unfinished, None
             finish()
@@ -318,11 +318,11 @@ class ControlPlane:
     def _pipes(self) -> LocalChannel | None:
         return _pipes_by_group.get(self.group) if self.world_size > 1 else None
 
-    def _attend(
+    def _negotiation_loop(
         self, op: Op, subject: int, detail: int, prediction: Sequence["ScheduledOp"] = ()
     ) -> list[Request] | None:
         """Run handlers until it is the turn of `op`, and return its requests. None means a lost vote."""
-        self.finish_what_is_owed()
+        self.finish_deferred()
         self.schedule.finish_agreed_ops()
         digest = hash(tuple(scheduled.key for scheduled in prediction))
         while True:

@@ -106,7 +106,7 @@ class WorldPlane(ControlPlane):
             outcome: Future[list[Any]] = Future()
             try:
                 own = report()
-                self._attend(OUTER_STEP, clock, 0)
+                self._negotiation_loop(OUTER_STEP, clock, 0)
                 outcome.set_result(self.share_all(own))
             except BaseException as error:
                 outcome.set_exception(error)

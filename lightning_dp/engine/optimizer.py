@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_dp.comm.control import PATIENCE_BETWEEN_RUNS
+from lightning_dp.comm.control import TIMEOUT_BETWEEN_RUNS
 from lightning_dp.comm.messages import map_leaves
 from lightning_dp.comm.streams import Job
 from lightning_dp.engine.bucket import Bucket
@@ -168,7 +168,7 @@ class ManagedOptimizer:
     def retire(self) -> None:
         """Detach from the engine after a fit. State stays sharded, for checkpoints, until the next step."""
         self._host, self._is_repeatable = None, bool
-        self.state.patience = PATIENCE_BETWEEN_RUNS
+        self.state.patience = TIMEOUT_BETWEEN_RUNS
         self.use([])
         if not self.state.holders:
             self.release()

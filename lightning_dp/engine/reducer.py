@@ -166,7 +166,7 @@ class Reducer:
     @torch.no_grad()
     def end(self) -> None:
         """Finish the current backward's reductions, if there are any, so that `.grad` holds averages."""
-        self._control.finish_what_is_owed()
+        self._control.finish_deferred()
         if self._end_is_queued and self._reducing:
             raise RuntimeError(
                 "Your code has caught an exception from its own call to `backward()`, and gradients of that "

@@ -108,7 +108,7 @@ class ShardedModel:
 
     def training_step(self, step: Callable[[], _T], automatic: bool) -> _T:
         self._in_training_step = True
-        self.context.ordering.control.finish_what_is_owed()
+        self.context.ordering.control.finish_deferred()
         self.context.ordering.control.schedule.begin("train")
         try:
             # A manual step also clips and steps, for which the modules must hold their shards.
@@ -129,7 +129,7 @@ class ShardedModel:
 
     def backward(self, run: Callable[[], object]) -> None:
         """Return once no rank has gradients left to reduce, with the shards back on the modules."""
-        self.context.ordering.control.finish_what_is_owed()
+        self.context.ordering.control.finish_deferred()
         self._in_own_backward = True
         try:
             run()
@@ -232,7 +232,7 @@ class ShardedModel:
             unit.clean_up()
 
     def _reduce_leftovers(self) -> None:
-        self.context.ordering.control.finish_what_is_owed()
+        self.context.ordering.control.finish_deferred()
         with torch._C._DisableFuncTorch():
             for unit in reversed(self._units):
                 if unit.reduction is not None:

@@ -15,7 +15,7 @@ from lightning_dp.loop import hooks
 from lightning_dp.loop.stopping import requeue_signal
 
 
-def find_whole_checkpoints(trainer: Trainer, undo: ExitStack) -> None:
+def find_complete_checkpoints(trainer: Trainer, undo: ExitStack) -> None:
     """Choose the checkpoint for `ckpt_path="last"`, `"hpc"` and a requeued job.
 
     Lightning drops the scheme from a URL that it lists, takes an unfinished folder for a checkpoint, and asks
@@ -77,7 +77,7 @@ def _saved_at(path: Any) -> float:
         return float("inf")  # counts as newest, so it gets opened; among equals the first wins
 
 
-def keep_last_link_whole(
+def keep_last_link_valid(
     trainer: Trainer, after_saves: Callable[[Callable[[], object]], None], undo: ExitStack
 ) -> None:
     """Keep the link of `ModelCheckpoint(save_last="link")` on a complete checkpoint at every moment.

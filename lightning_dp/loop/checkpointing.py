@@ -50,7 +50,7 @@ from lightning_dp.comm.messages import leaves, map_leaves
 from lightning_dp.engine.interop.optimizer_rules import has_own_format
 from lightning_dp.engine.zero3.units import unit_of
 from lightning_dp.loop import hooks
-from lightning_dp.loop.checkpoint_paths import keep_last_link_whole
+from lightning_dp.loop.checkpoint_paths import keep_last_link_valid
 from lightning_dp.loop.drift import compare_weights
 from lightning_dp.loop.precision import unwrap
 from lightning_dp.loop.resume import Replay, capture_rank, resume_ranks
@@ -185,7 +185,7 @@ class Checkpointer:
         own = self.saved_ranks[strategy.global_rank] if len(self.saved_ranks) == strategy.world_size else {}
         override_on(self, "_replay", Replay(trainer, own.get("replay"), undo), undo)
         self._record_trained()
-        keep_last_link_whole(trainer, self.store.after_saves, undo)
+        keep_last_link_valid(trainer, self.store.after_saves, undo)
         if self._async_save:
             self._negotiate(Op.SET_UP)
             self.store.open_background(strategy._timeout)

@@ -72,7 +72,7 @@ class LoaderWorkers:
         if signal_handling._error_if_any_worker_fails is self._torch_check_workers:
             patch(signal_handling, "_error_if_any_worker_fails", self._record_deaths, self._undo)
 
-    def naming_deaths(self, run: Callable[[], _T]) -> _T:
+    def run_and_report_deaths(self, run: Callable[[], _T]) -> _T:
         """Call `run`. If it raises, add a note about each worker that had died."""
         try:
             return run()

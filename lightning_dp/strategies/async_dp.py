@@ -30,8 +30,8 @@ from lightning_dp.comm.messages import broadcast_tensors
 from lightning_dp.comm.transport import Transport
 from lightning_dp.engine.registry import BufferSync, describe, parameters_of, require_same, shared_tensors
 from lightning_dp.loop import hooks
-from lightning_dp.loop.async_dp.epochs import Epochs, check_fit, check_optimizer
-from lightning_dp.loop.async_dp.steps import Steps, agree_on_clocks
+from lightning_dp.loop.async_dp.epochs import AsyncEpochs, check_fit, check_optimizer
+from lightning_dp.loop.async_dp.steps import AsyncSteps, agree_on_clocks
 from lightning_dp.loop.checkpointing import TrainingState
 from lightning_dp.loop.lockstep import agree_on_results
 from lightning_dp.loop.stopping import agree_on_decisions
@@ -111,8 +111,8 @@ class AsyncDPStrategy(BaseStrategy):
         self._shares_buffers_at_start = broadcast_buffers is not False or forward_sync_buffers is not None
         self._shares_buffers = self._shares_buffers_at_start and forward_sync_buffers is not False
         self._link: Transport | None = None
-        self._epochs: Epochs | None = None
-        self._steps: Steps | None = None
+        self._epochs: AsyncEpochs | None = None
+        self._steps: AsyncSteps | None = None
         self._place: dict[str, Any] = {}
         self._shared: set[Tensor] = set()
         """The parameters that all ranks have got from rank 0."""
@@ -149,7 +149,7 @@ class AsyncDPStrategy(BaseStrategy):
         super().setup_environment()
         trainer = self._module.trainer
         if trainer.state.fn == TrainerFn.FITTING:
-            self._epochs = Epochs(trainer, self._plane, self._rules, self._undo)
+            self._epochs = AsyncEpochs(trainer, self._plane, self._rules, self._undo)
             self._undo.callback(setattr, self, "_epochs", None)
 
     @override
@@ -194,7 +194,7 @@ class AsyncDPStrategy(BaseStrategy):
         plane, undo = self._plane, self._undo
         agree_on_results(trainer, plane, plane, self._exact_evaluation, undo)
         plane.watch_default_group(undo)
-        self._steps = Steps(trainer, plane, self._rules, self._epochs, undo)
+        self._steps = AsyncSteps(trainer, plane, self._rules, self._epochs, undo)
         undo.callback(setattr, self, "_steps", None)
         if plane.world_size > 1:
             agree_on_decisions(trainer, plane, undo)
@@ -210,9 +210,9 @@ class AsyncDPStrategy(BaseStrategy):
     def setup(self, trainer: Trainer) -> None:
         super().setup(trainer)
         if self._epochs is not None:
-            self._epochs.serve(self._new_member)
+            self._epochs.start_workers(self._new_worker)
 
-    def _new_member(self, ledger: Ledger | None) -> AsyncWorker:
+    def _new_worker(self, ledger: Ledger | None) -> AsyncWorker:
         assert self._link is not None and self._steps is not None
         self._steps.start_epoch()
         packing = self._agree_on_parameters()

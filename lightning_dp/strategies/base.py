@@ -51,7 +51,7 @@ from lightning_dp.engine.registry import describe, ignored_ids, parameters_of, r
 from lightning_dp.engine.zero3.module import commit_edits, gathered, is_held_whole, make_whole
 from lightning_dp.engine.zero3.units import unit_of
 from lightning_dp.loop.batchnorm import enable_cpu_sync_batchnorm
-from lightning_dp.loop.checkpoint_paths import find_whole_checkpoints
+from lightning_dp.loop.checkpoint_paths import find_complete_checkpoints
 from lightning_dp.loop.checkpointing import Checkpointer, TrainingState
 from lightning_dp.loop.launchers import ProcessLauncher, ScriptLauncher, check_slots
 from lightning_dp.loop.loader_workers import LoaderWorkers
@@ -258,9 +258,9 @@ class BaseStrategy(DDPStrategy):
         try:
             if outer is None:
                 supervisor.undo.enter_context(keeping_threads())
-            find_whole_checkpoints(trainer, supervisor.undo)
+            find_complete_checkpoints(trainer, supervisor.undo)
             signals = {signal.SIGTERM, save_signal(trainer) or signal.SIGTERM}
-            return supervisor.run(partial(LoaderWorkers(signals, supervisor.undo).naming_deaths, run))
+            return supervisor.run(partial(LoaderWorkers(signals, supervisor.undo).run_and_report_deaths, run))
         finally:
             self._supervisor, self._all_raised_alike = outer, supervisor.all_raised_alike
             if supervisor.fatal_cause is not None:

@@ -45,7 +45,13 @@ from lightning_dp.engine.optimizer import ManagedOptimizer
 from lightning_dp.loop import hooks
 from lightning_dp.loop.diloco import inner_state
 from lightning_dp.loop.diloco.elastic import ElasticFit
-from lightning_dp.loop.diloco.fit import Decisions, DiLoCoFit, FixedFit, LoopPlane, keep_replicas_in_step
+from lightning_dp.loop.diloco.fit import (
+    DiLoCoFit,
+    FixedFit,
+    LoopPlane,
+    ReplicaDecisions,
+    keep_replicas_in_step,
+)
 from lightning_dp.loop.diloco.rendezvous import (
     INCARNATION,
     Rendezvous,
@@ -53,7 +59,7 @@ from lightning_dp.loop.diloco.rendezvous import (
     note_saved_config,
     preparers,
     rendezvous_of,
-    tell_lightning,
+    update_rank_zero_only,
 )
 from lightning_dp.loop.launchers import ScriptLauncher, reap
 from lightning_dp.loop.lockstep import keep_in_step
@@ -232,7 +238,7 @@ class FixedReplicas(Replicas):
             self._new_rounds().copy_first_replica()
         if trainer.state.fn == TrainerFn.FITTING:
             self.fit = FixedFit(trainer, self._world, self._new_rounds, strategy._undo)
-            Decisions(trainer, self._world, self._groups.notifier, strategy._undo)
+            ReplicaDecisions(trainer, self._world, self._groups.notifier, strategy._undo)
             self._forget_due_validation()
 
     @override
@@ -336,7 +342,7 @@ class ElasticReplicas(Replicas):
             if self.control.share(coordinator and coordinator.finds_a_run_under_way()):
                 rendezvous.is_writer = False
             hooks.wrap(trainer._data_connector, "_prepare_dataloader", "elastic", self._prepare_loader, undo)
-        tell_lightning(trainer)
+        update_rank_zero_only(trainer)
 
     @override
     def open_groups(self) -> Groups:
@@ -354,7 +360,7 @@ class ElasticReplicas(Replicas):
             self.fit = ElasticFit(trainer, self, self._strategy._undo)
             saved = self._strategy._checkpointer.saved_ranks
             is_exact = len(saved) == self._strategy.world_size and saved[0]["loaders"]
-            self.fit.skipping.rereads = bool(saved) and not is_exact
+            self.fit.fast_forward.rereads = bool(saved) and not is_exact
 
     @override
     def defer_signals(self, trainer: Trainer) -> None:
@@ -399,8 +405,10 @@ class ElasticReplicas(Replicas):
             if INCARNATION in os.environ:  # a restart is to be expected
                 elastic = replace(elastic, incarnation=os.environ[INCARNATION])
                 elastic = replace(elastic, patience=min(2 * elastic.patience, elastic.timeout))
-            line = rendezvous.line(elastic.heartbeat_timeout)
-            membership = Membership(line, self._strategy.world_size // self.size, elastic.heartbeat_timeout)
+            store_client = rendezvous.store_client(elastic.heartbeat_timeout)
+            membership = Membership(
+                store_client, self._strategy.world_size // self.size, elastic.heartbeat_timeout
+            )
             self.coordinator = Coordinator(
                 membership, rendezvous.slot, rendezvous.fits, self.settings, elastic, self._strategy.traffic
             )
@@ -472,7 +480,7 @@ class ElasticReplicas(Replicas):
     @override
     def note_batch(self, batch: Any) -> None:
         if self.fit is not None and self.coordinator is not None:
-            self.fit.twins.note(self.coordinator, batch)
+            self.fit.duplicate_check.note(self.coordinator, batch)
 
     @override
     def fragment_parameters(self) -> list[list[str]]:
@@ -557,13 +565,13 @@ class ElasticReplicas(Replicas):
             f"lightning_dp/saved/{rendezvous.run}/{rendezvous.saves}",
             time.monotonic() + elastic.patience,
         )
-        line = rendezvous.line(elastic.heartbeat_timeout)
+        store_client = rendezvous.store_client(elastic.heartbeat_timeout)
         with ExitStack() as undo:
-            undo.callback(line.close)
+            undo.callback(store_client.close)
             undo.enter_context(suppress(StoreUnreachableError))
             if rendezvous.is_writer:
-                line.call(lambda store: store.set(key, "1"))
-            while not line.call(lambda store: store.check([key])):
+                store_client.call(lambda store: store.set(key, "1"))
+            while not store_client.call(lambda store: store.check([key])):
                 if time.monotonic() > deadline:
                     warnings.warn(
                         "The replica that writes checkpoints has yet to save this one.", stacklevel=1

@@ -4,7 +4,7 @@ The runtime in `lightning_dp.fsdp2` uses private parts of torch's FSDP2. It is i
 set-up on, so that a change in torch cannot break the import of the other strategies.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
@@ -68,7 +68,6 @@ from lightning_dp.model.meta_init import has_meta_tensors
 from lightning_dp.model.policies import Policy, check_policy, find_blocks
 from lightning_dp.strategies.arguments import taken_by
 from lightning_dp.strategies.base import BaseStrategy
-from collections.abc import Callable
 
 if TYPE_CHECKING:
     from lightning_dp.fsdp2.model import ShardedModel

@@ -23,7 +23,7 @@ from lightning_dp._compat.patches import override_on
 from lightning_dp._values import Count, NoneWord
 from lightning_dp.checkpoint.boxes import read_shard
 from lightning_dp.comm.codecs import Codec, resolve_weight_codec
-from lightning_dp.comm.control import PATIENCE_BETWEEN_RUNS, Op
+from lightning_dp.comm.control import TIMEOUT_BETWEEN_RUNS, Op
 from lightning_dp.engine.compression import codec_for_stage
 from lightning_dp.engine.interop.optimizer_rules import DECLARED_SPLITS
 from lightning_dp.engine.zero3.init import Sharder
@@ -211,7 +211,7 @@ class ZeROStrategy(EngineStrategy):
         super().teardown()
         control.schedule.forget()
         if unsharder is not None:
-            unsharder.patience = min(PATIENCE_BETWEEN_RUNS, self._timeout or PATIENCE_BETWEEN_RUNS)
+            unsharder.patience = min(TIMEOUT_BETWEEN_RUNS, self._timeout or TIMEOUT_BETWEEN_RUNS)
         if frees_optimizers and engine is not None:
             engine.unshard_optimizers()
         if units_in(module):

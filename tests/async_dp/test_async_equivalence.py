@@ -221,7 +221,7 @@ def fit_with_a_fault(culprit, fault, **strategy):
             if self.global_rank == culprit and self.global_step >= 2:
                 fault(self)
             if self.global_step and fault is stall:
-                self.trainer.strategy._control.member._seconds = 2  # the timeout, once start-up is over
+                self.trainer.strategy._control.worker._seconds = 2  # the timeout, once start-up is over
 
     try:
         fit_async(Failing(slow_rank=None), strategy)

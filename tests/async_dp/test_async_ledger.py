@@ -29,7 +29,7 @@ def test_every_portion_enters_once_within_the_bound(world_size, staleness, backu
     ledger = Ledger(rules, SharedData(range(total), world_size, from_the_start=True), steps, total)
     tickets, updates, orders = {}, [], [iter(range(rank, total, world_size)) for rank in range(world_size)]
 
-    def tell(rank, kind, content):
+    def notify(rank, kind, content):
         if kind == "ticket":
             orders[rank] = orders[rank] if content.run is None else iter(content.run)
             assert content.portion == next(orders[rank])
@@ -37,7 +37,7 @@ def test_every_portion_enters_once_within_the_bound(world_size, staleness, backu
         elif kind == "update":
             updates.append(content)
 
-    ledger.tell = tell
+    ledger.notify = notify
     ledger.advance()
     speeds = [random.choice([1, 3, 100]) for _ in range(world_size)]
     for _ in range(100 * total):
@@ -45,7 +45,7 @@ def test_every_portion_enters_once_within_the_bound(world_size, staleness, backu
             break
         (rank,) = random.choices(list(tickets), [speeds[rank] for rank in tickets])
         base = tickets.pop(rank).base
-        ledger.hand_in(rank, GradientReport(base, random.randint(base, len(updates)), 1, True, {}))
+        ledger.submit(rank, GradientReport(base, random.randint(base, len(updates)), 1, True, {}))
 
     assert sorted(portion for update in updates for portion in update.portions) == list(range(total))
     assert [update.is_last for update in updates] == [False] * (steps - 1) + [True]
@@ -57,7 +57,7 @@ def test_every_portion_enters_once_within_the_bound(world_size, staleness, backu
 def test_a_rank_waits_only_for_an_update_that_is_about_to_arrive(monkeypatch):
     clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
     monkeypatch.setattr(sequencer, "time", clock)
-    forecast, allowance = sequencer.Forecast(), sequencer.Allowance()
+    forecast, allowance = sequencer.ArrivalEstimator(), sequencer.WaitBudget()
     for clock.now, rank in [(0, 0), (0.1, 1), (0.1, 2), (1, 0), (1.1, 1), (2, 0), (2.1, 1), (2.9, 2)]:
         forecast.note_gradient(rank)
     clock.now = 2

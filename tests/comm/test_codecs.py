@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from lightning_dp.comm.codecs import CODECS, Segment, powersgd, resolve_codec
 from lightning_dp.comm.codecs import codec as codec_module
-from lightning_dp.comm.codecs.codec import even_bounds, plan_turns
+from lightning_dp.comm.codecs.codec import even_block_bounds, plan_stripes
 from lightning_dp.comm.codecs.formats import Sign
 from lightning_dp.comm.groups import open_transport
 from lightning_dp.comm.transport import Traffic
@@ -105,7 +105,7 @@ def test_a_few_rounds_follow_each_rule(transport, world_size):
     for name in RULES:
         rule = BlockRule(name, [(s.offset, s.stop) for s in SEGMENTS], world_size, NUMEL)
         if name == "bf16":  # element by element, so whole chunks will do
-            rule.block_size, whole = NUMEL, [0, *even_bounds(SEGMENTS, NUMEL, world_size, 1)[1:]]
+            rule.block_size, whole = NUMEL, [0, *even_block_bounds(SEGMENTS, NUMEL, world_size, 1)[1:]]
             expected[name] = [rule.round(rule.reduce_scatter(buffers, whole)) for buffers in inputs[:3]]
         else:
             expected[name] = [rule.all_reduce(buffers) for buffers in inputs[:3]]
@@ -261,8 +261,8 @@ def test_turns_cover_each_element_once_and_ranks_agree(gaps_and_sizes, world_siz
     for gap, size in gaps_and_sizes:
         segments.append(Segment("", numel + gap, (size,)))
         numel += gap + size
-    bounds = even_bounds(segments, numel, world_size, block_size)
-    plans = [plan_turns(segments, bounds, rank, block_size, piece) for rank in range(world_size)]
+    bounds = even_block_bounds(segments, numel, world_size, block_size)
+    plans = [plan_stripes(segments, bounds, rank, block_size, piece) for rank in range(world_size)]
     owned = [element for plan in plans for turn in plan for part in turn.own.ranges for element in part]
     assert owned == [element for segment in segments for element in range(segment.offset, segment.stop)]
     for turns in zip(*plans, strict=True):

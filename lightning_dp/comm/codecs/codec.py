@@ -317,7 +317,7 @@ class Stripe(NamedTuple):
     """How many rows of `others` belong to each rank."""
 
 
-def plan_turns(
+def plan_stripes(
     segments: Sequence[Segment], bounds: Bounds, rank: int, block_size: int, piece_numel: int
 ) -> list[Stripe]:
     """Cut the chunks into stripes, equally many on all ranks, that each send about `piece_numel` elements."""
@@ -332,7 +332,7 @@ def plan_turns(
     return stripes
 
 
-def even_bounds(segments: Sequence[Segment], numel: int, world_size: int, block_size: int) -> Bounds:
+def even_block_bounds(segments: Sequence[Segment], numel: int, world_size: int, block_size: int) -> Bounds:
     """Return the bounds of chunks that have nearly equal numbers of blocks."""
     starts = [range(segment.offset, segment.stop, block_size) for segment in segments]
     total = sum(map(len, starts))
@@ -499,7 +499,7 @@ class BlockChannel(Channel):
     def _stripes(self, bounds: Bounds) -> list[Stripe]:
         if (key := tuple(bounds)) not in self._plans:
             rank, block_size = self.transport.rank, self._wire.block_size
-            self._plans[key] = plan_turns(self.segments, bounds, rank, block_size, self._piece_numel)
+            self._plans[key] = plan_stripes(self.segments, bounds, rank, block_size, self._piece_numel)
         return self._plans[key]
 
     def _from_peers(self, count: int) -> list[int]:
@@ -507,4 +507,4 @@ class BlockChannel(Channel):
 
     @cached_property
     def _even_bounds(self) -> Bounds:
-        return even_bounds(self.segments, self.numel, self.transport.world_size, self._wire.block_size)
+        return even_block_bounds(self.segments, self.numel, self.transport.world_size, self._wire.block_size)

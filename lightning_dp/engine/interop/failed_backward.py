@@ -49,7 +49,7 @@ class FailedBackward:
                 _GRAD.__set__(param, marker)
         control.unfinished = self.settle
         if not has_listener(control.device_group):
-            before_collectives(control.device_group, control.finish_what_is_owed, self._undo)
+            before_collectives(control.device_group, control.finish_deferred, self._undo)
 
     def settle(self) -> None:
         """Finish the backward, and repeat on the real gradients what user code did to the markers."""
@@ -74,7 +74,7 @@ class FailedBackward:
         return changes
 
     def _real_gradient(self, param: Tensor) -> Tensor:
-        self._control.finish_what_is_owed()
+        self._control.finish_deferred()
         return torch.zeros_like(param) if param.grad is None else param.grad
 
 
@@ -85,7 +85,7 @@ def watch_backwards(control: ControlPlane, on_failure: Callable[[], None], undo:
     def watched(*args: Any, **kwargs: Any) -> Any:
         if torch._C._current_graph_task_id() != -1:
             return run(*args, **kwargs)
-        control.finish_what_is_owed()
+        control.finish_deferred()
         try:
             return run(*args, **kwargs)
         except Exception:

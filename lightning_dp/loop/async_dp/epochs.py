@@ -30,7 +30,7 @@ _SECONDS_TO_JOIN = 5.0
 _INSTEAD = "`strategy='ldp_ddp'`"
 
 
-class Epochs:
+class AsyncEpochs:
     """Starts a worker and a ledger for each epoch, and tracks the portions that have been used.
 
     Create it before the module's `setup`, which may already ask for `estimated_stepping_batches`.
@@ -57,7 +57,7 @@ class Epochs:
         hooks.wrap(loop, "setup_data", "async", set_up_data, undo)
         undo.callback(self._join, _SECONDS_TO_JOIN)
 
-    def serve(self, new_worker: Callable[[Ledger | None], AsyncWorker]) -> None:
+    def start_workers(self, new_worker: Callable[[Ledger | None], AsyncWorker]) -> None:
         """Start a worker for each epoch. Inner participants see this rank's own place in its data."""
         loop = self._loop.epoch_loop
 
@@ -72,14 +72,14 @@ class Epochs:
             self.portions.start_epoch(taken)
             self._join()
             ledger = self._new_ledger(fetcher, saved)
-            self._plane.member = self._worker = new_worker(ledger)
+            self._plane.worker = self._worker = new_worker(ledger)
 
         def run_epoch(run: hooks.Method, fetcher: Any) -> None:
             try:
                 run(fetcher)
                 self._plane.negotiate(Op.END_OF_EPOCH)
             finally:
-                worker, self._plane.member = self._plane.member, None
+                worker, self._plane.worker = self._plane.worker, None
                 self.portions.end_epoch()
                 if worker is not None:
                     worker.leave()

@@ -28,7 +28,7 @@ from lightning_dp.comm.control import ControlPlane, Op
 from lightning_dp.engine.registry import parameters_of
 from lightning_dp.loop import hooks
 from lightning_dp.loop.async_dp.epochs import (
-    Epochs,
+    AsyncEpochs,
     new_parameters,
     on_one_rank,
     second_evaluation,
@@ -41,11 +41,16 @@ _LIGHTNING = Trainer.__module__.partition(".")[0]
 _REDUCTIONS: dict[str, Any] = {"mean": lambda x: sum(x) / len(x), "sum": sum, "max": max, "min": min}
 
 
-class Steps:
+class AsyncSteps:
     """Replaces Lightning's data fetcher and automatic optimization, to run Note [Steps]."""
 
     def __init__(
-        self, trainer: Trainer, plane: VersionPlane, rules: StalenessRules, epochs: Epochs, undo: ExitStack
+        self,
+        trainer: Trainer,
+        plane: VersionPlane,
+        rules: StalenessRules,
+        epochs: AsyncEpochs,
+        undo: ExitStack,
     ) -> None:
         self.done = False
         self.computed = 0
@@ -72,8 +77,8 @@ class Steps:
 
     @property
     def _worker(self) -> AsyncWorker:
-        assert self._plane.member is not None
-        return self._plane.member
+        assert self._plane.worker is not None
+        return self._plane.worker
 
     def _advance(self, advance: hooks.Method, _: Any) -> None:
         self._is_repeat = False
@@ -121,7 +126,7 @@ class Steps:
         if self._has_ticket and not self._portions.left:
             gradient = self._worker.packing.pack(self._loss, self._scale()) if self._batches else None
             self._has_ticket = False
-            self._worker.hand_in(gradient, self._portions.has_more, self._logs.values_to_send())
+            self._worker.submit(gradient, self._portions.has_more, self._logs.values_to_send())
         if self._loop._should_accumulate():
             return outputs
         if self._has_ticket or self._take_ticket(wait=True):

@@ -28,14 +28,14 @@ from lightning_dp.loop import hooks
 from lightning_dp.loop.diloco.fit import DiLoCoFit
 from lightning_dp.loop.diloco.inner_state import capture_for_joiner, restore_from_peer
 from lightning_dp.loop.diloco.rendezvous import (
+    DuplicateDataCheck,
     Rendezvous,
-    TwinWatch,
     adopt_notes,
     keep_earlier_logs,
     save_again,
     savers,
     saves_so_far,
-    tell_lightning,
+    update_rank_zero_only,
     write_notes,
 )
 from lightning_dp.loop.stopping import preempt, replace_saves_on_exception, save_for_resume, terminated
@@ -72,10 +72,10 @@ class ElasticFit(DiLoCoFit[ElasticRounds, TemporaryWeights]):
         self._shutdown = _Shutdown(trainer, replica, self, undo)
         self._has_trained = self._is_last_epoch = False
         self._logged_at = -1
-        self.twins = TwinWatch()
+        self.duplicate_check = DuplicateDataCheck()
         self._timer_start = self._seconds = 0.0
         super().__init__(trainer, partial(replica.new_rounds, self), undo)
-        self.skipping = FastForward(trainer, self._control, lambda: self.rounds, undo)
+        self.fast_forward = FastForward(trainer, self._control, lambda: self.rounds, undo)
         fit_loop, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         hooks.wrap(loop, "advance", "elastic", self._advance, undo)
         hooks.wrap(loop, "on_advance_end", "elastic", self._end_batch, undo)
@@ -115,20 +115,20 @@ class ElasticFit(DiLoCoFit[ElasticRounds, TemporaryWeights]):
     def on_joined(self, captured: Any) -> None:
         captured, load = self._control.share(captured), self._replica.load_optimizer_state
         if captured is not None and self.rounds.is_behind:
-            self.skipping.on_arrival = partial(restore_from_peer, self._trainer, captured, load)
+            self.fast_forward.on_arrival = partial(restore_from_peer, self._trainer, captured, load)
 
     def on_diverged(self) -> None:
         self._replica.clean_optimizers()
 
     def on_status(self, status: RunStatus) -> None:
         if self.rounds.coordinator is not None:
-            self.twins.compare(self.rounds.coordinator)
+            self.duplicate_check.compare(self.rounds.coordinator)
         if status.is_writer != self._replica.rendezvous.is_writer:
             self.set_writer(status.is_writer)
 
     def set_writer(self, is_writer: bool) -> None:
         self._replica.rendezvous.is_writer = is_writer
-        tell_lightning(self._trainer)
+        update_rank_zero_only(self._trainer)
         if is_writer:
             self.adopt_notes()
             keep_earlier_logs(self._trainer)
@@ -149,7 +149,7 @@ class ElasticFit(DiLoCoFit[ElasticRounds, TemporaryWeights]):
         rounds, self._has_trained = self.rounds, True
         rounds.note_batch(has_learnt and not self._control.idle)
         if has_stepped:
-            now, self.skipping.has_stepped_in_epoch = self._working_time(), True
+            now, self.fast_forward.has_stepped_in_epoch = self._working_time(), True
             seconds, self._seconds, self._timer_start = self._seconds + now - self._timer_start, 0.0, now
             if rounds.tick(self._trainer.global_step, seconds):
                 self._log_round()

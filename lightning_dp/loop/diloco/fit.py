@@ -265,7 +265,7 @@ def _sync_batchnorm_in_replica(trainer: Trainer, replica: ControlPlane, undo: Ex
                 override_on(norm, "process_group", replica.device_group, undo)
 
 
-class Decisions:
+class ReplicaDecisions:
     """Makes all ranks act on what one learns between rounds: a signal, a time limit or `should_stop`.
 
     Lightning broadcasts such things on every batch. Here the rank notifies the others. Those that get the

@@ -104,7 +104,7 @@ class Rendezvous:
         ).close()  # torch's failures are noisy
         return dist.TCPStore(*self._host, timeout=_CONNECT_TIMEOUT)
 
-    def line(self, seconds: float) -> StoreClient:
+    def store_client(self, seconds: float) -> StoreClient:
         return StoreClient(self.connect, seconds)
 
     @contextmanager
@@ -221,7 +221,7 @@ def _gloo_on(address: str) -> type:
     return GlooOnAddress
 
 
-def tell_lightning(trainer: Trainer) -> None:
+def update_rank_zero_only(trainer: Trainer) -> None:
     """Make `rank_zero_only`, and so the loggers, follow `is_global_zero`."""
     rank = 0 if trainer.is_global_zero else trainer.global_rank or trainer.world_size
     rank_zero_only.rank = utilities_rank_zero_only.rank = rank  # type: ignore[attr-defined]
@@ -320,7 +320,7 @@ def _another_prepares(coordinator: Coordinator, slots: range) -> bool:
     return True
 
 
-class TwinWatch:
+class DuplicateDataCheck:
     """Warns once if another replica has begun with the same batch, and so seems to read the same data."""
 
     def __init__(self) -> None:
