@@ -15,6 +15,7 @@ from typing_extensions import override
 from lightning_dp import _values
 from lightning_dp._compat.lightning import LearningRateFinder, LightningModule, Trainer
 from lightning_dp._values import Count, NoneWord
+from lightning_dp.callbacks import scaled_rates
 from lightning_dp.callbacks.base import (
     BaseCallback,
     has_accumulation_schedule,
@@ -22,17 +23,7 @@ from lightning_dp.callbacks.base import (
     ranks_per_step,
     require_own_trainer,
 )
-from lightning_dp.callbacks.scaled_rates import (
-    RateScaler,
-    base_rates,
-    is_scaled,
-    schedulers_in_attributes,
-    unscale,
-    without_scaled_rates,
-    wrap_callbacks,
-    wrap_optimizer,
-    wrap_scheduler,
-)
+from lightning_dp.callbacks.scaled_rates import RateScaler
 from lightning_dp.loop import hooks
 from lightning_dp.loop.precision import unwrap
 
@@ -103,7 +94,7 @@ class LRScaling(BaseCallback):
         self._scaler.unscale()
         for value in (*trainer.optimizers, *vars(pl_module).values()):
             if isinstance(value, Optimizer):
-                unscale(unwrap(value))
+                scaled_rates.unscale(unwrap(value))
         if trainer.global_step == 0:  # a checkpoint is loaded later
             self._steps.clear()
         self._printed_size = None
@@ -119,10 +110,10 @@ class LRScaling(BaseCallback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._counted_until = trainer.global_step
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
-        self._wrap_schedulers(schedulers_in_attributes([pl_module, *callbacks]))
-        wrap_callbacks(callbacks, self._scaler, partial(self._refresh, trainer), self._undo)
+        self._wrap_schedulers(scaled_rates.schedulers_in_attributes([pl_module, *callbacks]))
+        scaled_rates.wrap_callbacks(callbacks, self._scaler, partial(self._refresh, trainer), self._undo)
         for optimizer in trainer.optimizers:
-            wrap_optimizer(optimizer, self._undo)
+            scaled_rates.wrap_optimizer(optimizer, self._undo)
         self._refresh(trainer)
         if not has_accumulation_schedule(trainer):  # a schedule has not set the accumulation yet
             self._print_factor(trainer)
@@ -161,11 +152,13 @@ class LRScaling(BaseCallback):
         self._count_steps(trainer)  # another callback may save before this one's turn
         checkpoint["callbacks"][self.state_key] = self.state_dict()
         for key in checkpoint.keys() & {"callbacks", "lr_schedulers", "optimizer_states"}:
-            checkpoint[key] = without_scaled_rates(checkpoint[key])
+            checkpoint[key] = scaled_rates.without_scaled_rates(checkpoint[key])
         states = checkpoint.get("optimizer_states", [])
         for number, (optimizer, state) in enumerate(zip(trainer.optimizers, states, strict=False)):
-            if is_scaled(optimizer) and "param_groups" in state:  # with Lightning's FSDP, only on rank 0
-                pairs = zip(state["param_groups"], base_rates(optimizer), strict=True)
+            if (
+                scaled_rates.is_scaled(optimizer) and "param_groups" in state
+            ):  # with Lightning's FSDP, only on rank 0
+                pairs = zip(state["param_groups"], scaled_rates.base_rates(optimizer), strict=True)
                 states[number] = {**state, "param_groups": [{**group, "lr": lr} for group, lr in pairs]}
 
     @override
@@ -207,7 +200,7 @@ class LRScaling(BaseCallback):
         for scheduler in schedulers:
             if scheduler not in self._schedulers:
                 self._schedulers.append(scheduler)
-                wrap_scheduler(scheduler, self._scaler, self._undo)
+                scaled_rates.wrap_scheduler(scheduler, self._scaler, self._undo)
 
     def _stop(self) -> None:
         self._scaler.finish()
@@ -226,7 +219,9 @@ class LRScaling(BaseCallback):
         if self.base_batch_size is None:
             return print(text)
         groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-        bases = [float(rate) for optimizer in trainer.optimizers for rate in base_rates(optimizer)]
+        bases = [
+            float(rate) for optimizer in trainer.optimizers for rate in scaled_rates.base_rates(optimizer)
+        ]
         # Print the rate that the user configured, not its current value in a warm-up or decay.
         peaks = [float(g.get("max_lr", g.get("initial_lr", b))) for g, b in zip(groups, bases, strict=True)]
         changes = ", ".join(f"{peak:g} -> {peak * factor:g}" for peak in list(dict.fromkeys(peaks))[:4])

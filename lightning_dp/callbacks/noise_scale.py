@@ -29,14 +29,8 @@ from typing_extensions import override
 from lightning_dp import _values
 from lightning_dp._compat.lightning import LightningModule, Trainer
 from lightning_dp._values import Count, NoneWord
-from lightning_dp.callbacks.base import (
-    BaseCallback,
-    data_parallel_ranks,
-    has_accumulation_schedule,
-    loader_batch_size,
-    ranks_per_step,
-    require_own_trainer,
-)
+from lightning_dp.callbacks import base
+from lightning_dp.callbacks.base import BaseCallback
 from lightning_dp.comm.codecs.formats import BF16, FP16
 from lightning_dp.engine.registry import parameters_of
 from lightning_dp.optim.onebit_adam import OneBitAdam
@@ -87,7 +81,7 @@ class GradientNoiseScale(BaseCallback):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        require_own_trainer(self, trainer)
+        base.require_own_trainer(self, trainer)
         if stage == "fit" and trainer.global_step == 0:  # a checkpoint is loaded later
             self._averages = _zero_averages()
 
@@ -182,7 +176,7 @@ class StepEstimator:
         self._averaging = GradientAveraging(trainer)
         self._is_manual = not trainer.lightning_module.automatic_optimization
         self._given_size, self._every_n_steps = batch_size, every_n_steps
-        if (size := batch_size or loader_batch_size(trainer)) is None:
+        if (size := batch_size or base.loader_batch_size(trainer)) is None:
             raise ValueError(f"GradientNoiseScale {_NO_SIZE}.")
         self._full_size = self._samples = float(size)
         self._is_batch_first: bool | None = None
@@ -205,7 +199,7 @@ class StepEstimator:
 
     def start_epoch(self) -> None:
         """Read the batch size again, since the loader may have been reloaded."""
-        self._full_size = self._given_size or loader_batch_size(self._trainer) or math.nan
+        self._full_size = self._given_size or base.loader_batch_size(self._trainer) or math.nan
         if math.isnan(self._full_size):
             self._warn(f"it {_NO_SIZE}")
 
@@ -293,8 +287,8 @@ class GradientAveraging:
         self._is_ours = isinstance(trainer.strategy, BaseStrategy)
         self.is_asynchronous = hasattr(trainer.strategy, "gradients_per_step")
         """Asynchronous ranks may hold different weights, so each rank estimates alone."""
-        self.ranks = 1 if self.is_asynchronous else ranks_per_step(trainer)
-        self.tensor_parallel_ranks = max(1, trainer.world_size // data_parallel_ranks(trainer))
+        self.ranks = 1 if self.is_asynchronous else base.ranks_per_step(trainer)
+        self.tensor_parallel_ranks = max(1, trainer.world_size // base.data_parallel_ranks(trainer))
         self._processes = self.ranks * self.tensor_parallel_ranks
         model: Any = trainer.model
         units: list[Any] = FullyShardedDataParallel.fsdp_modules(model)
@@ -431,7 +425,7 @@ def check_setup(trainer: Trainer, ranks: int) -> None:
         _refuse("it follows one loss, and two optimizers share a parameter", "Give each parameter to one")
     if strategy.handles_gradient_accumulation:
         _refuse(f"{type(strategy).__name__} hides the gradients", "Use `strategy='ldp_zero2'`")
-    may_accumulate = has_accumulation_schedule(trainer) or not module.automatic_optimization
+    may_accumulate = base.has_accumulation_schedule(trainer) or not module.automatic_optimization
     if ranks * trainer.accumulate_grad_batches == 1 and not may_accumulate:
         _refuse(
             "it compares two or more gradients at the same weights, and a step here has one",

@@ -25,20 +25,11 @@ from typing import Any
 
 import torch
 
+from lightning_dp.comm import root_cause
 from lightning_dp.comm.control import ControlPlane
 from lightning_dp.comm.groups import sever_groups
 from lightning_dp.comm.messages import LineReader, to_line
-from lightning_dp.comm.root_cause import (
-    SILENCE_SECONDS,
-    RankStatus,
-    RootCause,
-    cause_of_death,
-    cause_of_early_finish,
-    cause_of_silence,
-    find_root_cause,
-    report_error,
-    report_thread,
-)
+from lightning_dp.comm.root_cause import RankStatus, RootCause
 from lightning_dp.comm.shared_memory import require_descriptors
 from lightning_dp.comm.streams import is_accelerator
 from lightning_dp.comm.topology import is_large
@@ -122,7 +113,7 @@ class Watchdog:
         with self._changed:
             if (fatal := self.fatal_cause) is not None:
                 return fatal
-            self._announce_failure(report_error(error, self._progress()))
+            self._announce_failure(root_cause.report_error(error, self._progress()))
             while self.root_cause is None:
                 self._seek_root_cause()
                 if self.root_cause is None:
@@ -142,10 +133,10 @@ class Watchdog:
         elif HUB in self._gone:
             self._conclude(RootCause("finished", self._ranks[:1], f"Rank {self._ranks[0]} has exited."))
         elif HUB in self._asleep:
-            if time.monotonic() - self._last_heard > SILENCE_SECONDS:
-                self._conclude(cause_of_early_finish(self._ranks[:1]))
-        elif time.monotonic() - self._last_heard > SILENCE_SECONDS:
-            self._conclude(cause_of_silence(self._ranks[:1]))
+            if time.monotonic() - self._last_heard > root_cause.SILENCE_SECONDS:
+                self._conclude(root_cause.cause_of_early_finish(self._ranks[:1]))
+        elif time.monotonic() - self._last_heard > root_cause.SILENCE_SECONDS:
+            self._conclude(root_cause.cause_of_silence(self._ranks[:1]))
 
     def _check_for_stall(self) -> None:
         if self._stall is None or self.fatal_cause is not None:
@@ -170,7 +161,7 @@ class Watchdog:
             return self._failure
         if self._position not in self._running:
             return RankStatus("finished", self._progress())
-        own = report_thread(self._thread, self._progress())
+        own = root_cause.report_thread(self._thread, self._progress())
         if self._stall is not None and self._stall.has_lasted(0.5):  # This overrides what the stack shows.
             return own._replace(
                 state="waiting", summary=f"the GPU has not finished its work, at {own.summary}"
@@ -207,7 +198,7 @@ class Watchdog:
             if sender in self._running and self._position == HUB:
                 self._record(sender, RankStatus("died"))
             elif sender in self._running:
-                self._conclude(cause_of_death(self._ranks[HUB]))
+                self._conclude(root_cause.cause_of_death(self._ranks[HUB]))
         elif "running" in message:
             (self._running.add if message["running"] else self._running.discard)(sender)
             self._asleep.discard(sender)
@@ -245,7 +236,9 @@ class Watchdog:
                 elif other not in self._asked:
                     self._asked.add(other)
                     self._connections.send(other, {"question": self._inquiries})
-        if (found := find_root_cause(self._reports, self._ranks, now - self._inquiry_start)) is not None:
+        if (
+            found := root_cause.find_root_cause(self._reports, self._ranks, now - self._inquiry_start)
+        ) is not None:
             self._inquiries += 1
             self._inquiry_start, self._reports, self._asked, self._last_asked = None, {}, set(), 0.0
             for other in self._others:

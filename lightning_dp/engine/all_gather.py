@@ -13,13 +13,7 @@ from typing_extensions import override
 
 from lightning_dp.comm.transport import Pending, Transport
 from lightning_dp.engine.bucket import Bucket
-from lightning_dp.engine.interop.guard import (
-    ValueProvider,
-    can_guard,
-    guard,
-    is_guarded,
-    unguard,
-)
+from lightning_dp.engine.interop.guard import ValueProvider, can_guard, guard, is_guarded, unguard
 from lightning_dp.engine.weights import ResidentWeights
 
 

@@ -20,21 +20,12 @@ from torch.optim import Optimizer
 
 from lightning_dp.comm.control import ControlPlane
 from lightning_dp.comm.transport import Transport
+from lightning_dp.engine import gradient_shards
 from lightning_dp.engine.config import EngineConfig
-from lightning_dp.engine.gradient_shards import (
-    GradientStaging,
-    OffloadedShards,
-    ResidentShards,
-    ShardedGradients,
-    StagedShards,
-)
 from lightning_dp.engine.gradients import Gradients, ReplicatedGradients
+from lightning_dp.engine.interop import optimizer_rules
 from lightning_dp.engine.interop.guard import can_guard
-from lightning_dp.engine.interop.optimizer_rules import (
-    ShardingRule,
-    agree_on_sharding_rule,
-    choose_sharding_rule,
-)
+from lightning_dp.engine.interop.optimizer_rules import ShardingRule
 from lightning_dp.engine.interop.sparse import SparseGradients, tables_in
 from lightning_dp.engine.layout import BucketKey, BucketPlan, ParamView, Split
 from lightning_dp.engine.offload import OffloadTarget, OffloadTargets, transfer
@@ -116,9 +107,9 @@ class BucketKeyRules:
         if optimizer not in self._sharding_rules:
             declared, control = self._config.optimizer_sharding, self._control
             rule = (
-                agree_on_sharding_rule(optimizer, declared, control)
+                optimizer_rules.agree_on_sharding_rule(optimizer, declared, control)
                 if control
-                else choose_sharding_rule(optimizer, declared)
+                else optimizer_rules.choose_sharding_rule(optimizer, declared)
             )
             self._sharding_rules[optimizer] = rule
         return self._sharding_rules[optimizer].split
@@ -134,7 +125,7 @@ class BucketFactory:
         transport: Transport,
         config: EngineConfig,
         offload: OffloadTargets,
-        request_gather: Callable[[ShardedGradients], None],
+        request_gather: Callable[[gradient_shards.ShardedGradients], None],
     ) -> None:
         self._control = control
         self._transport = transport
@@ -142,10 +133,10 @@ class BucketFactory:
         self._offload = offload
         self._request_gather = request_gather
         staged = [plan for plan in plans if plan.sharded and config.stage >= 2]
-        self._staging: dict[int, GradientStaging] = {}
+        self._staging: dict[int, gradient_shards.GradientStaging] = {}
         for turn in range(min(STAGING_BUFFERS, len(staged))):
             users = staged[turn::STAGING_BUFFERS]
-            staging = GradientStaging(
+            staging = gradient_shards.GradientStaging(
                 max(plan.numel * self._gradient_dtype(plan).itemsize for plan in users), transport
             )
             self._staging.update((id(plan), staging) for plan in users)
@@ -173,8 +164,12 @@ class BucketFactory:
         if not plan.sharded:
             return ReplicatedGradients(*common)
         if self._config.stage == 1:
-            return ResidentShards(*common, self._request_gather)
-        kind = OffloadedShards if self._offload.optimizer.needs_transfer else StagedShards
+            return gradient_shards.ResidentShards(*common, self._request_gather)
+        kind = (
+            gradient_shards.OffloadedShards
+            if self._offload.optimizer.needs_transfer
+            else gradient_shards.StagedShards
+        )
         return kind(*common, self._request_gather, self._staging[id(plan)], self._offload.optimizer)
 
     def _gradient_dtype(self, plan: BucketPlan) -> torch.dtype:

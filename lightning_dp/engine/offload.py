@@ -23,14 +23,8 @@ from typing import IO
 import torch
 from torch import Tensor
 
-from lightning_dp.comm.streams import (
-    CommStream,
-    Job,
-    WorkerThread,
-    host_buffer,
-    is_accelerator,
-    record_marker,
-)
+from lightning_dp.comm import streams
+from lightning_dp.comm.streams import CommStream, Job, WorkerThread
 from lightning_dp.engine.config import EngineConfig
 from lightning_dp.engine.layout import ALIGNMENT_BYTES, Geometry
 
@@ -123,7 +117,7 @@ def transfer(target: Tensor, source: Tensor) -> None:
     if in_memory.is_cpu:
         _read_or_write(on_disk, in_memory, writing)
         return
-    bounce = host_buffer(min(len(in_memory), _BOUNCE_BYTES), torch.uint8, in_memory.device)
+    bounce = streams.host_buffer(min(len(in_memory), _BOUNCE_BYTES), torch.uint8, in_memory.device)
     for disk_part, part in zip(on_disk.split(_BOUNCE_BYTES), in_memory.split(_BOUNCE_BYTES), strict=True):
         staged = bounce[: len(part)]
         _read_or_write(disk_part, staged.copy_(part) if writing else staged, writing)
@@ -187,7 +181,7 @@ class Copier:
         pinned = self._pinned_like(source)
         transfer(pinned, source)
         target.copy_(pinned, non_blocking=True)
-        self._passing.append((pinned.nbytes, record_marker(self._device)))
+        self._passing.append((pinned.nbytes, streams.record_marker(self._device)))
 
     def download_to_disk(self, target: Tensor, source: Tensor, add: bool, first: Job) -> tuple[Job, Job]:
         """Copy or add, after `first`. Return two waits: a stream's for `source`, the host's for `target`."""
@@ -217,7 +211,7 @@ class Copier:
             wait()
             self._bytes_passing -= nbytes
         self._bytes_passing += flat.nbytes
-        return host_buffer(len(flat), flat.dtype, self._device)
+        return streams.host_buffer(len(flat), flat.dtype, self._device)
 
     @cached_property
     def _thread(self) -> WorkerThread:
@@ -247,7 +241,7 @@ class OffloadTarget:
             return self.swap.allocate(numel, dtype)
         with torch.inference_mode(False):
             if self.offloaded:
-                return host_buffer(numel, dtype, self.training_device).zero_()
+                return streams.host_buffer(numel, dtype, self.training_device).zero_()
             return torch.zeros(numel, dtype=dtype, device=self.device)
 
     def keep(self, tensor: Tensor) -> Tensor:
@@ -273,7 +267,7 @@ class OffloadTargets:
     def of(cls, config: EngineConfig, device: torch.device) -> "OffloadTargets":
         def offload_target(offload: str | None) -> OffloadTarget:
             swap = SwapSpace(config.offload_dir) if offload == "nvme" else None
-            copier = Copier(device) if is_accelerator(device) else None
+            copier = Copier(device) if streams.is_accelerator(device) else None
             return OffloadTarget(device, offload is not None, swap, copier)
 
         return cls(offload_target(config.offload_optimizer), offload_target(config.offload_parameters))
@@ -339,7 +333,7 @@ class OffloadStaging:
         buffer = self._buffers.pop(0)
         if buffer is None or len(buffer) < nbytes:
             if self._offload_target.offloaded:
-                buffer = host_buffer(nbytes, torch.uint8, self._offload_target.training_device)
+                buffer = streams.host_buffer(nbytes, torch.uint8, self._offload_target.training_device)
             else:
                 buffer = self._offload_target.allocate(nbytes, torch.uint8)
         self._buffers.append(buffer)

@@ -26,13 +26,8 @@ from lightning_dp.comm.control import TIMEOUT_BETWEEN_RUNS
 from lightning_dp.comm.messages import map_leaves
 from lightning_dp.comm.streams import Job
 from lightning_dp.engine.bucket import Bucket
+from lightning_dp.engine.interop import optimizer_rules
 from lightning_dp.engine.interop.guard import is_guarded
-from lightning_dp.engine.interop.optimizer_rules import (
-    checking_step,
-    has_own_format,
-    is_known,
-    trial_mismatch_message,
-)
 from lightning_dp.engine.interop.param_data import moving_data
 from lightning_dp.engine.offload import OffloadStaging, StagedTensors, trim
 from lightning_dp.engine.optimizer_state import OptimizerState
@@ -93,7 +88,7 @@ class ManagedOptimizer:
         self._host: StepHost | None = host
         # An offloaded group is staged together with its gradients and, typically, two moments.
         self._group_bytes = group_bytes // 4 if state.offload.needs_transfer else group_bytes
-        self._is_known = is_known(self.optimizer)
+        self._is_known = optimizer_rules.is_known(self.optimizer)
         self._replaced_step = vars(self.optimizer).get("step")
         self._original = original = self.optimizer.step
 
@@ -125,7 +120,7 @@ class ManagedOptimizer:
     def load_state_dict(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
         """Load a whole state dict. If its format is torch's, `OptimizerState`'s hooks cut out the shards."""
         managed = vars(optimizer).get("_lightning_dp_stepper")
-        if managed is None or not has_own_format(optimizer):
+        if managed is None or not optimizer_rules.has_own_format(optimizer):
             return optimizer.load_state_dict(state_dict)
         if managed.state.holders:
             return managed.state.load_own_part(state_dict)
@@ -234,11 +229,14 @@ class ManagedOptimizer:
 
         def closure() -> Any:
             if calls:
-                raise RuntimeError(trial_mismatch_message(optimizer, "calls its closure several times"))
+                raise RuntimeError(
+                    optimizer_rules.trial_mismatch_message(optimizer, "calls its closure several times")
+                )
             calls.append(True)
             has_moved = ~torch.isclose(watched.detach(), before, rtol=0, atol=0, equal_nan=True).all()
             consistency.expect_false(
-                has_moved, trial_mismatch_message(optimizer, "moves weights before its closure")
+                has_moved,
+                optimizer_rules.trial_mismatch_message(optimizer, "moves weights before its closure"),
             )
             return loss
 
@@ -248,7 +246,7 @@ class ManagedOptimizer:
         self._steps += 1
         if not self._is_repeatable():
             return arguments.call(self._original, closure)
-        with checking_step(optimizer, self._steps, repeat, consistency):
+        with optimizer_rules.checking_step(optimizer, self._steps, repeat, consistency):
             return arguments.call(self._original, closure)
 
     def _step_in_groups(self, host: StepHost, call: Callable[[], Any]) -> Any:

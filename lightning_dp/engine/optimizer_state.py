@@ -16,15 +16,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightning_dp.comm.control import ControlPlane, Op, Request
 from lightning_dp.comm.errors import PeersLostError, RanksDisagreeError
+from lightning_dp.engine.interop import state_shards
 from lightning_dp.engine.interop.optimizer_rules import BOUND_FIELDS
-from lightning_dp.engine.interop.state_shards import (
-    OpenState,
-    StateShard,
-    WatchedState,
-    changed_on_some_ranks,
-    mark,
-    unmark,
-)
+from lightning_dp.engine.interop.state_shards import OpenState, StateShard, WatchedState
 from lightning_dp.engine.layout import Holders, LocalShard
 from lightning_dp.engine.offload import OffloadTarget
 from lightning_dp.engine.redistribute import Move, ShardReader, cut, move_state
@@ -135,7 +129,7 @@ class OptimizerState:
         anywhere = compress(indices, self.control.maximum([index in written for index in indices]))
         missed = (index for index in anywhere if index not in written and self._held(entries[index]))
         if any(self.control.maximum([was_absent, any(self._fingerprints.get(index) for index in missed)])):
-            raise changed_on_some_ranks()
+            raise state_shards.changed_on_some_ranks()
 
     def forget_accesses(self) -> None:
         self._was_accessed = self._has_missed = False
@@ -184,7 +178,9 @@ class OptimizerState:
                     self._marked(leaf, entry)
 
     def _marked(self, shard: Tensor, entry: ParamEntry) -> Tensor:
-        return mark(shard, (entry.geometry, self._held(entry)), lambda: self._written.add(entry.index))
+        return state_shards.mark(
+            shard, (entry.geometry, self._held(entry)), lambda: self._written.add(entry.index)
+        )
 
     def _shard_assigned_tensors(self) -> None:
         """Cut the whole tensors that user code has assigned down to this rank's shards."""
@@ -201,7 +197,7 @@ class OptimizerState:
                     shard = cut(value, geometry, geometry.everything, held)
                     values[key] = self._placed(entry, {key: shard})[key]
                 else:
-                    tree_map_only(StateShard, unmark, value)
+                    tree_map_only(StateShard, state_shards.unmark, value)
 
     def offload_new_state(self, indices: Iterable[int]) -> None:
         """Offload the state that the optimizer has just created."""

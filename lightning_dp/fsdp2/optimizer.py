@@ -14,11 +14,7 @@ from torch.optim import Optimizer
 
 from lightning_dp._compat.patches import override_on
 from lightning_dp.comm.control import Op, Request
-from lightning_dp.engine.interop.optimizer_rules import (
-    KNOWN_SPLITS,
-    agree_on_sharding_rule,
-    warn_of_whole_state,
-)
+from lightning_dp.engine.interop import optimizer_rules
 from lightning_dp.engine.interop.param_data import check_assignments
 from lightning_dp.engine.interop.state_shards import changed_on_some_ranks
 from lightning_dp.engine.layout import Split
@@ -81,15 +77,17 @@ class OptimizerSteps:
         optimizer._optimizer_step_post_hooks.move_to_end(after.id, last=False)  # type: ignore[attr-defined]
 
     def _must_stay_whole(self, optimizer: Optimizer) -> bool:
-        if type(optimizer) in KNOWN_SPLITS or _knows_dtensors(optimizer):
+        if type(optimizer) in optimizer_rules.KNOWN_SPLITS or _knows_dtensors(optimizer):
             return False
         if not any(type(param) is Shard for param in parameters_of(optimizer)):
             return not hasattr(optimizer, "_optimizer_step_pre_hooks")
         control = self._context.ordering.control
         control.negotiate(Op.SET_UP)
-        judgement = agree_on_sharding_rule(optimizer, "auto", control)
+        judgement = optimizer_rules.agree_on_sharding_rule(optimizer, "auto", control)
         if judgement.needs_memory:
-            warn_of_whole_state(optimizer, "it writes to its parameters' memory directly", control)
+            optimizer_rules.warn_of_whole_state(
+                optimizer, "it writes to its parameters' memory directly", control
+            )
         return bool(judgement.reason) or judgement.needs_memory
 
     @torch.compiler.disable
@@ -252,7 +250,7 @@ def _follow_successors(optimizer: Optimizer) -> None:
 
 def can_step_locally(optimizer: Optimizer, params: list[Tensor]) -> bool:
     is_ours = all(type(param) is Shard or not isinstance(param, DTensor) for param in params)
-    return is_ours and KNOWN_SPLITS.get(type(optimizer)) is Split.EVEN
+    return is_ours and optimizer_rules.KNOWN_SPLITS.get(type(optimizer)) is Split.EVEN
 
 
 @contextmanager

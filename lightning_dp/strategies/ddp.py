@@ -41,10 +41,7 @@ from lightning_dp.engine.zero3.units import Unsharder, unit_of
 from lightning_dp.loop.checkpointing import TrainingState
 from lightning_dp.loop.precision import unwrap, watch_loss_scale
 from lightning_dp.model.meta_init import has_meta_tensors, materialise
-from lightning_dp.model.policies import (
-    Policy,
-    find_blocks,
-)
+from lightning_dp.model.policies import Policy, find_blocks
 from lightning_dp.strategies.arguments import taken_by
 from lightning_dp.strategies.base import BaseStrategy
 

@@ -32,17 +32,11 @@ from lightning_dp.checkpoint import names
 from lightning_dp.comm.control import Op
 from lightning_dp.comm.groups import open_transport
 from lightning_dp.comm.messages import broadcast_tensors, map_leaves
+from lightning_dp.engine import registry
 from lightning_dp.engine.clipping import LocalGradients
 from lightning_dp.engine.interop.failed_backward import watch_backwards
 from lightning_dp.engine.interop.param_data import forget_assignments
-from lightning_dp.engine.registry import (
-    BufferSync,
-    describe,
-    ignored_ids,
-    parameters_of,
-    require_same,
-    shared_tensors,
-)
+from lightning_dp.engine.registry import BufferSync
 from lightning_dp.fsdp2 import tensor_parallel
 from lightning_dp.fsdp2.settings import (
     ShardingSettings,
@@ -58,12 +52,8 @@ from lightning_dp.fsdp2.settings import (
 from lightning_dp.fsdp2.tensor_parallel import reduce_scalars_on_read
 from lightning_dp.loop.checkpointing import TrainingState
 from lightning_dp.loop.precision import unwrap
-from lightning_dp.model.after_run import (
-    ShardedInPlace,
-    optimizers_should_be_whole,
-    sharded_models_in,
-    weights_fit,
-)
+from lightning_dp.model import after_run
+from lightning_dp.model.after_run import ShardedInPlace
 from lightning_dp.model.meta_init import has_meta_tensors
 from lightning_dp.model.policies import Policy, check_policy, find_blocks
 from lightning_dp.strategies.arguments import taken_by
@@ -128,7 +118,7 @@ class DTensorState(TrainingState):
                 map_leaves(lambda _, x: x.clone() if isinstance(x, Tensor) else x, state_dict)
             )
             return
-        params = dict(zip(names.keys_of(state_dict), parameters_of(optimizer), strict=True))
+        params = dict(zip(names.keys_of(state_dict), registry.parameters_of(optimizer), strict=True))
 
         def place(key: Any) -> Any:
             return map_leaves(
@@ -285,7 +275,7 @@ class FSDP2Strategy(BaseStrategy):
         assert self.model is not None
         # SyncBatchNorm replaces modules, which must happen before sharding, whichever call comes first.
         if self._layer_sync is not None and _sharded_model_of(self.model) is None:
-            for sharded in sharded_models_in(self.model):
+            for sharded in after_run.sharded_models_in(self.model):
                 sharded.make_whole()
             self.model = self._layer_sync.apply(self.model)
         with ExitStack() as undo:
@@ -359,7 +349,9 @@ class FSDP2Strategy(BaseStrategy):
 
         assert self._control is not None and dist.group.WORLD is not None
         self._control.negotiate(Op.SET_UP)
-        require_same(self._control, "models", [describe(*named) for named in shared_tensors(model)])
+        registry.require_same(
+            self._control, "models", [registry.describe(*named) for named in registry.shared_tensors(model)]
+        )
         check_model(model)
         refuse_shards_as_data()
         blocks = find_blocks(model, self._wrap_policy)
@@ -372,7 +364,7 @@ class FSDP2Strategy(BaseStrategy):
             self._uninitialised = materialise_by_block(model, blocks, group, device)
         mesh = open_mesh(dist.group.WORLD, self.root_device.type, settings.mesh, self._timeout)
         sharded = shard_model(model, blocks, styles, settings, mesh)
-        per_rank = ignored_ids(model)
+        per_rank = registry.ignored_ids(model)
         broadcast_tensors(
             (b for b in model.buffers() if id(b) not in per_rank), dist.group.WORLD, self.root_device
         )
@@ -438,8 +430,8 @@ class FSDP2Strategy(BaseStrategy):
             self._check_writes()  # also since ranks that have more batches still need this one's shards
             sharded.reshard()
             if self._unshard_after_run is None:
-                unshards = weights_fit(model, self.num_processes, control)
-            if unshards and optimizers_should_be_whole(
+                unshards = after_run.weights_fit(model, self.num_processes, control)
+            if unshards and after_run.optimizers_should_be_whole(
                 model, list(map(unwrap, self.optimizers)), self.num_processes, control
             ):
                 for optimizer in self.optimizers:
@@ -493,7 +485,7 @@ class FSDP2Strategy(BaseStrategy):
         from lightning_dp.fsdp2.state import local_gradients
 
         sharded = self._sharded
-        optimized = [] if optimizer is None else parameters_of(unwrap(optimizer))
+        optimized = [] if optimizer is None else registry.parameters_of(unwrap(optimizer))
         sharded.settle_gradients(optimized)
         self._negotiate(Op.USE_GRADIENTS)
         sharded.context.changes += 1

@@ -12,13 +12,7 @@ from torch import nn
 from typing_extensions import override
 
 from lightning_dp import _values
-from lightning_dp._compat.lightning import (
-    Accelerator,
-    CheckpointIO,
-    ClusterEnvironment,
-    Precision,
-    Trainer,
-)
+from lightning_dp._compat.lightning import Accelerator, CheckpointIO, ClusterEnvironment, Precision, Trainer
 from lightning_dp._compat.patches import override_on
 from lightning_dp._values import Count, NoneWord
 from lightning_dp.checkpoint.boxes import read_shard

@@ -15,13 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lightning_dp.cli.plan.quantities import (
-    CPU_SOCKET_SPEED,
-    GPU_CODEC_SPEED,
-    HOST_BANDWIDTH,
-    HOST_LINK,
-    Cluster,
-)
+from lightning_dp.cli.plan import quantities
+from lightning_dp.cli.plan.quantities import Cluster
 from lightning_dp.cli.plan.workload import Layer, Workload
 from lightning_dp.comm.bounds import Bounds, filled_chunks
 from lightning_dp.comm.codecs import CODECS, Codec, Segment, resolve_codec
@@ -108,7 +103,7 @@ class StepSimulation:
     """The clocks of a device that computes, and of a link that carries one collective at a time."""
 
     def __init__(self, accelerator: str) -> None:
-        self._seconds_per_byte = 1 / CPU_SOCKET_SPEED if accelerator == "cpu" else 0
+        self._seconds_per_byte = 1 / quantities.CPU_SOCKET_SPEED if accelerator == "cpu" else 0
         self.now = self.waited = self.link_free = 0.0
         self.sent = 0
 
@@ -185,7 +180,9 @@ class EngineCosts:
             estimate.add(self._simulate(recompute, first=False, last=True))
         if host := estimate.host:
             shards = host.gradients * (batches + (not host.weights)) + host.weights * 2 * batches
-            estimate.step_seconds += shards / HOST_LINK + 2 * host.total / HOST_BANDWIDTH
+            estimate.step_seconds += (
+                shards / quantities.HOST_LINK + 2 * host.total / quantities.HOST_BANDWIDTH
+            )
         return estimate
 
     # Memory
@@ -544,7 +541,7 @@ def encoded_bytes(name: str, shape: torch.Size) -> int:
 def codec_speed(name: str, accelerator: str) -> float:
     """The values per second that an all-reduce encodes and decodes. A CPU is timed here, on one thread."""
     if accelerator != "cpu":
-        return GPU_CODEC_SPEED
+        return quantities.GPU_CODEC_SPEED
     values = torch.randn(2048, 2048, generator=torch.Generator().manual_seed(0))
     pair = DryTransport(2, device=values.device)
     CODECS[name]().open(pair, values.numel(), [Segment("", 0, values.shape)]).all_reduce(values.view(-1))

@@ -12,14 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from lightning_dp.engine.interop import module_copies
 from lightning_dp.engine.interop.guard import as_plain_parameter, unguard
-from lightning_dp.engine.interop.module_copies import (
-    BEFORE_SCRIPTING,
-    hide_from_copies,
-    refuse_if_exporting,
-    refuse_scripting,
-    stop_hiding,
-)
 from lightning_dp.engine.zero3.units import Unit, Unsharder, local_shard_of, unit_of
 
 _SCOPE = "_lightning_dp_scope"
@@ -66,8 +60,8 @@ def assign_units(root: nn.Module, blocks: Sequence[nn.Module]) -> dict[int, int]
 
 def _add_hooks(members: Mapping[nn.Module, list[Tensor]]) -> None:
     for module, params in members.items():
-        hide_from_copies(module)
-        refuse_scripting(module)
+        module_copies.hide_from_copies(module)
+        module_copies.refuse_scripting(module)
         scope = vars(module)[_SCOPE] = _Scope(params)
         scope.hooks.append(module.register_forward_pre_hook(_pre_forward, prepend=True))
         scope.hooks.append(module.register_forward_hook(_post_forward, always_call=True))
@@ -79,15 +73,15 @@ def _remove_hooks(root: nn.Module) -> dict[nn.Module, list[Tensor]]:
     for module in root.modules():
         if (scope := vars(module).get(_SCOPE)) and not scope.calls:
             members[module] = vars(module).pop(_SCOPE).params
-            del vars(module)[BEFORE_SCRIPTING]
+            del vars(module)[module_copies.BEFORE_SCRIPTING]
             for handle in scope.hooks:
                 handle.remove()
-    stop_hiding(root)
+    module_copies.stop_hiding(root)
     return members
 
 
 def _pre_forward(module: nn.Module, _: object) -> None:
-    refuse_if_exporting()
+    module_copies.refuse_if_exporting()
     _enter_scope(vars(module)[_SCOPE])
 
 

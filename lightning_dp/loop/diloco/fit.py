@@ -29,10 +29,7 @@ from lightning_dp.diloco.groups import Notifier, WorldPlane
 from lightning_dp.diloco.rounds import GlobalView, Rounds, TemporaryWeights
 from lightning_dp.loop import hooks
 from lightning_dp.loop.lockstep import agree_on_results
-from lightning_dp.loop.metrics import (
-    KeyedLogs,
-    mean_over_ranks,
-)
+from lightning_dp.loop.metrics import KeyedLogs, mean_over_ranks
 from lightning_dp.loop.precision import unwrap
 from lightning_dp.loop.uneven import EvenBatches, EvenSteps
 
