@@ -1,11 +1,12 @@
 """Nothing here imports torch before `pytest_configure`, since the simulated GPU must be loaded first."""
 
 import gc
+import os
 
 import pytest
 
 from tests import simulated_gpu
-from tests.simulated_gpu.library import UnavailableError
+from tests.simulated_gpu.library import UnavailableError, build
 
 
 def pytest_addoption(parser):
@@ -21,13 +22,23 @@ def pytest_addoption(parser):
     )
 
 
+def only_starts_workers(config):
+    """Whether this is the controller of pytest-xdist, which runs no test itself."""
+    return config.getoption("dist", "no") != "no" and not config.getoption("collectonly")
+
+
 def pytest_configure(config):
-    gc.disable()  # until the imports are done, which it would slow down by a fifth
+    os.environ["OMP_NUM_THREADS"] = "1"  # before numpy starts its threads
     if config.getoption("gpu") == "simulated":
         try:
-            simulated_gpu.install()
+            build()
         except UnavailableError as error:
             raise pytest.UsageError(str(error)) from None
+    if only_starts_workers(config) and config.getoption("gpu") != "real":
+        return  # the workers would have to wait for these imports, and then repeat them
+    gc.disable()  # until the tests are collected, since it only slows down the imports
+    if config.getoption("gpu") == "simulated":
+        simulated_gpu.install()
     from tests.support import hardware, process
 
     process.prepare(config.getoption("transport"))
@@ -36,14 +47,17 @@ def pytest_configure(config):
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_collection():
+def pytest_collection(session):
+    if only_starts_workers(session.config):
+        gc.enable()
+        return (yield)
     from tests.support import process
 
     try:
         with process.cuda_hidden():
             return (yield)
     finally:
-        process.freeze_heap()
+        gc.freeze()
         gc.enable()
 
 

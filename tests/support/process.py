@@ -46,18 +46,18 @@ def prepare(transport):
     # Every new Trainer would read the metadata of all installed packages.
     registry.entry_points = cache(registry.entry_points)
     registry.entry_points(group="lightning.pytorch.callbacks_factory")
+    _freeze_heap_in_children()
     sequences.record()
     TRANSPORTS["poison"] = TRANSPORTS[transport] if transport else PoisonTransport
 
 
-def freeze_heap():
-    """Hide what exists by now from the garbage collector, here and in each process forked from here.
+def _freeze_heap_in_children():
+    """Hide the inherited objects from the garbage collector of each process forked from this one.
 
     A full collection in a forked rank writes to every inherited object and so copies the whole heap,
     which takes longer than most tests. What a rank itself forks is left alone, since the package must
     look after that.
     """
-    gc.freeze()
     parent = os.getpid()
     os.register_at_fork(after_in_child=lambda: os.getppid() == parent and gc.freeze())
 
