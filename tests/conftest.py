@@ -2,11 +2,16 @@
 
 import gc
 import os
+from pathlib import Path
 
 import pytest
 
 from tests import simulated_gpu
 from tests.simulated_gpu.library import UnavailableError, build
+
+ROOT = Path(__file__).parents[1]
+# All tests in these count as `quick`.
+QUICK_FILES = ("tests/project/test_structure.py", "tests/test_public_interface.py")
 
 
 def pytest_addoption(parser):
@@ -61,6 +66,13 @@ def pytest_collection(session):
         gc.enable()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.startswith(QUICK_FILES):
+            item.add_marker("quick")
+
+
 @pytest.fixture(autouse=True)
 def accelerator(request, monkeypatch):
     from tests.support import hardware
@@ -71,3 +83,14 @@ def accelerator(request, monkeypatch):
         if not hardware.gpu_count():
             pytest.skip("needs a CUDA device, or `--gpu simulated`")
         monkeypatch.setattr(hardware, "accelerator", "cuda")
+
+
+@pytest.fixture
+def plain_install(monkeypatch):
+    """Hide from new interpreters the large packages that only our extras bring.
+
+    Lightning imports them whenever they are installed, which adds a half to the time that a script
+    takes to start. Forked ranks keep them.
+    """
+    paths = (ROOT / "tests/support/plain_install", ROOT)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, paths)), prepend=os.pathsep)

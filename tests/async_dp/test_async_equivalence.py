@@ -178,6 +178,7 @@ def test_without_staleness_it_trains_as_one_process(runs, in_one_process, case):
     assert_trained(case, 2, in_one_process[case])
 
 
+@pytest.mark.quick
 def test_buffers_and_traffic_are_those_of_ddp(runs):
     params = list(Normalised().parameters())
     # An asynchronous step also sends its loss and two flags for each parameter, padded to 16 floats.
@@ -194,6 +195,7 @@ def test_buffers_can_be_left_to_each_rank(runs):
     assert differing == {"running_mean", "running_var"}
 
 
+@pytest.mark.quick
 def test_validate_test_and_predict(runs):
     assert runs["evaluated"] == tuple(([{"mean": 1.5}], [{"mean": 1.5}], [own], 2) for own in ([0, 2], [1]))
 

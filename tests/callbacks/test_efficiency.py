@@ -330,6 +330,7 @@ def test_a_loader_that_is_slow_everywhere_is_named_and_no_rank_is(capfd):
     assert "estimate" in next(line for line in printed.splitlines() if "exposed communication" in line)
 
 
+@pytest.mark.quick
 def test_results_stay_the_same_and_bytes_and_samples_add_up():
     def fit():
         reports, wait = {}, dist.Work.wait

@@ -69,6 +69,7 @@ def times(rates, factors):
     return pytest.approx([rate * factor for rate, factor in zip(rates, factors, strict=True)], rel=1e-6)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("batch", "rule", "rate"),
     [
@@ -122,6 +123,7 @@ SCHEDULES = {
 }
 
 
+@pytest.mark.quick
 @pytest.mark.filterwarnings("error:Your code")
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_the_rate_is_the_schedules_times_the_factor_also_after_a_resume(name, tmp_path):

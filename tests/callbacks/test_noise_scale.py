@@ -122,6 +122,7 @@ def by_definition(case, accumulate, ranks=(0, 1), skip=0):
     return pytest.approx(float(noise / signal), rel=1e-3)
 
 
+@pytest.mark.quick
 def test_every_strategy_gives_the_estimate_of_the_definition():
     names = ("ddp", "flat_fsdp", "model_parallel", 0, 1, 2, 3, "fsdp2")
 

@@ -54,7 +54,6 @@ def run(job, folder, epochs=EPOCHS, fault=None, ckpt_path="last"):
         log = open(f"{rank}.log", "w")  # noqa: SIM115
         os.dup2(log.fileno(), 2)
         faulthandler.dump_traceback_later(DEADLINE - 2, file=log)
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT="1", TMPDIR=str(scratch))
         tempfile.tempdir, report = None, {"end": "finished"}
         if fault is not None and fault.kind == "sigusr1":  # as `lightning-dp launch` starts a rank

@@ -115,6 +115,7 @@ def saved(tmp_path_factory):
     return paths
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("name", STRATEGIES)
 def test_the_file_is_what_stock_lightning_writes(saved, name):
     ours, stock = (torch.load(saved[key, "full"], weights_only=True) for key in (name, "stock"))
@@ -143,6 +144,7 @@ def test_torch_reads_the_folder_by_parameter_name(saved, name):
     assert_close(loaded, expected)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("world_size", [1, 2, 3])
 def test_resume_under_any_strategy_and_world_size(saved, world_size):
     # Each pair of strategies is tried in one format and at one size.

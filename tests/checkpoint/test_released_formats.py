@@ -68,6 +68,7 @@ def test_a_resume_equals_a_run_that_never_stopped(name):
     torch.testing.assert_close(resumed, run_ranks(2, train, name), rtol=0, atol=tolerance)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("name", "key"), [("masters_full", "masters"), ("masters_sharded", "masters"), ("elastic_full", "diloco")]
 )

@@ -19,6 +19,7 @@ def folder(tmp_path_factory):
     return str(path), weights
 
 
+@pytest.mark.usefixtures("plain_install")
 def test_the_full_file_resumes_under_a_stock_trainer(tmp_path, folder):
     output = tmp_path / "full.ckpt"
     subprocess.run([sys.executable, "-m", "lightning_dp.cli", "export", folder[0], output], check=True)
@@ -27,6 +28,7 @@ def test_the_full_file_resumes_under_a_stock_trainer(tmp_path, folder):
     assert_close(resumed, run_ranks(None, final_weights, Saved, "stock", max_epochs=2)[0])
 
 
+@pytest.mark.quick
 def test_safetensors_hold_a_tied_weight_once(tmp_path, folder):
     main(["export", folder[0], str(tmp_path / "model.safetensors")])
     expected = {key: value for key, value in folder[1].items() if key != "blocks.2.2.weight"}

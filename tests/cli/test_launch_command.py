@@ -24,6 +24,7 @@ def stage(tmp_path):
     stage.close()
 
 
+@pytest.mark.usefixtures("plain_install")
 def test_a_killed_replica_rejoins_a_real_run(stage):
     launcher = stage.launch(
         "--replicas 2", str(Path(__file__).parents[1] / "support" / "rejoining_script.py")
@@ -39,6 +40,7 @@ def test_a_killed_replica_rejoins_a_real_run(stage):
     assert resumed_at > 10
 
 
+@pytest.mark.quick
 def test_a_replica_restarts_whole_and_alone(stage, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     own = ["fit", "--replicas", "9", "--re", "--s=1", "-m", "--", "-h", "a b", ""]

@@ -152,6 +152,7 @@ def test_a_bad_model_is_named_in_one_line(folder):
         assert cause in refusal(model), model
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("count", "ranks"), [(7e9, 8), (70e9, 64), (405e9, 1024)])
 def test_the_figures_of_the_zero_paper(count, ranks):
     result = plan(f"{count:g}", "--ranks", ranks, "--ranks-per-node=8", "--link-speed=3200Gbit/s")
@@ -327,6 +328,7 @@ class Empty(pl.LightningModule):
     pass
 
 
+@pytest.mark.quick
 def test_the_yaml_loads_under_lightning_cli(capsys, tmp_path):
     job = [f"{__name__}:reference", "--ranks=4", "--ranks-per-node=2", "--precision=bf16-true"]
     job += [

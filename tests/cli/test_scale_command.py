@@ -116,6 +116,7 @@ def assert_gone(pids):
         time.sleep(0.05)
 
 
+@pytest.mark.usefixtures("plain_install")
 def test_the_example_on_ranks_that_lightning_starts():
     examples = ROOT / "examples"
     tiny = ("--model.width=16", "--data.batch_size", "4", "--sample.length=2", "--trainer.accelerator=cpu")
@@ -157,6 +158,7 @@ def test_a_sweep_keeps_the_users_callbacks_and_spares_their_files(forked, capsys
     assert "[4/4] zero on 2 ranks: done" in progress and "2 ranks outnumber this machine's 1 core" in progress
 
 
+@pytest.mark.quick
 def test_strong_scaling_of_a_config_with_no_script(forked):
     config = {
         "model": {"class_path": "tests.support.scaled_script.Model"},

@@ -77,6 +77,7 @@ def test_a_mean_of_large_fp16_values_does_not_overflow(name):
         assert run_ranks(world_size, mean)[0].tolist() == [60_000] * 8
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("world_size", [1, 2, 5])
 def test_control_plane(world_size):
     def check():

@@ -28,6 +28,7 @@ def plain_sgd(_, params):
     return torch.optim.SGD(params, lr=0.05)
 
 
+@pytest.mark.quick
 def test_one_sgd_step_a_round_is_ddp():
     expected = one_process(variant(Case, optimizer=plain_sgd, batches=10), 2)
     result = train(variant(Local, optimizer=plain_sgd), {"sync_every": 1, **AVERAGING})
@@ -109,6 +110,7 @@ class Grid(Codec):
         return codes.float() / 256
 
 
+@pytest.mark.quick
 def test_compressed_rounds_match_the_rendering():
     class Scalar(Local):
         """With one value, the first replica sums, and the second sends."""

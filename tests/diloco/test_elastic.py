@@ -150,6 +150,7 @@ class Sampled(Local):
         self.addresses = {connection.laddr.ip for connection in listening}
 
 
+@pytest.mark.quick
 def test_replicas_share_the_training_data_and_each_evaluates_on_all(tmp_path):
     def train_and_test():
         model, saver = Sampled(), ModelCheckpoint(monitor="val")

@@ -400,8 +400,9 @@ def test_a_replica_that_restarts_during_a_second_fit_follows_monitors_and_checkp
     assert [str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*.ckpt")] == [joiner["best"]]
 
 
-def test_lightnings_own_launcher_lets_the_survivors_go_on(tmp_path, pytestconfig):
-    environment = {**os.environ, "TMPDIR": str(tmp_path), "PYTHONPATH": str(pytestconfig.rootpath)}
+@pytest.mark.usefixtures("plain_install")
+def test_lightnings_own_launcher_lets_the_survivors_go_on(tmp_path):
+    environment = {**os.environ, "TMPDIR": str(tmp_path)}
     command = [sys.executable, "-m", "tests.support.elastic"]
     result = subprocess.run(
         command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=200

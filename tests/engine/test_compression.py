@@ -254,6 +254,7 @@ def test_only_training_sees_rounded_weights():
         assert len(rounded) == Wide.batches
 
 
+@pytest.mark.quick
 def test_stage_3_sends_a_quarter_with_both_codecs():
     class Plain(Case):
         def build(self):

@@ -41,6 +41,7 @@ class TwentySteps(Case):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("world_size", [2, 3])
 @pytest.mark.parametrize("stage", STAGES)
 def test_twenty_steps_with_accumulation_and_clipping(stage, world_size):

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -8,6 +9,7 @@ bucket_keys = st.builds(BucketKey, st.sampled_from([torch.float32, torch.bfloat1
 models = st.lists(st.tuples(st.integers(1, 5000), bucket_keys), min_size=1, max_size=30)
 
 
+@pytest.mark.quick
 @settings(derandomize=True, max_examples=150, deadline=None, database=None)
 @given(models, st.sampled_from([1, 2, 3, 7, 64]), st.integers(1, 40_000))
 def test_every_element_has_one_place_and_one_owner(model, world_size, cap):

@@ -51,6 +51,7 @@ def test_scenarios_on_disk(case):
     assert_matches_one_process(case, 3, world_size=3, strategy=offloading("nvme", "nvme"))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("case", "trainer"), [(Fused, {"precision": "bf16-true"}), (with_fp16(Fused), {})])
 def test_offload_changes_no_bit_in_low_precision(case, trainer):
     expected = run_ranks(2, fit, case, 2, 3, trainer=trainer)[0]

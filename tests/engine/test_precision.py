@@ -11,6 +11,7 @@ class Fused(Case):
         return torch.optim.AdamW(params, lr=0.02, eps=0.05, weight_decay=0.1, fused=True)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("stage", STAGES)
 def test_bf16_mixed_clips_with_a_fused_optimizer(stage):
     trainer = {"precision": "bf16-mixed", "gradient_clip_val": 0.5}

@@ -39,6 +39,7 @@ def whole_elements(params):
     return sum(param.numel() for param in params if is_whole(param))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("overlap", "blocks"), [(True, 2), (False, 1)])
 def test_a_block_and_the_next_are_gathered_in_both_directions(overlap, blocks):
     class Watching(Wide):

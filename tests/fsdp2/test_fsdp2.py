@@ -114,5 +114,6 @@ def test_ranks_whose_graphs_differ(mode):
     assert_matches(Parted, ranks, **strategy)
 
 
+@pytest.mark.quick
 def test_ranks_whose_graphs_differ_in_mixed_precision():
     assert_matches(Parted, tolerance=5e-3, trainer={"precision": "bf16-mixed"})

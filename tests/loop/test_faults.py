@@ -28,6 +28,7 @@ from tests.support.training import (
 )
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("stage", STAGES)
 def test_an_exception_on_one_rank_ends_all(stage):
     class Failing(Case):

@@ -19,14 +19,15 @@ from tests.support.training import Case, assert_same, make_strategy, make_traine
 ROOT = Path(__file__).parents[2]
 SCRIPT = str(ROOT / "tests/support/launched.py")
 
+pytestmark = pytest.mark.usefixtures("plain_install")
+
 
 def run_and_compare(folder, commands):
     """`commands` are pairs of arguments for Python and environment variables."""
     output = folder / "result.pt"
-    shared = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
     processes = [
         subprocess.Popen(
-            [sys.executable, *arguments, output], cwd=folder, env=shared | env, start_new_session=True
+            [sys.executable, *arguments, output], cwd=folder, env=os.environ | env, start_new_session=True
         )
         for arguments, env in commands
     ]
@@ -68,7 +69,6 @@ def test_slurm(tmp_path):
 def test_lightnings_launcher_leaves_no_process(tmp_path, capfd, failures, status, message):
     def rank_0():
         os.chdir(tmp_path)
-        os.environ["PYTHONPATH"] = str(ROOT)
         sys.modules["__main__"].__spec__, sys.argv[1:] = faults.__spec__, failures  # what the child will run
         faults.main(*failures)
 

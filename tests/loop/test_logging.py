@@ -55,6 +55,7 @@ class DifferentKeys(Case):
             self.log("late", float(self.global_rank), sync_dist=True)
 
 
+@pytest.mark.quick
 def test_each_key_is_reduced_over_the_ranks_that_log_it():
     for results in run_ranks(3, under_each, train, DifferentKeys):
         for steps, final in results:

@@ -159,6 +159,7 @@ def test_the_sigterm_that_follows_a_requeue_saves_nothing_more(tmp_path):
     assert os.listdir(tmp_path / "job") == ["hpc_ckpt_1.ckpt"]
 
 
+@pytest.mark.quick
 def test_a_cancelled_job_is_saved_but_not_requeued(tmp_path, scontrol):
     stand_in(tmp_path / "bin", "squeue", "echo COMPLETING")
     assert run_ranks(2, run, tmp_path / "job", 0, {(1, "backward", 1): SIGTERM}, slurm={}) == [1, 1]

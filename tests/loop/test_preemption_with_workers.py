@@ -66,6 +66,7 @@ def results(folder, workers, run=True):
         ("launch", "forward", "stateful", [], 143),
     ],
 )
+@pytest.mark.usefixtures("plain_install")
 def test_sigterm_to_every_process_saves_once_and_resumes_exactly(
     tmp_path, launcher, place, workers, arguments, status
 ):
@@ -82,6 +83,7 @@ def test_sigterm_to_every_process_saves_once_and_resumes_exactly(
         torch.testing.assert_close(weights, results(tmp_path / "unbroken", workers)[1], rtol=0, atol=0)
 
 
+@pytest.mark.usefixtures("plain_install")
 def test_sigusr1_under_the_launcher_saves_and_the_job_goes_on(tmp_path):
     with waiting_job([*LAUNCH, tmp_path, "forward"], tmp_path) as (root, processes):
         signal_all(processes, signal.SIGUSR1, tmp_path)

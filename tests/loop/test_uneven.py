@@ -307,6 +307,7 @@ def test_a_resume_after_one_rank_has_run_out_is_exact(tmp_path, data):
         assert_same([resumed], straight, tolerance=0)
 
 
+@pytest.mark.quick
 def test_one_rank_stops_all_after_the_next_step():
     class Impatient(Case):
         def on_train_batch_end(self, outputs, batch, index):

@@ -293,6 +293,7 @@ def test_modules_among_the_hyperparameters_save_and_open_without_pickled_code(st
     torch.testing.assert_close(run_ranks(2, main)[0], [expected_weights()] * 2)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("stage", STRATEGIES)
 def test_a_trained_module_pickles(stage):
     def main():

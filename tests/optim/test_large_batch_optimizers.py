@@ -46,6 +46,7 @@ def by_the_book(kind, weight, gradients):
     return weight
 
 
+@pytest.mark.quick
 @each_optimizer
 @pytest.mark.parametrize("rate_type", [float, lambda lr: torch.tensor(lr, dtype=torch.float64)])
 def test_the_update_rule(kind, rate_type):

@@ -33,11 +33,13 @@ def test_benchmark_counts_the_bytes_that_each_contender_sends(tmp_path):
             assert results[name]["final_loss"] == pytest.approx(results["ddp_view"]["final_loss"], abs=1e-4)
 
 
+@pytest.mark.usefixtures("plain_install")
 def test_no_strategy_reads_a_device_tensor_in_a_steady_step():
     rows = [line.split("|") for line in run("benchmarks.overhead", "--width=64", "--pairs=2").splitlines()]
     assert [row[6].strip() for row in rows if len(row) > 1 and "ldp_" in row[1]] == ["0"] * 5
 
 
+@pytest.mark.usefixtures("plain_install")
 def test_host_cost_counts_the_same_collectives_and_log_n_messages_at_any_size():
     output = run("benchmarks.host_cost", "--blocks=2", "--rounds=1", "--ranks", "8", "64")
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in output.splitlines()]

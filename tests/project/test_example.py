@@ -120,6 +120,7 @@ def test_the_script_starts_its_own_ranks_and_resumes_under_another_strategy(text
     assert checkpoint.exists()
 
 
+@pytest.mark.usefixtures("plain_install")
 def test_bad_input_is_one_line_before_ranks_start(tmp_path):
     result = run_example(tmp_path, "--data.path=missing.txt")
     assert result.returncode == 1

@@ -32,6 +32,7 @@ def run(folder, *arguments, **environment):
 
 @pytest.mark.gpu
 @pytest.mark.simulator
+@pytest.mark.usefixtures("plain_install")
 def test_two_ranks_share_one_gpu_in_a_race_with_the_stock_strategies(tmp_path):
     done = run(tmp_path, "speed", SIMULATED_GPUS="1", **simulated_gpu.environment())
     report = (tmp_path / "report/report.md").read_text()

@@ -20,6 +20,7 @@ from tests.support.ranks import RankError, run_ranks
 from tests.support.training import Case, assert_matches_one_process, fit
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -60,6 +61,7 @@ def test_ddp_has_no_stage():
         BucketedDDPStrategy(stage=1)
 
 
+@pytest.mark.quick
 def test_names_are_registered_beside_lightnings():
     assert type(StrategyRegistry.get("ldp_ddp")) is BucketedDDPStrategy
     assert [
@@ -91,6 +93,7 @@ def test_a_saved_ddp_config_moves_over_by_changing_the_class(name):
     assert strategy._timeout == timedelta(minutes=30)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("policy", ["[Linear]", "Linear", "[torch.nn.Linear]"])
 @pytest.mark.parametrize("timeout", ["90", "90.0", "'0:01:30'", "0:01:30"])
 def test_yaml_survives_being_saved_and_read_again(timeout, policy):

@@ -56,7 +56,6 @@ class Job:
     def start(self, ranks, function, *args, **kwargs):
         def main(rank):
             os.chdir(self.folder)
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
             faulthandler.dump_traceback_later(DEADLINE - 1, file=2)
             os.environ.update(self.environment, LOCAL_RANK=str(rank), DEVICES=str(self.ranks))
             tempfile.tempdir = None

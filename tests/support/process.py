@@ -37,6 +37,9 @@ def prepare(transport):
     torch.set_num_threads(1)  # a thread pool does not survive a fork
     # Or two threads of a forked rank may race to replace it, and abort.
     os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
+    # All ranks inherit this. Without it, a woken Gloo thread spins on a lock whose holder it displaced.
+    if hasattr(os, "SCHED_BATCH"):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     shared_memory._SMALLEST_BYTES = 1  # or the tests' buckets would all travel by `p2p`

@@ -35,8 +35,6 @@ def run_ranks(world_size, function, *args, deadline=90, lost=(), **kwargs):
         def main(rank):
             os.chdir(folder)
             sequences.launched.clear()
-            if hasattr(os, "SCHED_BATCH"):  # or a woken Gloo thread spins on a lock whose holder it displaced
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
             faulthandler.dump_traceback_later(deadline - 1, file=2)
             try:
                 if world_size is not None:

@@ -4,6 +4,8 @@ import atexit
 import os
 import sys
 import traceback
+from importlib.machinery import PathFinder
+from importlib.util import module_from_spec
 
 from tests import simulated_gpu
 
@@ -18,5 +20,12 @@ def _or_exit(step):
         os._exit(1)
 
 
+def _run_the_shadowed_sitecustomize():
+    others = [path for path in sys.path if path != os.path.dirname(__file__)]
+    if spec := PathFinder.find_spec("sitecustomize", others):
+        spec.loader.exec_module(module_from_spec(spec))
+
+
+_or_exit(_run_the_shadowed_sitecustomize)
 atexit.register(_or_exit, simulated_gpu.finish)
 _or_exit(simulated_gpu.install)
