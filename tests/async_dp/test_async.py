@@ -319,7 +319,6 @@ def test_a_folder_from_mid_epoch_resumes_with_the_unused_samples(runs):
     assert set(uses(runs["cut short"][0], RANKS - 1)) == {1}
 
 
-@pytest.mark.quick
 def test_checkpoints_move_between_strategies(runs):
     assert runs["under zero"] == [32] * RANKS
     assert runs["from zero"][0]["step"] == 40 and len(runs["from zero"][0]["steps"]) == 8

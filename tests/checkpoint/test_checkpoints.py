@@ -144,7 +144,6 @@ def test_torch_reads_the_folder_by_parameter_name(saved, name):
     assert_close(loaded, expected)
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize("world_size", [1, 2, 3])
 def test_resume_under_any_strategy_and_world_size(saved, world_size):
     # Each pair of strategies is tried in one format and at one size.
@@ -165,6 +164,7 @@ def test_resume_under_any_strategy_and_world_size(saved, world_size):
             assert_close(weights, expected, label=pair)
 
 
+@pytest.mark.quick
 def test_a_stock_trainer_resumes_our_files(saved):
     def resume():
         paths = [None, *(saved[name, "full"] for name in STRATEGIES)]

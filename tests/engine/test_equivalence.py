@@ -41,9 +41,8 @@ class TwentySteps(Case):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
 
-@pytest.mark.quick
-@pytest.mark.parametrize("world_size", [2, 3])
-@pytest.mark.parametrize("stage", STAGES)
+# The world sizes take turns: `test_comm.py` has every transport at both, and the scenarios every stage.
+@pytest.mark.parametrize(("stage", "world_size"), [(0, 3), (1, 2), (2, 3), (3, 2)])
 def test_twenty_steps_with_accumulation_and_clipping(stage, world_size):
     def fit_on_each():
         return {name: fit(TwentySteps, world_size, stage, {"transport": name}) for name in TRANSPORTS}
@@ -64,9 +63,19 @@ def test_twenty_steps_with_accumulation_and_clipping(stage, world_size):
         pytest.param(2, {"overlap": False}, {}, id="no overlap"),
         pytest.param(2, {"bucket_cap_mb": 25}, {}, id="one bucket"),
         pytest.param(
-            2, {}, {"gradient_clip_val": 0.05, "gradient_clip_algorithm": "value"}, id="clip by value"
+            2,
+            {},
+            {"gradient_clip_val": 0.05, "gradient_clip_algorithm": "value"},
+            id="clip by value",
+            marks=pytest.mark.quick,
         ),
-        pytest.param(2, {}, {"accumulate_grad_batches": 4, "max_epochs": 2}, id="short last accumulation"),
+        pytest.param(
+            2,
+            {},
+            {"accumulate_grad_batches": 4, "max_epochs": 2},
+            id="short last accumulation",
+            marks=pytest.mark.quick,
+        ),
         pytest.param(2, {}, {"precision": "64-true"}, id="fp64"),
         pytest.param(2, {"activation_checkpointing_policy": {nn.Sequential}}, {}, id="recompute"),
     ],

@@ -35,15 +35,14 @@ def train_with_deepspeed(stage, precision, **settings):
         return {"weights": weights_of(model), "seen": []}
 
 
-@pytest.mark.parametrize("world_size", [2, 3])
-@pytest.mark.parametrize("stage", [1, 2, 3])
+# Each stage is compared on two ranks in one precision, and on three in the other.
+@pytest.mark.parametrize(("stage", "world_size"), [(1, 3), (2, 2), (3, 3)])
 def test_fp32_matches_deepspeed(stage, world_size):
     expected = run_ranks(world_size, train_with_deepspeed, stage, "32-true")[0]
     assert_same(run_ranks(world_size, fit, TwentySteps, world_size, stage, {"transport": "auto"}), expected)
 
 
-@pytest.mark.parametrize("world_size", [2, 3])
-@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize(("stage", "world_size"), [(1, 2), (2, 3), (3, 2)])
 def test_bf16_matches_deepspeed(stage, world_size):
     """Within 2^-7, two bf16 steps at the largest weights, while weights move by over ten times that."""
     expected = run_ranks(world_size, train_with_deepspeed, stage, "bf16-true")[0]
