@@ -129,7 +129,8 @@ def test_a_worker_ignores_sigterm_but_its_rank_and_its_own_children_do_not_notic
 def test_a_worker_that_is_killed_with_half_a_batch_sent_is_named():
     class Loading(Case):
         def train_dataloader(self):
-            return DataLoader(range(6), batch_size=None, num_workers=1, collate_fn=lambda _: bytes(2**22))
+            # A string, since Lightning would take seconds to look for tensors among as many bytes.
+            return DataLoader(range(6), batch_size=None, num_workers=1, collate_fn=lambda _: "x" * 2**22)
 
         def training_step(self, batch):
             time.sleep(0.5)  # until it has filled the pipe
