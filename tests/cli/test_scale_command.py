@@ -18,6 +18,7 @@ import psutil
 import pytest
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
 
+from lightning_dp._compat.namespaces import register_with_pytorch_lightning
 from lightning_dp.callbacks.efficiency_report import REPORT_FORMAT, summarise
 from lightning_dp.callbacks.step_timing import PHASES, Tally
 from lightning_dp.cli import build_parser, main
@@ -63,6 +64,7 @@ class Forked(psutil.Process):
         os.environ.update(env)
         for name in [n for n in sys.modules if n.startswith(("pytorch_lightning", "lightning_dp.pl"))]:
             del sys.modules[name]  # other tests have imported them
+        register_with_pytorch_lightning()  # as a new interpreter's `import lightning_dp` would
         sys.stdout = sys.stderr = open(stdout.fileno(), "w", buffering=1)  # noqa: SIM115
         try:
             rank.main(command[3])
