@@ -123,13 +123,13 @@ def test_a_planted_fault_fails_and_its_mended_twin_passes(program):
 @pytest.mark.parametrize("stage", [0, 3, "fsdp2"])
 def test_a_dropped_wait_for_a_collective_fails(stage, monkeypatch):
     monkeypatch.setattr(streams.Queued, "__call__", lambda _: None)
-    with pytest.raises(RankError, match=r"race: .*comm/native\.py"):
+    with pytest.raises(RankError, match=r"race: .*comm/transport\.py"):
         run_ranks(2, fit, Case, 2, stage)
 
 
 def test_a_launch_that_does_not_wait_for_its_input_fails(monkeypatch):
     monkeypatch.setattr(torch.cuda.Stream, "wait_stream", lambda *_: None)
-    with pytest.raises(RankError, match=r"race: .*comm/native\.py.*engine/gradients\.py"):
+    with pytest.raises(RankError, match=r"race: .*comm/transport\.py.*engine/gradients\.py"):
         run_ranks(2, fit, Case, 2, 0)
 
 
