@@ -98,9 +98,8 @@ class AsyncWorker:
         self._outcome: bool | None = None
         self._failure: BaseException | None = None
         self._threads: list[threading.Thread] = []
-        self._connections = [
-            JsonConnection(group, peer) for peer in (range(1, group.size()) if ledger else [0])
-        ]
+        peers = range(1, group.size()) if ledger else [0]
+        self._connections = [JsonConnection(group, peer) for peer in peers]
         senders = [self._deliver, *(connection.send for connection in self._connections)]
         self._sequencer = None if ledger is None else Sequencer(ledger, senders)
         self._spawn(self._reduce)
@@ -365,9 +364,8 @@ class JsonConnection:
     def receive(self) -> Any:
         reader = LineReader()
         while True:
-            self._group.recv([self._frame], self._peer, 0).wait(
-                _NO_TIMEOUT
-            )  # Gloo fills as much as was sent.
+            # Gloo fills as much as was sent.
+            self._group.recv([self._frame], self._peer, 0).wait(_NO_TIMEOUT)
             if messages := reader.feed_first_line(self._bytes):
                 return messages[0]
 
@@ -408,11 +406,8 @@ class Packing:
         flat = self.padded(None, self._bounds[max(present, default=-1) + 1])
         for index, grad in present.items():
             self._view(flat, index).copy_(grad.to_dense(), non_blocking=True)
-        flags = [
-            loss is not None,
-            *(g is not None for g in grads),
-            *(g is not None and g.is_sparse for g in grads),
-        ]
+        is_sparse = [g is not None and g.is_sparse for g in grads]
+        flags = [loss is not None, *(g is not None for g in grads), *is_sparse]
         flat[1 : self._head] = torch.tensor(flags, device="cpu")
         if loss is not None:
             flat[0].copy_(loss.sum(), non_blocking=True)

@@ -16,19 +16,9 @@ from typing_extensions import override
 from lightning_dp import _values
 from lightning_dp._compat.lightning import EarlyStopping, LightningModule, ModelCheckpoint, Trainer
 from lightning_dp._values import Count, NoneWord
+from lightning_dp.callbacks import efficiency_report
 from lightning_dp.callbacks.base import BaseCallback, data_parallel_ranks, ranks_per_step, require_own_trainer
-from lightning_dp.callbacks.efficiency_report import (
-    REPORT_FORMAT,
-    Baseline,
-    check_report,
-    format_count,
-    format_table,
-    knows_all_ranks,
-    log,
-    read_json,
-    summarise,
-    write_json,
-)
+from lightning_dp.callbacks.efficiency_report import Baseline, format_count
 from lightning_dp.callbacks.step_timing import OPTIMIZER, StepRecorder, Tally, gather
 from lightning_dp.loop import hooks
 from lightning_dp.strategies.async_dp import AsyncDPStrategy
@@ -82,18 +72,18 @@ class ScalingEfficiency(BaseCallback):
         baseline, json_path, count_tokens = map(_values.optional, (baseline, json_path, count_tokens))
         self._baseline: Baseline | None = None
         if isinstance(baseline, str | os.PathLike):
-            self._baseline = Baseline.of(check_report(read_json(baseline), baseline))
-        elif baseline is not None:
-            self._baseline = Baseline(
-                _values.positive("baseline", baseline, "samples a second, or a path", most=1e18)
+            self._baseline = Baseline.of(
+                efficiency_report.check_report(efficiency_report.read_json(baseline), baseline)
             )
+        elif baseline is not None:
+            rate = _values.positive("baseline", baseline, "samples a second, or a path", most=1e18)
+            self._baseline = Baseline(rate)
         samples = batch_size if callable(batch_size) else _values.optional_count("batch_size", batch_size, 1)
         tokens_per_sample = _values.optional_count("tokens_per_sample", tokens_per_sample, 1)
         if count_tokens is not None and (tokens_per_sample is not None or not callable(count_tokens)):
             raise ValueError("`count_tokens` takes a function of the batch, in place of `tokens_per_sample`.")
-        if json_path is not None and (
-            not isinstance(json_path, str | os.PathLike) or os.path.isdir(json_path)
-        ):
+        is_file_name = isinstance(json_path, str | os.PathLike) and not os.path.isdir(json_path)
+        if json_path is not None and not is_file_name:
             raise ValueError(f"`json_path={json_path!r}` is not valid. Name a file, such as 'run.json'.")
         log_every_n_steps = _values.optional_count("log_every_n_steps", log_every_n_steps)
         self.report: dict[str, Any] | None = None
@@ -168,7 +158,7 @@ class ScalingEfficiency(BaseCallback):
         recorder.read(wait=True)
         tallies = gather(trainer, recorder.total.finished(trainer.strategy.root_device))
         self.report = report = {
-            "format": REPORT_FORMAT,
+            "format": efficiency_report.REPORT_FORMAT,
             "strategy": _name_of(trainer.strategy),
             "device": trainer.strategy.root_device.type,
             "threads": torch.get_num_threads(),
@@ -178,11 +168,11 @@ class ScalingEfficiency(BaseCallback):
             **self._summarise(trainer, recorder, tallies),
         }
         report["findings"] += self._caveats(trainer, recorder, report)
-        log(trainer, report, "scaling_summary")
+        efficiency_report.log(trainer, report, "scaling_summary")
         if trainer.is_global_zero:
             if self._verbose:
-                print(f"\n{format_table(report)}", flush=True)
-            write_json(trainer, report, self._json_path)
+                print(f"\n{efficiency_report.format_table(report)}", flush=True)
+            efficiency_report.write_json(trainer, report, self._json_path)
 
     @override
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
@@ -211,11 +201,11 @@ class ScalingEfficiency(BaseCallback):
         own = recorder.take_window().finished(trainer.strategy.root_device)
         must_not_block = isinstance(trainer.strategy, DiLoCoStrategy | AsyncDPStrategy)
         tallies = [own] if must_not_block else gather(trainer, own)
-        log(trainer, self._summarise(trainer, recorder, tallies), "scaling")
+        efficiency_report.log(trainer, self._summarise(trainer, recorder, tallies), "scaling")
 
     def _summarise(self, trainer: Trainer, recorder: StepRecorder, tallies: list[Tally]) -> dict[str, Any]:
         guessed = {"samples_per_second", "global_batch"} if recorder.has_unknown_batch_size else set()
-        return summarise(
+        return efficiency_report.summarise(
             tallies,
             ranks=trainer.world_size,
             ranks_per_batch=max(1, trainer.world_size // data_parallel_ranks(trainer)),
@@ -235,7 +225,7 @@ class ScalingEfficiency(BaseCallback):
         caveats = []
         if recorder.has_unknown_batch_size:
             caveats.append("A batch has counted as one sample, since its size is unknown. Give `batch_size`.")
-        if not knows_all_ranks(report):
+        if not efficiency_report.knows_all_ranks(report):
             caveats.append("Only this replica was measured. The others are taken to be there, and like it.")
         if isinstance(trainer.strategy, DiLoCoStrategy) and trainer.world_size > 1:
             period = trainer.strategy._round_settings.sync_every
@@ -296,10 +286,8 @@ class SweepProbe(ScalingEfficiency):
         steps = trainer.global_step if pl_module.automatic_optimization else self._recorder.steps
         if not pl_module.automatic_optimization and steps >= self._warmup_steps + self._steps:
             trainer.should_stop = True
-        if (
-            trainer.local_rank == 0
-            and time.monotonic() - self._last_progress_time > _PROGRESS_INTERVAL_SECONDS
-        ):
+        is_due = time.monotonic() - self._last_progress_time > _PROGRESS_INTERVAL_SECONDS
+        if trainer.local_rank == 0 and is_due:
             self._progress_file.write_text(str(steps))
             self._last_progress_time = time.monotonic()
 

@@ -49,9 +49,7 @@ _DETAILS = (
     "bottleneck",
 )
 _BASELINE_KEYS = ("samples_per_second", "step_seconds", "ranks", "data_parallel_ranks", "batch_per_rank")
-PHASE_TITLES = dict(
-    zip(PHASES, ("data", "compute", "exposed communication", "optimizer", "other"), strict=True)
-)
+PHASE_TITLES = {phase: phase for phase in PHASES} | {COMMUNICATION: "exposed communication"}
 _CAUSES = {
     "data": "its data loader",
     "compute": "forward and backward",
@@ -298,9 +296,8 @@ def format_table(report: dict[str, Any]) -> str:
         rows.append(("Straggler", "none" if straggler is None else f"rank {straggler}", ""))
     labels, values = (max(len(row[column]) for row in rows) for column in (0, 1))
     lines = [f"  {label:<{labels}}  {value:>{values}}  {remark}".rstrip() for label, value, remark in rows]
-    heading = (
-        f"{title}, over {format_count(report['steps'], 'step')} after {report['warmup_steps']} of warm-up"
-    )
+    steps = format_count(report["steps"], "step")
+    heading = f"{title}, over {steps} after {report['warmup_steps']} of warm-up"
     return "\n".join([heading, *lines, *report["findings"]])
 
 

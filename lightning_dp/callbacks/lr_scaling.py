@@ -15,14 +15,8 @@ from typing_extensions import override
 from lightning_dp import _values
 from lightning_dp._compat.lightning import LearningRateFinder, LightningModule, Trainer
 from lightning_dp._values import Count, NoneWord
-from lightning_dp.callbacks import scaled_rates
-from lightning_dp.callbacks.base import (
-    BaseCallback,
-    has_accumulation_schedule,
-    loader_batch_size,
-    ranks_per_step,
-    require_own_trainer,
-)
+from lightning_dp.callbacks import base, scaled_rates
+from lightning_dp.callbacks.base import BaseCallback
 from lightning_dp.callbacks.scaled_rates import RateScaler
 from lightning_dp.loop import hooks
 from lightning_dp.loop.precision import unwrap
@@ -83,7 +77,7 @@ class LRScaling(BaseCallback):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        require_own_trainer(self, trainer)
+        base.require_own_trainer(self, trainer)
         if stage != "fit":
             return
         self._stop()
@@ -115,7 +109,7 @@ class LRScaling(BaseCallback):
         for optimizer in trainer.optimizers:
             scaled_rates.wrap_optimizer(optimizer, self._undo)
         self._refresh(trainer)
-        if not has_accumulation_schedule(trainer):  # a schedule has not set the accumulation yet
+        if not base.has_accumulation_schedule(trainer):  # a schedule has not set the accumulation yet
             self._print_factor(trainer)
 
     @override
@@ -126,9 +120,8 @@ class LRScaling(BaseCallback):
     @override
     def on_before_optimizer_step(self, trainer: Trainer, _: LightningModule, optimizer: Optimizer) -> None:
         self._refresh(trainer)
-        self._last_optimizer = next(
-            (n for n, o in enumerate(trainer.optimizers) if o is unwrap(optimizer)), 0
-        )
+        plain = unwrap(optimizer)
+        self._last_optimizer = next((n for n, o in enumerate(trainer.optimizers) if o is plain), 0)
 
     @override
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
@@ -155,9 +148,8 @@ class LRScaling(BaseCallback):
             checkpoint[key] = scaled_rates.without_scaled_rates(checkpoint[key])
         states = checkpoint.get("optimizer_states", [])
         for number, (optimizer, state) in enumerate(zip(trainer.optimizers, states, strict=False)):
-            if (
-                scaled_rates.is_scaled(optimizer) and "param_groups" in state
-            ):  # with Lightning's FSDP, only on rank 0
+            # With Lightning's FSDP, only rank 0's state has the groups.
+            if scaled_rates.is_scaled(optimizer) and "param_groups" in state:
                 pairs = zip(state["param_groups"], scaled_rates.base_rates(optimizer), strict=True)
                 states[number] = {**state, "param_groups": [{**group, "lr": lr} for group, lr in pairs]}
 
@@ -219,16 +211,14 @@ class LRScaling(BaseCallback):
         if self.base_batch_size is None:
             return print(text)
         groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-        bases = [
-            float(rate) for optimizer in trainer.optimizers for rate in scaled_rates.base_rates(optimizer)
-        ]
+        bases = [float(rate) for each in trainer.optimizers for rate in scaled_rates.base_rates(each)]
         # Print the rate that the user configured, not its current value in a warm-up or decay.
         peaks = [float(g.get("max_lr", g.get("initial_lr", b))) for g, b in zip(groups, bases, strict=True)]
         changes = ", ".join(f"{peak:g} -> {peak * factor:g}" for peak in list(dict.fromkeys(peaks))[:4])
         text += f" That is a factor of {factor:g} ({self.rule}, from {self.base_batch_size}): rate {changes}"
         left = self.warmup_steps - self._steps[0]
         print(f"{text}, after {left} steps of warm-up." if left > 0 and factor > 1 else f"{text}.")
-        jumps = any(base * factor > _LARGE_FACTOR * peak for base, peak in zip(bases, peaks, strict=True))
+        jumps = any(rate * factor > _LARGE_FACTOR * peak for rate, peak in zip(bases, peaks, strict=True))
         if jumps and not self.warmup_steps:
             warnings.warn(
                 f"LRScaling multiplies the learning rate by {factor:g} with no warm-up, which often "
@@ -250,8 +240,8 @@ class GlobalBatch:
 
     def attach(self, trainer: Trainer, undo: ExitStack) -> None:
         """Hook into the loader's creation, which `estimated_stepping_batches` can trigger very early."""
-        self.ranks, self._loaded_at = ranks_per_step(trainer), None
-        if self._target_size is not None and has_accumulation_schedule(trainer):
+        self.ranks, self._loaded_at = base.ranks_per_step(trainer), None
+        if self._target_size is not None and base.has_accumulation_schedule(trainer):
             raise ValueError(
                 "`LRScaling(global_batch_size=...)` and `GradientAccumulationScheduler` both set the "
                 "accumulation. Drop `global_batch_size`: the rate then follows the scheduler."
@@ -280,7 +270,7 @@ class GlobalBatch:
             self._derive_accumulation(trainer)
 
     def _mean_batch_size(self, trainer: Trainer) -> float:
-        size = loader_batch_size(trainer) or math.nan
+        size = base.loader_batch_size(trainer) or math.nan
         if self.ranks > 1:  # ranks whose loaders differ must still get one rate
             own = torch.tensor([size, 1], dtype=torch.float32, device=trainer.strategy.root_device)
             total, count = trainer.strategy.reduce(own, reduce_op="sum").tolist()

@@ -120,9 +120,8 @@ class GradientNoiseScale(BaseCallback):
         if self._estimator is not None and (estimate := self._estimator.finish_step()) is not None:
             averages = self._averages.to(estimate)
             # An overflow, or a step with one gradient, leaves the averages as they are.
-            self._averages = averages.lerp(estimate, 1 - self.decay).where(
-                estimate.isfinite().all(), averages
-            )
+            updated = averages.lerp(estimate, 1 - self.decay)
+            self._averages = updated.where(estimate.isfinite().all(), averages)
 
     @override
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:

@@ -295,9 +295,8 @@ def wrap_scheduler(scheduler: Any, scaler: RateScaler, undo: ExitStack) -> None:
 
 def wrap_optimizer(optimizer: Any, undo: ExitStack) -> None:
     if hasattr(optimizer, "_optimizer_state_dict_post_hooks"):
-        undo.enter_context(
-            optimizer.register_state_dict_post_hook(lambda _, packed: without_scaled_rates(packed))
-        )
+        handle = optimizer.register_state_dict_post_hook(lambda _, packed: without_scaled_rates(packed))
+        undo.enter_context(handle)
 
 
 def wrap_callbacks(

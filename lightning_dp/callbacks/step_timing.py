@@ -81,7 +81,8 @@ class StepRecorder:
 
     def begin_batch(self, batch: Any) -> None:
         self.tracker.begin_batch()
-        if batch is not None and not self._module_fetches():
+        module_fetches = isinstance(self._trainer.fit_loop._data_fetcher, DataLoaderIterDataFetcher)
+        if batch is not None and not module_fetches:
             self._count(batch, 1)  # before `training_step` can take it apart
 
     def record_learning_rate(self) -> None:
@@ -123,9 +124,6 @@ class StepRecorder:
         window, self._window = self._window, Tally(self._window.rank)
         return window
 
-    def _module_fetches(self) -> bool:
-        return isinstance(self._trainer.fit_loop._data_fetcher, DataLoaderIterDataFetcher)
-
     def _count(self, batch: Any, times: int) -> None:
         if not getattr(self._trainer.strategy, "has_batch", True):
             return
@@ -165,9 +163,8 @@ class PhaseTracker:
         self._ddp = strategy.model if isinstance(strategy.model, DistributedDataParallel) else None
         self._ddp_traffic, self._ddp_bytes = Traffic(), _all_reduce_bytes(self._ddp)
         self.knows_bytes = not self._lacks_traffic_counters or self._ddp_bytes is not None
-        is_traffic_incomplete = (
-            self._lacks_traffic_counters or data_parallel_ranks(trainer) < trainer.world_size
-        )
+        is_tensor_parallel = data_parallel_ranks(trainer) < trainer.world_size
+        is_traffic_incomplete = self._lacks_traffic_counters or is_tensor_parallel
         self.estimates = {"bytes_sent_per_step"} if is_traffic_incomplete else set()
         if is_traffic_incomplete or (trainer.world_size > 1 and strategy.root_device.type != "cpu"):
             self.estimates |= {"compute_seconds", "communication_seconds"}
@@ -492,10 +489,8 @@ def samples_in(batch: Any, full: int | None) -> int | None:
     found = _length(first)
     if full is None or found is None:
         return full if found is None else found
-    if found < full and any(
-        (len(part) if isinstance(part, list | tuple) else _length(part)) == full
-        for part in _descendants(batch)
-    ):
+    lengths = (len(part) if isinstance(part, list | tuple) else _length(part) for part in _descendants(batch))
+    if found < full and full in lengths:
         return full  # the batch is a list of ragged samples, or is time-first with one label a sample
     return min(found, full)
 

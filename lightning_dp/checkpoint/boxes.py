@@ -191,13 +191,8 @@ def _flat_shard_parts(geometry: Geometry, elements: range, values: Tensor) -> It
     while position < elements.stop:
         box = _largest_box(shape, position, elements.stop)
         flat = values.narrow(0, position - elements.start, box.numel)
-        yield (
-            Box(
-                tuple(box.offsets[dim] for dim in inverse_order),
-                tuple(box.sizes[dim] for dim in inverse_order),
-            ),
-            flat.view(box.sizes).permute(inverse_order),
-        )
+        offsets, sizes = (tuple(field[dim] for dim in inverse_order) for field in box)
+        yield Box(offsets, sizes), flat.view(box.sizes).permute(inverse_order)
         position += box.numel
 
 

@@ -26,12 +26,7 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 from lightning_dp.checkpoint import format
 from lightning_dp.checkpoint.boxes import Box, Chunk, StoredTensor, read_box
-from lightning_dp.checkpoint.format import (
-    CheckpointError,
-    index_checksum,
-    reporting_damage,
-    save_id_in_trailer,
-)
+from lightning_dp.checkpoint.format import CheckpointError, reporting_damage
 from lightning_dp.checkpoint.names import number_optimizers
 from lightning_dp.checkpoint.storage import Location, VerifiedFile, verify_archive
 from lightning_dp.comm.messages import Path, dotted, leaves, map_leaves
@@ -60,7 +55,10 @@ class VerifiedFolder:
             )
         with reporting_damage(url, f"'{format.INDEX_FILE}'"):
             data = index_file.fs.cat_file(index_file.path)
-            self.digest, self._has_trailer = index_checksum(data), save_id_in_trailer(data) is not None
+            self.digest, self._has_trailer = (
+                format.index_checksum(data),
+                format.save_id_in_trailer(data) is not None,
+            )
             index = _IndexUnpickler(io.BytesIO(data)).load()
             self.items: dict[str, Any] = index.state_dict_metadata
             self._paths: dict[str, Path] = index.planner_data or {}
@@ -80,9 +78,8 @@ class VerifiedFolder:
             item = self._load_object(format.TRAINER_ITEM, weights_only)
             checkpoint = item["small"]
             format.require_readable(checkpoint, self.url)
-            self._require_index_matches(
-                item["skeleton"], checkpoint[format.PRIVATE_KEY].get("format_version", 1)
-            )
+            version = checkpoint[format.PRIVATE_KEY].get("format_version", 1)
+            self._require_index_matches(item["skeleton"], version)
             large = map_leaves(self._resolve_placeholder, item["skeleton"])
             checkpoint[format.PRIVATE_KEY].update(large.pop(format.PRIVATE_KEY))
         else:
@@ -137,9 +134,8 @@ class VerifiedFolder:
             load = partial(_load_chunks, self.url, self._files, item.properties.dtype)
             tensor: Tensor = StoredTensor(item.size, item.properties.dtype, located, load, self._last_read)
             # Optimizers adopt a step count as it is, without any operation that would read it.
-            self._tensors[identity] = (
-                tensor if tensor.numel() > 1 else read_box(tensor, *Box.whole(item.size))
-            )
+            is_large = tensor.numel() > 1
+            self._tensors[identity] = tensor if is_large else read_box(tensor, *Box.whole(item.size))
         return self._tensors[identity]
 
     def _chunks(self, key: str) -> list[Chunk]:
@@ -193,9 +189,8 @@ class ShardFiles:
         ]
 
     def check(self, records: Iterable[ShardRecord]) -> None:
-        for _ in self._download(
-            {record[:2]: record for record in records if record[:2] not in self._checked}
-        ):
+        unchecked = {record[:2]: record for record in records if record[:2] not in self._checked}
+        for _ in self._download(unchecked):
             pass
 
     def read(self, records: Sequence[ShardRecord]) -> Iterator[io.BytesIO]:

@@ -29,13 +29,7 @@ from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, _Storag
 
 from lightning_dp.checkpoint import format
 from lightning_dp.checkpoint.collective import on_rank_zero, together
-from lightning_dp.checkpoint.format import (
-    TRAINER_ITEM,
-    new_save_id,
-    save_has_ended,
-    save_id_in_name,
-    with_trailer,
-)
+from lightning_dp.checkpoint.format import TRAINER_ITEM, new_save_id
 from lightning_dp.checkpoint.gathering import Part, TensorEntry, plan_save
 from lightning_dp.checkpoint.storage import Location, last_modified, save_to
 from lightning_dp.comm.control import ControlPlane
@@ -68,9 +62,8 @@ class FolderWriter:
         self._folder = self._target.parent / staging if staging else self._target
         self._is_snapshot = snapshot
         if snapshot:
-            self._plan.own_parts = together(
-                control, self._doing, lambda: list(map(_copied, self._plan.own_parts))
-            )
+            parts = self._plan.own_parts
+            self._plan.own_parts = together(control, self._doing, lambda: list(map(_copied, parts)))
 
     def write(self, control: ControlPlane) -> None:
         try:
@@ -138,7 +131,7 @@ class FolderWriter:
         files, entries = list(map(self._file_name, range(world_size))), self._plan.entries
         blocks = index_bytes(entries, table.numpy(), files, self._trainer_span, self._token)
         with (self._folder / format.INDEX_FILE).replacing() as file:
-            for block in with_trailer(blocks, self._token):
+            for block in format.with_trailer(blocks, self._token):
                 file.write(block)
             replaced = self._target.committed_id()
         if self._folder != self._target:
@@ -161,16 +154,11 @@ class FolderWriter:
             files: dict[str | None, list[Location]] = {}
             for name in self._target.names():
                 if name.endswith(format.SHARD_SUFFIX) or name == format.STOCK_TRAINER_FILE:
-                    files.setdefault(save_id_in_name(name), []).append(self._target / name)
+                    files.setdefault(format.save_id_in_name(name), []).append(self._target / name)
             if None in ended and self._replaces_a_file:
                 files.setdefault(None, []).append(self._target)
-            ended = ended | {
-                save_id
-                for save_id, locations in files.items()
-                if save_id
-                and save_id not in ended
-                and save_has_ended(save_id, partial(last_modified, locations))
-            }
+            others = {save_id: found for save_id, found in files.items() if save_id and save_id not in ended}
+            ended = ended | {s for s in others if format.save_has_ended(s, partial(last_modified, others[s]))}
             if committed := self._target.committed_id():  # read last, since a save commits before it ends
                 ended.discard(committed)
             for file in chain.from_iterable(files.get(save_id, ()) for save_id in ended):

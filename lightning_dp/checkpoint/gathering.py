@@ -87,10 +87,8 @@ def plan_save(tree: Any, control: ControlPlane) -> SavePlan:
     plan = SavePlan()
     own = together(control, _DOING, lambda: _LocalListing(tree, control.rank))
     tensors, others = _merge_on_rank_zero(control, own.tensors), _merge_on_rank_zero(control, own.others)
-    assignment = control.share(
-        on_rank_zero(control, _DOING, lambda: _assign_entries(plan, own.skeleton, tensors, others))
-    )
-    numbers, owners = json.loads(assignment)
+    assignment = on_rank_zero(control, _DOING, lambda: _assign_entries(plan, own.skeleton, tensors, others))
+    numbers, owners = json.loads(control.share(assignment))
     # Counters and unsharded tensors come first in a file: every rank reads them, and so needs few requests.
     ordered = sorted(own.parts.items(), key=lambda x: (any(b.numel > 1 for b, _ in x[1][0]), not x[1][1]))
     for line, (parts, is_whole) in ordered:
@@ -186,9 +184,7 @@ def _drop_duplicates(plan: SavePlan, repeated: set[int], control: ControlPlane) 
     """Leave a box that several ranks hold to the lowest of them. The cost grows with the number of boxes."""
     own = {_line(part[:2]): control.rank for part in plan.own_parts if part.entry in repeated}
     lowest = json.loads(control.share(json.dumps(_merge_on_rank_zero(control, own))))
-    plan.own_parts = [
-        part for part in plan.own_parts if lowest.get(_line(part[:2]), control.rank) == control.rank
-    ]
+    plan.own_parts = [p for p in plan.own_parts if lowest.get(_line(p[:2]), control.rank) == control.rank]
 
 
 def _require_complete(plan: SavePlan, held: list[int]) -> None:

@@ -84,15 +84,10 @@ def keys_of(packed: Mapping[str, Any]) -> list[Any]:
 
 def rekey(packed: Mapping[str, Any], new_keys: Mapping[Any, Any]) -> dict[str, Any]:
     state = packed.get("state", {})
-    groups = [
-        {**group, "params": [new_keys[key] for key in group["params"]]} for group in packed["param_groups"]
-    ]
-    return {
-        **packed,
-        "state": {new_keys[key]: state[key] for key in keys_of(packed) if key in state}
-        | {key: value for key, value in state.items() if key not in new_keys},
-        "param_groups": groups,
-    }
+    groups = [{**g, "params": [new_keys[key] for key in g["params"]]} for g in packed["param_groups"]]
+    of_params = {new_keys[key]: state[key] for key in keys_of(packed) if key in state}
+    others = {key: value for key, value in state.items() if key not in new_keys}
+    return {**packed, "state": of_params | others, "param_groups": groups}
 
 
 def name_optimizers(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
@@ -148,10 +143,8 @@ def match_weights(
     ]
     if strict:
         expected = [key for key in live if plain_name(key) not in omitted]
-        for keys, others, problem in (
-            (expected, weights, "is missing"),
-            (weights, live, "is not in the model"),
-        ):
+        comparisons = ((expected, weights, "is missing"), (weights, live, "is not in the model"))
+        for keys, others, problem in comparisons:
             unmatched = (key for key in keys if key not in others and not key.startswith(custom_prefixes))
             problems += [f"'{plain_name(key)}' {problem}" for key in unmatched]
     if problems:
@@ -178,9 +171,8 @@ def match_optimizer(
     packed = rekey(saved, dict(zip(keys, positions, strict=True)))
     for group in packed["param_groups"]:
         if "param_names" in group:
-            group["param_names"] = [
-                n for _, n in sorted(zip(group["params"], group["param_names"], strict=True))
-            ]
+            pairs = zip(group["params"], group["param_names"], strict=True)
+            group["param_names"] = [name for _, name in sorted(pairs)]
         group["params"].sort()
     if type(optimizer).__module__.startswith("torch.optim"):
         _require_same_kind(packed, optimizer, live_names)
@@ -239,9 +231,8 @@ def _prefixes_with_custom_loading(root: nn.Module) -> tuple[str, ...]:
 
 def _is_from_sharding(hook: Any) -> bool:
     origin = getattr(getattr(hook, "hook", hook), "__module__", None) or ""
-    return origin.startswith(
-        ("lightning_dp.", "torch.distributed.", "lightning.", "pytorch_lightning.", "functools")
-    )
+    packages = ("lightning_dp.", "torch.distributed.", "lightning.", "pytorch_lightning.", "functools")
+    return origin.startswith(packages)
 
 
 def sample_frozen(weights: Mapping[str, Any], control: ControlPlane) -> dict[str, float | None]:

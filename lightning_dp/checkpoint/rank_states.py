@@ -35,11 +35,8 @@ def read(private: Mapping[str, Any], rank: int) -> list[Any]:
     if KEY not in private:
         return list(private.get(LISTED_KEY, []))
     count, width = private[KEY].shape
-    found = {
-        row: messages.from_bytes(read_box(private[KEY], (row, 0), (1, width))[0])
-        for row in {0, rank}
-        if row < count
-    }
+    rows = [row for row in {0, rank} if row < count]
+    found = {row: messages.from_bytes(read_box(private[KEY], (row, 0), (1, width))[0]) for row in rows}
     return [found.get(row, found[0]) for row in range(count)]
 
 

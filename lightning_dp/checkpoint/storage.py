@@ -23,17 +23,8 @@ from fsspec.implementations.local import LocalFileSystem  # type: ignore[import-
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from lightning_dp.checkpoint.format import (
-    INDEX_FILE,
-    SHARD_SUFFIX,
-    TRAILER_BYTES,
-    CheckpointError,
-    new_save_id,
-    reporting_damage,
-    save_has_ended,
-    save_id_in_name,
-    save_id_in_trailer,
-)
+from lightning_dp.checkpoint import format
+from lightning_dp.checkpoint.format import INDEX_FILE, CheckpointError
 
 _ZIP_MAGIC = b"PK\x03\x04"
 _PARTIAL = ".partial-"
@@ -114,7 +105,9 @@ class Location:
         """The id of the save that wrote this folder's index, if the index records one."""
         self.fs.invalidate_cache()
         try:
-            return save_id_in_trailer(self.fs.cat_file((self / INDEX_FILE).path, start=-TRAILER_BYTES))
+            return format.save_id_in_trailer(
+                self.fs.cat_file((self / INDEX_FILE).path, start=-format.TRAILER_BYTES)
+            )
         except (FileNotFoundError, NotADirectoryError):
             return None
 
@@ -139,9 +132,9 @@ class Location:
     def staging(self, save_id: str) -> "Location":
         """Return a hidden sibling path to write to, and remove those that killed saves have left."""
         for name in self.parent.names():
-            if name.startswith(_PARTIAL) and (other := save_id_in_name(name)):
+            if name.startswith(_PARTIAL) and (other := format.save_id_in_name(name)):
                 with suppress(OSError, NotImplementedError):
-                    if save_has_ended(other, (self.parent / name)._last_write):
+                    if format.save_has_ended(other, (self.parent / name)._last_write):
                         (self.parent / name).remove()
         return self.parent / f"{_PARTIAL}{save_id}"
 
@@ -181,11 +174,11 @@ class Location:
             ids = (None, self.committed_id()) if (names := self.names()) else ()
             with self.writing() as file:
                 yield file
-            outdated = (name for name in names if save_id_in_name(name) in ids)
+            outdated = (name for name in names if format.save_id_in_name(name) in ids)
             for name in sorted(outdated, key=lambda name: name != INDEX_FILE):
                 (self / name).remove()
             return
-        save_id = new_save_id()
+        save_id = format.new_save_id()
         partial = self.staging(save_id)
         try:
             with partial.writing() as file:
@@ -206,7 +199,7 @@ class Location:
             os.replace(self.path, target.path)
         except (IsADirectoryError, NotADirectoryError):
             # A rename cannot replace a file by a folder or the reverse, so a change of format takes two.
-            previous = target.parent / f".previous-{new_save_id()}"
+            previous = target.parent / f".previous-{format.new_save_id()}"
             with suppress(FileNotFoundError):
                 os.replace(target.path, previous.path)
             try:
@@ -216,7 +209,7 @@ class Location:
                     previous.remove()
 
     def link_to(self, target: "Location") -> None:
-        save_id = new_save_id()
+        save_id = format.new_save_id()
         partial = self.staging(save_id)
         try:
             os.symlink(os.path.relpath(target.path, posixpath.dirname(self.path)), partial.path)
@@ -228,7 +221,7 @@ class Location:
 
     def require_replaceable(self) -> None:
         names = [] if self.is_link else self.names()
-        if names and not any(name == INDEX_FILE or name.endswith(SHARD_SUFFIX) for name in names):
+        if names and not any(name == INDEX_FILE or name.endswith(format.SHARD_SUFFIX) for name in names):
             raise IsADirectoryError(f"'{self.path}' is a folder that holds other files, not a checkpoint.")
 
     def _last_write(self) -> float:
@@ -284,7 +277,7 @@ class VerifiedFile:
         self.digest: int | None = None
         """Identifies the contents. It is None if the file has no checksums."""
         if is_archive(file):
-            with reporting_damage(url, "the file"):
+            with format.reporting_damage(url, "the file"):
                 self.digest = verify_archive(file, share)
 
     def load(self, weights_only: bool | None) -> Any:

@@ -10,19 +10,16 @@ from lightning_dp.checkpoint.storage import Location
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("checkpoint", help="the sharded folder or full file to read: a path or an fsspec URL")
-    parser.add_argument(
-        "output", help="the file to write: safetensors if so named, or else a full checkpoint"
-    )
-    parser.add_argument(
+    add = parser.add_argument
+    add("checkpoint", help="the sharded folder or full file to read: a path or an fsspec URL")
+    add("output", help="the file to write: safetensors if so named, or else a full checkpoint")
+    add(
         "--strip-prefix",
         default="",
         metavar="PREFIX",
         help="for safetensors: keep only the weights under this prefix, such as 'model.', and remove it",
     )
-    parser.add_argument(
-        "--trust", action="store_true", help="unpickle objects in the checkpoint, which can run any code"
-    )
+    add("--trust", action="store_true", help="unpickle objects in the checkpoint, which can run any code")
 
 
 def run(arguments: Namespace) -> None:

@@ -74,11 +74,8 @@ def open_transport(name: str, group: dist.ProcessGroup, device: torch.device, tr
 def sever_groups(ranks: Collection[int]) -> None:
     """Make this process's collectives among `ranks` fail, including those that it is waiting in."""
     members = dist.distributed_c10d._world.pg_group_ranks
-    groups = [
-        group
-        for group, within in list(members.items())
-        if isinstance(group, dist.ProcessGroup) and set(within) <= set(ranks)
-    ]
+    inside = [group for group, within in list(members.items()) if set(within) <= set(ranks)]
+    groups = [group for group in inside if isinstance(group, dist.ProcessGroup)]
     # Each group gets a thread, since NCCL's aborts must be under way together, and may block.
     threads = [threading.Thread(target=_sever, args=(group,), daemon=True) for group in groups]
     for thread in threads:
@@ -113,9 +110,8 @@ def init_on_unused_keys(
     address, and fail or hang. The restart count cannot tell the attempts apart, since each node keeps its
     own.
     """
-    store, _, _ = next(
-        dist.rendezvous("env://", rank, world_size, timeout=timeout or dist.default_pg_timeout)
-    )
+    patience = timeout or dist.default_pg_timeout
+    store, _, _ = next(dist.rendezvous("env://", rank, world_size, timeout=patience))
     own = dist.PrefixStore("lightning_dp", store)
     init_in_store(own, backend, rank=rank, world_size=world_size, timeout=timeout, **kwargs)
 
@@ -123,18 +119,11 @@ def init_on_unused_keys(
 def init_in_store(
     store: dist.Store, backend: str, *, rank: int, world_size: int, timeout: timedelta | None, **kwargs: Any
 ) -> None:
-    prefix = (
-        _announce_prefix(store, world_size, timeout or dist.default_pg_timeout)
-        if rank == 0
-        else _ask_for_prefix(store)
-    )
+    patience = timeout or dist.default_pg_timeout
+    prefix = _announce_prefix(store, world_size, patience) if rank == 0 else _ask_for_prefix(store)
+    fresh = dist.PrefixStore(prefix, store)
     dist.distributed_c10d.init_process_group(
-        backend,
-        store=dist.PrefixStore(prefix, store),
-        rank=rank,
-        world_size=world_size,
-        timeout=timeout,
-        **kwargs,
+        backend, store=fresh, rank=rank, world_size=world_size, timeout=timeout, **kwargs
     )
 
 

@@ -166,9 +166,8 @@ class SharedMemoryTransport(P2PTransport):
             own, reason = None, str(error)
         rows = self._all_gather_over_gloo(row)
         peers = [rows[rank] for rank in self._peers]
-        reaches_all = (
-            own is not None and all(theirs[0] == row[0] for theirs in rows) and _connect_to_peers(own, peers)
-        )
+        all_agree = all(theirs[0] == row[0] for theirs in rows)
+        reaches_all = own is not None and all_agree and _connect_to_peers(own, peers)
         if all(flag for (flag,) in self._all_gather_over_gloo([reaches_all])) and own is not None:
             own.pipes.close_spare_ends()
             own.control_pipes.close_spare_ends()

@@ -170,11 +170,8 @@ class Watchdog:
 
     def _listen(self) -> None:
         while True:
-            received = list(
-                self._connections.receive(
-                    _STALL_CHECK_SECONDS if self._inquiry_start is None else _POLL_SECONDS
-                )
-            )
+            seconds = _STALL_CHECK_SECONDS if self._inquiry_start is None else _POLL_SECONDS
+            received = list(self._connections.receive(seconds))
             with self._changed:
                 for sender, message in received:
                     self._last_heard = time.monotonic()
@@ -236,9 +233,8 @@ class Watchdog:
                 elif other not in self._asked:
                     self._asked.add(other)
                     self._connections.send(other, {"question": self._inquiries})
-        if (
-            found := root_cause.find_root_cause(self._reports, self._ranks, now - self._inquiry_start)
-        ) is not None:
+        found = root_cause.find_root_cause(self._reports, self._ranks, now - self._inquiry_start)
+        if found is not None:
             self._inquiries += 1
             self._inquiry_start, self._reports, self._asked, self._last_asked = None, {}, set(), 0.0
             for other in self._others:

@@ -224,9 +224,8 @@ def merged_followers(
         return
     present = [name for name in names if name in weights.tensors]
     descriptions = [describe(name, weights.tensors[name]) for name in present]
-    require_same(
-        link.world, "buffers or parameters (`broadcast_buffers=False` lets buffers differ)", descriptions
-    )
+    what = "buffers or parameters (`broadcast_buffers=False` lets buffers differ)"
+    require_same(link.world, what, descriptions)
     for batch in _batches(weights, present):
         read = ((name, weights.read(name)) for name in batch)
         own = {name: values.to(HOST, copy=True).contiguous() for name, values in read if values is not None}

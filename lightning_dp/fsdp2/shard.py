@@ -26,15 +26,8 @@ from lightning_dp.engine.interop.guard import Kind, classify, norm_order
 from lightning_dp.engine.interop.module_copies import refuse_if_exporting
 from lightning_dp.engine.interop.optimizer_rules import RAW_ACCESS
 from lightning_dp.engine.interop.param_data import note_assignment
-from lightning_dp.fsdp2.distributed_values import (
-    READINGS,
-    DistributedValue,
-    MeshContext,
-    is_elementwise,
-    run_elementwise,
-    run_with_autograd,
-    track_read,
-)
+from lightning_dp.fsdp2 import distributed_values
+from lightning_dp.fsdp2.distributed_values import DistributedValue, MeshContext
 
 bare = torch._C.DisableTorchFunctionSubclass
 """In this context a shard is a DTensor like any other."""
@@ -57,11 +50,8 @@ class _ShardProxy:
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operation = classify(func)
-        if (
-            cls is not RetiredParameter
-            and operation.kind is Kind.METADATA
-            and operation.name not in RAW_ACCESS
-        ):
+        is_metadata = operation.kind is Kind.METADATA and operation.name not in RAW_ACCESS
+        if cls is not RetiredParameter and is_metadata:
             with bare():
                 return func(*args, **kwargs or {})
         return _run(func, args, kwargs or {})
@@ -197,7 +187,7 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if operation.kind is Kind.DIFFERENTIATE:  # Hooks run inside, so shards must stay what they are.
         with bare():
             args, kwargs = tree_map_only(GatheredView, lambda view: view.as_subclass(Tensor), (args, kwargs))
-        return run_with_autograd(func, args, kwargs)
+        return distributed_values.run_with_autograd(func, args, kwargs)
     if operation.kind is Kind.METADATA:
         if context is not None and context.is_stepping:
             raise RuntimeError(
@@ -223,7 +213,7 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             view._copy.refresh()
         result = _without_values(func, args, kwargs) if isinstance(first, Shard) else NotImplemented
         if result is NotImplemented and operation.elementwise and _may_skip_the_gather(args, operands):
-            result = run_elementwise(func, args, kwargs, wrap)
+            result = distributed_values.run_elementwise(func, args, kwargs, wrap)
         return _on_wholes(func, args, kwargs, operands) if result is NotImplemented else result
 
 
@@ -231,9 +221,8 @@ def _is_overwrite(target: Tensor, source: object = None) -> bool:
     if type(target) is not Shard or type(source) not in (Tensor, nn.Parameter) or _needs_graph(target):
         return False
     context = target._distributed.context
-    may_be_alone = context.is_fitting and not (
-        context.is_stepping or context.is_loading or context.is_computing
-    )
+    is_joint = context.is_stepping or context.is_loading or context.is_computing
+    may_be_alone = context.is_fitting and not is_joint
     return (
         may_be_alone and target._distributed.owner is not None and cast(Tensor, source).shape == target.shape
     )
@@ -304,7 +293,11 @@ def _without_values(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if distributed.context.is_stepping and result.device == sample.device:
             return wrap(distributed.local.to(result.dtype, copy=True), distributed)
     if operation.kind is Kind.NORM and not _needs_graph(shard) and (order := norm_order(rest, kwargs)):
-        return distributed.read(order).to(shard.device) if order in READINGS else NotImplemented
+        return (
+            distributed.read(order).to(shard.device)
+            if order in distributed_values.READINGS
+            else NotImplemented
+        )
     return NotImplemented
 
 
@@ -374,7 +367,7 @@ def _gather(shard: Shard, may_round: bool = False) -> _Copy:
     is_recording = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(is_recording):
         if shard.requires_grad:
-            whole = track_read(shard, whole)
+            whole = distributed_values.track_read(shard, whole)
         if not (context.is_computing and distributed.owner is not None):
             whole = whole.to(shard.device)
         elif may_round:
@@ -419,7 +412,7 @@ def _replace_values(shard: Shard, values: Tensor) -> None:
         )
     if isinstance(values, GatheredView):
         values._copy.refresh()
-    if isinstance(values, Shard) and not is_elementwise(values, old):
+    if isinstance(values, Shard) and not distributed_values.is_elementwise(values, old):
         values = values._distributed.read()
     old.before_write("assign data", values)
     if old.owner is not None and old.owner.shard is shard:

@@ -83,10 +83,8 @@ def _apply(module: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool
     for shard in map(current, filter(is_sharded, module._parameters.values())):
         sample = shard._distributed.local.new_empty([1] * shard.ndim)
         context, converted = shard._distributed.context, convert(sample)
-        is_in_use = converted.dtype in (
-            sample.dtype,
-            None if context.settings.autocasts else context.settings.low_dtype,
-        )
+        low_dtype = None if context.settings.autocasts else context.settings.low_dtype
+        is_in_use = converted.dtype in (sample.dtype, low_dtype)
         if not is_in_use or converted.device not in (sample.device, context.settings.device):
             raise RuntimeError(
                 f"{shard._distributed} is sharded, and cannot change its device or dtype. Convert a "

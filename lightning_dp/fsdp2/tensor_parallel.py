@@ -105,11 +105,8 @@ def reduce_scalars_on_read(negotiate: Callable[[], object], undo: ExitStack) -> 
                     "all ranks. To read it on one, use `strategy='ldp_zero3'`."
                 ) from error
             # `torch.tensor([norm, ...])`, as in Lightning's `grad_norm`, has switched subclasses off.
-            with (
-                _allow(torch._C.DispatchKey.Python),
-                _allow(torch._C.DispatchKey.PythonTLSSnapshot),
-                torch.no_grad(),
-            ):
+            keys = torch._C.DispatchKey
+            with _allow(keys.Python), _allow(keys.PythonTLSSnapshot), torch.no_grad():
                 return read(tensor.full_tensor().clone())
 
         return method

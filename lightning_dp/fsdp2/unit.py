@@ -213,11 +213,8 @@ class FSDPUnit:
 
     def _note_kept_views(self, attributes: list[Tensor]) -> None:
         for value in attributes:
-            if (
-                type(value) is Tensor
-                and torch._C._has_storage(value)
-                and not torch._C._are_functorch_transforms_active()
-            ):
+            has_storage = type(value) is Tensor and torch._C._has_storage(value)
+            if has_storage and not torch._C._are_functorch_transforms_active():
                 for weight in self.weights:
                     if type(weight.whole) is GatheredParameter and torch._C._is_alias_of(value, weight.whole):  # type: ignore[attr-defined]
                         weight.note_alias(value)

@@ -102,9 +102,8 @@ class _BatchNormOrder:
         position %= len(self._norms)
         control, backlog = self._control, self._control.backlog
         while True:
-            requests = control.negotiate(
-                Op.SYNC_BATCH_NORM, position, backlog.count_ready() if backlog else 0
-            )
+            ready = backlog.count_ready() if backlog else 0
+            requests = control.negotiate(Op.SYNC_BATCH_NORM, position, ready)
             if _earliest_position(requests) == position:
                 break
             self.contribute_zeros(requests)

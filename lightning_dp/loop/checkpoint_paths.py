@@ -39,9 +39,8 @@ def _choose(trainer: Trainer, choose: Callable[..., Any], call: TrainerFn, given
     # Lightning looks for the checkpoint of a requeued job only if `fit` has no `ckpt_path`.
     if call != TrainerFn.FITTING or requeue_signal(trainer) is None:
         return chosen
-    if (given == "last" or int(os.environ.get("SLURM_RESTART_COUNT", 0))) and (
-        saved := _latest_hpc_checkpoint(trainer)
-    ):
+    is_resumed = given == "last" or int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    if is_resumed and (saved := _latest_hpc_checkpoint(trainer)):
         return max(filter(None, (saved, chosen)), key=_saved_at)
     return chosen
 

@@ -35,14 +35,6 @@ from lightning_dp.checkpoint.collective import Alone, Background, on_rank_zero, 
 from lightning_dp.checkpoint.folder_writer import FolderWriter
 from lightning_dp.checkpoint.format import FORMAT_VERSION, PRIVATE_KEY, CheckpointError, require_readable
 from lightning_dp.checkpoint.gathering import copy_sharded_references, gather
-from lightning_dp.checkpoint.names import (
-    match_optimizer,
-    match_weights,
-    name_optimizers,
-    require_same_class,
-    require_same_frozen,
-    sample_frozen,
-)
 from lightning_dp.checkpoint.opening import open_on_all_ranks, require_same_checkpoint
 from lightning_dp.checkpoint.storage import Location, warn_if_too_large, write_file
 from lightning_dp.comm.control import ControlPlane, Op
@@ -120,13 +112,15 @@ class TrainingState:
         self.module.load_state_dict(state_dict, strict=strict)
 
     def load_optimizer_state(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
-        optimizer.load_state_dict(
-            map_leaves(lambda _, x: x.clone() if isinstance(x, Tensor) else x, state_dict)
-        )
+        optimizer.load_state_dict(with_cloned_tensors(state_dict))
         optimizers_to_device([optimizer], self._strategy.root_device)
 
     def load_extras(self, extras: dict[str, Any]) -> None:
         """It is called before the optimizers' state is loaded. Another strategy may have written `extras`."""
+
+
+def with_cloned_tensors(state_dict: dict[str, Any]) -> dict[str, Any]:
+    return map_leaves(lambda _, x: x.clone() if isinstance(x, Tensor) else x, state_dict)
 
 
 class Checkpointer:
@@ -210,13 +204,12 @@ class Checkpointer:
         self.store.wait()  # so that only one copy of the state is in memory
         weights = names.rename(self._state.local_weights(), names.plain_name)
         first_names = names.first_names(self._state.module)
-        weights.update(
-            {n: weights[first] for n, first in first_names.items() if n in weights and first in weights}
-        )
+        tied = {n: weights[first] for n, first in first_names.items() if n in weights and first in weights}
+        weights.update(tied)
         if self._save_trainable_only:
             self._record_trained(control)
             untrained = [n for n, first in first_names.items() if n in weights and first not in self._trained]
-            self._omitted = sample_frozen({name: weights.pop(name) for name in untrained}, control)
+            self._omitted = names.sample_frozen({name: weights.pop(name) for name in untrained}, control)
         return weights if self._saves_folders else self.store.gather(weights, control)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
@@ -257,12 +250,9 @@ class Checkpointer:
         extras, preempted = {}, bool(control.agreed_notices & PREEMPTION)
         if "optimizer_states" in checkpoint:
             extras = names.rename_extras(self._state.local_extras(), self._plain_names())
-            private[names.OPTIMIZED_NAMES] = [
-                names.optimized_names(module, unwrap(o)) for o in self._strategy.optimizers
-            ]
-            private[names.OPTIMIZER_CLASSES] = [
-                names.class_names(unwrap(o)) for o in self._strategy.optimizers
-            ]
+            optimizers = list(map(unwrap, self._strategy.optimizers))
+            private[names.OPTIMIZED_NAMES] = [names.optimized_names(module, each) for each in optimizers]
+            private[names.OPTIMIZER_CLASSES] = [names.class_names(each) for each in optimizers]
             if trainer is not None and control.world_size == self._strategy.world_size:
                 own = capture_rank(trainer, checkpoint)
                 if preempted and self._replay is not None:
@@ -294,20 +284,17 @@ class Checkpointer:
             if self._state.shards_weights or has_meta_tensors(module):
                 # `WeightAveraging` is about to load the weights in training over the averaged ones.
                 averaging = any(isinstance(c, WeightAveraging) for c in module.trainer.callbacks)  # type: ignore[attr-defined]
-                key = (
-                    "current_model_state"
-                    if averaging and "current_model_state" in checkpoint
-                    else "state_dict"
-                )
+                is_averaged = averaging and "current_model_state" in checkpoint
+                key = "current_model_state" if is_averaged else "state_dict"
                 self._deferred = ({**checkpoint, "state_dict": checkpoint[key]}, strict)
                 return
         omitted, saved = private.get("omitted", {}), checkpoint["state_dict"]
         live = module.state_dict() if self._before_setup else self._state.local_weights()
         with self._explain_mismatch():
-            weights = match_weights(saved, live, module, strict, omitted)
+            weights = names.match_weights(saved, live, module, strict, omitted)
             if omitted and strict:
                 control = self._negotiate(Op.SET_UP)
-                together(control, "loading", lambda: require_same_frozen(omitted, live, control.rank))
+                together(control, "loading", lambda: names.require_same_frozen(omitted, live, control.rank))
         if omitted:  # what the checkpoint has was trained, even if it is frozen now
             self._trained.update(map(names.plain_name, saved))
         self._state.load_weights(weights, strict and not omitted)
@@ -321,11 +308,13 @@ class Checkpointer:
                 raise CheckpointError(f"it has {len(states)} optimizers, and this run has {len(optimizers)}.")
             classes = private.get(names.OPTIMIZER_CLASSES, []) if states else []
             for saved_class, optimizer in zip(classes, optimizers, strict=False):
-                require_same_class(saved_class, optimizer)
+                names.require_same_class(saved_class, optimizer)
             states = [
                 state
                 if self._state.is_opaque(optimizers[number])
-                else match_optimizer(state, saved_names.get(number), optimizers[number], self._state.module)
+                else names.match_optimizer(
+                    state, saved_names.get(number), optimizers[number], self._state.module
+                )
                 for number, state in enumerate(states)
             ]
         extras = {key: value for key, value in private.items() if key not in _OWN_KEYS}
@@ -426,7 +415,7 @@ class CheckpointStore:
     def save_folder(
         self, checkpoint: dict[str, Any], extras: dict[str, Any], url: str, control: ControlPlane, now: bool
     ) -> None:
-        small = name_optimizers(checkpoint)
+        small = names.name_optimizers(checkpoint)
         # A hook may have moved shards to a key of its own, as `WeightAveraging` does.
         keys = [
             key

@@ -130,11 +130,8 @@ class SideEffects:
                 control.joint_calls,
             )
 
-        before, numbers, changed = (
-            snapshot(),
-            _numeric_attributes(self._trainer.lightning_module),
-            list[bool](),
-        )
+        before, numbers = snapshot(), _numeric_attributes(self._trainer.lightning_module)
+        changed: list[bool] = []
         yield changed
         changed += [old != new for old, new in zip(before, snapshot(), strict=True)]
         if not any(changed):
@@ -158,9 +155,8 @@ class SideEffects:
         if busy is None:  # every rank of this DiLoCo replica is idle
             return
         replicated = replicated_parameters(trainer.lightning_module)
-        own = {
-            name: repr(checksum(param)) for name, param in replicated.items()
-        }  # as text, NaN equals itself
+        # As text, NaN equals itself.
+        own = {name: repr(checksum(param)) for name, param in replicated.items()}
         params = dict(trainer.lightning_module.named_parameters())
         trains = {name: param.requires_grad for name, param in params.items()}
         settings, theirs, trains_on_busy = control.share((self._settings(), own, trains), busy)

@@ -125,9 +125,8 @@ def _stop_padding(trainer: Trainer, undo: ExitStack) -> None:
             if isinstance(sampler, DistributedSampler) and (trainer.evaluating or trainer.sanity_checking):
                 size = min(sampler.total_size, len(sampler.dataset))  # type: ignore[arg-type]
                 override_on(sampler, "total_size", size, undo)
-                override_on(
-                    sampler, "num_samples", len(range(sampler.rank, size, sampler.num_replicas)), undo
-                )
+                share = len(range(sampler.rank, size, sampler.num_replicas))
+                override_on(sampler, "num_samples", share, undo)
         return loader
 
     hooks.wrap(trainer._data_connector, "_prepare_dataloader", "evaluation", prepare_without_padding, undo)

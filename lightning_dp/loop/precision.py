@@ -60,7 +60,7 @@ def adapt_precision(
     scaler = getattr(plugin, "scaler", None)
     unscaled_by_us = isinstance(scaler, torch.amp.GradScaler) and scaler.is_enabled()
 
-    def unscaled_gradients(optimizer: Optimizer) -> LocalGradients:
+    def unscaled(optimizer: Optimizer) -> LocalGradients:
         optimizer = unwrap(optimizer)
         # Lightning leaves the unscaling to a fused optimizer, which is too late for a clip.
         if unscaled_by_us and getattr(optimizer, "_step_supports_amp_scaling", False):
@@ -77,10 +77,8 @@ def adapt_precision(
         return {overflow.device: overflow}
 
     replacements = {
-        "clip_grad_by_norm": lambda optimizer, clip_val: unscaled_gradients(optimizer).clip_by_norm(clip_val),
-        "clip_grad_by_value": lambda optimizer, clip_val: unscaled_gradients(optimizer).clip_by_value(
-            clip_val
-        ),
+        "clip_grad_by_norm": lambda optimizer, clip_val: unscaled(optimizer).clip_by_norm(clip_val),
+        "clip_grad_by_value": lambda optimizer, clip_val: unscaled(optimizer).clip_by_value(clip_val),
     }
     for name, replacement in replacements.items():
         # A subclass's own clipping is kept. It sees full gradients, as any user code does.

@@ -139,11 +139,8 @@ class _PreemptionPoints:
         end_batch(fetcher)
         step, previous = self._trainer.global_step, self._last_step
         self._last_step = step
-        if (
-            self._due
-            and step != previous
-            and not (self._loop._should_accumulate() or self._loop.epoch_loop.done)
-        ):
+        is_new_step = self._due and step != previous
+        if is_new_step and not (self._loop._should_accumulate() or self._loop.epoch_loop.done):
             self._preempt()
 
     def _on_epoch_end(self, end_epoch: hooks.Method) -> None:
@@ -179,9 +176,8 @@ def requeue_signal(trainer: Trainer) -> int | None:
 def preempt(trainer: Trainer, control: ControlPlane, notice: Notice) -> None:
     """Save and stop, on all ranks. It returns if the signal only asks for a save, or a requeue fails."""
     # These launchers would take Lightning's exit status of 0 for a finished run.
-    needs_status = TorchElasticEnvironment.detect() or isinstance(
-        trainer.strategy.launcher, MultiProcessingLauncher
-    )
+    is_spawned = isinstance(trainer.strategy.launcher, MultiProcessingLauncher)
+    needs_status = TorchElasticEnvironment.detect() or is_spawned
     stop = terminated() if needs_status else SIGTERMException()
     path = save_for_resume(trainer, stop)
     only_saves = requeue_signal(trainer) is None and Notice.TERMINATE not in notice

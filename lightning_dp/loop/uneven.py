@@ -50,9 +50,8 @@ class EvenBatches:
     def __next__(self) -> tuple[Any, int, int]:
         control, fetcher = self._control, self._fetcher
         # After a resume, `fetched` has counted this rank's idle steps too.
-        item = (
-            None if fetcher.length is not None and fetcher.fetched >= fetcher.length else next(fetcher, None)
-        )
+        is_over = fetcher.length is not None and fetcher.fetched >= fetcher.length
+        item = None if is_over else next(fetcher, None)
         if control.unanimous(Op.END_OF_DATA, item is None):
             raise StopIteration
         batch = None if item is None else item[0]
@@ -185,12 +184,8 @@ def agree_on_epoch_length(trainer: Trainer, control: ControlPlane, undo: ExitSta
         fetcher = loop._data_fetcher
         with ExitStack() as meanwhile:  # Lightning would check `val_check_interval` against the local length
             override_on(trainer, "check_val_every_n_epoch", None, meanwhile)
-            override_on(
-                trainer.lightning_module,
-                "allow_zero_length_dataloader_with_multiple_devices",
-                True,
-                meanwhile,
-            )
+            module = trainer.lightning_module
+            override_on(module, "allow_zero_length_dataloader_with_multiple_devices", True, meanwhile)
             set_up()
         if loop._data_fetcher is not fetcher:
             own = _UNKNOWN_LENGTH if loop.max_batches == math.inf else int(loop.max_batches)
@@ -211,11 +206,8 @@ def adopt_length(trainer: Trainer, length: float) -> None:
         if was_empty:  # this rank then votes for every validation
             vars(trainer).update(val_check_batch=None, _last_val_time=-math.inf)
     elif isinstance(interval := trainer.val_check_interval, int):
-        if (
-            interval > length
-            and trainer.check_val_every_n_epoch is not None
-            and trainer.limit_val_batches > 0
-        ):
+        validates = trainer.check_val_every_n_epoch is not None and trainer.limit_val_batches > 0
+        if interval > length and validates:
             raise ValueError(
                 f"`val_check_interval` ({interval}) must be less than or equal to the number of the training "
                 f"batches ({length}). To count batches across epochs, set `check_val_every_n_epoch=None`."

@@ -43,11 +43,8 @@ def optimizers_should_be_whole(
     One rank alone may copy the module, and that optimizer with it. All ranks must call it, after a
     negotiation.
     """
-    kept = (
-        getattr(item, "optimizer", item)
-        for each in module.modules()
-        for item in _optimizers_and_schedulers(each)
-    )
+    items = (item for each in module.modules() for item in _optimizers_and_schedulers(each))
+    kept = (getattr(item, "optimizer", item) for item in items)
     ours = set(map(id, optimizers))
     if not any(control.maximum([any(id(item) in ours for item in kept)])):
         return False

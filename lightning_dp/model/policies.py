@@ -105,9 +105,8 @@ def _repeated(parent: nn.Module, indivisible: set[str]) -> Iterator[nn.Module]:
     for child in children:
         repeats = isinstance(parent, _CONTAINERS) and classes.count(type(child)) > 1
         named = indivisible and any(type(module).__name__ in indivisible for module in child.modules())
-        if type(child).__name__ in indivisible or (
-            repeats and not named and _is_callable_with_parameters(child)
-        ):
+        is_layer = repeats and not named and _is_callable_with_parameters(child)
+        if type(child).__name__ in indivisible or is_layer:
             yield child
         else:
             yield from _repeated(child, indivisible)

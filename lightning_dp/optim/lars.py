@@ -49,9 +49,8 @@ class LARS(LayerwiseOptimizer):
         exclude: bool | None = None,
     ) -> None:
         sgd = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "nesterov": nesterov}
-        super().__init__(
-            params, {**sgd, "trust_coefficient": trust_coefficient, "eps": eps, "exclude": exclude}
-        )
+        trust = {"trust_coefficient": trust_coefficient, "eps": eps, "exclude": exclude}
+        super().__init__(params, {**sgd, **trust})
 
     def _step_layers(self, layers: LayerBatch, group: dict[str, Any]) -> None:
         updates, momentum, decay = layers.gradients, group["momentum"], group["weight_decay"]

@@ -52,9 +52,8 @@ class LayerBatch:
 
     def descend(self, updates: list[Tensor], lr: float | Tensor) -> None:
         if isinstance(lr, Tensor):
-            torch._foreach_sub_(
-                self.weights, torch._foreach_mul(updates, lr.reshape(()).to(updates[0].device))
-            )
+            steps = torch._foreach_mul(updates, lr.reshape(()).to(updates[0].device))
+            torch._foreach_sub_(self.weights, steps)
         else:
             torch._foreach_add_(self.weights, updates, alpha=-lr)
 

@@ -117,9 +117,8 @@ class OneBitAdam(Optimizer):
         return state
 
     def _adam_step(self, params: list[Tensor], group: dict[str, Any]) -> None:
-        means, squares, steps = (
-            [self.state[param][key] for param in params] for key in ("exp_avg", "exp_avg_sq", "step")
-        )
+        states = [self.state[param] for param in params]
+        means, squares, steps = ([each[key] for each in states] for key in ("exp_avg", "exp_avg_sq", "step"))
         gradients: list[Any] = [param.grad for param in params]
         beta1, beta2 = group["betas"]
         settings = {name: group[name] for name in ("lr", "eps", "weight_decay")}

@@ -52,9 +52,7 @@ def check_stock_arguments(
 
 
 def reject_unknown(strategy: type, given: Set[str]) -> None:
-    constructors = [
-        vars(cls)["__init__"] for cls in strategy.__mro__ if _is_ours(cls) and "__init__" in vars(cls)
-    ]
+    constructors = [vars(c)["__init__"] for c in filter(_is_ours, strategy.__mro__) if "__init__" in vars(c)]
     own = {name: None for init in constructors for name in inspect.signature(init).parameters}
     valid = [name for name in own if name not in ("self", "kwargs")]
     for name in given - inspect.signature(check_stock_arguments).parameters.keys():
@@ -187,10 +185,8 @@ def describe_optimizers(
             place = f" in group {position} of {title}"
             shared = (param for param in group["params"] if id(param) not in local)
             lines += [(names.get(id(p)) or describe("a tensor outside the model", p)) + place for p in shared]
-            options = {
-                key: group[key] for key in sorted(group, key=str) if key not in ("params", "param_names")
-            }
-            lines += describe_values(options, place)
+            keys = [key for key in sorted(group, key=str) if key not in ("params", "param_names")]
+            lines += describe_values({key: group[key] for key in keys}, place)
     for number, config in enumerate(configs):
         title = f"scheduler {number} ({type(config.scheduler).__name__})"
         options = {"interval": config.interval, "frequency": config.frequency}

@@ -127,6 +127,7 @@ class AsyncDPStrategy(BaseStrategy):
         return StalenessRules(self.world_size, self.max_staleness, self.backup_workers)
 
     @property
+    @override
     def _plane(self) -> VersionPlane:
         assert isinstance(self._control, VersionPlane)
         return self._control
@@ -229,9 +230,8 @@ class AsyncDPStrategy(BaseStrategy):
         params = [p for p in dict.fromkeys([*named, *optimized]) if p not in local]
         params = [p for p in params if p.is_floating_point() or p.is_complex()]
         plane.negotiate(Op.SET_UP)
-        require_same(
-            plane, "models", [describe(named.get(p, "a tensor outside the model"), p) for p in params]
-        )
+        described = [describe(named.get(p, "a tensor outside the model"), p) for p in params]
+        require_same(plane, "models", described)
         broadcast_tensors([p for p in params if p not in self._shared], plane.device_group, self.root_device)
         self._shared = {*optimized, *module.parameters()}
         trainable = plane.maximum([param.requires_grad for param in params])

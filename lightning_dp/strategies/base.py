@@ -29,16 +29,9 @@ from lightning_dp._compat.namespaces import import_advice
 from lightning_dp._compat.patches import override_on, patch
 from lightning_dp._values import NoneWord
 from lightning_dp.checkpoint.collective import Alone
+from lightning_dp.comm import groups
 from lightning_dp.comm.control import ControlPlane, Op, Request
-from lightning_dp.comm.groups import (
-    TRANSPORTS,
-    Groups,
-    device_timeout,
-    init_on_unused_keys,
-    open_groups,
-    open_transport,
-    store_outlives_ranks,
-)
+from lightning_dp.comm.groups import Groups
 from lightning_dp.comm.messages import broadcast_tensors
 from lightning_dp.comm.streams import keeping_threads
 from lightning_dp.comm.topology import connect, connected_peers, connecting_on_demand
@@ -63,17 +56,9 @@ from lightning_dp.loop.uneven import agree_on_epoch_length
 from lightning_dp.model.after_run import ShardedInPlace, sharded_models_in
 from lightning_dp.model.policies import Policy, check_policy, recompute_in_backward, select_modules
 from lightning_dp.strategies import arguments
-from lightning_dp.strategies.arguments import (
-    check_stock_arguments,
-    common_settings,
-    describe_optimizers,
-    describe_values,
-)
 
 _T = TypeVar("_T")
 _PATIENCE_AFTER_AN_ERROR = timedelta(seconds=20)
-
-
 _between_runs = ExitStack()
 
 
@@ -147,15 +132,12 @@ class BaseStrategy(DDPStrategy):
         **kwargs: Any,
     ) -> None:
         arguments.reject_unknown(type(self), kwargs.keys())
-        check_stock_arguments(**kwargs)
-        methods = ("popen", "spawn", "fork", "forkserver")
+        arguments.check_stock_arguments(**kwargs)
         activation_checkpointing_policy = _values.optional(activation_checkpointing_policy)
-        process_group_backend = _values.optional(process_group_backend)
-        if process_group_backend is not None and ":" not in str(process_group_backend):
-            backends = [name for name in dist.Backend.backend_list if dist.is_backend_available(name)]
-            process_group_backend = _values.one_of(
-                "process_group_backend", str(process_group_backend), backends
-            )
+        backend = _values.optional(process_group_backend)
+        if backend is not None and ":" not in str(backend):
+            available = [name for name in dist.Backend.backend_list if dist.is_backend_available(name)]
+            backend = _values.one_of("process_group_backend", str(backend), available)
         check_policy("activation_checkpointing_policy", activation_checkpointing_policy)
         super().__init__(
             accelerator=accelerator,
@@ -163,13 +145,15 @@ class BaseStrategy(DDPStrategy):
             cluster_environment=cluster_environment,
             checkpoint_io=checkpoint_io,
             precision_plugin=precision_plugin,
-            process_group_backend=process_group_backend,
+            process_group_backend=backend,
             timeout=None if _values.optional(timeout) is None else _values.duration("timeout", timeout),
-            start_method=_values.one_of("start_method", start_method, methods),
+            start_method=_values.one_of(
+                "start_method", start_method, ("popen", "spawn", "fork", "forkserver")
+            ),
         )
         self.traffic = Traffic()
         """Counters of what this rank has sent for gradients and weights, and of how long it has waited."""
-        self._transport_name = _values.one_of("transport", transport, ("auto", *TRANSPORTS))
+        self._transport_name = _values.one_of("transport", transport, ("auto", *groups.TRANSPORTS))
         self._recompute_policy = activation_checkpointing_policy
         self._exact_evaluation = _values.flag("exact_evaluation", exact_evaluation)
         self._state = self._state_class(self)
@@ -200,11 +184,8 @@ class BaseStrategy(DDPStrategy):
         """
         if self._gradients_of is None:
             raise RuntimeError("`gradient_norm` is available only during `fit`.")
-        return (
-            self._gradients_of(None if optimizer is None else unwrap(optimizer))
-            .norm(float(norm_type))
-            .float()
-        )
+        gradients = self._gradients_of(None if optimizer is None else unwrap(optimizer))
+        return gradients.norm(float(norm_type)).float()
 
     @contextmanager
     def full_parameters(self, module: nn.Module | None = None) -> Iterator[None]:
@@ -271,35 +252,34 @@ class BaseStrategy(DDPStrategy):
     def setup_distributed(self) -> None:
         is_new, world_size = not dist.is_initialized(), self.num_nodes * self.num_processes
         with ExitStack() as meanwhile:
-            if store_outlives_ranks():
-                patch(dist, "init_process_group", init_on_unused_keys, meanwhile)
-            timeout = device_timeout(self._timeout, self._get_process_group_backend())
+            if groups.store_outlives_ranks():
+                patch(dist, "init_process_group", groups.init_on_unused_keys, meanwhile)
+            timeout = groups.device_timeout(self._timeout, self._get_process_group_backend())
             override_on(self, "_timeout", timeout, meanwhile)
             meanwhile.enter_context(connecting_on_demand(world_size))
             super().setup_distributed()
         if is_new:
             connect(dist.group.WORLD, connected_peers(dist.get_rank(), dist.get_world_size()))
-        groups = self._open_groups()
-        if self._control is None or self._control.group is not groups.control:
-            self._control = ControlPlane(groups.control, groups.device)
-            self._transport = open_transport(
-                self._transport_name, groups.data, self.root_device, self.traffic
+        own = self._open_groups()
+        if self._control is None or self._control.group is not own.control:
+            self._control = ControlPlane(own.control, own.device)
+            self._transport = groups.open_transport(
+                self._transport_name, own.data, self.root_device, self.traffic
             )
 
     @override
     def setup_environment(self) -> None:
         self._checkpointer.begin_run()
         super().setup_environment()
-        assert self._control is not None and self.lightning_module is not None
-        trainer = self.lightning_module.trainer
-        self._control.notices = self._control.agreed_notices = 0
-        self._control.patience = None
+        trainer, control = self._module.trainer, self._plane
+        control.notices = control.agreed_notices = 0
+        control.patience = None
         self._watch_peers(trainer)
-        self._require_same("settings", describe_values(self._common_settings(trainer)))
-        self._control.consistency.forget()
+        self._require_same("settings", arguments.describe_values(self._common_settings(trainer)))
+        control.consistency.forget()
         self._speed_up_meetings()
         self._serve_during_users_collectives()
-        agree_on_epoch_length(trainer, self._control, self._undo)
+        agree_on_epoch_length(trainer, control, self._undo)
 
     def _serve_during_users_collectives(self) -> None:
         """Negotiate before each collective of user code, so that a waiting rank still runs its handlers."""
@@ -307,19 +287,13 @@ class BaseStrategy(DDPStrategy):
         assert control is not None and world is not None
         if control.world_size > 1 and (self._state.is_equal_on_all_ranks or has_listener(world)):
             negotiate = partial(control.negotiate, Op.CALL_TO_TORCH_DISTRIBUTED)
-            before_collectives(
-                world, negotiate if self._state.is_equal_on_all_ranks else lambda: None, self._undo
-            )
+            listener = negotiate if self._state.is_equal_on_all_ranks else lambda: None
+            before_collectives(world, listener, self._undo)
 
     def _keep_serving(self) -> None:
         """Go on doing so after a run that leaves its model sharded. Call it on all ranks, after teardown."""
-        control = self._control
-        if (
-            control is not None
-            and control.world_size > 1
-            and self._state.is_equal_on_all_ranks
-            and not self._failed
-        ):
+        control, is_in_step = self._control, self._state.is_equal_on_all_ranks and not self._failed
+        if control is not None and control.world_size > 1 and is_in_step:
             _between_runs.close()
             plane = ControlPlane(control.group, control.device_group)  # which keeps no model alive
             negotiate = partial(plane.negotiate, Op.CALL_TO_TORCH_DISTRIBUTED)
@@ -346,22 +320,23 @@ class BaseStrategy(DDPStrategy):
 
     def _common_settings(self, trainer: Trainer) -> dict[str, Any]:
         """Return the settings that must be equal on all ranks, under the names that users know."""
-        return common_settings(self, trainer) | self._checkpointer.settings
+        return arguments.common_settings(self, trainer) | self._checkpointer.settings
 
     def _require_same(self, what: str, descriptions: list[str]) -> None:
         if self._negotiate(Op.SET_UP):
-            assert self._control is not None
-            require_same(self._control, what, descriptions)
+            require_same(self._plane, what, descriptions)
 
     @override
     def setup_optimizers(self, trainer: Trainer) -> None:
         super().setup_optimizers(trainer)
-        described = describe_optimizers(trainer.lightning_module, self.optimizers, self.lr_scheduler_configs)
+        described = arguments.describe_optimizers(
+            trainer.lightning_module, self.optimizers, self.lr_scheduler_configs
+        )
         self._require_same("parameters or optimizers", described)
 
     def _open_groups(self) -> Groups:
         """Open the process groups of the ranks that step together."""
-        return open_groups(dist.group.WORLD, self._timeout)
+        return groups.open_groups(dist.group.WORLD, self._timeout)
 
     @override
     def setup(self, trainer: Trainer) -> None:
@@ -381,10 +356,10 @@ class BaseStrategy(DDPStrategy):
             if self.root_device.type == "cpu":
                 enable_cpu_sync_batchnorm(self.model, self._undo)
             if self._recompute_policy is not None:
-                modules = select_modules(
-                    "activation_checkpointing_policy", self._recompute_policy, self.model
+                argument = "activation_checkpointing_policy"
+                recompute_in_backward(
+                    select_modules(argument, self._recompute_policy, self.model), self._undo
                 )
-                recompute_in_backward(modules, self._undo)
         override_on(self, "_earlier_views", EarlierViews(), self._undo)
         if self._shards_state:
             self._earlier_views.note(self.model)
@@ -401,13 +376,11 @@ class BaseStrategy(DDPStrategy):
 
     def _defer_signals(self, trainer: Trainer) -> None:
         """Have all ranks of the control plane act on SIGTERM and the requeue signal after the same step."""
-        assert self._control is not None
-        defer_signals(trainer, self._control, self._undo)
+        defer_signals(trainer, self._plane, self._undo)
 
     def _keep_in_step(self, trainer: Trainer) -> None:
         """Make all ranks run the same iterations of Lightning's loops, whatever data and logs each has."""
-        assert self._control is not None
-        keep_in_step(trainer, self._control, self._exact_evaluation, self._undo)
+        keep_in_step(trainer, self._plane, self._exact_evaluation, self._undo)
 
     def _set_up_model(self, trainer: Trainer, model: nn.Module) -> None:
         """Place the model and, when fitting, create the optimizers."""
@@ -421,10 +394,9 @@ class BaseStrategy(DDPStrategy):
     def _whole_gradients(self, optimizer: Optimizer | None) -> LocalGradients:
         """Return the gradients of a rank that has them whole, and needs no other rank to clip them."""
         assert self._transport is not None
+        params = self._module.parameters() if optimizer is None else parameters_of(optimizer)
         gradients = []
-        for param in dict.fromkeys(
-            self._module.parameters() if optimizer is None else parameters_of(optimizer)
-        ):
+        for param in dict.fromkeys(params):
             if param.grad is not None and param.grad.is_sparse:
                 param.grad = param.grad.coalesce()
                 gradients.append(param.grad._values())
@@ -433,12 +405,11 @@ class BaseStrategy(DDPStrategy):
         return LocalGradients(self._transport, replicated=gradients)
 
     def _broadcast_model(self, model: nn.Module, buffers: bool) -> None:
-        assert self._control is not None
         tensors = shared_tensors(model, buffers)
-        self._control.negotiate(Op.SET_UP)
-        require_same(self._control, "models", [describe(name, tensor) for name, tensor in tensors])
+        self._plane.negotiate(Op.SET_UP)
+        require_same(self._plane, "models", [describe(name, tensor) for name, tensor in tensors])
         whole = (tensor for _, tensor in tensors if unit_of(tensor) is None)
-        broadcast_tensors(whole, self._control.device_group, self.root_device)
+        broadcast_tensors(whole, self._plane.device_group, self.root_device)
 
     # Lightning's three kinds of evaluation step are the same to a strategy.
 
@@ -468,9 +439,8 @@ class BaseStrategy(DDPStrategy):
     def broadcast(self, obj: _T, src: int = 0) -> _T:
         if not self._negotiate(Op.BROADCAST):
             return super().broadcast(obj, src)
-        assert self._control is not None
         box = [obj]
-        dist.broadcast_object_list(box, src, group=self._control.group)
+        dist.broadcast_object_list(box, src, group=self._plane.group)
         return box[0]
 
     @override
@@ -496,13 +466,10 @@ class BaseStrategy(DDPStrategy):
     @torch.compiler.disable
     def _meet_with_equal_shapes(self, op: Op, tensor: Tensor) -> None:
         """Also compare shapes, since a backend that gets unequal ones aborts, hangs or returns garbage."""
-        if (
-            len({request.detail for request in self._negotiate(op, hash((*tensor.shape, tensor.itemsize)))})
-            > 1
-        ):
-            assert self._control is not None
+        requests = self._negotiate(op, hash((*tensor.shape, tensor.itemsize)))
+        if len({request.detail for request in requests}) > 1:
             what = f"tensors for `{op.name.lower()}`, which needs equal shapes"
-            require_same(self._control, what, [describe("tensor", tensor)])
+            require_same(self._plane, what, [describe("tensor", tensor)])
 
     def _shorten_patience_after_an_error(self) -> None:
         """After an error, a callback may save on one rank only. That rank must not wait for the timeout."""
@@ -573,6 +540,11 @@ class BaseStrategy(DDPStrategy):
     def _module(self) -> LightningModule:
         return self._state.module
 
+    @property
+    def _plane(self) -> ControlPlane:
+        assert self._control is not None
+        return self._control
+
     def __repr__(self) -> str:
         """A Trainer of the other namespace shows only this when it rejects the strategy."""
         return f"<{import_advice(self)}>"
@@ -582,9 +554,6 @@ class BaseStrategy(DDPStrategy):
         return {
             **super().__getstate__(),
             **({"_optimizers": [], "lr_scheduler_configs": []} if self._shards_state else {}),
-            "_control": None,
-            "_transport": None,
-            "_supervisor": None,
-            "_gradients_of": None,
+            **dict.fromkeys(("_control", "_transport", "_supervisor", "_gradients_of")),
             "_undo": ExitStack(),
         }

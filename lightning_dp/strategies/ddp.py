@@ -80,10 +80,8 @@ class EngineState(TrainingState):
                 override_on(self._strategy._unsharder.edits, "are_from_a_checkpoint", True, undo)
             super().load_weights(state_dict, strict)
         if self._strategy._engine is not None:  # weights that were saved in fp32 are masters too
-            named = self.module.named_parameters()
-            self._strategy._engine.store.load_masters(
-                {id(p): state_dict[name] for name, p in named if name in state_dict}
-            )
+            saved = {id(p): state_dict[n] for n, p in self.module.named_parameters() if n in state_dict}
+            self._strategy._engine.store.load_masters(saved)
 
     @override
     def load_optimizer_state(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
@@ -238,8 +236,8 @@ class EngineStrategy(BaseStrategy):
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        config = self._config
-        splits = config.stage == 2 or (config.stage < 2 and config.overlap and self._reduces_across_ranks)
+        config, has_peers = self._config, self._transport is not None and self._transport.world_size > 1
+        splits = config.stage == 2 or (config.stage < 2 and config.overlap and has_peers)
         with self._watching_streams(), splitting_graphs(config.bucket_cap_bytes) if splits else nullcontext():
             return super().training_step(*args, **kwargs)
 
@@ -247,10 +245,6 @@ class EngineStrategy(BaseStrategy):
     def _evaluate(self, kind: str, step: Callable[[], Any]) -> Any:
         with self._watching_streams():
             return step()
-
-    @property
-    def _reduces_across_ranks(self) -> bool:
-        return self._transport is not None and self._transport.world_size > 1
 
     def _watching_streams(self) -> AbstractContextManager[None]:
         return nullcontext() if self._transport is None else self._transport.compute_streams.watching_forks()
@@ -260,8 +254,7 @@ class EngineStrategy(BaseStrategy):
     def backward(
         self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any
     ) -> Tensor:
-        plugin, module = self.precision_plugin, self.lightning_module
-        assert module is not None
+        plugin, module = self.precision_plugin, self._module
         self.pre_backward(closure_loss)
         closure_loss = plugin.pre_backward(closure_loss, module)
         with self._engine.backward() if self._engine is not None else nullcontext():
@@ -315,11 +308,8 @@ class EngineStrategy(BaseStrategy):
         """Decide what becomes of the weights, once the engine is closed."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            **super().__getstate__(),
-            "_last_optimizers": ([], []),
-            **dict.fromkeys(("_engine", "_last_engine", "_engine_control", "_unsharder", "_offload")),
-        }
+        of_a_run = dict.fromkeys(("_engine", "_last_engine", "_engine_control", "_unsharder", "_offload"))
+        return {**super().__getstate__(), **of_a_run, "_last_optimizers": ([], [])}
 
 
 class BucketedDDPStrategy(EngineStrategy):

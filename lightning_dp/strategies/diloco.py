@@ -209,9 +209,8 @@ class DiLoCoStrategy(ZeROStrategy):
 
     @override
     def _common_settings(self, trainer: Trainer) -> dict[str, Any]:
-        own = vars(replace(self._round_settings, codec=None)) | {
-            "compression": repr(self._round_settings.codec)
-        }
+        settings = self._round_settings
+        own = vars(replace(settings, codec=None)) | {"compression": repr(settings.codec)}
         return super()._common_settings(trainer) | own
 
     @override
@@ -380,6 +379,5 @@ def check_terms(
             )
     seconds = 1800.0 if timeout is None else timeout.total_seconds()
     grace, heartbeat = min(grace, seconds), min(heartbeat, seconds)
-    return ElasticSettings(
-        least or 1, asynchronous, grace, heartbeat, seconds, patience=min(3 * heartbeat, seconds)
-    )
+    patience = min(3 * heartbeat, seconds)
+    return ElasticSettings(least or 1, asynchronous, grace, heartbeat, seconds, patience=patience)

@@ -9,7 +9,7 @@ import time
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import astuple, replace
 from typing import Any
 
@@ -88,8 +88,7 @@ class Replicas(ABC):
 
     @property
     def control(self) -> ControlPlane:
-        assert self._strategy._control is not None
-        return self._strategy._control
+        return self._strategy._plane
 
     @abstractmethod
     def set_up_distributed(self, set_up_replica: Callable[[], None]) -> None:
@@ -190,10 +189,8 @@ class Replicas(ABC):
 
     def _forget_due_validation(self) -> None:
         """A validation draws none of training's random numbers here, so a resume must not make up for one."""
-        checkpointer = self._strategy._checkpointer
-        checkpointer.saved_ranks = [
-            {**saved, "validation_is_due": False} for saved in checkpointer.saved_ranks
-        ]
+        saved = self._strategy._checkpointer.saved_ranks
+        self._strategy._checkpointer.saved_ranks = [{**rank, "validation_is_due": False} for rank in saved]
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out what belongs to a run. The class has None for all of it."""
@@ -215,9 +212,8 @@ class FixedReplicas(Replicas):
         assert self._groups is not None
         if not isinstance(world, LoopPlane) or self.control is not earlier_replica:
             world = LoopPlane(self._groups.world, self.control)
-            self._link = ReplicaLink(
-                world, self._groups.counterparts, strategy._transport_name, strategy.traffic
-            )
+            group = self._groups.counterparts
+            self._link = ReplicaLink(world, group, strategy._transport_name, strategy.traffic)
         strategy._control = world
         world.begin_run()
 
@@ -232,9 +228,7 @@ class FixedReplicas(Replicas):
         assert self._groups is not None
         strategy = self._strategy
         keep_replicas_in_step(trainer, self._world, strategy._exact_evaluation, strategy._undo)
-        if (
-            strategy.stage == 3
-        ):  # weights that were sharded as they were built are equal only within a replica
+        if strategy.stage == 3:  # weights that were sharded as they were built are equal only in a replica
             self._new_rounds().copy_first_replica()
         if trainer.state.fn == TrainerFn.FITTING:
             self.fit = FixedFit(trainer, self._world, self._new_rounds, strategy._undo)
@@ -326,7 +320,7 @@ class ElasticReplicas(Replicas):
         assert strategy.cluster_environment is not None and strategy._supervisor is not None
         trainer, undo = strategy._module.trainer, strategy._supervisor.undo
         strategy.set_world_ranks()
-        self._check_job(trainer, self._elastic)
+        self._check_job(trainer)
         rendezvous = rendezvous_of(strategy.cluster_environment, strategy.num_nodes, self.size)
         self._known_rendezvous, strategy._listen_address = rendezvous, rendezvous.address
         undo.enter_context(rendezvous.within_replica())
@@ -371,27 +365,22 @@ class ElasticReplicas(Replicas):
     def progress(self, trainer: Trainer) -> None:
         """The ranks of one replica are synchronous, so the usual counters serve."""
 
-    def _check_job(self, trainer: Trainer, elastic: ElasticSettings) -> None:
+    def _check_job(self, trainer: Trainer) -> None:
+        strategy, elastic = self._strategy, self._elastic
         self._require_whole_replicas()
         if any(isinstance(c, LearningRateFinder | BatchSizeFinder) for c in trainer.callbacks):  # type: ignore[attr-defined]
             raise ValueError(
                 "The tuner cannot be combined with `min_replicas` or `asynchronous=True`, since each replica "
                 "would find a value of its own. Tune without them."
             )
-        if elastic.min_replicas > (slots := self._strategy.world_size // self.size):
+        if elastic.min_replicas > (slots := strategy.world_size // self.size):
             raise ValueError(
                 f"`min_replicas={elastic.min_replicas}` is more than the {slots} replicas of this run. "
                 "Lower it, or raise `Trainer(devices=..., num_nodes=...)`."
             )
-        ends_all = (
-            isinstance(self._strategy.launcher, MultiProcessingLauncher) or TorchElasticEnvironment.detect()
-        )
-        if (
-            ends_all
-            and elastic.min_replicas < slots
-            and not elastic.asynchronous
-            and self._strategy.global_rank == 0
-        ):
+        ends_all = isinstance(strategy.launcher, MultiProcessingLauncher) or TorchElasticEnvironment.detect()
+        expects_losses = elastic.min_replicas < slots and not elastic.asynchronous
+        if ends_all and expects_losses and strategy.global_rank == 0:
             warnings.warn(
                 "This launcher ends all ranks when one dies, so `min_replicas` only covers replicas that are "
                 "slow or frozen. `lightning-dp launch` lets the others go on, and restarts the dead one.",
@@ -406,9 +395,8 @@ class ElasticReplicas(Replicas):
                 elastic = replace(elastic, incarnation=os.environ[INCARNATION])
                 elastic = replace(elastic, patience=min(2 * elastic.patience, elastic.timeout))
             store_client = rendezvous.store_client(elastic.heartbeat_timeout)
-            membership = Membership(
-                store_client, self._strategy.world_size // self.size, elastic.heartbeat_timeout
-            )
+            slots = self._strategy.world_size // self.size
+            membership = Membership(store_client, slots, elastic.heartbeat_timeout)
             self.coordinator = Coordinator(
                 membership, rendezvous.slot, rendezvous.fits, self.settings, elastic, self._strategy.traffic
             )
@@ -432,21 +420,14 @@ class ElasticReplicas(Replicas):
     def _prepare_loader(self, prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Spread a user's sampler over all ranks. `torch.distributed` has told it of one replica only."""
         loader, own = prepare(*args, **kwargs), (self.size, self.rendezvous.position)
-        for holder in (
-            (loader, getattr(loader, "batch_sampler", None))
-            if self._strategy._module.trainer.training
-            else ()
-        ):
+        if not self._strategy._module.trainer.training:
+            return loader
+        for holder in (loader, getattr(loader, "batch_sampler", None)):
             sampler = getattr(holder, "sampler", None)
             if isinstance(sampler, DistributedSampler) and (sampler.num_replicas, sampler.rank) == own:
-                options = (
-                    self._strategy.world_size,
-                    self._strategy.global_rank,
-                    sampler.shuffle,
-                    sampler.seed,
-                    sampler.drop_last,
-                )
-                DistributedSampler.__init__(sampler, sampler.dataset, *options)
+                world_size, rank = self._strategy.world_size, self._strategy.global_rank
+                options = (sampler.shuffle, sampler.seed, sampler.drop_last)
+                DistributedSampler.__init__(sampler, sampler.dataset, world_size, rank, *options)
         return loader
 
     # Lightning's collectives stay within the replica, also between runs.
@@ -561,14 +542,10 @@ class ElasticReplicas(Replicas):
         """Wait for the file, which a script may read after the run. The writer may have died, though."""
         rendezvous = self.rendezvous
         rendezvous.saves += 1
-        key, deadline = (
-            f"lightning_dp/saved/{rendezvous.run}/{rendezvous.saves}",
-            time.monotonic() + elastic.patience,
-        )
+        key = f"lightning_dp/saved/{rendezvous.run}/{rendezvous.saves}"
+        deadline = time.monotonic() + elastic.patience
         store_client = rendezvous.store_client(elastic.heartbeat_timeout)
-        with ExitStack() as undo:
-            undo.callback(store_client.close)
-            undo.enter_context(suppress(StoreUnreachableError))
+        with closing(store_client), suppress(StoreUnreachableError):
             if rendezvous.is_writer:
                 store_client.call(lambda store: store.set(key, "1"))
             while not store_client.call(lambda store: store.check([key])):

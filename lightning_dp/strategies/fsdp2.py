@@ -1,6 +1,6 @@
 """`FSDP2Strategy`, which shards the model once and tells the sharded model where Lightning's loop is.
 
-The runtime in `lightning_dp.fsdp2` uses private parts of torch's FSDP2. It is imported inside functions, from
+The runtime in `lightning_dp.fsdp2` uses private parts of torch's FSDP2. Its modules load on first use, from
 set-up on, so that a change in torch cannot break the import of the other strategies.
 """
 
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_dp import _values
+from lightning_dp import _values, fsdp2
 from lightning_dp._compat.lightning import (
     Accelerator,
     CheckpointIO,
@@ -38,19 +38,9 @@ from lightning_dp.engine.interop.failed_backward import watch_backwards
 from lightning_dp.engine.interop.param_data import forget_assignments
 from lightning_dp.engine.registry import BufferSync
 from lightning_dp.fsdp2 import tensor_parallel
-from lightning_dp.fsdp2.settings import (
-    ShardingSettings,
-    choose_mesh,
-    compile_options,
-    mesh_shape,
-    offloads,
-    open_mesh,
-    refuse_unless_none,
-    require_torchao,
-    sharding_strategy_name,
-)
+from lightning_dp.fsdp2.settings import ShardingSettings
 from lightning_dp.fsdp2.tensor_parallel import reduce_scalars_on_read
-from lightning_dp.loop.checkpointing import TrainingState
+from lightning_dp.loop.checkpointing import TrainingState, with_cloned_tensors
 from lightning_dp.loop.precision import unwrap
 from lightning_dp.model import after_run
 from lightning_dp.model.after_run import ShardedInPlace
@@ -58,10 +48,6 @@ from lightning_dp.model.meta_init import has_meta_tensors
 from lightning_dp.model.policies import Policy, check_policy, find_blocks
 from lightning_dp.strategies.arguments import taken_by
 from lightning_dp.strategies.base import BaseStrategy
-
-if TYPE_CHECKING:
-    from lightning_dp.fsdp2.model import ShardedModel
-    from lightning_dp.fsdp2.optimizer import OptimizerSteps
 
 
 class DTensorState(TrainingState):
@@ -72,34 +58,25 @@ class DTensorState(TrainingState):
 
     @override
     def before_saving(self) -> None:
-        assert self._strategy._control is not None
-        self._strategy._control.consistency.check(self._strategy._control)
+        self._strategy._plane.consistency.check(self._strategy._plane)
         if self._strategy._buffers is not None:
             self._strategy._buffers.sync_for_saving()
 
     @override
     def is_sharded(self, optimizer: Optimizer) -> bool:
-        from lightning_dp.fsdp2.optimizer import unsharded
-
-        return optimizer not in unsharded
+        return optimizer not in fsdp2.optimizer.unsharded
 
     @override
     def is_sharded_weight(self, tensor: Tensor) -> bool:
-        from lightning_dp.fsdp2.shard import GatheredView, RetiredParameter, Shard
-
-        return isinstance(tensor, Shard | GatheredView | RetiredParameter)
+        return isinstance(tensor, fsdp2.shard.Shard | fsdp2.shard.GatheredView | fsdp2.shard.RetiredParameter)
 
     @override
     def local_weights(self) -> dict[str, Any]:
-        from lightning_dp.fsdp2.state import as_plain_dtensor
-
-        return {name: as_plain_dtensor(value) for name, value in super().local_weights().items()}
+        return {name: fsdp2.state.as_plain_dtensor(value) for name, value in super().local_weights().items()}
 
     @override
     def local_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        from lightning_dp.fsdp2.state import as_plain_dtensor
-
-        return map_leaves(lambda _, value: as_plain_dtensor(value), optimizer.state_dict())
+        return map_leaves(lambda _, value: fsdp2.state.as_plain_dtensor(value), optimizer.state_dict())
 
     @override
     def load_weights(self, state_dict: Mapping[str, Any], strict: bool) -> None:
@@ -110,22 +87,16 @@ class DTensorState(TrainingState):
 
     @override
     def load_optimizer_state(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
-        from lightning_dp.fsdp2.optimizer import unsharded
-        from lightning_dp.fsdp2.state import optimizer_state_for
-
-        if optimizer in unsharded:
-            optimizer.load_state_dict(
-                map_leaves(lambda _, x: x.clone() if isinstance(x, Tensor) else x, state_dict)
-            )
+        if optimizer in fsdp2.optimizer.unsharded:
+            optimizer.load_state_dict(with_cloned_tensors(state_dict))
             return
         params = dict(zip(names.keys_of(state_dict), registry.parameters_of(optimizer), strict=True))
 
-        def place(key: Any) -> Any:
-            return map_leaves(
-                lambda _, value: optimizer_state_for(params.get(key), value), state_dict["state"][key]
-            )
+        def place(param: Tensor | None, state: Any) -> Any:
+            return map_leaves(lambda _, value: fsdp2.state.optimizer_state_for(param, value), state)
 
-        optimizer.load_state_dict({**state_dict, "state": {key: place(key) for key in state_dict["state"]}})
+        placed = {key: place(params.get(key), state) for key, state in state_dict["state"].items()}
+        optimizer.load_state_dict({**state_dict, "state": placed})
 
     @override
     @contextmanager
@@ -172,7 +143,7 @@ class FSDP2Strategy(BaseStrategy):
     strategy_name = "ldp_fsdp2"
     _state_class = DTensorState
     _shards_state = True
-    _sharded_model: "ShardedModel | None" = None
+    _sharded_model: "fsdp2.model.ShardedModel | None" = None
     """Set during a run."""
 
     def __init__(
@@ -213,7 +184,7 @@ class FSDP2Strategy(BaseStrategy):
         precision_plugin: Precision | None = None,
         **kwargs: Any,
     ) -> None:
-        refuse_unless_none(
+        fsdp2.settings.refuse_unless_none(
             ignored_modules=ignored_modules,
             ignored_states=ignored_states,
             param_init_fn=param_init_fn,
@@ -226,23 +197,21 @@ class FSDP2Strategy(BaseStrategy):
                 raise ValueError("Give `activation_checkpointing_policy` alone, without its older name.")
             activation_checkpointing_policy = activation_checkpointing
         super().__init__(**taken_by(BaseStrategy, locals()), **kwargs)
-        auto_wrap_policy = _values.optional(auto_wrap_policy)
-        check_policy("auto_wrap_policy", auto_wrap_policy)
+        self._wrap_policy = _values.optional(auto_wrap_policy)
+        check_policy("auto_wrap_policy", self._wrap_policy)
         self.tensor_parallel_size = _values.count("tensor_parallel_size", tensor_parallel_size, 1)
-        self._plan = tensor_parallel.check_plan(
-            self.tensor_parallel_size, _values.optional(tensor_parallel_plan)
-        )
+        tensor_parallel_plan = _values.optional(tensor_parallel_plan)
+        self._plan = tensor_parallel.check_plan(self.tensor_parallel_size, tensor_parallel_plan)
         if _values.flag("float8", float8):
-            require_torchao()
-        self.sharding_strategy = sharding_strategy_name(sharding_strategy)
-        self._mesh_shape = mesh_shape(device_mesh, self.sharding_strategy)
-        self._cpu_offload = offloads(cpu_offload)
-        self._compile = compile_options(compile)
-        self._wrap_policy = auto_wrap_policy
+            fsdp2.settings.require_torchao()
+        self.sharding_strategy = fsdp2.settings.sharding_strategy_name(sharding_strategy)
+        self._mesh_shape = fsdp2.settings.mesh_shape(device_mesh, self.sharding_strategy)
+        self._cpu_offload = fsdp2.settings.offloads(cpu_offload)
+        self._compile = fsdp2.settings.compile_options(compile)
         self._float8 = float8
         self._unshard_after_run = _values.optional_flag("unshard_after_run", unshard_after_run)
         self._buffers: BufferSync | None = None
-        self._stepping: OptimizerSteps | None = None
+        self._stepping: fsdp2.optimizer.OptimizerSteps | None = None
         """Set while fitting."""
 
     @property
@@ -264,10 +233,8 @@ class FSDP2Strategy(BaseStrategy):
     @contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
         """Layers start on the CPU, or on the meta device: the whole model may not fit on the GPU."""
-        with (
-            torch.device("meta") if empty_init else nullcontext(),
-            self.precision_plugin.tensor_init_context(),
-        ):
+        device = torch.device("meta") if empty_init else nullcontext()
+        with device, self.precision_plugin.tensor_init_context():
             yield
 
     @override
@@ -288,15 +255,11 @@ class FSDP2Strategy(BaseStrategy):
 
     @override
     def _set_up_model(self, trainer: Trainer, model: nn.Module) -> None:
-        from lightning_dp.fsdp2.model import CompiledForward
-        from lightning_dp.fsdp2.optimizer import OptimizerSteps
-        from lightning_dp.fsdp2.sharding import check_settings, check_unchanged
-
         assert self._control is not None and self._transport is not None
         settings, fitting = self._settings(), trainer.state.fn == TrainerFn.FITTING
-        check_settings(settings)
+        fsdp2.sharding.check_settings(settings)
         sharded = _sharded_model_of(model) or self._shard(model, settings)
-        check_unchanged(sharded.settings, settings)
+        fsdp2.sharding.check_unchanged(sharded.settings, settings)
         override_on(self, "_sharded_model", sharded, self._undo)
         transport = self._transport
         if settings.mesh.shard < self.world_size:
@@ -308,7 +271,8 @@ class FSDP2Strategy(BaseStrategy):
             tensor_parallel.share_random_state(sharded.context.mesh.get_group("tensor"), self.root_device)
         for block in sharded.blocks if self._compile is not None else ():
             # Not the call, which holds `fully_shard`'s hooks. So equal blocks share one graph.
-            override_on(block, "forward", CompiledForward(block.forward, self._compile or {}), self._undo)
+            forward = fsdp2.model.CompiledForward(block.forward, self._compile or {})
+            override_on(block, "forward", forward, self._undo)
         if fitting:
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()
@@ -316,22 +280,17 @@ class FSDP2Strategy(BaseStrategy):
         override_on(self, "_buffers", buffers, self._undo)
         if fitting:
             self._expose_gradients(self._local_gradients)
-            override_on(self, "_stepping", OptimizerSteps(sharded, buffers, self._undo), self._undo)
+            stepping = fsdp2.optimizer.OptimizerSteps(sharded, buffers, self._undo)
+            override_on(self, "_stepping", stepping, self._undo)
             override_on(sharded.context, "is_fitting", True, self._undo)
             if not self._module.automatic_optimization or is_overridden("backward", self._module):
                 watch_backwards(self._control, sharded.note_failed_backward, self._undo)
             self._watch_optimizers()
 
     def _settings(self) -> ShardingSettings:
-        mesh = choose_mesh(
-            self.sharding_strategy,
-            self._mesh_shape,
-            self.tensor_parallel_size,
-            self.num_nodes,
-            self.num_processes,
-        )
+        sizes = (self.tensor_parallel_size, self.num_nodes, self.num_processes)
         return ShardingSettings(
-            mesh=mesh,
+            mesh=fsdp2.settings.choose_mesh(self.sharding_strategy, self._mesh_shape, *sizes),
             device=self.root_device,
             precision=self.precision_plugin.precision,
             reshard_after_forward=self.sharding_strategy in ("FULL_SHARD", "HYBRID_SHARD"),
@@ -339,21 +298,13 @@ class FSDP2Strategy(BaseStrategy):
             float8=self._float8,
         )
 
-    def _shard(self, model: nn.Module, settings: ShardingSettings) -> "ShardedModel":
-        from lightning_dp.fsdp2.sharding import (
-            check_model,
-            materialise_by_block,
-            refuse_shards_as_data,
-            shard_model,
-        )
-
+    def _shard(self, model: nn.Module, settings: ShardingSettings) -> "fsdp2.model.ShardedModel":
         assert self._control is not None and dist.group.WORLD is not None
         self._control.negotiate(Op.SET_UP)
-        registry.require_same(
-            self._control, "models", [registry.describe(*named) for named in registry.shared_tensors(model)]
-        )
-        check_model(model)
-        refuse_shards_as_data()
+        described = [registry.describe(*named) for named in registry.shared_tensors(model)]
+        registry.require_same(self._control, "models", described)
+        fsdp2.sharding.check_model(model)
+        fsdp2.sharding.refuse_shards_as_data()
         blocks = find_blocks(model, self._wrap_policy)
         styles = tensor_parallel.resolve_plan(model, self._plan, self.tensor_parallel_size)
         if settings.precision == "64-true":
@@ -361,13 +312,12 @@ class FSDP2Strategy(BaseStrategy):
         if has_meta_tensors(model):
             group = self._control.group if self._cpu_offload else dist.group.WORLD
             device = torch.device("cpu") if self._cpu_offload else self.root_device
-            self._uninitialised = materialise_by_block(model, blocks, group, device)
-        mesh = open_mesh(dist.group.WORLD, self.root_device.type, settings.mesh, self._timeout)
-        sharded = shard_model(model, blocks, styles, settings, mesh)
+            self._uninitialised = fsdp2.sharding.materialise_by_block(model, blocks, group, device)
+        mesh = fsdp2.settings.open_mesh(dist.group.WORLD, self.root_device.type, settings.mesh, self._timeout)
+        sharded = fsdp2.sharding.shard_model(model, blocks, styles, settings, mesh)
         per_rank = registry.ignored_ids(model)
-        broadcast_tensors(
-            (b for b in model.buffers() if id(b) not in per_rank), dist.group.WORLD, self.root_device
-        )
+        shared = (buffer for buffer in model.buffers() if id(buffer) not in per_rank)
+        broadcast_tensors(shared, dist.group.WORLD, self.root_device)
         return sharded
 
     @override
@@ -411,15 +361,11 @@ class FSDP2Strategy(BaseStrategy):
 
     @override
     def on_exception(self, exception: BaseException) -> None:
-        from lightning_dp.fsdp2.sharding import explain_failure
-
-        explain_failure(exception)
+        fsdp2.sharding.explain_failure(exception)
         super().on_exception(exception)
 
     @override
     def teardown(self) -> None:
-        from lightning_dp.fsdp2.state import make_state_whole
-
         model = self.lightning_module
         if model is None or (sharded := _sharded_model_of(model)) is None:
             return super().teardown()
@@ -431,11 +377,10 @@ class FSDP2Strategy(BaseStrategy):
             sharded.reshard()
             if self._unshard_after_run is None:
                 unshards = after_run.weights_fit(model, self.num_processes, control)
-            if unshards and after_run.optimizers_should_be_whole(
-                model, list(map(unwrap, self.optimizers)), self.num_processes, control
-            ):
-                for optimizer in self.optimizers:
-                    make_state_whole(unwrap(optimizer))
+            plain = list(map(unwrap, self.optimizers))
+            if unshards and after_run.optimizers_should_be_whole(model, plain, self.num_processes, control):
+                for optimizer in plain:
+                    fsdp2.state.make_state_whole(optimizer)
         if control is not None:
             control.schedule.forget()
         sharded.free_buffers()
@@ -453,7 +398,7 @@ class FSDP2Strategy(BaseStrategy):
             self._keep_serving()
 
     @property
-    def _sharded(self) -> "ShardedModel":
+    def _sharded(self) -> "fsdp2.model.ShardedModel":
         assert self._sharded_model is not None
         return self._sharded_model
 
@@ -467,9 +412,8 @@ class FSDP2Strategy(BaseStrategy):
         return undo
 
     def _check_writes(self) -> None:
-        assert self._control is not None
         self.barrier()
-        self._control.consistency.check(self._control)
+        self._plane.consistency.check(self._plane)
 
     def _sync_buffers(self) -> None:
         assert self._buffers is not None
@@ -482,8 +426,6 @@ class FSDP2Strategy(BaseStrategy):
         self._stepping.watch(list(map(unwrap, self.optimizers)))
 
     def _local_gradients(self, optimizer: Optimizer | None) -> LocalGradients:
-        from lightning_dp.fsdp2.state import local_gradients
-
         sharded = self._sharded
         optimized = [] if optimizer is None else registry.parameters_of(unwrap(optimizer))
         sharded.settle_gradients(optimized)
@@ -492,13 +434,11 @@ class FSDP2Strategy(BaseStrategy):
         assert self._buffers is not None
         self._buffers.note_step()  # which an overflow may yet prevent
         params = sharded.parameters() if optimizer is None else optimized
-        return local_gradients(params, sharded.context, sharded.per_rank)
+        return fsdp2.state.local_gradients(params, sharded.context, sharded.per_rank)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), **dict.fromkeys(("_stepping", "_buffers", "_sharded_model"))}
 
 
-def _sharded_model_of(module: nn.Module) -> "ShardedModel | None":
-    from lightning_dp.fsdp2.model import ShardedModel
-
-    return ShardedModel.of(module)
+def _sharded_model_of(module: nn.Module) -> "fsdp2.model.ShardedModel | None":
+    return fsdp2.model.ShardedModel.of(module)

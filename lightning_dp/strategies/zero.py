@@ -97,10 +97,10 @@ class ZeROStrategy(EngineStrategy):
         self._is_zero3 = self._state.shards_weights = stage == 3
         self._shards_state = True
         self._unshard_after_run = _values.optional_flag("unshard_after_run", unshard_after_run)
-        auto_wrap_policy = _values.optional(auto_wrap_policy)
-        check_policy("auto_wrap_policy", auto_wrap_policy)
-        self._wrap_policy = auto_wrap_policy
+        self._wrap_policy = _values.optional(auto_wrap_policy)
+        check_policy("auto_wrap_policy", self._wrap_policy)
         self._weight_codec = resolve_weight_codec(weight_compression)
+        splits = ("auto", *DECLARED_SPLITS)
         config = self._config = replace(
             self._config,
             stage=stage,
@@ -109,20 +109,17 @@ class ZeROStrategy(EngineStrategy):
             offload_parameters=_offload("offload_parameters", offload_parameters),
             offload_dir=_values.optional(offload_dir) or "",
             persistence_threshold=max(1, _values.count("persistence_threshold", persistence_threshold)),
-            optimizer_sharding=_values.one_of(
-                "optimizer_sharding", optimizer_sharding, ("auto", *DECLARED_SPLITS)
-            ),
+            optimizer_sharding=_values.one_of("optimizer_sharding", optimizer_sharding, splits),
         )
         for name, value in (
             ("offload_parameters", config.offload_parameters),
-            ("auto_wrap_policy", auto_wrap_policy),
+            ("auto_wrap_policy", self._wrap_policy),
             ("weight_compression", self._weight_codec),
         ):
             if value and stage < 3:
                 raise ValueError(f"`{name}` needs `stage=3`: below it the parameters are not sharded.")
-        if "nvme" in (config.offload_optimizer, config.offload_parameters) and not (
-            config.offload_dir and isinstance(offload_dir, str | Path)
-        ):
+        has_folder = config.offload_dir and isinstance(offload_dir, str | Path)
+        if "nvme" in (config.offload_optimizer, config.offload_parameters) and not has_folder:
             raise ValueError(
                 f'Offloading to "nvme" needs `offload_dir`, a folder on a local disk; got {offload_dir!r}.'
             )

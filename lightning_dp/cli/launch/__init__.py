@@ -8,6 +8,7 @@ import signal
 import sys
 from argparse import REMAINDER, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from lightning_dp import _values
@@ -154,9 +155,7 @@ def _at_least(least: int, most: int = 2**20) -> Callable[[str], int]:
 
 
 def _seconds(text: str) -> float:
-    try:
+    with suppress(ValueError):
         if 0 < float(text) < math.inf:
             return float(text)
-    except ValueError:
-        pass
     raise ArgumentTypeError(f"expected a positive number of seconds, not '{text}'")

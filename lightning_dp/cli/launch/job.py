@@ -30,11 +30,9 @@ class LaunchError(Exception):
 
 def say(message: str) -> None:
     """Print to stderr and ignore errors, since a closed terminal or pipe must not end the run."""
-    try:
+    with suppress(OSError):
         sys.stderr.write(f"lightning-dp launch: {message}\n")
         sys.stderr.flush()
-    except OSError:
-        pass
 
 
 def resolve(host: str) -> str:
@@ -80,9 +78,7 @@ class LaunchJob:
         return range(replica * self.replica_size, (replica + 1) * self.replica_size)
 
     def environment(self, rank: int, incarnation: str, store: str, master: tuple[str, int]) -> dict[str, str]:
-        inherited = {
-            name: value for name, value in os.environ.items() if not name.startswith(_OTHER_LAUNCHERS)
-        }
+        inherited = {name: text for name, text in os.environ.items() if not name.startswith(_OTHER_LAUNCHERS)}
         defaults = {}
         if self.devices > 1:
             defaults["OMP_NUM_THREADS"] = "1"

@@ -157,9 +157,7 @@ class StoreMonitor:
             return not self._job.replicas and not is_ending  # a store on its own waits for the first host
         patience = self._job.grace_period if is_ending else PATIENCE_SECONDS
         done = (_LEFT, None) if is_ending else (_LEFT,)
-        return any(
-            heartbeat not in done and time.monotonic() - since < patience for heartbeat, since in heartbeats
-        )
+        return any(last not in done and time.monotonic() - since < patience for last, since in heartbeats)
 
     def close(self) -> bool:
         """Stop polling. Return False if the thread is still blocked on the store."""
@@ -289,10 +287,10 @@ class _ReplicaSupervisor:
         return self._stop_signal is not None or self._monitor.outcome is not None
 
     def _start_rank(self, rank: int, incarnation: str) -> RankProcess:
-        monitor = self._monitor
-        return RankProcess(
-            rank, self._spawn, self._job.environment(rank, incarnation, str(monitor.endpoint), monitor.master)
+        variables = self._job.environment(
+            rank, incarnation, str(self._monitor.endpoint), self._monitor.master
         )
+        return RankProcess(rank, self._spawn, variables)
 
     def _pause(self) -> bool:
         """Sleep briefly and handle signals. Return False once a stop signal's grace period is over."""
@@ -350,9 +348,7 @@ class _ReplicaSupervisor:
         outcome, stop = self._monitor.outcome, self._stop_signal
         failed = [replica for replica in self.replicas if replica.failure]
         if outcome == _FINISHED:  # lost replicas do not matter, but a script that fails after `fit` does
-            failed = [
-                replica for replica in failed if replica.incarnation in self._monitor.present_at_the_end
-            ]
+            failed = [each for each in failed if each.incarnation in self._monitor.present_at_the_end]
         causes = "; ".join(f"replica {replica.number}: {replica.failure}" for replica in failed)
         if outcome == _FINISHED and failed:
             say(f"training finished, but the script then failed ({causes}).")

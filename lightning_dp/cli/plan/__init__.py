@@ -8,15 +8,9 @@ from collections.abc import Iterator
 from contextlib import redirect_stdout
 from typing import Any
 
+from lightning_dp.cli.plan import quantities
 from lightning_dp.cli.plan.arguments import add_arguments
-from lightning_dp.cli.plan.quantities import (
-    USABLE_MEMORY,
-    PlanError,
-    show_bytes,
-    show_count,
-    show_seconds,
-    show_speed,
-)
+from lightning_dp.cli.plan.quantities import show_bytes, show_count, show_seconds, show_speed
 
 __all__ = ["add_arguments", "run"]
 _WIDTH = 110
@@ -32,7 +26,7 @@ def run(arguments: Namespace) -> None:
     try:
         with redirect_stdout(sys.stderr):  # what the user's code prints must not land in JSON or YAML
             plan = make_plan(arguments)
-    except PlanError as error:
+    except quantities.PlanError as error:
         sys.exit(f"lightning-dp plan: {error}")
     if arguments.json:
         print(json.dumps(plan, indent=2))
@@ -53,9 +47,7 @@ def render(plan: dict[str, Any]) -> str:
         parts.append("\n".join([_wrap(plan["reason"]), "What would fit:", *ways]))
     else:
         state = plan["strategies"][name]["model_state"]
-        terms = ", ".join(
-            f"{part} {show_bytes(size)}" for part, size in state.items() if size and part != "total"
-        )
+        terms = ", ".join(f"{part} {show_bytes(n)}" for part, n in state.items() if n and part != "total")
         parts.append("\n".join([f"Recommended: {name}", _wrap(plan["reason"]), f"Its model state: {terms}."]))
     parts.append("\n".join(_wrap(note, "Note: ") for note in plan["notes"]))
     parts.append((plan["yaml"] or "").rstrip())
@@ -69,14 +61,13 @@ def _wrap(text: str, label: str = "") -> str:
 
 def _describe_inputs(plan: dict[str, Any]) -> Iterator[str]:
     model, cluster, job = plan["model"], plan["cluster"], plan["job"]
-    frozen = (
-        "" if model["trainable"] == model["parameters"] else f", {show_count(model['trainable'])} trainable"
-    )
+    trainable = model["trainable"]
+    frozen = "" if trainable == model["parameters"] else f", {show_count(trainable)} trainable"
     yield _wrap(f"{show_count(model['parameters'])} parameters{frozen}: {model['description']}", "Model     ")
     nodes = cluster["ranks"] // cluster["ranks_per_node"]
     yield _wrap(
         f"{cluster['ranks']} x {show_bytes(cluster['device_memory'])} {cluster['accelerator'].upper()} "
-        f"({USABLE_MEMORY:.0%} usable) on {nodes} node{'s' * (nodes > 1)} with "
+        f"({quantities.USABLE_MEMORY:.0%} usable) on {nodes} node{'s' * (nodes > 1)} with "
         f"{show_bytes(cluster['host_memory'])} of host memory{' each' * (nodes > 1)}",
         "Devices   ",
     )
@@ -87,15 +78,11 @@ def _describe_inputs(plan: dict[str, Any]) -> Iterator[str]:
     yield _wrap(", ".join(links), "Links     ")
     sample = "x".join(map(str, job["input_shape"] or ())) or f"{job['sequence_length']} tokens"
     batches = job["accumulate_grad_batches"]
-    yield _wrap(
-        f"{job['precision']}, {job['optimizer']}; a rank's step has {batches} batch{'es' * (batches > 1)} of "
-        f"{job['batch_size']} x {sample}",
-        "Training  ",
-    )
+    step = f"{batches} batch{'es' * (batches > 1)} of {job['batch_size']} x {sample}"
+    yield _wrap(f"{job['precision']}, {job['optimizer']}; a rank's step has {step}", "Training  ")
     origin = "as given" if job["step_time"] else f"estimated at {job['tflops']:g} TFLOPS; see --step-time"
-    yield _wrap(
-        f"{show_seconds(plan['compute_seconds'])} a step without communication ({origin})", "Compute   "
-    )
+    seconds = show_seconds(plan["compute_seconds"])
+    yield _wrap(f"{seconds} a step without communication ({origin})", "Compute   ")
 
 
 def _table(strategies: dict[str, dict[str, Any]]) -> Iterator[str]:

@@ -8,17 +8,7 @@ from typing import TypeVar
 from torch import nn
 
 from lightning_dp.cli.plan import quantities
-from lightning_dp.cli.plan.quantities import (
-    PRECISIONS,
-    Cluster,
-    PlanError,
-    TrainingJob,
-    bytes_a_second,
-    compute_dtype,
-    memory_bytes,
-    number,
-    whole_number,
-)
+from lightning_dp.cli.plan.quantities import PRECISIONS, Cluster, PlanError, TrainingJob, whole_number
 from lightning_dp.cli.plan.sources import ModelSource
 from lightning_dp.cli.plan.workload import EMBEDDINGS, OPTIMIZERS
 from lightning_dp.comm.codecs import CODECS
@@ -138,9 +128,9 @@ def read_cluster(given: Namespace) -> Cluster:
     ranks = whole_number("--ranks", given.ranks)
     if ranks > 2**20:
         raise PlanError(f"--ranks {given.ranks!r} is more than the {2**20:,} that can be planned.")
-    device_memory = memory_bytes("--device-memory", given.device_memory)
-    link = _read(given, "link_speed", bytes_a_second)
-    node_link = _read(given, "node_link_speed", bytes_a_second)
+    device_memory = quantities.memory_bytes("--device-memory", given.device_memory)
+    link = _read(given, "link_speed", quantities.bytes_a_second)
+    node_link = _read(given, "node_link_speed", quantities.bytes_a_second)
     per_node = _read(given, "ranks_per_node", whole_number)
     if per_node is None:
         per_node = max(count for count in range(1, _MAX_DEVICES_PER_NODE + 1) if ranks % count == 0)
@@ -153,7 +143,7 @@ def read_cluster(given: Namespace) -> Cluster:
         ranks=ranks,
         ranks_per_node=per_node,
         device_memory=device_memory,
-        host_memory=_read(given, "host_memory", memory_bytes) or 2 * per_node * device_memory,
+        host_memory=_read(given, "host_memory", quantities.memory_bytes) or 2 * per_node * device_memory,
         link_speed=link or 400e9 / 8,
         node_link_speed=node_link,
         accelerator=one_of("--accelerator", given.accelerator.replace("cuda", "gpu"), ("gpu", "cpu")),
@@ -172,9 +162,8 @@ def read_input_shape(given: Namespace) -> list[int] | None:
         return None
     if given.sequence_length is not None:
         raise PlanError("--input-shape and --sequence-length both give the size of a sample. Drop one.")
-    return [
-        whole_number("--input-shape", side) for side in re.split("[x, ]+", given.input_shape.strip("()[] "))
-    ]
+    sides = re.split("[x, ]+", given.input_shape.strip("()[] "))
+    return [whole_number("--input-shape", side) for side in sides]
 
 
 def read_job(
@@ -185,7 +174,11 @@ def read_job(
     batches = given.accumulate_grad_batches or source.trainer_setting("accumulate_grad_batches") or "1"
     context = getattr(getattr(model, "config", None), "max_position_embeddings", None) or 2048
     has_tokens = any(isinstance(module, EMBEDDINGS) for module in model.modules())
-    tflops = _CPU_TFLOPS if cluster.accelerator == "cpu" else _GPU_TFLOPS[compute_dtype(precision).itemsize]
+    tflops = (
+        _CPU_TFLOPS
+        if cluster.accelerator == "cpu"
+        else _GPU_TFLOPS[quantities.compute_dtype(precision).itemsize]
+    )
     codecs = [name for names in given.compression or ["fp8,powersgd"] for name in names.split(",")]
     return TrainingJob(
         precision=precision,
@@ -196,11 +189,11 @@ def read_job(
         activation_checkpointing=one_of(
             "--activation-checkpointing", given.activation_checkpointing, ("auto", "on", "off")
         ),
-        activation_memory=_read(given, "activation_memory", memory_bytes),
+        activation_memory=_read(given, "activation_memory", quantities.memory_bytes),
         step_time=_read(given, "step_time", quantities.seconds),
-        tflops=_read(given, "tflops", number) or tflops,
+        tflops=_read(given, "tflops", quantities.number) or tflops,
         auto_wrap_policy=given.auto_wrap_policy,
-        bucket_cap_mb=_read(given, "bucket_cap_mb", number),
+        bucket_cap_mb=_read(given, "bucket_cap_mb", quantities.number),
         compression=[one_of("--compression", name, CODECS) for name in codecs],
         sync_every=whole_number("--sync-every", given.sync_every),
     )

@@ -131,6 +131,10 @@ class _BucketCost:
     params: list[Tensor]
 
     @property
+    def unit(self) -> int | None:
+        return self.plan.bucket_key.unit
+
+    @property
     def nbytes(self) -> int:
         return self.plan.numel * self.plan.bucket_key.dtype.itemsize
 
@@ -147,13 +151,8 @@ class EngineCosts:
             config = replace(config, bucket_cap_bytes=int(work.job.bucket_cap_mb * 2**20))
         self._cap = config.bucket_cap_bytes
         units = work.units if self._stage == 3 else {}
-        bucket_keys = BucketKeyRules(work.model, config, META).assign(
-            work.entries, work.optimizers.members, units
-        )
-        specs = [
-            TensorSpec(e.index, e.param.numel(), bucket_key)
-            for e, bucket_key in reversed(bucket_keys.items())
-        ]
+        keys = BucketKeyRules(work.model, config, META).assign(work.entries, work.optimizers.members, units)
+        specs = [TensorSpec(entry.index, entry.param.numel(), key) for entry, key in reversed(keys.items())]
         self._buckets = [
             _BucketCost(plan, [work.entries[tensor.index].param for tensor in plan.tensors])
             for plan in plan_buckets(specs, ranks, self._cap)
@@ -162,8 +161,8 @@ class EngineCosts:
         self._bucket_of = {id(param): bucket for bucket in self._buckets for param in bucket.params}
         self._units: dict[int, list[_BucketCost]] = {}
         for bucket in self._buckets:
-            if (unit := bucket.plan.bucket_key.unit) is not None:
-                self._units.setdefault(unit, []).append(bucket)
+            if bucket.unit is not None:
+                self._units.setdefault(bucket.unit, []).append(bucket)
         self._transport = DryTransport(ranks, self._busiest_rank())
 
     def estimate(self, name: str, recompute: bool) -> Estimate:
@@ -180,9 +179,8 @@ class EngineCosts:
             estimate.add(self._simulate(recompute, first=False, last=True))
         if host := estimate.host:
             shards = host.gradients * (batches + (not host.weights)) + host.weights * 2 * batches
-            estimate.step_seconds += (
-                shards / quantities.HOST_LINK + 2 * host.total / quantities.HOST_BANDWIDTH
-            )
+            on_host = 2 * host.total / quantities.HOST_BANDWIDTH
+            estimate.step_seconds += shards / quantities.HOST_LINK + on_host
         return estimate
 
     # Memory
@@ -197,9 +195,7 @@ class EngineCosts:
     def _state(self) -> tuple[ModelState, ModelState, int]:
         """The state on the device, the state on the host, and the padding of the host's pinned blocks."""
         work, rank = self._work, self._transport.rank
-        unbucketed = sum(
-            param.nbytes for param in work.model.parameters() if id(param) not in self._bucket_of
-        )
+        unbucketed = sum(p.nbytes for p in work.model.parameters() if id(p) not in self._bucket_of)
         device, host = ModelState(weights=unbucketed + work.buffer_bytes), ModelState()
         pinned: list[int] = []
         for bucket in self._buckets:
@@ -234,9 +230,8 @@ class EngineCosts:
         staged = [bucket.nbytes for bucket in self._trained if bucket.plan.sharded and self._stage >= 2]
         staging = [max(staged[turn::STAGING_BUFFERS], default=0) for turn in range(STAGING_BUFFERS)]
         fresh = max(param.nbytes for bucket in self._trained for param in bucket.params)
-        shard_numels = [
-            len(b.plan.shard_range(self._transport.rank)) for b in self._trained if b.params[0].itemsize == 2
-        ]
+        rank = self._transport.rank
+        shard_numels = [len(b.plan.shard_range(rank)) for b in self._trained if b.params[0].itemsize == 2]
         upcast = 4 * max(*shard_numels, min(sum(shard_numels), self._cap // 2)) if shard_numels else 0
         codec = resolve_codec(self._arguments.get("compression"))
         keeps_residual = codec is not None and codec.error_feedback is not False and self._stage < 2
@@ -257,14 +252,12 @@ class EngineCosts:
 
     @cached_property
     def _gathers(self) -> dict[_BucketCost, Transfer]:
-        codec, count = self._arguments.get("weight_compression"), self._transport.all_gather_bytes
-        return {
-            b: self._transfer(
-                b, count(b.plan.bounds, b.plan.bucket_key.dtype), codec if self._is_in_unit(b) else None
-            )
-            for b in self._buckets
-            if b.plan.sharded
-        }
+        def gather(bucket: _BucketCost) -> Transfer:
+            sent = self._transport.all_gather_bytes(bucket.plan.bounds, bucket.plan.bucket_key.dtype)
+            codec = None if bucket.unit is None else self._arguments.get("weight_compression")
+            return self._transfer(bucket, sent, codec)
+
+        return {bucket: gather(bucket) for bucket in self._buckets if bucket.plan.sharded}
 
     def _transfer(self, bucket: _BucketCost, sent: int, codec_name: str | None) -> Transfer:
         plan, link_bytes = bucket.plan, sent
@@ -287,7 +280,7 @@ class EngineCosts:
     def _simulate(self, recompute: bool, first: bool, last: bool) -> StepSimulation:
         """Simulate one batch. `first` and `last` give its position in the optimizer step."""
         work, sim = self._work, StepSimulation(self._cluster.accelerator)
-        stepped = [b for b in reversed(self._trained) if first and b.plan.sharded and not self._is_in_unit(b)]
+        stepped = [b for b in reversed(self._trained) if first and b.plan.sharded and b.unit is None]
         arrivals = {bucket: sim.start(self._gathers[bucket]) for bucket in stepped}
         forward = [self._units_of(layer.params) for layer in work.layers]
         backward = [self._units_in_backward(layer, recompute) for layer in reversed(work.layers)]
@@ -318,17 +311,9 @@ class EngineCosts:
     def _unit_gathers(self) -> dict[int, list[Transfer]]:
         return {unit: [self._gathers[bucket] for bucket in buckets] for unit, buckets in self._units.items()}
 
-    @staticmethod
-    def _is_in_unit(bucket: _BucketCost) -> bool:
-        return bucket.plan.bucket_key.unit is not None
-
     def _units_of(self, params: Iterable[Tensor]) -> list[int]:
         buckets = (self._bucket_of.get(id(param)) for param in params)
-        return [
-            bucket.plan.bucket_key.unit
-            for bucket in buckets
-            if bucket and bucket.plan.bucket_key.unit is not None
-        ]
+        return [bucket.unit for bucket in buckets if bucket and bucket.unit is not None]
 
     def _units_in_backward(self, layer: Layer, recompute: bool) -> list[int]:
         if recompute and layer.block is not None and layer.has_backward:
@@ -383,9 +368,8 @@ class FSDP2Costs:
         self._transport = DryTransport(self._mesh.shard)
         self._state = ModelState(weights=work.buffer_bytes)
         self._units: dict[nn.Module, _UnitCost] = {}
-        settings = ShardingSettings(
-            self._mesh, META, work.job.precision, True, cpu_offload=False, float8=False
-        )
+        precision = work.job.precision
+        settings = ShardingSettings(self._mesh, META, precision, True, cpu_offload=False, float8=False)
         reduce_dtype = precision_policy(settings).reduce_dtype
         plain = unshardable(work.model)
         for param in plain:
@@ -532,9 +516,8 @@ def encoded_bytes(name: str, shape: torch.Size) -> int:
     if type(codec).open is Codec.open:
         return math.ceil(numel / codec.block_size) * sum(Wire(codec).row_bytes)
     pair = DryTransport(2)  # each of two ranks sends the whole size once
-    return pair.sent_by(
-        codec.open(pair, numel, [Segment("", 0, shape)]).all_reduce, _meta_buffer(numel, torch.float32)
-    )
+    channel = codec.open(pair, numel, [Segment("", 0, shape)])
+    return pair.sent_by(channel.all_reduce, _meta_buffer(numel, torch.float32))
 
 
 @cache

@@ -10,25 +10,12 @@ import yaml  # type: ignore[import-untyped]
 from torch import nn
 
 from lightning_dp._compat.namespaces import OUR_PACKAGE, lightning_base, namespace_of
+from lightning_dp.cli.plan import costs, workload
 from lightning_dp.cli.plan.arguments import one_of, read_cluster, read_input_shape, read_job, read_precision
-from lightning_dp.cli.plan.costs import (
-    DryTransport,
-    EngineCosts,
-    Estimate,
-    FSDP2Costs,
-    ModelState,
-    encoded_bytes,
-    pinned_bytes,
-)
+from lightning_dp.cli.plan.costs import DryTransport, EngineCosts, Estimate, FSDP2Costs, ModelState
 from lightning_dp.cli.plan.quantities import USABLE_MEMORY, Cluster, show_bytes, show_seconds
 from lightning_dp.cli.plan.sources import AssumedTransformer, ModelSource, has_own_hook
-from lightning_dp.cli.plan.workload import (
-    CONVOLUTIONS,
-    EMBEDDINGS,
-    Workload,
-    choose_optimizers,
-    trace_positions,
-)
+from lightning_dp.cli.plan.workload import CONVOLUTIONS, EMBEDDINGS, Workload
 from lightning_dp.comm.codecs import CODECS
 from lightning_dp.diloco.outer import balance
 
@@ -60,8 +47,10 @@ def make_plan(given: Namespace) -> dict[str, Any]:
     model, description = source.build(precision)
     job = read_job(given, source, cluster, precision, model)
     notes: list[str] = []
-    optimizers = choose_optimizers(model, given.optimizer, source, notes)
-    work = Workload(model, optimizers, job, trace_positions(model, input_shape) if input_shape else {})
+    optimizers = workload.choose_optimizers(model, given.optimizer, source, notes)
+    work = Workload(
+        model, optimizers, job, workload.trace_positions(model, input_shape) if input_shape else {}
+    )
 
     estimates = estimate_all(work, cluster)
     by_name = {estimate.name: estimate for estimate in estimates}
@@ -121,13 +110,12 @@ def most_sharded(work: Workload, cluster: Cluster) -> Estimate:
     return min(estimates, key=lambda estimate: estimate.device_bytes)
 
 
-def _estimate(name: str, costs: EngineCosts | FSDP2Costs, work: Workload, cluster: Cluster) -> Estimate:
+def _estimate(name: str, model: EngineCosts | FSDP2Costs, work: Workload, cluster: Cluster) -> Estimate:
     """Estimate one strategy. It recomputes activations if that is asked for, or if memory is short."""
     setting = work.job.activation_checkpointing if work.blocks else "off"
-    estimate = costs.estimate(name, recompute=setting == "on")
-    return (
-        costs.estimate(name, True) if setting == "auto" and not fits_device(estimate, cluster) else estimate
-    )
+    estimate = model.estimate(name, recompute=setting == "on")
+    is_short = setting == "auto" and not fits_device(estimate, cluster)
+    return model.estimate(name, recompute=True) if is_short else estimate
 
 
 def _engine_estimates(
@@ -174,11 +162,10 @@ def _diloco(replica: Estimate, codec: str | None, work: Workload, cluster: Clust
     size, period = cluster.replica_size, work.job.sync_every
     trained = {name: param for name, param in work.model.named_parameters() if param.requires_grad}
     shares = balance({name: param.numel() for name, param in trained.items()}, size)
-    owned = max(
-        ([trained[name] for name in share] for share in shares), key=lambda s: sum(p.numel() for p in s)
-    )
+    largest = max(shares, key=lambda share: sum(trained[name].numel() for name in share))
+    owned = [trained[name] for name in largest]
     nbytes = sum(param.numel() * max(param.itemsize, 4) for param in owned)
-    encoded = nbytes if codec is None else sum(encoded_bytes(codec, param.shape) for param in owned)
+    encoded = nbytes if codec is None else sum(costs.encoded_bytes(codec, param.shape) for param in owned)
 
     arguments: dict[str, Any] = {"sync_every": period, **({"compression": codec} if codec else {})}
     arguments |= {"replica_size": size, **replica.arguments} if size > 1 else {}
@@ -186,7 +173,7 @@ def _diloco(replica: Estimate, codec: str | None, work: Workload, cluster: Clust
     estimate = Estimate(name, "DiLoCoStrategy", arguments, replica.recompute, replica.device, exact=False)
     estimate.working, estimate.activations = replica.working, replica.activations
     estimate.host.weights = estimate.host.optimizer = nbytes  # the global weights and the outer momentum
-    delta = nbytes if cluster.accelerator == "cpu" else pinned_bytes(nbytes)
+    delta = nbytes if cluster.accelerator == "cpu" else costs.pinned_bytes(nbytes)
     estimate.host_working = delta + (nbytes if codec else 0)  # a codec keeps a residual
     estimate.sent_within = replica.sent_within
     estimate.sent_between = DryTransport(cluster.ranks // size).all_reduce_bytes(encoded) / period
@@ -295,15 +282,12 @@ def recommend(estimates: list[Estimate], cluster: Cluster) -> tuple[Estimate, st
 
 def _drop_dominated(estimates: list[Estimate]) -> list[Estimate]:
     """Drop strategies that send more than a simpler one and save no work. They lead only by overlap."""
-    return [
-        estimate
-        for position, estimate in enumerate(estimates)
-        if not any(
-            (estimate.sent_between or estimate.sent) > _TIE_RATIO * simpler.sent
-            and estimate.recompute >= simpler.recompute
-            for simpler in estimates[:position]
-        )
-    ]
+
+    def is_dominated(estimate: Estimate, simpler: Estimate) -> bool:
+        sends_more = (estimate.sent_between or estimate.sent) > _TIE_RATIO * simpler.sent
+        return sends_more and estimate.recompute >= simpler.recompute
+
+    return [e for n, e in enumerate(estimates) if not any(is_dominated(e, s) for s in estimates[:n])]
 
 
 def _sends_a_part(estimate: Estimate) -> bool:
@@ -328,9 +312,8 @@ def _ways_out(least: Estimate, estimates: list[Estimate], work: Workload, cluste
     unshardable = least.working + least.activations
     larger = cluster
     while unshardable < usable and (larger := replace(larger, ranks=2 * larger.ranks)).ranks <= _MAX_RANKS:
-        if least.device.total * cluster.ranks / larger.ranks + unshardable < usable and fits(
-            most_sharded(work, larger), larger
-        ):
+        may_fit = least.device.total * cluster.ranks / larger.ranks + unshardable < usable
+        if may_fit and fits(most_sharded(work, larger), larger):
             yield f"{larger.ranks} ranks, under {least.name}."
             break
     yield f"Devices of {show_bytes(least.device_bytes * _HEADROOM)}, under {least.name}."
@@ -370,9 +353,7 @@ def trainer_config(estimate: Estimate, work: Workload, cluster: Cluster, assumed
     if estimate.recompute:
         classes = dict.fromkeys(type(block).__name__ for block in work.blocks)
         arguments["activation_checkpointing_policy"] = list(classes)
-    checkpoint = sum(
-        param.nbytes + work.state_bytes(param, param.numel()) for param in work.model.parameters()
-    )
+    checkpoint = sum(p.nbytes + work.state_bytes(p, p.numel()) for p in work.model.parameters())
     if (stage or is_fsdp2) and checkpoint > cluster.host_memory / 4:  # it must fit on rank 0
         arguments["state_dict_type"] = "sharded"
     round_seconds = arguments.get("sync_every", 0) * estimate.step_seconds

@@ -9,19 +9,8 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from lightning_dp.callbacks.efficiency_report import (
-    FIGURES,
-    PHASE_TITLES,
-    REPORT_FORMAT,
-    Baseline,
-    check_report,
-    format_amount,
-    format_count,
-    format_milliseconds,
-    format_size,
-    is_number,
-    read_json,
-)
+from lightning_dp.callbacks import efficiency_report
+from lightning_dp.callbacks.efficiency_report import format_amount, format_milliseconds, format_size
 from lightning_dp.callbacks.step_timing import PHASES
 
 FORMAT = "lightning-dp scale"
@@ -93,7 +82,7 @@ class SweepRun:
 
     @property
     def title(self) -> str:
-        return f"{self.strategy} on {format_count(self.ranks, 'rank')}"
+        return f"{self.strategy} on {efficiency_report.format_count(self.ranks, 'rank')}"
 
 
 def to_json(runs: list[SweepRun]) -> dict[str, Any]:
@@ -104,10 +93,10 @@ def read_runs(path: Path, scaling: str) -> list[SweepRun]:
     """Read an output folder, either of its results files, or a report of `ScalingEfficiency`."""
     path = path.parent if path.name == CSV_NAME else path
     path = path / FILE_NAME if path.is_dir() else path
-    content = read_json(path)
+    content = efficiency_report.read_json(path)
     kind = content.get("format") if isinstance(content, dict) else None
     try:
-        if kind == REPORT_FORMAT:
+        if kind == efficiency_report.REPORT_FORMAT:
             runs = [
                 SweepRun(content["strategy"], content["ranks"], content["nodes"], scaling, report=content)
             ]
@@ -131,16 +120,16 @@ def _check(run: SweepRun, path: Path) -> None:
         require(name, value := getattr(run, name), type(value) is int and value > 0)
     require("strategy", run.strategy, isinstance(run.strategy, str))
     require("scaling", run.scaling, run.scaling in ("weak", "strong"))
-    require(
-        "warnings", run.warnings, type(run.warnings) is list and all(type(w) is str for w in run.warnings)
-    )
+    are_strings = type(run.warnings) is list and all(type(w) is str for w in run.warnings)
+    require("warnings", run.warnings, are_strings)
     require("error", run.error, isinstance(run.error, str) if run.report is None else run.error is None)
     if run.report is not None:
-        report = check_report(run.report, path)
-        for name in (*FIGURES, "global_batch", "learning_rate", "threads"):
+        report = efficiency_report.check_report(run.report, path)
+        for name in (*efficiency_report.FIGURES, "global_batch", "learning_rate", "threads"):
             is_optional = not name.endswith("_seconds") or name == "straggler_seconds"
             value = report[name]
-            require(name, value, (is_number(value) and value >= 0) or (value is None and is_optional))
+            is_figure = efficiency_report.is_number(value) and value >= 0
+            require(name, value, is_figure or (value is None and is_optional))
         require("device", report["device"], isinstance(report["device"], str))
 
 
@@ -174,7 +163,7 @@ def _row(run: SweepRun, runs: list[SweepRun]) -> dict[str, Any]:
         return row
     base = _baseline_of(run, runs)
     assert base.report is not None
-    reference = Baseline.of(base.report)
+    reference = efficiency_report.Baseline.of(base.report)
     estimates = set(report["estimates"]) - {"efficiency", "speedup", "baseline_samples_per_second"}
     if reference.is_estimate or "samples_per_second" in estimates:
         estimates |= {"efficiency", "speedup"}
@@ -251,9 +240,8 @@ def as_text(rows: list[Row]) -> str:
 
 def as_csv(rows: list[Row]) -> str:
     file = io.StringIO()
-    csv.writer(file).writerows(
-        [_CSV_COLUMNS, *([_csv_cell(r.get(name)) for name in _CSV_COLUMNS] for r in rows)]
-    )
+    body = [[_csv_cell(row.get(name)) for name in _CSV_COLUMNS] for row in rows]
+    csv.writer(file).writerows([_CSV_COLUMNS, *body])
     return file.getvalue()
 
 
@@ -287,7 +275,7 @@ def as_html(rows: list[Row]) -> str:
 </head>
 <body>
 <h1>Scaling report</h1>
-<p>{format_count(len(measured), "run")} measured, {len(rows) - len(measured)} failed.</p>
+<p>{efficiency_report.format_count(len(measured), "run")} measured, {len(rows) - len(measured)} failed.</p>
 {_table(rows)}
 {"".join(_section(title, group) for title, group in groups.items())}
 {f"<h2>Notes</h2><ul>{notes}</ul>" if notes else ""}
@@ -329,19 +317,20 @@ def _section(title: str, rows: list[Row]) -> str:
     bars = [
         (
             printable(row["title"]),
-            {label: row[f"{phase}_seconds"] for phase, label in PHASE_TITLES.items()},
+            {label: row[f"{phase}_seconds"] for phase, label in efficiency_report.PHASE_TITLES.items()},
             format_milliseconds(row["step_seconds"])
             + ", split estimated" * ("communication_seconds" in row["estimates"]),
         )
         for row in rows
     ]
     steps = stacked_bars(bars, lambda seconds: f"{format_amount(seconds * 1000)} ms", "Where a step goes")
+    phases = _legend(efficiency_report.PHASE_TITLES.values())
     return f"""
 <h2>{escape(printable(title))}</h2>
 <p class="legend">{_legend(names)}<span>The dotted line is perfect scaling.</span></p>
 <div class="plots">{"".join(figures)}</div>
 <figure><figcaption>Where a step goes, as the mean of the ranks</figcaption>
-<p class="legend">{_legend(PHASE_TITLES.values())}</p><div class="scroll">{steps}</div></figure>"""
+<p class="legend">{phases}</p><div class="scroll">{steps}</div></figure>"""
 
 
 def _legend(names: Iterable[str]) -> str:
@@ -368,9 +357,8 @@ def line_chart(series: Mapping[str, Points], ideal: Points, fmt: Callable[[float
         return _HEIGHT - _BOTTOM - share * (_HEIGHT - _BOTTOM - _TOP)
 
     def polyline(line: Points, style: str) -> str:
-        return (
-            f'<polyline points="{" ".join(f"{x(r):.1f},{y(v):.1f}" for r, v in line)}" fill="none" {style}/>'
-        )
+        corners = " ".join(f"{x(r):.1f},{y(v):.1f}" for r, v in line)
+        return f'<polyline points="{corners}" fill="none" {style}/>'
 
     parts = [_text((_LEFT + _WIDTH - _RIGHT) / 2, _HEIGHT - 6, "Ranks", "middle")]
     for tick in ticks:

@@ -214,12 +214,10 @@ class Coordinator:
         if isinstance(error := self._merges.error, ReplicasDifferError):
             self._end("refused", str(error))
         if self.is_member and record.failures and record.plan is None and beat.knocked != record.plans:
-            self._probe.check_links(
-                [membership.heartbeats[t] for t in record.members if t in membership.heartbeats], record.plans
-            )
-        is_failing = (
-            self._rules.waited("failing", self.is_member and record.failures > 0) > self.elastic.patience
-        )
+            beats = [membership.heartbeats[t] for t in record.members if t in membership.heartbeats]
+            self._probe.check_links(beats, record.plans)
+        failing_for = self._rules.waited("failing", self.is_member and record.failures > 0)
+        is_failing = failing_for > self.elastic.patience
         if is_failing and record.failures >= _FAILURES_TO_GIVE_UP:
             cause = str(error or "at another replica").partition("\n")[0]
             self._end("cut off", f"the exchanges between the replicas keep failing ({cause})")

@@ -176,12 +176,8 @@ class Membership:
         self.dead: set[str] = set()  # The replicas that a probe has found dead, until their next heartbeat.
         self.now = 0.0  # This clock counts only time in which this process ran and the store answered.
         self._timeout, self._pulse_seconds = heartbeat_timeout, min(heartbeat_timeout / 20, 0.5)
-        self._keys = [
-            _RECORD,
-            *heartbeat_keys(slots),
-            _JOB,
-            _NOTES,
-        ]  # The order matters: reads are not atomic.
+        # The order matters: reads are not atomic.
+        self._keys = [_RECORD, *heartbeat_keys(slots), _JOB, _NOTES]
         self._texts = [""] * len(self._keys)
         self._heard = [0.0] * slots
         self._by_slot = [Heartbeat() for _ in range(slots)]

@@ -130,9 +130,8 @@ class MergeGroup:
         """
 
         def outline(_: Any, leaf: Any) -> Any:
-            return (
-                {"tensor of": leaf.new_empty(0), "shape": [*leaf.shape]} if isinstance(leaf, Tensor) else leaf
-            )
+            is_tensor = isinstance(leaf, Tensor)
+            return {"tensor of": leaf.new_empty(0), "shape": [*leaf.shape]} if is_tensor else leaf
 
         peer = self.members.index(member)
         self._exchange({peer: map_leaves(outline, tree)}, [])
@@ -450,23 +449,15 @@ class MergeRunner:
                 self.merge.group.abort()
                 self.error, beat.failed = RuntimeError("the replicas cannot connect"), plan.number
             return
-        if (
-            plan.kind == Ask.JOIN
-            and beat.token in plan.askers
-            and not record.outcome
-            and record.step > plan.step
-        ):
+        is_joining = plan.kind == Ask.JOIN and beat.token in plan.askers
+        if is_joining and not record.outcome and record.step > plan.step:
             _log.warning(
                 "No replica is left of the run that had reached step %d. It begins again at step %d.",
                 *(record.step, plan.step),
             )
         # All members decide the same here. After a withdrawn plan, any of them may have aborted the group.
-        if (
-            group is None
-            or plan.joiners
-            or {*group.members} != {*plan.members}
-            or record.committed != plan.number - 1
-        ):
+        follows_the_last = record.committed == plan.number - 1
+        if group is None or plan.joiners or {*group.members} != {*plan.members} or not follows_the_last:
             group = self._group = MergeGroup(plan.members, beat.token, 3 * elastic.heartbeat_timeout)
         self.merge = Merge(plan, self._member, offer, group, self._fetch)
         thread = threading.Thread(target=self._run, args=(self.merge, beat), daemon=True)

@@ -202,16 +202,11 @@ class ElasticRounds:
         record, exit_ = answer.record, answer.exit
         status = replace(self.status, outcome=record.outcome, exit=exit_)
         if exit_ is None:
-            status.replicas, status.is_writer = (
-                len(record.members),
-                record.members[0] == self.coordinator.token,
-            )
+            status.replicas = len(record.members)
+            status.is_writer = record.members[0] == self.coordinator.token
         if answer.is_applied:
-            status.step, status.global_step, status.drift = (
-                record.step,
-                record.global_step,
-                answer.state.drift,
-            )
+            status.step, status.global_step = record.step, record.global_step
+            status.drift = answer.state.drift
         return vars(status)
 
 
@@ -236,9 +231,8 @@ class ModelMirror:
             self.base = GlobalState(self.read(self.stepped), self.read(buffers))
             self._checksums = follower_checksums(weights, self._followers())
         momentum, pending = (self._fitting(resumed.get(kind, {})) for kind in ("momentum", "pending"))
-        self.base = replace(
-            self.base, momentum=momentum, pending=pending, arrivals=resumed.get("arrivals", 0)
-        )
+        arrivals = resumed.get("arrivals", 0)
+        self.base = replace(self.base, momentum=momentum, pending=pending, arrivals=arrivals)
         return [describe(name, t) for name, t in tensors.items() if isinstance(t, nn.Parameter)]
 
     def offer(self, ask: Ask, work: int) -> Offer:
@@ -250,11 +244,8 @@ class ModelMirror:
                 return replace(offer, checksums=self._checksums)
             offer.checksums = follower_checksums(weights, self._followers())
             offer.thawed = [name for name in self._followers() if weights.is_trained(name)]
-            changed = [
-                n
-                for n, value in offer.checksums.items()
-                if value != self._checksums.get(n) or n in offer.thawed
-            ]
+            known, thawed = self._checksums, offer.thawed
+            changed = [n for n, value in offer.checksums.items() if value != known.get(n) or n in thawed]
             changed = control.share([n for n in changed if ask != Ask.ROUND or n not in weights.derived])
             offer.followers = {n: t for n, t in self.read(changed).items() if not t.isnan().any()}
             local = self.read(self.stepped)

@@ -65,10 +65,8 @@ class MembershipRules:
         return [] if record.outcome else [t for t in record.members if self._membership.is_alive(t)]
 
     def can_spare_signalled(self) -> bool:
-        return (
-            sum(not self._membership.heartbeats[t].signal for t in self.members())
-            >= self._elastic.min_replicas
-        )
+        unsignalled = sum(not self._membership.heartbeats[t].signal for t in self.members())
+        return unsignalled >= self._elastic.min_replicas
 
     def waited(self, what: str, condition: bool) -> float:
         """Return for how long `condition` has held on the timer named `what`, or -1 if it does not hold."""
@@ -87,12 +85,8 @@ class MembershipRules:
         """Return the members without the one that lacks the most connections, or None until they report."""
         record, beats = self._membership.record, self._membership.heartbeats
         reported = [token for token in record.members if beats[token].knocked == record.plans]
-        cuts = {
-            frozenset((t, o))
-            for t in reported
-            for o in beats[t].unreachable
-            if o in record.members and o != t
-        }
+        pairs = ((token, other) for token in reported for other in beats[token].unreachable if other != token)
+        cuts = {frozenset((token, other)) for token, other in pairs if other in record.members}
         lacks = {token: sum(token in cut for cut in cuts) for token in record.members}
         if any(token not in reported and not lacks[token] for token in lacks):
             return None
@@ -154,9 +148,8 @@ class MembershipRules:
         limit = min(3 * elastic.heartbeat_timeout, elastic.timeout)
         if self._token not in joiners or (len(joiners) < membership.slots and waited < limit):
             return None
-        return self._plan(
-            Ask.JOIN, [min(joiners, key=lambda t: (-membership.heartbeats[t].step, slot_of(t)))]
-        )
+        furthest = min(joiners, key=lambda t: (-membership.heartbeats[t].step, slot_of(t)))
+        return self._plan(Ask.JOIN, [furthest])
 
     def _reason_to_stop(self, asks: dict[str, int]) -> str:
         membership, elastic, members = self._membership, self._elastic, self._membership.record.members
@@ -166,15 +159,13 @@ class MembershipRules:
         if REQUEUED in signals or (signals and not self.can_spare_signalled()):
             return REQUEUED if REQUEUED in signals else signals[0]
         present = len(members) + len(self._joiners())
-        is_restarting = (
-            sum(beat.fit <= self._fit for beat in membership.living().values()) >= elastic.min_replicas
-        )
+        restarting = sum(beat.fit <= self._fit for beat in membership.living().values())
+        is_restarting = restarting >= elastic.min_replicas
         dip = self.waited("dip", present < elastic.min_replicas)
         if dip > (elastic.timeout if is_restarting else elastic.patience):
             return (
                 f"stopped: only {present} of {membership.slots} replicas {'is' if present == 1 else 'are'} "
-                "left, "
-                f"fewer than `min_replicas={elastic.min_replicas}`, and none has joined in {dip:.0f} s"
+                f"left, fewer than `min_replicas={elastic.min_replicas}`, and none has joined in {dip:.0f} s"
             )
         is_short = len(asks) + len(self._joiners()) < elastic.min_replicas and not elastic.asynchronous
         if self.waited("quorum", is_short and Ask.ROUND in asks.values() and dip < 0) > elastic.timeout:
@@ -268,12 +259,8 @@ class JoinRules:
         self._probed_at = -elastic.heartbeat_timeout
 
     def check(self, is_asking: bool, is_in_plan: bool) -> Exit | None:
-        membership, beat, elastic, members = (
-            self._membership,
-            self._heartbeat,
-            self._elastic,
-            self._rules.members(),
-        )
+        membership, beat, elastic = self._membership, self._heartbeat, self._elastic
+        members = self._rules.members()
         is_over = bool(membership.record.outcome) and membership.record.fit >= beat.fit
         waited = self._rules.waited("outside", is_asking and not members)
         self._may_be_stale &= is_over or not any(token in membership.pulsing for token in members)
@@ -289,9 +276,8 @@ class JoinRules:
             return Exit("passed", "The other replicas have finished this run, and are in the next.")
         if is_in_plan:
             return None
-        are_coming = (
-            sum(other.fit == beat.fit for other in membership.living().values()) >= elastic.min_replicas
-        )
+        coming = sum(other.fit == beat.fit for other in membership.living().values())
+        are_coming = coming >= elastic.min_replicas
         if is_over and (not self._may_be_stale or (waited > elastic.patience and not are_coming)):
             return Exit("missed", "" if membership.record.outcome == FINISHED else membership.record.outcome)
         if is_asking and beat.signal:
@@ -302,8 +288,7 @@ class JoinRules:
             return Exit(
                 "refused",
                 f"Fewer than `min_replicas={elastic.min_replicas}` replicas have started within the "
-                "timeout of "
-                f"{elastic.timeout:.0f} s. Check that all use the same store.",
+                f"timeout of {elastic.timeout:.0f} s. Check that all use the same store.",
             )
         return None
 

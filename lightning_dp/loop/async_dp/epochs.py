@@ -144,11 +144,8 @@ class AsyncEpochs:
                 self._used = bytearray(flag == "1" for flag in saved["used"])
             left = [portion for portion, is_used in enumerate(self._used) if not is_used]
             return Ledger(rules, SharedData(left, rules.world_size, not ready), updates, len(left), limit)
-        own = (
-            None
-            if fetcher.length is None
-            else max(0, math.ceil((fetcher.length - self.portions.taken) / size))
-        )
+        taken = self.portions.taken
+        own = None if fetcher.length is None else max(0, math.ceil((fetcher.length - taken) / size))
         self._plane.negotiate(Op.SET_UP)
         counts = [math.inf if count is None else count for count in self._plane.share_all(own)]
         if not trainer.is_global_zero:
@@ -256,9 +253,8 @@ class PortionLoader:
                 settings |= {"sampler": self._indices, "batch_size": None}
             else:
                 settings |= {"batch_sampler": self._indices}
-            self._other_shards_loader = DataLoader(
-                loader.dataset, persistent_workers=loader.num_workers > 0, **settings
-            )
+            settings["persistent_workers"] = loader.num_workers > 0
+            self._other_shards_loader = DataLoader(loader.dataset, **settings)
         return self._other_shards_loader
 
 

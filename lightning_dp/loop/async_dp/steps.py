@@ -268,10 +268,8 @@ class AsyncLogs(KeyedLogs):
         self._dropped = 0
 
     def values_to_send(self) -> dict[str, Any]:
-        values = self._step_values.items()
-        return {
-            key: (self._calls[key], float(value)) for key, value in values if key.startswith("training_step.")
-        }
+        keys = (key for key in self._step_values if key.startswith("training_step."))
+        return {key: (self._calls[key], float(self._step_values[key])) for key in keys}
 
     def apply(self, update: Update) -> None:
         """Log the values that came with an update. Call it before the update's optimizer step."""

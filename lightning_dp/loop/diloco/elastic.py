@@ -218,10 +218,8 @@ class ElasticFit(DiLoCoFit[ElasticRounds, TemporaryWeights]):
     def adopt_notes(self) -> None:
         coordinator = self.rounds.coordinator
         self._control.negotiate(Op.SYNC_BUFFERS)
-        adopt_notes(
-            self._trainer,
-            self._control.share(coordinator and coordinator.membership.notes_of(coordinator.record.run)),
-        )
+        notes = coordinator and coordinator.membership.notes_of(coordinator.record.run)
+        adopt_notes(self._trainer, self._control.share(notes))
 
     # The end
 
@@ -312,9 +310,8 @@ class _Shutdown:
                 PeersLostError(f"The run has {status.outcome}. Step {trainer.global_step} is saved {saved}.")
             )
         elif status.outcome != FINISHED and not trainer.fit_loop.done:
-            self._control.agreed_notices |= (
-                notice := Notice.TERMINATE if status.outcome == SIGNALLED else Notice.REQUEUE
-            )
+            notice = Notice.TERMINATE if status.outcome == SIGNALLED else Notice.REQUEUE
+            self._control.agreed_notices |= notice
             try:
                 preempt(trainer, self._control, notice)
             except SIGTERMException as termination:

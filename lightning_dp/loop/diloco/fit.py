@@ -118,10 +118,8 @@ class DiLoCoFit(ABC, Generic[_R, _V]):
 
     def _log(self, traffic: Traffic, others: dict[str, float]) -> None:
         trainer = self._trainer
-        values = {
-            "bytes_sent": float(traffic.bytes_sent),
-            "seconds_blocked": traffic.seconds_blocked,
-        } | others
+        values = {"bytes_sent": float(traffic.bytes_sent), "seconds_blocked": traffic.seconds_blocked}
+        values |= others
         metrics = {f"diloco/{name}": value for name, value in values.items()}
         tensors = {name: torch.tensor(v, dtype=torch.float64, device="cpu") for name, v in metrics.items()}
         trainer._logger_connector._callback_metrics.update(tensors)
@@ -275,11 +273,8 @@ class ReplicaDecisions:
         self._granted: set[str | int] = set()
         """What all ranks have agreed to do. A number stands for a callback's timed save."""
         self._validated_batch = -1
-        self._timed_saves = [
-            callback
-            for callback in trainer.checkpoint_callbacks
-            if isinstance(callback, ModelCheckpoint) and callback._train_time_interval is not None
-        ]
+        savers = [each for each in trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint)]
+        self._timed_saves = [saver for saver in savers if saver._train_time_interval is not None]
         fit_loop, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         hooks.wrap(loop, "on_advance_end", "diloco_stopping", self._on_batch_end, undo)
         hooks.wrap(fit_loop, "on_advance_end", "diloco_stopping", self._on_epoch_end, undo)
@@ -295,23 +290,14 @@ class ReplicaDecisions:
     def _on_batch_end(self, end_batch: hooks.Method, fetcher: Any) -> None:
         trainer = self._trainer
         by_clock = getattr(trainer, "_val_check_time_interval", None) is not None
-        if (
-            by_clock
-            and trainer.is_global_zero
-            and not trainer.should_stop
-            and trainer.fit_loop.epoch_loop._should_check_val_fx(fetcher)
-        ):
+        decides = by_clock and trainer.is_global_zero and not trainer.should_stop
+        if decides and trainer.fit_loop.epoch_loop._should_check_val_fx(fetcher):
             self._requested.add(_VALIDATE)
         self._agree()
         with ExitStack() as meanwhile:
             if by_clock:
-                hooks.wrap(
-                    trainer.fit_loop.epoch_loop,
-                    "_should_check_val_fx",
-                    "diloco_stopping",
-                    self._by_agreed_clock,
-                    meanwhile,
-                )
+                loop = trainer.fit_loop.epoch_loop
+                hooks.wrap(loop, "_should_check_val_fx", "diloco_stopping", self._by_agreed_clock, meanwhile)
             end_batch(fetcher)
         self._agree()
 

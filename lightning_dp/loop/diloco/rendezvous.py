@@ -99,9 +99,8 @@ class Rendezvous:
             return dist.FileStore(self._path, -1)
         if not self._host[0]:
             return self._store_handle.clone()  # type: ignore[union-attr]
-        socket.create_connection(
-            self._host, _CONNECT_TIMEOUT.total_seconds()
-        ).close()  # torch's failures are noisy
+        # A plain socket is tried first, since torch's failures are noisy.
+        socket.create_connection(self._host, _CONNECT_TIMEOUT.total_seconds()).close()
         return dist.TCPStore(*self._host, timeout=_CONNECT_TIMEOUT)
 
     def store_client(self, seconds: float) -> StoreClient:
@@ -166,9 +165,8 @@ class Rendezvous:
                 with socket.create_server(address[:2], family=family, backlog=socket.SOMAXCONN) as listener:
                     hold_store(listener, heartbeat_keys(slots), _SECONDS_OF_SILENCE)
             except OSError as error:
-                if (
-                    error.errno != errno.EADDRINUSE
-                ):  # in use means that the store outlived this rank's restart
+                # In use means that the store outlived this rank's restart.
+                if error.errno != errno.EADDRINUSE:
                     raise
 
 
@@ -179,13 +177,8 @@ def rendezvous_of(environment: ClusterEnvironment, num_nodes: int, replica_size:
             f"`lightning-dp launch` restarts {restarted_together} ranks together, but the strategy has "
             f"`replica_size={replica_size}`. Give `--replica-size` the same number."
         )
-    key = (
-        os.getpid(),
-        environment.global_rank(),
-        environment.world_size(),
-        replica_size,
-        os.environ.get(_STORE),
-    )
+    place = (environment.global_rank(), environment.world_size(), replica_size)
+    key = (os.getpid(), *place, os.environ.get(_STORE))
     if key not in _rendezvous_by_process:
         _rendezvous_by_process[key] = Rendezvous(environment, num_nodes, replica_size)
     return _rendezvous_by_process[key]
