@@ -208,6 +208,8 @@ def _gloo_on(address: str) -> type:
     """Return a Gloo group class that listens on `address`, for which `new_group` has no argument."""
 
     class GlooOnAddress(dist.ProcessGroupGloo):
+        """A Gloo group whose constructor takes the arguments that `new_group` passes."""
+
         def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta, **_: Any) -> None:
             super().__init__(store, rank, size, gloo_options(address, timeout))
 
