@@ -254,7 +254,8 @@ class EngineStrategy(BaseStrategy):
     def backward(
         self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any
     ) -> Tensor:
-        plugin, module = self.precision_plugin, self._module
+        plugin, module = self.precision_plugin, self.lightning_module
+        assert module is not None
         self.pre_backward(closure_loss)
         closure_loss = plugin.pre_backward(closure_loss, module)
         with self._engine.backward() if self._engine is not None else nullcontext():
