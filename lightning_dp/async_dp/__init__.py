@@ -1,1 +1,4 @@
-"""Asynchronous training: gradients from whichever ranks finish first make one sequence of model versions."""
+"""Asynchronous training: gradients from whichever ranks finish first make one sequence of model versions.
+
+Start at `sequencer.py`.
+"""

@@ -1,1 +1,4 @@
-"""Collectives, transports and the control plane. They need `torch.distributed`, but not Lightning."""
+"""Collectives, transports and the control plane. They need `torch.distributed`, but not Lightning.
+
+Start at `control.py` and `transport.py`.
+"""

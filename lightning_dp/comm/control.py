@@ -3,10 +3,10 @@
 Note [Negotiation]
 
 Before ranks communicate they *negotiate*: each sends a `Row` with the op that it is about to run. If all name
-the same op, they go ahead. Some ops, such as a gather or a backward's reductions, need every rank's help but
-nobody's consent. These have a *handler*: if only some ranks ask for one, the others run their handler and
-then negotiate again. Any other disagreement is an error that names the ranks. So all ranks issue the same
-collectives in the same order, whatever their own code did.
+the same op, they go ahead. Some ops, such as a gather or a backward's reductions, need all ranks even if only
+one rank's code has asked. These have a *handler*, which the other ranks run before they negotiate again. Any
+other disagreement is an error that names the ranks. So all ranks issue the same collectives in the same
+order, whatever their own code did.
 
 Note [Votes]
 
@@ -62,7 +62,11 @@ _shared_by_group: "weakref.WeakKeyDictionary[dist.ProcessGroup, _GroupState]" = 
 
 
 class Op(IntEnum):
-    """What a rank is about to do with the others. Ops that may have a handler come first, by urgency."""
+    """What a rank is about to do with the others.
+
+    The order matters. Ops up to `REDUCE_GRADIENTS` may have handlers, of which the lowest runs first. Ops
+    from `END_OF_DATA` on are votes. Add any other op between those two.
+    """
 
     BORROW_BATCH = auto()
     CATCH_UP = auto()
@@ -73,7 +77,7 @@ class Op(IntEnum):
     SYNC_BATCH_NORM = auto()
     READ_GRADIENTS = auto()
     READ_OPTIMIZER_STATE = auto()
-    EDIT_WEIGHTS = auto()
+    WRITE_OUTSIDE_FORWARD = auto()
     CHANGE_LAYOUT = auto()
     BACKWARD = auto()
     REDUCE_GRADIENTS = auto()
@@ -116,8 +120,8 @@ class Request(NamedTuple):
     """An op's arguments, and the ranks that asked with them. There are seldom many distinct requests."""
 
     ranks: Sequence[int]
-    subject: int
-    detail: int
+    subject: int  # what the op is for, such as an optimizer; only ops with a handler may differ in it
+    detail: int  # any value of the rank's own
 
     @property
     def rank(self) -> int:
@@ -147,7 +151,7 @@ Rows = dict[Row, Sequence[int]]
 """The distinct rows of a negotiation, each with the ranks that sent it."""
 
 
-class Backlog(Protocol):
+class HeldReductions(Protocol):
     """Collectives that are held back until a negotiation, so that all ranks launch them at one point."""
 
     def count_ready(self) -> int: ...
@@ -166,7 +170,7 @@ class ControlPlane:
     number = 0
     _is_large = False
     _distances: Sequence[int] = ()
-    unfinished: Job | None = None
+    deferred: Job | None = None
     """Runs the collectives that this rank has put off. It is called before the next negotiation."""
 
     def __init__(self, group: dist.ProcessGroup, device_group: dist.ProcessGroup | None = None) -> None:
@@ -187,7 +191,7 @@ class ControlPlane:
         self.negotiations = 0
         """How many negotiations this rank has entered. After a failure it shows who was behind."""
         self.joint_calls = 0
-        """How many negotiations were for calls that all ranks must make, and that no backend counts."""
+        """How many negotiations were for a barrier, a broadcast or `full_parameters`."""
         self.log_collectives = 0
         """How many collectives reduced logged values. A rank can join those from any negotiation."""
         self.votes = 0
@@ -196,7 +200,7 @@ class ControlPlane:
         self._shared.planes[self.number] = self
         self.schedule = self._shared.schedule
         self.consistency = Consistency()
-        self.backlog: Backlog | None = None
+        self.held_reductions: HeldReductions | None = None
         self.idle = False
         """Whether this rank has no batch of its own in the current step."""
         self._last_rows: Rows = {}
@@ -264,8 +268,8 @@ class ControlPlane:
         return holds
 
     def finish_deferred(self) -> None:
-        if self.unfinished is not None:
-            finish, self.unfinished = self.unfinished, None
+        if self.deferred is not None:
+            finish, self.deferred = self.deferred, None
             finish()
 
     def is_from_all(self, requests: Sequence[Request]) -> bool:
@@ -332,10 +336,10 @@ class ControlPlane:
             )
             if prediction and len({row._replace(notices=0) for row in rows}) == 1:
                 self.schedule.agree_on(prediction)
-            passed = [row for row in rows if row.op >= Op.END_OF_DATA and _is_passed(row, rows)]
-            if any(self.rank in rows[row] for row in passed):
+            lost = [row for row in rows if row.op >= Op.END_OF_DATA and _is_lost(row, rows)]
+            if any(self.rank in rows[row] for row in lost):
                 return None
-            if passed:
+            if lost:
                 continue
             priorities = {row: (row.votes, row.op, row.plane) for row in rows if row.has_handler}
             first = min(priorities.values(), default=None)
@@ -366,7 +370,7 @@ class ControlPlane:
                 return {own: range(self.world_size)}
             gathered = self._all_gather(list(own))
         except RuntimeError as error:
-            uses_shards = own.op in (Op.GATHER_WEIGHTS, Op.WRITE_WEIGHTS, Op.EDIT_WEIGHTS)
+            uses_shards = own.op in (Op.GATHER_WEIGHTS, Op.WRITE_WEIGHTS, Op.WRITE_OUTSIDE_FORWARD)
             raise PeersLostError(
                 f"Rank {self.rank} lost its peers while waiting for them at {_spell(Op(own.op))}: "
                 "another rank failed, left early, or is in a collective that this rank is not in."
@@ -523,7 +527,7 @@ class CachedSchedule:
         self._current.append(entry)
 
 
-def _is_passed(vote: Row, rows: Rows) -> bool:
+def _is_lost(vote: Row, rows: Rows) -> bool:
     return any(row.plane == vote.plane and row.votes > vote.votes for row in rows)
 
 

@@ -70,10 +70,9 @@ class BucketKeyRules:
         tables = tables_in(self._module)
         sparse = {id(table.weight) for table in tables if table.sparse}
         never_sharded = {id(table.weight) for table in tables if table.max_norm is not None}
+        # SyncBatchNorm stays whole, or a gather could come between its negotiation and its all-reduce.
         for norm in (m for m in self._module.modules() if isinstance(m, nn.SyncBatchNorm)):
-            never_sharded.update(
-                map(id, norm.parameters())
-            )  # No gather may come between SyncBatchNorm's negotiation and its sum.
+            never_sharded.update(map(id, norm.parameters()))
         for number, optimizer in enumerate(optimizers):
             ids = set(map(id, parameters_of(optimizer)))
             if isinstance(optimizer, torch.optim.SparseAdam):
@@ -98,7 +97,7 @@ class BucketKeyRules:
                 keys[entry] = BucketKey(param.dtype, Split.REPLICATED, numbers, movable)
         return keys
 
-    def is_verified(self, optimizer: Optimizer) -> bool:
+    def can_repeat_step(self, optimizer: Optimizer) -> bool:
         """Whether a copy of the optimizer can repeat a step, so that each step can be checked."""
         return optimizer in self._sharding_rules and self._sharding_rules[optimizer].is_repeatable
 

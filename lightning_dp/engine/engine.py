@@ -107,7 +107,7 @@ class Engine:
         self._frozen: list[Tensor] = []
         self._membership: object = None  # Which parameters each optimizer had at the last layout.
         self._per_rank: set[int] = set()  # The ids of the parameters of which each rank has its own.
-        self._while_idle = ExitStack()  # It removes the hooks that call `_note_none`.
+        self._while_idle = ExitStack()  # It removes the hooks that call `_note_missing_gradient`.
         self._had_no_gradient: set[int] = set()
         self._already_shared = {id(param) for param in module.parameters()}  # These need no broadcast.
         control.register(Op.CHANGE_LAYOUT, self._change_layout)
@@ -134,7 +134,9 @@ class Engine:
         self._while_idle.close()
         for entry in self._bucket_keys if self._control.idle else ():
             if (param := entry.param).requires_grad:
-                self._while_idle.enter_context(param.register_hook(partial(self._note_none, param)))
+                self._while_idle.enter_context(
+                    param.register_hook(partial(self._note_missing_gradient, param))
+                )
 
     @contextmanager
     def backward(self) -> Iterator[None]:
@@ -222,7 +224,7 @@ class Engine:
         self._reducer.use([])
         self.store.close()
         self.compression.close()
-        self._control.backlog = None
+        self._control.held_reductions = None
         for op in (Op.CHANGE_LAYOUT, Op.BACKWARD, Op.READ_GRADIENTS):
             self._control.unregister(op)
 
@@ -252,7 +254,7 @@ class Engine:
 
     def _negotiate_step(self, number: int, is_state_written: bool) -> bool:
         """Raise if ranks have cleared different gradients. Return whether any wrote to optimizer state."""
-        # The lowest bit is the flag. Equal requests are merged, so several mean that ranks may differ.
+        # Bit 0 is the flag and the rest is the digest. With several requests, the ranks differ in one.
         detail = self._digest_cleared(number) & ~1 | is_state_written
         requests = self._control.negotiate(Op.OPTIMIZER_STEP, number, detail)
         if len(requests) > 1:
@@ -358,7 +360,7 @@ class Engine:
             param.grad = None
         self._reducer.on_gradient(param)
 
-    def _note_none(self, param: Tensor, _: Tensor) -> None:
+    def _note_missing_gradient(self, param: Tensor, _: Tensor) -> None:
         """Keep a missing gradient None on an idle rank, which steps without a batch of its own."""
         if param.grad is None and self._control.idle:
             self._had_no_gradient.add(id(param))
@@ -367,7 +369,7 @@ class Engine:
     def _finish_gradients(self) -> None:
         self._reducer.end()
         self.refresh()
-        self._reducer.flush()
+        self._reducer.reduce_pending()
 
     # Layout
 
@@ -424,7 +426,7 @@ class Engine:
             self._reducer.hooks.watch(entry.param, self._on_gradient)
 
     def _manage(self, optimizer: Optimizer) -> ManagedOptimizer:
-        offload, is_repeatable = self._offload.optimizer, partial(self._rules.is_verified, optimizer)
+        offload, is_repeatable = self._offload.optimizer, partial(self._rules.can_repeat_step, optimizer)
         state = OptimizerState(optimizer, self._registry, self._control, offload, self._read_shard)
         return ManagedOptimizer(state, self, self._config.bucket_cap_bytes, is_repeatable)
 

@@ -110,16 +110,16 @@ class ShardedGradients(Gradients):
     def _references(self, view: ParamView) -> int:
         return sys.getrefcount(self.results[view.position])
 
-    def _retained_results(self) -> list[ParamView]:
+    def _results_held_by_user(self) -> list[ParamView]:
         return [v for v in self.param_views if self._references(v) > self._own_references and not self.has(v)]
 
     @override
     def gather_retained(self) -> None:
-        if self.whole is None and not self.is_open and self._retained_results():
+        if self.whole is None and not self.is_open and self._results_held_by_user():
             self._request_gather(self)
 
     def _detach_retained_results(self) -> None:
-        for view in self._retained_results():
+        for view in self._results_held_by_user():
             old, self.results[view.position] = self.results[view.position], self._new_result(view)
             old.whole = _outdated if self.whole is None else _constant(view.whole_in(self.whole).clone())
 
@@ -255,33 +255,35 @@ class StagedShards(ShardedGradients):
         self._offload = offload
         self._buffer = staging.bytes[: plan.numel * dtype.itemsize].view(dtype)
         self._buffer_views = [view.whole_in(self._buffer) for view in param_views]
-        self._kept: set[ParamView] = set()
-        self._taken: set[ParamView] = set()
+        self._still_in_grad: set[ParamView] = set()
+        self._copied_to_staging: set[ParamView] = set()
 
     @override
     def take(self, param_views: Sequence[ParamView]) -> None:
         if self._staging.in_flight is not None:
             self._staging.in_flight.wait()
         arrived = {view: gradient for view in param_views if (gradient := view.param.grad) is not None}
-        first = [view for view in arrived if view not in self._taken]
+        first = [view for view in arrived if view not in self._copied_to_staging]
         copy_gradients(
             [self._buffer_views[view.position] for view in first], [arrived[view] for view in first]
         )
         for view, gradient in arrived.items():
-            if view in self._taken:
+            if view in self._copied_to_staging:
                 self._buffer_views[view.position].add_(gradient)
             view.param.grad = None
-        self._taken.update(first)
+        self._copied_to_staging.update(first)
 
     @override
     def launch(self) -> Pending:
         self.take(self.param_views)
         for view, buffer_view in zip(self.param_views, self._buffer_views, strict=True):
-            if view not in self._taken:
+            if view not in self._copied_to_staging:
                 buffer_view.zero_()
-        self.contributed = [view in self._taken or view in self._kept for view in self.param_views]
-        self._taken.clear()
-        self._staging.in_flight = self._reduce(add=bool(self._kept))
+        self.contributed = [
+            view in self._copied_to_staging or view in self._still_in_grad for view in self.param_views
+        ]
+        self._copied_to_staging.clear()
+        self._staging.in_flight = self._reduce(add=bool(self._still_in_grad))
         return self._staging.in_flight
 
     def _reduce(self, add: bool) -> Pending:
@@ -292,7 +294,7 @@ class StagedShards(ShardedGradients):
     def _zero_dropped(self, shard: Tensor) -> Tensor:
         """Zero the earlier results that user code has dropped, so that the reduction can add to the rest."""
         for view in self.param_views:
-            if view not in self._kept:
+            if view not in self._still_in_grad:
                 view.shard_in(shard).zero_()
         return shard
 
@@ -306,7 +308,7 @@ class StagedShards(ShardedGradients):
     def _reopen(self, kept: list[ParamView]) -> None:
         if self.whole is not None:
             self.shard = self._own_shard.copy_(self.shard)
-        self._kept = set(kept)
+        self._still_in_grad = set(kept)
         for view in kept:
             view.param.grad = self.results[view.position].incoming
 
@@ -335,7 +337,9 @@ class OffloadedShards(StagedShards):
     def _reduce(self, add: bool) -> Pending:
         own = self._buffer[self.shard_range.start : self.shard_range.stop]
         if add and (own.is_cpu or is_swapped(self._shard)):
-            self._zero_dropped(self.shard if len(self._kept) < len(self.param_views) else self._shard)
+            self._zero_dropped(
+                self.shard if len(self._still_in_grad) < len(self.param_views) else self._shard
+            )
         reduced = self.route.reduce_scatter(self._buffer, self.plan.bounds, own, self.contributed)
         if self._copier is None:
             return reduced.followed_by(lambda: self._store(own, add))

@@ -162,7 +162,7 @@ class ManagedOptimizer:
 
     def retire(self) -> None:
         """Detach from the engine after a fit. State stays sharded, for checkpoints, until the next step."""
-        self._host, self._is_repeatable = None, bool
+        self._host, self._is_repeatable = None, lambda: False
         self.state.patience = TIMEOUT_BETWEEN_RUNS
         self.use([])
         if not self.state.holders:

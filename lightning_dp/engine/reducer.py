@@ -40,16 +40,16 @@ Hook = Callable[[Tensor], None]
 # Larger gradients are copied as they arrive, which frees their memory. The others wait for one bulk copy.
 _EAGER_NUMEL = 2**14
 _requires_grad = attrgetter("requires_grad")
-# Like `torch.compiler.disable` at no cost per call, but what the function calls needs its own mark.
+# Like `torch.compiler.disable` at no cost per call, but Dynamo skips only this frame, not its callees.
 untraced = skip
 
 
 class Reducer:
     """Decides when each bucket is reduced. The bucket's `Gradients` decide how.
 
-    The engine calls `begin` before a backward, `on_gradient` from each parameter's hook, and `flush` before
-    gradients are used. `end` runs once the graph is done. A rank that runs no backward takes part
-    in the other ranks' passes through `_join`.
+    # Like `torch.compiler.disable` at no cost per call, but Dynamo skips only this frame and not its callees.
+        gradients are used. `end` runs once the graph is done. A rank that runs no backward takes part
+        in the other ranks' passes through `_join`.
     """
 
     def __init__(
@@ -82,7 +82,7 @@ class Reducer:
         self._launched: dict[Bucket, Pending] = {}
         self.use([])
         control.register(Op.BACKWARD, self._join)
-        control.backlog = self
+        control.held_reductions = self
 
     def use(self, buckets: list[Bucket]) -> None:
         self._buckets = buckets
@@ -179,7 +179,7 @@ class Reducer:
             self._finish_passes()
 
     @torch.no_grad()
-    def flush(self) -> None:
+    def reduce_pending(self) -> None:
         """Reduce the gradients that have accumulated locally, or that user code has put into `.grad`."""
         self.end()
         for bucket in self._buckets:
@@ -188,7 +188,7 @@ class Reducer:
             self._join(self._control.negotiate(Op.BACKWARD))
 
     def count_ready(self) -> int:
-        """With `launch_ready`, this is the control plane's `Backlog`, which SyncBatchNorm launches."""
+        """Count the queued buckets that are ready. SyncBatchNorm launches them after it has negotiated."""
         return next(position for position in count() if not self._is_ready(position))
 
     @torch.no_grad()
@@ -236,7 +236,7 @@ class Reducer:
     def _is_ready(self, position: int) -> bool:
         if position >= len(self._queue) or not (self._config.overlap or self._config.stage >= 2):
             return False
-        # An incomplete bucket is launched anyway, before the gradients of later buckets pile up.
+        # One waiting bucket for each key is normal. With more, an incomplete one goes, to bound memory.
         return self._missing[self._queue[position]] <= 0 or len(self._waiting) > self._key_count + position
 
     def _launch_next(self) -> None:

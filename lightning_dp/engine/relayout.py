@@ -89,7 +89,7 @@ class BucketStore:
                     shard = LocalShard(view.geometry, view.local_range, view.shard_in(master))
                     self._masters[view.index] = _HeldShard(holders[view.index], shard)
         kept = {index: master for index, master in masters.items() if index in self._masters}
-        for index, values in self._moved(kept, holders):
+        for index, values in self._redistribute(kept, holders):
             transfer(self._masters[index].shard.values, values)
 
     def is_aliased(self) -> bool:
@@ -159,7 +159,7 @@ class BucketStore:
                 shard = LocalShard(entry.geometry, entry.geometry.everything, entry.param.data)
                 old[entry.index] = _HeldShard(None, shard)
         new = {i: targets[i][0].plan.holders(targets[i][1].position) if i in targets else None for i in old}
-        for index, values in self._moved(old, new):
+        for index, values in self._redistribute(old, new):
             if index in targets:
                 weights, view = targets[index]
                 transfer(view.shard_in(weights.shard), values)
@@ -177,7 +177,7 @@ class BucketStore:
             self._unsharder.add(buckets, self._transport.device)
         return sharded
 
-    def _moved(
+    def _redistribute(
         self, old: dict[int, _HeldShard], holders: Mapping[int, Holders]
     ) -> Iterator[tuple[int, Tensor]]:
         moves = [
@@ -197,7 +197,9 @@ class BucketStore:
                 unreduced[view.index] = gradients.results[view.position].incoming if here else view.param.grad
                 view.param.grad = None
             gradients.discard()
-        moved = {index: self._offload.optimizer.keep(values) for index, values in self._moved(old, holders)}
+        moved = {
+            index: self._offload.optimizer.keep(values) for index, values in self._redistribute(old, holders)
+        }
         return {index: (moved.get(index), own) for index, own in unreduced.items()}
 
     @staticmethod

@@ -100,15 +100,17 @@ class _BatchNormOrder:
     @torch.compiler.disable
     def wait_for(self, position: int) -> None:
         position %= len(self._norms)
-        control, backlog = self._control, self._control.backlog
+        control, held_reductions = self._control, self._control.held_reductions
         while True:
-            ready = backlog.count_ready() if backlog else 0
+            ready = held_reductions.count_ready() if held_reductions else 0
             requests = control.negotiate(Op.SYNC_BATCH_NORM, position, ready)
             if _earliest_position(requests) == position:
                 break
             self.contribute_zeros(requests)
-        if backlog and control.is_from_all([request for request in requests if request.subject == position]):
-            backlog.launch_ready(min(request.detail for request in requests))
+        if held_reductions and control.is_from_all(
+            [request for request in requests if request.subject == position]
+        ):
+            held_reductions.launch_ready(min(request.detail for request in requests))
 
     def contribute_zeros(self, requests: list[Request]) -> None:
         norm = self._norms[position := _earliest_position(requests)]

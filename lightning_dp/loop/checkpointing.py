@@ -68,8 +68,8 @@ class TrainingState:
 
     shards_weights = False
     """If so, a checkpoint's weights are loaded after `setup`, when each rank needs only its shard."""
-    is_equal_on_all_ranks = True
-    """If so, a difference between the ranks' weights can only come from user code, and brings a warning."""
+    ranks_share_one_model = True
+    """If so, differing weights bring a warning, and `full_parameters` and users' collectives negotiate."""
 
     def __init__(self, strategy: DDPStrategy) -> None:
         self._strategy = strategy
@@ -105,7 +105,10 @@ class TrainingState:
         return optimizer.state_dict()
 
     def local_extras(self) -> dict[str, Any]:
-        """Return whatever else an exact resume needs."""
+        """Return whatever else an exact resume needs. The ranks' dicts are merged into one.
+
+        Of unsharded values under one key, the lowest rank's is saved. For per-rank values see `capture_rank`.
+        """
         return {}
 
     def load_weights(self, state_dict: Mapping[str, Any], strict: bool) -> None:
@@ -199,7 +202,7 @@ class Checkpointer:
         control = self._negotiate(Op.SAVE_CHECKPOINT)
         if not isinstance(control, Alone):
             self._state.before_saving()
-            if self._state.is_equal_on_all_ranks:
+            if self._state.ranks_share_one_model:
                 compare_weights(self._state.module, control)
         self.store.wait()  # so that only one copy of the state is in memory
         weights = names.rename(self._state.local_weights(), names.plain_name)

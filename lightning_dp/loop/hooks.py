@@ -16,9 +16,10 @@ order they were set up in. To add a feature, add its name to a row here and call
 | resume, replay | `resume` | Each rank's generators and data position are restored. |
 | paths, async_save | `checkpoint_paths`, `checkpointing` | Only complete checkpoints are found and linked. |
 | diloco, diloco_stopping | `diloco/fit` | Steps count towards rounds, and validation sees the global model. |
-| elastic, catch_up | `diloco/elastic` | Replicas join, fall behind and leave. |
-| async, async_clocks, async_extra | `async_dp/` | Ranks compute different numbers of batches in a step. |
-| efficiency, lr_scaling | `callbacks/` | They also wrap Lightning's own strategies. |
+| elastic, fast_forward | `diloco/elastic` | Replicas join, fall behind and leave. |
+| async, async_extra | `async_dp/` | A fast rank computes extra batches in a step, and runs their hooks. |
+| async_clocks | `async_dp/steps` | Timed saves and stops need no broadcast in every batch. |
+| efficiency, lr_scaling | `callbacks/` | Phases are timed, and rates scaled, under any strategy. |
 """
 
 from collections.abc import Callable
@@ -35,12 +36,12 @@ ORDER = {
     "_FitLoop._load_combined_loader_states": "replay resume",
     "_FitLoop.reset": "resume",
     "_FitLoop.on_run_start": "resume",
-    "_FitLoop.on_advance_end": "elastic catch_up signals async diloco_stopping stopping drift",
+    "_FitLoop.on_advance_end": "elastic fast_forward signals async diloco_stopping stopping drift",
     "_FitLoop.on_run_end": "diloco",
     "_TrainingEpochLoop.run": "async",
-    "_TrainingEpochLoop.on_run_start": "async catch_up replay resume",
-    "_TrainingEpochLoop.advance": "elastic catch_up async uneven",
-    "_TrainingEpochLoop.on_advance_end": "elastic catch_up signals diloco_stopping stopping",
+    "_TrainingEpochLoop.on_run_start": "async fast_forward replay resume",
+    "_TrainingEpochLoop.advance": "elastic fast_forward async uneven",
+    "_TrainingEpochLoop.on_advance_end": "elastic fast_forward signals diloco_stopping stopping",
     "_TrainingEpochLoop._on_before_fetch": "efficiency",
     "_TrainingEpochLoop._on_after_fetch": "efficiency",
     "_TrainingEpochLoop._broadcast_sigterm_tensor": "efficiency signals",

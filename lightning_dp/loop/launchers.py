@@ -44,7 +44,7 @@ class _Supervised:
 class ScriptLauncher(_Supervised, SubprocessScriptLauncher):
     """Starts the other ranks by running the script again, as `strategy="ddp"` does."""
 
-    spares_survivors = False
+    survives_rank_death = False
     """Whether to hide the children from Lightning's observer, which kills all ranks when one has died."""
     unobserved: Sequence["subprocess.Popen[bytes]"] = ()
 
@@ -52,7 +52,7 @@ class ScriptLauncher(_Supervised, SubprocessScriptLauncher):
     def _call_children_scripts(self) -> None:
         with _as_parent():
             super()._call_children_scripts()
-        if self.spares_survivors:
+        if self.survives_rank_death:
             self.unobserved, self.procs = self.procs, []
 
     @override
@@ -63,7 +63,7 @@ class ScriptLauncher(_Supervised, SubprocessScriptLauncher):
 
     @override
     def clean_up_after(self, root_cause: RootCause, rank: int) -> None:
-        if self.spares_survivors:
+        if self.survives_rank_death:
             return
         silent = root_cause.ranks if root_cause.cause == "silent" else ()
         # Lightning's observer shares this list, and would kill this rank before it has said what happened.

@@ -125,7 +125,7 @@ class EvenSteps:
         if skips:
             output = None
         elif control.idle:
-            output = self._replay(partial(step, *args, **kwargs))
+            output = self._rerun_last_batch(partial(step, *args, **kwargs))
         elif self._batches.is_own_last and automatic:
             output = self._run_and_detect_effects(partial(step, *args, **kwargs))
         else:
@@ -150,7 +150,7 @@ class EvenSteps:
         self._last_outputs = output if isinstance(output, Mapping) else {}
         return output
 
-    def _replay(self, step: Callable[[], Any]) -> Any:
+    def _rerun_last_batch(self, step: Callable[[], Any]) -> Any:
         if self._batches.latest is NO_BATCH:
             raise RuntimeError(
                 f"Rank {self._trainer.global_rank} has no batch at all, and manual optimization needs one to "

@@ -48,7 +48,7 @@ class AsyncState(TrainingState):
     """Every rank holds the whole model. A checkpoint also records which batches the epoch has used."""
 
     _strategy: "AsyncDPStrategy"
-    is_equal_on_all_ranks = False
+    ranks_share_one_model = False
 
     @override
     def local_extras(self) -> dict[str, Any]:

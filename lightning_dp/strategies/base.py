@@ -198,7 +198,7 @@ class BaseStrategy(DDPStrategy):
             raise RuntimeError(
                 "`full_parameters` needs a module: pass one, or call it after `fit` has begun."
             )
-        if self._state.is_equal_on_all_ranks:
+        if self._state.ranks_share_one_model:
             self._negotiate(Op.FULL_PARAMETERS)
         elif self._is_zero3:
             self.barrier()
@@ -207,7 +207,7 @@ class BaseStrategy(DDPStrategy):
             stack.enter_context(gathered(module))
             for sharded in sharded_models_in(module):
                 stack.enter_context(sharded.held_whole(module))
-            if self._state.is_equal_on_all_ranks and self._control is not None and dist.is_initialized():
+            if self._state.ranks_share_one_model and self._control is not None and dist.is_initialized():
                 per_rank = ignored_ids(module if root is None else root)
                 stack.enter_context(sharing_writes(module, per_rank, self._control, self.root_device))
             yield
@@ -277,29 +277,29 @@ class BaseStrategy(DDPStrategy):
         self._watch_peers(trainer)
         self._require_same("settings", arguments.describe_values(self._common_settings(trainer)))
         control.consistency.forget()
-        self._speed_up_meetings()
-        self._serve_during_users_collectives()
+        self._use_local_channel()
+        self._negotiate_user_collectives()
         agree_on_epoch_length(trainer, control, self._undo)
 
-    def _serve_during_users_collectives(self) -> None:
+    def _negotiate_user_collectives(self) -> None:
         """Negotiate before each collective of user code, so that a waiting rank still runs its handlers."""
         control, world = self._control, dist.group.WORLD
         assert control is not None and world is not None
-        if control.world_size > 1 and (self._state.is_equal_on_all_ranks or has_listener(world)):
+        if control.world_size > 1 and (self._state.ranks_share_one_model or has_listener(world)):
             negotiate = partial(control.negotiate, Op.CALL_TO_TORCH_DISTRIBUTED)
-            listener = negotiate if self._state.is_equal_on_all_ranks else lambda: None
+            listener = negotiate if self._state.ranks_share_one_model else lambda: None
             before_collectives(world, listener, self._undo)
 
-    def _keep_serving(self) -> None:
-        """Go on doing so after a run that leaves its model sharded. Call it on all ranks, after teardown."""
-        control, is_in_step = self._control, self._state.is_equal_on_all_ranks and not self._failed
+    def _keep_negotiating(self) -> None:
+        """Keep negotiating before users' collectives while a model stays sharded. All ranks call it."""
+        control, is_in_step = self._control, self._state.ranks_share_one_model and not self._failed
         if control is not None and control.world_size > 1 and is_in_step:
             _between_runs.close()
             plane = ControlPlane(control.group, control.device_group)  # which keeps no model alive
             negotiate = partial(plane.negotiate, Op.CALL_TO_TORCH_DISTRIBUTED)
             before_collectives(control.device_group, negotiate, _between_runs)
 
-    def _speed_up_meetings(self) -> None:
+    def _use_local_channel(self) -> None:
         """Negotiate through pipes if the transport has them. All ranks must have the same transport."""
         control, transport = self._control, self._transport
         assert control is not None and transport is not None
@@ -347,7 +347,7 @@ class BaseStrategy(DDPStrategy):
         if not self._is_zero3 or is_held_whole(self.model):
             make_whole(self.model)
         for sharded in sharded_models_in(self.model):
-            if not self._goes_on_with(sharded):
+            if not self._reuses(sharded):
                 sharded.make_whole()
         self._undo.callback(stop_hiding, self.model)
         if trainer.state.fn == TrainerFn.FITTING:
@@ -370,7 +370,7 @@ class BaseStrategy(DDPStrategy):
         self._defer_signals(trainer)
         self._checkpointer.finish_setup(trainer, self._uninitialised, self._undo)
 
-    def _goes_on_with(self, sharded: ShardedInPlace) -> bool:
+    def _reuses(self, sharded: ShardedInPlace) -> bool:
         """Whether this run takes over a model that `fully_shard` has sharded, as it is."""
         return False
 
@@ -446,13 +446,13 @@ class BaseStrategy(DDPStrategy):
     @override
     def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
         if isinstance(tensor, Tensor) and group in (None, dist.group.WORLD):
-            self._meet_with_equal_shapes(Op.REDUCE, tensor)
+            self._negotiate_shapes(Op.REDUCE, tensor)
         return super().reduce(tensor, group, reduce_op)
 
     @override
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         if group in (None, dist.group.WORLD):
-            self._meet_with_equal_shapes(Op.ALL_GATHER, tensor)
+            self._negotiate_shapes(Op.ALL_GATHER, tensor)
         return super().all_gather(tensor, group, sync_grads)
 
     @torch.compiler.disable
@@ -464,7 +464,7 @@ class BaseStrategy(DDPStrategy):
         return self._control.negotiate(op, detail=detail)
 
     @torch.compiler.disable
-    def _meet_with_equal_shapes(self, op: Op, tensor: Tensor) -> None:
+    def _negotiate_shapes(self, op: Op, tensor: Tensor) -> None:
         """Also compare shapes, since a backend that gets unequal ones aborts, hangs or returns garbage."""
         requests = self._negotiate(op, hash((*tensor.shape, tensor.itemsize)))
         if len({request.detail for request in requests}) > 1:

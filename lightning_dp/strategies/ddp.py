@@ -179,7 +179,7 @@ class EngineStrategy(BaseStrategy):
         if trainer.state.fn != TrainerFn.FITTING:
             self.setup_precision_plugin()
             if self._is_zero3:
-                self._start_engine(model, []).close(peers_are_alive=True)  # paging goes on without it
+                self._start_engine(model, []).close(peers_are_alive=True)  # the `Unsharder` goes on alone
             return
         self.setup_optimizers(trainer)
         self.setup_precision_plugin()
@@ -302,10 +302,10 @@ class EngineStrategy(BaseStrategy):
         with ExitStack() as stack:
             for optimizer in self.optimizers:  # whose state Lightning moves to the CPU
                 stack.enter_context(ManagedOptimizer.opened(unwrap(optimizer)))
-            self._hand_back(stack)
+            self._finalize_weights(stack)
             super().teardown()
 
-    def _hand_back(self, during_teardown: ExitStack) -> None:
+    def _finalize_weights(self, during_teardown: ExitStack) -> None:
         """Decide what becomes of the weights, once the engine is closed."""
 
     def __getstate__(self) -> dict[str, Any]:
@@ -331,7 +331,7 @@ def splitting_graphs(bucket_bytes: int) -> Iterator[None]:
     bucket size. `torch._dynamo.config.optimize_ddp` switches this off.
     """
     bucket_bytes = max(bucket_bytes, _FIRST_BUCKET_BYTES)
-    ddp: Any = DistributedDataParallel
+    ddp: Any = DistributedDataParallel  # torch's own DDP sets this variable in the same way
     usual, ddp._active_ddp_module = ddp._active_ddp_module, SimpleNamespace(bucket_bytes_cap=bucket_bytes)
     try:
         yield

@@ -50,7 +50,7 @@ class ReplicaState(EngineState):
     """The state of one replica. Only one replica's weights and optimizers go into the usual places."""
 
     _strategy: "DiLoCoStrategy"
-    is_equal_on_all_ranks = False
+    ranks_share_one_model = False
 
     @override
     def is_opaque(self, optimizer: Optimizer) -> bool:
@@ -191,7 +191,7 @@ class DiLoCoStrategy(ZeROStrategy):
     def _configure_launcher(self) -> None:
         super()._configure_launcher()
         if isinstance(self._launcher, ScriptLauncher):
-            self._launcher.spares_survivors = self._replicas.spares_survivors
+            self._launcher.survives_rank_death = self._replicas.survives_rank_death
 
     @override
     def setup_distributed(self) -> None:
@@ -287,29 +287,29 @@ class DiLoCoStrategy(ZeROStrategy):
 
     @override
     def barrier(self, *args: Any, **kwargs: Any) -> None:
-        with self._replicas.confined():
+        with self._replicas.collective_scope():
             super().barrier(*args, **kwargs)
 
     @override
     def broadcast(self, obj: _T, src: int = 0) -> _T:
-        if self._replicas.ranks_in_collectives() == 1:
+        if self._replicas.survives_rank_death and self.replica_size == 1:  # an elastic replica of one rank
             return obj
-        with self._replicas.confined():
+        with self._replicas.collective_scope():
             return super().broadcast(obj, src)
 
     @override
     def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
-        with self._replicas.confined():
+        with self._replicas.collective_scope():
             return super().reduce(tensor, group, reduce_op)
 
     @override
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        with self._replicas.confined():
+        with self._replicas.collective_scope():
             return super().all_gather(tensor, group, sync_grads)
 
     @override
     def _negotiated_control(self, op: Op) -> ControlPlane:
-        with self._replicas.confined():
+        with self._replicas.collective_scope():
             return super()._negotiated_control(op)
 
     @override

@@ -79,7 +79,7 @@ class Replicas(ABC):
 
     fit: DiLoCoFit[Any, Any] | None = None
     """The current fit or the last one, whose round a later checkpoint must still be able to resume."""
-    spares_survivors = False
+    survives_rank_death = False
     """Whether the other ranks of a host go on when one has died."""
 
     def __init__(self, strategy: ZeROStrategy, size: int, settings: RoundSettings) -> None:
@@ -107,11 +107,11 @@ class Replicas(ABC):
 
     @abstractmethod
     def is_saved_as_the_model(self) -> bool:
-        """Whether this replica's weights and optimizers go where any strategy looks for them."""
+        """Whether this replica fills a checkpoint's `state_dict` and `optimizer_states`."""
 
     @abstractmethod
     def checkpoint_extras(self, engine_state: EngineState) -> dict[str, Any]:
-        """Return what a resume needs besides those. `engine_state` is this replica's own."""
+        """Return what else a resume needs. `engine_state` is this replica's own."""
 
     @abstractmethod
     def resume(self, checkpoint: Mapping[str, Any], load: Callable[[Mapping[str, Any]], None]) -> None:
@@ -137,12 +137,12 @@ class Replicas(ABC):
         """Return how the data is divided, if not among all ranks."""
         return None
 
-    def confined(self) -> AbstractContextManager[None]:
+    def collective_scope(self) -> AbstractContextManager[None]:
         """Return the context in which Lightning's collectives run."""
         return nullcontext()
 
     def ranks_in_collectives(self) -> int:
-        return self._strategy.num_nodes * self._strategy.num_processes
+        return self._strategy.world_size
 
     def save(self, save: Callable[[], None]) -> None:
         save()
@@ -188,12 +188,12 @@ class Replicas(ABC):
         return {name: model for name, model in models.items() if isinstance(model, nn.Module)}
 
     def _forget_due_validation(self) -> None:
-        """A validation draws none of training's random numbers here, so a resume must not make up for one."""
+        """DiLoCo's validation does not advance the training generators, so a resume must not either."""
         saved = self._strategy._checkpointer.saved_ranks
         self._strategy._checkpointer.saved_ranks = [{**rank, "validation_is_due": False} for rank in saved]
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leave out what belongs to a run. The class has None for all of it."""
+        """Leave out the attributes that have a default on the class. They belong to one run."""
         return {name: value for name, value in vars(self).items() if not hasattr(type(self), name)}
 
 
@@ -298,7 +298,7 @@ class ElasticReplicas(Replicas):
 
     fit: ElasticFit | None = None
     coordinator: Coordinator | None = None
-    spares_survivors = True
+    survives_rank_death = True
     _known_rendezvous: Rendezvous | None = None
 
     def __init__(
@@ -448,7 +448,7 @@ class ElasticReplicas(Replicas):
         return None
 
     @override
-    def confined(self) -> AbstractContextManager[None]:
+    def collective_scope(self) -> AbstractContextManager[None]:
         is_set_up = self._known_rendezvous is not None and self._strategy._control is not None
         return self.rendezvous.within_replica() if is_set_up else nullcontext()
 
@@ -493,7 +493,7 @@ class ElasticReplicas(Replicas):
         if coordinator is not None:
             coordinator.close()
 
-    def dismiss_lost_children(self) -> None:
+    def end_stuck_children(self) -> None:
         """End, at exit, the child ranks that are suspended or stuck. They would outlive the job."""
         if self.coordinator is not None and isinstance(self._strategy._launcher, ScriptLauncher):
             record = self.coordinator.record
@@ -524,7 +524,7 @@ class ElasticReplicas(Replicas):
     def save(self, save: Callable[[], None]) -> None:
         rendezvous = self._known_rendezvous
         if self.fit.writes if self.fit else rendezvous is None or rendezvous.is_writer:
-            with self.confined():
+            with self.collective_scope():
                 save()
         if rendezvous is not None and self._strategy._supervisor is None:
             self._await_writer(self._elastic)

@@ -143,8 +143,6 @@ class FSDP2Strategy(BaseStrategy):
     strategy_name = "ldp_fsdp2"
     _state_class = DTensorState
     _shards_state = True
-    _sharded_model: "fsdp2.model.ShardedModel | None" = None
-    """Set during a run."""
 
     def __init__(
         self,
@@ -250,7 +248,7 @@ class FSDP2Strategy(BaseStrategy):
             super().setup(trainer)
 
     @override
-    def _goes_on_with(self, sharded: ShardedInPlace) -> bool:
+    def _reuses(self, sharded: ShardedInPlace) -> bool:
         return sharded is _sharded_model_of(self._module)
 
     @override
@@ -260,7 +258,6 @@ class FSDP2Strategy(BaseStrategy):
         fsdp2.sharding.check_settings(settings)
         sharded = _sharded_model_of(model) or self._shard(model, settings)
         fsdp2.sharding.check_unchanged(sharded.settings, settings)
-        override_on(self, "_sharded_model", sharded, self._undo)
         transport = self._transport
         if settings.mesh.shard < self.world_size:
             group = sharded.context.mesh.get_group("shard")
@@ -395,12 +392,13 @@ class FSDP2Strategy(BaseStrategy):
             self.optimizers = []
             super().teardown()
         if not unshards:
-            self._keep_serving()
+            self._keep_negotiating()
 
     @property
     def _sharded(self) -> "fsdp2.model.ShardedModel":
-        assert self._sharded_model is not None
-        return self._sharded_model
+        sharded = fsdp2.model.ShardedModel.of(self._module)
+        assert sharded is not None
+        return sharded
 
     @override
     def _whole_state_dict(self, trainer: Trainer) -> ExitStack:
@@ -437,7 +435,7 @@ class FSDP2Strategy(BaseStrategy):
         return fsdp2.state.local_gradients(params, sharded.context, sharded.per_rank)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), **dict.fromkeys(("_stepping", "_buffers", "_sharded_model"))}
+        return {**super().__getstate__(), "_stepping": None, "_buffers": None}
 
 
 def _sharded_model_of(module: nn.Module) -> "fsdp2.model.ShardedModel | None":

@@ -172,7 +172,8 @@ class ZeROStrategy(EngineStrategy):
         self._begin_pass(kind)
         output = super()._evaluate(kind, step)
         if self._control is not None:
-            self._control.schedule.begin(None)  # no negotiation need follow, so the agreed ops must run now
+            # This may be the rank's last batch, so it runs the agreed gathers now, or others would wait.
+            self._control.schedule.begin(None)
         return output
 
     def _begin_pass(self, kind: str) -> None:
@@ -191,25 +192,25 @@ class ZeROStrategy(EngineStrategy):
         control.schedule.begin(None)
         if unsharder is not None:
             unsharder.begin_pass(None)
-        frees_optimizers = False
+        unshards_optimizers = False
         if not self._failed and self.stage > 0:
             if unsharder is not None:
                 unsharder.commit_edits()
             control.negotiate(Op.END_OF_RUN)  # ranks that have more batches still need this one's shards
             control.consistency.check(control)
             optimizers = list(map(unwrap, self.optimizers))
-            frees_optimizers = optimizers_should_be_whole(module, optimizers, self.num_processes, control)
+            unshards_optimizers = optimizers_should_be_whole(module, optimizers, self.num_processes, control)
         super().teardown()
         control.schedule.forget()
         if unsharder is not None:
             unsharder.patience = min(TIMEOUT_BETWEEN_RUNS, self._timeout or TIMEOUT_BETWEEN_RUNS)
-        if frees_optimizers and engine is not None:
+        if unshards_optimizers and engine is not None:
             engine.unshard_optimizers()
         if units_in(module):
-            self._keep_serving()
+            self._keep_negotiating()
 
     @override
-    def _hand_back(self, during_teardown: ExitStack) -> None:
+    def _finalize_weights(self, during_teardown: ExitStack) -> None:
         module, unsharder = self.lightning_module, self._unsharder
         if module is None or unsharder is None or not self._is_zero3:
             return

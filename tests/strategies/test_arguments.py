@@ -188,7 +188,12 @@ TYPED = [
         {"a": "colwise"},
     ),
     ("DiLoCoStrategy", "sync_every: 1e3, local_share: none", lambda s: s._round_settings.sync_every, 1000),
-    ("DiLoCoStrategy", "min_replicas: none, outer_lr: 7e-1", lambda s: s._terms, None),
+    (
+        "DiLoCoStrategy",
+        "min_replicas: none, outer_lr: 7e-1",
+        lambda s: s._replicas.survives_rank_death,
+        False,
+    ),
     ("AsyncDPStrategy", "max_staleness: 1e1", lambda s: s.max_staleness, 10),
     ("LRScaling", "base_batch_size: 1e3, rule: SQRT, batch_size: none", lambda c: c.rule, "sqrt"),
     ("GradientNoiseScale", "every_n_steps: 1e2", lambda c: c.every_n_steps, 100),

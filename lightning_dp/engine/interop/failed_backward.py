@@ -47,7 +47,7 @@ class FailedBackward:
                 )
                 self._hidden.append((param, _GRAD.__get__(param), marker))
                 _GRAD.__set__(param, marker)
-        control.unfinished = self.settle
+        control.deferred = self.settle
         if not has_listener(control.device_group):
             before_collectives(control.device_group, control.finish_deferred, self._undo)
 
@@ -65,7 +65,7 @@ class FailedBackward:
     def abandon(self) -> list[tuple[Tensor, ShardedGrad, Tensor | None]]:
         """Restore the real gradients. Return each parameter, its marker, and what its `.grad` had become."""
         self._undo.close()
-        self._control.unfinished = None
+        self._control.deferred = None
         hidden, self._hidden, changes = self._hidden, [], []
         with torch._C.DisableTorchFunctionSubclass():
             for param, gradient, marker in hidden:

@@ -17,8 +17,8 @@ a rank that is still reading gets the old weights, and not half of the new ones.
 error. So is an edit that only some ranks made, unless the others had no batch or did not run that block, or
 it replaces a whole parameter during a run, as loading does.
 
-A rank that alone reads another block between two writes asks for the comparison before its peers do. So if
-the edits differ and the rank only wanted to reshard the unit, it may keep it and compare again later.
+If one rank reads block B in the middle of editing A, it asks to compare A before the others have finished.
+So if the edits differ and the rank only wanted to reshard A, it keeps A gathered and compares again later.
 """
 
 import weakref
@@ -104,6 +104,7 @@ class Unit(ValueProvider):
     @override
     def note_alias(self) -> None:
         if self.clean_fingerprints is None and not self.unsharder.is_initializing:
+            # A unit that is already written gets an empty list, which matches no fingerprints.
             self.clean_fingerprints = self.fingerprints() if self._version == self._versions() else []
 
     @override
@@ -183,7 +184,7 @@ class Unsharder:
         self.codec: Codec | None = None
         self._may_round = False
         self.is_initializing = False
-        """Whether the model is being built. Ranks may then write different values, and rank 0's count."""
+        """Whether the model is being built. Ranks may then write different values; rank 0's are kept."""
         self.check_data_assignment: Callable[[Tensor], None] = lambda _: None
         self._prefetch = prefetch
         self._copies_to_host = False
@@ -504,13 +505,13 @@ class Edits:
         """Whether a checkpoint is being loaded. All ranks then have equal values, so none are compared."""
         self._unsharder, self._control = unsharder, unsharder.control
         self._may_postpone: Unit | None = None
-        for op in (Op.WRITE_WEIGHTS, Op.EDIT_WEIGHTS):
+        for op in (Op.WRITE_WEIGHTS, Op.WRITE_OUTSIDE_FORWARD):
             self._control.register(op, self._handle)
 
     def commit(self, unit: Unit, may_postpone: bool = False) -> bool:
         """Apply the unit's edit. Return False if the edits still differ, and it must stay unsharded."""
-        # There are two ops because SyncBatchNorm must not mistake a rank in its forward for an idle one.
-        op = Op.EDIT_WEIGHTS if unit.is_used_outside else Op.WRITE_WEIGHTS
+        # A write inside forward must be handled before `SYNC_BATCH_NORM`, and any other after it.
+        op = Op.WRITE_OUTSIDE_FORWARD if unit.is_used_outside else Op.WRITE_WEIGHTS
         self._may_postpone = unit if may_postpone else None
         try:
             while unit.is_edited():
@@ -524,7 +525,7 @@ class Edits:
     def overwrite(self, unit: Unit, position: int, values: Tensor) -> None:
         subject = unit.number * _SUBJECTS_PER_UNIT + position + 1
         while True:
-            requests = self._control.negotiate(Op.EDIT_WEIGHTS, subject)
+            requests = self._control.negotiate(Op.WRITE_OUTSIDE_FORWARD, subject)
             is_ours = min(request.subject for request in requests) == subject
             self._handle(requests, values if is_ours else None)
             if is_ours:

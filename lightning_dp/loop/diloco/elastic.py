@@ -58,7 +58,7 @@ class ElasticReplica(Protocol):
     def load_optimizer_state(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None: ...
     def clean_optimizers(self) -> None: ...
     def wait_for_saves(self) -> None: ...
-    def dismiss_lost_children(self) -> None: ...
+    def end_stuck_children(self) -> None: ...
     def close_coordinator(self) -> None: ...
 
 
@@ -285,7 +285,7 @@ class _Shutdown:
         rendezvous.run, rendezvous.saves = self._from_first_rank(coordinator and coordinator.record.run), 0
         if not self._run.writes:
             self._run.adopt_notes()
-        self._replica.dismiss_lost_children()
+        self._replica.end_stuck_children()
         self._replica.close_coordinator()
         self._replica.rendezvous.fits += 1
 
@@ -376,10 +376,10 @@ class FastForward:
         self._trainer, self._control, self._rounds = trainer, control, rounds
         self._is_joining = self._has_just_arrived = False
         fit_loop, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
-        hooks.wrap(loop, "advance", "catch_up", self._advance, undo)
-        hooks.wrap(loop, "on_run_start", "catch_up", self._on_epoch_start, undo)
-        hooks.wrap(loop, "on_advance_end", "catch_up", self._on_batch_end, undo)
-        hooks.wrap(fit_loop, "on_advance_end", "catch_up", self._on_epoch_end, undo)
+        hooks.wrap(loop, "advance", "fast_forward", self._advance, undo)
+        hooks.wrap(loop, "on_run_start", "fast_forward", self._on_epoch_start, undo)
+        hooks.wrap(loop, "on_advance_end", "fast_forward", self._on_batch_end, undo)
+        hooks.wrap(fit_loop, "on_advance_end", "fast_forward", self._on_epoch_end, undo)
 
     def _on_epoch_start(self, start: hooks.Method, fetcher: Any) -> None:
         done = self._trainer.fit_loop.epoch_loop.batch_progress.current.ready
