@@ -16,7 +16,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from lightning_dp.checkpoint import storage
+from lightning_dp.model import after_run
 from tests.support.ranks import RankError, run_ranks
 from tests.support.training import (
     STAGES,
@@ -154,7 +154,7 @@ def test_a_peft_model_keeps_its_class_and_saves(stage):
 def test_one_rank_that_lacks_memory_keeps_the_model_sharded_on_all():
     def main():
         is_short = torch.distributed.get_rank() == 1
-        with mock.patch.object(storage, "available_bytes", lambda: 100 if is_short else 2**40):
+        with mock.patch.object(after_run, "available_bytes", lambda: 100 if is_short else 2**40):
             model, _ = trained(Wrapper(network()), 3)
         return type(model.network[0][0].weight) is nn.Parameter, weights_of(model)
 

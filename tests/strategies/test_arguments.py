@@ -165,7 +165,7 @@ def test_the_package_does_not_import_deepspeed():
 TYPED = [
     ("ZeROStrategy", "offload_optimizer: CPU", lambda s: s._config.offload_optimizer, "cpu"),
     ("ZeROStrategy", "offload_parameters: none", lambda s: s._config.offload_parameters, None),
-    ("ZeROStrategy", "state_dict_type: SHARDED", lambda s: s._saves_folders, True),
+    ("ZeROStrategy", "state_dict_type: SHARDED", lambda s: s._checkpointer._saves_folders, True),
     ("ZeROStrategy", "optimizer_sharding: None", lambda s: s._config.optimizer_sharding, "none"),
     ("ZeROStrategy", "persistence_threshold: 1e5", lambda s: s._config.persistence_threshold, 100_000),
     ("ZeROStrategy", "auto_wrap_policy: none, weight_compression: None", lambda s: s._wrap_policy, None),
