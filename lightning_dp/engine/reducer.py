@@ -47,9 +47,9 @@ untraced = skip
 class Reducer:
     """Decides when each bucket is reduced. The bucket's `Gradients` decide how.
 
-    # Like `torch.compiler.disable` at no cost per call, but Dynamo skips only this frame and not its callees.
-        gradients are used. `end` runs once the graph is done. A rank that runs no backward takes part
-        in the other ranks' passes through `_join`.
+    The engine calls `begin` before a backward, `on_gradient` from each parameter's hook, and
+    `reduce_pending` before gradients are used. `end` runs once the graph is done. A rank that runs no
+    backward takes part in the other ranks' passes through `_join`.
     """
 
     def __init__(
