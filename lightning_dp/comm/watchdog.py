@@ -227,10 +227,12 @@ class Watchdog:
         if now - self._last_asked >= _POLL_SECONDS:
             self._last_asked = now
             self._record(HUB, self._own_report())
+            # Early in a run, a rank may seem asleep only because its announcement is still unread.
+            trusts_sleep = now - self._inquiry_start > root_cause.SILENCE_SECONDS / 2
             for other in self._others:
-                if other in self._gone or other in self._asleep:
+                if other in self._gone or (other in self._asleep and trusts_sleep):
                     self._record(other, RankStatus("finished"))
-                elif other not in self._asked:
+                elif other not in self._asked and other not in self._asleep:
                     self._asked.add(other)
                     self._connections.send(other, {"question": self._inquiries})
         found = root_cause.find_root_cause(self._reports, self._ranks, now - self._inquiry_start)

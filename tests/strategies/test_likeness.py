@@ -1,10 +1,13 @@
 """Ranks that were built differently are all told at set-up, with the first difference."""
 
+import time
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
+from lightning_dp.comm.watchdog import Watchdog
 from tests.support.ranks import run_ranks
 from tests.support.training import STRATEGIES, Case, fit
 
@@ -117,3 +120,16 @@ def test_different_settings(tmp_path):
                 fit(Case, 2, *(odd if is_odd() else usual))
 
     run_ranks(2, try_all)
+
+
+def test_an_error_on_all_ranks_leaves_the_groups_usable_when_the_watchdog_is_slow_to_start(monkeypatch):
+    listen = Watchdog._listen
+    monkeypatch.setattr(Watchdog, "_listen", lambda watchdog: time.sleep(0.4) or listen(watchdog))
+
+    def run():
+        fit(Case, 2, 0)
+        with pytest.raises(RuntimeError, match="different settings"):
+            fit(Case, 2, 1 + is_odd())
+        return fit(Case, 2, 0)["weights"]
+
+    torch.testing.assert_close(*run_ranks(2, run))
