@@ -24,7 +24,7 @@ from lightning_dp.engine.interop.sparse import RenormedRows, tables_in
 from lightning_dp.engine.interop.writes import warn_of_cut_off_views
 from lightning_dp.engine.layout import BucketKey, TensorSpec, plan_buckets
 from lightning_dp.engine.offload import OffloadTargets
-from lightning_dp.engine.optimizer import ManagedOptimizer, ManagedOptimizers
+from lightning_dp.engine.optimizer import ManagedOptimizer, ManagedOptimizers, mean_loss
 from lightning_dp.engine.optimizer_state import OptimizerState
 from lightning_dp.engine.redistribute import ShardReader
 from lightning_dp.engine.reducer import ArrivalOrder, Reducer, cleared_differently, untraced
@@ -279,9 +279,8 @@ class Engine:
 
     def average_loss(self, loss: Any) -> Any:
         """Average a closure's loss, so that a line search decides the same on all ranks."""
-        local = 0.0 if loss is None else loss
-        mean = self._transport.collect(torch.as_tensor(local).detach().sum().double()).mean()
-        return mean.to(loss) if isinstance(loss, Tensor) else loss if loss is None else mean.item()
+        mean = mean_loss(loss, self._transport)
+        return mean if isinstance(loss, Tensor) else loss if loss is None else mean.item()
 
     # What ZeRO adds to a step
 

@@ -25,6 +25,7 @@ from torch.optim import Optimizer
 from lightning_dp.comm.control import TIMEOUT_BETWEEN_RUNS
 from lightning_dp.comm.messages import map_leaves
 from lightning_dp.comm.streams import Job
+from lightning_dp.comm.transport import Transport
 from lightning_dp.engine.bucket import Bucket
 from lightning_dp.engine.interop import optimizer_rules
 from lightning_dp.engine.interop.guard import is_guarded
@@ -506,3 +507,10 @@ def scalars_on_host(optimizer: Optimizer) -> Iterator[None]:
         for (fields, key, value), copy in zip(places, copies, strict=True):
             if fields.get(key) is copy:
                 fields[key] = value.copy_(copy) if copy._version else value
+
+
+def mean_loss(loss: Any, transport: Transport) -> Tensor:
+    """Return the mean over the ranks of what a closure has returned. A rank with no loss counts as zero."""
+    own = torch.as_tensor(loss if isinstance(loss, Tensor | float | int) else 0.0)
+    mean = transport.collect(own.detach().double().mean()).mean()
+    return mean.to(loss) if isinstance(loss, Tensor) else mean

@@ -18,7 +18,7 @@ from lightning_dp.engine.interop import optimizer_rules
 from lightning_dp.engine.interop.param_data import check_assignments
 from lightning_dp.engine.interop.state_shards import changed_on_some_ranks
 from lightning_dp.engine.layout import Split
-from lightning_dp.engine.optimizer import StepArguments, scalars_on_host
+from lightning_dp.engine.optimizer import StepArguments, mean_loss, scalars_on_host
 from lightning_dp.engine.reducer import cleared_differently
 from lightning_dp.engine.registry import BufferSync, parameters_of
 from lightning_dp.fsdp2.distributed_values import DistributedValue
@@ -174,13 +174,8 @@ class OptimizerSteps:
 
     def _mean(self, loss: Any, requests: list[Request]) -> Any:
         """Average the closure's loss, because a line search must go the same way on all ranks."""
-        if not any(request.detail & 1 for request in requests):
-            return loss
-        own = loss if isinstance(loss, Tensor | float) else 0.0
-        mean = self._context.average(
-            torch.as_tensor(own, device=self._context.settings.device).detach().double().mean()
-        )
-        return mean.to(loss) if isinstance(loss, Tensor) else mean
+        has_any_loss = any(request.detail & 1 for request in requests)
+        return mean_loss(loss, self._context.everyone) if has_any_loss else loss
 
     def _use_plain_dtensors(self, optimizer: Optimizer, params: list[Tensor]) -> None:
         with bare():
