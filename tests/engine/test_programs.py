@@ -52,3 +52,13 @@ def test_one_rank_may_read_another_block_between_two_writes_of_all_ranks(hook, b
     programs = [Program((write, read, write, *rest), stage=3) for rest in then]
     programs.append(Program((write._replace(verb="set_rows", alone=True), read), stage=3))
     assert checking.outcomes(programs) == ["right"] * 3 + ["error"]
+
+
+def test_one_rank_may_not_load_weights_that_the_others_have_already_used_in_that_step():
+    def program(verb, hook, alone):
+        return Program((Action(verb, hook, 1, "blocks.2.2", alone),), stage=3, world_size=3, lone_rank=2)
+
+    allowed = [("load", "on_train_batch_start", True), ("load_and_broadcast", "training_step", False)]
+    programs = [program("load", "training_step", True), *(program(*each) for each in allowed)]
+    programs = [each._replace(options={"persistence_threshold": 0}) for each in programs]
+    assert checking.outcomes(programs) == ["error", "right", "right"]

@@ -15,7 +15,7 @@ When user code writes to unsharded weights, each rank keeps only its own shard o
 effect only after the ranks have compared their versions. That op has a lower priority than an all-gather, so
 a rank that is still reading gets the old weights, and not half of the new ones. Edits that differ are an
 error. So is an edit that only some ranks made, unless the others had no batch or did not run that block, or
-it replaces a whole parameter during a run, as loading does.
+it replaces a whole parameter during a run, as loading does, before the others have computed with it.
 
 If one rank reads block B in the middle of editing A, it asks to compare A before the others have finished.
 So if the edits differ and the rank only wanted to reshard A, it keeps A gathered and compares again later.
@@ -116,6 +116,8 @@ class Unit(ValueProvider):
     def provide(self, read_only: bool = False, for_own_module: bool = False) -> Iterator[None]:
         recomputing = torch._C._current_graph_task_id() != -1
         is_outside = not (for_own_module or recomputing)
+        if for_own_module:
+            self.unsharder.computed_with.add(self.number)
         unsharded = self.unsharded(watch=is_outside and not read_only, exact=is_outside)
         if in_transform() or not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
             with outside_transforms(unsharded):
@@ -182,7 +184,9 @@ class Unsharder:
         self.transport = transport
         self.trace = Trace()
         self.codec: Codec | None = None
-        self._may_round = False
+        self._may_round = self.is_training = False
+        self.computed_with: set[int] = set()
+        """The numbers of the units whose own modules have run in this pass."""
         self.is_initializing = False
         """Whether the model is being built. Ranks may then write different values; rank 0's are kept."""
         self.check_data_assignment: Callable[[Tensor], None] = lambda _: None
@@ -230,11 +234,12 @@ class Unsharder:
     @contextmanager
     def training(self) -> Iterator[None]:
         """Mark a forward or backward of training, which may use rounded weights."""
-        before, self._may_round = self._may_round, self.codec is not None
+        before = self._may_round, self.is_training
+        self._may_round, self.is_training = self.codec is not None, True
         try:
             yield
         finally:
-            self._may_round = before
+            self._may_round, self.is_training = before
 
     def unshard(self, unit: Unit, exact: bool = False) -> None:
         """Make the unit's weights usable, reshard the other units, and prefetch the next one."""
@@ -267,6 +272,7 @@ class Unsharder:
 
     def begin_pass(self, kind: str | None) -> None:
         self.control.schedule.begin(kind)
+        self.computed_with.clear()
         self._pinned.clear()
         self.trace.begin(kind)
 
@@ -602,6 +608,13 @@ class Edits:
                 f"'{view.name}' is sharded, and was loaded on some ranks only. {_ADVICE}"
             )
         if not is_from_all:
+            has_run, has_asked = unit.number in self._unsharder.computed_with, values is not None
+            precedes_forward = has_asked and self._unsharder.is_training and not has_run
+            if all(control.maximum([precedes_forward, has_run and not has_asked and not control.idle])):
+                raise RanksDisagreeError(
+                    f"'{view.name}' was loaded on some ranks only, inside a step in which the others have "
+                    f"already computed with its old values. {_ADVICE}"
+                )
             full = torch.empty(view.geometry.shape, dtype=weights.shard.dtype, device=device)
             if values is not None:
                 full.copy_(values)
