@@ -184,7 +184,7 @@ class Unsharder:
         self.transport = transport
         self.trace = Trace()
         self.codec: Codec | None = None
-        self._may_round = self.is_training = False
+        self.is_training = False
         self.computed_with: set[int] = set()
         """The numbers of the units whose own modules have run in this pass."""
         self.is_initializing = False
@@ -234,12 +234,15 @@ class Unsharder:
     @contextmanager
     def training(self) -> Iterator[None]:
         """Mark a forward or backward of training, which may use rounded weights."""
-        before = self._may_round, self.is_training
-        self._may_round, self.is_training = self.codec is not None, True
+        before, self.is_training = self.is_training, True
         try:
             yield
         finally:
-            self._may_round, self.is_training = before
+            self.is_training = before
+
+    @property
+    def _may_round(self) -> bool:
+        return self.is_training and self.codec is not None
 
     def unshard(self, unit: Unit, exact: bool = False) -> None:
         """Make the unit's weights usable, reshard the other units, and prefetch the next one."""
