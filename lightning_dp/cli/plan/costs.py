@@ -25,8 +25,9 @@ from lightning_dp.comm.streams import Job
 from lightning_dp.comm.transport import Pending, Traffic, Transport
 from lightning_dp.engine.bucket import STAGING_BUFFERS, BucketKeyRules
 from lightning_dp.engine.config import EngineConfig
-from lightning_dp.engine.layout import BucketPlan, Split, TensorSpec, plan_buckets
-from lightning_dp.engine.weights import needs_master
+from lightning_dp.engine.footprint import Footprint, ModelState, PlannedBucket
+from lightning_dp.engine.interop.optimizer_rules import is_known
+from lightning_dp.engine.layout import Split
 from lightning_dp.engine.zero3.units import Trace
 from lightning_dp.fsdp2.reduction import unshardable
 from lightning_dp.fsdp2.settings import ShardingSettings, choose_mesh
@@ -34,20 +35,6 @@ from lightning_dp.fsdp2.sharding import assign_parameters, precision_policy
 from lightning_dp.fsdp2.weight import autocast_rounds
 
 META = torch.device("meta")
-
-
-@dataclass
-class ModelState:
-    """The bytes that a rank keeps from step to step."""
-
-    weights: float = 0
-    gradients: float = 0
-    masters: float = 0
-    optimizer: float = 0
-
-    @property
-    def total(self) -> int:
-        return round(self.weights + self.gradients + self.masters + self.optimizer)
 
 
 @dataclass
@@ -123,22 +110,6 @@ class StepSimulation:
         self.now = max(self.now, until)
 
 
-@dataclass(frozen=True, eq=False)
-class _BucketCost:
-    """A planned bucket with its parameters."""
-
-    plan: BucketPlan
-    params: list[Tensor]
-
-    @property
-    def unit(self) -> int | None:
-        return self.plan.bucket_key.unit
-
-    @property
-    def nbytes(self) -> int:
-        return self.plan.numel * self.plan.bucket_key.dtype.itemsize
-
-
 class EngineCosts:
     """The costs of DDP and ZeRO, derived from the buckets that the engine would lay out."""
 
@@ -146,31 +117,31 @@ class EngineCosts:
         """`arguments` are the strategy's. `ranks` is the number of ranks that train one copy of the model."""
         self._work, self._cluster, self._ranks, self._arguments = work, cluster, ranks, arguments
         self._stage = arguments.get("stage", 0)
-        config = EngineConfig(stage=self._stage, optimizer_sharding=work.optimizers.sharding or "auto")
+        config = EngineConfig(
+            stage=self._stage,
+            codec=resolve_codec(arguments.get("compression")) if self._stage < 2 else None,  # for residuals
+            optimizer_sharding=work.optimizers.sharding or "auto",
+            offload_optimizer=arguments.get("offload_optimizer"),
+            offload_parameters=arguments.get("offload_parameters"),
+        )
         if work.job.bucket_cap_mb is not None:
             config = replace(config, bucket_cap_bytes=int(work.job.bucket_cap_mb * 2**20))
-        self._cap = config.bucket_cap_bytes
         units = work.units if self._stage == 3 else {}
         keys = BucketKeyRules(work.model, config, META).assign(work.entries, work.optimizers.members, units)
-        specs = [TensorSpec(entry.index, entry.param.numel(), key) for entry, key in reversed(keys.items())]
-        self._buckets = [
-            _BucketCost(plan, [work.entries[tensor.index].param for tensor in plan.tensors])
-            for plan in plan_buckets(specs, ranks, self._cap)
-        ]
-        self._trained = [bucket for bucket in self._buckets if bucket.plan.bucket_key.trainable]
+        footprint = self._footprint = Footprint(work.model, keys, config, ranks, work.optimizers.state)
+        self._buckets, self._trained, self._units = footprint.buckets, footprint.trained, footprint.units
         self._bucket_of = {id(param): bucket for bucket in self._buckets for param in bucket.params}
-        self._units: dict[int, list[_BucketCost]] = {}
-        for bucket in self._buckets:
-            if bucket.unit is not None:
-                self._units.setdefault(bucket.unit, []).append(bucket)
-        self._transport = DryTransport(ranks, self._busiest_rank())
+        self._transport = DryTransport(ranks, footprint.rank)
 
     def estimate(self, name: str, recompute: bool) -> Estimate:
         strategy = "ZeROStrategy" if self._stage else "BucketedDDPStrategy"
         estimate = Estimate(name, strategy, dict(self._arguments), recompute)
         estimate.exact = "compression" not in self._arguments
-        estimate.device, estimate.host, estimate.host_working = self._state()
-        estimate.working = self._working_bytes() + self._work.autocast_copies(recompute, self._stage == 3)
+        footprint, in_groups = self._footprint, all(map(is_known, self._work.optimizers.members))
+        estimate.device, estimate.host = replace(footprint.device), replace(footprint.host)
+        estimate.host_working = footprint.pinned_padding
+        copies = self._work.autocast_copies(recompute, self._stage == 3)
+        estimate.working = footprint.working_bytes(in_groups) + copies
         estimate.activations = self._work.activation_bytes(recompute)
         batches = self._work.job.accumulate_grad_batches
         estimate.add(self._simulate(recompute, first=True, last=batches == 1))
@@ -183,67 +154,11 @@ class EngineCosts:
             estimate.step_seconds += shards / quantities.HOST_LINK + on_host
         return estimate
 
-    # Memory
-
-    def _busiest_rank(self) -> int:
-        loads = [0] * self._ranks
-        for plan in (b.plan for b in self._buckets if b.plan.bucket_key.split is Split.WHOLE_TENSORS):
-            for rank, chunk in filled_chunks(plan.bounds).items():
-                loads[rank] += chunk.stop - chunk.start
-        return loads.index(max(loads))
-
-    def _state(self) -> tuple[ModelState, ModelState, int]:
-        """The state on the device, the state on the host, and the padding of the host's pinned blocks."""
-        work, rank = self._work, self._transport.rank
-        unbucketed = sum(p.nbytes for p in work.model.parameters() if id(p) not in self._bucket_of)
-        device, host = ModelState(weights=unbucketed + work.buffer_bytes), ModelState()
-        pinned: list[int] = []
-        for bucket in self._buckets:
-            plan, bucket_key = bucket.plan, bucket.plan.bucket_key
-            shard_numel = len(plan.shard_range(rank))
-            shard = shard_numel * bucket_key.dtype.itemsize
-            if bucket_key.unit is None:
-                device.weights += bucket.nbytes
-            elif "offload_parameters" in self._arguments:
-                host.weights += shard
-                pinned.append(shard)
-            else:
-                device.weights += shard
-            if not bucket_key.trainable:
-                continue
-            memory = host if plan.sharded and "offload_optimizer" in self._arguments else device
-            if plan.sharded and self._stage >= 2:
-                memory.gradients += shard
-                pinned += [shard] * (memory is host)
-            else:
-                device.gradients += bucket.nbytes
-            if needs_master(bucket_key.dtype) and bucket_key.movable and bucket_key.optimizers:
-                memory.masters += 4 * shard_numel
-                pinned += [4 * shard_numel] * (memory is host)
-            for position, param in enumerate(bucket.params):
-                memory.optimizer += work.state_bytes(param, len(plan.local_range(position, rank)))
-        return device, host, sum(map(pinned_bytes, pinned)) - sum(pinned)
-
-    def _working_bytes(self) -> int:
-        """Two unsharded units, staging buffers, a new gradient, a bucket group's fp32 copy, residuals."""
-        gathered = sorted(sum(bucket.nbytes for bucket in unit) for unit in self._units.values())[-2:]
-        staged = [bucket.nbytes for bucket in self._trained if bucket.plan.sharded and self._stage >= 2]
-        staging = [max(staged[turn::STAGING_BUFFERS], default=0) for turn in range(STAGING_BUFFERS)]
-        fresh = max(param.nbytes for bucket in self._trained for param in bucket.params)
-        rank = self._transport.rank
-        shard_numels = [len(b.plan.shard_range(rank)) for b in self._trained if b.params[0].itemsize == 2]
-        upcast = 4 * max(*shard_numels, min(sum(shard_numels), self._cap // 2)) if shard_numels else 0
-        codec = resolve_codec(self._arguments.get("compression"))
-        keeps_residual = codec is not None and codec.error_feedback is not False and self._stage < 2
-        residual = 4 * sum(bucket.plan.numel for bucket in self._trained) if keeps_residual else 0
-        on_host = "offload_optimizer" in self._arguments
-        return sum(gathered) + sum(staging) + fresh + (0 if on_host else upcast) + residual
-
     # Traffic
 
     @cached_property
-    def _reductions(self) -> dict[_BucketCost, Transfer]:
-        def sent(bucket: _BucketCost) -> int:
+    def _reductions(self) -> dict[PlannedBucket, Transfer]:
+        def sent(bucket: PlannedBucket) -> int:
             if bucket.plan.sharded:
                 return self._transport.reduce_scatter_bytes(bucket.plan.bounds, bucket.plan.bucket_key.dtype)
             return self._transport.all_reduce_bytes(bucket.nbytes)
@@ -251,15 +166,15 @@ class EngineCosts:
         return {b: self._transfer(b, sent(b), self._arguments.get("compression")) for b in self._trained}
 
     @cached_property
-    def _gathers(self) -> dict[_BucketCost, Transfer]:
-        def gather(bucket: _BucketCost) -> Transfer:
+    def _gathers(self) -> dict[PlannedBucket, Transfer]:
+        def gather(bucket: PlannedBucket) -> Transfer:
             sent = self._transport.all_gather_bytes(bucket.plan.bounds, bucket.plan.bucket_key.dtype)
             codec = None if bucket.unit is None else self._arguments.get("weight_compression")
             return self._transfer(bucket, sent, codec)
 
         return {bucket: gather(bucket) for bucket in self._buckets if bucket.plan.sharded}
 
-    def _transfer(self, bucket: _BucketCost, sent: int, codec_name: str | None) -> Transfer:
+    def _transfer(self, bucket: PlannedBucket, sent: int, codec_name: str | None) -> Transfer:
         plan, link_bytes = bucket.plan, sent
         if plan.bucket_key.split is Split.WHOLE_TENSORS:  # the largest chunk sets the pace, whoever owns it
             sizes = [chunk.stop - chunk.start for chunk in filled_chunks(plan.bounds).values()]
@@ -502,11 +417,6 @@ class DryTransport(Transport):
 
 def _meta_buffer(numel: int, dtype: torch.dtype) -> Tensor:
     return torch.empty(numel, dtype=dtype, device=META)
-
-
-def pinned_bytes(nbytes: int) -> int:
-    """The size of a block of pinned memory, which torch rounds up to a power of two."""
-    return 1 << (nbytes - 1).bit_length() if nbytes else 0
 
 
 @cache

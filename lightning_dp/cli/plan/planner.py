@@ -12,12 +12,13 @@ from torch import nn
 from lightning_dp._compat.namespaces import OUR_PACKAGE, lightning_base, namespace_of
 from lightning_dp.cli.plan import costs, workload
 from lightning_dp.cli.plan.arguments import one_of, read_cluster, read_input_shape, read_job, read_precision
-from lightning_dp.cli.plan.costs import DryTransport, EngineCosts, Estimate, FSDP2Costs, ModelState
+from lightning_dp.cli.plan.costs import DryTransport, EngineCosts, Estimate, FSDP2Costs
 from lightning_dp.cli.plan.quantities import USABLE_MEMORY, Cluster, show_bytes, show_seconds
 from lightning_dp.cli.plan.sources import AssumedTransformer, ModelSource, has_own_hook
 from lightning_dp.cli.plan.workload import CONVOLUTIONS, EMBEDDINGS, Workload
 from lightning_dp.comm.codecs import CODECS
 from lightning_dp.diloco.outer import balance
+from lightning_dp.engine.footprint import ModelState, pinned_bytes
 
 _TIE_RATIO = 1.1
 """Step times within this ratio count as equal, and then the simpler strategy wins."""
@@ -173,7 +174,7 @@ def _diloco(replica: Estimate, codec: str | None, work: Workload, cluster: Clust
     estimate = Estimate(name, "DiLoCoStrategy", arguments, replica.recompute, replica.device, exact=False)
     estimate.working, estimate.activations = replica.working, replica.activations
     estimate.host.weights = estimate.host.optimizer = nbytes  # the global weights and the outer momentum
-    delta = nbytes if cluster.accelerator == "cpu" else costs.pinned_bytes(nbytes)
+    delta = nbytes if cluster.accelerator == "cpu" else pinned_bytes(nbytes)
     estimate.host_working = delta + (nbytes if codec else 0)  # a codec keeps a residual
     estimate.sent_within = replica.sent_within
     estimate.sent_between = DryTransport(cluster.ranks // size).all_reduce_bytes(encoded) / period

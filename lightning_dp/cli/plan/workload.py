@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,7 +15,9 @@ from torch.utils._pytree import tree_leaves
 
 from lightning_dp.cli.plan.quantities import PlanError, TrainingJob, first_line, weight_dtype
 from lightning_dp.cli.plan.sources import ModelSource, has_own_hook, imported
+from lightning_dp.engine.footprint import autocast_copies, state_bytes
 from lightning_dp.engine.interop.optimizer_rules import KNOWN_SPLITS, choose_sharding_rule
+from lightning_dp.engine.interop.state_size import state_per_element
 from lightning_dp.engine.layout import Split
 from lightning_dp.engine.registry import ParamEntry, Registry
 from lightning_dp.engine.zero3.module import assign_units
@@ -36,7 +38,6 @@ OPTIMIZERS: dict[str, Callable[..., Any]] = {
     "lamb": LAMB,
     "lars": LARS,
 }
-_PROBE_SIZES = (3, 5, 7, 11, 13, 17)  # primes, so a state tensor's size reveals the dimensions that it spans
 EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 CONVOLUTIONS = nn.modules.conv._ConvNd
 
@@ -102,7 +103,7 @@ class Workload:
 
     def state_bytes(self, param: Tensor, elements: int) -> float:
         """The optimizers' state for that many elements of a parameter, without master weights."""
-        return self.optimizers.state.get(id(param), 0) * elements * max(param.itemsize / 4, 1)
+        return state_bytes(self.optimizers.state.get(id(param), 0), elements, param.dtype)
 
     @cached_property
     def flops(self) -> float:
@@ -146,13 +147,8 @@ class Workload:
 
     def autocast_copies(self, recompute: bool, sharded: bool) -> int:
         """The bytes of the 16-bit copies of weights that backward keeps."""
-        copies: Counter[nn.Module | None] = Counter()
-        for layer in self.layers if self.job.autocasts else ():
-            for matrix in layer.matrices:
-                if matrix.itemsize > 2 and not (sharded and matrix.requires_grad):
-                    copies[layer.block] += 2 * matrix.numel()
-        outside = copies.pop(None, 0)
-        return outside + (max(copies.values(), default=0) if recompute else sum(copies.values()))
+        matrices = ((layer.block, matrix) for layer in self.layers for matrix in layer.matrices)
+        return autocast_copies(matrices, recompute, sharded) if self.job.autocasts else 0
 
     def _find_layers(self, positions: dict[nn.Module, float]) -> list[Layer]:
         innermost = {module: block for block in self.blocks for module in block.modules()}
@@ -269,36 +265,22 @@ def _measure(members: list[Optimizer], origin: str) -> Optimizers:
     state: dict[int, float] = {}
     splits = set()
     for optimizer in members:
+        for key, nbytes in state_per_element(optimizer).items():
+            state[key] = state.get(key, 0) + nbytes
         for group in optimizer.param_groups:
-            probe = cache(partial(_probe, optimizer, group))
-            for param in (param for param in group["params"] if param.requires_grad and param.numel()):
-                tensors, split = probe(param.ndim)
-                nbytes = sum(tensor.itemsize * _full_numel(tensor, param) for tensor in tensors)
-                state[id(param)] = state.get(id(param), 0) + nbytes / param.numel()
-                splits.add(split)
+            ndims = {param.ndim for param in group["params"] if param.requires_grad and param.numel()}
+            splits |= {_split(optimizer, group, ndim) for ndim in ndims}
     known = all(type(optimizer) in KNOWN_SPLITS for optimizer in members)
     sharding = "auto" if known else "elementwise" if splits == {Split.EVEN} else "per_tensor"
     names = " and ".join(dict.fromkeys(type(optimizer).__name__ for optimizer in members))
     return Optimizers(members, names + origin, state, None if Split.REPLICATED in splits else sharding)
 
 
-def _probe(original: Optimizer, group: dict[str, Any], ndim: int) -> tuple[list[Tensor], Split]:
-    """Step a copy of the optimizer on a tiny tensor. Return its state, and how ZeRO could split it."""
-    param = nn.Parameter(torch.ones(_PROBE_SIZES[:ndim]))
-    param.grad = torch.ones_like(param)
+def _split(original: Optimizer, group: dict[str, Any], ndim: int) -> Split:
+    """Return how ZeRO could split an optimizer like this one, which is tried out on a tiny tensor."""
+    if isinstance(original, OneBitAdam):
+        return Split.REPLICATED
+    param = nn.Parameter(torch.ones([3] * ndim))
     accepted = inspect.signature(type(original)).parameters.keys() - {"params", "fused", "capturable"}
     optimizer = type(original)([param], **{key: value for key, value in group.items() if key in accepted})
-    optimizer.step(lambda: torch.ones(()))  # type: ignore[arg-type, return-value]
-    tensors = [leaf for leaf in tree_leaves(optimizer.state[param]) if isinstance(leaf, Tensor) and leaf.ndim]
-    if isinstance(optimizer, OneBitAdam):
-        return tensors, Split.REPLICATED
-    return tensors, choose_sharding_rule(optimizer).split
-
-
-def _full_numel(tensor: Tensor, param: Tensor) -> int:
-    """How many elements a tensor of the probe's state has for `param`."""
-    numel = tensor.numel()
-    spanned = [
-        (side, size) for side, size in zip(_PROBE_SIZES, param.shape, strict=False) if numel % side == 0
-    ]
-    return numel // math.prod(side for side, _ in spanned) * math.prod(size for _, size in spanned)
+    return choose_sharding_rule(optimizer).split

@@ -201,7 +201,7 @@ class OptimizerCopy:
 
 
 @contextmanager
-def _preserving_rng(device: torch.device) -> Iterator[list[bool]]:
+def preserving_rng(device: torch.device) -> Iterator[list[bool]]:
     """Restore all random generators afterwards. The yielded list then tells whether any was used."""
     module = torch.get_device_module(device) if device.type not in ("cpu", "meta") else None
 
@@ -243,7 +243,7 @@ def _run_trial(optimizer: Optimizer) -> _TrialResult:
     device = sample[0].device if sample and not sample[0].is_meta else torch.device("cpu")
     obstacle, memory = "", _RawAccessMode()
     try:
-        with _preserving_rng(device) as drew, torch.inference_mode(False):
+        with preserving_rng(device) as drew, torch.inference_mode(False):
             _compare(optimizer, sample, device, memory)
     except _NotShardable as error:
         obstacle = str(error)
@@ -314,9 +314,9 @@ def _step(each: OptimizerCopy, positions: range, gradients: list[Tensor]) -> Non
         untouched.append(_same(each.params, before))
         return torch.tensor(1.0)
 
-    takes_closure = _takes_closure(each.optimizer)
+    has_closure = takes_closure(each.optimizer)
     chosen = [each.params[p] for p in positions]
-    each.step(chosen, lambda o: o.step(closure=closure) if takes_closure else o.step())
+    each.step(chosen, lambda o: o.step(closure=closure) if has_closure else o.step())
     if len(untouched) > 1 or not all(untouched):
         raise _NotShardable("it moves the weights before it computes gradients, in the middle of its `step`")
     if not all(_same([each.params[p]], [before[p]]) for p in range(len(before)) if p not in positions):
@@ -327,7 +327,7 @@ def _step(each: OptimizerCopy, positions: range, gradients: list[Tensor]) -> Non
             raise _NotShardable("its state holds more than each parameter's tensors and numbers")
 
 
-def _takes_closure(optimizer: Optimizer) -> bool:
+def takes_closure(optimizer: Optimizer) -> bool:
     parameters = inspect.signature(optimizer.step).parameters
     return "closure" in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
