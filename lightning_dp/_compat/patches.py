@@ -30,6 +30,9 @@ PROCESS_WIDE = {
     "Work.wait": "Waits are timed.",
     "AsyncCollectiveTensor.*": "Waits are timed.",
     "Pipes.tell": "Waits are timed.",
+    # While `configure_model` runs under ZeRO-3 or FSDP2.
+    "modeling_utils.caching_allocator_warmup": "transformers would reserve the whole model on the GPU.",
+    "modeling_utils.safe_open": "The pages of a mapped checkpoint would stay resident until all is loaded.",
     # During one call of ours.
     "distributed.init_process_group": "Ranks that `torchrun` has restarted need unused keys in the store.",
     "distributed_c10d._process_group_name": "The ranks of a subgroup must derive the same name for it.",

@@ -78,6 +78,7 @@ class Op(IntEnum):
     READ_GRADIENTS = auto()
     READ_OPTIMIZER_STATE = auto()
     WRITE_OUTSIDE_FORWARD = auto()
+    SHARD_PARAMETER = auto()
     CHANGE_LAYOUT = auto()
     BACKWARD = auto()
     REDUCE_GRADIENTS = auto()
@@ -89,7 +90,6 @@ class Op(IntEnum):
     BROADCAST = auto()
     REDUCE = auto()
     ALL_GATHER = auto()
-    SHARD_PARAMETER = auto()
     COMPUTE_METRIC = auto()
     END_OF_EPOCH = auto()
     SET_UP = auto()
@@ -217,6 +217,7 @@ class ControlPlane:
         SYNC_BATCH_NORM                               loop/batchnorm.py
         READ_GRADIENTS                                engine/interop/gradient_access.py
         READ_OPTIMIZER_STATE                          engine/optimizer_state.py
+        SHARD_PARAMETER                               engine/zero3/init.py
         CHANGE_LAYOUT                                 engine/engine.py
         BACKWARD                                      engine/reducer.py
         REDUCE_GRADIENTS                              fsdp2/collectives.py

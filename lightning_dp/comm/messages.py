@@ -178,6 +178,9 @@ def broadcast_tensors(
             by_kind.setdefault((tensor.dtype, tensor.device), []).append(tensor.data)
     for same_kind in by_kind.values():
         for batch in _batches(same_kind):
+            if len(batch) == 1 and _can_send_in_place(batch[0], device):
+                dist.broadcast(batch[0].view(-1).view(torch.uint8), group=group, group_src=source)
+                continue
             flat = torch.cat([tensor.reshape(-1) for tensor in batch]).to(device)
             dist.broadcast(flat.view(torch.uint8), group=group, group_src=source)
             if dist.get_rank(group) != source:
@@ -185,6 +188,11 @@ def broadcast_tensors(
                     # An expanded tensor takes writes only through one copy of its repeated elements.
                     once = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
                     tensor[once].copy_(values.view(tensor.shape)[once])
+
+
+def _can_send_in_place(tensor: Tensor, device: torch.device) -> bool:
+    is_plain = type(tensor) is Tensor and not (tensor.is_conj() or tensor.is_neg())
+    return is_plain and tensor.numel() > 1 and tensor.is_contiguous() and tensor.device == device
 
 
 def _batches(tensors: list[Tensor]) -> Iterator[list[Tensor]]:

@@ -83,6 +83,10 @@ def describe(name: str, tensor: Tensor) -> str:
     return f"'{name}' ({tensor.dtype}, shape {list(tensor.shape)})"
 
 
+def describe_model(tensors: Iterable[tuple[str, Tensor]]) -> list[str]:
+    return [describe(name, tensor) + (" in shards" if unit_of(tensor) else "") for name, tensor in tensors]
+
+
 def require_same(control: ControlPlane, what: str, descriptions: list[str]) -> None:
     """Raise on every rank unless all have the same `descriptions`. Call it only after a negotiation."""
     first = control.share(descriptions)

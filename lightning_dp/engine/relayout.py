@@ -18,7 +18,7 @@ from lightning_dp.engine.interop.param_data import moving_data
 from lightning_dp.engine.layout import BucketPlan, Holders, LocalShard, ParamView, make_param_views
 from lightning_dp.engine.offload import OffloadTargets, transfer
 from lightning_dp.engine.redistribute import Move, ShardReader, move_state
-from lightning_dp.engine.registry import Registry
+from lightning_dp.engine.registry import ParamEntry, Registry
 from lightning_dp.engine.weights import ResidentWeights, needs_master
 from lightning_dp.engine.zero3.units import Unsharder, unit_of
 from lightning_dp.engine.zero3.weights import ShardedWeights
@@ -139,43 +139,50 @@ class BucketStore:
         self, plans: Sequence[BucketPlan], param_views: list[list[ParamView]], masters: dict[int, _HeldShard]
     ) -> dict[int, ShardedWeights]:
         """Shard stage 3's weights and unshard all others. Return the former by position in `plans`."""
-        sharded = {
-            position: ShardedWeights(plan, param_views[position], self._transport, self._offload.parameters)
-            for position, plan in enumerate(plans)
-            if plan.bucket_key.unit is not None
-        }
-        targets = {
-            view.index: (weights, view) for weights in sharded.values() for view in weights.param_views
-        }
-        old: dict[int, _HeldShard] = {}
-        for entry in self._registry.entries:
-            if (unit := unit_of(entry.param)) is not None:
-                weights, view = unit.places[id(entry.param)]
-                shard = LocalShard(entry.geometry, view.local_range, view.shard_in(weights.shard))
-                old[entry.index] = _HeldShard(weights.plan.holders(view.position), shard)
-                if needs_master(entry.param.dtype) and not needs_master(weights.shard.dtype):
-                    masters[entry.index] = old[entry.index]  # The shard is still fp32, so it is the master.
-            elif entry.index in targets:
-                shard = LocalShard(entry.geometry, entry.geometry.everything, entry.param.data)
-                old[entry.index] = _HeldShard(None, shard)
-        new = {i: targets[i][0].plan.holders(targets[i][1].position) if i in targets else None for i in old}
-        for index, values in self._redistribute(old, new):
-            if index in targets:
-                weights, view = targets[index]
-                transfer(view.shard_in(weights.shard), values)
-            else:
-                entry = self._registry.entries[index]
-                unguard(entry.param)
-                with moving_data():
-                    whole = entry.param.new_empty_strided(entry.geometry.shape, entry.geometry.stride)
-                    entry.param.data = whole.copy_(values)
-        units: dict[int | None, list[ShardedWeights]] = {}
-        for weights in sharded.values():
-            units.setdefault(weights.plan.bucket_key.unit, []).append(weights)
-        for buckets in units.values():
+        units: dict[int, list[int]] = {}
+        for position, plan in enumerate(plans):
+            if plan.bucket_key.unit is not None:
+                units.setdefault(plan.bucket_key.unit, []).append(position)
+        sharded: dict[int, ShardedWeights] = {}
+        for positions in units.values():  # One unit at a time, so that old shards go as new ones come.
             assert self._unsharder is not None
+            target = self._offload.parameters
+            buckets = [
+                ShardedWeights(plans[at], param_views[at], self._transport, target) for at in positions
+            ]
+            self._fill_shards(buckets, masters)
             self._unsharder.add(buckets, self._transport.device)
+            sharded.update(zip(positions, buckets, strict=True))
+        moved = {view.index for weights in sharded.values() for view in weights.param_views}
+        entries = self._registry.entries
+        old = {e.index: self._held(e, masters) for e in entries if e.index not in moved and unit_of(e.param)}
+        for index, values in self._redistribute(old, dict.fromkeys(old)):
+            entry = entries[index]
+            unguard(entry.param)
+            with moving_data():
+                whole = entry.param.new_empty_strided(entry.geometry.shape, entry.geometry.stride)
+                entry.param.data = whole.copy_(values)
         return sharded
+
+    def _fill_shards(self, buckets: list[ShardedWeights], masters: dict[int, _HeldShard]) -> None:
+        targets = {view.index: (weights, view) for weights in buckets for view in weights.param_views}
+        old = {index: self._held(self._registry.entries[index], masters) for index in targets}
+        new = {index: weights.plan.holders(view.position) for index, (weights, view) in targets.items()}
+        for index, values in self._redistribute(old, new):
+            weights, view = targets[index]
+            transfer(view.shard_in(weights.shard), values)
+
+    @staticmethod
+    def _held(entry: ParamEntry, masters: dict[int, _HeldShard]) -> _HeldShard:
+        """Return what this rank has of a parameter. A shard that is still fp32 also becomes the master."""
+        if (unit := unit_of(entry.param)) is None:
+            return _HeldShard(None, LocalShard(entry.geometry, entry.geometry.everything, entry.param.data))
+        weights, view = unit.places[id(entry.param)]
+        shard = LocalShard(entry.geometry, view.local_range, view.shard_in(weights.shard))
+        held = _HeldShard(weights.plan.holders(view.position), shard)
+        if needs_master(entry.param.dtype) and not needs_master(weights.shard.dtype) and entry.trainable:
+            masters[entry.index] = held
+        return held
 
     def _redistribute(
         self, old: dict[int, _HeldShard], holders: Mapping[int, Holders]

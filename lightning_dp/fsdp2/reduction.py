@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from lightning_dp.comm.control import Op, Request
 from lightning_dp.comm.messages import broadcast_tensors
+from lightning_dp.engine.interop.guard import can_guard
 from lightning_dp.engine.reducer import cleared_differently
 from lightning_dp.engine.registry import describe, ignored_ids, require_same, sharing_memory
 from lightning_dp.fsdp2.collectives import UnitOp, fingerprint
@@ -192,7 +193,7 @@ def unshardable(model: nn.Module) -> list[nn.Parameter]:
 
 def is_subclass(param: Tensor) -> bool:
     """Whether the parameter has a class of its own, which it would lose as a DTensor."""
-    return type(param) is not nn.Parameter and issubclass(type(param), nn.Parameter)
+    return not can_guard(param) and issubclass(type(param), nn.Parameter)
 
 
 class ReplicatedParameters:

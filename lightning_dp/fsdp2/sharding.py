@@ -15,13 +15,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lightning_dp._compat import all_gather_single
 from lightning_dp._compat.patches import override_on
 from lightning_dp.comm.messages import broadcast_tensors
 from lightning_dp.engine.interop.module_copies import hiding_additions
 from lightning_dp.engine.registry import ignored_ids
+from lightning_dp.engine.zero3.init import Sharder
+from lightning_dp.engine.zero3.module import make_unit_whole
 from lightning_dp.fsdp2.distributed_values import MeshContext
 from lightning_dp.fsdp2.model import Root, ShardedModel
 from lightning_dp.fsdp2.reduction import unshardable
@@ -72,7 +72,8 @@ def _shard_model(
     _place_buffers(model, settings)
     per_rank = ignored_ids(model)
     _place_plain(plain, per_rank, settings)
-    sharder.prepare(members[model])
+    if tied:  # Preparing may replace them, and the blocks must know which to ignore.
+        sharder.prepare(members[model])
     root = Root(model, [places[0].parameter(model) for places in tied])
     units = []
     for number, block in reversed(list(enumerate(blocks, 1))):  # Inner blocks go first.
@@ -80,6 +81,8 @@ def _shard_model(
         # The last block's backward follows its forward at once, so resharding it would save nothing.
         reshard = settings.reshard_after_forward and number < len(blocks)
         units.append(sharder.shard(number, block, members[block], {*root.tied, *plain}, reshard))
+    if not tied:
+        sharder.prepare(members[model])
     units.append(sharder.shard(0, root, members[model], set(plain), reshard=False))
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
@@ -134,7 +137,7 @@ class _BlockSharder:
         model, settings = self._model, self._settings
         params = [places[0].parameter(model) for places in parameters]
         for places, param in zip(parameters, params, strict=True):
-            gather_if_scattered(param)
+            make_unit_whole(param, settings.device)
             self._attributes[places[0]] = dict(vars(param))
             self._originals[places[0]] = weakref.ref(param)
             # The optimizer steps fp32 weights.
@@ -231,7 +234,7 @@ def _place_buffers(model: nn.Module, settings: ShardingSettings) -> None:
 def _place_plain(params: list[nn.Parameter], per_rank: set[int], settings: ShardingSettings) -> None:
     """Place the unsharded parameters. Under a "-true" precision all but scalars take its dtype."""
     for param in params:
-        gather_if_scattered(param)
+        make_unit_whole(param, settings.device)
         rounds = not settings.autocasts and param.ndim and param.is_floating_point()
         # As in one process, parameters that share memory keep sharing it, unless they are moved or cast.
         param.data = param.data.to(settings.device, settings.low_dtype if rounds else None)
@@ -247,103 +250,25 @@ def precision_policy(settings: ShardingSettings) -> MixedPrecisionPolicy:
 
 
 def materialise_by_block(
-    model: nn.Module, blocks: list[nn.Module], group: dist.ProcessGroup, device: torch.device
+    model: nn.Module, blocks: list[nn.Module], sharder: Sharder, device: torch.device
 ) -> list[str]:
     """Initialise a model that was built on the meta device. Return the names of tensors that nothing set.
 
-    One block is whole at a time. Finished blocks are scattered over all ranks until `fully_shard` takes them.
-    Initialisers always see whole tensors and rank 0's values win, so the weights are those of one process.
+    One block is whole at a time. Initialisers always see whole tensors and rank 0's values win, so the
+    weights are those of one process.
     """
     block_of = {id(param): block for block in reversed(blocks) for param in block.parameters()}
-    unfinished: list[Tensor] = []
-    gathered: list[_ScatteredValues] = []
+    unfinished = None
 
-    def scatter_finished_block(created: Tensor) -> None:
-        block = block_of.get(id(created))
-        if unfinished and block_of[id(unfinished[0])] is not block:
-            while unfinished:
-                param = unfinished.pop()
-                _replace_data(param, _ScatteredTensor(param, _ScatteredValues(param.data, group, gathered)))
-        if block is not None and type(created) is nn.Parameter:
-            unfinished.append(created)
+    def on_created(param: Tensor) -> None:
+        nonlocal unfinished
+        if block_of.get(id(param)) is not unfinished:
+            sharder.shard_queued()
+        unfinished = block_of.get(id(param))
+        sharder.offer(param)
 
-    blank = materialise(model, device, scatter_finished_block)
-    while gathered:
-        gathered.pop().scatter()
-    return blank
-
-
-def gather_if_scattered(param: Tensor) -> None:
-    if isinstance(param, _ScatteredTensor):
-        _replace_data(param, param.scattered.gather())
-
-
-class _ScatteredValues:
-    """One tensor's values: either whole, or this rank's share of rank 0's."""
-
-    def __init__(self, whole: Tensor, group: dist.ProcessGroup, gathered: list["_ScatteredValues"]) -> None:
-        self.gathered = gathered
-        """The model's scattered tensors that the last operation made whole. They all share this list."""
-        self._group = group
-        self._shape = whole.shape
-        self._held = whole
-        self.scatter()
-
-    def scatter(self) -> None:
-        broadcast_tensors([self._held], self._group, self._held.device)
-        size = -(-self._held.numel() // self._group.size())
-        own = self._held.reshape(-1)[self._group.rank() * size :][:size]
-        self._held = torch.cat([own, own.new_zeros(size - len(own))])
-
-    def gather(self) -> Tensor:
-        flat = self._held.new_empty(len(self._held) * self._group.size())
-        all_gather_single(flat, self._held, self._group)
-        return flat[: self._shape.numel()].view(self._shape)
-
-    def whole(self) -> Tensor:
-        if self not in self.gathered:
-            self._held = self.gather()
-            self.gathered.append(self)
-        return self._held
-
-
-class _ScatteredTensor(Tensor):
-    """An initialised weight, scattered over the ranks until it is sharded.
-
-    If an outer module's initialiser touches it, it is whole until that initialiser touches another.
-    """
-
-    scattered: _ScatteredValues
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @staticmethod
-    def __new__(cls: type, like: Tensor, values: _ScatteredValues) -> Any:
-        tensor: Any = Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
-        tensor.scattered = values
-        return tensor
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if func is torch.ops.aten.detach.default:
-            return _ScatteredTensor(args[0], args[0].scattered)
-        needed = [
-            leaf.scattered for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, _ScatteredTensor)
-        ]
-        gathered = needed[0].gathered
-        for values in [values for values in gathered if values not in needed]:
-            gathered.remove(values)
-            values.scatter()
-        args, kwargs = tree_map_only(
-            _ScatteredTensor, lambda tensor: tensor.scattered.whole(), (args, kwargs or {})
-        )
-        return func(*args, **kwargs)
-
-
-def _replace_data(param: Tensor, data: Tensor) -> None:
-    """Replace the values, but keep the parameter's identity, and so its ties, and the user's attributes."""
-    replacement = nn.Parameter(data, param.requires_grad)
-    vars(replacement).update({k: v for k, v in vars(param).items() if k not in ("_is_param", "scattered")})
-    torch.utils.swap_tensors(param, replacement)
+    with sharder.building(model):
+        return materialise(model, device, on_created)
 
 
 def check_settings(settings: ShardingSettings) -> None:

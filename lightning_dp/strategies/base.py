@@ -40,7 +40,14 @@ from lightning_dp.comm.user_collectives import before_collectives, has_listener
 from lightning_dp.engine.clipping import LocalGradients
 from lightning_dp.engine.interop.module_copies import stop_hiding
 from lightning_dp.engine.interop.writes import EarlierViews, sharing_writes
-from lightning_dp.engine.registry import describe, ignored_ids, parameters_of, require_same, shared_tensors
+from lightning_dp.engine.registry import (
+    describe,
+    describe_model,
+    ignored_ids,
+    parameters_of,
+    require_same,
+    shared_tensors,
+)
 from lightning_dp.engine.zero3.module import commit_edits, gathered, is_held_whole, make_whole
 from lightning_dp.engine.zero3.units import unit_of
 from lightning_dp.loop.batchnorm import enable_cpu_sync_batchnorm
@@ -101,7 +108,6 @@ class BaseStrategy(DDPStrategy):
 
     _state_class = TrainingState
     _is_zero3 = False
-    """If so, the strategy can take over a model that an earlier ZeRO-3 run has left sharded."""
     _shards_state = False
     _listen_address: str | None = None
     """The address for the watchdog's connections, if one is prescribed."""
@@ -344,7 +350,7 @@ class BaseStrategy(DDPStrategy):
         self._failed, self._control.patience, self._uninitialised = False, None, []
         self.accelerator.setup(trainer)
         commit_edits(self.model)
-        if not self._is_zero3 or is_held_whole(self.model):
+        if not self._takes_over_units() or is_held_whole(self.model):
             make_whole(self.model)
         for sharded in sharded_models_in(self.model):
             if not self._reuses(sharded):
@@ -369,6 +375,10 @@ class BaseStrategy(DDPStrategy):
         self._keep_in_step(trainer)
         self._defer_signals(trainer)
         self._checkpointer.finish_setup(trainer, self._uninitialised, self._undo)
+
+    def _takes_over_units(self) -> bool:
+        """Whether this run can start from the model's ZeRO-3 shards, without making the model whole."""
+        return self._is_zero3
 
     def _reuses(self, sharded: ShardedInPlace) -> bool:
         """Whether this run takes over a model that `fully_shard` has sharded, as it is."""
@@ -407,7 +417,7 @@ class BaseStrategy(DDPStrategy):
     def _broadcast_model(self, model: nn.Module, buffers: bool) -> None:
         tensors = shared_tensors(model, buffers)
         self._plane.negotiate(Op.SET_UP)
-        require_same(self._plane, "models", [describe(name, tensor) for name, tensor in tensors])
+        require_same(self._plane, "models", describe_model(tensors))
         whole = (tensor for _, tensor in tensors if unit_of(tensor) is None)
         broadcast_tensors(whole, self._plane.device_group, self.root_device)
 

@@ -29,14 +29,20 @@ from lightning_dp._compat.lightning import (
 from lightning_dp._compat.patches import override_on
 from lightning_dp._values import Count, NoneWord
 from lightning_dp.checkpoint import names
+from lightning_dp.checkpoint.boxes import read_shard
 from lightning_dp.comm.control import Op
 from lightning_dp.comm.groups import open_transport
 from lightning_dp.comm.messages import broadcast_tensors, map_leaves
 from lightning_dp.engine import registry
 from lightning_dp.engine.clipping import LocalGradients
+from lightning_dp.engine.config import EngineConfig
 from lightning_dp.engine.interop.failed_backward import watch_backwards
 from lightning_dp.engine.interop.param_data import forget_assignments
+from lightning_dp.engine.offload import OffloadTargets
 from lightning_dp.engine.registry import BufferSync
+from lightning_dp.engine.zero3.init import Sharder
+from lightning_dp.engine.zero3.module import emptied, units_in
+from lightning_dp.engine.zero3.units import Unsharder
 from lightning_dp.fsdp2 import tensor_parallel
 from lightning_dp.fsdp2.settings import ShardingSettings
 from lightning_dp.fsdp2.tensor_parallel import reduce_scalars_on_read
@@ -208,6 +214,8 @@ class FSDP2Strategy(BaseStrategy):
         self._compile = fsdp2.settings.compile_options(compile)
         self._float8 = float8
         self._unshard_after_run = _values.optional_flag("unshard_after_run", unshard_after_run)
+        self._unsharder: Unsharder | None = None
+        """Until `fully_shard` takes them, new parameters are sharded as under ZeRO-3."""
         self._buffers: BufferSync | None = None
         self._stepping: fsdp2.optimizer.OptimizerSteps | None = None
         """Set while fitting."""
@@ -230,10 +238,42 @@ class FSDP2Strategy(BaseStrategy):
     @override
     @contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        """Layers start on the CPU, or on the meta device: the whole model may not fit on the GPU."""
+        """Layers that nothing shards yet start on the CPU or the meta device. They may not fit the GPU."""
         device = torch.device("meta") if empty_init else nullcontext()
         with device, self.precision_plugin.tensor_init_context():
             yield
+
+    @override
+    @contextmanager
+    def model_sharded_context(self) -> Iterator[None]:
+        model = self._module
+        # Parameters that are local to each rank cannot be told apart while they are being built.
+        has_local = hasattr(model, "_ddp_params_and_buffers_to_ignore")
+        if has_local or after_run.sharded_models_in(model) or units_in(model):
+            yield
+            return
+        sharder = self._sharder(EngineConfig.persistence_threshold)
+        with self.root_device, sharder.building(model):
+            yield
+        sharder.unshard_outside(model)
+
+    def _sharder(self, persistence_threshold: int) -> Sharder:
+        assert self._transport is not None
+        if self._unsharder is None:
+            self._unsharder = Unsharder(self._plane, self._transport, read_shard, prefetch=False)
+            self._undo.callback(self._close_unsharder)
+        offload = "cpu" if self._cpu_offload else None
+        config = EngineConfig(persistence_threshold=persistence_threshold, offload_parameters=offload)
+        return Sharder(self._unsharder, OffloadTargets.of(config, self.root_device).parameters, config)
+
+    def _close_unsharder(self) -> None:
+        if self._unsharder is not None:
+            self._unsharder.close()
+        self._unsharder = None
+
+    @override
+    def _takes_over_units(self) -> bool:
+        return all(unit.unsharder is self._unsharder for unit in units_in(self._module))
 
     @override
     def setup(self, trainer: Trainer) -> None:
@@ -298,20 +338,22 @@ class FSDP2Strategy(BaseStrategy):
     def _shard(self, model: nn.Module, settings: ShardingSettings) -> "fsdp2.model.ShardedModel":
         assert self._control is not None and dist.group.WORLD is not None
         self._control.negotiate(Op.SET_UP)
-        described = [registry.describe(*named) for named in registry.shared_tensors(model)]
+        described = registry.describe_model(registry.shared_tensors(model))
         registry.require_same(self._control, "models", described)
         fsdp2.sharding.check_model(model)
         fsdp2.sharding.refuse_shards_as_data()
         blocks = find_blocks(model, self._wrap_policy)
         styles = tensor_parallel.resolve_plan(model, self._plan, self.tensor_parallel_size)
         if settings.precision == "64-true":
-            self.precision_plugin.convert_module(model)
+            with emptied(model):
+                self.precision_plugin.convert_module(model)
         if has_meta_tensors(model):
-            group = self._control.group if self._cpu_offload else dist.group.WORLD
-            device = torch.device("cpu") if self._cpu_offload else self.root_device
-            self._uninitialised = fsdp2.sharding.materialise_by_block(model, blocks, group, device)
+            sharder, device = self._sharder(persistence_threshold=1), self.root_device
+            self._uninitialised = fsdp2.sharding.materialise_by_block(model, blocks, sharder, device)
+            del sharder  # It holds every shard that it has made.
         mesh = fsdp2.settings.open_mesh(dist.group.WORLD, self.root_device.type, settings.mesh, self._timeout)
         sharded = fsdp2.sharding.shard_model(model, blocks, styles, settings, mesh)
+        self._close_unsharder()
         per_rank = registry.ignored_ids(model)
         shared = (buffer for buffer in model.buffers() if id(buffer) not in per_rank)
         broadcast_tensors(shared, dist.group.WORLD, self.root_device)
@@ -435,7 +477,7 @@ class FSDP2Strategy(BaseStrategy):
         return fsdp2.state.local_gradients(params, sharded.context, sharded.per_rank)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_stepping": None, "_buffers": None}
+        return {**super().__getstate__(), "_stepping": None, "_buffers": None, "_unsharder": None}
 
 
 def _sharded_model_of(module: nn.Module) -> "fsdp2.model.ShardedModel | None":

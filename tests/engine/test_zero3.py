@@ -185,13 +185,12 @@ def test_weight_norm_on_a_parameter_that_is_sharded_already():
 
 
 @pytest.mark.parametrize(("source", "target"), [(1, 2), (1, 11), (11, 1)])
-def test_a_tie_through_data_is_refused_rather_than_broken(source, target):
+def test_a_tie_through_data_holds(source, target):
     class Tied(BuiltLate):
         def initialise(self):
             self.blocks[target][2].weight.data = self.blocks[source][2].weight.data
 
-    with pytest.raises(RankError, match="Tie them with"):
-        run_ranks(2, fit, Tied, 2, 3)
+    assert_same(run_ranks(2, fit, Tied, 2, 3), one_process(Tied, 2))
 
 
 def test_weights_changed_on_one_rank_only_are_named():

@@ -1,9 +1,11 @@
-"""Shard parameters for ZeRO-3 while the model is being built, before there is an optimizer or a layout."""
+"""Shard parameters while the model is being built, before there is an optimizer or a layout."""
 
+import gc
+import warnings
 import weakref
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -12,26 +14,26 @@ from torch.nn.modules.module import (
     register_module_parameter_registration_hook,
 )
 
+from lightning_dp._compat.patches import override_on
 from lightning_dp.comm.control import Op
-from lightning_dp.comm.errors import RanksDisagreeError
 from lightning_dp.comm.messages import broadcast_tensors
 from lightning_dp.engine.config import EngineConfig
-from lightning_dp.engine.interop.guard import provider_of
+from lightning_dp.engine.interop.guard import provider_of, unguard
 from lightning_dp.engine.layout import BucketKey, Geometry, Split, TensorSpec, make_param_views, plan_buckets
 from lightning_dp.engine.offload import OffloadTarget, transfer
 from lightning_dp.engine.registry import ignored_ids, sharing_memory
 from lightning_dp.engine.weights import references_to
-from lightning_dp.engine.zero3.units import Unit, Unsharder
+from lightning_dp.engine.zero3.module import make_unit_whole
+from lightning_dp.engine.zero3.pretrained import SequentialLoading, is_loaded
+from lightning_dp.engine.zero3.units import Unit, Unsharder, unit_of
 from lightning_dp.engine.zero3.weights import ShardedWeights
-
-_TIE_THROUGH_DATA = (
-    "ZeRO-3 cannot keep two parameters on the same memory in `configure_model`. "
-    "Tie them with `b.weight = a.weight`, or copy with `b.weight.data.copy_(a.weight)`."
-)
 
 
 class Sharder:
-    """Makes each new parameter a unit of its own, so that initialisation and loading gather one at a time."""
+    """Makes each new parameter a unit of its own, so that initialisation and loading gather one at a time.
+
+    ZeRO-3 regroups these units into blocks at set-up, and FSDP2 turns them into DTensors.
+    """
 
     def __init__(self, unsharder: Unsharder, target: OffloadTarget, config: EngineConfig) -> None:
         self._unsharder = unsharder
@@ -47,47 +49,44 @@ class Sharder:
         """Shard the parameters that any module registers in this context. Rank 0's values count."""
 
         def on_module(_parent: nn.Module, _name: str, module: nn.Module | None) -> None:
+            loading.switch_on_if_imported()
             for param in module.parameters() if module is not None else ():  # A copy registers none.
                 self.offer(param)
 
-        self._unsharder.flush()
-        self._unsharder.is_initializing = True
-        usual_check = self._unsharder.check_data_assignment
-        self._unsharder.check_data_assignment = self._refuse_tie_through_data
-        try:
+        unsharder = self._unsharder
+        unsharder.flush()
+        with ExitStack() as undo:
+            override_on(unsharder, "builder", self, undo)
+            undo.callback(self._recent.clear)
+            unsharder.control.register(Op.SHARD_PARAMETER, lambda _: self._stop_sharding(), undo)
+            loading = SequentialLoading(undo)
             with (
                 register_module_parameter_registration_hook(lambda _module, _name, param: self.offer(param)),
                 register_module_module_registration_hook(on_module),
             ):
                 yield
-            in_model = set(map(id, root.parameters()))
-            for param in (param for param in root.parameters() if provider_of(param) is None):
-                viewed = self._unsharder.gathered(param) if type(param) is nn.Parameter else None
-                if viewed is not None and any(id(view.param) in in_model for view in viewed.param_views):
-                    raise ValueError(_TIE_THROUGH_DATA)
+            self._keep_ties(root)
             _refuse_ignored(root)
-            self._unsharder.flush(even_if_viewed=True)
-            self._negotiate_if_ranks_agree(Op.SET_UP)
-        finally:
-            self._unsharder.is_initializing, self._unsharder.check_data_assignment = False, usual_check
-            self._recent.clear()
+            unsharder.flush(even_if_viewed=True)
+            unsharder.control.negotiate(Op.SET_UP)
+            unsharder.free_buffers()
 
     def offer(self, param: Tensor) -> None:
         """Queue a new parameter. About a bucket of the newest stay unsharded, for their initialisation."""
         if self._should_shard(param) and not any(param is recent for recent in self._recent):
-            while sum(recent.nbytes for recent in self._recent) > self._config.bucket_cap_bytes:
-                oldest = self._recent.popleft()
-                # A reference beyond the two that this check sees is a view, which sharding would cut off.
-                if (
-                    self._should_shard(oldest)
-                    and references_to(oldest) <= 2
-                    and self._negotiate_if_ranks_agree(Op.SHARD_PARAMETER, oldest.numel())
-                ):
-                    control, transport = self._unsharder.control, self._unsharder.transport
-                    broadcast_tensors([oldest], control.device_group, transport.device)
-                    self._shard(oldest)
+            self.shard_queued(keep_bytes=0 if is_loaded(param) else self._config.bucket_cap_bytes)
             self._recent.append(param)
             self._offered[id(param)] = param
+
+    def shard_queued(self, keep_bytes: int = 0) -> None:
+        while sum(recent.nbytes for recent in self._recent) > keep_bytes:
+            oldest = self._recent.popleft()
+            # A reference beyond the two that this check sees is a view, which sharding would cut off.
+            if self._should_shard(oldest) and references_to(oldest) <= 2 and self._all_ranks_shard(oldest):
+                self._units = [unit for unit in self._units if unit.buckets[0].param_views]
+                control, transport = self._unsharder.control, self._unsharder.transport
+                broadcast_tensors([oldest], control.device_group, transport.device)
+                self._shard(oldest)
 
     def shard_all(self, root: nn.Module) -> None:
         """Shard the parameters that are still unsharded. All ranks must have the same values."""
@@ -97,21 +96,54 @@ class Sharder:
             if self._should_shard(param) and id(param) not in kept_unsharded:
                 self._shard(param)
 
-    def _refuse_tie_through_data(self, param: Tensor) -> None:
+    def unshard_outside(self, root: nn.Module) -> None:
+        """Make whole the parameters that were built, and are still in use, but are not part of `root`."""
+        inside = set(map(id, root.parameters()))
+        outside = [weakref.ref(unit) for unit in self._units if id(unit.params[0]) not in inside]
+        self._units.clear()
+        if outside:
+            gc.collect()  # A unit and its parameter refer to each other.
+            units = [reference() for reference in outside]
+            are_gone = self._unsharder.control.maximum([unit is None for unit in units])
+            for unit, is_gone in zip(units, are_gone, strict=True):
+                if unit is not None and not is_gone:
+                    make_unit_whole(unit.params[0], self._unsharder.transport.device)
+
+    def is_tie(self, param: Tensor) -> bool:
+        """Whether the `.data` that a sharded parameter has just been given is another parameter's."""
         viewed = self._unsharder.gathered(param)
         unsharded = (other for other in self._offered.values() if provider_of(other) is None)
-        views_another = viewed is not None and viewed.param_views[0].param is not param
-        if views_another or any(map(param.is_set_to, unsharded)):
-            raise ValueError(_TIE_THROUGH_DATA)
+        views_another = viewed is not None and any(view.param is not param for view in viewed.param_views)
+        return views_another or any(map(param.is_set_to, unsharded))
 
-    def _negotiate_if_ranks_agree(self, op: Op, subject: int = 0) -> bool:
-        """If the ranks build different models, stop sharding, so that set-up can name the difference."""
+    def _keep_ties(self, root: nn.Module) -> None:
+        """Leave a sharded parameter where it was gathered, if another one has taken that memory."""
+        for param in root.parameters():
+            is_plain = type(param) is nn.Parameter and not param.is_meta and provider_of(param) is None
+            viewed = self._unsharder.gathered(param) if is_plain and param.layout == torch.strided else None
+            sources = [] if viewed is None else [view.param for view in viewed.param_views]
+            for source in sources:
+                if (unit := unit_of(source)) is not None:
+                    unguard(source)
+                    self._unsharder.drop(unit)
+
+    def _all_ranks_shard(self, param: Tensor) -> bool:
         if self._ranks_agree:
-            try:
-                self._unsharder.control.negotiate(op, subject)
-            except RanksDisagreeError:
-                self._ranks_agree = False
+            control = self._unsharder.control
+            requests = control.negotiate(Op.SHARD_PARAMETER, param.numel(), param.itemsize)
+            if len(requests) > 1 or not control.is_from_all(requests):
+                self._stop_sharding()
         return self._ranks_agree
+
+    def _stop_sharding(self) -> None:
+        """Go on with whole parameters. If the ranks build different models, set-up names the difference."""
+        self._ranks_agree = False
+        warnings.warn(
+            "The ranks do not build the same parameters at the same time in `configure_model`, so each rank "
+            "builds the rest of the model whole, and it is sharded only afterwards. If one rank goes first "
+            "to download a model, download it in `prepare_data` instead.",
+            stacklevel=1,
+        )
 
     @torch.no_grad()
     def _shard(self, param: Tensor) -> None:
@@ -139,6 +171,6 @@ def _refuse_ignored(root: nn.Module) -> None:
     for name, param in root.named_parameters():
         if id(param) in ignored and provider_of(param) is not None:
             raise ValueError(
-                f"'{name}' is in `_ddp_params_and_buffers_to_ignore`, but ZeRO-3 sharded it when it was "
+                f"'{name}' is in `_ddp_params_and_buffers_to_ignore`, but was sharded when it was "
                 "built. Build it in `__init__`, or use `strategy='ldp_zero2'`."
             )

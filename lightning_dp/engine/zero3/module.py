@@ -175,15 +175,22 @@ def make_whole(module: nn.Module) -> None:
     _remove_hooks(module)
     for unsharder in _unsharders_of(module):
         unsharder.flush_together(even_if_viewed=True)
-    for unit in units_in(module):
-        with unit.unsharded(watch=False):
-            params = [view.param for weights in unit.buckets for view in weights.param_views]
-            copies = [param.data.to("cpu", copy=True) for param in params]
-        unit.unsharder.drop(unit)
-        for param, values in zip(params, copies, strict=True):
-            unguard(param)
-            param.grad, param.data = None, values
-        unit.unsharder.free_buffers()
+    for param in module.parameters():
+        make_unit_whole(param, torch.device("cpu"))
+
+
+def make_unit_whole(param: Tensor, device: torch.device) -> None:
+    """If a parameter is sharded, turn it and the rest of its unit into ordinary ones. All ranks call it."""
+    if (unit := unit_of(param)) is None:
+        return
+    with unit.unsharded(watch=False):
+        params = [view.param for weights in unit.buckets for view in weights.param_views]
+        copies = [member.data.to(device, copy=True) for member in params]
+    unit.unsharder.drop(unit)
+    for member, values in zip(params, copies, strict=True):
+        unguard(member)
+        member.grad, member.data = None, values
+    unit.unsharder.free_buffers()
 
 
 def is_held_whole(module: nn.Module) -> bool:

@@ -22,7 +22,7 @@ So if the edits differ and the rank only wanted to reshard A, it keeps A gathere
 """
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
@@ -51,7 +51,7 @@ from lightning_dp.engine.layout import LocalShard, ParamView
 from lightning_dp.engine.offload import transfer
 from lightning_dp.engine.redistribute import ShardReader
 from lightning_dp.engine.weights import with_own_storage
-from lightning_dp.engine.zero3.weights import ShardedWeights, fingerprint, save_weight_references
+from lightning_dp.engine.zero3.weights import Builder, ShardedWeights, fingerprint, save_weight_references
 
 # The host waits for a `ShardWriteCheck` only once the pending ones exceed both this and the largest bucket.
 _WRITE_CHECK_BYTES = 2**26
@@ -156,11 +156,12 @@ class Unit(ValueProvider):
             if not self.users:
                 if self._version != self._versions():
                     self.note_alias()
+                builder = self.unsharder.builder
                 for weights in self.buckets:
-                    weights.absorb_data_assignments(
-                        self.unsharder.check_data_assignment, self.unsharder.is_initializing
-                    )
+                    removed = weights.absorb_data_assignments(builder)
                     weights.guard()
+                    while builder is not None and removed:  # so that casting a model does not make it whole
+                        builder.offer(removed.pop())
 
     def _versions(self) -> int:
         with torch._C.DisableTorchFunctionSubclass():
@@ -187,9 +188,7 @@ class Unsharder:
         self.is_training = False
         self.computed_with: set[int] = set()
         """The numbers of the units whose own modules have run in this pass."""
-        self.is_initializing = False
-        """Whether the model is being built. Ranks may then write different values; rank 0's are kept."""
-        self.check_data_assignment: Callable[[Tensor], None] = lambda _: None
+        self.builder: Builder | None = None
         self._prefetch = prefetch
         self._copies_to_host = False
         self._numbers = count()
@@ -206,6 +205,11 @@ class Unsharder:
         control.register(Op.SHARE_WEIGHTS, self._broadcast_from_rank_zero)
         control.register(Op.GATHER_WEIGHTS, self._gather)
         self.edits = Edits(self)
+
+    @property
+    def is_initializing(self) -> bool:
+        """Whether the model is being built. Ranks may then write different values; rank 0's are kept."""
+        return self.builder is not None
 
     @property
     def is_running(self) -> bool:
@@ -347,6 +351,11 @@ class Unsharder:
         self._reshard([unit] if unit in self._unsharded else [], even_if_viewed=True)
         unit.users = users
 
+    def close(self) -> None:
+        """Remove the handlers, once no unit is left. FSDP2 gives these ops another meaning."""
+        for op in (Op.SHARE_WEIGHTS, Op.GATHER_WEIGHTS, Op.WRITE_WEIGHTS, Op.WRITE_OUTSIDE_FORWARD):
+            self.control.unregister(op)
+
     def free_buffers(self) -> None:
         self._pool.clear()
 
@@ -430,7 +439,7 @@ class Unsharder:
 
     def _write_back(self, unit: Unit, may_postpone: bool = False) -> bool:
         """Copy the unit's changes into its shards. Return False if that was postponed; see Note [Edits]."""
-        if not any(weights.may_be_written for weights in unit.buckets):
+        if not any(weights.may_be_written and weights.param_views for weights in unit.buckets):
             return True
         if self.is_initializing:
             if self.control.rank == 0:

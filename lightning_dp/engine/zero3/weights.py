@@ -150,25 +150,32 @@ class ShardedWeights(Weights):
             self.assigned_data = {}
             self._set_data(self._tensors)
 
-    def absorb_data_assignments(self, check: Callable[[Tensor], None], at_once: bool) -> None:
-        """Copy into the bucket the values that user code has assigned to a parameter's `.data`."""
+    def absorb_data_assignments(self, builder: "Builder | None") -> list[Tensor]:
+        """Copy into the bucket the values that user code has assigned to a parameter's `.data`.
+
+        Return the parameters that have become ordinary ones, since their new values cannot live there.
+        """
+        removed = []
         with self.unguarded():
             self.assigned_data = {
                 v: v.param.data for v in self.param_views if v.param.data_ptr() != self._tensors[v].data_ptr()
             }
             # Code that swaps in averaged weights keeps a view of the old ones, which we must not overwrite.
-            defer = bool(self.assigned_data) and not at_once and self.is_aliased()
+            defer = bool(self.assigned_data) and builder is None and self.is_aliased()
             for view in list(self.assigned_data):
                 values = self._tensors[view]
-                check(view.param)
                 if defer and fits(view.param, values):
                     continue
-                note_assignment(view.param, view.name, self.assigned_data.pop(view))
-                if not adopt(view, values):
-                    self._removed = view
-                    self.param_views = [other for other in self.param_views if other is not view]
-                    self._own_references -= 1
-                    unguard(view.param)
+                assigned = self.assigned_data.pop(view)
+                if not (builder is not None and builder.is_tie(view.param)) and adopt(view, values):
+                    note_assignment(view.param, view.name, assigned)
+                    continue
+                self._removed = view
+                self.param_views = [other for other in self.param_views if other is not view]
+                self._own_references -= 1
+                unguard(view.param)
+                removed.append(view.param)
+        return removed
 
     def write_back(self, full: Tensor) -> None:
         """Keep this rank's part of `full`, which user code may have changed."""
@@ -276,6 +283,14 @@ class ShardWriteCheck:
         downloaded, flag = self._result
         downloaded.finish()
         return bool(flag)
+
+
+class Builder(Protocol):
+    """What a unit needs of the `Sharder` while the model is being built."""
+
+    def is_tie(self, param: Tensor) -> bool: ...
+
+    def offer(self, param: Tensor) -> None: ...
 
 
 class WeightSource(Protocol):
