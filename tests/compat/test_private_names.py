@@ -168,7 +168,8 @@ OPTIONAL = {"_swap_data_ptr_"}  # new in torch 2.13, and used only where it exis
 OF_OTHERS = re.compile(
     "_(lightning_dp.*|additions|step_|foreach_|fused_.*"  # ours, and prefixes of operators' names
     "|DummyThread|current_frames|getframe|forkserver|popen|preload_modules|send_signal|reconstructor|replace"
-    "|from_config|init_weights|no_split_modules|iterator_finished)"  # transformers and torchdata
+    "|from_config|init_weights|is_hf_initialized|no_split_modules"  # transformers
+    "|iterator_finished)"  # torchdata
 )
 
 
