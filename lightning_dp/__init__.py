@@ -4,6 +4,7 @@ from lightning_dp._compat.namespaces import register_with_pytorch_lightning
 from lightning_dp.callbacks.efficiency import ScalingEfficiency
 from lightning_dp.callbacks.lr_scaling import LRScaling
 from lightning_dp.callbacks.noise_scale import GradientNoiseScale
+from lightning_dp.callbacks.weighted_loss import WeightedLoss
 from lightning_dp.comm.codecs import Codec
 from lightning_dp.comm.errors import PeersLostError
 from lightning_dp.optim.lamb import LAMB
@@ -29,6 +30,7 @@ __all__ = [
     "OneBitAdam",
     "PeersLostError",
     "ScalingEfficiency",
+    "WeightedLoss",
     "ZeROStrategy",
 ]
 

@@ -7,6 +7,9 @@ from torch.utils.data import BatchSampler
 from lightning_dp._compat.lightning import Callback, GradientAccumulationScheduler, Trainer
 from lightning_dp._compat.namespaces import import_advice
 
+# The communication hooks of torch's DDP that give the mean of the ranks' gradients.
+AVERAGING_HOOKS = ("allreduce_hook", "fp16_compress_hook", "bf16_compress_hook")
+
 
 class BaseCallback(Callback):
     """A callback that raises a clear error in a Trainer from Lightning's other namespace."""

@@ -36,7 +36,6 @@ from lightning_dp.engine.registry import parameters_of
 from lightning_dp.optim.onebit_adam import OneBitAdam
 from lightning_dp.strategies.base import BaseStrategy
 
-_AVERAGING_HOOKS = ("allreduce_hook", "fp16_compress_hook", "bf16_compress_hook")
 _NO_SIZE = (
     "cannot tell the batch size from the training data loader. Pass `GradientNoiseScale(batch_size=...)`, "
     "the samples in one batch on one rank"
@@ -439,7 +438,7 @@ def check_setup(trainer: Trainer, ranks: int) -> None:
             f"{codec!r} adds noise of its own", "Measure in a short run without `compression`, or in 'bf16'"
         )
     hook = getattr(strategy, "_ddp_comm_hook", None)
-    if hook is not None and getattr(hook, "__name__", None) not in _AVERAGING_HOOKS:
+    if hook is not None and getattr(hook, "__name__", None) not in base.AVERAGING_HOOKS:
         _refuse("`ddp_comm_hook` changes the averaged gradient", "Measure in a short run without it")
     if any(isinstance(optimizer, OneBitAdam) and optimizer.compressed for optimizer in trainer.optimizers):
         _refuse("OneBitAdam shares no gradient after its warm-up", "Measure in a short run with AdamW")

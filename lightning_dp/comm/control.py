@@ -82,6 +82,7 @@ class Op(IntEnum):
     CHANGE_LAYOUT = auto()
     BACKWARD = auto()
     REDUCE_GRADIENTS = auto()
+    WEIGHT_LOSSES = auto()
     USE_GRADIENTS = auto()
     OPTIMIZER_STEP = auto()
     SYNC_BUFFERS = auto()

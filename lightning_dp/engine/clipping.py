@@ -35,17 +35,13 @@ class LocalGradients:
     def clip_by_norm(self, limit: float) -> None:
         if not self.may_clip:
             return _warn_of_no_clip()
-        scale = (limit / (self.norm() + 1e-6)).clamp_(max=1.0)
-        if scale.is_cpu and scale == 1:  # On a GPU, this comparison would make the host wait.
-            return
-        for tensors in _by_device_and_dtype(self._all()):
-            torch._foreach_mul_(tensors, scale.to(tensors[0].device, _wide(tensors[0]).to_real()))
+        multiply(self.all(), (limit / (self.norm() + 1e-6)).clamp_(max=1.0))
 
     @torch.no_grad()
     def clip_by_value(self, limit: float) -> None:
         if not self.may_clip:
             return _warn_of_no_clip()
-        for tensors in _by_device_and_dtype(self._all()):
+        for tensors in _by_device_and_dtype(self.all()):
             torch._foreach_clamp_min_(tensors, -limit)
             torch._foreach_clamp_max_(tensors, limit)
 
@@ -53,13 +49,13 @@ class LocalGradients:
     def unscale(self, inverse_scale: Tensor) -> Tensor:
         """Multiply by `inverse_scale`, and return 1 if any rank has a non-finite value, or else 0."""
         overflow = torch.zeros((), dtype=torch.float32, device=self.transport.device)
-        for tensors in _by_device_and_dtype(self._all()):
+        for tensors in _by_device_and_dtype(self.all()):
             found = torch.zeros((), dtype=torch.float32, device=tensors[0].device)
             torch._amp_foreach_non_finite_check_and_unscale_(tensors, found, inverse_scale.to(found))
             overflow = torch.maximum(overflow, found.to(overflow))
         return self.transport.collect(overflow).max() if self.sharded else overflow
 
-    def _all(self) -> list[Tensor]:
+    def all(self) -> list[Tensor]:
         return [*self.shards, *self.replicated, *self.copies]
 
     def _norm(self, tensors: list[Tensor], order: float) -> Tensor:
@@ -70,6 +66,15 @@ class LocalGradients:
         for group in _by_device_and_dtype(tensors):
             norms.append(torch.stack(torch._foreach_norm(group, order, dtype=_wide(group[0]))).to(norms[0]))
         return torch.linalg.vector_norm(torch.cat(norms), order)
+
+
+@torch.no_grad()
+def multiply(gradients: list[Tensor], factor: Tensor) -> None:
+    """Multiply gradients of any devices and dtypes by a scalar, in place."""
+    if factor.is_cpu and factor == 1:  # On a GPU, this comparison would make the host wait.
+        return
+    for tensors in _by_device_and_dtype([g._values() if g.is_sparse else g for g in gradients]):
+        torch._foreach_mul_(tensors, factor.to(tensors[0].device, _wide(tensors[0]).to_real()))
 
 
 def _warn_of_no_clip() -> None:

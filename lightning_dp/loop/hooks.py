@@ -20,6 +20,7 @@ order they were set up in. To add a feature, add its name to a row here and call
 | async, async_extra | `async_dp/` | A fast rank computes extra batches in a step, and runs their hooks. |
 | async_clocks | `async_dp/steps` | Timed saves and stops need no broadcast in every batch. |
 | efficiency, lr_scaling | `callbacks/` | Phases are timed, and rates scaled, under any strategy. |
+| weighted | `callbacks/` | Each loss is multiplied by its share of the step's weight. |
 """
 
 from collections.abc import Callable
@@ -49,8 +50,9 @@ ORDER = {
     "_TrainingEpochLoop._num_ready_batches_reached": "async",
     "_TrainingEpochLoop._should_check_val_fx": "diloco_stopping stopping",
     "_TrainingEpochLoop._get_monitor_value": "diloco_stopping drift",
-    "_AutomaticOptimization.run": "efficiency diloco async",
-    "_AutomaticOptimization._training_step": "uneven",
+    "_AutomaticOptimization.run": "efficiency diloco async weighted",
+    "_AutomaticOptimization._optimizer_step": "weighted",
+    "_AutomaticOptimization._training_step": "weighted uneven",
     "_ManualOptimization.run": "efficiency diloco",
     "_EvaluationLoop.run": "signals diloco_stopping diloco",
     "_EvaluationLoop.setup_data": "evaluation",
@@ -74,7 +76,7 @@ ORDER = {
     "_SignalConnector._slurm_sigusr_handler_fn": "signals",
     "Trainer.save_checkpoint": "no_save diloco efficiency",
     "Strategy.batch_to_device": "efficiency",
-    "Strategy.training_step": "efficiency uneven",
+    "Strategy.training_step": "efficiency uneven weighted",
     "Strategy.optimizer_step": "efficiency",
     "Strategy.save_checkpoint": "efficiency",
     "Strategy.broadcast": "async_clocks diloco_stopping",

@@ -18,6 +18,7 @@ from lightning_dp import LAMB, LARS, Codec, OneBitAdam, PeersLostError, __all__ 
 from lightning_dp.pl.callbacks.efficiency import ScalingEfficiency  # noqa: F401
 from lightning_dp.pl.callbacks.lr_scaling import LRScaling  # noqa: F401
 from lightning_dp.pl.callbacks.noise_scale import GradientNoiseScale  # noqa: F401
+from lightning_dp.pl.callbacks.weighted_loss import WeightedLoss  # noqa: F401
 from lightning_dp.pl.strategies import (  # noqa: F401
     AsyncDPStrategy,
     BucketedDDPStrategy,

@@ -414,6 +414,10 @@ class BaseStrategy(DDPStrategy):
                 gradients.append(param.grad)
         return LocalGradients(self._transport, replicated=gradients)
 
+    def _held_gradients(self, params: list[Tensor]) -> list[Tensor]:
+        """Return the tensors in which this rank accumulates gradients. Call it between backwards."""
+        raise NotImplementedError
+
     def _broadcast_model(self, model: nn.Module, buffers: bool) -> None:
         tensors = shared_tensors(model, buffers)
         self._plane.negotiate(Op.SET_UP)

@@ -272,6 +272,11 @@ class EngineStrategy(BaseStrategy):
             yield
 
     @override
+    def _held_gradients(self, params: list[Tensor]) -> list[Tensor]:
+        assert self._engine is not None
+        return self._engine.store.gradients.held(params)
+
+    @override
     def on_validation_start(self) -> None:
         if self._engine is not None:
             self._engine.sync_and_verify()

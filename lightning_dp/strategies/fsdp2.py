@@ -476,6 +476,11 @@ class FSDP2Strategy(BaseStrategy):
         params = sharded.parameters() if optimizer is None else optimized
         return fsdp2.state.local_gradients(params, sharded.context, sharded.per_rank)
 
+    @override
+    def _held_gradients(self, params: list[Tensor]) -> list[Tensor]:
+        self._sharded.context.changes += 1
+        return fsdp2.state.local_gradients(params, self._sharded.context, ()).all()
+
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_stepping": None, "_buffers": None, "_unsharder": None}
 

@@ -54,6 +54,15 @@ class GradientAccess:
                     local.copies += [flat[: view.local_range.start], flat[view.local_range.stop :]]
         return local
 
+    def held(self, params: Sequence[Tensor]) -> list[Tensor]:
+        """Return all that this rank has accumulated, whether it is averaged or not, without communicating."""
+        held = self.local(params, ()).all()
+        for param in (param for param in params if id(param) in self._places):
+            gradients, view = self._places[id(param)]
+            if param.grad is not None and not gradients.has(view):
+                held.append(param.grad)
+        return held
+
     def take_edits_from(self, source: int, bucket: Bucket) -> None:
         """Copy `source`'s gradients to the ranks that skipped backward, which got theirs too late to clip."""
         gradients = bucket.gradients
