@@ -243,11 +243,15 @@ def sample_frozen(weights: Mapping[str, Any], control: ControlPlane) -> dict[str
     return dict.fromkeys(weights) | (fold(control, _first_elements(weights, control.rank), or_) or {})
 
 
+def is_same_sample(saved: float, value: float) -> bool:
+    return math.isclose(saved, value, rel_tol=_FROZEN_TOLERANCE, abs_tol=1e-6)
+
+
 def require_same_frozen(samples: Mapping[str, float | None], live: Mapping[str, Any], rank: int) -> None:
     omitted = {plain_name(key): leaf for key, leaf in live.items() if plain_name(key) in samples}
     for name, value in _first_elements(omitted, rank).items():
         saved = samples[name]
-        if saved is not None and not math.isclose(saved, value, rel_tol=_FROZEN_TOLERANCE, abs_tol=1e-6):
+        if saved is not None and not is_same_sample(saved, value):
             raise CheckpointError(
                 f"it leaves out the frozen '{name}', which had other values than in this model. Build the "
                 "model with the same frozen weights, or set `strict_loading = False` on the module."

@@ -1,6 +1,5 @@
 """Open a checkpoint of either format, and export it to one file without the model's code."""
 
-import json
 import os
 import zlib
 from collections.abc import Mapping
@@ -15,29 +14,12 @@ from lightning_dp.checkpoint.folder_reader import VerifiedFolder
 from lightning_dp.checkpoint.format import PRIVATE_KEY, CheckpointError, require_readable
 from lightning_dp.checkpoint.names import plain_name
 from lightning_dp.checkpoint.storage import Location, VerifiedFile, write_file
+from lightning_dp.checkpoint.streaming import SAFETENSORS_DTYPES, LazyTensor, write_safetensors
 from lightning_dp.comm.control import ControlPlane
 from lightning_dp.comm.messages import Path, leaves, map_leaves
 from lightning_dp.engine.zero3.weights import checksum
 
 _LARGE = ("state_dict", "current_model_state", "optimizer_states", PRIVATE_KEY)
-_SAFETENSORS_DTYPES = {
-    torch.bool: "BOOL",
-    torch.uint8: "U8",
-    torch.int8: "I8",
-    torch.uint16: "U16",
-    torch.int16: "I16",
-    torch.uint32: "U32",
-    torch.int32: "I32",
-    torch.uint64: "U64",
-    torch.int64: "I64",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.float8_e5m2: "F8_E5M2",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.float32: "F32",
-    torch.float64: "F64",
-    torch.complex64: "C64",
-}
 
 
 def open_checkpoint(url: str, weights_only: bool | None) -> dict[str, Any]:
@@ -147,32 +129,17 @@ def select_weights(checkpoint: Mapping[str, Any], prefix: str) -> dict[str, Any]
 
 
 def export_safetensors(weights: Mapping[str, Any], url: str) -> None:
-    """Write one tensor at a time, where the `safetensors` package would need them all in memory."""
+    """Write the weights as they are, and a tied weight only under its first key."""
     first_keys: dict[Any, str] = {}
     tied = {}
     for key, value in weights.items():
-        if not isinstance(value, Tensor) or value.dtype not in _SAFETENSORS_DTYPES:
+        if not isinstance(value, Tensor) or value.dtype not in SAFETENSORS_DTYPES:
             kind = value.dtype if isinstance(value, Tensor) else type(value).__name__
             raise CheckpointError(f"safetensors cannot hold '{key}' ({kind}). Export a full file instead.")
         if (first := first_keys.setdefault(_tensor_identity(value), key)) != key:
             tied[key] = first
-    keys = sorted(first_keys.values(), key=lambda key: -weights[key].element_size())  # keeps each aligned
-    header: dict[str, Any] = {"__metadata__": {**tied, "format": "pt"}}
-    end = 0
-    for key in keys:
-        value = weights[key]
-        start, end = end, end + value.numel() * value.element_size()
-        dtype = _SAFETENSORS_DTYPES[value.dtype]
-        header[key] = {"dtype": dtype, "shape": list(value.shape), "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
     with Location.of(url).replacing() as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for key in keys:
-            if (value := weights[key]).numel():
-                raw = bytearray(value.numel() * value.element_size())
-                torch.frombuffer(raw, dtype=value.dtype).view(value.shape).copy_(value)
-                file.write(raw)
+        write_safetensors(file, {key: LazyTensor.of(weights[key]) for key in first_keys.values()}, tied)
 
 
 def _tensor_identity(value: Tensor) -> Any:

@@ -35,6 +35,7 @@ from lightning_dp.checkpoint.collective import Alone, Background, on_rank_zero, 
 from lightning_dp.checkpoint.folder_writer import FolderWriter
 from lightning_dp.checkpoint.format import FORMAT_VERSION, PRIVATE_KEY, CheckpointError, require_readable
 from lightning_dp.checkpoint.gathering import copy_sharded_references, gather
+from lightning_dp.checkpoint.huggingface import record as huggingface
 from lightning_dp.checkpoint.opening import open_on_all_ranks, require_same_checkpoint
 from lightning_dp.checkpoint.storage import Location, warn_if_too_large, write_file
 from lightning_dp.comm.control import ControlPlane, Op
@@ -52,6 +53,7 @@ from lightning_dp.model.meta_init import has_meta_tensors, require_filled
 _OWN_KEYS = (
     "format_version",
     "omitted",
+    huggingface.KEY,
     rank_states.KEY,
     rank_states.LISTED_KEY,
     names.OPTIMIZED_NAMES,
@@ -250,6 +252,7 @@ class Checkpointer:
         trainer = module._trainer  # None in a process that has only started the ranks
         self.store.wait()
         private: dict[str, Any] = {"format_version": FORMAT_VERSION, "omitted": self._omitted}
+        private |= huggingface.describe_models(module, self._trained)
         extras, preempted = {}, bool(control.agreed_notices & PREEMPTION)
         if "optimizer_states" in checkpoint:
             extras = names.rename_extras(self._state.local_extras(), self._plain_names())
