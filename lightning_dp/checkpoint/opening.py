@@ -136,13 +136,13 @@ def export_safetensors(weights: Mapping[str, Any], url: str) -> None:
         if not isinstance(value, Tensor) or value.dtype not in SAFETENSORS_DTYPES:
             kind = value.dtype if isinstance(value, Tensor) else type(value).__name__
             raise CheckpointError(f"safetensors cannot hold '{key}' ({kind}). Export a full file instead.")
-        if (first := first_keys.setdefault(_tensor_identity(value), key)) != key:
+        if (first := first_keys.setdefault(tensor_identity(value), key)) != key:
             tied[key] = first
     with Location.of(url).replacing() as file:
         write_safetensors(file, {key: LazyTensor.of(weights[key]) for key in first_keys.values()}, tied)
 
 
-def _tensor_identity(value: Tensor) -> Any:
+def tensor_identity(value: Tensor) -> Any:
     if isinstance(value, StoredTensor) or not value.numel():
         return id(value)
     return value.data_ptr(), value.dtype, value.shape, value.stride()

@@ -1,7 +1,10 @@
 """Describe tensors without reading them, and write them to a safetensors file one at a time."""
 
+import ctypes
 import json
+import mmap
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import IO
@@ -11,6 +14,7 @@ from torch import Tensor
 
 from lightning_dp.checkpoint.boxes import Box, read_box
 
+_UNMAP_BYTES = 2**18
 SAFETENSORS_DTYPES = {
     torch.bool: "BOOL",
     torch.uint8: "U8",
@@ -43,7 +47,8 @@ class LazyTensor:
 
     @classmethod
     def of(cls, stored: Tensor) -> "LazyTensor":
-        return cls(stored.shape, stored.dtype, partial(read_box, stored, *Box.whole(stored.shape)))
+        """`stored` must not have been changed since it was loaded."""
+        return cls(stored.shape, stored.dtype, partial(_read_copy, stored))
 
     @property
     def nbytes(self) -> int:
@@ -51,6 +56,28 @@ class LazyTensor:
 
     def meta(self) -> Tensor:
         return torch.empty(self.shape, dtype=self.dtype, device="meta")
+
+
+def _read_copy(stored: Tensor) -> Tensor:
+    values = read_box(stored, *Box.whole(stored.shape))
+    if type(stored) is Tensor and stored.nbytes >= _UNMAP_BYTES:
+        _unmap_pages(stored.untyped_storage())
+    return values
+
+
+def _unmap_pages(storage: torch.UntypedStorage) -> None:
+    """If the storage maps a file, drop its pages, or the process would grow to the size of the checkpoint.
+
+    The next read maps them again. It does nothing on a system other than Linux.
+    """
+    start, stop = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+    with suppress(OSError), open("/proc/self/maps", "rb") as maps:
+        for addresses, _, _, _, inode, *_ in map(bytes.split, maps):
+            low, high = (int(address, 16) for address in addresses.split(b"-"))
+            if low <= start < stop <= high and inode != b"0":
+                start += -start % mmap.PAGESIZE
+                length = (stop - start) // mmap.PAGESIZE * mmap.PAGESIZE
+                ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
 
 
 def derive(compute: Callable[[], dict[str, Tensor]], like: Mapping[str, Tensor]) -> dict[str, LazyTensor]:

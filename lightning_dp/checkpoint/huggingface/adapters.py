@@ -5,7 +5,7 @@ peft itself chooses the adapter's keys and does the merging, on a model that is 
 
 import copy
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -63,7 +63,10 @@ class SavedAdapter:
             self._peft_model = get_peft_model(plain, config, name)
         self._model = plain  # peft has changed it in place
         self._expected = plain.state_dict()
-        saved.require_used([key for key in saved.weights if name in key.split(".")], self._expected)
+
+    def _require_used(self, keys: Iterable[str]) -> None:
+        others = self._saved.record.adapters.keys() - {self._name}
+        self._saved.require_used([key for key in keys if others.isdisjoint(key.split("."))], self._expected)
 
     def config(self) -> str:
         """The text of `adapter_config.json`."""
@@ -80,6 +83,11 @@ class SavedAdapter:
                 f"`init_lora_weights={self._initialisation!r}` has changed the base weights, so the adapter "
                 "does not fit the pretrained model. Pass --merge."
             )
+        # The frozen weights may be quantised in any way, since they stay behind.
+        trained, keys = self._saved.record.trained, self._saved.weights
+        self._require_used(
+            keys if trained is None else [*trained, *(k for k in keys if self._name in k.split("."))]
+        )
         own = {key: meta for key, meta in self._expected.items() if base_key(key) not in self._base_keys}
         values = {PEFT_PREFIX + key: tensor.read() for key, tensor in self._saved.take(own).items()}
         selected = get_peft_model_state_dict(
@@ -109,10 +117,7 @@ class SavedAdapter:
                 f"`init_lora_weights={self._initialisation!r}` has changed the base weights, which the "
                 "checkpoint leaves out. Save it with `save_trainable_only=False`."
             )
-        others = saved.record.adapters.keys() - {self._name}
-        saved.require_used(
-            [key for key in saved.weights if others.isdisjoint(key.split("."))], self._expected
-        )
+        self._require_used(saved.weights)
         weights: Weights = {}
         for path, layer in _adapted_layers(self._model, ""):
             weights |= self._merge_lazily(path, layer)

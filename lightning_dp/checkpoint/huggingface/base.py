@@ -14,16 +14,11 @@ from transformers.utils import cached_file
 from lightning_dp.checkpoint.streaming import SAFETENSORS_DTYPES, LazyTensor
 
 TOKENIZER_FILES = (
-    "tokenizer*",
-    "*.model",
-    "*.spm",
-    "*.tiktoken",
-    "*processor_config.json",
-    "added_tokens.json",
-    "chat_template*",
-    "merges.txt",
-    "special_tokens_map.json",
-    "vocab.*",
+    *("tokenizer.json", "tokenizer_config.json", "added_tokens.json", "special_tokens_map.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "bpe.codes", "tekken.json"),
+    *("tokenizer.model", "spiece.model", "spm.model", "sentencepiece.bpe.model", "source.spm", "target.spm"),
+    *("chat_template.jinja", "chat_template.json"),
+    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
 )
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _DTYPES = {name: dtype for dtype, name in SAFETENSORS_DTYPES.items()}
@@ -41,10 +36,10 @@ def local_folder(name: str | None, revision: str | None = None) -> Path | None:
 
 def tokenizer_files(name: str | None, revision: str | None = None, download: bool = False) -> list[Path]:
     folder = local_folder(name, revision)
-    files = [file for pattern in TOKENIZER_FILES for file in folder.glob(pattern)] if folder else []
+    files = [folder / file for file in TOKENIZER_FILES if (folder / file).is_file()] if folder else []
     if name and download and not files and not Path(name).is_dir():
         return tokenizer_files(snapshot_download(name, allow_patterns=list(TOKENIZER_FILES)))
-    return [file for file in files if file.is_file()]
+    return files
 
 
 def base_weights(name: str, revision: str | None) -> dict[str, LazyTensor]:

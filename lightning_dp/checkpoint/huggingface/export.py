@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -69,6 +69,8 @@ def export_folder(checkpoint: Mapping[str, Any], folder: Path, options: ExportOp
 
 
 def _write_model(saved: SavedModel, weights: Weights, folder: Path, options: ExportOptions) -> None:
+    if saved.omits_quantised:
+        note("The run had quantised the base. The export has the base's own weights, so it differs a little.")
     model = saved.build()
     config = model.config
     if any(weights[key].shape != meta.shape for key, meta in model.state_dict().items()):
@@ -94,7 +96,7 @@ def _write_model(saved: SavedModel, weights: Weights, folder: Path, options: Exp
         (folder / "generation_config.json").write_text(saved.record.generation_config)
 
 
-def _cast(weights: Weights, keys: Any, dtype: torch.dtype | None) -> Weights:
+def _cast(weights: Weights, keys: Container[str], dtype: torch.dtype | None) -> Weights:
     return {
         key: replace(tensor, dtype=dtype)
         if dtype and key in keys and tensor.dtype.is_floating_point
@@ -104,6 +106,8 @@ def _cast(weights: Weights, keys: Any, dtype: torch.dtype | None) -> Weights:
 
 
 def _are_equal(weights: Weights, keys: list[str]) -> bool:
+    if all(weights[key] is weights[keys[0]] for key in keys):
+        return True
     first = weights[keys[0]].read()
     return all(torch.equal(first, weights[key].read().to(first.dtype)) for key in keys[1:])
 
@@ -128,7 +132,7 @@ def _copy_tokenizer(saved: SavedModel, name: str | None, folder: Path, staging: 
     if name is not None:
         if not files:
             raise FileNotFoundError(f"'{name}' has no tokenizer.")
-    elif tokenizer_files(str(folder)) if folder.is_dir() else False:
+    elif tokenizer_files(str(folder)):
         return note("The folder keeps the tokenizer that it had. Pass --tokenizer to replace it.")
     elif not files:
         return note("The export has no tokenizer. Pass --tokenizer to add one.")

@@ -10,6 +10,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from lightning_dp.checkpoint.format import INDEX_FILE, new_save_id
+from lightning_dp.checkpoint.huggingface.base import tokenizer_files
 from lightning_dp.checkpoint.storage import Location
 from lightning_dp.checkpoint.streaming import LazyTensor, write_safetensors
 
@@ -19,7 +20,7 @@ _CONFIG_FILE = re.compile(r"(adapter_|generation_)?config\.json|model\.safetenso
 
 
 def has_weights(folder: Path) -> bool:
-    return any(_WEIGHT_FILE.fullmatch(file.name) for file in folder.glob("*"))
+    return bool(_matching(folder, _WEIGHT_FILE))
 
 
 def require_writable(url: str) -> Path:
@@ -32,11 +33,14 @@ def require_writable(url: str) -> Path:
     folder = Path(location.path)
     if location.is_file or (folder / INDEX_FILE).exists():
         raise ValueError(f"'{url}' is a file or a checkpoint. Name a folder for the model.")
-    for file in folder.glob("*"):
-        is_other_model = _WEIGHT_FILE.fullmatch(file.name) and not _is_exported(file)
-        if is_other_model or (file.name == "config.json" and b'"model_type"' not in file.read_bytes()):
-            raise ValueError(f"'{file}' is not from an earlier export. Remove it, or name another folder.")
+    weights, configs = _matching(folder, _WEIGHT_FILE), _matching(folder, _CONFIG_FILE)
+    if foreign := [file for file in weights if not _is_exported(file)] if weights else configs:
+        raise ValueError(f"'{foreign[0]}' is not from an earlier export. Remove it, or name another folder.")
     return folder
+
+
+def _matching(folder: Path, pattern: re.Pattern[str]) -> list[Path]:
+    return sorted(file for file in folder.glob("*") if pattern.fullmatch(file.name))
 
 
 def _is_exported(file: Path) -> bool:
@@ -64,16 +68,11 @@ def replacing_model(folder: Path) -> Iterator[Path]:
 
 def _exchange(staging: Path, folder: Path, previous: Path) -> None:
     """Configs leave first and arrive last, so that even after a kill no mixture of two models loads."""
-    new = sorted((file.name for file in staging.iterdir()), key=lambda name: name.endswith("config.json"))
-    names = sorted(
-        (file.name for file in folder.iterdir()), key=lambda name: not name.endswith("config.json")
-    )
-    old = [
-        name for name in names if name in new or _WEIGHT_FILE.fullmatch(name) or _CONFIG_FILE.fullmatch(name)
-    ]
-    moves = [(folder / name, previous / name) for name in old] + [
-        (staging / name, folder / name) for name in new
-    ]
+    old = [*_matching(folder, _CONFIG_FILE), *_matching(folder, _WEIGHT_FILE)]
+    if tokenizer_files(str(staging)):
+        old += tokenizer_files(str(folder))
+    new = sorted(staging.iterdir(), key=lambda file: file.name in ("config.json", "adapter_config.json"))
+    moves = [(file, previous / file.name) for file in old] + [(file, folder / file.name) for file in new]
     previous.mkdir()
     done = []
     try:

@@ -26,11 +26,13 @@ from lightning_dp.checkpoint.streaming import LazyTensor
 
 PEFT_PREFIX = "base_model.model."
 _PEFT_WRAPPERS = ("base_layer", "original_module", "token_adapter")
-_TASKS = ("CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "SEQUENCE_CLASSIFICATION")
+_HEADS = ("CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "SEQUENCE_CLASSIFICATION", "TOKEN_CLASSIFICATION")
 
 
 def base_key(key: str) -> str:
     """The key without the parts that peft inserts above a weight of the base model."""
+    if ".lora_" in key:  # the adapters of one module's parameters are nested, and differ only in these parts
+        return key
     return ".".join(part for part in key.split(".") if part not in _PEFT_WRAPPERS)
 
 
@@ -72,6 +74,7 @@ class SavedModel:
         self.dtype = getattr(torch, self.record.dtype) if self.record.dtype else main_dtype(own)
         self.weights = dequantised(own, self.dtype)
         """What the checkpoint has, by `base_key`."""
+        self._from_base: dict[LazyTensor, LazyTensor] = {}  # so that a tied weight stays one object
 
     def build(self) -> Any:
         """A new model on the meta device, without adapters and not quantised."""
@@ -101,10 +104,11 @@ class SavedModel:
 
     def require_used(self, keys: Collection[str], expected: Collection[str]) -> None:
         known = set(map(base_key, expected))
-        if unused := [key for key in keys if key not in known]:
+        if unused := [key for key in keys if base_key(key) not in known]:
+            hint = "" if self.record.adapters else " If that is a peft adapter, pass --adapter-config."
             raise CheckpointError(
                 f"The checkpoint has {some(unused)}, which {self.record.architecture} has no place for, so "
-                "the export would be another model. If that is a peft adapter, pass --adapter-config."
+                f"the export would be another model.{hint}"
             )
 
     def resized_keys(self) -> set[str]:
@@ -122,6 +126,14 @@ class SavedModel:
 
     def has(self, key: str) -> bool:
         return key in self.weights or key in self._omitted
+
+    @property
+    def omits_quantised(self) -> bool:
+        return any(self._sample(key) is None for key in self._omitted if key.endswith(".weight"))
+
+    def _sample(self, key: str) -> float | None:
+        """The first element of a weight that the checkpoint leaves out, unless it was quantised."""
+        return None if has_scales(key, self._omitted) else self._omitted[key]
 
     @property
     def needs_base(self) -> bool:
@@ -151,7 +163,7 @@ class SavedModel:
                 "weight, save the checkpoint with `save_trainable_only=False`."
             )
         dtype = self.dtype if frozen.dtype.is_floating_point else frozen.dtype
-        sample = None if has_scales(key, self._omitted) else self._omitted[key]
+        sample = self._sample(key)
 
         def read() -> Tensor:
             values = frozen.read()
@@ -162,7 +174,7 @@ class SavedModel:
                 )
             return values
 
-        return LazyTensor(frozen.shape, dtype, read)
+        return self._from_base.setdefault(frozen, LazyTensor(frozen.shape, dtype, read))
 
 
 def parse_config(cls: Any, text: str) -> Any:
@@ -225,14 +237,14 @@ def _infer_record(keys: list[str], name: str, base: str) -> ModelRecord:
                 record.generation_config = transformers.GenerationConfig.from_pretrained(
                     base
                 ).to_json_string()
+            note(f"'{record.prefix}' is exported as {cls.__name__}, with the config of '{base}'.")
             return record
     raise CheckpointError(f"No part of the checkpoint has the weights of '{base}'. Is that the right --base?")
 
 
 def _candidate_classes(config: Any) -> Iterator[Any]:
     yield from filter(None, (getattr(transformers, name, None) for name in config.architectures or ()))
-    for task in _TASKS:  # the run may have put another head on the base
-        if isinstance(
-            cls := getattr(transformers, f"MODEL_FOR_{task}_MAPPING").get(type(config), None), type
-        ):
+    # The run may have put another head on the base, or none.
+    for mapping in (*(f"MODEL_FOR_{head}_MAPPING" for head in _HEADS), "MODEL_MAPPING"):
+        if isinstance(cls := getattr(transformers, mapping).get(type(config), None), type):
             yield cls

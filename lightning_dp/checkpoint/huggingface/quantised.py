@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_dp.checkpoint.opening import tensor_identity
 from lightning_dp.checkpoint.streaming import LazyTensor
 
 _4BIT_STATE = ".quant_state.bitsandbytes__"
@@ -15,11 +16,13 @@ _4BIT_PARTS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
 
 
 def lazy_weights(state_dict: Mapping[str, Any]) -> dict[str, LazyTensor]:
+    """A tied weight is one object under all its keys."""
     tensors = {key: value for key, value in state_dict.items() if isinstance(value, Tensor)}
+    unique: dict[Any, LazyTensor] = {}
     return {
         key: LazyTensor(value.shape, value.dtype, partial(_from_torchao, value), is_dequantised=True)
         if hasattr(value, "__tensor_flatten__")
-        else LazyTensor.of(value)
+        else unique.setdefault(tensor_identity(value), LazyTensor.of(value))
         for key, value in tensors.items()
     }
 
