@@ -4,6 +4,7 @@ import itertools
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from operator import or_
 from typing import Any
 
@@ -15,6 +16,7 @@ from lightning_dp.checkpoint.boxes import Leaf, is_divisible, is_sharded, local_
 from lightning_dp.checkpoint.format import PRIVATE_KEY, CheckpointError
 from lightning_dp.comm.control import ControlPlane
 from lightning_dp.comm.routes import fold
+from lightning_dp.engine.interop import quantised_state
 from lightning_dp.optim.onebit_adam import OneBitAdam
 
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
@@ -114,6 +116,8 @@ def number_optimizers(checkpoint: dict[str, Any]) -> None:
             break
         keys = keys_of(packed)
         numbered = rekey(packed, {key: position for position, key in enumerate(keys)})
+        with suppress(ImportError):  # The weights can be read without torchao.
+            numbered = quantised_state.pack(numbered)
         states.append(packed.get(OPAQUE, numbered))
         names.append([plain_name(str(key)) for key in keys])
     if states:
@@ -183,10 +187,15 @@ def require_same_class(saved: Sequence[str], optimizer: Optimizer) -> None:
     """Refuse another optimizer's state, which may use the same keys for other values. Subclasses pass."""
     live = class_names(optimizer)
     continues_adam = isinstance(optimizer, OneBitAdam) and not {"Adam", "AdamW"}.isdisjoint(saved)
-    if saved[0] not in live and live[0] not in saved and not continues_adam:
+    # torch, torchao and bitsandbytes use the same names for their classes.
+    theirs, ours = (
+        "".join(f"{library}." for base, library in quantised_state.LIBRARIES.items() if base in classes)
+        for classes in (saved, live)
+    )
+    if theirs != ours or (saved[0] not in live and live[0] not in saved and not continues_adam):
         raise CheckpointError(
-            f"its optimizer is {saved[0]}, so it is not {live[0]}. In `on_load_checkpoint`, empty "
-            f"`checkpoint['optimizer_states']` to start this optimizer afresh, or delete "
+            f"its optimizer is {theirs}{saved[0]}, so it is not {ours}{live[0]}. In `on_load_checkpoint`, "
+            "empty `checkpoint['optimizer_states']` to start this optimizer afresh, or delete "
             f"`checkpoint['{PRIVATE_KEY}']['{OPTIMIZER_CLASSES}']` if it understands that state."
         )
 

@@ -90,9 +90,9 @@ class BucketKeyRules:
             elif id(param) in sparse:
                 keys[entry] = BucketKey(param.dtype, Split.REPLICATED, numbers, movable=False, sparse=True)
             elif self._config.stage > 0 and len(numbers) == 1 and movable:
-                split = self._split(optimizers[numbers[0]])
+                split, block = self._rule(optimizers[numbers[0]]).split_of(entry.geometry)
                 unit = None if split is Split.REPLICATED else unit
-                keys[entry] = BucketKey(param.dtype, split, numbers, unit=unit)
+                keys[entry] = BucketKey(param.dtype, split, numbers, unit=unit, block=block)
             else:  # This is DDP, or a parameter that cannot move, or one with no optimizer or several.
                 keys[entry] = BucketKey(param.dtype, Split.REPLICATED, numbers, movable)
         return keys
@@ -101,7 +101,7 @@ class BucketKeyRules:
         """Whether a copy of the optimizer can repeat a step, so that each step can be checked."""
         return optimizer in self._sharding_rules and self._sharding_rules[optimizer].is_repeatable
 
-    def _split(self, optimizer: Optimizer) -> Split:
+    def _rule(self, optimizer: Optimizer) -> ShardingRule:
         """Return how finely parameters can be divided without changing what the optimizer computes."""
         if optimizer not in self._sharding_rules:
             declared, control = self._config.optimizer_sharding, self._control
@@ -111,7 +111,7 @@ class BucketKeyRules:
                 else optimizer_rules.choose_sharding_rule(optimizer, declared)
             )
             self._sharding_rules[optimizer] = rule
-        return self._sharding_rules[optimizer].split
+        return self._sharding_rules[optimizer]
 
 
 class BucketFactory:

@@ -11,6 +11,7 @@ into one shard for each rank. With `Split.EVEN` and two ranks, each rank steps a
 """
 
 import heapq
+import math
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -50,6 +51,7 @@ class BucketKey:
     unit: int | None = None  # At stage 3, the number of the unit with which they are unsharded.
     trainable: bool = True
     sparse: bool = False  # Whether the gradients stay sparse.
+    block: int = 1  # A tensor is cut only at multiples of this many elements. See Note [Quantised state].
 
 
 @dataclass(frozen=True)
@@ -196,7 +198,7 @@ def _arrange(tensors: list[TensorSpec], world_size: int, ranks: dict[int, int] |
 
 
 def _alignment(bucket_key: BucketKey) -> int:
-    return ALIGNMENT_BYTES // bucket_key.dtype.itemsize
+    return math.lcm(ALIGNMENT_BYTES // bucket_key.dtype.itemsize, bucket_key.block)
 
 
 def _padded(tensor: TensorSpec) -> int:

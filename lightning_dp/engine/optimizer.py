@@ -23,11 +23,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_dp.comm.control import TIMEOUT_BETWEEN_RUNS
-from lightning_dp.comm.messages import map_leaves
 from lightning_dp.comm.streams import Job
 from lightning_dp.comm.transport import Transport
 from lightning_dp.engine.bucket import Bucket
-from lightning_dp.engine.interop import optimizer_rules
+from lightning_dp.engine.interop import optimizer_rules, quantised_state
 from lightning_dp.engine.interop.guard import is_guarded
 from lightning_dp.engine.interop.param_data import moving_data
 from lightning_dp.engine.offload import OffloadStaging, StagedTensors, trim
@@ -110,7 +109,8 @@ class ManagedOptimizer:
     @staticmethod
     def local_state_dict(optimizer: Optimizer) -> dict[str, Any]:
         managed = vars(optimizer).get("_lightning_dp_stepper")
-        return optimizer.state_dict() if managed is None else managed.state.local_state_dict()
+        packed = optimizer.state_dict() if managed is None else managed.state.local_state_dict()
+        return quantised_state.unpack(packed)
 
     @staticmethod
     def is_sharded(optimizer: Optimizer) -> bool:
@@ -121,16 +121,18 @@ class ManagedOptimizer:
     def load_state_dict(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
         """Load a whole state dict. If its format is torch's, `OptimizerState`'s hooks cut out the shards."""
         managed = vars(optimizer).get("_lightning_dp_stepper")
-        if managed is None or not optimizer_rules.has_own_format(optimizer):
+        if managed is None:
+            return optimizer.load_state_dict(quantised_state.pack(state_dict))
+        if not optimizer_rules.has_own_format(optimizer):
+            if quantised_state.library_of(optimizer) == "bitsandbytes":
+                return managed.state.load_past_hooks(state_dict)
             return optimizer.load_state_dict(state_dict)
         if managed.state.holders:
             return managed.state.load_own_part(state_dict)
         binder, buckets = managed._binder, managed._buckets
         # The state gets the masters' dtype.
         with binder.bind(buckets, binder.fetch(buckets), with_others=True):
-            optimizer.load_state_dict(
-                map_leaves(lambda _, x: x.clone() if isinstance(x, Tensor) else x, state_dict)
-            )
+            optimizer.load_state_dict(quantised_state.cloned(state_dict))
 
     @staticmethod
     def compare_writes(optimizers: Sequence[Optimizer]) -> None:
@@ -202,7 +204,7 @@ class ManagedOptimizer:
         with self._hooks_outside(args, kwargs):
             if closure is None or self.state.holders or self._is_known:
                 loss = evaluate()  # This may change the layout, and so `_buckets`.
-                if self._buckets or self.state.offload.offloaded:
+                if self._buckets or self.state.offload.offloaded or self.state.blocks:
                     result = self._step_shards(host, arguments, loss)
                 else:  # Under DDP without masters, the optimizer steps the parameters as they are.
                     result = call(lambda: loss)
@@ -214,7 +216,9 @@ class ManagedOptimizer:
     def _step_shards(self, host: StepHost, arguments: StepArguments, loss: Any) -> Any:
         """Step the shards or masters. An unknown optimizer may read the loss, so it gets the mean."""
         on_host = scalars_on_host(self.optimizer) if self.state.offload.offloaded else nullcontext()
-        with on_host, self.state.opened():
+        blocks = self.state.blocks
+        as_if_whole = quantised_state.stepping(self.optimizer, blocks, {}) if blocks else nullcontext()
+        with on_host, self.state.opened(), as_if_whole:
             if self._is_known or not self.state.holders:
                 return self._step_in_groups(host, lambda: arguments.call(self._original, lambda: loss))
             mean = host.average_loss(loss) if arguments.closure else None
@@ -385,7 +389,7 @@ class ShardBinder:
             return []
         params = (view.param for bucket in buckets if bucket.plan.sharded for view in bucket.param_views)
         states = [self._optimizer.state[param] for param in params if param in self._optimizer.state]
-        return [(s, key, value) for s in states for key, value in s.items() if isinstance(value, Tensor)]
+        return [place for state in states for place in quantised_state.tensors_in(state)]
 
     @contextmanager
     def _staged_state(self, buckets: Sequence[Bucket], staged: StagedTensors) -> Iterator[None]:

@@ -12,14 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only, tree_map_with_path
 
 from lightning_dp.comm.control import ControlPlane, Op, Request
 from lightning_dp.comm.errors import PeersLostError, RanksDisagreeError
-from lightning_dp.engine.interop import state_shards
+from lightning_dp.engine.interop import quantised_state, state_shards
 from lightning_dp.engine.interop.optimizer_rules import BOUND_FIELDS
+from lightning_dp.engine.interop.quantised_state import locate, pack, tensors_in, unpack
 from lightning_dp.engine.interop.state_shards import OpenState, StateShard, WatchedState
-from lightning_dp.engine.layout import Holders, LocalShard
+from lightning_dp.engine.layout import Geometry, Holders, LocalShard
 from lightning_dp.engine.offload import OffloadTarget
 from lightning_dp.engine.redistribute import Move, ShardReader, cut, move_state
 from lightning_dp.engine.registry import ParamEntry, Registry, parameters_of
@@ -49,6 +50,9 @@ class OptimizerState:
         self.number = 0
         self.offload = offload
         self.holders: Mapping[int, Holders] = {}  # By parameter index. State without an entry is replicated.
+        self.blocks = quantised_state.blocks_of(optimizer)
+        self._units = None if self.blocks is None else self.blocks.units
+        self._holder_rank = control.rank  # The rank in `holders` whose part this rank holds.
         self._mastered: set[int] = set()
         self._registry = registry
         self.control = control
@@ -88,13 +92,22 @@ class OptimizerState:
         self.holders = {index: held for index, held in holders.items() if held is not None}
         self._mastered = mastered
         moves = [
-            Move(index, entries[index].geometry, old.get(index), self.holders.get(index))
+            Move(index, entries[index].geometry, old.get(index), self.holders.get(index), self._units)
             for index in sorted(old.keys() | self.holders.keys() | newly_mastered)
         ]
-        control, device = self.control, self.offload.training_device
-        for index, values in move_state(moves, lambda i: state.pop(entries[i].param, {}), control, device):
+
+        def fetch(index: int) -> Any:
+            return unpack(state.pop(entries[index].param, {}), entries[index].geometry.shape)
+
+        for index, values in move_state(moves, fetch, self.control, self.offload.training_device):
             if values:
                 state[entries[index].param] = self._placed(entries[index], values)
+
+    def keep_part(self, holders: Mapping[int, Holders], holder_rank: int) -> None:
+        """Cut whole state down to the part of `holder_rank`, of which this rank may be a replica."""
+        with self.opened():
+            self.holders, self._holder_rank = holders, holder_rank
+            self._shard_assigned_tensors()
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -173,7 +186,7 @@ class OptimizerState:
         self._fingerprints = {}
         for entry, values in self._sharded_states():
             self._fingerprints[entry.index] = _fingerprint(values)
-            for leaf in tree_leaves(values):
+            for leaf in tree_leaves(unpack(values)):
                 if isinstance(leaf, Tensor) and leaf.ndim:
                     self._marked(leaf, entry)
 
@@ -192,19 +205,20 @@ class OptimizerState:
                 self._written.add(entry.index)
             if not held:
                 dict.pop(self.optimizer.state, entry.param)
-            for key, value in values.items() if held else ():
-                if type(value) is Tensor and value.ndim:
-                    shard = cut(value, geometry, geometry.everything, held)
-                    values[key] = self._placed(entry, {key: shard})[key]
-                else:
-                    tree_map_only(StateShard, state_shards.unmark, value)
+            for key, value in unpack(values, geometry.shape).items() if held else ():
+                is_assigned = type(value) is Tensor and value.ndim
+                tree_map_only(StateShard, state_shards.unmark, value)
+                if is_assigned or self.blocks is not None:
+                    shard = cut({key: value}, geometry, geometry.everything, held, self._units)
+                    values[key] = self._placed(entry, shard)[key]
 
     def offload_new_state(self, indices: Iterable[int]) -> None:
         """Offload the state that the optimizer has just created."""
         if self.offload.swap is not None:
             for index in indices:
                 values = self.optimizer.state.get(self._registry.entries[index].param, {})
-                values.update({k: self.offload.keep(v) for k, v in values.items() if isinstance(v, Tensor)})
+                for fields, key, tensor in tensors_in(values):
+                    fields[key] = self.offload.keep(tensor)
 
     def unshard(self) -> None:
         """Leave an ordinary optimizer behind. All ranks must call it."""
@@ -229,10 +243,12 @@ class OptimizerState:
         moves = []
         for index, held in self.holders.items() if readers else ():
             geometry = entries[index].geometry
-            moves.append(Move(index, geometry, held, dict.fromkeys(readers, geometry.everything)))
+            moves.append(
+                Move(index, geometry, held, dict.fromkeys(readers, geometry.everything), self._units)
+            )
 
         def fetch(index: int) -> Any:
-            values = self.optimizer.state.get(entries[index].param, {})
+            values = unpack(self.optimizer.state.get(entries[index].param, {}), entries[index].geometry.shape)
             return tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), values)
 
         with self.opened():
@@ -244,13 +260,17 @@ class OptimizerState:
         for name in BOUND_FIELDS[:3]:  # They are there if the class copies all its attributes.
             fields.pop(name, None)
         if self.holders:
-            state, whole = defaultdict(dict, dict.items(self.optimizer.state)), self._read_whole()
-            for entry in (self._registry.entries[index] for index in self.holders):
-                state.pop(entry.param, None)
-                if values := whole.get(entry.index):
-                    state[entry.param] = self._placed(entry, values, OffloadTarget(entry.param.device))
-            fields["state"] = state
+            fields["state"] = self.whole_state()
         return fields
+
+    def whole_state(self, device: torch.device | None = None) -> Any:
+        """Return what `optimizer.state` would be unsharded, on `device` or else beside each parameter."""
+        state, whole = defaultdict(dict, dict.items(self.optimizer.state)), self._read_whole()
+        for entry in (self._registry.entries[index] for index in self.holders):
+            state.pop(entry.param, None)
+            if values := whole.get(entry.index):
+                state[entry.param] = self._placed(entry, values, device or entry.param.device)
+        return state
 
     def _read_whole(self) -> Any:
         usual, self.control.patience = self.control.patience, self.patience or self.control.patience
@@ -280,18 +300,30 @@ class OptimizerState:
         for key, entry in self._entries_by_key(packed):
             values = state.pop(key, None)
             if entry.index in self.holders:
-                values = self._as_shards(entry, values) if whole is None else whole.get(entry.index)
+                values = self._as_shards(entry, values) if whole is None else pack(whole.get(entry.index))
             if values:
                 state[key] = values
 
     def _as_shards(self, entry: ParamEntry, values: Any) -> Any:
-        held, values = self._held(entry), tree_map_only(Tensor, Tensor.detach, values)
-        if held == entry.geometry.everything:
+        values = tree_map_only(Tensor, Tensor.detach, unpack(values, entry.geometry.shape))
+        if self._held(entry) == entry.geometry.everything:
             return values
-        shape = entry.geometry.shape_of(held)
-        return tree_map_only(
-            Tensor, lambda t: LocalShard(entry.geometry, held, t) if t.shape == shape else t, values
-        )
+
+        def as_shard(path: Any, leaf: Any) -> Any:
+            place = self._locate(entry, path, leaf)
+            return LocalShard(*place, leaf) if place and leaf.shape == place[0].shape_of(place[1]) else leaf
+
+        return tree_map_with_path(as_shard, values)
+
+    def _locate(self, entry: ParamEntry, path: Any, leaf: Any) -> tuple[Geometry, range] | None:
+        """Return the whole geometry and this rank's range of a leaf of the state, if it can be cut."""
+        place = isinstance(leaf, Tensor) and locate(self._units, path, entry.geometry, self._held(entry))
+        return (place[0], place[1][0]) if place else None
+
+    def load_past_hooks(self, packed: dict[str, Any]) -> None:
+        """Load into a class such as bitsandbytes', which loads as torch does but runs no hooks."""
+        self.optimizer.load_state_dict(self._before_load(self.optimizer, packed))
+        self._after_load(self.optimizer)
 
     def load_own_part(self, packed: dict[str, Any]) -> None:
         """Load into a class with its own `load_state_dict`, which must see only what this rank steps."""
@@ -300,8 +332,7 @@ class OptimizerState:
         own = {key: values for key, values in packed["state"].items() if key not in elsewhere}
         self._is_loading_own_part = True
         try:
-            state = tree_map_only(Tensor, lambda tensor: tensor.clone(), own)
-            self.optimizer.load_state_dict({**packed, "state": state})
+            self.optimizer.load_state_dict({**packed, "state": quantised_state.cloned(own)})
         finally:
             self._is_loading_own_part = False
             self._watch()
@@ -314,16 +345,25 @@ class OptimizerState:
         state = dict(packed["state"])
         for key, entry in self._entries_by_key(packed):
             if key in state and (entry.index in self.holders or entry.index in self._mastered):
-                self._loading[entry] = state.pop(key)
+                self._loading[entry] = quantised_state.as_in_memory(unpack(state.pop(key)))
                 if len(self.holders.get(entry.index) or ()) > 1:
-                    _require_fitting(self._loading[entry], entry)
+                    tree_map_with_path(partial(self._require_fitting, entry), self._loading[entry])
         # The remaining tensors are cloned, since they may be mapped from a file, or not read yet.
-        return {**packed, "state": tree_map_only(Tensor, lambda tensor: tensor.clone(), state)}
+        return {**packed, "state": quantised_state.cloned(state)}
+
+    def _require_fitting(self, entry: ParamEntry, path: Any, leaf: Any) -> None:
+        # A wrong shape of a nested tensor is an error only if the optimizer is known to cut that tensor.
+        place = self._locate(entry, path, leaf) if len(path) == 1 or self.blocks is not None else None
+        if place and leaf.numel() > 1 and leaf.shape != place[0].shape:
+            raise ValueError(
+                f"The saved optimizer state '{path[-1].key}' of '{entry.name}' has shape {list(leaf.shape)}, "
+                f"but the parameter needs {list(place[0].shape)}. It comes from another model or optimizer."
+            )
 
     def _after_load(self, _: Optimizer) -> None:
         for entry, saved in self._loading.items():
             if self._held(entry):
-                own = tree_map_only(Tensor, partial(self._read_own_part, entry), saved)
+                own = tree_map_with_path(partial(self._read_own_part, entry), saved)
                 self.optimizer.state[entry.param] = self._placed(entry, own)
         if self._loading:
             self._loading = {}
@@ -333,39 +373,48 @@ class OptimizerState:
         if not self._is_loading_own_part:
             self._watch()
 
-    def _read_own_part(self, entry: ParamEntry, tensor: Tensor) -> Tensor:
-        is_elementwise = tensor.shape == entry.geometry.shape
-        return self._read(tensor, entry.geometry, self._held(entry)) if is_elementwise else tensor.clone()
+    def _read_own_part(self, entry: ParamEntry, path: Any, leaf: Any) -> Any:
+        # Quantised state is contiguous even if its parameter is not, and such a parameter is never cut.
+        keeps_strides = self.blocks is not None and self._held(entry) == entry.geometry.everything
+        if (place := self._locate(entry, path, leaf)) and leaf.shape == place[0].shape and not keeps_strides:
+            return self._read(leaf, *place)
+        return leaf.clone() if isinstance(leaf, Tensor) else leaf
 
     def _placed(
-        self, entry: ParamEntry, values: dict[str, Any], offload: OffloadTarget | None = None
+        self, entry: ParamEntry, values: dict[str, Any], whole_on: torch.device | None = None
     ) -> dict[str, Any]:
-        """Return one parameter's state in the dtype and the place that the step expects."""
-        offload = offload or (
-            self.offload if entry.index in self.holders else OffloadTarget(entry.param.device)
-        )
-        dtype = torch.float32 if entry.index in self._mastered else entry.param.dtype
+        """Return one parameter's unpacked state in the form, the dtype and the place that the step expects.
 
-        def place(tensor: Tensor) -> Tensor:
-            is_cast = tensor.is_floating_point() and dtype.is_floating_point
+        It is this rank's part of the state, unless `whole_on` names the device for all of it.
+        """
+        is_shard = whole_on is None and entry.index in self.holders
+        offload = self.offload if is_shard else OffloadTarget(whole_on or entry.param.device)
+        dtype = torch.float32 if entry.index in self._mastered else entry.param.dtype
+        library = quantised_state.library_of(self.optimizer)
+
+        def place(key: str, tensor: Tensor) -> Tensor:
+            if getattr(tensor, "is_paged", False):  # bitsandbytes' unified memory serves every device.
+                return tensor
+            has_fixed_dtype = library == "bitsandbytes" or (library is not None and tensor is not values[key])
+            is_cast = tensor.is_floating_point() and dtype.is_floating_point and not has_fixed_dtype
             return offload.keep(tensor.to(dtype) if is_cast else tensor)
 
         placed = {
-            key: value if key == "step" else tree_map_only(Tensor, place, value)
+            key: value if key == "step" else tree_map_only(Tensor, partial(place, key), value)
             for key, value in values.items()
         }
         if isinstance(placed.get("step"), Tensor):
             placed["step"] = placed["step"].to(
                 offload.device if self._counts_on_device() else "cpu", copy=True
             )
-        return placed
+        return pack(placed, entry.geometry.shape_of(self._held(entry)) if is_shard else None)
 
     def _counts_on_device(self) -> bool:
         return any(group.get("fused") or group.get("capturable") for group in self.optimizer.param_groups)
 
     def _held(self, entry: ParamEntry) -> range:
         held = self.holders.get(entry.index)
-        return entry.geometry.everything if held is None else held.get(self.control.rank, range(0))
+        return entry.geometry.everything if held is None else held.get(self._holder_rank, range(0))
 
     def _has_same_groups(self, packed: dict[str, Any]) -> bool:
         saved, live = packed["param_groups"], self.optimizer.param_groups
@@ -397,12 +446,3 @@ def _fingerprint(values: dict[str, Any]) -> list[Any]:
         (key, id(value), value._version if isinstance(value, Tensor) and not value.ndim else None)
         for key, value in values.items()
     ]
-
-
-def _require_fitting(state: dict[str, Any], entry: ParamEntry) -> None:
-    for key, value in state.items():
-        if isinstance(value, Tensor) and value.numel() > 1 and value.shape != entry.geometry.shape:
-            raise ValueError(
-                f"The saved optimizer state '{key}' of '{entry.name}' has shape {list(value.shape)}, but the "
-                f"parameter has {list(entry.geometry.shape)}. It comes from another model or optimizer."
-            )

@@ -1,7 +1,8 @@
 """Move per-parameter state from one set of holders to another: for a new layout, a save or a resume.
 
 State is any nest of tensors and plain data. A tensor with the shape of the rank's shard is cut and joined
-element by element. Anything else, such as a step count, is copied to each new holder.
+element by element. Anything else, such as a step count, is copied to each new holder. Quantised state comes
+unpacked, with the `Units` that say how it is cut.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -10,10 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_map_with_path
 
 from lightning_dp.comm.control import ControlPlane
 from lightning_dp.comm.routes import deliver
+from lightning_dp.engine.interop.quantised_state import Units, locate
 from lightning_dp.engine.layout import Geometry, Holders, holders_of
 from lightning_dp.engine.offload import trim
 
@@ -31,6 +33,7 @@ class Move:
     geometry: Geometry
     old: Holders
     new: Holders
+    units: Units | None = None
 
     def had(self, rank: int) -> range:
         return self.geometry.everything if self.old is None else self.old.get(rank, range(0))
@@ -66,7 +69,7 @@ def move_state(
                 continue
             state = fetch(move.index)
             for target, part in move.targets(rank, control.world_size).items():
-                outgoing.setdefault(target, {})[move.index] = cut(state, move.geometry, had, part)
+                outgoing.setdefault(target, {})[move.index] = cut(state, move.geometry, had, part, move.units)
         kept = outgoing.pop(rank, {})
         senders = sorted({source for move in batch for source, _ in move.sources(rank)} - {rank})
         received = {rank: kept}
@@ -75,33 +78,41 @@ def move_state(
         for move in batch:
             if sources := move.sources(rank):
                 parts = [(received[source].pop(move.index), part) for source, part in sources]
-                yield move.index, _join(parts, move.geometry, move.gets(rank), device)
+                yield move.index, _join(parts, move, move.gets(rank), device)
         trim()
 
 
-def cut(state: Any, geometry: Geometry, held: range, part: range) -> Any:
+def cut(state: Any, geometry: Geometry, held: range, part: range, units: Units | None = None) -> Any:
     """Return the state of the elements `part`, given the state of the elements `held`."""
     if part == held:
         return state
 
-    def cut_tensor(tensor: Tensor) -> Tensor:
-        if tensor.shape != geometry.shape_of(held):
-            return tensor
-        flat = geometry.flatten(tensor) if held == geometry.everything else tensor
-        return flat[part.start - held.start : part.stop - held.start].clone()
+    def cut_leaf(path: Any, leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor) or (place := locate(units, path, geometry, held, part)) is None:
+            return leaf
+        whole, (had, wanted) = place
+        if leaf.shape != whole.shape_of(had):
+            return leaf
+        flat = whole.flatten(leaf) if had == whole.everything else leaf
+        return flat[wanted.start - had.start : wanted.stop - had.start].clone()
 
-    return tree_map_only(Tensor, cut_tensor, state)
+    return tree_map_with_path(cut_leaf, state)
 
 
-def _join(parts: list[tuple[Any, range]], geometry: Geometry, elements: range, device: torch.device) -> Any:
-    def join_leaves(*leaves: Any) -> Any:
-        sized = zip(leaves, parts, strict=True)
-        if all(isinstance(leaf, Tensor) and leaf.shape == (len(part),) for leaf, (_, part) in sized):
+def _join(parts: list[tuple[Any, range]], move: Move, elements: range, device: torch.device) -> Any:
+    states, ranges = zip(*parts, strict=True)
+
+    def join_leaves(path: Any, *leaves: Any) -> Any:
+        if (place := locate(move.units, path, move.geometry, elements, *ranges)) is None:
+            return leaves[0]
+        whole, (joined, *pieces) = place
+        sized = zip(leaves, pieces, strict=True)
+        if all(isinstance(leaf, Tensor) and leaf.shape == (len(piece),) for leaf, piece in sized):
             target = "cpu" if leaves[0].is_cpu else device
-            return geometry.view(torch.cat([leaf.to(target) for leaf in leaves]), 0, elements)
+            return whole.view(torch.cat([leaf.to(target) for leaf in leaves]), 0, joined)
         return leaves[0]
 
-    return parts[0][0] if len(parts) == 1 else tree_map(join_leaves, *(state for state, _ in parts))
+    return states[0] if len(parts) == 1 else tree_map_with_path(join_leaves, *states)
 
 
 def _batches(moves: Sequence[Move]) -> Iterator[list[Move]]:

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from lightning_dp._compat.patches import override_on
 from lightning_dp.comm.control import Op, Request
-from lightning_dp.engine.interop import optimizer_rules
+from lightning_dp.engine.interop import optimizer_rules, quantised_state
 from lightning_dp.engine.interop.param_data import check_assignments
 from lightning_dp.engine.interop.state_shards import changed_on_some_ranks
 from lightning_dp.engine.layout import Split
@@ -23,6 +23,7 @@ from lightning_dp.engine.reducer import cleared_differently
 from lightning_dp.engine.registry import BufferSync, parameters_of
 from lightning_dp.fsdp2.distributed_values import DistributedValue
 from lightning_dp.fsdp2.model import ShardedModel
+from lightning_dp.fsdp2.quantised_optimizer import BlockSteps
 from lightning_dp.fsdp2.shard import RAW_GRAD, Shard, adopt, bare, current, part_as_shard, store_wholes, wrap
 from lightning_dp.optim.lamb import LAMB
 from lightning_dp.optim.lars import LARS
@@ -34,8 +35,9 @@ unsharded: "WeakSet[Optimizer]" = WeakSet()
 class OptimizerSteps:
     """Prepares each optimizer's step for sharded parameters. The strategy calls `watch` with its optimizers.
 
-    A known element-wise optimizer sees this rank's parts as ordinary tensors, and one that knows DTensors
-    sees plain DTensors. Any other sees `Shard`s or, if it cannot be sharded, whole copies.
+    A known element-wise optimizer sees this rank's parts as ordinary tensors, one with quantised state sees
+    whole blocks of them, and one that knows DTensors sees plain DTensors. Any other sees `Shard`s or, if it
+    cannot be sharded, whole copies.
     """
 
     def __init__(self, sharded: ShardedModel, buffers: BufferSync, undo: ExitStack) -> None:
@@ -54,7 +56,7 @@ class OptimizerSteps:
         for optimizer in optimizers:
             _follow_successors(optimizer)
             if optimizer not in self._watched:
-                check_optimizer(optimizer)
+                check_optimizer(optimizer, self._context.settings.mesh.tensor)
                 self._watched.append(optimizer)
                 self._sharded.optimizers.add(optimizer)
                 self._install(optimizer)
@@ -71,17 +73,25 @@ class OptimizerSteps:
 
             override_on(optimizer, "step", MethodType(step, optimizer), self._undo)
             return
+        if (blocks := quantised_state.blocks_of(optimizer)) is not None:
+            self._undo.callback(BlockSteps(optimizer, blocks, self._context).retire)
         self._shard_state(optimizer)
         self._undo.enter_context(optimizer.register_step_pre_hook(self._before_step))
         after = self._undo.enter_context(optimizer.register_step_post_hook(self._after_step))
         optimizer._optimizer_step_post_hooks.move_to_end(after.id, last=False)  # type: ignore[attr-defined]
 
     def _must_stay_whole(self, optimizer: Optimizer) -> bool:
+        control = self._context.ordering.control
+        if (blocks := quantised_state.blocks_of(optimizer)) is not None:
+            if blocks.may_cut and self._context.settings.mesh.tensor == 1:
+                return False
+            reason = "FSDP2 would cut the tensors that it needs whole, which `strategy='ldp_zero3'` does not"
+            optimizer_rules.warn_of_whole_state(optimizer, reason, control)
+            return True
         if type(optimizer) in optimizer_rules.KNOWN_SPLITS or _knows_dtensors(optimizer):
             return False
         if not any(type(param) is Shard for param in parameters_of(optimizer)):
             return not hasattr(optimizer, "_optimizer_step_pre_hooks")
-        control = self._context.ordering.control
         control.negotiate(Op.SET_UP)
         judgement = optimizer_rules.agree_on_sharding_rule(optimizer, "auto", control)
         if judgement.needs_memory:
@@ -111,6 +121,8 @@ class OptimizerSteps:
 
     def _shard_state(self, optimizer: Optimizer) -> None:
         """Make shards of state that was made whole outside a step, or was loaded as plain DTensors."""
+        if (steps := BlockSteps.of(optimizer)) is not None:
+            return steps.discover()
         for param in (param for param in parameters_of(optimizer) if type(param) is Shard):
             state = optimizer.state.get(param, {})
             for key, value in state.items() if isinstance(state, dict) else ():
@@ -145,9 +157,11 @@ class OptimizerSteps:
         control, has_loss = self._context.ordering.control, isinstance(loss, Tensor | float)
         if optimizer not in unsharded:
             self._shard_state(optimizer)
-        number, held = self._watched.index(optimizer), hash(_describe(optimizer, params)) >> 2
-        requests = control.negotiate(Op.OPTIMIZER_STEP, number, 2 * held + has_loss)
-        if len({request.detail >> 1 for request in requests}) > 1:
+        number, held = self._watched.index(optimizer), hash(_describe(optimizer, params)) >> 3
+        steps = BlockSteps.of(optimizer)
+        is_state_written = steps is not None and steps.state.is_written()
+        requests = control.negotiate(Op.OPTIMIZER_STEP, number, 4 * held + 2 * is_state_written + has_loss)
+        if len({request.detail >> 2 for request in requests}) > 1:
             own = _describe(optimizer, params)  # A reduction's handler may have changed it in the meantime.
             errors = (cleared_differently(control), changed_on_some_ranks())
             for digest, error in zip(own, errors, strict=True):
@@ -164,7 +178,12 @@ class OptimizerSteps:
         self._context.is_stepping = True
         if self._context.settings.cpu_offload:
             self._during_step.enter_context(scalars_on_host(optimizer))
-        if can_step_locally(optimizer, params):
+        if steps is not None:
+            if any(request.detail & 2 for request in requests):
+                steps.state.compare_writes()
+            steps.state.forget_accesses()
+            self._during_step.enter_context(steps.stepping())
+        elif can_step_locally(optimizer, params):
             self._during_step.enter_context(local_parts(optimizer))
         elif _knows_dtensors(optimizer) and all(type(param) is Shard for param in params):
             self._use_plain_dtensors(optimizer, params)
@@ -188,6 +207,8 @@ class OptimizerSteps:
     @torch.compiler.disable
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         self._leave()
+        if (steps := BlockSteps.of(optimizer)) is not None:
+            steps.return_borrowed()
         if len(optimizer.state) != self._known_states:
             self._shard_state(optimizer)
         self._sharded.after_step()
@@ -197,7 +218,25 @@ class OptimizerSteps:
         self._context.is_stepping, self._context.wholes = False, None
 
 
-def check_optimizer(optimizer: Optimizer) -> None:
+def check_optimizer(optimizer: Optimizer, tensor_parallel_size: int) -> None:
+    library, name = quantised_state.library_of(optimizer), type(optimizer).__name__
+    if library == "torchao" and tensor_parallel_size > 1:
+        raise ValueError(
+            f"{name} quantises its state in blocks, which tensor parallelism would cut. Use "
+            "`tensor_parallel_size=1`, or an optimizer of `torch.optim`."
+        )
+    if library == "torchao" and quantised_state.blocks_of(optimizer) is None:
+        raise ValueError(
+            f"{name} overrides a method of torchao's optimizer, so its quantised state cannot be sharded. "
+            "Use torchao's class with step hooks, or `strategy='ldp_ddp'`."
+        )
+    if library == "bitsandbytes" and _has_lost_overrides(optimizer):
+        raise ValueError(
+            "bitsandbytes' `override_config` was called for a tensor that this optimizer does not have, and "
+            "FSDP2 has replaced the parameters since the model was built. Call it in `configure_optimizers`, "
+            "or use `register_module_override`. `GlobalOptimManager.get_instance().initialize()` clears the "
+            "overrides of an earlier model."
+        )
     is_sparse = isinstance(optimizer, torch.optim.SparseAdam)
     if is_sparse and any(isinstance(param, DTensor) for param in parameters_of(optimizer)):
         raise ValueError(
@@ -206,10 +245,17 @@ def check_optimizer(optimizer: Optimizer) -> None:
         )
 
 
+def _has_lost_overrides(optimizer: Any) -> bool:
+    """Whether an override is keyed by the id of a parameter from before sharding, or may be."""
+    manager, ids = optimizer.mng, set(map(id, parameters_of(optimizer)))
+    by_position = set(map(id, manager.index2config.values()))
+    return any(key not in ids and id(config) not in by_position for key, config in manager.pid2config.items())
+
+
 def _describe(optimizer: Optimizer, params: list[Tensor]) -> tuple[int, int]:
     """Return digests of which shards have gradients, and of which have state."""
     shards = [param for param in params if type(param) is Shard]
-    state = {} if optimizer in unsharded else optimizer.state
+    state = {} if optimizer in unsharded or BlockSteps.of(optimizer) else optimizer.state
     with bare():
         gradients = tuple(RAW_GRAD.__get__(shard) is None for shard in shards)
         states = (DistributedValue.made, *(len(state.get(shard, ())) for shard in shards))

@@ -18,7 +18,9 @@ from lightning_dp.comm.messages import map_leaves
 from lightning_dp.engine.clipping import LocalGradients
 from lightning_dp.engine.gradient_shards import ShardedGrad
 from lightning_dp.engine.interop.module_copies import modules_of, ordinary_form, set_class_and_fields
+from lightning_dp.engine.optimizer import ManagedOptimizer
 from lightning_dp.fsdp2.distributed_values import MeshContext
+from lightning_dp.fsdp2.quantised_optimizer import BlockSteps
 from lightning_dp.fsdp2.settings import without_float8
 from lightning_dp.fsdp2.shard import Shard, allow_raw_reads, bare, current, part_as_shard, plain_copy
 
@@ -169,9 +171,12 @@ class WholeModule:
         for optimizer in optimizers:
             for group in optimizer.param_groups:
                 group["params"][:] = [self._wholes.get(param, param) for param in group["params"]]
-            state = getattr(optimizer, "state", {})
-            for shard in [key for key in state if type(key) is Shard and key in self._wholes]:
-                state[self._wholes[shard]] = state.pop(shard)
+            with ManagedOptimizer.opened(optimizer):
+                state = getattr(optimizer, "state", {})
+                for shard in [key for key in state if type(key) is Shard and key in self._wholes]:
+                    state[self._wholes[shard]] = state.pop(shard)
+                if (steps := BlockSteps.of(optimizer)) is not None:
+                    steps.follow(self._wholes)
         for shard, whole in self._wholes.items():
             shard.grad = None
             vars(shard)["_successor"] = whole
@@ -214,6 +219,8 @@ class WholeModule:
 
 def make_state_whole(optimizer: Optimizer) -> None:
     """Gather the optimizer's sharded state to the CPU. All ranks must call it."""
+    if (steps := BlockSteps.of(optimizer)) is not None:
+        steps.release(torch.device("cpu"))
     for param, state in getattr(optimizer, "state", {}).items():
         optimizer.state[param] = map_leaves(
             lambda _, x: x.full_tensor().cpu() if type(x) is Shard else x, state

@@ -39,7 +39,8 @@ from lightning_dp.checkpoint.huggingface import record as huggingface
 from lightning_dp.checkpoint.opening import open_on_all_ranks, require_same_checkpoint
 from lightning_dp.checkpoint.storage import Location, warn_if_too_large, write_file
 from lightning_dp.comm.control import ControlPlane, Op
-from lightning_dp.comm.messages import leaves, map_leaves
+from lightning_dp.comm.messages import leaves
+from lightning_dp.engine.interop import quantised_state
 from lightning_dp.engine.interop.optimizer_rules import has_own_format
 from lightning_dp.engine.zero3.units import unit_of
 from lightning_dp.loop import hooks
@@ -104,7 +105,7 @@ class TrainingState:
 
     def local_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         """Return the optimizer's state dict. It may lack the parameters that other ranks hold."""
-        return optimizer.state_dict()
+        return quantised_state.unpack(optimizer.state_dict())
 
     def local_extras(self) -> dict[str, Any]:
         """Return whatever else an exact resume needs. The ranks' dicts are merged into one.
@@ -117,15 +118,11 @@ class TrainingState:
         self.module.load_state_dict(state_dict, strict=strict)
 
     def load_optimizer_state(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
-        optimizer.load_state_dict(with_cloned_tensors(state_dict))
+        optimizer.load_state_dict(quantised_state.cloned(state_dict))
         optimizers_to_device([optimizer], self._strategy.root_device)
 
     def load_extras(self, extras: dict[str, Any]) -> None:
         """It is called before the optimizers' state is loaded. Another strategy may have written `extras`."""
-
-
-def with_cloned_tensors(state_dict: dict[str, Any]) -> dict[str, Any]:
-    return map_leaves(lambda _, x: x.clone() if isinstance(x, Tensor) else x, state_dict)
 
 
 class Checkpointer:
@@ -390,7 +387,7 @@ class CheckpointStore:
             background.close()
 
     def gather(self, tree: Any, control: ControlPlane) -> Any:
-        whole = gather(tree, control)
+        whole = quantised_state.pack(gather(tree, control))
         if control.rank == 0:
             self._copies.update({id(leaf): leaf for _, leaf in leaves(whole) if isinstance(leaf, Tensor)})
         return whole

@@ -36,9 +36,11 @@ from lightning_dp.comm.messages import broadcast_tensors, map_leaves
 from lightning_dp.engine import registry
 from lightning_dp.engine.clipping import LocalGradients
 from lightning_dp.engine.config import EngineConfig
+from lightning_dp.engine.interop import quantised_state
 from lightning_dp.engine.interop.failed_backward import watch_backwards
 from lightning_dp.engine.interop.param_data import forget_assignments
 from lightning_dp.engine.offload import OffloadTargets
+from lightning_dp.engine.optimizer import ManagedOptimizer
 from lightning_dp.engine.registry import BufferSync
 from lightning_dp.engine.zero3.init import Sharder
 from lightning_dp.engine.zero3.module import emptied, units_in
@@ -46,7 +48,7 @@ from lightning_dp.engine.zero3.units import Unsharder
 from lightning_dp.fsdp2 import tensor_parallel
 from lightning_dp.fsdp2.settings import ShardingSettings
 from lightning_dp.fsdp2.tensor_parallel import reduce_scalars_on_read
-from lightning_dp.loop.checkpointing import TrainingState, with_cloned_tensors
+from lightning_dp.loop.checkpointing import TrainingState
 from lightning_dp.loop.precision import unwrap
 from lightning_dp.model import after_run
 from lightning_dp.model.after_run import ShardedInPlace
@@ -67,6 +69,7 @@ class DTensorState(TrainingState):
         self._strategy._plane.consistency.check(self._strategy._plane)
         if self._strategy._buffers is not None:
             self._strategy._buffers.sync_for_saving()
+        ManagedOptimizer.compare_writes(list(map(unwrap, self._strategy.optimizers)))
 
     @override
     def is_sharded(self, optimizer: Optimizer) -> bool:
@@ -82,7 +85,8 @@ class DTensorState(TrainingState):
 
     @override
     def local_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        return map_leaves(lambda _, value: fsdp2.state.as_plain_dtensor(value), optimizer.state_dict())
+        packed = ManagedOptimizer.local_state_dict(optimizer)
+        return map_leaves(lambda _, value: fsdp2.state.as_plain_dtensor(value), packed)
 
     @override
     def load_weights(self, state_dict: Mapping[str, Any], strict: bool) -> None:
@@ -94,8 +98,9 @@ class DTensorState(TrainingState):
     @override
     def load_optimizer_state(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
         if optimizer in fsdp2.optimizer.unsharded:
-            optimizer.load_state_dict(with_cloned_tensors(state_dict))
-            return
+            return optimizer.load_state_dict(quantised_state.cloned(state_dict))
+        if quantised_state.blocks_of(optimizer) is not None:
+            return ManagedOptimizer.load_state_dict(optimizer, state_dict)
         params = dict(zip(names.keys_of(state_dict), registry.parameters_of(optimizer), strict=True))
 
         def place(param: Tensor | None, state: Any) -> Any:

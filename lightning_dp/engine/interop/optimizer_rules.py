@@ -1,7 +1,7 @@
 """Decide how an optimizer's work may be sharded between the ranks.
 
-Known optimizers are in a table. Any other is sharded only if a trial on copies shows that it treats each
-tensor independently, and every step then checks that again.
+Known optimizers are those in a table, and those that `quantised_state.py` describes. Any other is sharded
+only if a trial on copies shows that it treats each tensor independently, and every step checks that again.
 """
 
 import copy
@@ -24,7 +24,8 @@ from torch.utils._pytree import tree_leaves
 from lightning_dp.comm.consistency import Consistency
 from lightning_dp.comm.control import ControlPlane
 from lightning_dp.comm.messages import is_plain, leaves
-from lightning_dp.engine.layout import Split
+from lightning_dp.engine.interop.quantised_state import blocks_of, library_of
+from lightning_dp.engine.layout import Geometry, Split
 from lightning_dp.engine.registry import parameters_of
 from lightning_dp.optim.lamb import LAMB
 from lightning_dp.optim.lars import LARS
@@ -56,6 +57,15 @@ class ShardingRule(NamedTuple):
     reason: str = ""  # why it cannot be sharded
     is_repeatable: bool = False  # whether `checking_step` can repeat its step on a copy
     needs_memory: bool = False  # whether it reaches a parameter's memory without torch's operators
+    block: int = 1  # how many elements its state quantises together
+
+    def split_of(self, geometry: Geometry) -> tuple[Split, int]:
+        """Return the split for one parameter, and the multiple of elements at which it may be cut."""
+        if self.block == 1 or self.split is not Split.EVEN:
+            return self.split, 1
+        # Blocks follow the order of the indices, and shards follow the order in memory.
+        is_contiguous = torch.empty_strided(geometry.shape, geometry.stride, device="meta").is_contiguous()
+        return (Split.EVEN, self.block) if is_contiguous else (Split.WHOLE_TENSORS, 1)
 
 
 class _TrialResult(NamedTuple):
@@ -70,6 +80,9 @@ def choose_sharding_rule(optimizer: Optimizer, declared: str = "auto") -> Shardi
     """Return the finest split that gives the unsharded result. `declared` counts if a trial cannot tell."""
     if declared == "none":
         return ShardingRule(Split.REPLICATED)
+    if (blocks := blocks_of(optimizer)) is not None and is_known(optimizer):
+        is_even = blocks.may_cut and declared != "per_tensor"
+        return ShardingRule(Split.EVEN if is_even else Split.WHOLE_TENSORS, block=blocks.size)
     if is_known(optimizer):
         split = Split.WHOLE_TENSORS if declared == "per_tensor" else KNOWN_SPLITS[type(optimizer)]
         return ShardingRule(split)
@@ -90,12 +103,14 @@ def agree_on_sharding_rule(optimizer: Optimizer, declared: str, control: Control
 
 
 def is_known(optimizer: Optimizer) -> bool:
-    return type(optimizer) in KNOWN_SPLITS and not _has_replaced_step(optimizer)
+    is_listed = type(optimizer) in KNOWN_SPLITS or blocks_of(optimizer) is not None
+    return is_listed and not _has_replaced_step(optimizer)
 
 
 def has_own_format(optimizer: Optimizer) -> bool:
     """Whether only the optimizer itself knows what its state dict means."""
-    return _overrides(optimizer, "state_dict") or _overrides(optimizer, "load_state_dict")
+    is_custom = _overrides(optimizer, "state_dict") or _overrides(optimizer, "load_state_dict")
+    return is_custom and blocks_of(optimizer) is None
 
 
 def warn_of_whole_state(optimizer: Optimizer, reason: str, control: ControlPlane) -> None:
@@ -147,6 +162,8 @@ def _by_inspection(optimizer: Optimizer, declared: str) -> _TrialResult | None:
         return _TrialResult("it couples all parameters")
     if any(isinstance(attribute, Optimizer) for attribute in attributes) or "state" not in vars(optimizer):
         return _TrialResult("it wraps other optimizers")
+    if library_of(optimizer) is not None:
+        return _TrialResult("your code has changed a method of this optimizer, which quantises its state")
     if _has_replaced_step(optimizer):
         return _TrialResult("your code has replaced its `step`, which a trial cannot copy", is_certain=False)
     if hasattr(optimizer, "eval"):

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from lightning_dp._compat.lightning import ModelCheckpoint, Trainer
 from lightning_dp.comm.messages import is_plain, leaves, map_leaves
+from lightning_dp.engine.interop.quantised_state import unpack
 from lightning_dp.engine.layout import LocalShard
 from lightning_dp.loop.precision import unwrap
 
@@ -101,7 +102,7 @@ def capture_for_joiner(
     trainer: Trainer, whole_state: Callable[[Optimizer], dict[str, Any]]
 ) -> dict[str, Any]:
     """Return the state that a joining replica needs. All ranks call it, and the first gets all of it."""
-    optimizers = [whole_state(unwrap(optimizer)) for optimizer in trainer.optimizers]
+    optimizers = [unpack(whole_state(unwrap(optimizer))) for optimizer in trainer.optimizers]
     return {
         "optimizers": [
             {
