@@ -23,7 +23,7 @@ from torch.optim import Optimizer
 from lightning_dp.checkpoint.boxes import read_shard
 from lightning_dp.comm.control import TIMEOUT_BETWEEN_RUNS
 from lightning_dp.engine.interop import quantised_state
-from lightning_dp.engine.interop.quantised_state import Blocks
+from lightning_dp.engine.interop.quantised_state import StateBlocks
 from lightning_dp.engine.layout import Geometry
 from lightning_dp.engine.offload import OffloadTarget
 from lightning_dp.engine.optimizer import ManagedOptimizer
@@ -68,7 +68,7 @@ class BlockSteps:
     It takes the place of a `ManagedOptimizer`, so that class's static methods save and load the state.
     """
 
-    def __init__(self, optimizer: Optimizer, blocks: Blocks, context: MeshContext) -> None:
+    def __init__(self, optimizer: Optimizer, blocks: StateBlocks, context: MeshContext) -> None:
         ManagedOptimizer.release_previous(optimizer)
         self._optimizer, self._blocks = optimizer, blocks
         self._transport = context.within_replica

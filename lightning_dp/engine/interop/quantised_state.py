@@ -45,7 +45,7 @@ Units = Mapping[str, int]
 """For each key of the state, how many elements of the parameter one element of that tensor stands for."""
 
 
-class Blocks(NamedTuple):
+class StateBlocks(NamedTuple):
     """How an optimizer quantises its state."""
 
     size: int
@@ -60,7 +60,7 @@ def library_of(optimizer: Optimizer) -> str | None:
     return None if never_quantises else library
 
 
-def blocks_of(optimizer: Any) -> Blocks | None:
+def blocks_of(optimizer: Any) -> StateBlocks | None:
     """Return None for other optimizers, and for a subclass that overrides a method other than `__init__`."""
     library = library_of(optimizer)
     if library is None or not _origin(type(optimizer))[1]:
@@ -69,7 +69,7 @@ def blocks_of(optimizer: Any) -> Blocks | None:
         size = optimizer.block_size
         codes = optimizer._subclass_zeros(torch.empty(2 * size, device="meta"), True, size).codes
         units = dict.fromkeys(("exp_avg", "exp_avg_sq", "max_exp_avg_sq"), 1)
-        return Blocks(size, units | {"codes": 2 * size // codes.numel(), "scale": size}, True)
+        return StateBlocks(size, units | {"codes": 2 * size // codes.numel(), "scale": size}, True)
     manager = optimizer.mng
     overrides = (*manager.pid2config.values(), *(triple[2] for triple in manager.module_weight_config_triple))
     # AdEMAMix stacks two moments in one tensor.
@@ -77,7 +77,7 @@ def blocks_of(optimizer: Any) -> Blocks | None:
         map(_is_blockwise, (vars(optimizer.args), *overrides))
     )
     units = {"state1": 1, "state2": 1, "absmax1": _BNB_BLOCK, "absmax2": _BNB_BLOCK}
-    return Blocks(_BNB_BLOCK, units, may_cut)
+    return StateBlocks(_BNB_BLOCK, units, may_cut)
 
 
 @cache
@@ -171,7 +171,7 @@ def tensors_in(values: dict[str, Any]) -> list[tuple[dict[str, Any], str, Tensor
 
 
 @contextmanager
-def stepping(optimizer: Any, blocks: Blocks, stand_ins: Mapping[int, Tensor]) -> Iterator[None]:
+def stepping(optimizer: Any, blocks: StateBlocks, stand_ins: Mapping[int, Tensor]) -> Iterator[None]:
     """Within this context, the optimizer treats a shard as it would treat the whole parameter.
 
     Enter it while the groups list all parameters, with their whole shapes. `stand_ins` has the tensors that
@@ -202,7 +202,7 @@ def _steer_torchao(optimizer: Any, shapes: Mapping[int, torch.Size], undo: ExitS
 
 
 def _steer_bitsandbytes(
-    optimizer: Any, places: Mapping[int, tuple[Tensor, tuple[int, int]]], blocks: Blocks, undo: ExitStack
+    optimizer: Any, places: Mapping[int, tuple[Tensor, tuple[int, int]]], blocks: StateBlocks, undo: ExitStack
 ) -> None:
     """Give it each tensor's settings by id. Its overrides go by position, which a shard does not keep."""
     manager, original = optimizer.mng, optimizer.get_state_buffer
