@@ -28,6 +28,7 @@ from lightning_dp.checkpoint import format
 from lightning_dp.checkpoint.boxes import Box, Chunk, StoredTensor, read_box
 from lightning_dp.checkpoint.format import CheckpointError, reporting_damage
 from lightning_dp.checkpoint.names import number_optimizers
+from lightning_dp.checkpoint.quantised import join_components
 from lightning_dp.checkpoint.storage import Location, VerifiedFile, verify_archive
 from lightning_dp.comm.messages import Path, dotted, leaves, map_leaves
 
@@ -80,7 +81,7 @@ class VerifiedFolder:
             format.require_readable(checkpoint, self.url)
             version = checkpoint[format.PRIVATE_KEY].get("format_version", 1)
             self._require_index_matches(item["skeleton"], version)
-            large = map_leaves(self._resolve_placeholder, item["skeleton"])
+            large = join_components(map_leaves(self._resolve_placeholder, item["skeleton"]))
             checkpoint[format.PRIVATE_KEY].update(large.pop(format.PRIVATE_KEY))
         else:
             if not (self.location / format.STOCK_TRAINER_FILE).exists:

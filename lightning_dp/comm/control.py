@@ -71,6 +71,7 @@ class Op(IntEnum):
     BORROW_BATCH = auto()
     CATCH_UP = auto()
     SHARE_WEIGHTS = auto()
+    GATHER_QUANTISED = auto()
     GATHER_WEIGHTS = auto()
     WRITE_WEIGHTS = auto()
     REDUCE_LOGS = auto()
@@ -79,6 +80,7 @@ class Op(IntEnum):
     READ_OPTIMIZER_STATE = auto()
     WRITE_OUTSIDE_FORWARD = auto()
     SHARD_PARAMETER = auto()
+    WRITE_QUANTISED = auto()
     CHANGE_LAYOUT = auto()
     BACKWARD = auto()
     REDUCE_GRADIENTS = auto()
@@ -213,6 +215,7 @@ class ControlPlane:
 
         BORROW_BATCH, CATCH_UP                        loop/uneven.py
         SHARE_WEIGHTS, WRITE_WEIGHTS, EDIT_WEIGHTS    engine/zero3/units.py
+        GATHER_QUANTISED                              engine/quantised/blocks.py
         GATHER_WEIGHTS                                engine/zero3/units.py, fsdp2/collectives.py
         REDUCE_LOGS                                   loop/metrics.py
         SYNC_BATCH_NORM                               loop/batchnorm.py

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from lightning_dp.comm.control import ControlPlane, Op
 from lightning_dp.comm.messages import broadcast_tensors
 from lightning_dp.engine.layout import Geometry
+from lightning_dp.engine.quantised.weights import is_quantised
 from lightning_dp.engine.zero3.units import local_shard_of, unit_of
 
 
@@ -67,6 +68,7 @@ def shared_tensors(module: nn.Module, buffers: bool = True) -> list[tuple[str, T
     """Return the parameters and buffers that must be equal on all ranks.
 
     Lazy tensors have no values yet. They raise if `buffers` asks for a complete list, or else are left out.
+    So are quantised weights, which `share_quantised` handles.
     """
     ignored = ignored_ids(module)
     named = [*module.named_parameters(), *(module.named_buffers() if buffers else ())]
@@ -76,7 +78,7 @@ def shared_tensors(module: nn.Module, buffers: bool = True) -> list[tuple[str, T
                 f"'{name}' belongs to a lazy module. Run one batch through the model before `fit`, "
                 "or use `strategy='ldp_ddp'` or ZeRO."
             )
-    return [(name, t) for name, t in named if id(t) not in ignored and not is_lazy(t)]
+    return [(name, t) for name, t in named if id(t) not in ignored and not (is_lazy(t) or is_quantised(t))]
 
 
 def describe(name: str, tensor: Tensor) -> str:
@@ -115,7 +117,9 @@ def _ignored(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def _can_train(param: Tensor) -> bool:
-    return not is_lazy(param) and param.numel() > 0 and (param.is_floating_point() or param.is_complex())
+    if is_lazy(param) or is_quantised(param):
+        return False
+    return param.numel() > 0 and (param.is_floating_point() or param.is_complex())
 
 
 def sharing_memory(params: Iterable[Tensor]) -> set[int]:
@@ -188,7 +192,8 @@ def saved_buffers(root: nn.Module) -> list[tuple[str, nn.Module, str]]:
     return [
         (full_name, owner, name)
         for prefix, owner in root.named_modules()
-        for name, _ in owner._buffers.items()
+        for name, buffer in owner._buffers.items()
         if name not in owner._non_persistent_buffers_set
+        and not is_quantised(buffer)
         and (full_name := f"{prefix}.{name}".lstrip(".")) not in ignored
     ]

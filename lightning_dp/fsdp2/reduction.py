@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from lightning_dp.comm.control import Op, Request
 from lightning_dp.comm.messages import broadcast_tensors
 from lightning_dp.engine.interop.guard import can_guard
+from lightning_dp.engine.quantised.weights import is_quantised
 from lightning_dp.engine.reducer import cleared_differently
 from lightning_dp.engine.registry import describe, ignored_ids, require_same, sharing_memory
 from lightning_dp.fsdp2.collectives import UnitOp, fingerprint
@@ -227,7 +228,7 @@ class ReplicatedParameters:
         plain = (
             param for param in candidates if type(param) is not Shard and type(current(param)) is not Shard
         )
-        new = list({id(param): param for param in plain if id(param) not in self._averaged}.values())
+        new = list({id(p): p for p in plain if id(p) not in self._averaged and not is_quantised(p)}.values())
         if new:
             control = self._context.ordering.control
             control.negotiate(Op.CHANGE_LAYOUT)

@@ -25,6 +25,7 @@ from lightning_dp.comm.messages import broadcast_tensors, is_plain, leaves
 from lightning_dp.comm.streams import numel_at_once
 from lightning_dp.comm.user_collectives import count_users_collectives
 from lightning_dp.engine.optimizer import ManagedOptimizer
+from lightning_dp.engine.quantised.weights import is_quantised
 from lightning_dp.engine.registry import ignored_ids
 from lightning_dp.engine.zero3.units import unit_of
 from lightning_dp.loop import hooks
@@ -203,9 +204,13 @@ def _numeric_attributes(root: nn.Module) -> dict[str, str]:
 
 
 def replicated_parameters(module: nn.Module) -> dict[str, Tensor]:
-    """Return the parameters of which every rank has a full copy."""
+    """Return the parameters of which every rank has a full copy, except for quantised ones."""
     local = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
-    named = ((name, param) for name, param in module.named_parameters() if name not in local)
+    named = (
+        (name, param)
+        for name, param in module.named_parameters()
+        if name not in local and not is_quantised(param)
+    )
     return {name: param for name, param in named if unit_of(param) is None and not isinstance(param, DTensor)}
 
 

@@ -28,6 +28,8 @@ from lightning_dp.comm.control import Op
 from lightning_dp.comm.groups import open_transport
 from lightning_dp.comm.messages import broadcast_tensors
 from lightning_dp.comm.transport import Transport
+from lightning_dp.engine.quantised.module import move_quantised
+from lightning_dp.engine.quantised.weights import without_quantised
 from lightning_dp.engine.registry import BufferSync, describe, parameters_of, require_same, shared_tensors
 from lightning_dp.loop import hooks
 from lightning_dp.loop.async_dp.epochs import AsyncEpochs, check_fit, check_optimizer
@@ -177,8 +179,10 @@ class AsyncDPStrategy(BaseStrategy):
             self._uninitialised = materialise(model, self.root_device)
         shared_tensors(model)  # refuses lazy modules
         self._broadcast_model(model, self._shares_buffers_at_start)
-        self.precision_plugin.convert_module(model)
-        self.model_to_device()
+        move_quantised(model, self.root_device)
+        with without_quantised(model):
+            self.precision_plugin.convert_module(model)
+            self.model_to_device()
         self._shared = set(model.parameters())
         if is_fitting:
             self.setup_optimizers(trainer)

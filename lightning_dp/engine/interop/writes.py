@@ -13,6 +13,7 @@ from lightning_dp.comm.control import ControlPlane, Op
 from lightning_dp.comm.errors import RanksDisagreeError
 from lightning_dp.comm.messages import broadcast_tensors
 from lightning_dp.engine.interop.guard import is_guarded
+from lightning_dp.engine.quantised.weights import is_quantised, quantised_weights
 from lightning_dp.engine.registry import saved_buffers
 from lightning_dp.engine.zero3.units import unit_of
 from lightning_dp.engine.zero3.weights import checksum
@@ -53,9 +54,16 @@ def sharing_writes(
 
 def _tensors(module: nn.Module, per_rank: Collection[int]) -> dict[str, Tensor]:
     buffers = ((full_name, owner._buffers[name]) for full_name, owner, name in saved_buffers(module))
+    params = (pair for pair in module.named_parameters() if not is_quantised(pair[1]))
+    components = (
+        (f"{weight.names[0]} ({name})", component)
+        for weight in quantised_weights(module)
+        for name, component in weight.components().items()
+        if id(weight.tensor) not in per_rank
+    )
     return {
         name: tensor
-        for name, tensor in (*module.named_parameters(), *buffers)
+        for name, tensor in (*params, *buffers, *components)
         if tensor is not None and id(tensor) not in per_rank and _is_dense(tensor)
     }
 
