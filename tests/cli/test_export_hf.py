@@ -2,10 +2,13 @@
 
 import json
 import os
+import resource
 import shutil
+import sys
 from pathlib import Path
 
 import lightning.pytorch as pl
+import psutil
 import pytest
 import torch
 from peft import IA3Config, LoHaConfig, LoKrConfig, LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
@@ -375,3 +378,30 @@ def test_an_export_replaces_only_an_earlier_export_and_only_when_complete(
         with pytest.raises(SystemExit, match=r"not from an earlier export|a file or a checkpoint"):
             export(checkpoint, output=output)
     assert contents(tmp_path / "model") == contents(bases / "gpt2")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="mapped pages are dropped only on Linux")
+def test_memory_holds_a_few_tensors_and_not_the_model(bases, trained, tmp_path):
+    sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 16, "num_attention_heads": 2}
+    cases = {"full": {}, "sharded": {"state_dict_type": "sharded"}, "adapter": {"save_trainable_only": True}}
+
+    def save():
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **SIZES, **sizes))
+        model.save_pretrained(tmp_path / "base")
+        for name, settings in cases.items():
+            module = Tuned(tmp_path / "base", lora("q_proj", "up_proj"))
+            trainer = make_trainer(make_strategy(0, **settings), limit_train_batches=0)
+            trainer.fit(module)
+            trainer.save_checkpoint(tmp_path / name, weights_only=True)
+        return sum(param.nbytes for param in model.parameters())
+
+    def growth(name):
+        export(trained[0] / "dora", "--merge", output=tmp_path / "warm")  # loads the code
+        before = psutil.Process().memory_info().rss
+        export(tmp_path / name, "--merge", output=tmp_path / "out")
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
+
+    (model_bytes,) = run_ranks(1, save)
+    for name in cases:
+        (grown,) = run_ranks(None, growth, name)
+        assert grown < model_bytes / 4, name

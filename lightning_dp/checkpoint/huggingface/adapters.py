@@ -19,14 +19,13 @@ from lightning_dp.checkpoint.format import CheckpointError
 from lightning_dp.checkpoint.huggingface.base import local_folder
 from lightning_dp.checkpoint.huggingface.conversion import Weights
 from lightning_dp.checkpoint.huggingface.folder import has_weights
-from lightning_dp.checkpoint.huggingface.model import PEFT_PREFIX, SavedModel, base_key, note, some
+from lightning_dp.checkpoint.huggingface.model import PEFT_PREFIX, WAY_OUT, SavedModel, base_key, note, some
 from lightning_dp.checkpoint.streaming import LazyTensor, derive
 
-_MERGED_METHODS = ("LORA", "IA3", "LOHA", "LOKR")
+_METHODS = ("LORA", "IA3", "LOHA", "LOKR")
 # LoRA's other initialisations change the base weights. peft repeats the last two exactly when it loads.
-_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 _REPEATABLE = (*_KEEP_THE_BASE, "pissa", "olora")
-_WAY_OUT = "Load the checkpoint into your module, and call `save_pretrained` there."
 
 
 def read_adapter_config(saved: SavedModel, folder: str) -> None:
@@ -51,9 +50,9 @@ class SavedAdapter:
             raise CheckpointError("It was saved while an adapter was merged. Call `unmerge_adapter()` first.")
         self._saved, self._name, self._settings = saved, name, adapters[name]
         self._initialisation = self._settings.get("init_lora_weights", True)
-        config = PeftConfig.from_peft_type(**copy.deepcopy(self._settings))
-        if config.is_prompt_learning:
-            raise CheckpointError(f"{self._settings['peft_type']} cannot be exported. {_WAY_OUT}")
+        config: Any = PeftConfig.from_peft_type(**copy.deepcopy(self._settings))
+        if (method := self._settings["peft_type"]) not in _METHODS:
+            raise CheckpointError(f"{method} cannot be exported, only {', '.join(_METHODS)}. {WAY_OUT}")
         config.base_model_name_or_path = None
         if isinstance(self._initialisation, str):  # these compute with the base weights
             config.init_lora_weights = True
@@ -93,8 +92,6 @@ class SavedAdapter:
         selected = get_peft_model_state_dict(
             self._peft_model, values, self._name, save_embedding_layers=False
         )
-        if unknown := [key for key, value in selected.items() if value.is_meta]:
-            raise CheckpointError(f"peft keeps {some(unknown)} outside the state dict. {_WAY_OUT}")
         changed = self._saved.take({key: self._expected[key] for key in self._changed_base_keys()})
         if changed:
             note(f"The adapter's file includes {some(changed)} of the base model, which the run changed.")
@@ -103,15 +100,11 @@ class SavedAdapter:
 
     def merged(self) -> Weights:
         """The weights of a model without adapters that computes the same."""
-        saved, method = self._saved, self._settings["peft_type"]
-        variants = [
-            v for layer in self._model.modules() for v in vars(layer).get("lora_variant", {}).values()
-        ]
-        unknown = [name for variant in variants if not (name := type(variant).__name__).startswith("Dora")]
-        if unknown or method not in _MERGED_METHODS:
-            raise CheckpointError(
-                f"{(*unknown, method)[0]} cannot be merged here. Export it without --merge."
-            )
+        saved = self._saved
+        for layer in self._model.modules():
+            for variant in vars(layer).get("lora_variant", {}).values():
+                if not (name := type(variant).__name__).startswith("Dora"):
+                    raise CheckpointError(f"{name} cannot be merged. Export the adapter without --merge.")
         if saved.needs_base and self._initialisation not in _KEEP_THE_BASE:
             raise CheckpointError(
                 f"`init_lora_weights={self._initialisation!r}` has changed the base weights, which the "
@@ -150,10 +143,10 @@ class SavedAdapter:
         changed = saved.resized_keys()
         # A frozen batch norm still updates its statistics.
         changed.update(name for name in names.values() if name.endswith((".running_mean", ".running_var")))
-        if (folder := local_folder(record.base, record.revision)) and has_weights(folder):
-            changed.update(set(names.values()) - saved.base.keys())  # a new head, say, has random values
-        else:
+        if not (folder := local_folder(record.base, record.revision)) or not has_weights(folder):
             note("The base model's weights were not found. The adapter needs the very base that it had.")
+        elif saved.base:
+            changed.update(set(names.values()) - saved.base.keys())  # a new head, say, has random values
         changed.update(map(base_key, record.trained or ()))
         tensors = model.state_dict(keep_vars=True)
         tied = {id(tensors[key]) for key, name in names.items() if name in changed}

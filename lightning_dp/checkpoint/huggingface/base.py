@@ -43,13 +43,18 @@ def tokenizer_files(name: str | None, revision: str | None = None, download: boo
 
 
 def base_weights(name: str, revision: str | None) -> dict[str, LazyTensor]:
-    """The weights under the keys of their files, or nothing if there are none. It downloads if it must."""
+    """The weights under the keys of their files, or nothing if none can be read. It downloads if it must."""
 
     def find(file: str, local_files_only: bool) -> str | None:
         with suppress(OSError, ValueError):
             return cached_file(name, file, revision=revision, local_files_only=local_files_only)
         return None
 
+    if (config := find("config.json", True) or find("config.json", False)) is None:
+        return {}
+    quantisation = json.loads(Path(config).read_text()).get("quantization_config")
+    if quantisation and quantisation.get("quant_method") != "bitsandbytes":
+        return {}
     for is_local in (True, False):
         for file in _WEIGHT_FILES:
             if path := find(file, is_local):

@@ -25,6 +25,7 @@ from lightning_dp.checkpoint.opening import select_weights
 from lightning_dp.checkpoint.streaming import LazyTensor
 
 PEFT_PREFIX = "base_model.model."
+WAY_OUT = "Load the checkpoint into your module, and call `save_pretrained` there."
 _PEFT_WRAPPERS = ("base_layer", "original_module", "token_adapter")
 _HEADS = ("CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "SEQUENCE_CLASSIFICATION", "TOKEN_CLASSIFICATION")
 
@@ -82,7 +83,7 @@ class SavedModel:
         if cls is None or self.record.architecture.endswith("PreTrainedModel"):
             raise CheckpointError(
                 f"{self.record.architecture} is not a model of transformers {transformers.__version__} and "
-                "cannot be rebuilt. Load the checkpoint into your module, and call `save_pretrained` there."
+                f"cannot be rebuilt. {WAY_OUT}"
             )
         return _on_meta(cls, parse_config(cls, self.record.config))
 
@@ -159,8 +160,8 @@ class SavedModel:
         if (frozen := self.base.get(key)) is None:
             raise CheckpointError(
                 f"The checkpoint leaves out the frozen '{key}', and no base model was found that has it "
-                f"(the base is {self.record.base!r}). Pass --base with its name or folder. If it has no such "
-                "weight, save the checkpoint with `save_trainable_only=False`."
+                f"(the base is {self.record.base!r}). Pass --base with the name or folder of one that is not "
+                "quantised. If it has no such weight, save the checkpoint with `save_trainable_only=False`."
             )
         dtype = self.dtype if frozen.dtype.is_floating_point else frozen.dtype
         sample = self._sample(key)
