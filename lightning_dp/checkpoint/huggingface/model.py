@@ -18,7 +18,7 @@ from lightning_dp.checkpoint.format import PRIVATE_KEY, CheckpointError
 from lightning_dp.checkpoint.huggingface import record as records
 from lightning_dp.checkpoint.huggingface.base import base_weights, local_folder
 from lightning_dp.checkpoint.huggingface.conversion import Weights, from_files
-from lightning_dp.checkpoint.huggingface.quantised import dequantised, has_scales, lazy_weights
+from lightning_dp.checkpoint.huggingface.quantised import dequantised, lazy_weights
 from lightning_dp.checkpoint.huggingface.record import ModelRecord
 from lightning_dp.checkpoint.names import is_same_sample, plain_name
 from lightning_dp.checkpoint.opening import select_weights
@@ -75,6 +75,7 @@ class SavedModel:
         self.dtype = getattr(torch, self.record.dtype) if self.record.dtype else main_dtype(own)
         self.weights = dequantised(own, self.dtype)
         """What the checkpoint has, by `base_key`."""
+        self.quantised = set(map(base_key, self.record.quantised))
         self._from_base: dict[LazyTensor, LazyTensor] = {}  # so that a tied weight stays one object
 
     def build(self) -> Any:
@@ -130,11 +131,7 @@ class SavedModel:
 
     @property
     def omits_quantised(self) -> bool:
-        return any(self._sample(key) is None for key in self._omitted if key.endswith(".weight"))
-
-    def _sample(self, key: str) -> float | None:
-        """The first element of a weight that the checkpoint leaves out, unless it was quantised."""
-        return None if has_scales(key, self._omitted) else self._omitted[key]
+        return not self.quantised.isdisjoint(self._omitted)
 
     @property
     def needs_base(self) -> bool:
@@ -164,7 +161,7 @@ class SavedModel:
                 "quantised. If it has no such weight, save the checkpoint with `save_trainable_only=False`."
             )
         dtype = self.dtype if frozen.dtype.is_floating_point else frozen.dtype
-        sample = self._sample(key)
+        sample = None if key in self.quantised else self._omitted[key]
 
         def read() -> Tensor:
             values = frozen.read()

@@ -1,7 +1,7 @@
 """Turn the quantised weights of bitsandbytes and torchao back into ordinary ones, a tensor at a time."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -25,11 +25,6 @@ def lazy_weights(state_dict: Mapping[str, Any]) -> dict[str, LazyTensor]:
         else unique.setdefault(tensor_identity(value), LazyTensor.of(value))
         for key, value in tensors.items()
     }
-
-
-def has_scales(key: str, keys: Collection[str]) -> bool:
-    """Whether `key` holds the codes of a bitsandbytes weight, and not its values."""
-    return f"{key}.absmax" in keys or key.removesuffix("weight") + "SCB" in keys
 
 
 def dequantised(weights: Mapping[str, LazyTensor], dtype: torch.dtype) -> dict[str, LazyTensor]:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from lightning_dp.checkpoint.names import plain_name
+from lightning_dp.engine.quantised.weights import quantised_weights
 
 KEY = "huggingface"
 """Under the private key: a JSON object that maps each model's name in the module to a `ModelRecord`."""
@@ -32,6 +33,8 @@ class ModelRecord:
     is_merged: bool = False
     trained: list[str] | None = None
     """If there are adapters, the keys of the parameters that were trained."""
+    quantised: list[str] = field(default_factory=list)
+    """The keys of the quantised weights."""
 
 
 def describe_models(root: nn.Module, trained: Collection[str]) -> dict[str, str]:
@@ -77,6 +80,7 @@ def _describe(prefix: str, model: Any, wrapper: Any, trained: Collection[str]) -
         revision=getattr(model.config, "_commit_hash", None),
         dtype=str(model.dtype).removeprefix("torch."),
         adapters={name: config.to_dict() for name, config in getattr(wrapper, "peft_config", {}).items()},
+        quantised=[plain_name(name) for weight in quantised_weights(model) for name in weight.names],
     )
     parameters = {plain_name(name): param for name, param in model.named_parameters()}
     if record.adapters:
