@@ -8,6 +8,10 @@ are independent, with mean G and a covariance whose trace is S / b_i. Unbiased e
     |G|² ≈ (|Σ g_i|² - Σ |g_i|²) / (n·(n - 1))        S ≈ (Σ |g_i|² - n·|G|²) / Σ (1 / b_i)
 
 For equal batches these are the usual formulas, with a local batch b and a global one of n·b.
+
+With `WeightedLoss` the step adds up w_i·g_i, and a batch counts as a number of samples that is proportional
+to its weight. Then n·(n - 1) becomes (Σ w_i)² - Σ w_i², the other n becomes Σ w_i², and Σ (1 / b_i) becomes
+(Σ w_i)² / Σ b_i.
 """
 
 import math
@@ -31,6 +35,7 @@ from lightning_dp._compat.lightning import LightningModule, Trainer
 from lightning_dp._values import Count, NoneWord
 from lightning_dp.callbacks import base
 from lightning_dp.callbacks.base import BaseCallback
+from lightning_dp.callbacks.weighted_loss import WeightedWindow
 from lightning_dp.comm.codecs.formats import BF16, FP16
 from lightning_dp.engine.registry import parameters_of
 from lightning_dp.optim.onebit_adam import OneBitAdam
@@ -172,6 +177,7 @@ class StepEstimator:
         self.local_norms = LocalGradientNorms(trainer.strategy.root_device)
         self._trainer = trainer
         self._averaging = GradientAveraging(trainer)
+        self._weighting = WeightedWindow.of(trainer)
         self._is_manual = not trainer.lightning_module.automatic_optimization
         self._given_size, self._every_n_steps = batch_size, every_n_steps
         if (size := batch_size or base.loader_batch_size(trainer)) is None:
@@ -179,7 +185,7 @@ class StepEstimator:
         self._full_size = self._samples = float(size)
         self._is_batch_first: bool | None = None
         self._sums: Tensor | None = None
-        """This rank's Σ |g_i|², n and Σ (1 / b_i), or None if this step is not measured."""
+        """This rank's Σ |w_i·g_i|², Σ w_i, Σ w_i², Σ (1 / b_i) and Σ b_i, if this step is measured."""
         self._estimate: Tensor | None = None
         self._backwards = self._backwards_in_batch = self._optimizers_stepped = 0
         self._is_first_step = True
@@ -193,7 +199,7 @@ class StepEstimator:
         self._sums, self._backwards = None, 0
         step = (self._trainer.global_step + steps_ahead) // len(self._trainer.optimizers)
         if step % self._every_n_steps == 0:
-            self._sums = torch.zeros(3, dtype=torch.float32, device=self._trainer.strategy.root_device)
+            self._sums = torch.zeros(5, dtype=torch.float32, device=self._trainer.strategy.root_device)
 
     def start_epoch(self) -> None:
         """Read the batch size again, since the loader may have been reloaded."""
@@ -230,19 +236,23 @@ class StepEstimator:
         if (sums := self._sums) is None:
             return
         trainer, averaging, square = self._trainer, self._averaging, self.local_norms.collect()
+        weighting = self._weighting
+        weight, unit = (1.0, 1.0) if weighting is None else (weighting.weight, weighting.unit)
         if square is not None and getattr(trainer.strategy, "has_batch", True):
-            sums[0] += square
-            sums[1] += 1
-            sums[2] += 1 / self._samples
+            terms = (square * unit**2, weight, weight**2, 1 / self._samples, self._samples)
+            for total, term in zip(sums, terms, strict=True):
+                total.add_(term)
         self._estimate = None
         if not self._may_be_last_backward():
             return
         totals, square_of_sum = averaging.totals(sums)
-        squares, count, inverse_sizes = totals / averaging.tensor_parallel_ranks
-        count = count.round()
-        signal = (square_of_sum - squares) / (count * (count - 1))
-        noise = (squares - count * signal) / inverse_sizes
-        self._estimate = torch.stack([noise, signal]) / self._loss_factor(sums).square()
+        squares, weights, square_weights, inverse_sizes, sizes = totals / averaging.tensor_parallel_ranks
+        pairs = weights.square() - square_weights
+        pairs = pairs.where(pairs > 1e-4 * square_weights, math.nan)  # one gradient leaves only rounding
+        signal = (square_of_sum * unit**2 - squares) / pairs
+        spread = inverse_sizes if weighting is None else weights.square() / sizes
+        noise = (squares - square_weights * signal) / spread
+        self._estimate = torch.stack([noise, signal]).float() / self._loss_factor(sums).square()
 
     def finish_step(self) -> Tensor | None:
         """Return S and |G|² when the last optimizer steps. They are not finite if the step is unusable."""

@@ -115,13 +115,15 @@ class WeightedWindow:
     def __init__(self, trainer: Trainer, key: str) -> None:
         self.undo, self._during_batch = ExitStack(), ExitStack()
         self._trainer, self._key = trainer, key
-        self._device = trainer.strategy.root_device
-        self._dtype = torch.float32 if self._device.type == "mps" else torch.float64
-        self.weight: float | Tensor = 0.0
-        """This rank's weight in the current batch. It is a tensor only if reading it would take a sync."""
-        self.divisor: Tensor | None = None
-        """It is 0 while the window has no weight, and None before the first batch."""
-        self._own_sums = self._mean_sums = torch.zeros(3, dtype=self._dtype, device=self._device)
+        device = trainer.strategy.root_device
+        zeros = torch.zeros(3, dtype=torch.float32 if device.type == "mps" else torch.float64, device=device)
+        self.weight = self.unit = zeros[0]
+        """The batch's loss, which Lightning divides by the window's length, is multiplied by their ratio."""
+        self._given: float | Tensor = 0.0
+        """The weight from `training_step`. It is a tensor only if reading it would make the host wait."""
+        self._divisor: Tensor | None = None
+        """It is None at the start of a window, and 0 if the batches so far had no weight."""
+        self._own_sums = self._mean_sums = zeros
         """Σ w, Σ w·loss and the count of invalid weights in the window, on this rank and averaged."""
         self._invalid: Tensor | None = None
         self._position = 0
@@ -131,6 +133,11 @@ class WeightedWindow:
         hooks.wrap(loop, "_optimizer_step", "weighted", self._step_with_weighted_closure, self.undo)
         hooks.wrap(loop, "_training_step", "weighted", self._weight_loss, self.undo)
         hooks.wrap(trainer.strategy, "training_step", "weighted", self._read_weight, self.undo)
+
+    @staticmethod
+    def of(trainer: Trainer) -> "WeightedWindow | None":
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        return next((callback._window for callback in callbacks if isinstance(callback, WeightedLoss)), None)
 
     def raise_if_any_was_invalid(self) -> None:
         """Report the weights that could not be checked at once. This makes the host wait for the device."""
@@ -154,59 +161,57 @@ class WeightedWindow:
         def weighted_closure() -> Tensor | None:
             if (loss := closure()) is None:
                 return None
-            weight, weighted_loss, _ = self._mean_sums
-            return (weighted_loss / _or_one(weight)).to(loss.dtype)
+            return (self._mean_sums[1] / self.unit).to(loss.dtype)
 
         step(batch_idx, weighted_closure)
 
     def _read_weight(self, step: hooks.Method, /, *args: Any, **kwargs: Any) -> Any:
         output = step(*args, **kwargs)
         if output is not None and getattr(self._trainer.strategy, "has_batch", True):
-            self.weight = _weight_in(output, self._key)
+            self._given = _weight_in(output, self._key)
         return output
 
     def _weight_loss(self, step: hooks.Method, kwargs: Any) -> ClosureResult:
         self._during_batch.close()  # an optimizer may call its closure several times
-        self.weight = 0.0  # which it stays on a rank without a batch or a loss
+        self._given = 0.0  # which it stays on a rank without a batch or a loss
+        if self._position == 0:
+            self._divisor = None
         result: ClosureResult = step(kwargs)
-        weight, divisor = self._count(result.loss)
+        weight = self._add_to_sums(result.loss)
+        is_last = not self._trainer.fit_loop._should_accumulate()
+        if self._divisor is None or is_last or self._forecasts_at_every_batch():
+            self._update_divisor(is_last)
         if (loss := result.closure_loss) is not None:
-            # Lightning has divided the loss by the window's length.
-            factor = weight * self._trainer.accumulate_grad_batches / _or_one(divisor)
-            result.closure_loss = loss * factor.to(
-                loss.device, torch.promote_types(loss.dtype, torch.float32)
-            )
-            if isinstance(self.weight, Tensor) or self.weight == 0:
+            factor = (weight / self.unit).to(loss.device, torch.promote_types(loss.dtype, torch.float32))
+            result.closure_loss = loss * factor
+            if isinstance(self._given, Tensor) or self._given == 0:
                 self._drop_gradients_unless(weight > 0)
         return result
 
-    @torch.no_grad()
-    def _count(self, loss: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Add the batch to the window's sums. Return its weight and the divisor to use, on the device."""
-        length, is_last = (
-            self._trainer.accumulate_grad_batches,
-            not self._trainer.fit_loop._should_accumulate(),
-        )
-        if isinstance(self.weight, Tensor):
-            given = self.weight.to(self._device, self._dtype)
+    def _add_to_sums(self, loss: Tensor | None) -> Tensor:
+        """Count the batch and return its weight, on the device. An invalid weight counts as 0."""
+        if isinstance(self._given, Tensor):
+            given = self._given.to(self._own_sums)
         else:
-            given = self._own_sums.new_full((), self.weight)
-        weight = given.nan_to_num(0.0, 0.0, 0.0).clamp_(min=0)
-        weighted_loss = weight if loss is None else weight * length * _plain_scalar(loss).to(weight)
-        sums = torch.stack([weight, weighted_loss.where(weight > 0, 0), weight != given])
-        if self._position == 0:
-            self.divisor = None
-        self._own_sums = sums if self.divisor is None else self._own_sums + sums
-        if self.divisor is None or is_last or self._forecasts_at_every_batch():
-            self._mean_sums = self._mean_over_ranks(self._own_sums)
-            total, _, invalid = self._mean_sums
-            divisor = total if is_last else total * length / (self._position + 1)
-            if self.divisor is not None:
-                multiply(self._held_gradients(), _or_one(self.divisor) / _or_one(divisor))
-            self.divisor = divisor
-            if not invalid.is_cpu:
-                self._invalid = invalid if self._invalid is None else self._invalid + invalid
-        return weight, self.divisor
+            given = self._own_sums.new_full((), self._given)
+        self.weight = weight = given.nan_to_num(0.0, 0.0, 0.0).clamp_(min=0)
+        product = weight if loss is None else (weight * _plain_scalar(loss).to(weight)).where(weight > 0, 0)
+        sums = torch.stack([weight, product, weight != given])
+        self._own_sums = sums if self._divisor is None else self._own_sums + sums
+        return weight
+
+    def _update_divisor(self, is_last: bool) -> None:
+        length = self._trainer.accumulate_grad_batches
+        self._mean_sums = self._mean_over_ranks(self._own_sums)
+        total, _, invalid = self._mean_sums
+        old, self._divisor = self._divisor, total if is_last else total * (length / (self._position + 1))
+        self.unit = _or_one(self._divisor) / length
+        if old is not None:
+            # After an exact divisor of 0 the gradients are 0, and any other factor could be infinite in fp16.
+            used = old if self._forecasts_at_every_batch() else _or_one(old)
+            self._multiply_gradients(used / _or_one(self._divisor))
+        if not invalid.is_cpu:
+            self._invalid = invalid if self._invalid is None else self._invalid + invalid
 
     def _forecasts_at_every_batch(self) -> bool:
         """Whether gradients pass through fp16, or through a codec, before the window's last batch."""
@@ -239,11 +244,12 @@ class WeightedWindow:
     def _parameters(self) -> list[Tensor]:
         return list({id(p): p for o in self._trainer.optimizers for p in parameters_of(o)}.values())
 
-    def _held_gradients(self) -> list[Tensor]:
+    def _multiply_gradients(self, factor: Tensor) -> None:
         strategy, params = self._trainer.strategy, self._parameters()
         if isinstance(strategy, BaseStrategy):
-            return strategy._held_gradients(params)
-        return [param.grad for param in params if param.grad is not None]
+            strategy._multiply_gradients(params, factor)
+        else:
+            multiply([param.grad for param in params if param.grad is not None], factor)
 
     def _drop_gradients_unless(self, keep: Tensor) -> None:
         """A factor of 0 is not enough, since a backward through 0 / 0 gives NaN whatever it starts from."""

@@ -15,6 +15,7 @@ from typing_extensions import override
 from lightning_dp.comm.streams import Job
 from lightning_dp.comm.transport import Pending, Transport
 from lightning_dp.comm.user_collectives import call_collective
+from lightning_dp.engine.clipping import multiply
 from lightning_dp.engine.gradients import Gradients, ResidentGradients, copy_gradients
 from lightning_dp.engine.interop.guard import METADATA_FUNCTIONS
 from lightning_dp.engine.layout import BucketPlan, ParamView
@@ -317,6 +318,7 @@ class OffloadedShards(StagedShards):
     """Keeps the shard in CPU memory or on disk. Backward queues the download, and `shard` waits for it."""
 
     _finish_download: Job | None = None
+    _factor: Tensor | None = None  # What the stored shard has yet to be multiplied by.
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -327,11 +329,18 @@ class OffloadedShards(StagedShards):
         if self._finish_download is not None:
             self._finish_download()
             self._finish_download = None
+        if self._factor is not None:
+            factor, self._factor = self._factor, None
+            multiply([self._shard], factor)
         return self._shard
 
     @shard.setter
     def shard(self, values: Tensor) -> None:
         self._shard = values
+
+    def multiply_later(self, factor: Tensor) -> None:
+        """Multiply as part of the next reduction, since the host would have to wait to read `factor` now."""
+        self._factor = factor if self._factor is None else self._factor * factor
 
     @override
     def _reduce(self, add: bool) -> Pending:
@@ -343,16 +352,18 @@ class OffloadedShards(StagedShards):
         reduced = self.route.reduce_scatter(self._buffer, self.plan.bounds, own, self.contributed)
         if self._copier is None:
             return reduced.followed_by(lambda: self._store(own, add))
+        factor, self._factor = self._factor, None
         if is_swapped(self._shard):
             is_free, self._finish_download = self._copier.download_to_disk(
-                self._shard, own, add, reduced.wait
+                self._shard, own, add, factor, reduced.wait
             )
             return Pending(is_free, self.transport.traffic)
 
         def download() -> None:
             reduced.wait()
             if add:  # Adding on the device spares the host a wait for the reduction and the copy.
-                own.add_(self._zero_dropped(self._shard.to(own.device, non_blocking=True)))
+                earlier = self._zero_dropped(self._shard.to(own.device, non_blocking=True))
+                own.add_(earlier if factor is None else earlier.mul_(factor))
             self._shard.copy_(own, non_blocking=True)
 
         downloaded = self._copier.comm_stream.submit(download)

@@ -183,20 +183,28 @@ class Copier:
         target.copy_(pinned, non_blocking=True)
         self._passing.append((pinned.nbytes, streams.record_marker(self._device)))
 
-    def download_to_disk(self, target: Tensor, source: Tensor, add: bool, first: Job) -> tuple[Job, Job]:
-        """Copy or add, after `first`. Return two waits: a stream's for `source`, the host's for `target`."""
+    def download_to_disk(
+        self, target: Tensor, source: Tensor, add: bool, factor: Tensor | None, first: Job
+    ) -> tuple[Job, Job]:
+        """After `first`, copy `source`, or add it to `target` times any `factor`, a scalar on the device.
+
+        Return two waits: a stream's for `source`, and the host's for `target`.
+        """
+        on_host = None if factor is None else streams.host_buffer(1, factor.dtype, self._device)
         holder = [self._pinned_like(source)]  # `write` empties it, since the waits keep both jobs alive.
 
         def download() -> None:
             first()
             holder[0].copy_(source, non_blocking=True)
+            if on_host is not None and factor is not None:
+                on_host.copy_(factor.view(1), non_blocking=True)
 
         downloaded = self.comm_stream.submit(download)
 
         def write() -> None:
             downloaded.finish()
             if add:
-                target.add_(holder.pop())
+                (target if on_host is None else target.mul_(on_host.item())).add_(holder.pop())
                 trim()
             else:
                 transfer(target, holder.pop())

@@ -414,8 +414,8 @@ class BaseStrategy(DDPStrategy):
                 gradients.append(param.grad)
         return LocalGradients(self._transport, replicated=gradients)
 
-    def _held_gradients(self, params: list[Tensor]) -> list[Tensor]:
-        """Return the tensors in which this rank accumulates gradients. Call it between backwards."""
+    def _multiply_gradients(self, params: list[Tensor], factor: Tensor) -> None:
+        """Multiply what this rank has accumulated, without communicating. Call it between backwards."""
         raise NotImplementedError
 
     def _broadcast_model(self, model: nn.Module, buffers: bool) -> None:

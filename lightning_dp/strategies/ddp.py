@@ -272,9 +272,9 @@ class EngineStrategy(BaseStrategy):
             yield
 
     @override
-    def _held_gradients(self, params: list[Tensor]) -> list[Tensor]:
+    def _multiply_gradients(self, params: list[Tensor], factor: Tensor) -> None:
         assert self._engine is not None
-        return self._engine.store.gradients.held(params)
+        self._engine.store.gradients.multiply(params, factor)
 
     @override
     def on_validation_start(self) -> None:

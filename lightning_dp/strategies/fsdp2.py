@@ -34,7 +34,7 @@ from lightning_dp.comm.control import Op
 from lightning_dp.comm.groups import open_transport
 from lightning_dp.comm.messages import broadcast_tensors, map_leaves
 from lightning_dp.engine import registry
-from lightning_dp.engine.clipping import LocalGradients
+from lightning_dp.engine.clipping import LocalGradients, multiply
 from lightning_dp.engine.config import EngineConfig
 from lightning_dp.engine.interop import quantised_state
 from lightning_dp.engine.interop.failed_backward import watch_backwards
@@ -482,9 +482,9 @@ class FSDP2Strategy(BaseStrategy):
         return fsdp2.state.local_gradients(params, sharded.context, sharded.per_rank)
 
     @override
-    def _held_gradients(self, params: list[Tensor]) -> list[Tensor]:
+    def _multiply_gradients(self, params: list[Tensor], factor: Tensor) -> None:
         self._sharded.context.changes += 1
-        return fsdp2.state.local_gradients(params, self._sharded.context, ()).all()
+        multiply(fsdp2.state.local_gradients(params, self._sharded.context, ()).all(), factor)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_stepping": None, "_buffers": None, "_unsharder": None}

@@ -31,16 +31,32 @@ class Masked(Case):
 
     def data(self, batch, rank):
         generator = torch.Generator().manual_seed(1000 * (batch + 100 * self.current_epoch) + rank)
-        x, y = (torch.randn(8, size, generator=generator).to(self.device, self.dtype) for size in (WIDTH, 3))
+        x, y = (
+            torch.randn(8, size, generator=generator, dtype=torch.float32).to(self.device, self.dtype)
+            for size in (WIDTH, 3)
+        )
         return x, y, torch.arange(8, device=self.device) < self.tokens[batch][rank]
 
     def mean_loss(self, x, y, mask):
-        return ((self(x).float() - y).square().mean(1) * mask).sum() / mask.sum()
+        return ((self(x) - y).square().mean(1) * mask).sum() / mask.sum()
 
     def training_step(self, batch):
         data = self.data(batch, self.data_rank)
         count = data[-1].sum()
-        return {"loss": self.mean_loss(*data), "weight": count if batch % 2 else int(count)}
+        return {"loss": self.mean_loss(*data), "weight": count if batch % 2 else count.item()}
+
+
+class FarApart(Masked):
+    """Each token of a batch has a weight, from 1e-3 to 1e6. Light batches come first, and also last."""
+
+    token_weights = (1e-3, 1e6, 1.0, 1.0, 1e5, 1e-3, 1.0, 3e4)
+
+    def data(self, batch, rank):
+        x, y, mask = super().data(batch, rank)
+        return x, y, mask.float() * self.token_weights[batch]
+
+    def mean_loss(self, x, y, mask):
+        return ((self(x).float() - y).square().mean(1) * (mask / mask.sum())).sum()
 
 
 def joined(case):

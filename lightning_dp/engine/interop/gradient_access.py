@@ -10,8 +10,8 @@ from lightning_dp.comm.control import ControlPlane, Op, Request
 from lightning_dp.comm.messages import broadcast_tensors
 from lightning_dp.comm.transport import Transport
 from lightning_dp.engine.bucket import Bucket
-from lightning_dp.engine.clipping import LocalGradients
-from lightning_dp.engine.gradient_shards import ShardedGradients
+from lightning_dp.engine.clipping import LocalGradients, multiply
+from lightning_dp.engine.gradient_shards import OffloadedShards, ShardedGradients
 from lightning_dp.engine.gradients import ReplicatedGradients
 
 
@@ -54,14 +54,21 @@ class GradientAccess:
                     local.copies += [flat[: view.local_range.start], flat[view.local_range.stop :]]
         return local
 
-    def held(self, params: Sequence[Tensor]) -> list[Tensor]:
-        """Return all that this rank has accumulated, whether it is averaged or not, without communicating."""
-        held = self.local(params, ()).all()
-        for param in (param for param in params if id(param) in self._places):
-            gradients, view = self._places[id(param)]
-            if param.grad is not None and not gradients.has(view):
-                held.append(param.grad)
-        return held
+    def multiply(self, params: Sequence[Tensor], factor: Tensor) -> None:
+        """Multiply the gradients of whole optimizers, averaged or not, without communicating."""
+        later: set[OffloadedShards] = set()
+        now, unreduced = [], []
+        for param in params:
+            gradients, view = self._places.get(id(param), (None, None))
+            if gradients is not None and view is not None and not gradients.has(view):
+                unreduced += [] if param.grad is None else [param.grad]
+            elif isinstance(gradients, OffloadedShards) and gradients.whole is None and not factor.is_cpu:
+                later.add(gradients)
+            else:
+                now.append(param)
+        multiply(self.local(now, ()).all() + unreduced, factor)
+        for gradients in later:
+            gradients.multiply_later(factor)
 
     def take_edits_from(self, source: int, bucket: Bucket) -> None:
         """Copy `source`'s gradients to the ranks that skipped backward, which got theirs too late to clip."""
