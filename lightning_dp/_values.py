@@ -1,5 +1,9 @@
-"""Validate arguments in the forms that people type in Python and in YAML. Each check returns the value."""
+"""Validate arguments in the forms that people type in Python and in YAML. Each check returns the value.
 
+It also writes sizes for people to read.
+"""
+
+import math
 import re
 from collections.abc import Collection
 from datetime import timedelta
@@ -72,6 +76,16 @@ def duration(name: str, value: Any) -> timedelta:
     if (seconds := positive(name, seconds, "seconds", MOST_SECONDS)) < 1e-3:  # torch takes 0 ms for no limit
         raise _invalid(name, value, "Give at least 0.001 seconds")
     return timedelta(seconds=seconds)
+
+
+def show_scaled(value: float, units: list[str]) -> str:
+    value = float(f"{value:.3g}")
+    power = min(int(math.log10(max(value, 1))) // 3, len(units) - 1)
+    return f"{value / 1000**power:g}{units[power]}"
+
+
+def show_bytes(value: float) -> str:
+    return show_scaled(value, [" B", " kB", " MB", " GB", " TB", " PB"]) if value else "0"
 
 
 def _as_number(value: Any) -> float | None:

@@ -329,8 +329,22 @@ def available_bytes() -> float:
     with suppress(OSError):
         if match := re.search(r"MemAvailable:\s+(\d+) kB", Path("/proc/meminfo").read_text()):
             available = int(match[1]) * 1024
-    with suppress(OSError, ValueError):  # a container's limit; "max" if there is none
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        used = re.search(r"^anon (\d+)", Path("/sys/fs/cgroup/memory.stat").read_text(), re.MULTILINE)
-        available = min(available, limit - (int(used[1]) if used else 0))
-    return available
+    return min([available, *_left_in_cgroups(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))])
+
+
+def _left_in_cgroups(membership: Path, mount: Path) -> Iterator[int]:
+    """Yield what is left of each limit on this process, such as a container's or a SLURM job's."""
+    lines = membership.read_text().splitlines() if membership.exists() else []
+    for _, controllers, path in (line.split(":", 2) for line in lines):
+        if not controllers:
+            root, limit, counters = mount, "memory.max", "anon|shmem"
+        elif "memory" in controllers.split(","):  # version 1
+            root, limit, counters = mount / "memory", "memory.limit_in_bytes", "total_rss|total_shmem"
+        else:
+            continue
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents):  # A container may see its own group as the root.
+            with suppress(OSError, ValueError):  # The limit is "max" if there is none.
+                stat = (root / group / "memory.stat").read_text()
+                used = re.findall(rf"^(?:{counters}) (\d+)", stat, re.MULTILINE)  # The page cache gives way.
+                yield max(0, int((root / group / limit).read_text()) - sum(map(int, used)))

@@ -89,7 +89,7 @@ class Footprint:
         for bucket in self.buckets:
             self._add(bucket, state)
 
-    def working_bytes(self, steps_in_groups: bool = True) -> int:
+    def working_bytes(self, steps_in_groups: bool) -> int:
         """Two unsharded units, staging buffers, a new gradient, the step's fp32 gradients, and residuals."""
         config = self._config
         gathered = sorted(sum(bucket.nbytes for bucket in unit) for unit in self.units.values())[-2:]
@@ -97,12 +97,16 @@ class Footprint:
         staged = [nbytes for nbytes, sharded in sizes if sharded and config.stage >= 2]
         staging = [max(staged[turn::STAGING_BUFFERS], default=0) for turn in range(STAGING_BUFFERS)]
         fresh = [tensor.numel * self._gradient_size(b) for b in self.trained for tensor in b.plan.tensors]
-        narrow = [len(b.plan.shard_range(self.rank)) for b in self.trained if self._gradient_size(b) == 2]
-        group = min(sum(narrow), config.bucket_cap_bytes // 2) if steps_in_groups else sum(narrow)
-        upcast = 0 if config.offload_optimizer else 4 * max([*narrow, group])
+        upcast = 0 if config.offload_optimizer else self.upcast_bytes(steps_in_groups)
         keeps_residual = config.codec is not None and config.codec.error_feedback is not False
         residual = 4 * sum(bucket.plan.numel for bucket in self.trained) if keeps_residual else 0
         return sum(gathered) + sum(staging) + max(fresh, default=0) + upcast + residual
+
+    def upcast_bytes(self, steps_in_groups: bool) -> int:
+        """The fp32 copy of 16-bit gradients in the step: that of one bucket group, or else of all shards."""
+        narrow = [len(b.plan.shard_range(self.rank)) for b in self.trained if self._gradient_size(b) == 2]
+        group = min(sum(narrow), self._config.bucket_cap_bytes // 2) if steps_in_groups else sum(narrow)
+        return 4 * max([*narrow, group])
 
     def _busiest_rank(self, ranks: int) -> int:
         loads = [0] * ranks
@@ -165,8 +169,15 @@ def stored_bytes(tensor: Tensor, cast: torch.dtype | None = None) -> int:
     if is_lazy(tensor):
         return 0
     if is_traceable_wrapper_subclass(tensor):
-        return sum(stored_bytes(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0])
+        return sum(part.nbytes for part in plain_parts(tensor))
     return tensor.numel() * (cast if cast and tensor.dtype.is_floating_point else tensor.dtype).itemsize
+
+
+def plain_parts(tensor: Tensor) -> list[Tensor]:
+    """The ordinary tensors inside a subclass such as torchao's, or else the tensor itself."""
+    if not is_traceable_wrapper_subclass(tensor):
+        return [tensor]
+    return [part for name in tensor.__tensor_flatten__()[0] for part in plain_parts(getattr(tensor, name))]
 
 
 def pinned_bytes(nbytes: int) -> int:

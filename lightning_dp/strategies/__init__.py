@@ -15,6 +15,7 @@ from lightning_dp.strategies.zero import ZeROStrategy
 
 _NAMES: dict[str, tuple[type, str, dict[str, Any]]] = {
     "ldp_ddp": (BucketedDDPStrategy, "DDP with lightning_dp's bucketing", {}),
+    "ldp_auto": (ZeROStrategy, "The lowest ZeRO stage that fits in the free memory", {"stage": "auto"}),
     "ldp_zero1": (ZeROStrategy, "ZeRO with sharded optimizer state", {"stage": 1}),
     "ldp_zero2": (ZeROStrategy, "ZeRO with sharded optimizer state and gradients", {"stage": 2}),
     "ldp_fsdp2": (FSDP2Strategy, "torch's `fully_shard`, on DTensors", {}),

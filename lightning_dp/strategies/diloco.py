@@ -106,6 +106,7 @@ class DiLoCoStrategy(ZeROStrategy):
     """
 
     strategy_name = "ldp_diloco"
+    stage: int
     _state_class = ReplicaState
 
     def __init__(
@@ -155,8 +156,11 @@ class DiLoCoStrategy(ZeROStrategy):
     ) -> None:
         _values.one_of("stage", stage, (0, 1, 2, 3))
         # Here `compression` is for the deltas between replicas, and the stage may be 0.
-        within_replica = taken_by(ZeROStrategy, {**locals(), "stage": max(stage, 1), "compression": None})
-        super().__init__(**within_replica, **kwargs)
+        given = {**locals(), "stage": max(stage, 1), "compression": None, "activation_share": 0}
+        within_replica = taken_by(ZeROStrategy, given)
+        if "activation_share" in kwargs:
+            raise TypeError('`activation_share` is for `stage="auto"`, which DiLoCoStrategy does not take.')
+        super().__init__(activation_share=within_replica.pop("activation_share"), **within_replica, **kwargs)
         self.replica_size = _values.count("replica_size", replica_size, 1)
         self.stage, self._config = stage, replace(self._config, stage=stage)
         if stage == 0 and self._config.offload_optimizer:

@@ -9,22 +9,36 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_dp import _values
-from lightning_dp._compat.lightning import Accelerator, CheckpointIO, ClusterEnvironment, Precision, Trainer
+from lightning_dp._compat.lightning import (
+    Accelerator,
+    CheckpointIO,
+    ClusterEnvironment,
+    Precision,
+    Trainer,
+    TrainerFn,
+)
 from lightning_dp._compat.patches import override_on
 from lightning_dp._values import Count, NoneWord
 from lightning_dp.checkpoint.boxes import read_shard
 from lightning_dp.comm.codecs import Codec, resolve_weight_codec
 from lightning_dp.comm.control import TIMEOUT_BETWEEN_RUNS, Op
 from lightning_dp.engine.compression import codec_for_stage
+from lightning_dp.engine.config import EngineConfig
+from lightning_dp.engine.engine import Engine
 from lightning_dp.engine.interop.optimizer_rules import DECLARED_SPLITS
+from lightning_dp.engine.offload import OffloadTargets
+from lightning_dp.engine.registry import describe_model, shared_tensors
 from lightning_dp.engine.zero3.init import Sharder
 from lightning_dp.engine.zero3.module import make_whole, units_in
 from lightning_dp.engine.zero3.units import Unsharder
 from lightning_dp.loop.precision import unwrap
 from lightning_dp.model.after_run import optimizers_should_be_whole, weights_fit
+from lightning_dp.model.auto_stage import AutoSettings, StageChooser
+from lightning_dp.model.free_memory import RankMemory, SpillingTarget
 from lightning_dp.model.meta_init import has_meta_tensors, materialise
 from lightning_dp.model.policies import Policy, check_policy
 from lightning_dp.strategies.arguments import taken_by
@@ -35,7 +49,11 @@ class ZeROStrategy(EngineStrategy):
     """Trains like DDP, but each rank keeps only its shard of the training state.
 
     Args:
-        stage: 1 shards the optimizer state, 2 also the gradients, 3 also the parameters.
+        stage: 1 shards the optimizer state, 2 also the gradients, 3 also the parameters. "auto" takes,
+            for each run, the lowest stage that fits in the free memory, and adds offload if none does. It
+            keeps to the offload arguments that are given, and uses the disk only with `offload_dir`.
+        activation_share: With `stage="auto"`, the share of the device's free memory that is left for
+            activations and everything else that is not the model's state.
         offload_optimizer: Where optimizer state, fp32 masters and gradient shards live: None, "cpu" (or True)
             or "nvme". The step then runs on the CPU.
         offload_parameters: Where parameter shards live at stage 3: None, "cpu" or "nvme".
@@ -55,11 +73,14 @@ class ZeROStrategy(EngineStrategy):
     """
 
     strategy_name = "ldp_zero"
+    _chooser: StageChooser | None = None
+    """Set during the set-up of a run with `stage="auto"`."""
 
     def __init__(
         self,
-        stage: int = 2,
+        stage: int | str = 2,
         *,
+        activation_share: float = 0.4,
         offload_optimizer: bool | str | None = None,
         offload_parameters: bool | str | None = None,
         offload_dir: str | Path | None = None,
@@ -93,8 +114,9 @@ class ZeROStrategy(EngineStrategy):
         super().__init__(**taken_by(EngineStrategy, locals()), **kwargs)
         if stage in (0, "0"):
             raise ValueError("`stage=0` shards nothing: use `BucketedDDPStrategy`.")
-        self.stage: int = _values.one_of("stage", stage, (1, 2, 3))
-        self._is_zero3 = self._state.shards_weights = stage == 3
+        self.stage: int | str = _values.one_of("stage", stage, (1, 2, 3, "auto"))
+        """The stage. With "auto" it becomes the chosen one during the set-up of each run."""
+        activation_share = _values.fraction("activation_share", activation_share)
         self._shards_state = True
         self._unshard_after_run = _values.optional_flag("unshard_after_run", unshard_after_run)
         self._wrap_policy = _values.optional(auto_wrap_policy)
@@ -103,20 +125,29 @@ class ZeROStrategy(EngineStrategy):
         splits = ("auto", *DECLARED_SPLITS)
         config = self._config = replace(
             self._config,
-            stage=stage,
-            codec=codec_for_stage(self._config.codec, stage),
             offload_optimizer=_offload("offload_optimizer", offload_optimizer),
             offload_parameters=_offload("offload_parameters", offload_parameters),
             offload_dir=_values.optional(offload_dir) or "",
             persistence_threshold=max(1, _values.count("persistence_threshold", persistence_threshold)),
             optimizer_sharding=_values.one_of("optimizer_sharding", optimizer_sharding, splits),
         )
+        self._auto: AutoSettings | None = None
+        if isinstance(self.stage, int):
+            self._use(replace(config, stage=self.stage, codec=codec_for_stage(config.codec, self.stage)))
+        else:
+            offloads = {"offload_optimizer": offload_optimizer, "offload_parameters": offload_parameters}
+            fixed = frozenset(name for name, value in offloads.items() if _values.optional(value) is not None)
+            self._auto = AutoSettings(config, activation_share, fixed)
+            if config.offload_parameters:
+                codec_for_stage(
+                    config.codec, 3
+                )  # It raises now if the only possible stage refuses the codec.
         for name, value in (
             ("offload_parameters", config.offload_parameters),
             ("auto_wrap_policy", self._wrap_policy),
             ("weight_compression", self._weight_codec),
         ):
-            if value and stage < 3:
+            if value and self.stage in (1, 2):
                 raise ValueError(f"`{name}` needs `stage=3`: below it the parameters are not sharded.")
         has_folder = config.offload_dir and isinstance(offload_dir, str | Path)
         if "nvme" in (config.offload_optimizer, config.offload_parameters) and not has_folder:
@@ -124,19 +155,41 @@ class ZeROStrategy(EngineStrategy):
                 f'Offloading to "nvme" needs `offload_dir`, a folder on a local disk; got {offload_dir!r}.'
             )
 
+    def _use(self, config: EngineConfig) -> None:
+        self._config = config
+        self._is_zero3 = self._state.shards_weights = config.stage == 3
+
     @override
     def setup_distributed(self) -> None:
+        if (
+            self._auto is not None
+        ):  # Until the model's size is known, it is treated as one that needs stage 3.
+            self.stage = "auto"
+            self._use(replace(self._auto.config, stage=3))
         super().setup_distributed()
         assert self._control is not None and self._transport is not None
         control = self._control
-        if self.stage == 3:
+        if self._is_zero3:
             if self._unsharder is None or self._unsharder.control is not control:
                 self._unsharder = Unsharder(control, self._transport, read_shard, self._config.overlap)
             self._unsharder.patience, self._unsharder.codec = None, self._weight_codec
+        if self._auto is not None and "offload_parameters" not in self._auto.fixed:
+            assert self._offload is not None
+            spilling = SpillingTarget.at(self._memory(), self._config.offload_dir)
+            self._offload = replace(self._offload, parameters=spilling)
+
+    def _memory(self) -> RankMemory:
+        devices = self.parallel_devices or [self.root_device]
+        return RankMemory(self.root_device, max(1, devices.count(self.root_device)), len(devices))
 
     @override
     def _common_settings(self, trainer: Trainer) -> dict[str, Any]:
-        return super()._common_settings(trainer) | {"weight_compression": repr(self._weight_codec)}
+        own: dict[str, Any] = {"stage": self.stage, "weight_compression": repr(self._weight_codec)}
+        if self._auto is not None:
+            own["activation_share"] = self._auto.activation_share
+            own["the offload arguments given"] = self._auto.fixed
+            own["whether `offload_dir` is given"] = bool(self._config.offload_dir)
+        return super()._common_settings(trainer) | own
 
     @override
     @contextmanager
@@ -145,7 +198,40 @@ class ZeROStrategy(EngineStrategy):
             yield
 
     @override
+    def _set_up_model(self, trainer: Trainer, model: nn.Module) -> None:
+        with ExitStack() as undo:
+            if self._auto is not None:
+                self._require_same("models", describe_model(shared_tensors(model, buffers=False)))
+                chooser = StageChooser(
+                    self._auto,
+                    model,
+                    self._memory(),
+                    self._plane,
+                    trains=trainer.state.fn == TrainerFn.FITTING,
+                    precision=self.precision_plugin.precision,
+                    wrap_policy=self._wrap_policy,
+                    recomputes=self._recompute_policy is not None,
+                )
+                override_on(self, "_chooser", chooser, undo)
+            super()._set_up_model(trainer, model)
+
+    @override
+    def _start_engine(self, model: nn.Module, optimizers: list[Optimizer]) -> Engine:
+        if self._chooser is not None:
+            config, explanation = self._chooser.choose(list(map(unwrap, optimizers)))
+            if self.is_global_zero:
+                print(explanation, flush=True)
+            self._use(config)
+            self.stage, self._offload = config.stage, OffloadTargets.of(config, self.root_device)
+            if not self._is_zero3:
+                self._unsharder = None
+        return super()._start_engine(model, optimizers)
+
+    @override
     def _share_model(self, model: nn.Module) -> None:
+        if self._chooser is not None and self._chooser.may_be_whole():
+            make_whole(model, self.root_device)
+            return super()._share_model(model)
         if not self._is_zero3:
             return super()._share_model(model)
         sharder = self._sharder()
@@ -193,7 +279,7 @@ class ZeROStrategy(EngineStrategy):
         if unsharder is not None:
             unsharder.begin_pass(None)
         unshards_optimizers = False
-        if not self._failed and self.stage > 0:
+        if not self._failed and self._config.stage > 0:
             if unsharder is not None:
                 unsharder.commit_edits()
             control.negotiate(Op.END_OF_RUN)  # ranks that have more batches still need this one's shards

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from contextlib import redirect_stdout
 from typing import Any
 
+from lightning_dp._values import show_bytes
 from lightning_dp.cli.plan import quantities
 from lightning_dp.cli.plan.arguments import add_arguments
-from lightning_dp.cli.plan.quantities import show_bytes, show_count, show_seconds, show_speed
+from lightning_dp.cli.plan.quantities import show_count, show_seconds, show_speed
 
 __all__ = ["add_arguments", "run"]
 _WIDTH = 110

@@ -10,10 +10,11 @@ import yaml  # type: ignore[import-untyped]
 from torch import nn
 
 from lightning_dp._compat.namespaces import OUR_PACKAGE, lightning_base, namespace_of
+from lightning_dp._values import show_bytes
 from lightning_dp.cli.plan import costs, workload
 from lightning_dp.cli.plan.arguments import one_of, read_cluster, read_input_shape, read_job, read_precision
 from lightning_dp.cli.plan.costs import DryTransport, EngineCosts, Estimate, FSDP2Costs
-from lightning_dp.cli.plan.quantities import USABLE_MEMORY, Cluster, show_bytes, show_seconds
+from lightning_dp.cli.plan.quantities import USABLE_MEMORY, Cluster, show_seconds
 from lightning_dp.cli.plan.sources import AssumedTransformer, ModelSource, has_own_hook
 from lightning_dp.cli.plan.workload import CONVOLUTIONS, EMBEDDINGS, Workload
 from lightning_dp.comm.codecs import CODECS

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
+from lightning_dp._values import show_scaled
+
 _NUMBER = r"(?:[1-9]\d{0,2}(?:[,_ ]\d{3})+|\d+)(?:\.\d*)?|\.\d+"
 _QUANTITY = re.compile(rf"\s*(?P<number>(?:{_NUMBER})(?:[eE][+-]?\d+)?)\s*(?P<unit>[A-Za-z/]*)\s*")
 _PREFIXES = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4, "p": 5}
@@ -190,26 +192,16 @@ def seconds(name: str, text: str) -> float:
     return value * _SECONDS[unit.lower()]
 
 
-def _scaled(value: float, units: list[str]) -> str:
-    value = float(f"{value:.3g}")
-    power = min(int(math.log10(max(value, 1))) // 3, len(units) - 1)
-    return f"{value / 1000**power:g}{units[power]}"
-
-
-def show_bytes(value: float) -> str:
-    return _scaled(value, [" B", " kB", " MB", " GB", " TB", " PB"]) if value else "0"
-
-
 def show_count(value: float) -> str:
-    return _scaled(value, ["", "k", "M", "B", "T"])
+    return show_scaled(value, ["", "k", "M", "B", "T"])
 
 
 def show_speed(value: float) -> str:
-    return _scaled(8 * value, [" bit/s", " kbit/s", " Mbit/s", " Gbit/s", " Tbit/s"])
+    return show_scaled(8 * value, [" bit/s", " kbit/s", " Mbit/s", " Gbit/s", " Tbit/s"])
 
 
 def show_seconds(value: float) -> str:
-    return _scaled(1000 * value, [" ms", " s"])
+    return show_scaled(1000 * value, [" ms", " s"])
 
 
 def first_line(error: BaseException) -> str:

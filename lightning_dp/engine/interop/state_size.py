@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
-from lightning_dp.engine.footprint import stored_bytes
+from lightning_dp.engine.footprint import plain_parts
 from lightning_dp.engine.interop.optimizer_rules import OptimizerCopy, preserving_rng, takes_closure
 
 # Each side of the small tensor has a prime of its own, so a state tensor's size reveals the sides it spans.
@@ -33,7 +33,7 @@ def state_per_element(optimizer: Optimizer) -> dict[int, float]:
                 continue
             if param.ndim not in probed:
                 probed[param.ndim] = _state_after_a_step(optimizer, param)
-            nbytes = sum(stored_bytes(tensor) * _growth(tensor, param.shape) for tensor in probed[param.ndim])
+            nbytes = sum(tensor.nbytes * _growth(tensor, param.shape) for tensor in probed[param.ndim])
             sizes[id(param)] = nbytes / param.numel()
     return sizes
 
@@ -60,7 +60,7 @@ def _state_after_a_step(optimizer: Optimizer, param: Tensor) -> list[Tensor]:
             each.step(each.params, lambda copy: copy.train())  # type: ignore[attr-defined]
         each.step(each.params, lambda copy: copy.step(*closure))  # type: ignore[arg-type]
     leaves = tree_leaves(list(each.optimizer.state.values()))
-    return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim]
+    return [part for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim for part in plain_parts(leaf)]
 
 
 def _growth(state: Tensor, shape: torch.Size) -> float:

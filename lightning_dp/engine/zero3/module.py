@@ -29,11 +29,30 @@ class _Scope:
 
 
 def assign_units(root: nn.Module, blocks: Sequence[nn.Module]) -> dict[int, int]:
-    """Add the forward hooks, and return the number of each parameter's unit, by the parameter's id.
+    """Add the forward hooks, and return what `number_units` does."""
+    _remove_hooks(root)
+    _add_hooks({module: list(params.values()) for module, params in _members(root, blocks)[0].items()})
+    return number_units(root, blocks)
+
+
+def number_units(root: nn.Module, blocks: Sequence[nn.Module]) -> dict[int, int]:
+    """Return the number of each parameter's unit, by the parameter's id.
 
     A parameter belongs to the innermost block around it, or outside blocks to its own module. Parameters that
     several blocks share, such as tied embeddings, form units of their own.
     """
+    members, scripted = _members(root, blocks)
+    users: dict[int, tuple[int, ...]] = {}
+    for number, params in enumerate(members.values()):
+        users.update((key, (*users.get(key, ()), number)) for key in params if key not in scripted)
+    numbers = {sharing: number for number, sharing in enumerate(dict.fromkeys(users.values()))}
+    return {key: numbers[sharing] for key, sharing in users.items()}
+
+
+def _members(
+    root: nn.Module, blocks: Sequence[nn.Module]
+) -> tuple[dict[nn.Module, dict[int, Tensor]], set[int]]:
+    """Return the parameters that each module's forward needs, by id, and the ids of TorchScript's."""
     members: dict[nn.Module, dict[int, Tensor]] = {}
     scripted: set[int] = set()
     in_blocks = set(blocks)
@@ -49,13 +68,7 @@ def assign_units(root: nn.Module, blocks: Sequence[nn.Module]) -> dict[int, int]
             visit(child, block)
 
     visit(root, None)
-    users: dict[int, tuple[int, ...]] = {}
-    for number, params in enumerate(members.values()):
-        users.update((key, (*users.get(key, ()), number)) for key in params if key not in scripted)
-    _remove_hooks(root)
-    _add_hooks({module: list(params.values()) for module, params in members.items()})
-    numbers = {sharing: number for number, sharing in enumerate(dict.fromkeys(users.values()))}
-    return {key: numbers[sharing] for key, sharing in users.items()}
+    return members, scripted
 
 
 def _add_hooks(members: Mapping[nn.Module, list[Tensor]]) -> None:
@@ -170,13 +183,13 @@ def gathered(module: nn.Module) -> Iterator[None]:
     flush(module)
 
 
-def make_whole(module: nn.Module) -> None:
-    """Turn the parameters that stage 3 has left sharded into ordinary ones, in host memory."""
+def make_whole(module: nn.Module, device: torch.device | None = None) -> None:
+    """Turn the parameters that stage 3 has left sharded into ordinary ones, by default in host memory."""
     _remove_hooks(module)
     for unsharder in _unsharders_of(module):
         unsharder.flush_together(even_if_viewed=True)
     for param in module.parameters():
-        make_unit_whole(param, torch.device("cpu"))
+        make_unit_whole(param, device or torch.device("cpu"))
 
 
 def make_unit_whole(param: Tensor, device: torch.device) -> None:
