@@ -252,6 +252,8 @@ def _copy_attributes(source: Tensor, target: Tensor) -> None:
 
 def autocast_rounds(module: nn.Module) -> bool:
     """Whether autocast would cast the module's weights anyway, and keep the copies until backward."""
+    if dict.get(module._parameters, "weight", False) is None:  # It is quantised, and has its own kernel.
+        return False
     matrix_layers = (nn.Linear, nn.modules.conv._ConvNd, nn.MultiheadAttention)
     return isinstance(module, matrix_layers) or type(module).__name__ == "Conv1D"  # Hugging Face's GPT-2
 

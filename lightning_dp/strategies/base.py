@@ -28,9 +28,10 @@ from lightning_dp._compat.lightning import (
 from lightning_dp._compat.namespaces import import_advice
 from lightning_dp._compat.patches import override_on, patch
 from lightning_dp._values import NoneWord
+from lightning_dp.checkpoint.boxes import read_shard
 from lightning_dp.checkpoint.collective import Alone
 from lightning_dp.comm import groups
-from lightning_dp.comm.control import ControlPlane, Op, Request
+from lightning_dp.comm.control import TIMEOUT_BETWEEN_RUNS, ControlPlane, Op, Request
 from lightning_dp.comm.groups import Groups
 from lightning_dp.comm.messages import broadcast_tensors
 from lightning_dp.comm.streams import keeping_threads
@@ -40,6 +41,15 @@ from lightning_dp.comm.user_collectives import before_collectives, has_listener
 from lightning_dp.engine.clipping import LocalGradients
 from lightning_dp.engine.interop.module_copies import stop_hiding
 from lightning_dp.engine.interop.writes import EarlierViews, sharing_writes
+from lightning_dp.engine.offload import OffloadTarget
+from lightning_dp.engine.quantised.blocks import BlockGatherer
+from lightning_dp.engine.quantised.module import (
+    quantised_held_whole,
+    shard_quantised,
+    share_quantised,
+    unshard_quantised,
+)
+from lightning_dp.engine.quantised.weights import quantised_weights
 from lightning_dp.engine.registry import (
     describe,
     describe_model,
@@ -114,6 +124,8 @@ class BaseStrategy(DDPStrategy):
     _control: ControlPlane | None = None
     _gradients_of: Callable[[Optimizer | None], LocalGradients] | None = None
     """Set while fitting."""
+    _quantised: BlockGatherer | None = None
+    """Set once the strategy has sharded quantised weights."""
     _earlier_views = EarlierViews()
     _all_raised_alike = False
     """If so, the run has failed, but every collective that this rank has launched will end."""
@@ -210,6 +222,7 @@ class BaseStrategy(DDPStrategy):
             self.barrier()
         with ExitStack() as stack:
             self._finish_gathers()
+            stack.enter_context(quantised_held_whole(module))
             stack.enter_context(gathered(module))
             for sharded in sharded_models_in(module):
                 stack.enter_context(sharded.held_whole(module))
@@ -355,6 +368,8 @@ class BaseStrategy(DDPStrategy):
         for sharded in sharded_models_in(self.model):
             if not self._reuses(sharded):
                 sharded.make_whole()
+        if not self._state.shards_weights:
+            unshard_quantised(self.model)
         self._undo.callback(stop_hiding, self.model)
         if trainer.state.fn == TrainerFn.FITTING:
             if self._layer_sync is not None:
@@ -419,25 +434,58 @@ class BaseStrategy(DDPStrategy):
         raise NotImplementedError
 
     def _broadcast_model(self, model: nn.Module, buffers: bool) -> None:
+        share_quantised(model, self._plane, self.root_device, self.precision_plugin.precision)
         tensors = shared_tensors(model, buffers)
         self._plane.negotiate(Op.SET_UP)
         require_same(self._plane, "models", describe_model(tensors))
         whole = (tensor for _, tensor in tensors if unit_of(tensor) is None)
         broadcast_tensors(whole, self._plane.device_group, self.root_device)
 
+    def _shard_quantised(
+        self, blocks: list[nn.Module], control: ControlPlane, transport: Transport, target: OffloadTarget
+    ) -> None:
+        if not quantised_weights(self._module):
+            return
+        if self._quantised is None or self._quantised.control is not control:
+            self._quantised = BlockGatherer(control, read_shard)
+        shard_quantised(self._module, blocks, self._quantised, transport, target)
+        patience = min(TIMEOUT_BETWEEN_RUNS, self._timeout or TIMEOUT_BETWEEN_RUNS)
+        self._quantised.patience = None
+        self._undo.callback(setattr, self._quantised, "patience", patience)
+        self._undo.callback(self._quantised.begin_pass, None)
+
+    @override
+    def post_backward(self, closure_loss: Tensor) -> None:
+        if self._quantised is not None:
+            self._quantised.release()
+
     # Lightning's three kinds of evaluation step are the same to a strategy.
 
     @override
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._evaluate("validate", partial(super().validation_step, *args, **kwargs))
+        return self._evaluate_and_release("validate", partial(super().validation_step, *args, **kwargs))
 
     @override
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._evaluate("test", partial(super().test_step, *args, **kwargs))
+        return self._evaluate_and_release("test", partial(super().test_step, *args, **kwargs))
 
     @override
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._evaluate("predict", partial(super().predict_step, *args, **kwargs))
+        return self._evaluate_and_release("predict", partial(super().predict_step, *args, **kwargs))
+
+    def _evaluate_and_release(self, kind: str, step: Callable[[], Any]) -> Any:
+        if self._quantised is None:
+            return self._evaluate(kind, step)
+        self._quantised.begin_pass(kind)
+        output = self._evaluate(kind, step)
+        self._quantised.release()
+        return output
+
+    @override
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        if self._quantised is not None:
+            self._quantised.begin_pass("train")
+        return super().training_step(*args, **kwargs)
 
     def _evaluate(self, kind: str, step: Callable[[], Any]) -> Any:
         return step()
@@ -568,6 +616,6 @@ class BaseStrategy(DDPStrategy):
         return {
             **super().__getstate__(),
             **({"_optimizers": [], "lr_scheduler_configs": []} if self._shards_state else {}),
-            **dict.fromkeys(("_control", "_transport", "_supervisor", "_gradients_of")),
+            **dict.fromkeys(("_control", "_transport", "_supervisor", "_gradients_of", "_quantised")),
             "_undo": ExitStack(),
         }

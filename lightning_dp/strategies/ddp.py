@@ -36,6 +36,8 @@ from lightning_dp.engine.interop.failed_backward import watch_backwards
 from lightning_dp.engine.interop.lazy import shape_lazy_tensors, without_lazy_tensors
 from lightning_dp.engine.offload import OffloadTargets
 from lightning_dp.engine.optimizer import ManagedOptimizer
+from lightning_dp.engine.quantised.module import move_quantised
+from lightning_dp.engine.quantised.weights import without_quantised
 from lightning_dp.engine.zero3.module import emptied, local_state_dict
 from lightning_dp.engine.zero3.units import Unsharder, unit_of
 from lightning_dp.loop.checkpointing import TrainingState
@@ -203,8 +205,10 @@ class EngineStrategy(BaseStrategy):
 
     def _cast_and_move(self, model: nn.Module) -> dict[int, Tensor]:
         """Cast the model and move it. Return the values from before the cast, by id, for the fp32 masters."""
-        before = {id(param): param.data for param in model.parameters() if unit_of(param) is None}
-        with emptied(model):
+        move_quantised(model, self.root_device)
+        sharded = {id(param) for param in model.parameters() if unit_of(param) is not None}
+        with without_quantised(model), emptied(model):
+            before = {id(p): p.data for p in model.parameters() if id(p) not in sharded}
             self.precision_plugin.convert_module(model)
             cast = [id(p) for p in model.parameters() if id(p) in before and before[id(p)].dtype != p.dtype]
             before = {key: before[key] for key in cast}

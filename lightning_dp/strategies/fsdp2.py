@@ -30,6 +30,7 @@ from lightning_dp._compat.patches import override_on
 from lightning_dp._values import Count, NoneWord
 from lightning_dp.checkpoint import names
 from lightning_dp.checkpoint.boxes import read_shard
+from lightning_dp.checkpoint.quantised import split_components
 from lightning_dp.comm.control import Op
 from lightning_dp.comm.groups import open_transport
 from lightning_dp.comm.messages import broadcast_tensors, map_leaves
@@ -39,8 +40,10 @@ from lightning_dp.engine.config import EngineConfig
 from lightning_dp.engine.interop import quantised_state
 from lightning_dp.engine.interop.failed_backward import watch_backwards
 from lightning_dp.engine.interop.param_data import forget_assignments
-from lightning_dp.engine.offload import OffloadTargets
+from lightning_dp.engine.offload import OffloadTarget, OffloadTargets
 from lightning_dp.engine.optimizer import ManagedOptimizer
+from lightning_dp.engine.quantised.module import move_quantised, share_quantised, unshard_quantised
+from lightning_dp.engine.quantised.weights import quantised_weights, without_quantised
 from lightning_dp.engine.registry import BufferSync
 from lightning_dp.engine.zero3.init import Sharder
 from lightning_dp.engine.zero3.module import emptied, units_in
@@ -54,6 +57,7 @@ from lightning_dp.model import after_run
 from lightning_dp.model.after_run import ShardedInPlace
 from lightning_dp.model.meta_init import has_meta_tensors
 from lightning_dp.model.policies import Policy, check_policy, find_blocks
+from lightning_dp.model.whole_parameters import warn_of_whole_parameters
 from lightning_dp.strategies.arguments import taken_by
 from lightning_dp.strategies.base import BaseStrategy
 
@@ -267,9 +271,12 @@ class FSDP2Strategy(BaseStrategy):
         if self._unsharder is None:
             self._unsharder = Unsharder(self._plane, self._transport, read_shard, prefetch=False)
             self._undo.callback(self._close_unsharder)
-        offload = "cpu" if self._cpu_offload else None
-        config = EngineConfig(persistence_threshold=persistence_threshold, offload_parameters=offload)
-        return Sharder(self._unsharder, OffloadTargets.of(config, self.root_device).parameters, config)
+        config = EngineConfig(persistence_threshold=persistence_threshold)
+        return Sharder(self._unsharder, self._offload_target(), config)
+
+    def _offload_target(self) -> OffloadTarget:
+        config = EngineConfig(offload_parameters="cpu" if self._cpu_offload else None)
+        return OffloadTargets.of(config, self.root_device).parameters
 
     def _close_unsharder(self) -> None:
         if self._unsharder is not None:
@@ -308,6 +315,13 @@ class FSDP2Strategy(BaseStrategy):
             group = sharded.context.mesh.get_group("shard")
             transport = open_transport(self._transport_name, group, self.root_device, self.traffic)
         sharded.connect(self._control, transport, self._transport)
+        share_quantised(model, self._control, self.root_device, settings.precision)
+        if settings.mesh.shard > 1 or self._cpu_offload:
+            blocks = find_blocks(model, self._wrap_policy) if quantised_weights(model) else []
+            self._shard_quantised(blocks, self._control, transport, self._offload_target())
+        move_quantised(model, self.root_device)
+        if settings.mesh.shard > 1 and self.is_global_zero:
+            warn_of_whole_parameters(model, self._state.is_sharded_weight)
         if settings.mesh.tensor > 1:
             reduce_scalars_on_read(partial(self._negotiate, Op.REDUCE), self._undo)
             tensor_parallel.share_random_state(sharded.context.mesh.get_group("tensor"), self.root_device)
@@ -349,19 +363,26 @@ class FSDP2Strategy(BaseStrategy):
         fsdp2.sharding.refuse_shards_as_data()
         blocks = find_blocks(model, self._wrap_policy)
         styles = tensor_parallel.resolve_plan(model, self._plan, self.tensor_parallel_size)
+        for weight in quantised_weights(model):
+            if split := [path for path in styles if any(n.startswith(f"{path}.") for n in weight.names)]:
+                raise ValueError(
+                    f"Tensor parallelism cannot split '{split[0]}', whose weight is quantised. Take it out "
+                    "of `tensor_parallel_plan`."
+                )
         if settings.precision == "64-true":
-            with emptied(model):
+            with without_quantised(model), emptied(model):
                 self.precision_plugin.convert_module(model)
         if has_meta_tensors(model):
             sharder, device = self._sharder(persistence_threshold=1), self.root_device
             self._uninitialised = fsdp2.sharding.materialise_by_block(model, blocks, sharder, device)
             del sharder  # It holds every shard that it has made.
         mesh = fsdp2.settings.open_mesh(dist.group.WORLD, self.root_device.type, settings.mesh, self._timeout)
-        sharded = fsdp2.sharding.shard_model(model, blocks, styles, settings, mesh)
-        self._close_unsharder()
-        per_rank = registry.ignored_ids(model)
-        shared = (buffer for buffer in model.buffers() if id(buffer) not in per_rank)
-        broadcast_tensors(shared, dist.group.WORLD, self.root_device)
+        with without_quantised(model):
+            sharded = fsdp2.sharding.shard_model(model, blocks, styles, settings, mesh)
+            self._close_unsharder()
+            per_rank = registry.ignored_ids(model)
+            shared = (buffer for buffer in model.buffers() if id(buffer) not in per_rank)
+            broadcast_tensors(shared, dist.group.WORLD, self.root_device)
         return sharded
 
     @override
@@ -432,6 +453,7 @@ class FSDP2Strategy(BaseStrategy):
             if unshards:
                 self._undo.close()  # first, since the modules are about to get new attribute dicts
                 sharded.make_whole()
+                unshard_quantised(model)
             else:  # Lightning would move the shards off their device, and replace SyncBatchNorm modules
                 override_on(model, "cpu", lambda: model, undo)
                 override_on(self, "_layer_sync", None, undo)
@@ -452,7 +474,7 @@ class FSDP2Strategy(BaseStrategy):
         undo = ExitStack()
         if trainer.state.fn == TrainerFn.FITTING:
             control = self._negotiated_control(Op.SAVE_CHECKPOINT)
-            weights = self._checkpointer.store.gather(self._state.local_weights(), control)
+            weights = self._checkpointer.store.gather(split_components(self._state.local_weights()), control)
             override_on(self._module, "state_dict", lambda: weights, undo)
         return undo
 

@@ -31,6 +31,7 @@ from lightning_dp.engine.config import EngineConfig
 from lightning_dp.engine.engine import Engine
 from lightning_dp.engine.interop.optimizer_rules import DECLARED_SPLITS
 from lightning_dp.engine.offload import OffloadTargets
+from lightning_dp.engine.quantised.module import has_sharded_components, unshard_quantised
 from lightning_dp.engine.registry import describe_model, shared_tensors
 from lightning_dp.engine.zero3.init import Sharder
 from lightning_dp.engine.zero3.module import make_whole, units_in
@@ -40,7 +41,8 @@ from lightning_dp.model.after_run import optimizers_should_be_whole, weights_fit
 from lightning_dp.model.auto_stage import AutoSettings, StageChooser
 from lightning_dp.model.free_memory import RankMemory, SpillingTarget
 from lightning_dp.model.meta_init import has_meta_tensors, materialise
-from lightning_dp.model.policies import Policy, check_policy
+from lightning_dp.model.policies import Policy, check_policy, find_blocks
+from lightning_dp.model.whole_parameters import warn_of_whole_parameters
 from lightning_dp.strategies.arguments import taken_by
 from lightning_dp.strategies.ddp import EngineStrategy
 
@@ -239,7 +241,16 @@ class ZeROStrategy(EngineStrategy):
             with sharder.building(model):
                 self._uninitialised = materialise(model, self.root_device, sharder.offer)
         super()._share_model(model)
+        assert self._engine_control is not None and self._transport is not None and self._offload is not None
+        blocks = find_blocks(model, self._wrap_policy)
+        self._shard_quantised(blocks, self._engine_control, self._transport, self._offload.parameters)
         sharder.shard_all(model)
+
+    @override
+    def setup(self, trainer: Trainer) -> None:
+        super().setup(trainer)
+        if self._is_zero3 and self.is_global_zero and self.world_size > 1:
+            warn_of_whole_parameters(self._module, self._state.is_sharded_weight)
 
     def _sharder(self) -> Sharder:
         assert self._unsharder is not None and self._offload is not None
@@ -292,7 +303,7 @@ class ZeROStrategy(EngineStrategy):
             unsharder.patience = min(TIMEOUT_BETWEEN_RUNS, self._timeout or TIMEOUT_BETWEEN_RUNS)
         if unshards_optimizers and engine is not None:
             engine.unshard_optimizers()
-        if units_in(module):
+        if units_in(module) or any(map(has_sharded_components, module.parameters())):
             self._keep_negotiating()
 
     @override
@@ -305,6 +316,7 @@ class ZeROStrategy(EngineStrategy):
             unshards = weights_fit(module, self.num_processes, unsharder.control)
         if unshards and not self._failed:
             make_whole(module)
+            unshard_quantised(module)
         else:
             override_on(module, "cpu", lambda: module, during_teardown)  # which would gather all of it
 

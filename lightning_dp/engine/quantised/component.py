@@ -69,7 +69,8 @@ class ShardedComponent(Tensor):
         """Write to this rank's shard, as `load_state_dict` needs."""
         block, layout = block_of(self), self._lightning_dp_layout
         if not _is_same_place(self, other):
-            if torch.empty_like(layout).stride() != layout.stride():  # It is a view with gaps.
+            span = 1 + sum((size - 1) * step for size, step in zip(self.shape, self.stride(), strict=True))
+            if span != self.numel():  # It is a view with gaps.
                 raise _read_only_error(self)
             values = _gathered(other) if isinstance(other, ShardedComponent) else other
             block.gatherer.overwrite(
