@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves, tree_map_only, tree_map_with_path
+from torch.utils._pytree import tree_leaves_with_path, tree_map_only, tree_map_with_path
 
 from lightning_dp.comm.control import ControlPlane, Op, Request
 from lightning_dp.comm.errors import PeersLostError, RanksDisagreeError
@@ -186,8 +186,8 @@ class OptimizerState:
         self._fingerprints = {}
         for entry, values in self._sharded_states():
             self._fingerprints[entry.index] = _fingerprint(values)
-            for leaf in tree_leaves(unpack(values)):
-                if isinstance(leaf, Tensor) and leaf.ndim:
+            for path, leaf in tree_leaves_with_path(unpack(values)):
+                if self._locate(entry, path, leaf) and leaf.ndim:
                     self._marked(leaf, entry)
 
     def _marked(self, shard: Tensor, entry: ParamEntry) -> Tensor:
@@ -206,9 +206,10 @@ class OptimizerState:
             if not held:
                 dict.pop(self.optimizer.state, entry.param)
             for key, value in unpack(values, geometry.shape).items() if held else ():
-                is_assigned = type(value) is Tensor and value.ndim
+                first = tensors_in({key: values[key]})[:1]  # Of torchao's tensors, it is the codes.
+                is_assigned = any(type(tensor) is Tensor and tensor.ndim for *_, tensor in first)
                 tree_map_only(StateShard, state_shards.unmark, value)
-                if is_assigned or self.blocks is not None:
+                if is_assigned:
                     shard = cut({key: value}, geometry, geometry.everything, held, self._units)
                     values[key] = self._placed(entry, shard)[key]
 
@@ -407,7 +408,7 @@ class OptimizerState:
             placed["step"] = placed["step"].to(
                 offload.device if self._counts_on_device() else "cpu", copy=True
             )
-        return pack(placed, entry.geometry.shape_of(self._held(entry)) if is_shard else None)
+        return pack(placed, entry.geometry.shape_of(self._held(entry)) if is_shard else entry.geometry.shape)
 
     def _counts_on_device(self) -> bool:
         return any(group.get("fused") or group.get("capturable") for group in self.optimizer.param_groups)

@@ -24,6 +24,7 @@ from lightning_dp.engine.registry import BufferSync, parameters_of
 from lightning_dp.fsdp2.distributed_values import DistributedValue
 from lightning_dp.fsdp2.model import ShardedModel
 from lightning_dp.fsdp2.quantised_optimizer import BlockSteps
+from lightning_dp.fsdp2.settings import MeshShape
 from lightning_dp.fsdp2.shard import RAW_GRAD, Shard, adopt, bare, current, part_as_shard, store_wholes, wrap
 from lightning_dp.optim.lamb import LAMB
 from lightning_dp.optim.lars import LARS
@@ -56,7 +57,7 @@ class OptimizerSteps:
         for optimizer in optimizers:
             _follow_successors(optimizer)
             if optimizer not in self._watched:
-                check_optimizer(optimizer, self._context.settings.mesh.tensor)
+                check_optimizer(optimizer, self._context.settings.mesh)
                 self._watched.append(optimizer)
                 self._sharded.optimizers.add(optimizer)
                 self._install(optimizer)
@@ -218,9 +219,9 @@ class OptimizerSteps:
         self._context.is_stepping, self._context.wholes = False, None
 
 
-def check_optimizer(optimizer: Optimizer, tensor_parallel_size: int) -> None:
+def check_optimizer(optimizer: Optimizer, mesh: MeshShape) -> None:
     library, name = quantised_state.library_of(optimizer), type(optimizer).__name__
-    if library == "torchao" and tensor_parallel_size > 1:
+    if library == "torchao" and mesh.tensor > 1:
         raise ValueError(
             f"{name} quantises its state in blocks, which tensor parallelism would cut. Use "
             "`tensor_parallel_size=1`, or an optimizer of `torch.optim`."
@@ -230,12 +231,11 @@ def check_optimizer(optimizer: Optimizer, tensor_parallel_size: int) -> None:
             f"{name} overrides a method of torchao's optimizer, so its quantised state cannot be sharded. "
             "Use torchao's class with step hooks, or `strategy='ldp_ddp'`."
         )
-    if library == "bitsandbytes" and _has_lost_overrides(optimizer):
+    rounds_at_random = getattr(optimizer, "bf16_stochastic_round", False) and mesh.replicate > 1
+    if rounds_at_random and any(param.dtype == torch.bfloat16 for param in parameters_of(optimizer)):
         raise ValueError(
-            "bitsandbytes' `override_config` was called for a tensor that this optimizer does not have, and "
-            "FSDP2 has replaced the parameters since the model was built. Call it in `configure_optimizers`, "
-            "or use `register_module_override`. `GlobalOptimManager.get_instance().initialize()` clears the "
-            "overrides of an earlier model."
+            "With `bf16_stochastic_round=True`, the replicas of a shard would round it differently. Use "
+            "`precision='bf16-true'`, which steps fp32 weights, or `sharding_strategy='FULL_SHARD'`."
         )
     is_sparse = isinstance(optimizer, torch.optim.SparseAdam)
     if is_sparse and any(isinstance(param, DTensor) for param in parameters_of(optimizer)):
@@ -243,13 +243,6 @@ def check_optimizer(optimizer: Optimizer, tensor_parallel_size: int) -> None:
             "SparseAdam holds a sharded weight, whose gradient is dense. Keep it in an "
             "`nn.Embedding(sparse=True)`, which is not sharded, or use `strategy='ldp_zero3'`."
         )
-
-
-def _has_lost_overrides(optimizer: Any) -> bool:
-    """Whether an override is keyed by the id of a parameter from before sharding, or may be."""
-    manager, ids = optimizer.mng, set(map(id, parameters_of(optimizer)))
-    by_position = set(map(id, manager.index2config.values()))
-    return any(key not in ids and id(config) not in by_position for key, config in manager.pid2config.items())
 
 
 def _describe(optimizer: Optimizer, params: list[Tensor]) -> tuple[int, int]:

@@ -19,6 +19,7 @@ from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 from lightning_dp._compat.patches import override_on
 from lightning_dp.comm.messages import broadcast_tensors
 from lightning_dp.engine.interop.module_copies import hiding_additions
+from lightning_dp.engine.interop.quantised_state import keeping_overrides
 from lightning_dp.engine.registry import ignored_ids
 from lightning_dp.engine.zero3.init import Sharder
 from lightning_dp.engine.zero3.module import make_unit_whole
@@ -51,7 +52,7 @@ def shard_model(
 ) -> ShardedModel:
     """Shard `model` in place. `styles` says how to split modules for tensor parallelism, by their paths."""
     forget_earlier_sharding(model)
-    with hiding_additions(model):
+    with hiding_additions(model), keeping_overrides(model):
         return _shard_model(model, blocks, styles, settings, mesh)
 
 

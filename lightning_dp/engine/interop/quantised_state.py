@@ -13,6 +13,7 @@ tensor subclass that supports few operations, so `unpack` turns it into a dict o
 import copy
 import inspect
 import math
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -21,7 +22,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_dp._compat.patches import override_on
@@ -131,7 +132,7 @@ def unpack(tree: Any, shape: Sequence[int] | None = None) -> Any:
 
 
 def pack(tree: Any, shape: Sequence[int] | None = None) -> Any:
-    """Undo `unpack`. `shape` is that of the shard, if the dicts hold one."""
+    """Undo `unpack`. State for a step needs the `shape` that is stepped, and state for a file has none."""
     if type(tree) in (list, tuple):
         return type(tree)(pack(value, shape) for value in tree)
     if not isinstance(tree, dict):
@@ -144,7 +145,14 @@ def pack(tree: Any, shape: Sequence[int] | None = None) -> Any:
     name, whole, dtype = (fields.pop(key) for key in (_CLASS_KEY, "shape", "dtype"))
     if name == "OptimState4bit":  # The others have the shape of their codes.
         fields["shape"] = torch.Size(shape or whole)
-    return getattr(import_module(_TORCHAO_MODULES[name]), name)(**fields, dtype=getattr(torch, dtype))
+    state = getattr(import_module(_TORCHAO_MODULES[name]), name)(**fields, dtype=getattr(torch, dtype))
+    if shape is None:
+        # Lightning loads with a function as `map_location`, which torch refuses for a wrapper subclass. So it
+        # is pickled as a call of its class, which `weights_only` allows as well.
+        names, attributes = state.__tensor_flatten__()
+        call = (type(state), (*(getattr(state, name) for name in names), *attributes))
+        state.__reduce_ex__ = lambda _: call
+    return state
 
 
 def cloned(tree: Any) -> Any:
@@ -222,3 +230,13 @@ def _steer_bitsandbytes(
     override_on(optimizer, "mng", SimpleNamespace(index2config={}, pid2config=configs), undo)
     # Its kernels ignore strides, so a copy of `channels_last` state would have its elements in another order.
     override_on(optimizer, "get_state_buffer", lambda *a, **k: original(*a, **k).contiguous(), undo)
+
+
+@contextmanager
+def keeping_overrides(model: nn.Module) -> Iterator[None]:
+    """Pass bitsandbytes' overrides, which go by id, on to the parameters that replace the model's."""
+    library = sys.modules.get("bitsandbytes.optim")
+    configs = library.GlobalOptimManager.get_instance().pid2config if library else {}
+    by_name = {name: configs.pop(id(p)) for name, p in model.named_parameters() if id(p) in configs}
+    yield
+    configs.update((id(p), by_name[name]) for name, p in model.named_parameters() if name in by_name)
