@@ -77,6 +77,10 @@ class WeightedLoss(BaseCallback):
             self._window = WeightedWindow(trainer, self.key)
 
     @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _check_setup(trainer)  # again, since the module's own `setup` may have chosen manual optimization
+
+    @override
     def on_validation_start(self, *_: Any) -> None:
         self._check_weights()
 
@@ -89,8 +93,9 @@ class WeightedLoss(BaseCallback):
         self._check_weights()
 
     @override
-    def on_fit_end(self, *_: Any) -> None:
-        self._stop()
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            self._stop()
 
     @override
     def on_exception(self, *_: Any) -> None:

@@ -41,6 +41,19 @@ def test_a_step_is_that_of_the_joined_batch_before_hooks_and_clipping():
     assert_match_joined_batches(Watched, ALONE, None, gradient_clip_val=2.0, tolerance=2e-5)
 
 
+def test_a_step_sends_a_few_numbers_more_and_no_gradient_or_weight():
+    def traffic(stage, callbacks):
+        trainer = make_trainer(make_strategy(stage), callbacks=callbacks, accumulate_grad_batches=4)
+        trainer.fit(Masked(2))
+        return trainer.strategy.traffic.bytes_sent
+
+    def extra_bytes():
+        return [traffic(stage, [WeightedLoss()]) - traffic(stage, []) for stage in (1, 3, "fsdp2")]
+
+    steps, exchanges, three_doubles = 2, 2, 24
+    assert run_ranks(2, extra_bytes) == [[steps * exchanges * three_doubles] * 3] * 2
+
+
 def test_steps_of_one_batch_some_of_which_have_no_weight():
     assert_match_joined_batches(type("Unaccumulated", (Masked,), {"window": 1}), ALL)
 
@@ -204,7 +217,7 @@ def test_a_bad_weight_is_named_and_leaves_the_trainer_as_it_was(output, message)
 def test_what_cannot_honour_it_refuses_before_training():
     def train():
         manual = Masked(2)
-        manual.automatic_optimization = False
+        manual.setup = lambda stage: setattr(manual, "automatic_optimization", False)
         for strategy, model, count, message in (
             (make_strategy(0), manual, 1, "manual optimization"),
             (make_strategy(0), Masked(2), 2, "several"),

@@ -84,6 +84,7 @@ def test_a_mix_names_the_import_to_use(namespace, wrong, right):
             wrong.LRScaling(base_batch_size=2),
             wrong.ScalingEfficiency(),
             wrong.GradientNoiseScale(),
+            wrong.WeightedLoss(),
         ):
             with pytest.raises(TypeError, match=f"import it from `{right}`"):
                 namespace.Trainer(callbacks=[callback], max_epochs=1, **QUIET).fit(module_in(namespace))
