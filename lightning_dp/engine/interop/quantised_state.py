@@ -16,7 +16,6 @@ import math
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache
 from importlib import import_module
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -56,15 +55,17 @@ class StateBlocks(NamedTuple):
 
 def library_of(optimizer: Optimizer) -> str | None:
     """Return "torchao" or "bitsandbytes" for their quantising optimizers, and for subclasses of these."""
-    library, _ = _origin(type(optimizer))
-    never_quantises = library == "torchao" and math.isinf(vars(optimizer)["block_size"])
-    return None if never_quantises else library
+    for base in type(optimizer).__mro__:
+        if (library := LIBRARIES.get(base.__name__)) and base.__module__.startswith(f"{library}."):
+            never_quantises = library == "torchao" and math.isinf(vars(optimizer)["block_size"])
+            return None if never_quantises else library
+    return None
 
 
 def blocks_of(optimizer: Any) -> StateBlocks | None:
     """Return None for other optimizers, and for a subclass that overrides a method other than `__init__`."""
     library = library_of(optimizer)
-    if library is None or not _origin(type(optimizer))[1]:
+    if library is None or not _has_stock_methods(type(optimizer), library):
         return None
     if library == "torchao":
         size = optimizer.block_size
@@ -81,20 +82,11 @@ def blocks_of(optimizer: Any) -> StateBlocks | None:
     return StateBlocks(_BNB_BLOCK, units, may_cut)
 
 
-@cache
-def _origin(kind: type) -> tuple[str | None, bool]:
-    """Return the library that an optimizer class derives from, and whether all its methods are unchanged."""
-    for base in kind.__mro__:
-        if (library := LIBRARIES.get(base.__name__)) and base.__module__.startswith(f"{library}."):
-            stock = next(cls for cls in kind.__mro__ if cls.__module__.startswith(f"{library}."))
-            methods = (name for name in dir(stock) if name[:2] != "__" and callable(getattr(stock, name)))
-            return library, all(_is_same(getattr(kind, name), getattr(stock, name)) for name in methods)
-    return None, False
-
-
-def _is_same(method: Any, stock: Any) -> bool:
-    """torch wraps the `step` of each class that it instantiates, also an inherited one."""
-    return inspect.unwrap(method) is inspect.unwrap(stock)
+def _has_stock_methods(kind: type, library: str) -> bool:
+    stock = next(base for base in kind.__mro__ if base.__module__.startswith(f"{library}."))
+    names = (name for name in dir(stock) if name[:2] != "__" and callable(getattr(stock, name)))
+    # torch wraps the `step` of each class that it instantiates, also an inherited one.
+    return all(inspect.unwrap(getattr(kind, name)) is inspect.unwrap(getattr(stock, name)) for name in names)
 
 
 def _is_blockwise(config: Mapping[str, Any]) -> bool:
