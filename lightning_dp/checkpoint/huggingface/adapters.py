@@ -58,6 +58,7 @@ class SavedAdapter:
             config.init_lora_weights = True
         plain = saved.build()
         self._base_keys = set(plain.state_dict())
+        saved.assume_frozen(self._base_keys)
         with torch.device("meta"):
             self._peft_model = get_peft_model(plain, config, name)
         self._model = plain  # peft has changed it in place
@@ -135,7 +136,7 @@ class SavedAdapter:
             path for path, layer in _adapted_layers(model, "") if isinstance(layer, ModulesToSaveWrapper)
         ]
         names = {key: base_key(key) for key in self._expected if not key.startswith(tuple(copied))}
-        names = {key: name for key, name in names.items() if name in self._base_keys and saved.has(name)}
+        names = {key: name for key, name in names.items() if name in self._base_keys}
         if record.trained is None and saved.base:
             return [
                 key for key, name in names.items() if _differ(saved.weights.get(name), saved.base.get(name))

@@ -45,6 +45,10 @@ def export_folder(checkpoint: Mapping[str, Any], folder: Path, options: ExportOp
         if options.adapter_config:
             read_adapter_config(saved, options.adapter_config)
         adapter = SavedAdapter(saved, options.adapter)
+    elif any(".lora_" in key for key in saved.weights):
+        raise CheckpointError(
+            "The checkpoint has an adapter, but does not record its config. Pass --adapter-config."
+        )
     elif options.adapter:
         raise CheckpointError("--adapter was given, but the checkpoint records no adapter.")
     if record.base and Path(record.base).resolve() == folder.resolve() and folders.has_weights(folder):

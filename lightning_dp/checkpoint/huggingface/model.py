@@ -4,7 +4,7 @@ import json
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -107,10 +107,9 @@ class SavedModel:
     def require_used(self, keys: Collection[str], expected: Collection[str]) -> None:
         known = set(map(base_key, expected))
         if unused := [key for key in keys if base_key(key) not in known]:
-            hint = "" if self.record.adapters else " If that is a peft adapter, pass --adapter-config."
             raise CheckpointError(
                 f"The checkpoint has {some(unused)}, which {self.record.architecture} has no place for, so "
-                f"the export would be another model.{hint}"
+                f"the export would be another model. {WAY_OUT}"
             )
 
     def resized_keys(self) -> set[str]:
@@ -126,8 +125,10 @@ class SavedModel:
         before = _on_meta(type(model), model.config).state_dict()
         return {key for key, meta in model.state_dict().items() if meta.shape != before[key].shape}
 
-    def has(self, key: str) -> bool:
-        return key in self.weights or key in self._omitted
+    def assume_frozen(self, keys: Iterable[str]) -> None:
+        """Take these from the base if they are absent, as after an `on_save_checkpoint` that drops them."""
+        known = {*self.weights, *self._omitted, *map(base_key, self.record.trained or ())}
+        self._omitted |= {key: None for key in keys if key not in known}
 
     @property
     def omits_quantised(self) -> bool:
@@ -225,19 +226,25 @@ def _infer_record(keys: list[str], name: str, base: str) -> ModelRecord:
     """Find where the base model's keys are in a checkpoint that has no record."""
     config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=False)
     saved = set(map(base_key, keys))
-    for cls in _candidate_classes(config):
+    classes = list(_candidate_classes(config))
+    for cls in classes:
         own = list(_on_meta(cls, parse_config(cls, config.to_json_string())).state_dict())
-        starts = (key.removesuffix(own[0]) for key in sorted(saved) if f".{key}".endswith(f".{own[0]}"))
-        prefixes = [start for start in starts if all(start + key in saved for key in own)]
-        if places := {start.removesuffix(PEFT_PREFIX).removesuffix("."): start for start in prefixes}:
-            record = ModelRecord(places[_choose(places, name)], cls.__name__, config.to_json_string())
-            with suppress(OSError):
-                record.generation_config = transformers.GenerationConfig.from_pretrained(
-                    base
-                ).to_json_string()
-            note(f"'{record.prefix}' is exported as {cls.__name__}, with the config of '{base}'.")
-            return record
-    raise CheckpointError(f"No part of the checkpoint has the weights of '{base}'. Is that the right --base?")
+        starts = (key.removesuffix(own[0]) for key in saved if f".{key}".endswith(f".{own[0]}"))
+        if prefixes := {start for start in starts if all(start + key in saved for key in own)}:
+            break
+    else:  # it may hold only an adapter
+        prefixes = {key.partition(PEFT_PREFIX)[0] + PEFT_PREFIX for key in saved if PEFT_PREFIX in key}
+        if not (prefixes and classes):
+            raise CheckpointError(
+                f"No part of the checkpoint has the weights of '{base}'. Is it the right --base?"
+            )
+        cls = classes[0]
+    places = {start.removesuffix(PEFT_PREFIX).removesuffix("."): start for start in sorted(prefixes)}
+    record = ModelRecord(places[_choose(places, name)], cls.__name__, config.to_json_string())
+    with suppress(OSError):
+        record.generation_config = transformers.GenerationConfig.from_pretrained(base).to_json_string()
+    note(f"'{record.prefix}' is exported as {cls.__name__}, with the config of '{base}'.")
+    return record
 
 
 def _candidate_classes(config: Any) -> Iterator[Any]:
