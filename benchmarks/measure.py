@@ -37,14 +37,15 @@ class Result:
 def measure(contenders: list[Contender], settings: Settings) -> dict[str, Result]:
     results: dict[str, Result] = {}
     for together in [contenders] if settings.in_turns else [[contender] for contender in contenders]:
-        results |= _take_turns(together, settings)
+        results |= take_turns(together, settings)
     if settings.memory and settings.device == "cpu":
         for contender in contenders:
-            results[contender.name].peak_bytes_per_parameter = _peak_bytes_per_parameter(contender, settings)
+            peak = peak_bytes(contender, settings)
+            results[contender.name].peak_bytes_per_parameter = peak / count_parameters(settings)
     return results
 
 
-def _take_turns(contenders: list[Contender], settings: Settings) -> dict[str, Result]:
+def take_turns(contenders: list[Contender], settings: Settings) -> dict[str, Result]:
     results = {contender.name: Result(contender.description) for contender in contenders}
     bursts = [LEAD_IN_STEPS + settings.burst] * settings.rounds
     model_bytes = count_parameters(settings) * (2 if settings.precision == "bf16-true" else 4)
@@ -74,7 +75,7 @@ def _take_turns(contenders: list[Contender], settings: Settings) -> dict[str, Re
             sent = _bytes_sent(team) - sent_in_warm_up[name]
             results[name].model_sizes_sent = sent / sum(bursts) / model_bytes
             if on_gpu:
-                results[name].peak_bytes_per_parameter = _peak_of(team, settings)
+                results[name].peak_bytes_per_parameter = _peak_of(team) / count_parameters(settings)
     return results
 
 
@@ -82,14 +83,14 @@ def _bytes_sent(team: Team) -> float:
     return fmean(rank.bytes_sent for rank in team.count())
 
 
-def _peak_bytes_per_parameter(contender: Contender, settings: Settings) -> float:
+def peak_bytes(contender: Contender, settings: Settings) -> int:
     _progress(f"memory of {contender.name}")
     with running(contender, settings, [WARM_UP_STEPS], watch_memory=True) as team:
-        return _peak_of(team, settings)
+        return _peak_of(team)
 
 
-def _peak_of(team: Team, settings: Settings) -> float:
-    return max(rank.peak_memory or 0 for rank in team.count()) / count_parameters(settings)
+def _peak_of(team: Team) -> int:
+    return max(rank.peak_memory or 0 for rank in team.count())
 
 
 def _progress(message: str) -> None:

@@ -20,6 +20,7 @@ class PeakMemory:
         libc.mallopt(_M_MMAP_THRESHOLD, 65536)
         libc.mallopt(_M_TRIM_THRESHOLD, 131072)  # The default, which imports have raised by now.
         libc.malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")  # which forgets the peak so far
         self._baseline = _status("VmRSS")
 
     def read(self) -> int:
