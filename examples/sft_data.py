@@ -103,7 +103,12 @@ class Conversations(LightningDataModule):
     """
 
     def __init__(
-        self, path: str, tokenizer: str, max_length: int = 1024, batch_size: int = 4, validation_size: int = 16
+        self,
+        path: str,
+        tokenizer: str,
+        max_length: int = 1024,
+        batch_size: int = 4,
+        validation_size: int = 16,
     ) -> None:
         super().__init__()
         for name, size in {"batch_size": batch_size, "validation_size": validation_size}.items():

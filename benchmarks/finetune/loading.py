@@ -2,6 +2,7 @@
 
 import gc
 import tempfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -71,12 +72,19 @@ def _save_llama(folder: Path, width: int, blocks: int) -> tuple[int, int]:
     return whole, block
 
 
+def _save(folder: Path, settings: Settings, _: int, pacer: Pacer) -> None:
+    _save_llama(folder / "tiny", 64, 2)
+    pacer.report(_save_llama(folder / "model", settings.width, settings.blocks))
+
+
 def table(settings: Settings) -> str:
     rows = []
     with tempfile.TemporaryDirectory(prefix="lightning-dp-benchmark-") as name:
         folder = Path(name)
-        _save_llama(folder / "tiny", 64, 2)
-        whole, block = _save_llama(folder / "model", settings.width, settings.blocks)
+        # In a process of its own, since the ranks would inherit the heap of this one.
+        ((whole, block),) = run_once(
+            Contender("saving", "", partial(_save, folder)), replace(settings, ranks=1)
+        )
         for contender in ("fully_shard", *_STRATEGIES):
             peak = max(run_once(Contender(contender, "", partial(_load, contender, folder)), settings))
             blocks = (peak - whole / settings.ranks) / block
