@@ -1,8 +1,5 @@
 """The asynchronous collectives through which all gradients and weights travel."""
 
-import ctypes
-import os
-import platform
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -18,10 +15,9 @@ from typing_extensions import override
 
 from lightning_dp._compat import all_gather_single, reduce_scatter_single
 from lightning_dp.comm.bounds import Bounds, chunk_of, filled_chunks
+from lightning_dp.comm.heap import keep_freed_memory
 from lightning_dp.comm.streams import ComputeStreams, Job, WorkQueue, open_work_queue
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_MALLOC_VARIABLES = ("MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "GLIBC_TUNABLES")
 # Transports on one group share a queue, since two threads would not keep their collectives in one order.
 _work_queues: "WeakValueDictionary[tuple[int, torch.device], WorkQueue]" = WeakValueDictionary()
 
@@ -253,14 +249,3 @@ def _paired(buffer: Tensor, rows: Tensor, chunks: dict[int, slice]) -> tuple[lis
 
 def _real(flat: Tensor) -> Tensor:
     return flat.view(flat.dtype.to_real()) if flat.is_complex() else flat
-
-
-def keep_freed_memory() -> None:
-    """Spare CPU ranks the page faults of activations and gradients that are reallocated in each step.
-
-    It has glibc keep up to 256 MiB of freed memory, where glibc would hand back anything over 64 MiB at best.
-    """
-    if platform.libc_ver()[0] == "glibc" and os.environ.keys().isdisjoint(_MALLOC_VARIABLES):
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # glibc would raise it this far by itself.
-        libc.mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lightning_dp.comm.control import ControlPlane, Op
+from lightning_dp.comm.heap import return_freed_memory
 from lightning_dp.comm.transport import Transport
 from lightning_dp.engine.bucket import Bucket, BucketFactory
 from lightning_dp.engine.config import EngineConfig
@@ -152,6 +153,7 @@ class BucketStore:
             ]
             self._fill_shards(buckets, masters)
             self._unsharder.add(buckets, self._transport.device)
+            return_freed_memory(sum(weights.nbytes for weights in buckets))
             sharded.update(zip(positions, buckets, strict=True))
         moved = {view.index for weights in sharded.values() for view in weights.param_views}
         entries = self._registry.entries

@@ -16,6 +16,7 @@ from torch.nn.modules.module import (
 
 from lightning_dp._compat.patches import override_on
 from lightning_dp.comm.control import Op
+from lightning_dp.comm.heap import return_freed_memory
 from lightning_dp.comm.messages import broadcast_tensors
 from lightning_dp.engine.config import EngineConfig
 from lightning_dp.engine.interop.guard import provider_of, unguard
@@ -87,6 +88,7 @@ class Sharder:
                 control, transport = self._unsharder.control, self._unsharder.transport
                 broadcast_tensors([oldest], control.device_group, transport.device)
                 self._shard(oldest)
+                return_freed_memory(oldest.nbytes)
 
     def shard_all(self, root: nn.Module) -> None:
         """Shard the parameters that are still unsharded. All ranks must have the same values."""

@@ -12,8 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from lightning_dp.comm.heap import return_freed_memory
 from lightning_dp.engine.interop import module_copies
 from lightning_dp.engine.interop.guard import as_plain_parameter, unguard
+from lightning_dp.engine.interop.param_data import moving_data
+from lightning_dp.engine.layout import ParamView
 from lightning_dp.engine.zero3.units import Unit, Unsharder, local_shard_of, unit_of
 
 _SCOPE = "_lightning_dp_scope"
@@ -193,17 +196,27 @@ def make_whole(module: nn.Module, device: torch.device | None = None) -> None:
 
 
 def make_unit_whole(param: Tensor, device: torch.device) -> None:
-    """If a parameter is sharded, turn it and the rest of its unit into ordinary ones. All ranks call it."""
+    """If a parameter is sharded, turn it and the rest of its unit into ordinary ones.
+
+    All ranks must call it, after a negotiation.
+    """
     if (unit := unit_of(param)) is None:
         return
-    with unit.unsharded(watch=False):
-        params = [view.param for weights in unit.buckets for view in weights.param_views]
-        copies = [member.data.to(device, copy=True) for member in params]
-    unit.unsharder.drop(unit)
-    for member, values in zip(params, copies, strict=True):
-        unguard(member)
-        member.grad, member.data = None, values
+    unit.unsharder.flush(even_if_viewed=True)
     unit.unsharder.free_buffers()
+    wholes: dict[ParamView, Tensor] = {}
+    for weights in unit.buckets:
+        if unit.users:
+            wholes |= {view: view.param.data.to(device, copy=True) for view in weights.param_views}
+        else:
+            with unit.unsharder.transport.compute_streams.joined():
+                wholes |= weights.gather_for_good(device)
+    unit.unsharder.drop(unit)
+    with moving_data():
+        for view, values in wholes.items():
+            unguard(view.param)
+            view.param.grad, view.param.data = None, values
+    return_freed_memory(sum(values.nbytes for values in wholes.values()))
 
 
 def is_held_whole(module: nn.Module) -> bool:

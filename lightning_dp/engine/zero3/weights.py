@@ -91,6 +91,13 @@ class ShardedWeights(Weights):
             return self._channel.all_gather(full, self.plan.bounds, read)
         return self._transport.all_gather(full, self.plan.bounds, first=partial(read, self._own_range(full)))
 
+    def gather_for_good(self, device: torch.device) -> dict[ParamView, Tensor]:
+        """Return each parameter's values in memory of its own. Every rank must call it."""
+        buffer = self._transport.allocate(self.nbytes, torch.uint8)
+        self.gather_into(buffer, None).wait()
+        wholes = {view: view.whole_in(buffer.view(self.dtype)) for view in self.param_views}
+        return {view: whole.to(device, copy=whole.nbytes < self.nbytes) for view, whole in wholes.items()}
+
     def start_gather(self, buffer: Tensor, codec: Codec | None) -> None:
         if self.full is None:
             self.full = buffer[: self.nbytes].view(self.dtype)
