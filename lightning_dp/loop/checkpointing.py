@@ -46,6 +46,7 @@ from lightning_dp.engine.zero3.units import unit_of
 from lightning_dp.loop import hooks
 from lightning_dp.loop.checkpoint_paths import keep_last_link_valid
 from lightning_dp.loop.drift import compare_weights
+from lightning_dp.loop.position import DataPosition
 from lightning_dp.loop.precision import unwrap
 from lightning_dp.loop.resume import Replay, capture_rank, resume_ranks
 from lightning_dp.loop.stopping import PREEMPTION
@@ -81,6 +82,14 @@ class TrainingState:
     def module(self) -> LightningModule:
         assert self._strategy.lightning_module is not None
         return self._strategy.lightning_module
+
+    def reads_in_step(self) -> bool:
+        """Whether every step takes the next batch of every rank, so that one count gives their positions."""
+        return True
+
+    def skips_batches(self) -> bool:
+        """Whether the strategy itself skips the batches that a resumed epoch has had."""
+        return False
 
     def before_saving(self) -> None:
         """Bring the state up to date. It is called on all ranks, after a negotiation."""
@@ -155,6 +164,7 @@ class Checkpointer:
         self._opened = ""
         self._deferred: tuple[Mapping[str, Any], bool] | None = None
         self._replay: Replay | None = None
+        self._position: DataPosition | None = None
         self._trained: set[str] = set()
         self._omitted: dict[str, float | None] = {}
 
@@ -165,6 +175,9 @@ class Checkpointer:
                 '"full", or drop the plugin: fsspec paths and `async_save=True` work without one.'
             )
         self._before_setup, self._deferred, self.saved_ranks = True, None, []
+        trainer, undo = self._state.module.trainer, self._strategy._undo  # type: ignore[attr-defined]
+        if trainer.state.fn == TrainerFn.FITTING:
+            self._position = DataPosition(trainer, self._state.reads_in_step, self._state.skips_batches, undo)
 
     def finish_setup(self, trainer: Trainer, uninitialised: list[str], undo: ExitStack) -> None:
         """Load the weights that had to wait for sharding. They must cover the `uninitialised` tensors."""
@@ -258,7 +271,8 @@ class Checkpointer:
             private[names.OPTIMIZER_CLASSES] = [names.class_names(each) for each in optimizers]
             if trainer is not None and control.world_size == self._strategy.world_size:
                 own = capture_rank(trainer, checkpoint)
-                if preempted and self._replay is not None:
+                own = own if self._position is None else self._position.capture(trainer, own, control)
+                if preempted and self._replay is not None and not own.get("position"):
                     own["replay"] = self._replay.state_dict()
                 extras[rank_states.KEY] = rank_states.as_row(own, control)
         checkpoint[PRIVATE_KEY] = private
@@ -284,6 +298,8 @@ class Checkpointer:
         module, private = self._state.module, checkpoint.get(PRIVATE_KEY, {})
         if self._before_setup:
             self.saved_ranks = rank_states.read(private, self._strategy.global_rank)
+            if self._position is not None and module.trainer.state.fn == TrainerFn.FITTING:
+                self._position.load(self.saved_ranks, self._strategy.global_rank, self._strategy.world_size)
             if self._state.shards_weights or has_meta_tensors(module):
                 # `WeightAveraging` is about to load the weights in training over the averaged ones.
                 averaging = any(isinstance(c, WeightAveraging) for c in module.trainer.callbacks)  # type: ignore[attr-defined]
@@ -351,7 +367,7 @@ class Checkpointer:
             raise CheckpointError(f"The checkpoint '{self._opened}' does not fit: {error}") from None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_replay": None}
+        return {**vars(self), "_replay": None, "_position": None}
 
 
 def is_custom(io: CheckpointIO) -> bool:

@@ -13,7 +13,8 @@ order they were set up in. To add a feature, add its name to a row here and call
 | drift | `drift` | Learning rates and weights stay equal on all ranks. |
 | stopping, signals, no_save | `stopping` | All ranks stop or save after the same step, or none saves. |
 | precision | `precision` | Clipping covers sharded gradients. |
-| resume, replay | `resume` | Each rank's generators and data position are restored. |
+| resume, replay | `resume` | Each rank's generators and loader state are restored. |
+| position | `position` | An epoch goes on with the samples that have not been trained on. |
 | paths, async_save | `checkpoint_paths`, `checkpointing` | Only complete checkpoints are found and linked. |
 | diloco, diloco_stopping | `diloco/fit` | Steps count towards rounds, and validation sees the global model. |
 | elastic, fast_forward | `diloco/elastic` | Replicas join, fall behind and leave. |
@@ -32,15 +33,16 @@ from lightning_dp._compat.patches import require_attribute
 
 # For each method, its participants from the outermost to the innermost. A run has only some of them.
 ORDER = {
-    "_FitLoop.run": "diloco",
-    "_FitLoop.setup_data": "lr_scaling async uneven",
-    "_FitLoop._load_combined_loader_states": "replay resume",
+    "_FitLoop.run": "position diloco",
+    "_FitLoop.setup_data": "lr_scaling async uneven position",
+    "_FitLoop._load_combined_loader_states": "position replay resume",
     "_FitLoop.reset": "resume",
     "_FitLoop.on_run_start": "resume",
     "_FitLoop.on_advance_end": "elastic fast_forward signals async diloco_stopping stopping drift",
     "_FitLoop.on_run_end": "diloco",
-    "_TrainingEpochLoop.run": "async",
-    "_TrainingEpochLoop.on_run_start": "async fast_forward replay resume",
+    "_TrainingEpochLoop.run": "position async",
+    "_TrainingEpochLoop.reset": "position",
+    "_TrainingEpochLoop.on_run_start": "async fast_forward replay resume position",
     "_TrainingEpochLoop.advance": "elastic fast_forward async uneven",
     "_TrainingEpochLoop.on_advance_end": "elastic fast_forward signals diloco_stopping stopping",
     "_TrainingEpochLoop._on_before_fetch": "efficiency",

@@ -7,7 +7,6 @@ ends it with another signal.
 
 import _thread
 import gc
-import inspect
 import math
 import multiprocessing
 import multiprocessing.forkserver
@@ -23,7 +22,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from functools import partial
 from multiprocessing.process import BaseProcess
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from weakref import proxy
 
 import torch
@@ -36,6 +35,7 @@ from lightning_dp.checkpoint.rank_states import capture_generators, restore_gene
 from lightning_dp.comm import messages
 
 _STATE_BYTES = 2**14 + 2**12
+_RECENT_STATES = 10  # enough for a `prefetch_factor` of 9
 _SECONDS_FOR_PREFETCHES = 20
 _CPU = torch.device("cpu")
 _SECONDS_TO_QUIT = 2.0
@@ -105,8 +105,7 @@ class LoaderWorkers:
 
 
 def _start_worker(process: Any, start: Callable[[Any], None], signals: Collection[int]) -> None:
-    arguments = inspect.signature(process._target).bind(*process._args, **process._kwargs).arguments
-    generators = WorkerGenerators() if arguments.get("persistent_workers") else None
+    generators = WorkerGenerators()
     process._target = partial(_run_worker, process._target, signals, generators, gc.isenabled())
     with ExitStack() as meanwhile:
         usual_server: Any = multiprocessing.forkserver._forkserver
@@ -125,7 +124,7 @@ def _start_worker(process: Any, start: Callable[[Any], None], signals: Collectio
 def _run_worker(
     loop: Callable[..., None],
     signals: Collection[int],
-    generators: "WorkerGenerators | None",
+    generators: "WorkerGenerators",
     gc_was_enabled: bool,
     /,
     *args: Any,
@@ -144,8 +143,7 @@ def _run_worker(
         signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
 
     patch(signal_handling, "_set_worker_signal_handlers", set_handlers, undo=None)
-    if generators is not None:
-        generators.record_in_worker()
+    generators.record_in_worker()
     loop(*args)
 
 
@@ -172,16 +170,24 @@ class _SharedState:
         return torch.frombuffer(bytearray(data), dtype=torch.uint8) if is_complete else None
 
 
-class WorkerGenerators:
-    """The random state of one persistent worker, which carries over from each epoch into the next.
+class _Restore(NamedTuple):
+    """Sent to a worker in place of a batch's indices. It takes the state, if any, and loads nothing."""
 
-    Other workers are seeded by their rank at each epoch's start, so the rank's own generators are enough.
+    state: bytes = b""
+
+
+class WorkerGenerators:
+    """The random state of one worker, which for a persistent one carries over from each epoch into the next.
+
+    Other workers are seeded by their rank at each epoch's start, so they need it only in mid-epoch.
     """
 
     def __init__(self) -> None:
         self.at_epoch_start = _SharedState()
         """This is empty in the worker's first epoch."""
         self.latest = _SharedState()
+        self.recent = [_SharedState() for _ in range(_RECENT_STATES)]
+        """A ring of the states after the last few batches, since a worker is ahead of its rank."""
         self.for_next_epoch = _SharedState()
         self.fetched: Any = multiprocessing.RawValue("d")
         """The batches that the worker has made in this epoch, or infinity once its dataset has ended."""
@@ -198,33 +204,66 @@ class WorkerGenerators:
                     self.for_next_epoch.write(None)
                 self.at_epoch_start.write(_current_state())
             is_first_epoch, fetcher = False, create_fetcher(*args)
-            fetch, self.fetched.value = fetcher.fetch, 0
+            fetch = fetcher.fetch
 
             def fetch_and_record(indices: Any) -> Any:
                 try:
-                    return fetch(indices)
+                    if not isinstance(indices, _Restore):
+                        return fetch(indices)
+                    if indices.state:
+                        state = torch.frombuffer(bytearray(indices.state), dtype=torch.uint8)
+                        restore_generators(messages.from_bytes(state), _CPU)
+                    return None
                 except StopIteration:
                     self.fetched.value = math.inf
                     raise
                 finally:
-                    self.latest.write(_current_state())
-                    self.fetched.value += 1
+                    self._record(self.fetched.value + 1)
 
             fetcher.fetch = fetch_and_record
-            self.latest.write(_current_state())
+            self._record(0)
             return fetcher
 
         patch(_DatasetKind, "create_fetcher", staticmethod(begin_epoch), undo=None)
+
+    def _record(self, fetched: float) -> None:
+        self.latest.write(state := _current_state())
+        if fetched < math.inf:
+            self.recent[int(fetched) % _RECENT_STATES].write(state)
+        self.fetched.value = fetched
+
+
+def capture_workers_in_mid_epoch(combined_loader: Any) -> list[Tensor | None]:
+    """Return the state of each of a map-style loader's workers, as of the last batch that the rank has taken.
+
+    A None follows for each batch of the workers' current turn. The list is empty if a state is not known.
+    """
+    (loader,) = combined_loader.flattened
+    iterator = next(iter(getattr(combined_loader._iterator, "iterators", ())), None)
+    workers = _generators_of(iterator)
+    if iterator is None or not workers or loader.prefetch_factor >= _RECENT_STATES:
+        return []
+    turns, rest = divmod(iterator._rcvd_idx, len(workers))
+    deadline = time.monotonic() + _SECONDS_FOR_PREFETCHES
+    while not turns and time.monotonic() < deadline and any(each.latest.read() is None for each in workers):
+        time.sleep(0.005)  # a worker that has given no batch may still be starting
+    states = [each.recent[(turns + (n < rest)) % _RECENT_STATES].read() for n, each in enumerate(workers)]
+    return [] if any(state is None for state in states) else [*states, *[None] * rest]
+
+
+def restoring_tasks(loader: Any, saved: Sequence[Tensor | None]) -> list[Any]:
+    """Return what must come before the first batch's indices to restore `capture_workers_in_mid_epoch`."""
+    if sum(state is not None for state in saved) != loader.num_workers:
+        return []
+    return [_Restore() if state is None else _Restore(state.numpy().tobytes()) for state in saved]
 
 
 def capture_worker_generators(combined_loader: Any, at_epoch_start: bool) -> list[list[Tensor | None] | None]:
     """Return each persistent loader's worker states, or None for one that had no workers at that moment."""
     for loader in () if at_epoch_start else _persistent(combined_loader):
         _await_prefetches(loader)
-    states = (
-        [(each.at_epoch_start if at_epoch_start else each.latest).read() for each in _generators_of(loader)]
-        for loader in _persistent(combined_loader)
-    )
+    workers = (_generators_of(loader._iterator) for loader in _persistent(combined_loader))
+    states = ([(w.at_epoch_start if at_epoch_start else w.latest).read() for w in own] for own in workers)
     return [own if any(state is not None for state in own) else None for own in states]
 
 
@@ -237,7 +276,7 @@ def restore_worker_generators(combined_loader: Any, saved: Sequence[Sequence[Ten
         if loader._iterator is None:
             with torch.random.fork_rng(devices=[]):  # the run that was saved has already drawn their seed
                 iter(loader)
-        for generators, state in zip(_generators_of(loader), states, strict=False):
+        for generators, state in zip(_generators_of(loader._iterator), states, strict=False):
             generators.for_next_epoch.write(state)
 
 
@@ -253,7 +292,7 @@ def _persistent(combined_loader: Any) -> list[DataLoader[Any]]:
 
 def _await_prefetches(loader: Any) -> None:
     """Wait for prefetches, which still draw random numbers after `limit_train_batches` ended the epoch."""
-    workers, deadline = _generators_of(loader), time.monotonic() + _SECONDS_FOR_PREFETCHES
+    workers, deadline = _generators_of(loader._iterator), time.monotonic() + _SECONDS_FOR_PREFETCHES
     while workers and sum(worker.fetched.value for worker in workers) < loader._iterator._send_idx:
         if not all(process.is_alive() for process in loader._iterator._workers):
             return
@@ -263,8 +302,8 @@ def _await_prefetches(loader: Any) -> None:
         time.sleep(0.005)
 
 
-def _generators_of(loader: DataLoader[Any]) -> list[WorkerGenerators]:
-    workers = getattr(loader._iterator, "_workers", ())
+def _generators_of(iterator: Any) -> list[WorkerGenerators]:
+    workers = getattr(iterator, "_workers", ())
     return [worker.generators for worker in workers if getattr(worker, "generators", None)]
 
 

@@ -1,9 +1,11 @@
-"""Restore each rank's random state and position in its data, at the point of the loop where they were saved.
+"""Restore each rank's random state and loader state, at the point of the loop where they were saved.
 
 Lightning saves no generators, and only rank 0's loader state. When it resumes, it starts the loaders before
-it tells their samplers the epoch, and does not start them again at the epoch's start.
+it tells their samplers the epoch, and does not start them again at the epoch's start. A loader with
+Lightning's sampler needs no state: see `position.py`.
 """
 
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -24,6 +26,7 @@ from lightning_dp.loop.loader_workers import (
     is_persistent,
     restore_worker_generators,
 )
+from lightning_dp.loop.sample_order import describe_batching
 
 _FINISHED = "_iterator_finished"  # in the state of torchdata's `StatefulDataLoader`
 
@@ -39,6 +42,7 @@ def capture_rank(trainer: Trainer, checkpoint: Mapping[str, Any]) -> dict[str, A
         "read_ahead": _if_sendable(read_ahead, "The batch that was read ahead"),
         "out_of_data": bool(getattr(loop._data_fetcher, "done", False)),
         "epoch_is_over": _epoch_is_over(trainer),
+        "batching": describe_batching(trainer),
         "validating": trainer.validating,
         "validation_is_due": _validation_is_due(trainer),
         "workers": capture_worker_generators(loop._combined_loader, not _epoch_is_over(trainer)),
@@ -54,12 +58,6 @@ def resume_ranks(trainer: Trainer, ranks: Sequence[Mapping[str, Any]], undo: Exi
     _Resumption(
         trainer, {**ranks[0], "random": None, "loaders": [], "workers": [], "validation_workers": []}, undo
     )
-    if trainer.is_global_zero and ranks[0]["loaders"] != [] and not ranks[0]["epoch_is_over"]:
-        warnings.warn(
-            f"The checkpoint was saved in mid-epoch by {len(ranks)} ranks, and this run has "
-            f"{trainer.world_size}. The data loaders start from their beginning.",
-            stacklevel=1,
-        )
 
 
 class _Resumption:
@@ -103,9 +101,11 @@ class _Resumption:
         Under `max_steps`, or with a loader of unknown length, Lightning would re-enter the old one.
         """
         loop = self._loop
+        batches: Any = loop.epoch_loop.batch_progress
         self._was_restarting = loop.restarting
+        if self._saved["loaders"] is not None:
+            self._use_own_loader_states()  # `estimated_stepping_batches` may have set up the data too early
         if self._in_first_epoch and self._saved["epoch_is_over"] and not self._saved["validating"]:
-            batches: Any = loop.epoch_loop.batch_progress
             epochs: Any = loop.epoch_progress
             if batches.total.completed < batches.total.processed:
                 batches.increment_completed()
@@ -132,8 +132,13 @@ class _Resumption:
             self._in_first_epoch = False
             progress = self._loop.epoch_loop.batch_progress
             self._batches_at_start = progress.total.ready
-            if progress.current.ready == 0:
+            done = progress.current.ready
+            if not done and not self._saved.get("position"):
                 iter(fetcher)
+            elif self._saved["epoch_is_over"] and self._loop.max_batches not in (done, math.inf):
+                # It was saved in the epoch's last validation. At another length, Lightning would train on.
+                self._loop.epoch_loop.restarting = False
+                self._loop.epoch_loop._batches_that_stepped += 1
             elif self._loader_states and not self._saved["epoch_is_over"]:
                 self._continue_loaders(fetcher)
                 self._restore_generators()
@@ -216,7 +221,7 @@ def _if_sendable(values: list[Any], what: str) -> list[Any] | None:
 
 
 class Replay:
-    """Brings a stateless loader back to where a preemption stopped it, by reading up to there again.
+    """Brings a stateless loader of unknown order back to where a preemption stopped it, by reading it again.
 
     Lightning would restart it, and so train twice on the first batches and never on the last. A loader draws
     its seed when it starts or at its first batch, so the generators are recorded at both moments.

@@ -53,6 +53,14 @@ class AsyncState(TrainingState):
     ranks_share_one_model = False
 
     @override
+    def reads_in_step(self) -> bool:
+        return self._strategy._rules.is_synchronous
+
+    @override
+    def skips_batches(self) -> bool:
+        return self._strategy._epochs is not None and self._strategy._epochs.is_shared
+
+    @override
     def local_extras(self) -> dict[str, Any]:
         return {_KEY: self._strategy._place} if self._strategy._place else {}
 

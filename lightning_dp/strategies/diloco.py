@@ -53,6 +53,14 @@ class ReplicaState(EngineState):
     ranks_share_one_model = False
 
     @override
+    def reads_in_step(self) -> bool:
+        return not self._strategy._replicas.survives_rank_death
+
+    @override
+    def skips_batches(self) -> bool:
+        return self._strategy._replicas.survives_rank_death and bool(self._strategy._checkpointer.saved_ranks)
+
+    @override
     def is_opaque(self, optimizer: Optimizer) -> bool:
         return False  # each replica's state is saved by parameter
 

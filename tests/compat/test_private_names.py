@@ -15,6 +15,7 @@ from tests.project.test_structure import TREES
 
 # Each owner, then its names. Lightning's methods are given with their parameters.
 CONTRACT = """
+lightning.fabric.utilities.distributed._DatasetSamplerWrapper: _sampler _sampler_list
 lightning.fabric.utilities.optimizer: _optimizers_to_device
 lightning.fabric.utilities.types: _PATH
 lightning.pytorch.Callback: on_exception(trainer,pl_module,exception)
@@ -54,7 +55,7 @@ lightning.pytorch.loops._PredictionLoop: _combined_loader _data_fetcher _on_afte
 lightning.pytorch.loops._TrainingEpochLoop: _batches_that_stepped _broadcast_sigterm_tensor()
     _get_monitor_value(key) _num_ready_batches_reached() _on_after_fetch() _on_before_fetch() _results
     _should_accumulate() _should_check_val_fx(data_fetcher) advance(data_fetcher) on_advance_end(data_fetcher)
-    on_run_start(data_fetcher) run(data_fetcher)
+    on_run_start(data_fetcher) reset() run(data_fetcher)
 lightning.pytorch.loops.fetchers: _DataLoaderIterDataFetcher
 lightning.pytorch.loops.loop._Loop: _load_from_state_dict(state_dict,prefix) _restarting
 lightning.pytorch.plugins.Precision: clip_grad_by_norm(optimizer,clip_val)
@@ -159,7 +160,8 @@ torch.utils._pytree: tree_leaves tree_map tree_map_only tree_unflatten
 torch.utils.data: _DatasetKind
 torch.utils.data._utils: signal_handling
 torch.utils.data._utils.worker: _worker_loop
-torch.utils.data.dataloader._MultiProcessingDataLoaderIter: _send_idx _try_get_data _workers
+torch.utils.data.dataloader._MultiProcessingDataLoaderIter: _index_sampler _rcvd_idx _send_idx
+    _try_get_data _workers
 torchmetrics.Metric: _apply _call_impl _defaults _reductions _register_state_dict_hook _sync_dist
     _update_count _version
 """
@@ -168,6 +170,7 @@ OPTIONAL = {"_swap_data_ptr_"}  # new in torch 2.13, and used only where it exis
 OF_OTHERS = re.compile(
     "_(lightning_dp.*|additions|step_|foreach_|fused_.*"  # ours, and prefixes of operators' names
     "|DummyThread|current_frames|getframe|forkserver|popen|preload_modules|send_signal|reconstructor|replace"
+    "|commit_hash|keep_in_fp32_modules(_strict)?"
     "|from_config|init_weights|is_hf_initialized|no_split_modules"  # transformers
     "|iterator_finished)"  # torchdata
 )

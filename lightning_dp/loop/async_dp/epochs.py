@@ -41,7 +41,8 @@ class AsyncEpochs:
         self.saved: Mapping[str, Any] = {}
         """A loaded `state_dict`, which the first epoch after a resume uses."""
         self._trainer, self._plane, self._rules, self._undo = trainer, plane, rules, undo
-        self._is_shared = False
+        self.is_shared = False
+        """Whether the ranks can load each other's batches."""
         self._used = bytearray()
         """For shared data, whether each portion has entered the model."""
         self._worker: AsyncWorker | None = None
@@ -109,15 +110,15 @@ class AsyncEpochs:
     def _identity(self) -> str:
         trainer = self._trainer
         sizes = (trainer.accumulate_grad_batches, trainer.num_training_batches, trainer.global_step)
-        return repr((self._rules.world_size, self._rules.quorum, self._is_shared, *sizes))
+        return repr((self._rules.world_size, self._rules.quorum, self.is_shared, *sizes))
 
     def _detect_shared_data(self) -> None:
         """Find out if ranks can load each other's batches. With backup workers the epoch then lengthens."""
         trainer, rules = self._trainer, self._rules
         self._plane.negotiate(Op.SET_UP)
         first, *others = self._plane.share_all(self.portions.describe_shards())
-        self._is_shared = not rules.is_synchronous and first is not None and all(o == first for o in others)
-        if self._is_shared and rules.backup_workers:
+        self.is_shared = not rules.is_synchronous and first is not None and all(o == first for o in others)
+        if self.is_shared and rules.backup_workers:
             size, limit = trainer.accumulate_grad_batches, trainer.limit_train_batches
             length = math.ceil(self._total_portions() / rules.quorum) * size
             length = min(length, limit) if isinstance(limit, int) else length
@@ -135,9 +136,9 @@ class AsyncEpochs:
         length = self._loop.max_batches
         updates = length if length == math.inf else max(0, math.ceil(length / size) - ready // size)
         limit = math.inf if trainer.max_steps < 0 else trainer.max_steps - trainer.global_step
-        if self._is_shared and not trainer.is_global_zero:
+        if self.is_shared and not trainer.is_global_zero:
             return None
-        if self._is_shared:
+        if self.is_shared:
             total = self._total_portions()
             self._used = bytearray(portion < ready // size * rules.quorum for portion in range(total))
             if saved and ready and len(saved["used"]) == total:
