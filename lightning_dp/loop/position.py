@@ -58,6 +58,10 @@ class DataPosition:
         self._saved_ranks = 0
         self._position: Mapping[str, Any] | None = None
         """The checkpoint's position, until the first epoch has begun."""
+        self._is_dropped = False
+        """Whether `on_load_checkpoint` has removed the loader's state or changed the count of batches."""
+        self._first_order: Order | None = None
+        """The sampler's order when Lightning first started the loader."""
         self._is_first_epoch = True
         self._start_loader: Callable[[Any], None] | None = None
         self._during_epoch = undo.enter_context(ExitStack())
@@ -81,10 +85,12 @@ class DataPosition:
         All ranks must call it, after a negotiation.
         """
         checksum = self._draw["checksum"] if self._draw else 0
-        highest, negated_lowest = control.maximum([checksum, -checksum])
-        progress: Any = trainer.fit_loop.epoch_loop.batch_progress.current
         stretch, position = self._stretch, self._position
-        if stretch is None and position is None:
+        highest, negated_lowest, is_unknown = control.maximum(
+            [checksum, -checksum, not (stretch or position)]
+        )
+        progress: Any = trainer.fit_loop.epoch_loop.batch_progress.current
+        if is_unknown:
             return dict(own)
         if stretch is not None and not own["epoch_is_over"]:
             # A checkpoint has no gradients, so the batches of an unfinished step are yet to be trained on.
@@ -97,6 +103,8 @@ class DataPosition:
                 "draw": self._draw,
                 "is_shared": highest == -negated_lowest,
                 "seen": stretch.first_sample + read,
+                "batches": progress.processed,
+                "unstepped": progress.processed - batches,
                 "has_loader_state": own["loaders"] != [],
                 "workers": capture_workers_in_mid_epoch(loaders) if batches == progress.ready else [],
             }
@@ -107,19 +115,18 @@ class DataPosition:
         """Go back into an epoch that `max_steps` or `should_stop` cut short, and Lightning has counted."""
         loop, position = trainer.fit_loop, self._position
         epochs: Any = loop.epoch_progress
-        is_counted = position is not None and epochs.current.processed == position["epoch"] + 1
-        if (
-            position
-            and is_counted
-            and self._reads_in_step()
-            and not 0 <= loop.max_steps <= trainer.global_step
-        ):
+        if position is None:
+            run()
+            return
+        is_counted = epochs.current.processed == position["epoch"] + 1
+        if is_counted and self._reads_in_step() and not 0 <= loop.max_steps <= trainer.global_step:
             for tracker in (epochs.total, epochs.current):
                 tracker.ready = tracker.started = position["epoch"] + 1
                 tracker.processed = tracker.completed = position["epoch"]
             loop.restarting = True
-        if position and position["has_loader_state"] and not loop._combined_loader_states_to_load:
-            self._position = {**position, "is_dropped": True}  # by `on_load_checkpoint`
+        progress: Any = loop.epoch_loop.batch_progress.current
+        lacks_state = position["has_loader_state"] and not loop._combined_loader_states_to_load
+        self._is_dropped = lacks_state or progress.processed != position["batches"]
         run()
 
     def _set_up_data(self, trainer: Trainer, set_up: hooks.Method) -> None:
@@ -132,6 +139,7 @@ class DataPosition:
                 self._draw = None
                 if self._reads_in_step() and why_order_is_unknown(trainer) is None:
                     loader = OrderedLoader(trainer)
+                    self._first_order = loader.order
                     loader.record_draws(partial(setattr, self, "_draw"), self._with_loader)
                     if self._position:
                         loader.without_workers(meanwhile)
@@ -153,6 +161,12 @@ class DataPosition:
             self._stretch = _Stretch(loader.order, loader.replicas, loader.batch_size, trainer.current_epoch)
         position, self._position = self._position, None
         if not is_resuming:
+            if (
+                loader is not None
+                and trainer.current_epoch == 0
+                and self._first_order not in (None, loader.order)
+            ):
+                self._start_loader = loader.start  # Lightning has started it before `set_epoch`
             reset()
             return
         obstacle, indices = obstacle or self._why_unusable(trainer, position), None
@@ -171,7 +185,7 @@ class DataPosition:
     def _why_unusable(self, trainer: Trainer, position: Mapping[str, Any] | None) -> str | None:
         if not self._reads_in_step():
             return f"the ranks of {type(trainer.strategy).__name__} do not read their data in step"
-        if position is None or position.get("is_dropped") or not trainer.fit_loop.epoch_loop.restarting:
+        if position is None or self._is_dropped or not trainer.fit_loop.epoch_loop.restarting:
             return "the checkpoint does not record it"
         loader = OrderedLoader(trainer)
         is_same_world = (self._saved_ranks, position["replicas"]) == (trainer.world_size, loader.replicas)
@@ -200,7 +214,7 @@ class DataPosition:
             is_same_count = is_same_size and progress.ready == first == progress.processed  # type: ignore[attr-defined]
             reset()
         if not is_same_count or not left:
-            _count_from(trainer, first)
+            _count_from(trainer, first, position["unstepped"])
         if first + left != loop.max_batches:
             _shorten_epoch(trainer, first + left, self._during_epoch)
         workers = position["workers"] if is_same_size and self._saved_ranks == trainer.world_size else []
@@ -233,6 +247,7 @@ class DataPosition:
             self._stretch = None
             now = describe_batching(trainer)
             is_same = saved["batching"] == now if "batching" in saved else is_same_world
+            is_same = is_same and (saved.get("position") or {}).get("pads", True)  # or it was dealt out anew
             outcome = "" if is_same else _SKIPPED.format(first=first)
         else:
             self._stretch = self._stretch and self._stretch._replace(first_batch=first)
@@ -281,11 +296,11 @@ def _agree(trainer: Trainer, obstacle: str | None) -> bool:
     return trainer.strategy.reduce_boolean_decision(trainer.strategy.broadcast(own) == own, all=True)
 
 
-def _count_from(trainer: Trainer, first: int) -> None:
-    """Make batch `first` the next, with nothing left to finish of the one before it."""
+def _count_from(trainer: Trainer, first: int, repeated: int) -> None:
+    """Make batch `first` the next, with nothing left to finish. The last `repeated` batches do not count."""
     loop = trainer.fit_loop.epoch_loop
     progress: Any = loop.batch_progress
-    for tracker, count in ((progress.total, progress.total.processed), (progress.current, first)):
+    for tracker, count in ((progress.total, progress.total.processed - repeated), (progress.current, first)):
         tracker.ready = tracker.started = tracker.processed = tracker.completed = count
     progress.is_last_batch = loop.restarting = False
     is_automatic = trainer.lightning_module.automatic_optimization

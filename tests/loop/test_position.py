@@ -11,6 +11,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 import torch.distributed as dist
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.utils.data import (
     BatchSampler,
@@ -259,6 +260,33 @@ def test_the_same_size_equals_an_uninterrupted_run_with_random_workers(tmp_path)
             assert result["batches"][0] == expected["batches"][0][4:]
 
     run_ranks(2, check, deadline=200)
+
+
+def test_a_save_within_a_step_or_after_a_cut_continues_the_same_run(tmp_path):
+    def check():
+        run = {"accumulate_grad_batches": 2, "max_epochs": 2, "val_check_interval": 3}
+        run["check_val_every_n_epoch"] = None
+        paths = {"validation": tmp_path / "within.ckpt", 15: tmp_path / "later.ckpt"}
+        expected = fit(loader(), 1, save=paths, **run)
+        saver = ModelCheckpoint(tmp_path, "cut", save_on_train_epoch_end=True)
+        fit(loader(), 1, max_steps=7, callbacks=[saver], enable_checkpointing=True, **run)
+        for path in (*paths.values(), tmp_path / "cut.ckpt"):
+            result = fit(loader(), 1, path, **run)
+            torch.testing.assert_close(result["weights"], expected["weights"], rtol=0, atol=0, msg=path.name)
+            assert len(result["validated"]) == (6 if path.stem == "within" else 2), path.name
+
+    run_ranks(2, check)
+
+
+def test_a_tensor_parallel_group_shares_its_samples(saved):
+    def resume():
+        strategy = make_strategy(
+            "fsdp2", tensor_parallel_size=2, tensor_parallel_plan={"net.0": "colwise", "net.2": "rowwise"}
+        )
+        return fit(loader(3), strategy, saved[3])
+
+    for result in run_ranks(2, resume):
+        assert samples(result["batches"][0]) == sorted(order()[12:]) and result["uses"] == [1] * SAMPLES
 
 
 def test_a_sampler_that_lightning_wraps_is_drawn_again(tmp_path):
