@@ -13,7 +13,6 @@ from lightning.pytorch import Callback, LightningModule
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from peft import LoraConfig, get_peft_model
-from report import printable
 from sft_data import Conversations, render
 from torch import Tensor
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedTokenizerBase
@@ -104,7 +103,7 @@ class Sample(Callback):
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
         answer = module.answer(trainer.datamodule.tokenizer, self.prompt, self.length)
-        module.print(printable(f"\nPrompt: {self.prompt}\nAnswer: {answer}".encode(), sys.stdout.encoding))
+        module.print(f"\nPrompt: {self.prompt!r}\nAnswer: {answer!r}")
 
 
 class FineTune(LightningCLI):

@@ -35,8 +35,11 @@ class _Loaded(LightningModule):
     def configure_model(self) -> None:
         self.model = AutoModelForCausalLM.from_pretrained(self.folder, dtype=torch.float32)
 
-    def validation_step(self, _: Any) -> None:
+    def on_validation_start(self) -> None:
         self.peak = self.memory.read()
+
+    def validation_step(self, _: Any) -> None:
+        """Lightning needs one to run."""
 
 
 def _peak(name: str, folder: Path, settings: Settings) -> int:
