@@ -51,6 +51,7 @@ plugins:
 nav:
   - Home: index.md
   - Tutorial: tutorial.md
+  - Fine-tune a language model: finetuning.md
   - Examples: examples.md
   - Moving from Lightning's strategies: migrating.md
   - Strategies:
