@@ -45,7 +45,8 @@ class Loaded(pl.LightningModule):
             self.whole_share = sum(size for size, is_whole in sizes if is_whole) / sum(s for s, _ in sizes)
 
     def load(self):
-        return transformers.AutoModelForCausalLM.from_pretrained(self.folder, dtype=torch.float32).train()
+        settings = {"dtype": torch.float32, "use_kernels": False}  # On a GPU it would download kernels.
+        return transformers.AutoModelForCausalLM.from_pretrained(self.folder, **settings).train()
 
     def adapt(self):
         pass

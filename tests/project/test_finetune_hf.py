@@ -101,7 +101,9 @@ def test_only_the_answers_are_labelled(template):
     from sft_data import IGNORED, collate, encode
 
     tokenizer = make_tokenizer(template)
-    turns = zip(["system", "user", "assistant", "user", "assistant"], ["S", "Q", "A a", "R", "B"], strict=True)
+    turns = zip(
+        ["system", "user", "assistant", "user", "assistant"], ["S", "Q", "A a", "R", "B"], strict=True
+    )
     example = encode(tokenizer, [{"role": role, "content": content} for role, content in turns], 100)
     answers = [label for label in example[1] if label != IGNORED]
     assert tokenizer.decode(answers) == "A a<|endoftext|>B<|endoftext|>"
