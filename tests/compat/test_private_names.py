@@ -168,7 +168,7 @@ torchmetrics.Metric: _apply _call_impl _defaults _reductions _register_state_dic
 NAMES = {owner: names.split() for owner, names in re.findall(r"^(\S+):(.*(?:\n .*)*)", CONTRACT, re.M)}
 OPTIONAL = {"_swap_data_ptr_"}  # new in torch 2.13, and used only where it exists
 OF_OTHERS = re.compile(
-    "_(lightning_dp.*|additions|step_|foreach_|fused_.*"  # ours, and prefixes of operators' names
+    "_(lightning_dp.*|additions|all|step_|foreach_|fused_.*"  # ours, and prefixes of operators' names
     "|DummyThread|current_frames|getframe|forkserver|popen|preload_modules|send_signal|reconstructor|replace"
     "|commit_hash|keep_in_fp32_modules(_strict)?"
     "|from_config|init_weights|is_hf_initialized|no_split_modules"  # transformers
