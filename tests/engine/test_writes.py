@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 from lightning_dp.comm.consistency import Consistency
 from lightning_dp.comm.errors import RanksDisagreeError
+from lightning_dp.engine.zero3.weights import checksum
 from tests.support import sequences
 from tests.support.cases_writes import OutOfMemoryInBackward, WithBlocks, Wrapped
 from tests.support.ranks import RankError, run_ranks
@@ -364,3 +365,9 @@ def test_different_writes_to_one_fsdp2_weight_do_not_pair_up(other):
 
     with pytest.raises(RankError, match=r"Only some ranks are changing 'head\.weight'"):
         run_ranks(2, fit, Parting, 2, "fsdp2")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_the_checksum_tells_constant_tensors_apart(dtype):
+    for size in (64, 2**16):
+        assert len({checksum(torch.full((size,), value, dtype=dtype)) for value in (0, 1, -1, 2, 0.5)}) == 5

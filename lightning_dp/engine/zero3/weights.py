@@ -38,6 +38,7 @@ from lightning_dp.engine.offload import Copier, OffloadTarget, transfer
 from lightning_dp.engine.weights import Weights, adopt, changed_error, fits, references_to, with_own_storage
 
 _FINGERPRINT_WORDS = 2**16
+_MIXER = 0x5851F42D4C957F2D
 
 
 class ShardedWeights(Weights):
@@ -436,6 +437,7 @@ def fingerprint(flat: Tensor) -> int:
     odd = torch.arange(1, 2 * min(len(words), size), 2, device=flat.device) if len(words) else words
     total = words.new_zeros(())
     for part in words.split(size):
+        mixed = part * _MIXER  # Otherwise the equal halves of a constant tensor would cancel below.
         # The high half is folded in, or multiplying would carry a flipped sign bit out of the word.
-        total = total * 1_000_003 + (part.bitwise_xor(part >> 32) * odd[: len(part)]).sum()
+        total = total * 1_000_003 + (mixed.bitwise_xor_(mixed >> 32) * odd[: len(part)]).sum()
     return int(total)
