@@ -29,7 +29,7 @@ from lightning_dp._compat.lightning import (
     optimizers_to_device,
 )
 from lightning_dp._compat.patches import override_on
-from lightning_dp.checkpoint import names, rank_states
+from lightning_dp.checkpoint import names, quantised, rank_states
 from lightning_dp.checkpoint.boxes import is_sharded
 from lightning_dp.checkpoint.collective import Alone, Background, on_rank_zero, together
 from lightning_dp.checkpoint.folder_writer import FolderWriter
@@ -42,6 +42,8 @@ from lightning_dp.comm.control import ControlPlane, Op
 from lightning_dp.comm.messages import leaves
 from lightning_dp.engine.interop import quantised_state
 from lightning_dp.engine.interop.optimizer_rules import has_own_format
+from lightning_dp.engine.quantised.module import has_sharded_components, loading_quantised
+from lightning_dp.engine.quantised.weights import quantised_weights
 from lightning_dp.engine.zero3.units import unit_of
 from lightning_dp.loop import hooks
 from lightning_dp.loop.checkpoint_paths import keep_last_link_valid
@@ -218,13 +220,17 @@ class Checkpointer:
                 compare_weights(self._state.module, control)
         self.store.wait()  # so that only one copy of the state is in memory
         weights = names.rename(self._state.local_weights(), names.plain_name)
-        first_names = names.first_names(self._state.module)
+        module = self._state.module
+        first_names = names.first_names(module)
         tied = {n: weights[first] for n, first in first_names.items() if n in weights and first in weights}
         weights.update(tied)
         if self._save_trainable_only:
             self._record_trained(control)
             untrained = [n for n, first in first_names.items() if n in weights and first not in self._trained]
-            self._omitted = names.sample_frozen({name: weights.pop(name) for name in untrained}, control)
+            weights, scales = quantised.without_scales(weights, module), quantised.first_scales(module)
+            frozen = {name: weights.pop(name) for name in untrained}
+            self._omitted = names.sample_frozen({n: scales.get(n, w) for n, w in frozen.items()}, control)
+        weights = quantised.split_components(weights)
         return weights if self._saves_folders else self.store.gather(weights, control)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
@@ -253,7 +259,8 @@ class Checkpointer:
         if storage_options is not None and not is_custom(self._strategy.checkpoint_io):
             raise TypeError("`storage_options` needs a custom `CheckpointIO`, which says what they mean.")
         if self._state.shards_weights and (self._strategy.is_global_zero or self._saves_folders):
-            copy_sharded_references(checkpoint, self._state.is_sharded_weight)
+            is_sharded = self._state.is_sharded_weight
+            copy_sharded_references(checkpoint, lambda t: is_sharded(t) or has_sharded_components(t))
         with self._state.saving():
             self._save(checkpoint, filepath, storage_options)
 
@@ -300,7 +307,8 @@ class Checkpointer:
             self.saved_ranks = rank_states.read(private, self._strategy.global_rank)
             if self._position is not None and module.trainer.state.fn == TrainerFn.FITTING:
                 self._position.load(self.saved_ranks, self._strategy.global_rank, self._strategy.world_size)
-            if self._state.shards_weights or has_meta_tensors(module):
+            is_unquantised = any(weight.is_pending for weight in quantised_weights(module))
+            if self._state.shards_weights or has_meta_tensors(module) or is_unquantised:
                 # `WeightAveraging` is about to load the weights in training over the averaged ones.
                 averaging = any(isinstance(c, WeightAveraging) for c in module.trainer.callbacks)  # type: ignore[attr-defined]
                 is_averaged = averaging and "current_model_state" in checkpoint
@@ -310,13 +318,19 @@ class Checkpointer:
         omitted, saved = private.get("omitted", {}), checkpoint["state_dict"]
         live = module.state_dict() if self._before_setup else self._state.local_weights()
         with self._explain_mismatch():
+            scales = quantised.match_scales(saved, module)
+            saved, live = (quantised.without_scales(each, module) for each in (saved, live))
             weights = names.match_weights(saved, live, module, strict, omitted)
             if omitted and strict:
                 control = self._negotiate(Op.SET_UP)
+                live = names.rename(live, names.plain_name) | quantised.first_scales(module)
                 together(control, "loading", lambda: names.require_same_frozen(omitted, live, control.rank))
         if omitted:  # what the checkpoint has was trained, even if it is frozen now
             self._trained.update(map(names.plain_name, saved))
-        self._state.load_weights(weights, strict and not omitted)
+        with loading_quantised(module):
+            for scale, values in scales:
+                scale.copy_(values)
+            self._state.load_weights(weights, strict and not omitted)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         optimizers, states = list(map(unwrap, self._strategy.optimizers)), checkpoint["optimizer_states"]
@@ -403,7 +417,7 @@ class CheckpointStore:
             background.close()
 
     def gather(self, tree: Any, control: ControlPlane) -> Any:
-        whole = quantised_state.pack(gather(tree, control))
+        whole = quantised.join_components(quantised_state.pack(gather(tree, control)))
         if control.rank == 0:
             self._copies.update({id(leaf): leaf for _, leaf in leaves(whole) if isinstance(leaf, Tensor)})
         return whole

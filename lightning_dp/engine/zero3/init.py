@@ -83,7 +83,7 @@ class Sharder:
         while sum(recent.nbytes for recent in self._recent) > keep_bytes:
             oldest = self._recent.popleft()
             # A reference beyond the two that this check sees is a view, which sharding would cut off.
-            if self._should_shard(oldest) and references_to(oldest) <= 2 and self._all_ranks_shard(oldest):
+            if self._should_shard(oldest) and references_to(oldest) <= 2 and self.all_ranks_shard(oldest):
                 self._units = [unit for unit in self._units if unit.buckets[0].param_views]
                 control, transport = self._unsharder.control, self._unsharder.transport
                 broadcast_tensors([oldest], control.device_group, transport.device)
@@ -129,7 +129,8 @@ class Sharder:
                     unguard(source)
                     self._unsharder.drop(unit)
 
-    def _all_ranks_shard(self, param: Tensor) -> bool:
+    def all_ranks_shard(self, param: Tensor) -> bool:
+        """Negotiate, and return whether all ranks are about to shard a parameter of this size."""
         if self._ranks_agree:
             control = self._unsharder.control
             requests = control.negotiate(Op.SHARD_PARAMETER, param.numel(), param.itemsize)
