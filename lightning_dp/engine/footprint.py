@@ -4,18 +4,23 @@
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from lightning_dp.comm.bounds import filled_chunks
 from lightning_dp.engine.bucket import STAGING_BUFFERS
 from lightning_dp.engine.config import EngineConfig
 from lightning_dp.engine.layout import BucketKey, BucketPlan, Split, TensorSpec, plan_buckets
+from lightning_dp.engine.quantised.weights import (
+    QuantisedWeight,
+    inner_tensors,
+    is_quantised,
+    quantised_weights,
+)
 from lightning_dp.engine.registry import ParamEntry
 from lightning_dp.engine.weights import needs_master
 
@@ -60,11 +65,13 @@ class Footprint:
         config: EngineConfig,
         ranks: int,
         state: Mapping[int, float],
+        blocks: Sequence[nn.Module],
         cast: torch.dtype | None = None,
     ) -> None:
         """`state` has the optimizers' bytes for each element of a parameter, by the parameter's id.
 
-        `cast` is the dtype that the module has yet to be cast to, which `keys` must already have.
+        `blocks` are those of stage 3. `cast` is the dtype that the module has yet to be cast to, which `keys`
+        must already have.
         """
         self._config = config
         params = {entry.index: entry.param for entry in keys}
@@ -82,12 +89,16 @@ class Footprint:
 
         bucketed = set(map(id, params.values()))
         others = (t for t in (*module.parameters(), *module.buffers()) if id(t) not in bucketed)
-        self.device = ModelState(weights=sum(stored_bytes(tensor, cast) for tensor in others))
+        self.device = ModelState(
+            weights=sum(stored_bytes(tensor, cast) for tensor in others if not is_quantised(tensor))
+        )
         self.host, self.disk = ModelState(), ModelState()
         self.pinned_padding = 0
         """What the host's blocks waste if they are pinned, as they are for a GPU."""
         for bucket in self.buckets:
             self._add(bucket, state)
+        self._gathered_quantised = 0
+        self._add_quantised(module, blocks, ranks)
 
     def working_bytes(self, steps_in_groups: bool) -> int:
         """Two unsharded units, staging buffers, a new gradient, the step's fp32 gradients, and residuals."""
@@ -100,7 +111,14 @@ class Footprint:
         upcast = 0 if config.offload_optimizer else self.upcast_bytes(steps_in_groups)
         keeps_residual = config.codec is not None and config.codec.error_feedback is not False
         residual = 4 * sum(bucket.plan.numel for bucket in self.trained) if keeps_residual else 0
-        return sum(gathered) + sum(staging) + max(fresh, default=0) + upcast + residual
+        return (
+            sum(gathered)
+            + self._gathered_quantised
+            + sum(staging)
+            + max(fresh, default=0)
+            + upcast
+            + residual
+        )
 
     def upcast_bytes(self, steps_in_groups: bool) -> int:
         """The fp32 copy of 16-bit gradients in the step: that of one bucket group, or else of all shards."""
@@ -136,6 +154,20 @@ class Footprint:
             elements = len(plan.local_range(position, self.rank))
             place.optimizer += state_bytes(state.get(id(param), 0), elements, bucket_key.dtype)
 
+    def _add_quantised(self, module: nn.Module, blocks: Sequence[nn.Module], ranks: int) -> None:
+        """They have no buckets. Stage 3 shards them by block, and gathers two blocks at a time."""
+        enclosing = {member: block for block in blocks for member in block.modules()}
+        sizes: Counter[nn.Module] = Counter()
+        for weight in quantised_weights(module):
+            owner = weight.places[0][0]
+            sizes[enclosing.get(owner, owner)] += _quantised_bytes(weight)
+        if self._config.stage < 3:
+            self.device.weights += sizes.total()
+            return
+        place = self._place(self._config.offload_parameters)
+        place.weights += sum(self._block(place, -(-nbytes // ranks)) for nbytes in sizes.values())
+        self._gathered_quantised = sum(sorted(sizes.values())[-2:])
+
     def _place(self, offload: str | None) -> ModelState:
         return {None: self.device, "cpu": self.host, "nvme": self.disk}[offload]
 
@@ -165,19 +197,21 @@ def autocast_copies(matrices: Iterable[tuple[object, Tensor]], recompute: bool, 
 
 
 def stored_bytes(tensor: Tensor, cast: torch.dtype | None = None) -> int:
-    """The memory of a whole tensor. That of a quantised one is not what its shape and dtype suggest."""
+    """The memory of a whole tensor, or of those inside a subclass such as torchao's."""
     if is_lazy(tensor):
         return 0
-    if is_traceable_wrapper_subclass(tensor):
-        return sum(part.nbytes for part in plain_parts(tensor))
+    if parts := inner_tensors(tensor):
+        return sum(part.nbytes for part in parts.values())
     return tensor.numel() * (cast if cast and tensor.dtype.is_floating_point else tensor.dtype).itemsize
 
 
-def plain_parts(tensor: Tensor) -> list[Tensor]:
-    """The ordinary tensors inside a subclass such as torchao's, or else the tensor itself."""
-    if not is_traceable_wrapper_subclass(tensor):
-        return [tensor]
-    return [part for name in tensor.__tensor_flatten__()[0] for part in plain_parts(getattr(tensor, name))]
+def _quantised_bytes(weight: QuantisedWeight) -> int:
+    if not weight.is_pending:
+        return sum(part.nbytes for part in weight.components().values())
+    tensor = weight.tensor  # It will have at most one fp32 scale for each block, or in 8 bits for each row.
+    if weight.has_4_bits:
+        return tensor.numel() // 2 + 4 * tensor.numel() // tensor.blocksize
+    return tensor.numel() + 4 * len(tensor)
 
 
 def pinned_bytes(nbytes: int) -> int:

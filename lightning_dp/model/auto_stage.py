@@ -24,6 +24,7 @@ from lightning_dp.engine.footprint import Footprint, autocast_copies, stored_byt
 from lightning_dp.engine.interop.optimizer_rules import is_known
 from lightning_dp.engine.interop.state_size import state_per_element
 from lightning_dp.engine.layout import BucketKey
+from lightning_dp.engine.quantised.weights import is_quantised
 from lightning_dp.engine.registry import ParamEntry, Registry, parameters_of
 from lightning_dp.engine.zero3.module import number_units
 from lightning_dp.engine.zero3.units import unit_of
@@ -101,6 +102,7 @@ class StageChooser:
             stored_bytes(param)
             for param in model.parameters()
             if stored_bytes(param, cast) != stored_bytes(param)
+            and not is_quantised(param)
             and (param.is_meta or unit_of(param) is not None or param.device == memory.device)
         )
 
@@ -149,6 +151,7 @@ class StageChooser:
         whole, sharded = self._bucket_keys(optimizers, cast)
         configs: list[EngineConfig] = []
         figures: list[int] = []
+        ranks = self._control.world_size
         for config in self._settings.candidates(self._device, bool(optimizers)):
             try:
                 with warnings.catch_warnings():  # Only the chosen stage warns of its codec.
@@ -158,7 +161,7 @@ class StageChooser:
                 continue
             if config not in configs:
                 keys = sharded if config.stage == 3 else whole
-                footprint = Footprint(self._model, keys, staged, self._control.world_size, state, cast)
+                footprint = Footprint(self._model, keys, staged, ranks, state, self._blocks, cast)
                 configs.append(config)
                 figures += self._figures(footprint, config, optimizers)
         agreed = self._control.maximum(figures)
@@ -201,7 +204,7 @@ class StageChooser:
         for module in self._model.modules():
             for param in module.parameters(recurse=False):
                 is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag)
-                if not (is_table or nn.parameter.is_lazy(param)) and param.ndim > 1:
+                if not (is_table or is_quantised(param) or nn.parameter.is_lazy(param)) and param.ndim > 1:
                     yield innermost.get(module), param
 
     def _amounts(self, need: _Need) -> str:

@@ -16,6 +16,7 @@ from lightning_dp.checkpoint.storage import available_bytes
 from lightning_dp.comm.streams import is_accelerator
 from lightning_dp.engine.footprint import stored_bytes
 from lightning_dp.engine.offload import Copier, OffloadTarget, SwapSpace
+from lightning_dp.engine.quantised.module import has_sharded_components
 from lightning_dp.engine.zero3.module import units_in
 from lightning_dp.engine.zero3.units import unit_of
 
@@ -47,7 +48,8 @@ class RankMemory(NamedTuple):
 
     def room_for(self, model: nn.Module) -> tuple[int, int]:
         """Return the bytes on the device and on the host that would be free without `model`."""
-        tensors = [t for t in (*model.parameters(), *model.buffers()) if unit_of(t) is None]
+        tensors = [*model.parameters(), *model.buffers()]
+        tensors = [t for t in tensors if unit_of(t) is None and not has_sharded_components(t)]
         tensors += [weights.shard for unit in units_in(model) for weights in unit.buckets]
         on_host = min(sum(stored_bytes(t) for t in tensors if t.device.type == "cpu"), _private_bytes())
         host = self.free_on_host() + int(on_host)

@@ -31,7 +31,11 @@ from lightning_dp.engine.config import EngineConfig
 from lightning_dp.engine.engine import Engine
 from lightning_dp.engine.interop.optimizer_rules import DECLARED_SPLITS
 from lightning_dp.engine.offload import OffloadTargets
-from lightning_dp.engine.quantised.module import has_sharded_components, unshard_quantised
+from lightning_dp.engine.quantised.module import (
+    following_quantised,
+    has_sharded_components,
+    unshard_quantised,
+)
 from lightning_dp.engine.registry import describe_model, shared_tensors
 from lightning_dp.engine.zero3.init import Sharder
 from lightning_dp.engine.zero3.module import make_whole, units_in
@@ -163,9 +167,7 @@ class ZeROStrategy(EngineStrategy):
 
     @override
     def setup_distributed(self) -> None:
-        if (
-            self._auto is not None
-        ):  # Until the model's size is known, it is treated as one that needs stage 3.
+        if self._auto is not None:  # A model of unknown size is treated as one that needs stage 3.
             self.stage = "auto"
             self._use(replace(self._auto.config, stage=3))
         super().setup_distributed()
@@ -225,7 +227,11 @@ class ZeROStrategy(EngineStrategy):
                 print(explanation, flush=True)
             self._use(config)
             self.stage, self._offload = config.stage, OffloadTargets.of(config, self.root_device)
-            if not self._is_zero3:
+            self._quantised = None  # A new gatherer shards them again, where the choice puts parameters.
+            if self._is_zero3:
+                with following_quantised(model, optimizers):
+                    self._shard_quantised_blocks(model)
+            else:
                 self._unsharder = None
         return super()._start_engine(model, optimizers)
 
@@ -233,6 +239,7 @@ class ZeROStrategy(EngineStrategy):
     def _share_model(self, model: nn.Module) -> None:
         if self._chooser is not None and self._chooser.may_be_whole():
             make_whole(model, self.root_device)
+            unshard_quantised(model)
             return super()._share_model(model)
         if not self._is_zero3:
             return super()._share_model(model)
@@ -241,10 +248,13 @@ class ZeROStrategy(EngineStrategy):
             with sharder.building(model):
                 self._uninitialised = materialise(model, self.root_device, sharder.offer)
         super()._share_model(model)
+        self._shard_quantised_blocks(model)
+        sharder.shard_all(model)
+
+    def _shard_quantised_blocks(self, model: nn.Module) -> None:
         assert self._engine_control is not None and self._transport is not None and self._offload is not None
         blocks = find_blocks(model, self._wrap_policy)
         self._shard_quantised(blocks, self._engine_control, self._transport, self._offload.parameters)
-        sharder.shard_all(model)
 
     @override
     def setup(self, trainer: Trainer) -> None:

@@ -17,9 +17,12 @@ from torch.utils.data import DataLoader
 from benchmarks.planner.holdings import model_state_bytes
 from lightning_dp import LAMB, DiLoCoStrategy, ZeROStrategy
 from lightning_dp.checkpoint.storage import _left_in_cgroups
+from lightning_dp.engine.config import EngineConfig
 from lightning_dp.engine.engine import Engine
 from lightning_dp.engine.footprint import Footprint, stored_bytes
 from lightning_dp.engine.interop.state_size import state_per_element
+from lightning_dp.engine.quantised.module import has_sharded_components
+from lightning_dp.engine.quantised.weights import quantised_weights
 from lightning_dp.model import auto_stage, free_memory
 from lightning_dp.model.free_memory import RankMemory
 from tests.support.ranks import run_ranks
@@ -32,6 +35,9 @@ from tests.support.training import (
     one_process,
     weights_of,
 )
+
+bnb = pytest.importorskip("bitsandbytes")
+ao = pytest.importorskip("torchao.quantization")
 
 HIDDEN, DEPTH = 256, 24
 P = DEPTH * 2 * WIDTH * HIDDEN
@@ -234,8 +240,66 @@ def test_the_arithmetic_agrees_with_the_bytes_that_ranks_hold():
     run_ranks(2, ranks)
 
 
-def bitsandbytes_adam(params):
-    return pytest.importorskip("bitsandbytes").optim.AdamW8bit(params)
+class QuantisedBase(Deep):
+    """Half of its frozen weights have 8 bits and half have 4, which with scales is 0.8 bytes for each."""
+
+    SIZE = 16 * HIDDEN**2
+
+    def build(self):
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.Linear(HIDDEN, HIDDEN, bias=False), bnb.nn.LinearNF4(HIDDEN, HIDDEN, bias=False))
+            for _ in range(8)
+        ).requires_grad_(False)
+        for block in self.blocks:
+            ao.quantize_(block[:1], ao.Int8WeightOnlyConfig())
+        self.first, self.head = nn.Linear(WIDTH, HIDDEN), nn.Linear(HIDDEN, 3)
+
+    def features(self, x, batch=0, rank=0):
+        return super().features(self.first(x))
+
+    def on_train_end(self):
+        assert list(map(id, self.trainer.optimizers[0].param_groups[0]["params"])) == list(
+            map(id, self.parameters())
+        )
+        self.is_sharded = has_sharded_components(self.blocks[0][1].weight)
+
+
+def trained_outcome(model):
+    weights = {name: p.detach().cpu().clone() for name, p in model.named_parameters() if p.requires_grad}
+    return {"weights": weights}
+
+
+def quantised_in_one_process():
+    make_trainer().fit(model := QuantisedBase(2))
+    return trained_outcome(model)
+
+
+def test_quantised_weights_count_with_their_real_bytes(tmp_path):
+    def ranks():
+        results = []
+        model = QuantisedBase(2)  # bitsandbytes quantises it when it is moved
+        planned = Footprint(model.blocks, {}, EngineConfig(), 2, {}, []).device.total
+        parts = (
+            part for weight in quantised_weights(model.to("cpu")) for part in weight.components().values()
+        )
+        assert 1 <= planned / sum(part.nbytes for part in parts) < 1.03
+        # With 0.828 bytes for each, the weights fit whole until the optimizer's state is known.
+        for each, stage in ((0.95, 1), (0.828, 3), (0.7, 3)):
+            trainer, line = run(model := QuantisedBase(2), each * QuantisedBase.SIZE)
+            assert trainer.strategy.stage == stage and model.is_sharded == (stage == 3), line
+            results.append(trained_outcome(model))
+        trainer, _ = run(
+            model := QuantisedBase(2), 0.4 * model.SIZE, offload_dir=tmp_path, unshard_after_run=False
+        )
+        assert trainer.strategy._config.offload_parameters == "nvme"
+        trainer.fit_loop.max_epochs = 2
+        results.append(trained_outcome(model))
+        assert run(model, model.SIZE, trainer=trainer)[0].strategy.stage == 1 and not model.is_sharded
+        return results
+
+    (expected,) = run_ranks(None, quantised_in_one_process)
+    for results in zip(*run_ranks(2, ranks), strict=True):
+        assert_same(results, expected)
 
 
 def torchao_adam(params):
@@ -250,7 +314,7 @@ def torchao_adam(params):
         partial(torch.optim.AdamW, amsgrad=True, fused=True),
         torch.optim.Adagrad,
         torch.optim.Adafactor,
-        bitsandbytes_adam,
+        bnb.optim.AdamW8bit,
         torchao_adam,
     ],
 )

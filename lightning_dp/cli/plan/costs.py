@@ -128,7 +128,8 @@ class EngineCosts:
             config = replace(config, bucket_cap_bytes=int(work.job.bucket_cap_mb * 2**20))
         units = work.units if self._stage == 3 else {}
         keys = BucketKeyRules(work.model, config, META).assign(work.entries, work.optimizers.members, units)
-        footprint = self._footprint = Footprint(work.model, keys, config, ranks, work.optimizers.state)
+        footprint = Footprint(work.model, keys, config, ranks, work.optimizers.state, work.blocks)
+        self._footprint = footprint
         self._buckets, self._trained, self._units = footprint.buckets, footprint.trained, footprint.units
         self._bucket_of = {id(param): bucket for bucket in self._buckets for param in bucket.params}
         self._transport = DryTransport(ranks, footprint.rank)

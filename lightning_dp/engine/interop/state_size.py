@@ -10,8 +10,8 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
-from lightning_dp.engine.footprint import plain_parts
 from lightning_dp.engine.interop.optimizer_rules import OptimizerCopy, preserving_rng, takes_closure
+from lightning_dp.engine.quantised.weights import inner_tensors
 
 # Each side of the small tensor has a prime of its own, so a state tensor's size reveals the sides it spans.
 _PRIMES = (3, 5, 7, 11, 13, 17)
@@ -60,7 +60,8 @@ def _state_after_a_step(optimizer: Optimizer, param: Tensor) -> list[Tensor]:
             each.step(each.params, lambda copy: copy.train())  # type: ignore[attr-defined]
         each.step(each.params, lambda copy: copy.step(*closure))  # type: ignore[arg-type]
     leaves = tree_leaves(list(each.optimizer.state.values()))
-    return [part for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim for part in plain_parts(leaf)]
+    tensors = (leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim)
+    return [part for tensor in tensors for part in inner_tensors(tensor).values() or [tensor]]
 
 
 def _growth(state: Tensor, shape: torch.Size) -> float:

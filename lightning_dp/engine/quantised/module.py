@@ -6,6 +6,7 @@ from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from lightning_dp._compat.patches import override_on
 from lightning_dp.comm.control import ControlPlane, Op
@@ -158,6 +159,17 @@ def loading_quantised(root: nn.Module) -> Iterator[None]:
         for gatherer in _gatherers_of(root):
             override_on(gatherer, "is_loading", True, undo)
         yield
+
+
+@contextmanager
+def following_quantised(root: nn.Module, optimizers: Sequence[Optimizer]) -> Iterator[None]:
+    """If a weight becomes another object in this context, replace it in the optimizers' groups too."""
+    weights = {id(weight.tensor): weight for weight in quantised_weights(root)}
+    lists = (group["params"] for optimizer in optimizers for group in optimizer.param_groups)
+    listed = [(each, at, weights[id(p)]) for each in lists for at, p in enumerate(each) if id(p) in weights]
+    yield
+    for params, position, weight in listed:
+        params[position] = weight.tensor
 
 
 def has_sharded_components(tensor: Tensor) -> bool:
