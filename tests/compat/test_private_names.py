@@ -156,12 +156,15 @@ torch.optim.Optimizer: _optimizer_state_dict_post_hooks _optimizer_step_post_hoo
 torch.optim.lr_scheduler.LRScheduler: _opt_called
 torch.optim.optimizer: _foreach_supported_types
 torch.serialization: _get_layout
-torch.utils._pytree: tree_leaves tree_map tree_map_only tree_unflatten
+torch.utils._pytree: tree_leaves tree_leaves_with_path tree_map tree_map_only tree_map_with_path
+    tree_unflatten
 torch.utils.data: _DatasetKind
 torch.utils.data._utils: signal_handling
 torch.utils.data._utils.worker: _worker_loop
 torch.utils.data.dataloader._MultiProcessingDataLoaderIter: _index_sampler _rcvd_idx _send_idx
     _try_get_data _workers
+torchao.optim.Adam8bit: _new_buffer(p,signed) _subclass_zeros(p,signed,block_size)
+torchao.optim.adam: _AdamBase
 torchmetrics.Metric: _apply _call_impl _defaults _reductions _register_state_dict_hook _sync_dist
     _update_count _version
 """
