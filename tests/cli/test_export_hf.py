@@ -14,7 +14,13 @@ import torch
 from peft import IA3Config, LoHaConfig, LoKrConfig, LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file
 from torch.utils.data import DataLoader
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    PreTrainedTokenizerFast,
+)
 
 from lightning_dp.checkpoint.huggingface.record import describe_models
 from lightning_dp.cli import main
@@ -24,9 +30,10 @@ from tests.support.training import STRATEGIES, make_strategy, make_trainer
 TOKENS = torch.arange(16).view(2, 8) * 7 % 32
 SIZES = {"vocab_size": 32, "bos_token_id": 0, "eos_token_id": 1, "initializer_range": 0.2}
 LLAMA = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
 BASES = {
     "llama": {**LLAMA, "tie_word_embeddings": True},
-    "gpt2": {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 8},  # with `Conv1D`, and biases
+    "gpt2": {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 8, **NO_DROPOUT},  # `Conv1D`, biases
     # Its files have other keys than the model, and a tensor for each expert.
     "mixtral": {**LLAMA, "num_hidden_layers": 1, "num_key_value_heads": 2, "num_local_experts": 11},
 }
@@ -47,13 +54,14 @@ def bases(tmp_path_factory):
 
 
 class Tuned(pl.LightningModule):
-    def __init__(self, base, change=None):
+    def __init__(self, base, change=None, **options):
         super().__init__()
+        self.options = {"use_kernels": False, **options}  # on a GPU, it would download kernels
         self.base, self.change = base, change or (lambda model: model)
 
     def configure_model(self):
         torch.manual_seed(0)
-        self.model = self.change(AutoModelForCausalLM.from_pretrained(self.base))
+        self.model = self.change(AutoModelForCausalLM.from_pretrained(self.base, **self.options))
 
     def training_step(self, batch):
         tokens = (TOKENS.to(self.device) + batch + self.global_rank) % 32
@@ -71,7 +79,8 @@ class Tuned(pl.LightningModule):
 
 @torch.no_grad()
 def logits_of(model, device="cpu"):
-    return model.eval()(input_ids=TOKENS.to(device), use_cache=False).logits.float().cpu()
+    """In training mode, without dropout, since bitsandbytes evaluates on a CPU with another kernel."""
+    return model.train()(input_ids=TOKENS.to(device), use_cache=False).logits.float().cpu()
 
 
 def train(module, path, stage=0, **settings):
@@ -222,6 +231,60 @@ def test_an_adapter_is_right_alone_and_merged(bases, trained, name):
     assert (folder / "tokenizer.json").exists() == (base.name == "llama" and name != "resized")
 
 
+def test_qlora_exports_the_adapter_or_the_dequantised_model(bases, tmp_path, capsys):
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+    from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import to_nf4
+
+    def torchao(kind):
+        def quantise(model):
+            for layer in model.model.layers:
+                if kind == "int8":
+                    quantize_(layer.mlp, Int8WeightOnlyConfig())
+                for linear in (layer.mlp.up_proj, layer.mlp.down_proj) if kind == "nf4" else ():
+                    linear.weight = torch.nn.Parameter(to_nf4(linear.weight.detach(), 16, 16), False)
+            return model
+
+        return quantise, {}
+
+    def bitsandbytes(**settings):
+        return lambda model: model, {"quantization_config": BitsAndBytesConfig(**settings)}
+
+    base = bases / "llama"
+    packed = {"bnb_4bit_use_double_quant": True, "bnb_4bit_quant_storage": torch.float32}
+    cases = {
+        "nf4": (3, "sharded", False, *torchao("nf4")),
+        "int8": ("fsdp2", "full", False, *torchao("int8")),
+        "bnb 4": ("fsdp2", "sharded", False, *bitsandbytes(load_in_4bit=True, **packed)),
+        "bnb 8": (2, "full", False, *bitsandbytes(load_in_8bit=True)),
+        "nf4 left out": (1, "full", True, *torchao("nf4")),
+        "bnb 4 left out": (3, "sharded", True, *bitsandbytes(load_in_4bit=True, **packed)),
+    }
+
+    def run():
+        logits = {}
+        for name, (stage, kind, only, quantise, options) in cases.items():
+            module = Tuned(base, lambda model, q=quantise: lora("q_proj", "up_proj")(q(model)), **options)
+            logits[name] = train(
+                module, tmp_path / name, stage, state_dict_type=kind, save_trainable_only=only
+            )
+        return logits
+
+    for name, logits in run_ranks(2, run)[0].items():
+        *_, is_left_out, quantise, options = cases[name]
+        adapter = export(tmp_path / name, output=tmp_path / "adapter")
+        assert all(".lora_" in key for key in stored(adapter))
+        assert_computes(
+            load(adapter, quantise(AutoModelForCausalLM.from_pretrained(base, **options))), logits, name
+        )
+        merged = load(export(tmp_path / name, "--merge"))
+        assert ("has the base's own weights" in capsys.readouterr().err) == is_left_out
+        if name == "bnb 8":  # which also rounds its inputs, so compare with its dequantised weights
+            logits = logits_of(
+                load(adapter, AutoModelForCausalLM.from_pretrained(base, **options).dequantize())
+            )
+        assert_computes(merged, logits_of(load(adapter, load(base))) if is_left_out else logits, name)
+
+
 def saved_unfitted(path, **models):
     """A checkpoint of this package with these models as they are."""
     module = pl.LightningModule()
@@ -278,7 +341,7 @@ def test_a_checkpoint_of_stock_lightning_needs_the_configs(bases, tmp_path):
     for arguments, message in [
         ([plain], "Pass --base"),
         ([plain, "--base", bases / "gpt2"], "right --base"),
-        ([adapted, "--base", base], "pass --adapter-config"),
+        ([adapted, "--base", base], "Pass --adapter-config"),
     ]:
         with pytest.raises(SystemExit, match=message):
             export(*arguments)
@@ -287,6 +350,21 @@ def test_a_checkpoint_of_stock_lightning_needs_the_configs(bases, tmp_path):
     assert_computes(load(folder := export(adapted, *options), load(base)), adapted_logits)
     assert [key for key in stored(folder) if ".lora_" not in key] == ["base_model.model.model.norm.weight"]
     assert_computes(load(export(adapted, *options, "--merge")), adapted_logits)
+
+
+def test_a_hook_may_have_dropped_the_frozen_weights(bases, trained, tmp_path):
+    base, logits = bases / "llama", trained[1]["dora"]
+    checkpoint = torch.load(trained[0] / "dora")
+    checkpoint["state_dict"] = {
+        key: value for key, value in checkpoint["state_dict"].items() if "lora" in key
+    }
+    torch.save(checkpoint, tmp_path / "ours")
+    assert_computes(load(export(tmp_path / "ours", "--merge")), logits)
+    assert_computes(load(adapter := export(tmp_path / "ours"), load(base)), logits)
+    torch.save({"state_dict": checkpoint["state_dict"]}, tmp_path / "stock")
+    options = ("--base", base, "--adapter-config", adapter)
+    assert_computes(load(export(tmp_path / "stock", *options), load(base)), logits)
+    assert_computes(load(export(tmp_path / "stock", *options, "--merge")), logits)
 
 
 def test_frozen_weights_come_only_from_the_right_base(bases, trained, tmp_path):
