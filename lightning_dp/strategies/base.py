@@ -41,15 +41,12 @@ from lightning_dp.comm.user_collectives import before_collectives, has_listener
 from lightning_dp.engine.clipping import LocalGradients
 from lightning_dp.engine.interop.module_copies import stop_hiding
 from lightning_dp.engine.interop.writes import EarlierViews, sharing_writes
-from lightning_dp.engine.offload import OffloadTarget
 from lightning_dp.engine.quantised.blocks import BlockGatherer
 from lightning_dp.engine.quantised.module import (
     quantised_held_whole,
-    shard_quantised,
     share_quantised,
     unshard_quantised,
 )
-from lightning_dp.engine.quantised.weights import quantised_weights
 from lightning_dp.engine.registry import (
     describe,
     describe_model,
@@ -441,18 +438,14 @@ class BaseStrategy(DDPStrategy):
         whole = (tensor for _, tensor in tensors if unit_of(tensor) is None)
         broadcast_tensors(whole, self._plane.device_group, self.root_device)
 
-    def _shard_quantised(
-        self, blocks: list[nn.Module], control: ControlPlane, transport: Transport, target: OffloadTarget
-    ) -> None:
-        if not quantised_weights(self._module):
-            return
+    def _quantised_gatherer(self, control: ControlPlane) -> BlockGatherer:
+        """Return the gatherer of this run's quantised weights. A model without any never asks for it."""
         if self._quantised is None or self._quantised.control is not control:
             self._quantised = BlockGatherer(control, read_shard)
-        shard_quantised(self._module, blocks, self._quantised, transport, target)
-        patience = min(TIMEOUT_BETWEEN_RUNS, self._timeout or TIMEOUT_BETWEEN_RUNS)
-        self._quantised.patience = None
-        self._undo.callback(setattr, self._quantised, "patience", patience)
-        self._undo.callback(self._quantised.begin_pass, None)
+        if not self._quantised.is_running:
+            patience = min(TIMEOUT_BETWEEN_RUNS, self._timeout or TIMEOUT_BETWEEN_RUNS)
+            self._undo.enter_context(self._quantised.running(patience))
+        return self._quantised
 
     @override
     def post_backward(self, closure_loss: Tensor) -> None:

@@ -42,7 +42,14 @@ from lightning_dp.engine.interop.failed_backward import watch_backwards
 from lightning_dp.engine.interop.param_data import forget_assignments
 from lightning_dp.engine.offload import OffloadTarget, OffloadTargets
 from lightning_dp.engine.optimizer import ManagedOptimizer
-from lightning_dp.engine.quantised.module import move_quantised, share_quantised, unshard_quantised
+from lightning_dp.engine.quantised.module import (
+    following_quantised,
+    move_quantised,
+    shard_quantised,
+    sharding_as_built,
+    share_quantised,
+    unshard_quantised,
+)
 from lightning_dp.engine.quantised.weights import quantised_weights, without_quantised
 from lightning_dp.engine.registry import BufferSync
 from lightning_dp.engine.zero3.init import Sharder
@@ -262,7 +269,10 @@ class FSDP2Strategy(BaseStrategy):
             yield
             return
         sharder = self._sharder(EngineConfig.persistence_threshold)
-        with self.root_device, sharder.building(model):
+        assert self._transport is not None
+        gatherer = partial(self._quantised_gatherer, self._plane)
+        quantised = sharding_as_built(sharder, gatherer, self._transport, self._offload_target())
+        with self.root_device, sharder.building(model), quantised:
             yield
         sharder.unshard_outside(model)
 
@@ -316,9 +326,11 @@ class FSDP2Strategy(BaseStrategy):
             transport = open_transport(self._transport_name, group, self.root_device, self.traffic)
         sharded.connect(self._control, transport, self._transport)
         share_quantised(model, self._control, self.root_device, settings.precision)
-        if settings.mesh.shard > 1 or self._cpu_offload:
-            blocks = find_blocks(model, self._wrap_policy) if quantised_weights(model) else []
-            self._shard_quantised(blocks, self._control, transport, self._offload_target())
+        if quantised_weights(model) and (settings.mesh.shard > 1 or self._cpu_offload):
+            blocks, gatherer = find_blocks(model, self._wrap_policy), self._quantised_gatherer(self._control)
+            shard_quantised(model, blocks, gatherer, transport, self._offload_target())
+        else:
+            unshard_quantised(model)
         move_quantised(model, self.root_device)
         if settings.mesh.shard > 1 and self.is_global_zero:
             warn_of_whole_parameters(model, self._state.is_sharded_weight)
@@ -453,7 +465,8 @@ class FSDP2Strategy(BaseStrategy):
             if unshards:
                 self._undo.close()  # first, since the modules are about to get new attribute dicts
                 sharded.make_whole()
-                unshard_quantised(model)
+                with following_quantised(model, self.optimizers):
+                    unshard_quantised(model)
             else:  # Lightning would move the shards off their device, and replace SyncBatchNorm modules
                 override_on(model, "cpu", lambda: model, undo)
                 override_on(self, "_layer_sync", None, undo)

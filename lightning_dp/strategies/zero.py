@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,8 +35,11 @@ from lightning_dp.engine.offload import OffloadTargets
 from lightning_dp.engine.quantised.module import (
     following_quantised,
     has_sharded_components,
+    shard_quantised,
+    sharding_as_built,
     unshard_quantised,
 )
+from lightning_dp.engine.quantised.weights import quantised_weights
 from lightning_dp.engine.registry import describe_model, shared_tensors
 from lightning_dp.engine.zero3.init import Sharder
 from lightning_dp.engine.zero3.module import make_whole, units_in
@@ -198,7 +202,18 @@ class ZeROStrategy(EngineStrategy):
     @override
     @contextmanager
     def model_sharded_context(self) -> Iterator[None]:
-        with self._sharder().building(self._module) if self._is_zero3 else nullcontext():
+        with ExitStack() as stack:
+            if self._is_zero3:
+                sharder = self._sharder()
+                stack.enter_context(sharder.building(self._module))
+                # With several replicas, quantised weights must stay whole until all have rank 0's values.
+                if self._engine_control is self._control:
+                    assert self._transport is not None and self._offload is not None
+                    gatherer, target = (
+                        partial(self._quantised_gatherer, self._plane),
+                        self._offload.parameters,
+                    )
+                    stack.enter_context(sharding_as_built(sharder, gatherer, self._transport, target))
             yield
 
     @override
@@ -227,9 +242,8 @@ class ZeROStrategy(EngineStrategy):
                 print(explanation, flush=True)
             self._use(config)
             self.stage, self._offload = config.stage, OffloadTargets.of(config, self.root_device)
-            self._quantised = None  # A new gatherer shards them again, where the choice puts parameters.
             if self._is_zero3:
-                with following_quantised(model, optimizers):
+                with following_quantised(model, optimizers):  # The choice may have put parameters elsewhere.
                     self._shard_quantised_blocks(model)
             else:
                 self._unsharder = None
@@ -253,8 +267,12 @@ class ZeROStrategy(EngineStrategy):
 
     def _shard_quantised_blocks(self, model: nn.Module) -> None:
         assert self._engine_control is not None and self._transport is not None and self._offload is not None
-        blocks = find_blocks(model, self._wrap_policy)
-        self._shard_quantised(blocks, self._engine_control, self._transport, self._offload.parameters)
+        if quantised_weights(model):
+            blocks, gatherer = (
+                find_blocks(model, self._wrap_policy),
+                self._quantised_gatherer(self._engine_control),
+            )
+            shard_quantised(model, blocks, gatherer, self._transport, self._offload.parameters)
 
     @override
     def setup(self, trainer: Trainer) -> None:
@@ -326,7 +344,8 @@ class ZeROStrategy(EngineStrategy):
             unshards = weights_fit(module, self.num_processes, unsharder.control)
         if unshards and not self._failed:
             make_whole(module)
-            unshard_quantised(module)
+            with following_quantised(module, self.optimizers):
+                unshard_quantised(module)
         else:
             override_on(module, "cpu", lambda: module, during_teardown)  # which would gather all of it
 

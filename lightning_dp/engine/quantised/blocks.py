@@ -37,14 +37,13 @@ class ByteBlock:
     def __init__(
         self, name: str, nbytes: int, gatherer: "BlockGatherer", transport: Transport, target: OffloadTarget
     ) -> None:
-        self.name, self.gatherer, self.transport = name, gatherer, transport
+        self.name, self.gatherer, self.transport, self.target = name, gatherer, transport, target
         step = ALIGNMENT_BYTES * transport.world_size
         self.nbytes = -(-nbytes // step) * step
         self.number = gatherer.add(self)
         self._bounds = even_bounds(self.nbytes, transport.world_size)
         self._own = range(self._bounds[transport.rank], self._bounds[transport.rank + 1])
         self._shard = target.allocate(len(self._own), torch.uint8)
-        self._copier = target.copier
 
     def local_shard(self, layout: Tensor) -> LocalShard:
         """Return this rank's part of a whole component."""
@@ -65,7 +64,7 @@ class ByteBlock:
     def start_gather(self) -> tuple[Tensor, Pending]:
         with torch.inference_mode(False):
             full = torch.empty(self.nbytes, dtype=torch.uint8, device=self.transport.device)
-        read = transfer if self._copier is None else self._copier.upload
+        read = transfer if self.target.copier is None else self.target.copier.upload
         first = partial(read, full[self._own.start : self._own.stop], self._shard)
         return full, self.transport.all_gather(full, self._bounds, first=first)
 
@@ -76,8 +75,8 @@ class BlockGatherer:
     def __init__(self, control: ControlPlane, read_shard: ShardReader) -> None:
         self.control = control
         self.read_shard = read_shard
-        self.patience: timedelta | None = None
-        """How long to wait for the other ranks. During a run it is None: the group's timeout."""
+        self.is_running = False
+        self._patience: timedelta | None = None
         self.is_loading = False
         """Whether a checkpoint is being loaded. All ranks then write equal values, so none are compared."""
         self._trace = Trace()
@@ -91,6 +90,16 @@ class BlockGatherer:
         """Return the number of a new block. All ranks must add the same blocks."""
         self._blocks[number := next(self._numbers)] = block
         return number
+
+    @contextmanager
+    def running(self, patience: timedelta) -> Iterator[None]:
+        """Mark a run. After it, a rank waits for the others only as long as `patience`."""
+        self.is_running, self._patience = True, None
+        try:
+            yield
+        finally:
+            self.is_running, self._patience = False, patience
+            self.begin_pass(None)
 
     def begin_pass(self, kind: str | None) -> None:
         """Start a pass, such as a training batch. With None, nothing is prefetched until the next one."""
@@ -160,7 +169,7 @@ class BlockGatherer:
 
     @contextmanager
     def _waiting_for_peers(self, block: ByteBlock) -> Iterator[None]:
-        usual, self.control.patience = self.control.patience, self.patience or self.control.patience
+        usual, self.control.patience = self.control.patience, self._patience or self.control.patience
         try:
             yield
         except PeersLostError as error:

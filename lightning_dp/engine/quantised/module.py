@@ -1,11 +1,12 @@
 """What the strategies do with a module's quantised weights: share, move, shard and unshard them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.optim import Optimizer
 
 from lightning_dp._compat.patches import override_on
@@ -20,10 +21,13 @@ from lightning_dp.engine.quantised.weights import (
     DATA,
     QuantisedWeight,
     inner_tensors,
+    is_quantised,
     is_wrapper,
     quantised_weights,
 )
 from lightning_dp.engine.registry import describe, ignored_ids, require_same
+from lightning_dp.engine.zero3.init import Sharder
+from lightning_dp.engine.zero3.pretrained import is_loaded
 
 _TRUE_DTYPES = {"bf16-true": torch.bfloat16, "16-true": torch.float16, "64-true": torch.float64}
 
@@ -31,7 +35,13 @@ _TRUE_DTYPES = {"bf16-true": torch.bfloat16, "16-true": torch.float16, "64-true"
 @torch.no_grad()
 def share_quantised(root: nn.Module, control: ControlPlane, device: torch.device, precision: str) -> None:
     """Finish quantising, and give every rank the values of rank 0. All ranks must call it."""
+    per_rank = ignored_ids(root)
     for weight in quantised_weights(root):
+        if id(weight.tensor) in per_rank and _blocks_of(weight):
+            raise ValueError(
+                f"'{weight.names[0]}' is in `_ddp_params_and_buffers_to_ignore`, but was sharded when it was "
+                "built. Build it in `__init__`, or use `strategy='ldp_zero2'`."
+            )
         _prepare(weight, device, _TRUE_DTYPES.get(precision))
     named = [
         (f"{weight.names[0]} ({name})", component)
@@ -90,17 +100,54 @@ def shard_quantised(
     groups: dict[nn.Module, list[QuantisedWeight]] = {}
     for weight in _shared_weights(root):
         owner = weight.places[0][0]
-        if not any(block.gatherer is gatherer for block in _blocks_of(weight)):
-            groups.setdefault(enclosing.get(owner, owner), []).append(weight)
+        groups.setdefault(enclosing.get(owner, owner), []).append(weight)
     with _releasing(root):
         for weights in groups.values():
-            _shard_together(weights, gatherer, transport, target)
+            first, *others = map(_blocks_of, weights)
+            is_placed = any(
+                (b.gatherer, b.transport, b.target) == (gatherer, transport, target) for b in first
+            )
+            if not (is_placed and all(other == first for other in others)):
+                _shard_together(weights, gatherer, transport, target)
+
+
+@contextmanager
+def sharding_as_built(
+    sharder: Sharder, gatherer: Callable[[], BlockGatherer], transport: Transport, target: OffloadTarget
+) -> Iterator[None]:
+    """Shard each finished weight that a module registers in this context, inside `sharder.building`."""
+    newest: list[nn.Module] = []
+
+    @torch.no_grad()
+    def shard_newest() -> None:
+        for weight in quantised_weights(newest.pop()) if newest else ():
+            if _is_finished(weight) and not _blocks_of(weight) and sharder.all_ranks_shard(weight.tensor):
+                _prepare(weight, transport.device, None)
+                group = gatherer().control.device_group
+                broadcast_tensors(weight.components().values(), group, transport.device)
+                _shard_together([weight], gatherer(), transport, target)
+
+    def on_parameter(module: nn.Module, _: str, param: Tensor) -> None:
+        shard_newest()  # The hook runs before the module has the parameter, so each waits for the next.
+        if is_quantised(param):
+            newest.append(module)
+
+    with register_module_parameter_registration_hook(on_parameter):
+        yield
+    shard_newest()
+
+
+def _is_finished(weight: QuantisedWeight) -> bool:
+    """Code that makes a bitsandbytes weight by hand may go on to assign its data or its scales."""
+    tensor = weight.tensor
+    is_final = is_wrapper(tensor) or is_loaded(tensor)
+    return is_final and not (tensor.is_meta or tensor.requires_grad or weight.is_pending)
 
 
 def _shard_together(
     weights: list[QuantisedWeight], gatherer: BlockGatherer, transport: Transport, target: OffloadTarget
 ) -> None:
-    # An earlier run may have sharded them in another way. Scalars stay whole, since hosts read them.
+    # They may be sharded already, in another way. Scalars stay whole, since hosts read them.
     whole = [_whole_components(weight) for weight in weights]
     tensors = [tensor for components in whole for tensor in components.values() if tensor.ndim]
     sizes = (-(-tensor.nbytes // ALIGNMENT_BYTES) * ALIGNMENT_BYTES for tensor in tensors)
