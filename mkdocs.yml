@@ -64,6 +64,7 @@ nav:
       - Asynchronous training: async.md
   - Training code:
       - Checkpoints: checkpoints.md
+      - Quantised base weights: quantised.md
       - Reading and writing weights: weights.md
       - Uneven data and logging: uneven.md
       - Large batches: large-batches.md
