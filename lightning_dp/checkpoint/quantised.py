@@ -64,7 +64,7 @@ def _copy_on_cpu(tensor: Tensor, components: Mapping[str, Any]) -> Tensor:
     copy = Tensor._make_wrapper_subclass(
         type(tensor), tensor.shape, tensor.stride(), dtype=tensor.dtype, device=torch.device("cpu")
     )
-    vars(copy).update(vars(tensor) | components)
+    vars(copy).update({**vars(tensor), **components})
     return copy
 
 

@@ -92,13 +92,14 @@ torch: _C _add_batch_dim _amp_foreach_non_finite_check_and_unscale_ _foreach_add
     _foreach_mul _foreach_mul_ _foreach_norm _foreach_reciprocal_ _foreach_sqrt _foreach_sub_ _foreach_zero_
     _functorch _has_compatible_shallow_copy_type
 torch.Tensor: _backward_hooks _base _cdata _make_wrapper_subclass _nnz _post_accumulate_grad_hooks _use_count
-    _values
+    _make_subclass _values
 torch.UntypedStorage: _swap_data_ptr_
 torch._C: _DisableAutocast _DisableFuncTorch _ExcludeDispatchKeyGuard _SetExcludeDispatchKeyGuard
     _are_functorch_transforms_active _autograd _current_autograd_node _current_graph_task_id
     _disabled_torch_function_impl _error_if_any_worker_fails _has_storage _is_alias_of _set_neg
     _set_worker_signal_handlers _storage_Use_Count
 torch._C._autograd: _saved_tensors_hooks_is_enabled _top_saved_tensors_default_hooks
+torch._ops.OpOverload: _schema
 torch._dynamo: callback_handler
 torch._dynamo.decorators: skip
 torch._dynamo.eval_frame.OptimizedModule: _orig_mod

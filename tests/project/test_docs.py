@@ -25,7 +25,8 @@ from tests.support.training import make_trainer
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 STRATEGY_OF_PAGE = {"diloco": "ldp_diloco", "zero3": "ldp_zero3", "weights": "ldp_fsdp2"}
-COVERED_ELSEWHERE = "convert_zero_checkpoint_to_fp32_state_dict"  # in test_migrating.py
+# in test_migrating.py and quantised/test_pretrained.py
+COVERED_ELSEWHERE = ("convert_zero_checkpoint_to_fp32_state_dict", "BitsAndBytesConfig")
 
 
 def snippets(language):
@@ -36,7 +37,7 @@ def snippets(language):
         for number, text in enumerate(
             re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
         )
-        if COVERED_ELSEWHERE not in text
+        if not any(name in text for name in COVERED_ELSEWHERE)
     ]
 
 

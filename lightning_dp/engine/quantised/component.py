@@ -46,7 +46,7 @@ class ShardedComponent(Tensor):
 
     @classmethod
     @torch.compiler.disable
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func.is_view and isinstance(args[0], ShardedComponent):
             # In inference mode, operations that may or may not copy, such as `to`, arrive undecomposed.
@@ -65,7 +65,7 @@ class ShardedComponent(Tensor):
             return func(*args, **kwargs)
 
     @torch.no_grad()
-    def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:  # type: ignore[override]
+    def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
         """Write to this rank's shard, as `load_state_dict` needs."""
         block, layout = block_of(self), self._lightning_dp_layout
         if not _is_same_place(self, other):
