@@ -27,7 +27,6 @@ from lightning_dp.checkpoint.streaming import LazyTensor
 PEFT_PREFIX = "base_model.model."
 WAY_OUT = "Load the checkpoint into your module, and call `save_pretrained` there."
 _PEFT_WRAPPERS = ("base_layer", "original_module", "token_adapter")
-_HEADS = ("CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "SEQUENCE_CLASSIFICATION", "TOKEN_CLASSIFICATION")
 
 
 def base_key(key: str) -> str:
@@ -249,7 +248,13 @@ def _infer_record(keys: list[str], name: str, base: str) -> ModelRecord:
 
 def _candidate_classes(config: Any) -> Iterator[Any]:
     yield from filter(None, (getattr(transformers, name, None) for name in config.architectures or ()))
-    # The run may have put another head on the base, or none.
-    for mapping in (*(f"MODEL_FOR_{head}_MAPPING" for head in _HEADS), "MODEL_MAPPING"):
-        if isinstance(cls := getattr(transformers, mapping).get(type(config), None), type):
+    for mapping in (  # the run may have put another head on the base, or none
+        transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+        transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+        transformers.MODEL_FOR_MASKED_LM_MAPPING,
+        transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+        transformers.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
+        transformers.MODEL_MAPPING,
+    ):
+        if isinstance(cls := mapping.get(type(config), None), type):
             yield cls
