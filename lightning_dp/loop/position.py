@@ -98,7 +98,7 @@ class DataPosition:
             read = max(0, batches - stretch.first_batch) * stretch.replicas * stretch.batch_size
             loaders = trainer.fit_loop._combined_loader
             position = {
-                **stretch._asdict(),
+                **{name: getattr(stretch, name) for name in ("replicas", "batch_size", "epoch", "pads")},
                 "order": list(stretch.order),
                 "draw": self._draw,
                 "is_shared": highest == -negated_lowest,
