@@ -7,6 +7,7 @@ model is set up sharded. `choose` then decides with the real optimizers, before 
 
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -245,9 +246,11 @@ def _state_of(optimizers: Sequence[Optimizer]) -> tuple[dict[int, float], str]:
     names = []
     for optimizer in optimizers:
         names.append(type(optimizer).__name__)
-        try:
+        sizes: dict[int, float] = {}
+        with suppress(Exception):  # The user's optimizer may raise anything when a copy of it steps.
             sizes = state_per_element(optimizer)
-        except Exception:  # The user's optimizer may raise anything when a copy of it steps.
+        # An unknown optimizer that shows no state may keep it somewhere else.
+        if not (any(sizes.values()) or (sizes and is_known(optimizer))):
             sizes = dict.fromkeys(map(id, parameters_of(optimizer)), _UNKNOWN_STATE)
             names[-1] += f" (assuming {_UNKNOWN_STATE} bytes of state for each parameter)"
         for key, nbytes in sizes.items():

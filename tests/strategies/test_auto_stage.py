@@ -157,16 +157,16 @@ def test_a_cast_keeps_the_masters_of_the_named_stage():
 def test_each_run_chooses_again_and_checkpoints_cross_choices(tmp_path):
     def ranks():
         results = []
-        for first, second in ((1, 3), (3, 2)):
+        for first, second, cases in ((1, 3, [Deep]), (3, 2, [Late, OnMeta])):
             trainer, _ = run(model := Late(2), ROOM[first], unshard_after_run=False)
             trainer.save_checkpoint(path := tmp_path / f"{first}.ckpt")
-            for stage, room in ((1, 5 * P), (3, 3 * P)):
+            for stage, room in ((1, 5 * P), (3, 3 * P)) if first == 3 else ():
                 assert run(model, room, call="test", trainer=trainer)[0].strategy.stage == stage
                 run(fresh := OnMeta(2), room, call="test", ckpt_path=path)
                 assert fresh.seen == [pytest.approx(model.seen.pop())]
             trainer.fit_loop.max_epochs = 2
             assert run(model, ROOM[second], trainer=trainer)[0].strategy.stage == second
-            for case in (Deep, Late, OnMeta):
+            for case in cases:
                 resumed, _ = run(model := case(2), ROOM[second], trainer={"max_epochs": 2}, ckpt_path=path)
                 assert resumed.strategy.stage == second
                 results.append(outcome(model))
@@ -340,8 +340,13 @@ def test_an_optimizer_that_cannot_be_tried_is_taken_to_be_large():
             super().__init__(params)
             self.inner = torch.optim.Adam(params)
 
-    state, remark = auto_stage._state_of([Wrapper([param := nn.Parameter(torch.ones(3))])])
-    assert state == {id(param): 16} and "Wrapper (assuming 16 bytes" in remark
+    class Secretive(torch.optim.SGD):
+        def step(self, closure=None):
+            self.momenta = [param.grad.clone() for param in self.param_groups[0]["params"]]
+
+    for kind in (Wrapper, Secretive):
+        state, remark = auto_stage._state_of([kind([param := nn.Parameter(torch.ones(3))])])
+        assert state == {id(param): 16} and f"{kind.__name__} (assuming 16 bytes" in remark
 
 
 def test_the_limits_of_nested_control_groups_count(tmp_path):

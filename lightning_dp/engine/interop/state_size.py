@@ -52,13 +52,13 @@ def _state_after_a_step(optimizer: Optimizer, param: Tensor) -> list[Tensor]:
     with preserving_rng(device), torch.inference_mode(False), torch.compiler.set_stance("force_eager"):
         small = torch.ones(_small_shape(param.ndim), dtype=torch.float32, device=device)
         each = OptimizerCopy(without_state, {param: small})
-        each.params[0].grad = small
+        each.params[0].grad = small.to_sparse(1) if isinstance(optimizer, optim.SparseAdam) else small
         for group in each.optimizer.param_groups:  # These change no sizes, and need a particular device.
             group.update((key, False) for key in ("fused", "capturable") if key in group)
-        closure = [lambda: torch.ones(())] if takes_closure(each.optimizer) else []
+        closure = {"closure": lambda: torch.ones(())} if takes_closure(each.optimizer) else {}
         if hasattr(each.optimizer, "train"):  # A schedule-free optimizer steps only in that mode.
             each.step(each.params, lambda copy: copy.train())  # type: ignore[attr-defined]
-        each.step(each.params, lambda copy: copy.step(*closure))  # type: ignore[arg-type]
+        each.step(each.params, lambda copy: copy.step(**closure))  # type: ignore[arg-type]
     leaves = tree_leaves(list(each.optimizer.state.values()))
     tensors = (leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim)
     return [part for tensor in tensors for part in inner_tensors(tensor).values() or [tensor]]
