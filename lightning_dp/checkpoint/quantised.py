@@ -5,7 +5,7 @@ weights are tensor subclasses, which travel to rank 0, and lie in a folder, as d
 """
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -109,6 +109,18 @@ def match_scales(state_dict: Mapping[str, Any], module: nn.Module) -> list[tuple
             )
         pairs += [(values, found[part]) for part, values in live.items() if part != DATA]
     return pairs
+
+
+def load_with_scales(
+    module: nn.Module, load: Callable[..., Any], state_dict: Mapping[str, Any], **options: Any
+) -> Any:
+    """Load into a model that no strategy has set up. `load` is its `load_state_dict`."""
+    for weight in quantised_weights(module):
+        if weight.is_pending:
+            weight.tensor.to("cpu")  # This quantises it, which gives it the components to load into.
+    for scale, values in match_scales(state_dict, module):
+        scale.copy_(values)
+    return load(without_scales(state_dict, module), **options)
 
 
 def _fits(saved: Tensor | None, live: Tensor) -> bool:

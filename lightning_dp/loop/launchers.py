@@ -19,7 +19,10 @@ from lightning_dp._compat.lightning import (
     SubprocessScriptLauncher,
     Trainer,
 )
+from lightning_dp._compat.patches import override_on
+from lightning_dp.checkpoint.quantised import load_with_scales
 from lightning_dp.comm.root_cause import RootCause
+from lightning_dp.engine.quantised.weights import quantised_weights
 from lightning_dp.loop.stopping import handle, terminated
 from lightning_dp.loop.supervision import refuse_to_save
 
@@ -120,6 +123,18 @@ class ProcessLauncher(_Supervised, MultiProcessingLauncher):
         """Lightning sends `state_dict()` to the main process, whose model needs it unsharded."""
         with self._strategy._whole_state_dict(trainer):  # type: ignore[attr-defined]
             return super()._collect_rank_zero_results(trainer, results)
+
+    @override
+    def _recover_results_in_main_process(self, worker_output: Any, trainer: Trainer) -> None:
+        module = trainer.lightning_module
+        with ExitStack() as undo:
+            if quantised_weights(module):
+                load = partial(load_with_scales, module, module.load_state_dict)
+                override_on(module, "load_state_dict", load, undo)
+                # Lightning's own `map_location` is a function, with which tensor subclasses do not load.
+                io = self._strategy.checkpoint_io
+                override_on(io, "load_checkpoint", partial(io.load_checkpoint, map_location="cpu"), undo)
+            super()._recover_results_in_main_process(worker_output, trainer)
 
 
 @contextmanager

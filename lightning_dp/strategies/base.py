@@ -43,10 +43,12 @@ from lightning_dp.engine.interop.module_copies import stop_hiding
 from lightning_dp.engine.interop.writes import EarlierViews, sharing_writes
 from lightning_dp.engine.quantised.blocks import BlockGatherer
 from lightning_dp.engine.quantised.module import (
+    move_quantised,
     quantised_held_whole,
     share_quantised,
     unshard_quantised,
 )
+from lightning_dp.engine.quantised.weights import without_quantised
 from lightning_dp.engine.registry import (
     describe,
     describe_model,
@@ -577,6 +579,8 @@ class BaseStrategy(DDPStrategy):
 
     def _whole_state_dict(self, trainer: Trainer) -> AbstractContextManager[object]:
         """Return a context in which rank 0 can send `state_dict()` to the process that spawned the ranks."""
+        if trainer.state.fn == TrainerFn.FITTING:
+            unshard_quantised(self._module)
         return nullcontext()
 
     # The end of a run
@@ -589,7 +593,12 @@ class BaseStrategy(DDPStrategy):
     def teardown(self) -> None:
         self._checkpointer.end_run(self._failed)
         self._undo.close()
-        super().teardown()
+        module = self.lightning_module
+        if module is None or "cpu" in vars(module):  # A sharded model stays on its device.
+            return super().teardown()
+        move_quantised(module, torch.device("cpu"))
+        with without_quantised(module):
+            super().teardown()
 
     @property
     def _module(self) -> LightningModule:

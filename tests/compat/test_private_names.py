@@ -68,6 +68,7 @@ lightning.pytorch.strategies.Strategy: _configure_launcher() _launcher _optimize
     training_step(args,kwargs)
 lightning.pytorch.strategies.launchers: _MultiProcessingLauncher _SubprocessScriptLauncher
 lightning.pytorch.strategies.launchers._MultiProcessingLauncher: _collect_rank_zero_results(trainer,results)
+    _recover_results_in_main_process(worker_output,trainer)
     _wrapping_function(process_idx,trainer,function,args,kwargs,return_queue,global_states)
 lightning.pytorch.strategies.launchers._SubprocessScriptLauncher: _call_children_scripts()
 lightning.pytorch.strategies.launchers.subprocess_script: _basic_subprocess_cmd()
@@ -100,6 +101,7 @@ torch._C: _DisableAutocast _DisableFuncTorch _ExcludeDispatchKeyGuard _SetExclud
     _set_worker_signal_handlers _storage_Use_Count
 torch._C._autograd: _saved_tensors_hooks_is_enabled _top_saved_tensors_default_hooks
 torch._ops.OpOverload: _schema
+torch._subclasses.fake_tensor: UnsupportedFakeTensorException
 torch._dynamo: callback_handler
 torch._dynamo.decorators: skip
 torch._dynamo.eval_frame.OptimizedModule: _orig_mod

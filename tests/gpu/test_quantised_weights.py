@@ -13,6 +13,12 @@ class FewKinds(QLoRA):
     batches = 2
     kinds = ("nf4", "bnb fp4", "bnb int8")
 
+    def build(self):
+        del self.blocks, self.head
+
+    def configure_model(self):
+        super().build()
+
 
 def test_quantised_weights_train_on_the_device_and_offloaded():
     variants = {name: (PLAIN | OFFLOADED)[name] for name in ("ddp", "zero3", "zero3 nvme", "fsdp2 cpu")}

@@ -7,14 +7,18 @@ from unittest import mock
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch.utils.data import DataLoader
 
 from lightning_dp.engine.quantised.blocks import ByteBlock
+from lightning_dp.engine.quantised.component import ShardedComponent
 from lightning_dp.engine.quantised.module import has_sharded_components
 from lightning_dp.engine.quantised.weights import quantised_weights
 from tests.gpu.support import PLAIN, on_each
 from tests.quantised.cases import Block, QLoRA, assert_match, bnb, nf4, state_of, train
+from tests.support.ranks import run_ranks
 from tests.support.training import make_strategy, make_trainer
 
 SHARDING = {name: PLAIN[name] for name in ("zero3", "fsdp2")}
@@ -176,6 +180,37 @@ def test_a_sharded_model_can_be_copied_edited_and_used_again():
         torch.testing.assert_close(state_of(model), state_of(copied), rtol=0, atol=1e-5)
 
     on_each(2, SHARDING, run)
+
+
+def test_the_process_that_forks_the_ranks_gets_the_trained_model():
+    def run(stage):
+        model = Mixed(2)
+        make_trainer(make_strategy(stage, start_method="fork", unshard_after_run=False), devices=2).fit(model)
+        return state_of(model)
+
+    (expected,) = run_ranks(None, train, Mixed, 2, None)
+    for stage in (3, "fsdp2"):
+        torch.testing.assert_close(run_ranks(None, run, stage), [expected], rtol=0, atol=1e-5)
+
+
+class Compiled(QLoRA):
+    batches = 2
+    kinds = ("nf4", "bnb fp4")
+
+
+def test_no_compiled_graph_is_given_a_sharded_component():
+    def run():
+        inputs = []
+
+        def compiler(graph, _):
+            return make_boxed_func(lambda *args: inputs.extend(args) or graph(*args))
+
+        result = train(Compiled, 2, "fsdp2", {"compile": {"backend": aot_autograd(fw_compiler=compiler)}})
+        assert inputs and not any(isinstance(each, ShardedComponent) for each in inputs)
+        return result
+
+    expected = run_ranks(None, train, Compiled, 2, None)
+    torch.testing.assert_close(run_ranks(2, run), expected * 2, rtol=0, atol=1e-5)
 
 
 class Trainable(Mixed):

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import UnsupportedFakeTensorException
 from torch.overrides import enable_reentrant_dispatch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -88,6 +89,12 @@ class ShardedComponent(Tensor):
             raise _read_only_error(self)
 
     # These reach a tensor's memory without an operation that we would see.
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        """Break the graph where `torch.compile` takes in a weight. Its kernels would find no memory here."""
+        if torch.compiler.is_compiling():
+            raise UnsupportedFakeTensorException("a sharded quantised weight")
+        return super().untyped_storage()
 
     def data_ptr(self) -> int:
         return _gathered(self).data_ptr()
