@@ -409,8 +409,11 @@ def _layout(rounds: Rounds) -> dict[str, int]:
 def _rebuild_parts(rounds: Rounds, saved: Mapping[str, Any]) -> bool:
     """Rebuild the saved parts, unless a hook or a script has edited the checkpoint's weights."""
     weights, expected = rounds.weights, saved["checksums"]
-    present = follower_checksums(weights, [name for name in expected if name in weights.tensors])
-    if any(rounds.link.world.maximum([weights.control.rank == 0 and present != dict(expected)])):
+    is_edited = False
+    for name, saved_sum in expected.items():
+        values = weights.read(name) if name in weights.tensors else None
+        is_edited |= values is None or saved_sum not in (checksum(values), checksum(values, mixer=1))
+    if any(rounds.link.world.maximum([weights.control.rank == 0 and is_edited])):
         return False
     for fragment, parts in zip(rounds.fragments, saved["parts"], strict=True):
         fragment.parts = [OuterState(names, weights, rounds.link, rounds.settings) for names in parts]

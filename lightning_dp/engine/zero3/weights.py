@@ -423,21 +423,21 @@ def _cast_from(tensor: Tensor) -> Tensor | None:
     return param if (param.device, param.stride()) == (tensor.device, tensor.stride()) else None
 
 
-def checksum(values: Tensor) -> int:
-    """Hash the shape and the bits of any dense tensor."""
+def checksum(values: Tensor, mixer: int = _MIXER) -> int:
+    """Hash the shape and the bits of any dense tensor. DiLoCo saves these; release 0.1.0's `mixer` was 1."""
     words = torch.zeros(values.nbytes // 8 * 8 + 8, dtype=torch.uint8, device=values.device)
     words[: values.nbytes].view(values.dtype).view(values.shape).copy_(values.detach())
-    return fingerprint(words) ^ hash(tuple(values.shape))
+    return fingerprint(words, mixer) ^ hash(tuple(values.shape))
 
 
-def fingerprint(flat: Tensor) -> int:
+def fingerprint(flat: Tensor, mixer: int = _MIXER) -> int:
     """Hash a buffer whose size is a multiple of 8 bytes. The order of the values matters too."""
     words = flat.view(torch.int64)
     size = numel_at_once(flat.device, _FINGERPRINT_WORDS, 4 * words.itemsize)  # 4 counts temporaries.
     odd = torch.arange(1, 2 * min(len(words), size), 2, device=flat.device) if len(words) else words
     total = words.new_zeros(())
     for part in words.split(size):
-        mixed = part * _MIXER  # Otherwise the equal halves of a constant tensor would cancel below.
+        mixed = part * mixer  # Otherwise the equal halves of a constant tensor would cancel below.
         # The high half is folded in, or multiplying would carry a flipped sign bit out of the word.
         total = total * 1_000_003 + (mixed.bitwise_xor_(mixed >> 32) * odd[: len(part)]).sum()
     return int(total)
