@@ -160,7 +160,7 @@ class Footprint:
         sizes: Counter[nn.Module] = Counter()
         for weight in quantised_weights(module):
             owner = weight.places[0][0]
-            sizes[enclosing.get(owner, owner)] += _quantised_bytes(weight)
+            sizes[enclosing.get(owner, owner)] += quantised_bytes(weight)
         if self._config.stage < 3:
             self.device.weights += sizes.total()
             return
@@ -205,7 +205,7 @@ def stored_bytes(tensor: Tensor, cast: torch.dtype | None = None) -> int:
     return tensor.numel() * (cast if cast and tensor.dtype.is_floating_point else tensor.dtype).itemsize
 
 
-def _quantised_bytes(weight: QuantisedWeight) -> int:
+def quantised_bytes(weight: QuantisedWeight) -> int:
     if not weight.is_pending:
         return sum(part.nbytes for part in weight.components().values())
     tensor = weight.tensor  # It will have at most one fp32 scale for each block, or in 8 bits for each row.

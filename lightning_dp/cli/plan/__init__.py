@@ -49,7 +49,10 @@ def render(plan: dict[str, Any]) -> str:
     else:
         state = plan["strategies"][name]["model_state"]
         terms = ", ".join(f"{part} {show_bytes(n)}" for part, n in state.items() if n and part != "total")
-        parts.append("\n".join([f"Recommended: {name}", _wrap(plan["reason"]), f"Its model state: {terms}."]))
+        lines = [f"Recommended: {name}", _wrap(plan["reason"]), f"Its model state: {terms}."]
+        if plan["job"]["input_shape"] is None and plan["job"]["sequence_length"] > 1:
+            lines.append(f"It trains {plan['strategies'][name]['tokens_per_second']:,.0f} tokens/s a device.")
+        parts.append("\n".join(lines))
     parts.append("\n".join(_wrap(note, "Note: ") for note in plan["notes"]))
     parts.append((plan["yaml"] or "").rstrip())
     return "\n\n".join(filter(None, parts))
@@ -78,9 +81,8 @@ def _describe_inputs(plan: dict[str, Any]) -> Iterator[str]:
         links.append(f"{show_bytes(cluster['node_link_speed'])}/s inside a node")
     yield _wrap(", ".join(links), "Links     ")
     sample = "x".join(map(str, job["input_shape"] or ())) or f"{job['sequence_length']} tokens"
-    batches = job["accumulate_grad_batches"]
-    step = f"{batches} batch{'es' * (batches > 1)} of {job['batch_size']} x {sample}"
-    yield _wrap(f"{job['precision']}, {job['optimizer']}; a rank's step has {step}", "Training  ")
+    step = f"a step has {job['global_batch_size']:,} samples, in batches of {job['batch_size']} x {sample}"
+    yield _wrap(f"{job['precision']}, {job['optimizer']}; {step}", "Training  ")
     origin = "as given" if job["step_time"] else f"estimated at {job['tflops']:g} TFLOPS; see --step-time"
     seconds = show_seconds(plan["compute_seconds"])
     yield _wrap(f"{seconds} a step without communication ({origin})", "Compute   ")
@@ -101,6 +103,18 @@ def _table(strategies: dict[str, dict[str, Any]]) -> Iterator[str]:
         yield from others
     if any(row["activation_checkpointing"] for row in strategies.values()):
         yield "* With activation checkpointing. The second forward counts against efficiency."
+    for name, row in strategies.items():
+        layout = row["layout"]
+        if layout["tensor"] * layout["pipeline"] > 1 or name.endswith("+mesh"):
+            yield f"{name}: {_describe_layout(layout)}"
+
+
+def _describe_layout(layout: dict[str, Any]) -> str:
+    sizes = [
+        f"{name} {layout[name]}" for name in ("pipeline", "replicas", "shards", "tensor") if layout[name] > 1
+    ]
+    schedule = f", {layout['schedule']}" if layout["schedule"] else ""
+    return f"{' x '.join(sizes)}{schedule}, accumulating {layout['accumulate_grad_batches']}"
 
 
 def _cells(name: str, row: dict[str, Any]) -> list[str]:

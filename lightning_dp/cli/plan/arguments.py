@@ -3,14 +3,25 @@
 import re
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import TypeVar
 
 from torch import nn
 
 from lightning_dp.cli.plan import quantities
-from lightning_dp.cli.plan.quantities import PRECISIONS, Cluster, PlanError, TrainingJob, whole_number
+from lightning_dp.cli.plan.finetuning import QUANTISATIONS, add_lora, linear_layers, quantise
+from lightning_dp.cli.plan.layers import EMBEDDINGS
+from lightning_dp.cli.plan.quantities import (
+    PRECISIONS,
+    SCHEDULES,
+    Cluster,
+    PlanError,
+    TrainingJob,
+    Wanted,
+    whole_number,
+)
 from lightning_dp.cli.plan.sources import ModelSource
-from lightning_dp.cli.plan.workload import EMBEDDINGS, OPTIMIZERS
+from lightning_dp.cli.plan.workload import OPTIMIZERS
 from lightning_dp.comm.codecs import CODECS
 
 T = TypeVar("T")
@@ -45,6 +56,23 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="set an init argument of the model, or a field of its Hugging Face config; may be repeated",
     )
     add("--config", metavar="FILE", help="a LightningCLI config with the init arguments of the model's class")
+    add(
+        "--attention", metavar="fused|eager", help="attention's kernel (default: the model's own, else fused)"
+    )
+    add("--lora-rank", metavar="N", help="freeze the model, and train LoRA adapters of this rank")
+    add(
+        "--lora-target",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a linear layer to adapt, such as q_proj; may be repeated (default: all in the blocks)",
+    )
+    add(
+        "--quantise",
+        "--quantize",
+        metavar="|".join(QUANTISATIONS),
+        help="store the blocks' frozen linear layers in 4 or 8 bits",
+    )
     add = parser.add_argument_group("hardware").add_argument
     add("--ranks", required=True, metavar="N", help="the total number of devices, on all nodes")
     add("--device-memory", default="80GB", metavar="SIZE", help="each device's memory (default: 80GB)")
@@ -53,6 +81,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="SPEED",
         help="the network's speed out of each rank or, with --ranks-per-node, each node (default: 400Gbit/s)",
     )
+    add("--link-latency", metavar="TIME", help="the time of one hop over the network (default: 4us)")
     add("--ranks-per-node", metavar="N", help="the number of devices in a node, which share a faster link")
     add("--node-link-speed", metavar="SPEED", help="the link's speed inside a node (default: 200GB/s)")
     add("--host-memory", metavar="SIZE", help="each node's CPU memory (default: twice that of its devices)")
@@ -80,6 +109,11 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="the shape of one sample, such as 3x224x224, for models of images or sound",
     )
     add("--accumulate-grad-batches", metavar="N", help="batches in an optimizer step (default: 1)")
+    add(
+        "--global-batch-size",
+        metavar="N",
+        help="samples in an optimizer step on all ranks together, in place of --accumulate-grad-batches",
+    )
     add("--activation-checkpointing", nargs="?", const="on", default="auto", metavar="auto|on|off",
         help="recompute the blocks in backward (default: auto, where memory is short)")  # fmt: skip
     add("--activation-memory", metavar="SIZE", help="a batch's measured activations, without recomputation")
@@ -104,6 +138,18 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="a compression codec to compare; may be repeated (default: fp8 and powersgd)",
     )
     add("--sync-every", default="500", metavar="N", help="steps in a DiLoCo round (default: 500)")
+    add = parser.add_argument_group("layout", "Sizes that are not given are searched.").add_argument
+    add("--shards", metavar="N", help="data-parallel ranks that shard one replica")
+    add("--tensor-parallel-size", metavar="N", help="ranks that split each layer")
+    add(
+        "--tensor-parallel-plan",
+        action="append",
+        default=[],
+        metavar="PATTERN=STYLE",
+        help="modules to split, such as 'blocks.*.up=colwise'; may be repeated (default: Hugging Face's)",
+    )
+    add("--pipeline-parallel-size", metavar="N", help="ranks in a pipeline")
+    add("--schedule", metavar="NAME", help=f"the pipeline's schedule: {', '.join(SCHEDULES)}")
     output = parser.add_argument_group("output")
     output.add_argument(
         "--strategy", metavar="NAME", help="print YAML for this strategy, not the recommended"
@@ -147,7 +193,14 @@ def read_cluster(given: Namespace) -> Cluster:
         link_speed=link or 400e9 / 8,
         node_link_speed=node_link,
         accelerator=one_of("--accelerator", given.accelerator.replace("cuda", "gpu"), ("gpu", "cpu")),
+        link_latency=_read(given, "link_latency", quantities.seconds) or quantities.LINK_LATENCY,
     )
+
+
+def read_wanted(given: Namespace) -> Wanted:
+    sizes = (_read(given, name, whole_number) for name in ("tensor_parallel_size", "pipeline_parallel_size"))
+    schedule = _read(given, "schedule", partial(one_of, choices=SCHEDULES))
+    return Wanted(_read(given, "shards", whole_number), next(sizes), next(sizes), schedule)
 
 
 def read_precision(given: Namespace, source: ModelSource) -> str:
@@ -172,6 +225,11 @@ def read_job(
     if given.step_time is not None and given.tflops is not None:
         raise PlanError("--step-time and --tflops both give the compute time. Drop one.")
     batches = given.accumulate_grad_batches or source.trainer_setting("accumulate_grad_batches") or "1"
+    batch_size = whole_number("--batch-size", given.batch_size)
+    if (samples := _read(given, "global_batch_size", whole_number)) is not None:
+        if given.accumulate_grad_batches is not None:
+            raise PlanError("--global-batch-size and --accumulate-grad-batches both size a step. Drop one.")
+        batches = str(max(samples // (cluster.ranks * batch_size), 1))
     context = getattr(getattr(model, "config", None), "max_position_embeddings", None) or 2048
     has_tokens = any(isinstance(module, EMBEDDINGS) for module in model.modules())
     tflops = (
@@ -182,7 +240,7 @@ def read_job(
     codecs = [name for names in given.compression or ["fp8,powersgd"] for name in names.split(",")]
     return TrainingJob(
         precision=precision,
-        batch_size=whole_number("--batch-size", given.batch_size),
+        batch_size=batch_size,
         sequence_length=_read(given, "sequence_length", whole_number)
         or (min(context if context > 0 else 2048, 2048) if has_tokens else 1),
         accumulate_grad_batches=whole_number("--accumulate-grad-batches", batches),
@@ -196,4 +254,19 @@ def read_job(
         bucket_cap_mb=_read(given, "bucket_cap_mb", quantities.number),
         compression=[one_of("--compression", name, CODECS) for name in codecs],
         sync_every=whole_number("--sync-every", given.sync_every),
+        global_batch_size=samples,
+        attention=_read(given, "attention", partial(one_of, choices=("fused", "eager"))),
     )
+
+
+def apply_finetuning(given: Namespace, model: nn.Module, blocks: list[nn.Module], job: TrainingJob) -> None:
+    layers = linear_layers(blocks)
+    if (rank := _read(given, "lora_rank", whole_number)) is not None:
+        targets = [name for names in given.lora_target for name in names.split(",")]
+        add_lora(model, layers, rank, targets, job.compute_dtype)
+    elif given.lora_target:
+        raise PlanError("--lora-target needs --lora-rank.")
+    if kind := _read(given, "quantise", partial(one_of, choices=QUANTISATIONS)):
+        if not (frozen := [layer for layer in layers if not layer.weight.requires_grad]):
+            raise PlanError(f"--quantise {kind} needs frozen linear layers in the blocks. Add --lora-rank.")
+        quantise(frozen, kind)

@@ -13,11 +13,12 @@ from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lightning_dp.cli.plan import quantities
-from lightning_dp.cli.plan.quantities import Cluster
-from lightning_dp.cli.plan.workload import Layer, Workload
+from lightning_dp.cli.plan.layers import Layer
+from lightning_dp.cli.plan.quantities import Cluster, Layout, RankGroup
+from lightning_dp.cli.plan.workload import Workload
 from lightning_dp.comm.bounds import Bounds, filled_chunks
 from lightning_dp.comm.codecs import CODECS, Codec, Segment, resolve_codec
 from lightning_dp.comm.codecs.codec import Wire
@@ -29,10 +30,6 @@ from lightning_dp.engine.footprint import Footprint, ModelState, PlannedBucket
 from lightning_dp.engine.interop.optimizer_rules import is_known
 from lightning_dp.engine.layout import Split
 from lightning_dp.engine.zero3.units import Trace
-from lightning_dp.fsdp2.reduction import unshardable
-from lightning_dp.fsdp2.settings import ShardingSettings, choose_mesh
-from lightning_dp.fsdp2.sharding import assign_parameters, precision_policy
-from lightning_dp.fsdp2.weight import autocast_rounds
 
 META = torch.device("meta")
 
@@ -45,6 +42,9 @@ class Estimate:
     strategy: str
     arguments: dict[str, Any]
     recompute: bool
+    layout: Layout
+    batches: int
+    """The Trainer's `accumulate_grad_batches`."""
     device: ModelState = field(default_factory=ModelState)
     host: ModelState = field(default_factory=ModelState)
     working: int = 0
@@ -56,6 +56,10 @@ class Estimate:
     step_seconds: float = 0
     waiting_seconds: float = 0
     """The time that the device waits for the network."""
+    latency_seconds: float = 0
+    """The part of the link's time that does not depend on the bytes, whether the device waits or not."""
+    idle_seconds: float = 0
+    """A pipeline's bubble."""
     exact: bool = True
 
     @property
@@ -74,6 +78,7 @@ class Estimate:
         self.sent_within += times * sim.sent
         self.step_seconds += times * sim.now
         self.waiting_seconds += times * sim.waited
+        self.latency_seconds += times * sim.latency
 
 
 class Transfer(NamedTuple):
@@ -81,9 +86,26 @@ class Transfer(NamedTuple):
 
     sent: int
     seconds: float
-    """The time on the link."""
+    """The time on the link, with the latency."""
+    latency: float
     codec_seconds: float = 0
     """The time on the device, which cannot train meanwhile."""
+
+    @classmethod
+    def gather(cls, sent: int, group: RankGroup) -> "Transfer":
+        latency = group.gather_latency if sent else 0
+        return cls(sent, sent / group.speed + latency, latency)
+
+    @classmethod
+    def all_reduce(cls, sizes: Sequence[float], group: RankGroup) -> "Transfer":
+        """One all-reduce of each size, in turn."""
+        sent = round(2 * sum(sizes) * (group.size - 1) / group.size)
+        latency = len(sizes) * group.all_reduce_latency
+        return cls(sent, sent / group.speed + latency, latency)
+
+    @classmethod
+    def send(cls, nbytes: int, group: RankGroup) -> "Transfer":
+        return cls(nbytes, nbytes / group.speed + group.send_latency, group.send_latency)
 
 
 class StepSimulation:
@@ -91,7 +113,7 @@ class StepSimulation:
 
     def __init__(self, accelerator: str) -> None:
         self._seconds_per_byte = 1 / quantities.CPU_SOCKET_SPEED if accelerator == "cpu" else 0
-        self.now = self.waited = self.link_free = 0.0
+        self.now = self.waited = self.link_free = self.latency = 0.0
         self.sent = 0
 
     def compute(self, seconds: float) -> None:
@@ -101,9 +123,16 @@ class StepSimulation:
         """Start a collective, and return the time at which it ends."""
         self.now += transfer.codec_seconds
         self.sent += transfer.sent
+        self.latency += transfer.latency
         self.link_free = max(self.link_free, self.now) + transfer.seconds
         self.now += transfer.sent * self._seconds_per_byte
         return self.link_free
+
+    def block(self, transfer: Transfer) -> None:
+        """Run a collective on a link of its own, and wait for it."""
+        self.sent += transfer.sent
+        self.latency += transfer.latency
+        self.wait(self.now + transfer.seconds)
 
     def wait(self, until: float) -> None:
         self.waited += max(until - self.now, 0)
@@ -135,8 +164,13 @@ class EngineCosts:
         self._transport = DryTransport(ranks, footprint.rank)
 
     def estimate(self, name: str, recompute: bool) -> Estimate:
+        shards = self._ranks if self._stage else 1
+        layout, batches = (
+            Layout(self._cluster.ranks // shards, shards),
+            self._work.job.accumulate_grad_batches,
+        )
         strategy = "ZeROStrategy" if self._stage else "BucketedDDPStrategy"
-        estimate = Estimate(name, strategy, dict(self._arguments), recompute)
+        estimate = Estimate(name, strategy, dict(self._arguments), recompute, layout, batches)
         estimate.exact = "compression" not in self._arguments
         footprint, in_groups = self._footprint, all(map(is_known, self._work.optimizers.members))
         estimate.device, estimate.host = replace(footprint.device), replace(footprint.host)
@@ -144,15 +178,14 @@ class EngineCosts:
         copies = self._work.autocast_copies(recompute, self._stage == 3)
         estimate.working = footprint.working_bytes(in_groups) + copies
         estimate.activations = self._work.activation_bytes(recompute)
-        batches = self._work.job.accumulate_grad_batches
         estimate.add(self._simulate(recompute, first=True, last=batches == 1))
         if batches > 1:
             estimate.add(self._simulate(recompute, first=False, last=False), batches - 2)
             estimate.add(self._simulate(recompute, first=False, last=True))
         if host := estimate.host:
-            shards = host.gradients * (batches + (not host.weights)) + host.weights * 2 * batches
+            moved = host.gradients * (batches + (not host.weights)) + host.weights * 2 * batches
             on_host = 2 * host.total / quantities.HOST_BANDWIDTH
-            estimate.step_seconds += shards / quantities.HOST_LINK + on_host
+            estimate.step_seconds += moved / quantities.HOST_LINK + on_host
         return estimate
 
     # Traffic
@@ -182,14 +215,17 @@ class EngineCosts:
             # NCCL pads the chunks, or else sums the whole buffer. See `NativeTransport`.
             most = plan.numel * (2 if self._cluster.accelerator != "cpu" and len(sizes) > 1 else 1)
             link_bytes = min(max(sizes, default=0) * (self._ranks - 1), most) * plan.bucket_key.dtype.itemsize
-        seconds = link_bytes / self._cluster.speed_among(self._ranks)
+        group = self._cluster.group(self._ranks)
+        seconds = link_bytes / group.speed
+        latency = group.gather_latency if plan.sharded else group.all_reduce_latency
         codec = resolve_codec(codec_name)
         if codec_name is None or codec is None or not codec.applies_to(plan.bucket_key.dtype):
-            return Transfer(sent, seconds)
+            return Transfer(sent, seconds + latency, latency)
         ratio = sum(encoded_bytes(codec_name, param.shape) for param in bucket.params) / bucket.nbytes
         values = plan.numel / 2 if plan.sharded else plan.numel  # one of an all-reduce's two legs
         coding = values / codec_speed(codec_name, self._cluster.accelerator)
-        return Transfer(round(sent * ratio), seconds * ratio, coding)
+        latency = group.gather_latency * (1 if plan.sharded else 2)  # every rank sends to every other
+        return Transfer(round(sent * ratio), seconds * ratio + latency, latency, coding)
 
     # Time
 
@@ -205,7 +241,7 @@ class EngineCosts:
             cache.need(units)
             for param in layer.params:
                 sim.wait(arrivals.get(self._bucket_of.get(id(param)), 0))  # type: ignore[arg-type]
-            sim.compute(work.seconds(layer.forward))
+            sim.compute(work.seconds(work.job.batch_size * layer.forward))
 
         queue = self._trained if last or self._stage >= 2 else []
         uses = Counter(self._bucket_of.get(id(param)) for layer in work.layers for param in layer.params)
@@ -264,118 +300,6 @@ class _UnitCache:
                 for number in wanted
             }
             self._sim.wait(self._unsharded_at[unit])
-
-
-@dataclass
-class _UnitCost:
-    """The bytes of one rank's shards, in the dtypes in which they travel."""
-
-    gathered: int = 0
-    gradients: int = 0
-    reduced: int = 0
-
-
-class FSDP2Costs:
-    """The costs of `FSDP2Strategy`, derived from the units that it would shard."""
-
-    def __init__(self, work: Workload, cluster: Cluster, sharding_strategy: str) -> None:
-        self._work, self._cluster, self._sharding_strategy = work, cluster, sharding_strategy
-        self._mesh = choose_mesh(sharding_strategy, None, 1, cluster.nodes, cluster.ranks_per_node)
-        self._transport = DryTransport(self._mesh.shard)
-        self._state = ModelState(weights=work.buffer_bytes)
-        self._units: dict[nn.Module, _UnitCost] = {}
-        precision = work.job.precision
-        settings = ShardingSettings(self._mesh, META, precision, True, cpu_offload=False, float8=False)
-        reduce_dtype = precision_policy(settings).reduce_dtype
-        plain = unshardable(work.model)
-        for param in plain:
-            self._add_state(param, param.numel(), param.dtype)
-        self._plain_bytes = sum(param.nbytes for param in plain if param.requires_grad)
-        for module, parameters in assign_parameters(work.model, work.blocks, set(plain))[0].items():
-            unit = self._units[module] = _UnitCost()
-            for places in parameters:
-                param = places[0].parameter(work.model)
-                stored = param.dtype
-                if settings.low_dtype is not None:  # the model is not cast, and what trains is kept in fp32
-                    stored = torch.float32 if param.requires_grad else work.built_dtypes[id(param)]
-                is_cast = not settings.autocasts or all(autocast_rounds(p.owner(work.model)) for p in places)
-                whole = settings.low_dtype if settings.low_dtype is not None and is_cast else stored
-                shard = math.ceil(len(param) / self._mesh.shard) * (param.numel() // len(param))
-                self._add_state(param, shard, stored)
-                unit.gathered += shard * whole.itemsize
-                unit.gradients += shard * whole.itemsize * param.requires_grad
-                unit.reduced += shard * (reduce_dtype or stored).itemsize * param.requires_grad
-
-    def _add_state(self, param: Tensor, numel: int, dtype: torch.dtype) -> None:
-        self._state.weights += numel * dtype.itemsize
-        self._state.gradients += numel * dtype.itemsize * param.requires_grad
-        self._state.optimizer += self._work.state_bytes(param, numel)
-
-    def estimate(self, name: str, recompute: bool) -> Estimate:
-        arguments = {} if self._mesh.replicate == 1 else {"sharding_strategy": self._sharding_strategy}
-        estimate = Estimate(name, "FSDP2Strategy", arguments, recompute, device=replace(self._state))
-        root, *blocks = self._units.values()
-        # A block is gathered into a buffer and copied out of it, while the one before is still in use.
-        busiest = max((3 * unit.gathered + unit.gradients + unit.reduced for unit in blocks), default=0)
-        estimate.working = self._mesh.shard * (root.gathered + root.gradients + max(busiest, root.reduced))
-        estimate.activations = self._work.activation_bytes(recompute)
-        batches = self._work.job.accumulate_grad_batches
-        estimate.add(self._simulate(recompute), batches)
-        estimate.sent_between = batches * sum(map(self._between_replicas, self._units.values()))
-        return estimate
-
-    def _between_replicas(self, unit: _UnitCost) -> int:
-        return DryTransport(self._mesh.replicate).all_reduce_bytes(unit.reduced)
-
-    def _transfer(self, shard_bytes: int) -> Transfer:
-        """With even shards, a gather and a reduce-scatter send the same."""
-        bounds = range(0, shard_bytes * self._mesh.shard + 1, shard_bytes or 1)
-        sent = self._transport.all_gather_bytes(bounds, torch.uint8) if shard_bytes else 0
-        return Transfer(sent, sent / self._cluster.speed_among(self._mesh.shard))
-
-    def _simulate(self, recompute: bool) -> StepSimulation:
-        """Simulate one batch. A CPU has no streams, so only the gathers of backward overlap there."""
-        work, sim = self._work, StepSimulation(self._cluster.accelerator)
-        streams = self._cluster.accelerator != "cpu"
-        root, *blocks = self._units.values()
-        layers: dict[nn.Module | None, list[Layer]] = {block: [] for block in (*work.blocks, None)}
-        for layer in work.layers:
-            layers[layer.block].append(layer)
-        *by_block, outside = layers.values()
-        replicas_done = 0.0
-
-        def gather(position: int) -> float:
-            return sim.start(self._transfer(blocks[position].gathered)) if 0 <= position < len(blocks) else 0
-
-        def reduce(unit: _UnitCost) -> float:
-            nonlocal replicas_done
-            done = sim.start(self._transfer(unit.reduced))
-            seconds = self._between_replicas(unit) / self._cluster.speed_between_replicas
-            replicas_done = max(replicas_done, done) + seconds
-            sim.wait(0 if streams else replicas_done)
-            return done
-
-        sim.wait(sim.start(self._transfer(root.gathered)))
-        upcoming = gather(0) if streams else 0.0
-        for position, members in enumerate(by_block):
-            sim.wait(upcoming if streams else gather(position))
-            upcoming = gather(position + 1) if streams else 0
-            sim.compute(sum(work.seconds(layer.forward) for layer in members))
-        sim.compute(sum(work.seconds(layer.forward + layer.backward) for layer in outside))
-        upcoming = reduced = 0.0  # the last block has stayed gathered
-        for position, members in reversed(list(enumerate(by_block))):
-            if not any(layer.has_backward for layer in members):
-                break
-            sim.wait(upcoming)
-            upcoming = gather(position - 1)
-            sim.compute(sum(work.backward_seconds(layer, recompute) for layer in members))
-            sim.wait(reduced)  # there is one buffer for the gradients in flight
-            reduced = reduce(blocks[position])
-        reduce(root)
-        plain = DryTransport(self._cluster.ranks).all_reduce_bytes(self._plain_bytes)
-        sim.start(Transfer(plain, plain / self._cluster.speed_among(self._cluster.ranks)))
-        sim.wait(max(sim.link_free, replicas_done))
-        return sim
 
 
 class DryTransport(Transport):

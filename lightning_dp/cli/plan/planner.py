@@ -11,18 +11,36 @@ from torch import nn
 
 from lightning_dp._compat.namespaces import OUR_PACKAGE, lightning_base, namespace_of
 from lightning_dp._values import show_bytes
-from lightning_dp.cli.plan import costs, workload
-from lightning_dp.cli.plan.arguments import one_of, read_cluster, read_input_shape, read_job, read_precision
-from lightning_dp.cli.plan.costs import DryTransport, EngineCosts, Estimate, FSDP2Costs
-from lightning_dp.cli.plan.quantities import USABLE_MEMORY, Cluster, show_seconds
+from lightning_dp.cli.plan import arguments as flags
+from lightning_dp.cli.plan import costs, search, workload
+from lightning_dp.cli.plan.costs import DryTransport, EngineCosts, Estimate
+from lightning_dp.cli.plan.evidence import extrapolations
+from lightning_dp.cli.plan.layers import CONVOLUTIONS, EMBEDDINGS
+from lightning_dp.cli.plan.mesh_costs import MeshCosts, ShardedWeights
+from lightning_dp.cli.plan.quantities import (
+    USABLE_MEMORY,
+    Cluster,
+    Layout,
+    PlanError,
+    Wanted,
+    divisors,
+    show_seconds,
+)
 from lightning_dp.cli.plan.sources import AssumedTransformer, ModelSource, has_own_hook
-from lightning_dp.cli.plan.workload import CONVOLUTIONS, EMBEDDINGS, Workload
+from lightning_dp.cli.plan.tensor_plan import find_tensor_plan
+from lightning_dp.cli.plan.workload import Workload
 from lightning_dp.comm.codecs import CODECS
 from lightning_dp.diloco.outer import balance
-from lightning_dp.engine.footprint import ModelState, pinned_bytes
+from lightning_dp.engine.footprint import ModelState, pinned_bytes, stored_bytes
+from lightning_dp.engine.quantised.weights import is_quantised
+from lightning_dp.model.policies import find_blocks
 
 _TIE_RATIO = 1.1
 """Step times within this ratio count as equal, and then the simpler strategy wins."""
+_LAYOUT_TIE_RATIO = 1.03
+"""Likewise for the layouts of one strategy, of which none is much simpler."""
+_SPLIT_RATIO = 0.75
+"""Tensor and pipeline parallelism ask more of the model, so they must win by more than a plan may err."""
 
 _ENGINE: dict[str, dict[str, Any]] = {
     "ldp_ddp": {},
@@ -41,46 +59,82 @@ _MAX_RANKS = 2**15
 _HEADROOM = 1.005 / USABLE_MEMORY  # keeps a suggested size large enough after rounding to three digits
 
 
+def read_workload(given: Namespace, cluster: Cluster, notes: list[str]) -> tuple[Workload, str]:
+    """Build the model and its optimizers. Return them with a description of the model."""
+    source = ModelSource.of(given.model, given.config, given.model_arg)
+    precision, input_shape = flags.read_precision(given, source), flags.read_input_shape(given)
+    model, description = source.build(precision)
+    job = flags.read_job(given, source, cluster, precision, model)
+    try:
+        blocks = find_blocks(model, job.auto_wrap_policy)
+    except ValueError as error:
+        raise PlanError(str(error).replace("`auto_wrap_policy`", "--auto-wrap-policy")) from None
+    positions = workload.trace_positions(model, input_shape) if input_shape else {}
+    flags.apply_finetuning(given, model, blocks, job)
+    optimizers = workload.choose_optimizers(model, given.optimizer, source, notes)
+    asked = flags.read_wanted(given).tensor or 1
+    sizes = [asked] if asked > 1 else divisors(cluster.ranks_per_node)[1:]
+    tensor_plan = find_tensor_plan(model, given.tensor_parallel_plan, optimizers.members, sizes)
+    return Workload(model, blocks, optimizers, job, positions, tensor_plan), description
+
+
 def make_plan(given: Namespace) -> dict[str, Any]:
     """Make the plan, as the plain data that `--json` prints."""
-    cluster = read_cluster(given)
-    source = ModelSource.of(given.model, given.config, given.model_arg)
-    precision, input_shape = read_precision(given, source), read_input_shape(given)
-    model, description = source.build(precision)
-    job = read_job(given, source, cluster, precision, model)
+    cluster, wanted = flags.read_cluster(given), flags.read_wanted(given)
     notes: list[str] = []
-    optimizers = workload.choose_optimizers(model, given.optimizer, source, notes)
-    work = Workload(
-        model, optimizers, job, workload.trace_positions(model, input_shape) if input_shape else {}
-    )
-
-    estimates = estimate_all(work, cluster)
+    work, description = read_workload(given, cluster, notes)
+    estimates = estimate_all(work, cluster, wanted)
     by_name = {estimate.name: estimate for estimate in estimates}
+    if not (candidates := [estimate for estimate in estimates if wanted.allows(estimate.layout)]):
+        raise PlanError(_explain_no_layout(work, cluster, wanted))
     ways_out: list[str] = []
     best: Estimate | None = None
-    if recommendation := recommend(estimates, cluster):
+    if recommendation := recommend(candidates, cluster):
         best, reason = recommendation
     else:
-        reason, ways_out = explain_no_fit(estimates, work, cluster)
-    shown = by_name[one_of("--strategy", given.strategy, by_name)] if given.strategy else best
+        reason, ways_out = explain_no_fit(candidates, work, cluster, wanted)
+    shown = by_name[flags.one_of("--strategy", given.strategy, by_name)] if given.strategy else best
     rows = {name: _row(estimate, work, cluster) for name, estimate in by_name.items()}
+    notes += _notes(given, work, cluster, estimates, shown)
+    if shown and (beyond := rows[shown.name]["extrapolations"]):
+        notes.append(f"{shown.name} is an extrapolation. No published run checks: {'; '.join(beyond)}.")
     return {
         "model": {
             "description": description,
-            "parameters": sum(param.numel() for param in model.parameters()),
-            "trainable": sum(param.numel() for param in model.parameters() if param.requires_grad),
+            "parameters": work.parameter_count,
+            "trainable": sum(param.numel() for param in work.model.parameters() if param.requires_grad),
             "blocks": len(work.blocks),
         },
         "cluster": asdict(cluster),
-        "job": asdict(job) | {"optimizer": optimizers.description, "input_shape": input_shape},
-        "compute_seconds": work.compute_seconds,
+        "job": asdict(work.job)
+        | {
+            "optimizer": work.optimizers.description,
+            "input_shape": flags.read_input_shape(given),
+            "global_batch_size": work.job.samples(cluster.ranks),
+        },
+        "compute_seconds": work.compute_seconds(cluster.ranks),
         "strategies": rows,
         "recommended": best and best.name,
         "reason": reason,
         "ways_out": ways_out,
-        "notes": [*notes, *_notes(given, work, cluster, estimates, shown)],
+        "notes": notes,
         "yaml": shown and rows[shown.name]["yaml"],
     }
+
+
+def _explain_no_layout(work: Workload, cluster: Cluster, wanted: Wanted) -> str:
+    if (wanted.tensor or 1) > 1 and work.tensor_plan.obstacle:
+        return f"--tensor-parallel-size {wanted.tensor} cannot be planned: {work.tensor_plan.obstacle}."
+    if ((wanted.pipeline or 1) > 1 or wanted.schedule) and not work.is_chain:
+        return "A pipeline needs one list of blocks with the same width. See --auto-wrap-policy."
+    names = ("--shards", "--tensor-parallel-size", "--pipeline-parallel-size", "--schedule")
+    fixed = [f"{name} {value}" for name, value in zip(names, vars(wanted).values(), strict=True) if value]
+    fixed.append(f"--global-batch-size {work.job.samples(cluster.ranks)}")
+    return (
+        f"No layout of {cluster.ranks} ranks has {', '.join(fixed)}. The sizes must divide the ranks, the "
+        "data-parallel ranks must get equally many batches, and a pipeline needs a batch for each rank and "
+        f"one of the {len(work.blocks)} blocks for each stage."
+    )
 
 
 def fits_device(estimate: Estimate, cluster: Cluster) -> bool:
@@ -93,14 +147,37 @@ def fits(estimate: Estimate, cluster: Cluster) -> bool:
     return on_hosts and fits_device(estimate, cluster)
 
 
-def simplest_of_the_fastest(estimates: list[Estimate]) -> Estimate:
+def simplest_of_the_fastest(estimates: list[Estimate], tie: float = _TIE_RATIO) -> Estimate:
     fastest = min(estimate.step_seconds for estimate in estimates)
-    return next(estimate for estimate in estimates if estimate.step_seconds <= _TIE_RATIO * fastest)
+    return next(estimate for estimate in estimates if estimate.step_seconds <= tie * fastest)
 
 
-def estimate_all(work: Workload, cluster: Cluster) -> list[Estimate]:
+def estimate_all(work: Workload, cluster: Cluster, wanted: Wanted) -> list[Estimate]:
     """Estimate every strategy that applies, the simplest first."""
-    return [*_exact(work, cluster), *(_lossy(work, cluster) if cluster.ranks > 1 else ())]
+    meshes = list(_best_layouts(work, cluster, wanted)) if work.optimizers.sharding else []
+    if not work.job.batches(cluster.ranks, cluster.ranks):
+        return meshes
+    return [
+        *_engine_estimates(_ENGINE, work, cluster),
+        *(estimate for estimate in meshes if not estimate.layout.splits_model),
+        *_engine_estimates(_OFFLOADS if cluster.accelerator != "cpu" else {}, work, cluster),
+        *(estimate for estimate in meshes if estimate.layout.splits_model),
+        *(_lossy(work, cluster) if cluster.ranks > 1 else ()),
+    ]
+
+
+def _best_layouts(work: Workload, cluster: Cluster, wanted: Wanted) -> Iterator[Estimate]:
+    """For each row, the fastest layout that fits, or else the one that needs least memory."""
+    weights = ShardedWeights(work)
+    rows: dict[str, list[Estimate]] = {name: [] for name in search.ROWS}
+    for layout in search.layouts(work, cluster, wanted):
+        name = search.row_of(layout, cluster)
+        rows[name].append(_estimate(name, search.costs_of(weights, cluster, layout), work, cluster))
+    for estimates in filter(None, rows.values()):
+        if fitting := [estimate for estimate in estimates if fits(estimate, cluster)]:
+            yield simplest_of_the_fastest(fitting, _LAYOUT_TIE_RATIO)
+        else:
+            yield min(estimates, key=lambda estimate: estimate.device_bytes)
 
 
 def most_sharded(work: Workload, cluster: Cluster) -> Estimate:
@@ -108,11 +185,12 @@ def most_sharded(work: Workload, cluster: Cluster) -> Estimate:
     name = "ldp_zero3" if work.optimizers.sharding else "ldp_ddp"
     estimates = list(_engine_estimates({name: _ENGINE[name]}, work, cluster))
     if work.optimizers.sharding:
-        estimates.append(_estimate("ldp_fsdp2", FSDP2Costs(work, cluster, "FULL_SHARD"), work, cluster))
+        flat = MeshCosts(ShardedWeights(work), cluster, Layout(1, cluster.ranks))
+        estimates.append(_estimate("ldp_fsdp2", flat, work, cluster))
     return min(estimates, key=lambda estimate: estimate.device_bytes)
 
 
-def _estimate(name: str, model: EngineCosts | FSDP2Costs, work: Workload, cluster: Cluster) -> Estimate:
+def _estimate(name: str, model: EngineCosts | MeshCosts, work: Workload, cluster: Cluster) -> Estimate:
     """Estimate one strategy. It recomputes activations if that is asked for, or if memory is short."""
     setting = work.job.activation_checkpointing if work.blocks else "off"
     estimate = model.estimate(name, recompute=setting == "on")
@@ -126,16 +204,6 @@ def _engine_estimates(
     for name, arguments in rows.items():
         if work.optimizers.sharding or "stage" not in arguments:
             yield _estimate(name, EngineCosts(work, cluster, cluster.ranks, arguments), work, cluster)
-
-
-def _exact(work: Workload, cluster: Cluster) -> Iterator[Estimate]:
-    yield from _engine_estimates(_ENGINE, work, cluster)
-    if work.optimizers.sharding:
-        yield _estimate("ldp_fsdp2", FSDP2Costs(work, cluster, "FULL_SHARD"), work, cluster)
-        if cluster.has_two_links:
-            yield _estimate("ldp_fsdp2+hybrid", FSDP2Costs(work, cluster, "HYBRID_SHARD"), work, cluster)
-    if cluster.accelerator != "cpu":
-        yield from _engine_estimates(_OFFLOADS, work, cluster)
 
 
 def _lossy(work: Workload, cluster: Cluster) -> Iterator[Estimate]:
@@ -172,14 +240,15 @@ def _diloco(replica: Estimate, codec: str | None, work: Workload, cluster: Clust
     arguments: dict[str, Any] = {"sync_every": period, **({"compression": codec} if codec else {})}
     arguments |= {"replica_size": size, **replica.arguments} if size > 1 else {}
     name = f"ldp_diloco+{codec}" if codec else "ldp_diloco"
-    estimate = Estimate(name, "DiLoCoStrategy", arguments, replica.recompute, replica.device, exact=False)
+    estimate = Estimate(name, "DiLoCoStrategy", arguments, replica.recompute, replica.layout, replica.batches)
+    estimate.device, estimate.exact = replica.device, False
     estimate.working, estimate.activations = replica.working, replica.activations
     estimate.host.weights = estimate.host.optimizer = nbytes  # the global weights and the outer momentum
     delta = nbytes if cluster.accelerator == "cpu" else pinned_bytes(nbytes)
     estimate.host_working = delta + (nbytes if codec else 0)  # a codec keeps a residual
     estimate.sent_within = replica.sent_within
     estimate.sent_between = DryTransport(cluster.ranks // size).all_reduce_bytes(encoded) / period
-    exchange = estimate.sent_between / cluster.speed_between_replicas
+    exchange = estimate.sent_between / cluster.group(cluster.ranks // size, size).speed
     estimate.step_seconds = replica.step_seconds + exchange
     estimate.waiting_seconds = replica.waiting_seconds + exchange
     return estimate
@@ -190,7 +259,12 @@ def _row(estimate: Estimate, work: Workload, cluster: Cluster) -> dict[str, Any]
     text = yaml.safe_dump(trainer_config(estimate, work, cluster, assumed), sort_keys=False)
     if assumed:
         text = text.replace("TransformerBlock\n", "TransformerBlock  # the class of your model's blocks\n")
+        text = text.replace("tensor_parallel_plan:\n", "tensor_parallel_plan:  # your model's paths\n")
+    elif not lightning_base(type(work.model)):
+        text = text.replace("tensor_parallel_plan:\n", "tensor_parallel_plan:  # for a model in self.model\n")
+    tokens = work.job.samples(cluster.ranks) * work.job.sequence_length / cluster.ranks
     return {
+        "layout": estimate.layout._asdict() | {"accumulate_grad_batches": estimate.batches},
         "exact": estimate.exact,
         "fits": fits(estimate, cluster),
         "activation_checkpointing": estimate.recompute,
@@ -204,7 +278,10 @@ def _row(estimate: Estimate, work: Workload, cluster: Cluster) -> dict[str, Any]
         "bytes_sent_between_replicas": round(estimate.sent_between),
         "step_seconds": estimate.step_seconds,
         "waiting_seconds": estimate.waiting_seconds,
-        "efficiency": work.compute_seconds / estimate.step_seconds,
+        "bubble_seconds": estimate.idle_seconds,
+        "efficiency": work.compute_seconds(cluster.ranks) / estimate.step_seconds,
+        "tokens_per_second": tokens / estimate.step_seconds,
+        "extrapolations": list(extrapolations(estimate, work, cluster)),
         "yaml": f"# {estimate.name}\n{text}",
     }
 
@@ -225,6 +302,12 @@ def _notes(
             )
         elif given.sequence_length is None and not any(isinstance(module, EMBEDDINGS) for module in modules):
             yield "A sample is taken to be one vector. If it is a sequence, give --sequence-length."
+    if work.blocks and work.job.sequence_length > 1 and not (work.has_attention or given.step_time):
+        yield "No attention was recognised. If the model has some, a step takes longer: give --step-time."
+    if not work.job.batches(cluster.ranks, cluster.ranks):
+        yield "The global batch does not divide among all ranks, so data parallelism alone is left out."
+    if work.tensor_plan.obstacle and cluster.ranks_per_node > 1 and not _fits_whole(rows, cluster):
+        yield f"Tensor parallelism is left out: {work.tensor_plan.obstacle}."
     if lightning_base(type(work.model)) and has_own_hook(work.model, "setup"):
         yield "`setup` is run only if the model is empty without it. Make any layers in `configure_model`."
     if any(isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse for module in modules):
@@ -242,12 +325,43 @@ def _notes(
         return
     if not fits(shown, cluster):
         yield f"{shown.name}, whose YAML is printed, does not fit."
-    built = sum(param.numel() * work.built_dtypes[id(param)].itemsize for param in work.model.parameters())
+    built = sum(
+        stored_bytes(param) if is_quantised(param) else param.numel() * work.built_dtypes[id(param)].itemsize
+        for param in work.model.parameters()
+    )
     if built > cluster.device_memory or built * cluster.ranks_per_node > cluster.host_memory:
         yield f"Build the model in configure_model, on the meta device: whole, it takes {show_bytes(built)}."
 
 
+def _fits_whole(estimates: list[Estimate], cluster: Cluster) -> bool:
+    return any(estimate.name == "ldp_ddp" and fits(estimate, cluster) for estimate in estimates)
+
+
 def recommend(estimates: list[Estimate], cluster: Cluster) -> tuple[Estimate, str] | None:
+    """Prefer data parallelism alone, and always for a model that one device can train."""
+    plain = _recommend_data_parallel([e for e in estimates if not e.layout.splits_model], cluster)
+    if not (splits := [e for e in estimates if e.layout.splits_model and fits(e, cluster)]):
+        return plain
+    best = simplest_of_the_fastest(splits)
+    step = show_seconds(best.step_seconds)
+    if plain and best.step_seconds > _SPLIT_RATIO * plain[0].step_seconds:
+        return plain
+    if plain and _fits_whole(estimates, cluster):
+        return plain[0], f"{plain[1]} {best.name} would take {step}, if the model can be split."
+    reason = f"{_needs(best, cluster)}, and a step takes {step}."
+    if plain:
+        reason += f" Data parallelism alone takes {show_seconds(plain[0].step_seconds)}, as {plain[0].name}."
+    if (idle := best.idle_seconds / best.step_seconds) > 0.2:
+        reason += f" The pipeline is idle for {idle:.0%} of it; more batches in a step would shrink that."
+    return best, reason
+
+
+def _needs(estimate: Estimate, cluster: Cluster) -> str:
+    memory = f"It needs {show_bytes(estimate.device_bytes)} of {show_bytes(cluster.device_memory)}"
+    return memory + " with activations recomputed" * estimate.recompute
+
+
+def _recommend_data_parallel(estimates: list[Estimate], cluster: Cluster) -> tuple[Estimate, str] | None:
     fitting = [estimate for estimate in estimates if fits(estimate, cluster)]
     exact = [estimate for estimate in fitting if estimate.exact]
     if not exact:
@@ -270,9 +384,7 @@ def recommend(estimates: list[Estimate], cluster: Cluster) -> tuple[Estimate, st
             "one's YAML."
         )
     reason = (
-        f"It needs {show_bytes(best.device_bytes)} of {show_bytes(cluster.device_memory)}"
-        f"{' with activations recomputed' if best.recompute else ''}, and is the simplest exact strategy "
-        "that fits and is about as fast as any."
+        f"{_needs(best, cluster)}, and is the simplest exact strategy that fits and is about as fast as any."
     )
     simpler = estimates[: estimates.index(best)]
     if too_large := [estimate.name for estimate in simpler if not fits(estimate, cluster)]:
@@ -283,11 +395,13 @@ def recommend(estimates: list[Estimate], cluster: Cluster) -> tuple[Estimate, st
 
 
 def _drop_dominated(estimates: list[Estimate]) -> list[Estimate]:
-    """Drop strategies that send more than a simpler one and save no work. They lead only by overlap."""
+    """Drop strategies that send more than a simpler one, and save neither work nor latency."""
 
     def is_dominated(estimate: Estimate, simpler: Estimate) -> bool:
         sends_more = (estimate.sent_between or estimate.sent) > _TIE_RATIO * simpler.sent
-        return sends_more and estimate.recompute >= simpler.recompute
+        saved_latency = simpler.latency_seconds - estimate.latency_seconds
+        saves_latency = saved_latency > (_TIE_RATIO - 1) * simpler.step_seconds
+        return sends_more and not saves_latency and estimate.recompute >= simpler.recompute
 
     return [e for n, e in enumerate(estimates) if not any(is_dominated(e, s) for s in estimates[:n])]
 
@@ -296,24 +410,42 @@ def _sends_a_part(estimate: Estimate) -> bool:
     return "compression" in estimate.arguments and CODECS[estimate.arguments["compression"]].sends_a_part
 
 
-def explain_no_fit(estimates: list[Estimate], work: Workload, cluster: Cluster) -> tuple[str, list[str]]:
+def explain_no_fit(
+    estimates: list[Estimate], work: Workload, cluster: Cluster, wanted: Wanted
+) -> tuple[str, list[str]]:
     """Why nothing fits, and what would."""
-    least = most_sharded(work, cluster)
-    reason = (
-        f"Data parallelism alone cannot fit this model on {cluster.ranks} x "
-        f"{show_bytes(cluster.device_memory)}. Under {least.name} a rank needs "
-        f"{show_bytes(least.device.total)} of model state, {show_bytes(least.working)} of working buffers "
-        f"and {show_bytes(least.activations)} of activations, and "
-        f"{show_bytes(USABLE_MEMORY * cluster.device_memory)} are usable."
+    devices = f"{cluster.ranks} x {show_bytes(cluster.device_memory)}"
+    splits = [estimate for estimate in estimates if estimate.layout.splits_model]
+    if wanted or len(splits) == len(estimates):
+        least = min(estimates, key=lambda estimate: estimate.device_bytes)
+        reason = f"No layout with these sizes and this batch fits on {devices}."
+        ways = [f"Devices of {show_bytes(least.device_bytes * _HEADROOM)}, under {least.name}."]
+    else:
+        least = most_sharded(work, cluster)
+        reason = f"Data parallelism alone cannot fit this model on {devices}."
+        ways = list(_ways_out(least, estimates, work, cluster))
+    reason += (
+        f" Under {least.name} a rank needs {show_bytes(least.device.total)} of model state, "
+        f"{show_bytes(least.working)} of working buffers and {show_bytes(least.activations)} of activations, "
+        f"and {show_bytes(USABLE_MEMORY * cluster.device_memory)} are usable."
     )
-    return reason, list(_ways_out(least, estimates, work, cluster))
+    if splits and not least.layout.splits_model:
+        needed = show_bytes(min(estimate.device_bytes for estimate in splits))
+        reason += f" With pipeline or tensor parallelism it needs at least {needed}."
+    return reason, ways
+
+
+def _larger_clusters(cluster: Cluster) -> Iterator[Cluster]:
+    while (cluster := replace(cluster, ranks=2 * cluster.ranks)).ranks <= _MAX_RANKS:
+        yield cluster
 
 
 def _ways_out(least: Estimate, estimates: list[Estimate], work: Workload, cluster: Cluster) -> Iterator[str]:
     job, usable = work.job, USABLE_MEMORY * cluster.device_memory
     unshardable = least.working + least.activations
-    larger = cluster
-    while unshardable < usable and (larger := replace(larger, ranks=2 * larger.ranks)).ranks <= _MAX_RANKS:
+    for larger in _larger_clusters(cluster):
+        if unshardable >= usable or not job.batches(larger.ranks, larger.ranks):
+            break
         may_fit = least.device.total * cluster.ranks / larger.ranks + unshardable < usable
         if may_fit and fits(most_sharded(work, larger), larger):
             yield f"{larger.ranks} ranks, under {least.name}."
@@ -336,18 +468,23 @@ def _ways_out(least: Estimate, estimates: list[Estimate], work: Workload, cluste
     has_wide_weights = next(work.model.parameters()).itemsize > 2 and least.name != "ldp_fsdp2"
     if has_wide_weights and least.device_bytes - least.working / 2 < usable:
         yield "--precision bf16-true, which halves the working buffers."
-    if unshardable >= usable:
-        yield (
-            "No number of ranks is enough, since buffers and activations are not sharded. They shrink with "
-            "smaller blocks (--auto-wrap-policy), tensor parallelism (FSDP2Strategy's "
-            "`tensor_parallel_size`) or pipeline parallelism, which lightning_dp does not offer."
-        )
+    if unshardable < usable:
+        return
+    for larger in _larger_clusters(cluster) if work.optimizers.sharding else ():
+        splits = _best_layouts(work, larger, Wanted(schedule="1f1b"))
+        if fitting := [estimate for estimate in splits if fits(estimate, larger)]:
+            yield f"{larger.ranks} ranks, under {fitting[0].name}."
+            return
+    yield (
+        "No number of ranks is enough, since buffers and activations are not sharded. They shrink with "
+        "shorter samples and with smaller blocks (--auto-wrap-policy)."
+    )
 
 
 def trainer_config(estimate: Estimate, work: Workload, cluster: Cluster, assumed: bool) -> dict[str, Any]:
     """The config for LightningCLI. An `assumed` model's classes are not the user's, so it omits them."""
     job, arguments = work.job, dict(estimate.arguments)
-    stage, is_fsdp2 = arguments.get("stage", 0), estimate.strategy == "FSDP2Strategy"
+    stage, is_fsdp2 = arguments.get("stage", 0), estimate.strategy in ("FSDP2Strategy", "PipelineStrategy")
     if job.auto_wrap_policy and (stage == 3 or is_fsdp2) and not assumed:
         arguments["auto_wrap_policy"] = job.auto_wrap_policy
     if job.bucket_cap_mb is not None and not is_fsdp2:
@@ -355,7 +492,7 @@ def trainer_config(estimate: Estimate, work: Workload, cluster: Cluster, assumed
     if estimate.recompute:
         classes = dict.fromkeys(type(block).__name__ for block in work.blocks)
         arguments["activation_checkpointing_policy"] = list(classes)
-    checkpoint = sum(p.nbytes + work.state_bytes(p, p.numel()) for p in work.model.parameters())
+    checkpoint = sum(stored_bytes(p) + work.state_bytes(p, p.numel()) for p in work.model.parameters())
     if (stage or is_fsdp2) and checkpoint > cluster.host_memory / 4:  # it must fit on rank 0
         arguments["state_dict_type"] = "sharded"
     round_seconds = arguments.get("sync_every", 0) * estimate.step_seconds
@@ -367,7 +504,7 @@ def trainer_config(estimate: Estimate, work: Workload, cluster: Cluster, assumed
         "devices": cluster.ranks_per_node,
         "num_nodes": cluster.nodes,
         "precision": job.precision,
-        "accumulate_grad_batches": job.accumulate_grad_batches,
+        "accumulate_grad_batches": estimate.batches,
         "strategy": {**strategy, "init_args": arguments} if arguments else strategy,
     }
     return {"trainer": trainer}

@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -27,12 +28,63 @@ CPU_SOCKET_SPEED = 1e9
 """Bytes a second that a core exchanges over TCP. It cannot train meanwhile."""
 GPU_CODEC_SPEED = 40e9
 """Values a second that a GPU encodes and decodes: some 50 bytes of memory traffic each, at 2 TB/s."""
+LAUNCH_LATENCY, NODE_LATENCY, LINK_LATENCY = 14e-6, 1.9e-6, 4e-6
+"""Seconds to start a collective, and for a hop inside a node and between nodes, as NCCL's tuner has them."""
 PRECISIONS = ("32-true", "bf16-mixed", "bf16-true", "16-mixed", "16-true", "64-true")
+SCHEDULES = {"gpipe": 1, "1f1b": 1, "interleaved": 2, "zero_bubble": 2}
+"""Each pipeline schedule's stages on a rank."""
 _DTYPES = {"32": torch.float32, "bf16": torch.bfloat16, "16": torch.float16, "64": torch.float64}
 
 
 class PlanError(Exception):
     """Bad input. The message is all that the user needs."""
+
+
+class Layout(NamedTuple):
+    """How the ranks are divided. Tensor-parallel ranks are neighbours, then shards, replicas and stages."""
+
+    replicas: int
+    shards: int
+    tensor: int = 1
+    pipeline: int = 1
+    schedule: str | None = None
+
+    @property
+    def data(self) -> int:
+        """The number of data-parallel ranks."""
+        return self.replicas * self.shards
+
+    @property
+    def splits_model(self) -> bool:
+        return self.tensor * self.pipeline > 1
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The parts of a layout that the user has fixed."""
+
+    shards: int | None = None
+    tensor: int | None = None
+    pipeline: int | None = None
+    schedule: str | None = None
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values())
+
+    def allows(self, layout: Layout) -> bool:
+        return all(value in (None, getattr(layout, name)) for name, value in vars(self).items())
+
+
+class RankGroup(NamedTuple):
+    """The ranks of a collective, and what the network gives each of them."""
+
+    size: int
+    leaves_node: bool
+    speed: float
+    send_latency: float
+    gather_latency: float
+    """That of a reduce-scatter too. Both go round a ring, so it grows with the size."""
+    all_reduce_latency: float
 
 
 @dataclass(frozen=True)
@@ -48,6 +100,7 @@ class Cluster:
     """Bytes a second, each way: out of a node or, with no `node_link_speed`, out of each rank."""
     node_link_speed: float | None
     accelerator: str
+    link_latency: float = LINK_LATENCY
 
     @property
     def nodes(self) -> int:
@@ -62,20 +115,21 @@ class Cluster:
         """How many ranks share the fast link."""
         return self.ranks_per_node if self.has_two_links else 1
 
-    def speed_among(self, ranks: int) -> float:
-        """The speed at which each rank sends in a collective of this many neighbouring ranks."""
-        if self.node_link_speed is None:
-            return self.link_speed
-        if ranks <= self.ranks_per_node:
-            return self.node_link_speed
-        # NCCL's ring leaves a node once. On CPUs, every rank sends to every other.
-        leaving = self.ranks_per_node * (ranks - self.ranks_per_node) / (ranks - 1)
-        return min(self.node_link_speed, self.link_speed / (leaving if self.accelerator == "cpu" else 1))
-
-    @property
-    def speed_between_replicas(self) -> float:
-        """Each rank's share of the link, when all ranks of a node send to other replicas at once."""
-        return self.link_speed / self.replica_size if self.has_two_links else self.speed_among(self.ranks)
+    def group(self, size: int, stride: int = 1) -> RankGroup:
+        """A group of ranks that are `stride` apart, while all other ranks work in groups like it."""
+        local = 1 if self.node_link_speed is None else min(size, max(self.ranks_per_node // stride, 1))
+        nodes = math.ceil(size / local)
+        speed = self.node_link_speed or self.link_speed
+        if self.node_link_speed is not None and nodes > 1:
+            # NCCL's ring leaves a node once. On CPUs, every rank sends to every other.
+            leaving = (size - local) / (size - 1) if self.accelerator == "cpu" else 1 / local
+            speed = min(speed, self.link_speed / (self.ranks_per_node * leaving))
+        ring = (size - nodes) * NODE_LATENCY + (nodes - 1) * self.link_latency
+        # An all-reduce may go up and down a tree of nodes instead, whose hops take twice as long.
+        tree = (local - 1) * NODE_LATENCY + math.ceil(math.log2(nodes)) * 2 * self.link_latency
+        hop = self.link_latency if nodes > 1 else NODE_LATENCY
+        latencies = ((LAUNCH_LATENCY + hops) * (size > 1) for hops in (hop, ring, 2 * min(ring, tree)))
+        return RankGroup(size, nodes > 1, speed, *latencies)
 
 
 @dataclass(frozen=True)
@@ -94,6 +148,17 @@ class TrainingJob:
     bucket_cap_mb: float | None
     compression: list[str]
     sync_every: int
+    global_batch_size: int | None = None
+    attention: str | None = None
+
+    def samples(self, ranks: int) -> int:
+        """The global batch, which is the same in every layout."""
+        return self.global_batch_size or ranks * self.batch_size * self.accumulate_grad_batches
+
+    def batches(self, ranks: int, data_parallel: int) -> int:
+        """The batches that each data-parallel rank accumulates, or 0 if the global batch does not divide."""
+        count, left_over = divmod(self.samples(ranks), data_parallel * self.batch_size)
+        return 0 if left_over else count
 
     @property
     def autocasts(self) -> bool:
@@ -102,6 +167,11 @@ class TrainingJob:
     @property
     def compute_dtype(self) -> torch.dtype:
         return compute_dtype(self.precision)
+
+
+def divisors(number: int) -> list[int]:
+    small = [factor for factor in range(1, math.isqrt(number) + 1) if number % factor == 0]
+    return sorted({*small, *(number // factor for factor in small)})
 
 
 def compute_dtype(precision: str) -> torch.dtype:

@@ -6,7 +6,7 @@ import pkgutil
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from lightning_dp._compat.namespaces import FIRST, SECOND, lightning_base
+from lightning_dp.cli.plan.finetuning import linear_layers, quantise
 from lightning_dp.cli.plan.quantities import PlanError, first_line, parameter_count, weight_dtype
 
 _COUNT = re.compile(r"\s*[-+]?[\d.][\d.,_ ]*([eEx][-+]?\d+)?\s*[A-Za-z]*\s*")
@@ -311,12 +312,20 @@ def without_pretrained_weights() -> Iterator[None]:
 
     def build(cls: Any, name: str, *_: Any, config: Any = None, **options: Any) -> nn.Module:
         dtype = options.pop("dtype", None) or options.pop("torch_dtype", None)
-        options.pop("attn_implementation", None)
+        attention = "eager" if options.pop("attn_implementation", None) == "eager" else None
+        quantisation = options.pop("quantization_config", None)
         if not isinstance(config, cls.config_class):
             config = cls.config_class.from_pretrained(config or name, **options)
-        return cls._from_config(config, dtype=config.dtype if dtype in (None, "auto") else dtype)
+        dtype = config.dtype if dtype in (None, "auto") else dtype
+        model = cls._from_config(config, dtype=dtype, attn_implementation=attention)
+        for bits, kind in ((4, "nf4"), (8, "int8")):
+            if getattr(quantisation, f"load_in_{bits}bit", False):
+                layers = linear_layers([model])
+                layers.pop(model.get_output_embeddings(), None)
+                undo.callback(quantise, layers, kind)  # Until then, the user's code may cast the weights.
+        return model
 
-    with patch.object(PreTrainedModel, "from_pretrained", classmethod(build)):
+    with ExitStack() as undo, patch.object(PreTrainedModel, "from_pretrained", classmethod(build)):
         yield
 
 
@@ -326,7 +335,8 @@ class TransformerBlock(nn.Module):
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
         self.attention_norm = nn.RMSNorm(width)
-        self.attention = nn.ModuleList(nn.Linear(width, width, bias=False) for _ in "qkvo")
+        self.query, self.key, self.value, self.out = (nn.Linear(width, width, bias=False) for _ in range(4))
+        self.heads = width // _WIDTH_PER_BLOCK
         self.mlp_norm = nn.RMSNorm(width)
         self.gate = nn.Linear(width, hidden, bias=False)
         self.up = nn.Linear(width, hidden, bias=False)

@@ -1,11 +1,10 @@
-"""Describe a model for planning: its layers in order, their FLOPs and activations, and optimizer state."""
+"""Describe a model for planning: its compute time, its activations and its optimizers' state."""
 
 import inspect
-import math
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property, partial
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cache, cached_property, partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -13,21 +12,31 @@ from torch import Tensor, nn, optim
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
+from lightning_dp.cli.plan.layers import CONVOLUTIONS, Layer, find_layers
+from lightning_dp.cli.plan.parts import Part, divide, kept_bytes, passing_bytes
 from lightning_dp.cli.plan.quantities import PlanError, TrainingJob, first_line, weight_dtype
 from lightning_dp.cli.plan.sources import ModelSource, has_own_hook, imported
 from lightning_dp.engine.footprint import autocast_copies, state_bytes
 from lightning_dp.engine.interop.optimizer_rules import KNOWN_SPLITS, choose_sharding_rule
 from lightning_dp.engine.interop.state_size import state_per_element
 from lightning_dp.engine.layout import Split
+from lightning_dp.engine.quantised.weights import is_quantised, without_quantised
 from lightning_dp.engine.registry import ParamEntry, Registry
 from lightning_dp.engine.zero3.module import assign_units
-from lightning_dp.model.policies import find_blocks
 from lightning_dp.optim.lamb import LAMB
 from lightning_dp.optim.lars import LARS
 from lightning_dp.optim.onebit_adam import OneBitAdam
 
+
+def _adamw_8bit(*arguments: Any, **options: Any) -> Optimizer:
+    for library in filter(find_spec, ("torchao", "bitsandbytes")):  # Their states are equally large.
+        return imported(f"{library}.optim.AdamW8bit")(*arguments, **options)
+    raise ModuleNotFoundError("it needs `pip install torchao` or `pip install bitsandbytes`")
+
+
 OPTIMIZERS: dict[str, Callable[..., Any]] = {
     "adamw": optim.AdamW,
+    "adamw8bit": _adamw_8bit,
     "adam": optim.Adam,
     "sgd": optim.SGD,
     "sgd-momentum": partial(optim.SGD, momentum=0.9),
@@ -38,8 +47,6 @@ OPTIMIZERS: dict[str, Callable[..., Any]] = {
     "lamb": LAMB,
     "lars": LARS,
 }
-EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
-CONVOLUTIONS = nn.modules.conv._ConvNd
 
 
 @dataclass(frozen=True)
@@ -58,41 +65,49 @@ class Optimizers:
         return any(isinstance(optimizer, OneBitAdam) for optimizer in self.members)
 
 
-@dataclass(frozen=True, eq=False)
-class Layer:
-    """A module with parameters of its own. Layers are taken to run once each, in the order of definition."""
+@dataclass
+class TensorPlan:
+    """How tensor parallelism would split a model, or why it cannot."""
 
-    params: list[nn.Parameter]
-    matrices: list[nn.Parameter]
-    block: nn.Module | None
-    forward: float
-    """The FLOPs for one sample. `backward` is in the same unit."""
-    backward: float
-    inputs: float
-    """The number of values for one sample. `outputs` is in the same unit."""
-    outputs: float
-    has_backward: bool
-    reads_weights_in_backward: bool
+    patterns: dict[str, str] = field(default_factory=dict)
+    """The strategy's argument, with paths that start at the LightningModule."""
+    styles: dict[nn.Module, str] = field(default_factory=dict)
+    sizes: list[int] = field(default_factory=list)
+    obstacle: str = ""
 
 
 class Workload:
     """A model with its optimizers and training settings, which the cost models ask for sizes and times."""
 
     def __init__(
-        self, model: nn.Module, optimizers: Optimizers, job: TrainingJob, positions: dict[nn.Module, float]
+        self,
+        model: nn.Module,
+        blocks: list[nn.Module],
+        optimizers: Optimizers,
+        job: TrainingJob,
+        positions: dict[nn.Module, float],
+        tensor_plan: TensorPlan,
     ) -> None:
         """It casts `model`. `positions` says how often each traced layer applies its weights to a sample."""
-        self.model, self.optimizers, self.job = model, optimizers, job
+        self.model, self.blocks, self.optimizers, self.job = model, blocks, optimizers, job
+        self.tensor_plan = tensor_plan
         self.built_dtypes = {id(param): param.dtype for param in model.parameters()}
-        if (dtype := weight_dtype(job.precision)) is not None:
-            model.to(dtype)
-        try:
-            self.blocks = find_blocks(model, job.auto_wrap_policy)
-        except ValueError as error:
-            raise PlanError(str(error).replace("`auto_wrap_policy`", "--auto-wrap-policy")) from None
-        self.units = assign_units(model, self.blocks)
-        self.layers = self._find_layers(positions)
-        self.buffer_bytes = sum(buffer.nbytes for buffer in model.buffers())
+        self.parameter_count = sum(param.numel() for param in model.parameters())
+        with without_quantised(model):
+            if (dtype := weight_dtype(job.precision)) is not None:
+                model.to(dtype)
+            self.units = assign_units(model, blocks)
+            self.buffer_bytes = sum(buffer.nbytes for buffer in model.buffers())
+        self.layers = find_layers(model, blocks, job, positions)
+        self.has_attention = any(layer.is_attention for layer in self.layers)
+        self.parts = cache(partial(divide, self.layers, blocks, job, tensor_plan.styles))
+        """The parts of the model on one of so many tensor-parallel ranks."""
+
+    @cached_property
+    def is_chain(self) -> bool:
+        """Whether the blocks are one list, with one shape between them, which a pipeline can cut."""
+        in_one_list = any({*self.blocks} <= {*module.children()} for module in self.model.modules())
+        return in_one_list and len({part.entering for part in self.parts(1)[1:-1]}) == 1
 
     @cached_property
     def entries(self) -> list[ParamEntry]:
@@ -107,93 +122,36 @@ class Workload:
 
     @cached_property
     def flops(self) -> float:
-        """The FLOPs of forward and backward for one sample."""
-        return sum(layer.forward + layer.backward for layer in self.layers)
+        """The FLOPs of forward and backward for one batch."""
+        return self.job.batch_size * sum(layer.forward + layer.backward for layer in self.layers)
 
-    @property
-    def compute_seconds(self) -> float:
-        """A whole step on one device, with no communication and no recomputation."""
-        samples = self.job.batch_size * self.job.accumulate_grad_batches
-        return self.job.step_time or samples * self.flops / (self.job.tflops * 1e12)
+    def compute_seconds(self, ranks: int) -> float:
+        """One rank's share of a step, with no communication and no recomputation."""
+        return self.seconds(self.flops) * self.job.samples(ranks) / (ranks * self.job.batch_size)
 
     def seconds(self, flops: float) -> float:
-        """The time that one batch spends on work of `flops` per sample."""
-        return self.compute_seconds / self.job.accumulate_grad_batches * flops / self.flops
+        if self.job.step_time is None:
+            return flops / (self.job.tflops * 1e12)
+        return self.job.step_time / self.job.accumulate_grad_batches * flops / self.flops
 
     def backward_seconds(self, layer: Layer, recompute: bool) -> float:
         again = recompute and layer.block is not None and layer.has_backward
-        return self.seconds(layer.backward + again * layer.forward)
+        return self.seconds(self.job.batch_size * (layer.backward + again * layer.forward))
 
-    def activation_bytes(self, recompute: bool) -> int:
-        """Assume that backward keeps each matrix's inputs and outputs: 16 widths a token in a GPT block."""
-        kept: Counter[nn.Module | None] = Counter()
-        entering: dict[nn.Module | None, float] = {}
-        layers = [layer for layer in self.layers if layer.matrices and layer.has_backward]
-        for layer in layers:
-            kept[layer.block] += round(layer.inputs + layer.outputs)
-            entering.setdefault(layer.block, layer.inputs)
-        itemsize = self.job.compute_dtype.itemsize
-        loss = 2 * 4 * layers[-1].outputs if layers else 0  # a softmax in fp32, and its gradient
-        whole = itemsize * sum(kept.values()) + loss
-        needed = whole
-        if recompute:
-            blocks = [block for block in kept if block is not None]
-            stream = 4 if self.job.autocasts else itemsize  # autocast leaves the residual stream in fp32
-            needed = itemsize * (kept[None] + max((kept[block] for block in blocks), default=0)) + loss
-            needed = min(whole, needed + stream * sum(entering[block] for block in blocks))
-        if self.job.activation_memory is not None:
-            return round(self.job.activation_memory * (needed / whole if whole else 1))
-        return round(needed * self.job.batch_size)
+    def activation_bytes(self, recompute: bool, stages: Sequence[list[Part]] = (), in_flight: int = 1) -> int:
+        """The peak of a rank that has run `in_flight` forwards of its `stages`, or one of the whole model."""
+        stages = stages or [self.parts(1)]
+        kept = sum(kept_bytes(stage, recompute) for stage in stages) * in_flight / len(stages)
+        needed = kept + max(passing_bytes(stage, recompute) for stage in stages)
+        if self.job.activation_memory is None:
+            return round(needed)
+        whole = kept_bytes(self.parts(1), False) + passing_bytes(self.parts(1), False)
+        return round(self.job.activation_memory * (needed / whole if whole else 1))
 
     def autocast_copies(self, recompute: bool, sharded: bool) -> int:
         """The bytes of the 16-bit copies of weights that backward keeps."""
-        matrices = ((layer.block, matrix) for layer in self.layers for matrix in layer.matrices)
+        matrices = ((layer.block, m) for layer in self.layers for m in layer.matrices if not is_quantised(m))
         return autocast_copies(matrices, recompute, sharded) if self.job.autocasts else 0
-
-    def _find_layers(self, positions: dict[nn.Module, float]) -> list[Layer]:
-        innermost = {module: block for block in self.blocks for module in block.modules()}
-        count = next(iter(positions.values()), self.job.sequence_length)
-        layers, input_needs_grad, experts = [], False, None
-        for module in self.model.modules():
-            experts = getattr(getattr(module, "config", None), "num_experts_per_tok", experts)
-            if not (params := [param for param in module.parameters(recurse=False) if param.numel()]):
-                continue
-            count = positions.get(module, count)
-            trained = any(param.requires_grad for param in params)
-            # Embeddings are looked up, and tensors of shape (1, ...) are added: backward reads neither.
-            added = all(param.ndim > 2 and len(param) == 1 for param in params)
-            multiplies = not (isinstance(module, EMBEDDINGS) or added)
-            matrices = [param for param in params if multiplies and param.ndim > 1]
-            shapes = [_as_matrices(module, matrix, experts) for matrix in matrices]
-            forward = count * (2 * sum(map(math.prod, shapes)) or 1)
-            # A matrix product needs its weights only for the gradient of its input.
-            is_product = bool(matrices) and not isinstance(module, CONVOLUTIONS)
-            layers.append(
-                Layer(
-                    params=params,
-                    matrices=matrices,
-                    block=innermost.get(module),
-                    forward=forward,
-                    backward=forward * (input_needs_grad + trained),
-                    inputs=count * sum(uses * inputs for uses, _, inputs, _ in shapes),
-                    outputs=count * sum(uses * outputs for uses, outputs, _, _ in shapes),
-                    has_backward=input_needs_grad or trained,
-                    reads_weights_in_backward=multiplies
-                    and (input_needs_grad or (trained and not is_product)),
-                )
-            )
-            input_needs_grad |= trained
-        return layers
-
-
-def _as_matrices(module: nn.Module, weight: Tensor, chosen_experts: int | None) -> tuple[int, int, int, int]:
-    """The number of matrices applied at each position, their outputs and inputs, and the kernel's size."""
-    if isinstance(module, CONVOLUTIONS):
-        return 1, weight.shape[0], weight.shape[1], math.prod(weight.shape[2:])
-    *stack, outputs, inputs = weight.shape
-    if type(module).__name__ == "Conv1D":  # Hugging Face's GPT-2 stores the transpose
-        outputs, inputs = inputs, outputs
-    return min(math.prod(stack), chosen_experts or math.prod(stack)), outputs, inputs, 1
 
 
 def trace_positions(model: nn.Module, input_shape: list[int]) -> dict[nn.Module, float]:
