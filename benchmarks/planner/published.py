@@ -113,8 +113,9 @@ def planned(run: Run, constants: Constants) -> tuple[float, float]:
     costs: MeshCosts = (_OneLayerStages if run.source == "Llama 3" else costs_of)(
         weights, cluster, run.layout
     )
-    pairs = zip(costs.parts, weights.work.parts(1), strict=True)
-    costs.parts = [_as_run(part, whole, run, constants) for part, whole in pairs]
+    parts, whole = costs.parts, weights.work.parts(1)
+    before, block, after = (_as_run(parts[n], whole[n], run, constants) for n in (0, 1, -1))
+    costs.parts = [before, *[block] * len(weights.blocks), after]  # Llama's blocks are alike.
     estimate = costs.estimate("", recompute=run.uses("full") or run.uses("selective"))
     tokens = samples * run.sequence_length / run.ranks
     return tokens / estimate.step_seconds, estimate.device_bytes * constants.reserved_ratio / 2**30
@@ -126,15 +127,17 @@ def fit(runs: list[Run]) -> Constants:
     def error(constants: Constants) -> float:
         return sum(math.log(planned(run, constants)[0] / run.tokens_per_second) ** 2 for run in runs)
 
-    best, least, factor = Constants(), error(Constants()), 1.2
-    while factor > 1.002:
+    best, least, step = Constants(), error(Constants()), 1 / 4
+    while step > 0.001:
         before = best
         for name in ("eager_tflops", "compiled_tflops", "fp8_speed_up", "async_exposed"):
-            for change in (factor, 1 / factor):
-                tried = replace(best, **{name: getattr(best, name) * change})
+            for change in (step, -step):
+                tried = replace(
+                    best, **{name: max(getattr(best, name) + change * getattr(Constants, name), 0)}
+                )
                 if (found := error(tried)) < least:
                     best, least = tried, found
-        factor = factor if best != before else math.sqrt(factor)
+        step /= 1 if best != before else 2
     ratios = [run.reserved_gib / planned(run, best)[1] for run in runs if run.reserved_gib]
     return replace(best, reserved_ratio=geometric_mean(ratios))
 
@@ -160,13 +163,13 @@ def _row(run: Run, constants: Constants) -> list[str]:
     ]
 
 
-def main() -> None:
-    argparse.ArgumentParser(prog="python -m benchmarks.planner.published", description=__doc__).parse_args()
+def comparison() -> str:
     constants = fit([run for run in RUNS if run.is_fitted])
-    print("Fitted:", ", ".join(f"{name} {value:.3g}" for name, value in vars(constants).items()))
-    print(f"Planned / published (error). Targets: {THROUGHPUT_TARGET:.0%} and {MEMORY_TARGET:.0%}.\n")
-    print(report.table(_COLUMNS, [_row(run, constants) for run in RUNS]))
+    fitted = ", ".join(f"{name} {value:.2f}" for name, value in vars(constants).items())
+    targets = f"Planned / published (error). Targets: {THROUGHPUT_TARGET:.0%} and {MEMORY_TARGET:.0%}."
+    return f"Fitted: {fitted}\n{targets}\n\n{report.table(_COLUMNS, [_row(run, constants) for run in RUNS])}"
 
 
 if __name__ == "__main__":
-    main()
+    argparse.ArgumentParser(prog="python -m benchmarks.planner.published", description=__doc__).parse_args()
+    print(comparison())

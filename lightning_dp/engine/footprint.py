@@ -156,11 +156,7 @@ class Footprint:
 
     def _add_quantised(self, module: nn.Module, blocks: Sequence[nn.Module], ranks: int) -> None:
         """They have no buckets. Stage 3 shards them by block, and gathers two blocks at a time."""
-        enclosing = {member: block for block in blocks for member in block.modules()}
-        sizes: Counter[nn.Module] = Counter()
-        for weight in quantised_weights(module):
-            owner = weight.places[0][0]
-            sizes[enclosing.get(owner, owner)] += quantised_bytes(weight)
+        sizes = quantised_blocks(module, blocks)
         if self._config.stage < 3:
             self.device.weights += sizes.total()
             return
@@ -205,7 +201,17 @@ def stored_bytes(tensor: Tensor, cast: torch.dtype | None = None) -> int:
     return tensor.numel() * (cast if cast and tensor.dtype.is_floating_point else tensor.dtype).itemsize
 
 
-def quantised_bytes(weight: QuantisedWeight) -> int:
+def quantised_blocks(module: nn.Module, blocks: Sequence[nn.Module]) -> Counter[nn.Module]:
+    """The bytes of the quantised weights in each block, and in each module outside the blocks."""
+    enclosing = {member: block for block in blocks for member in block.modules()}
+    sizes: Counter[nn.Module] = Counter()
+    for weight in quantised_weights(module):
+        owner = weight.places[0][0]
+        sizes[enclosing.get(owner, owner)] += _quantised_bytes(weight)
+    return sizes
+
+
+def _quantised_bytes(weight: QuantisedWeight) -> int:
     if not weight.is_pending:
         return sum(part.nbytes for part in weight.components().values())
     tensor = weight.tensor  # It will have at most one fp32 scale for each block, or in 8 bits for each row.

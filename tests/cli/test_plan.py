@@ -113,6 +113,16 @@ def test_values_as_people_type_them():
         ("--compression", ["zip"]),
         ("--strategy", ["ldp_zero4"]),
         ("--auto-wrap-policy", ["Absent"]),
+        ("--tensor-parallel-size", ["3", "0"]),
+        ("--tensor-parallel-plan", ["absent=colwise", "head=diagonal", "head"]),
+        ("--pipeline-parallel-size", ["3", "8"]),
+        ("--schedule", ["dualpipe"]),
+        ("--shards", ["3"]),
+        ("--global-batch-size", ["0"]),
+        ("--link-latency", ["soon"]),
+        ("--attention", ["sparse"]),
+        ("--lora-rank", ["0"]),
+        ("--quantise", ["int3", "nf4"]),
     ],
 )
 def test_a_bad_value_is_named_in_one_line(flag, values):

@@ -20,22 +20,24 @@ EXACT = ["ldp_ddp", "ldp_zero1", "ldp_zero2", "ldp_zero3", "ldp_fsdp2"]
 
 
 class Block(nn.Module):
-    def __init__(self):
+    def __init__(self, hidden):
         super().__init__()
         self.norm = nn.LayerNorm(WIDTH)
-        self.up = nn.Linear(WIDTH, 3 * WIDTH + 1)
-        self.down = nn.Linear(3 * WIDTH + 1, WIDTH)
+        self.up = nn.Linear(WIDTH, hidden)
+        self.down = nn.Linear(hidden, WIDTH)
 
     def forward(self, x):
         return x + self.down(self.up(self.norm(x)).tanh())
 
 
 class LanguageModel(pl.LightningModule):
-    def __init__(self, tied: bool = False, frozen: int = 0, optimizer: str = "AdamW"):
+    def __init__(
+        self, tied: bool = False, frozen: int = 0, optimizer: str = "AdamW", hidden: int = 3 * WIDTH + 1
+    ):
         super().__init__()
         self.optimizer = optimizer
         self.embedding = nn.Embedding(VOCABULARY, WIDTH)
-        self.blocks = nn.ModuleList(Block() for _ in range(4))
+        self.blocks = nn.ModuleList(Block(hidden) for _ in range(4))
         self.norm = nn.LayerNorm(WIDTH)
         self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
         if tied:
@@ -51,6 +53,19 @@ class LanguageModel(pl.LightningModule):
 
     def configure_optimizers(self):
         return (getattr(torch.optim, self.optimizer, None) or lightning_dp.LAMB)(self.parameters(), lr=1e-3)
+
+
+class QuantisedLoRA(LanguageModel):
+    def __init__(self):
+        from peft import LoraConfig, inject_adapter_in_model
+        from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+        super().__init__(hidden=16 * WIDTH)
+        inject_adapter_in_model(LoraConfig(r=4, target_modules=["up", "down"]), self.blocks)
+        self.requires_grad_(False)
+        for name, param in self.named_parameters():
+            param.requires_grad_("lora_" in name)
+        quantize_(self.blocks, Int8WeightOnlyConfig(), lambda _, name: name.endswith("base_layer"))
 
 
 class Perceptron(pl.LightningModule):
@@ -114,6 +129,8 @@ def assert_as_planned(names, ranks, *options, model=LanguageModel, **model_argum
         planned[name, "sent"], real[name, "sent"] = row["bytes_sent"], sent + sent_inside
         if "hybrid" in name:  # the backend's own all-reduce, which `traffic` does not count
             planned[name, "sent"] -= row["bytes_sent_between_replicas"]
+        if "+tp" in name:  # likewise for the sums among tensor-parallel ranks
+            planned[name, "sent"] -= row["bytes_sent_in_tensor_groups"]
         if "diloco" in name:
             planned[name, "between"], real[name, "between"] = row["bytes_sent_between_replicas"], sent
     assert planned == pytest.approx(real, rel=0.02)
@@ -141,6 +158,19 @@ def test_optimizers_that_take_whole_tensors(optimizer):
 
 def test_a_model_without_embeddings():
     assert_as_planned(["ldp_zero3", "ldp_fsdp2"], 2, model=Perceptron)
+
+
+def test_tensor_parallelism_beside_shards():
+    plan = [
+        "--tensor-parallel-plan=blocks.*.up=colwise_gather_output",
+        "--tensor-parallel-plan=blocks.*.down=rowwise_split_input",
+    ]
+    assert_as_planned(["ldp_fsdp2+tp"], 4, "--tensor-parallel-size=2", *plan, hidden=4 * WIDTH)
+
+
+def test_lora_on_quantised_weights():
+    pytest.importorskip("torchao")
+    assert_as_planned(["ldp_zero2", "ldp_zero3", "ldp_fsdp2"], 2, model=QuantisedLoRA)
 
 
 def test_replicas_of_two_ranks():

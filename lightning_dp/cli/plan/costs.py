@@ -29,6 +29,7 @@ from lightning_dp.engine.config import EngineConfig
 from lightning_dp.engine.footprint import Footprint, ModelState, PlannedBucket
 from lightning_dp.engine.interop.optimizer_rules import is_known
 from lightning_dp.engine.layout import Split
+from lightning_dp.engine.quantised.weights import is_quantised
 from lightning_dp.engine.zero3.units import Trace
 
 META = torch.device("meta")
@@ -53,6 +54,8 @@ class Estimate:
     sent_within: float = 0
     sent_between: float = 0
     """The bytes sent to other replicas, under DiLoCo and hybrid sharding."""
+    sent_in_tensor_groups: float = 0
+    """It is a part of `sent_within`."""
     step_seconds: float = 0
     waiting_seconds: float = 0
     """The time that the device waits for the network."""
@@ -76,6 +79,7 @@ class Estimate:
 
     def add(self, sim: "StepSimulation", times: int = 1) -> None:
         self.sent_within += times * sim.sent
+        self.sent_in_tensor_groups += times * sim.summed
         self.step_seconds += times * sim.now
         self.waiting_seconds += times * sim.waited
         self.latency_seconds += times * sim.latency
@@ -114,7 +118,8 @@ class StepSimulation:
     def __init__(self, accelerator: str) -> None:
         self._seconds_per_byte = 1 / quantities.CPU_SOCKET_SPEED if accelerator == "cpu" else 0
         self.now = self.waited = self.link_free = self.latency = 0.0
-        self.sent = 0
+        self.sent = self.summed = 0
+        """The bytes sent, and those of them that went to tensor-parallel ranks."""
 
     def compute(self, seconds: float) -> None:
         self.now += seconds
@@ -237,8 +242,13 @@ class EngineCosts:
         forward = [self._units_of(layer.params) for layer in work.layers]
         backward = [self._units_in_backward(layer, recompute) for layer in reversed(work.layers)]
         cache = _UnitCache(sim, [unit for units in forward + backward for unit in units], self._unit_gathers)
-        for layer, units in zip(work.layers, forward, strict=True):
+        packed_forward = list(map(self._packed_in, work.layers))
+        packed_backward = [self._packed_in(layer) * layer.has_backward for layer in reversed(work.layers)]
+        order = [block for blocks in packed_forward + packed_backward for block in blocks]
+        packed_cache = _UnitCache(sim, order, self._packed_gathers)
+        for layer, units, packed in zip(work.layers, forward, packed_forward, strict=True):
             cache.need(units)
+            packed_cache.need(packed)
             for param in layer.params:
                 sim.wait(arrivals.get(self._bucket_of.get(id(param)), 0))  # type: ignore[arg-type]
             sim.compute(work.seconds(work.job.batch_size * layer.forward))
@@ -246,8 +256,9 @@ class EngineCosts:
         queue = self._trained if last or self._stage >= 2 else []
         uses = Counter(self._bucket_of.get(id(param)) for layer in work.layers for param in layer.params)
         launched: list[float] = []
-        for layer, units in zip(reversed(work.layers), backward, strict=True):
+        for layer, units, packed in zip(reversed(work.layers), backward, packed_backward, strict=True):
             cache.need(units)
+            packed_cache.need(packed)
             sim.compute(work.backward_seconds(layer, recompute))
             uses.subtract(self._bucket_of.get(id(param)) for param in layer.params)
             while len(launched) < len(queue):
@@ -262,6 +273,16 @@ class EngineCosts:
     @cached_property
     def _unit_gathers(self) -> dict[int, list[Transfer]]:
         return {unit: [self._gathers[bucket] for bucket in buckets] for unit, buckets in self._units.items()}
+
+    @cached_property
+    def _packed_gathers(self) -> dict[int, list[Transfer]]:
+        """Quantised weights have no buckets, and are gathered by block."""
+        group, sizes = self._cluster.group(self._ranks), self._work.packed.items()
+        return {id(block): [Transfer.gather(n - n // self._ranks, group)] for block, n in sizes}
+
+    def _packed_in(self, layer: Layer) -> list[int]:
+        is_sharded = self._stage == 3 and any(map(is_quantised, layer.params))
+        return [id(layer.module if layer.block is None else layer.block)] if is_sharded else []
 
     def _units_of(self, params: Iterable[Tensor]) -> list[int]:
         buckets = (self._bucket_of.get(id(param)) for param in params)

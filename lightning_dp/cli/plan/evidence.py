@@ -15,6 +15,7 @@ CHECKED = {
     "pipeline ranks": (1, 16),
     "tokens in a sample": (1, 32_768),
     "tokens in a batch": (8192, 131_072),
+    "tokens in a step": (131_072, 16_777_216),
     "parameters": (8_000_000_000, 406_000_000_000),
 }
 """The least and the most of each quantity among those runs."""
@@ -28,7 +29,7 @@ def extrapolations(estimate: Estimate, work: Workload, cluster: Cluster) -> Iter
         return
     layout, job, params = estimate.layout, work.job, list(work.model.parameters())
     sizes = (cluster.ranks, layout.shards, layout.tensor, layout.pipeline)
-    tokens = (job.sequence_length, job.batch_size * job.sequence_length)
+    tokens = (job.sequence_length * samples for samples in (1, job.batch_size, job.samples(cluster.ranks)))
     values = (*sizes, *tokens, work.parameter_count)
     for (name, (least, most)), value in zip(CHECKED.items(), values, strict=True):
         if not least <= value <= most:

@@ -16,6 +16,8 @@ CONVOLUTIONS = nn.modules.conv._ConvNd
 # The names that attention's first projection goes by, without PEFT's suffix.
 _QUERY = re.compile(r"(w|to_|linear_)?(q|query)(_b)?(_proj|_lin|_linear)?", re.IGNORECASE)
 _FUSED = re.compile(r"(w|to_)?qkv(_proj)?|c_attn|query_key_value", re.IGNORECASE)
+_FUSED_ATTENTION_SPEED = 0.35 * 989 / 400
+"""FlashAttention-2 reaches 35% of an H100's 989 TFLOPS (arXiv:2407.08608), where other layers sustain 400."""
 _HEAD_SIZE = 64  # for a model that does not say how many heads it has
 
 
@@ -28,7 +30,7 @@ class Layer:
     matrices: list[nn.Parameter]
     block: nn.Module | None
     forward: float
-    """The FLOPs for one sample. `backward` is in the same unit."""
+    """The FLOPs for one sample, scaled up for a slower kernel. `backward` is in the same unit."""
     backward: float
     inputs: float
     """The number of values for one sample. `outputs` and `inner` are in the same unit."""
@@ -129,7 +131,7 @@ def _attention(query: Layer, holders: list[Any], width: int, count: float, job: 
         backward, inner = 2 * forward, heads * count * count * (in_fp32 + (in_fp32 > 1))
     else:  # A fused kernel skips what a causal mask hides, and computes the scores again in backward.
         takes_tokens = any(isinstance(module, EMBEDDINGS) for module in holders[-2].modules())
-        forward /= 2 if setting("is_causal", default=takes_tokens) else 1
+        forward /= _FUSED_ATTENTION_SPEED * (2 if setting("is_causal", default=takes_tokens) else 1)
         backward, inner = 2.5 * forward, heads * count * in_fp32
     backward *= query.has_backward
     return Layer(query.module, [], [], query.block, forward, backward, 0, 0, query.has_backward, False, inner)

@@ -13,8 +13,8 @@ from lightning_dp.cli.plan.costs import META, Estimate, StepSimulation, Transfer
 from lightning_dp.cli.plan.parts import Part
 from lightning_dp.cli.plan.quantities import Cluster, Layout
 from lightning_dp.cli.plan.workload import Workload
-from lightning_dp.engine.footprint import ModelState, quantised_bytes
-from lightning_dp.engine.quantised.weights import quantised_weights, without_quantised
+from lightning_dp.engine.footprint import ModelState
+from lightning_dp.engine.quantised.weights import without_quantised
 from lightning_dp.fsdp2.reduction import unshardable
 from lightning_dp.fsdp2.settings import MeshShape, ShardingSettings
 from lightning_dp.fsdp2.sharding import Places, assign_parameters, precision_policy
@@ -30,6 +30,7 @@ class Weight(NamedTuple):
     """The dimension that tensor parallelism divides."""
     stored: int
     gathered: int
+    """It is 0 for the bytes of quantised weights, which are gathered apart from the unit."""
     reduced: int
     """It is 0 for a frozen parameter."""
     optimizer: float
@@ -41,6 +42,7 @@ class UnitCost:
 
     state: ModelState = field(default_factory=ModelState)
     gathered: int = 0
+    packed: int = 0
     gradients: int = 0
     reduced: int = 0
 
@@ -52,7 +54,6 @@ class ShardedWeights:
         self.work, model = work, work.model
         self._settings = ShardingSettings(MeshShape(1, 1, 1), META, work.job.precision, True, False, False)
         self.unit_cost = cache(_unit_cost)
-        packed = quantised_weights(model)
         with without_quantised(model):
             plain = unshardable(model)
             members = assign_parameters(model, work.blocks, set(plain))[0]
@@ -62,10 +63,8 @@ class ShardedWeights:
             self.whole.gradients += param.nbytes
             self.whole.optimizer += work.state_bytes(param, param.numel())
         units = {unit: list(map(self._describe, parameters)) for unit, parameters in members.items()}
-        enclosing = {module: block for block in work.blocks for module in block.modules()}
-        for weight in packed:  # They are sharded and gathered as bytes.
-            unit = enclosing.get(weight.places[0][0], model)
-            units[unit].append(Weight(quantised_bytes(weight), 1, None, 1, 1, 0, 0))
+        for module, nbytes in work.packed.items():
+            units[module if module in units else model].append(Weight(nbytes, 1, None, 1, 0, 0, 0))
         self.root, *self.blocks = map(tuple, units.values())
 
         def used_in(part: Part) -> tuple[Weight, ...]:
@@ -101,6 +100,7 @@ def _unit_cost(weights: tuple[Weight, ...], shards: int, tensor: int) -> UnitCos
         numel = rows * math.ceil(weight.columns / (tensor if weight.split == 1 else 1))
         unit.state.weights += numel * weight.stored
         unit.gathered += numel * weight.gathered
+        unit.packed += numel * (not weight.gathered and shards > 1)
         if weight.reduced:
             unit.state.gradients += numel * weight.stored
             unit.state.optimizer += numel * weight.optimizer
@@ -129,6 +129,7 @@ class MeshCosts:
         # A block is gathered into a buffer and copied out of it, while the one before is still in use.
         busiest = max((3 * unit.gathered + unit.gradients + unit.reduced for unit in blocks), default=0)
         estimate.working = self.layout.shards * (root.gathered + root.gradients + max(busiest, root.reduced))
+        estimate.working += self.packed_buffers([root, *blocks])
         estimate.activations = self.work.activation_bytes(recompute, [self.parts])
         estimate.add(self._simulate(root, blocks, recompute), self.batches)
         estimate.sent_between = self.batches * sum(self.among_replicas(u).sent for u in (root, *blocks))
@@ -157,6 +158,10 @@ class MeshCosts:
             total.optimizer += unit.state.optimizer
         return total
 
+    def packed_buffers(self, units: Iterable[UnitCost]) -> int:
+        """Quantised weights are gathered two blocks at a time."""
+        return self.layout.shards * sum(sorted(unit.packed for unit in units)[-2:])
+
     def among_shards(self, shard_bytes: int) -> Transfer:
         """With even shards, a gather and a reduce-scatter send the same."""
         return Transfer.gather(shard_bytes * (self.layout.shards - 1), self._shards)
@@ -173,7 +178,8 @@ class MeshCosts:
             )
             sums = part.backward_sums + part.forward_sums * again if backward else part.forward_sums
             if sums:
-                sim.block(Transfer.all_reduce(sums, self._tensor))
+                sim.block(transfer := Transfer.all_reduce(sums, self._tensor))
+                sim.summed += transfer.sent
 
     def _simulate(self, root: UnitCost, blocks: list[UnitCost], recompute: bool) -> StepSimulation:
         """Simulate one batch. A CPU has no streams, so only the gathers of backward overlap there."""
@@ -182,8 +188,10 @@ class MeshCosts:
         replicas_done = 0.0
 
         def gather(position: int) -> float:
-            inside = 0 <= position < len(blocks)
-            return sim.start(self.among_shards(blocks[position].gathered)) if inside else 0
+            if not 0 <= position < len(blocks):
+                return 0
+            sim.start(self.among_shards(blocks[position].packed))
+            return sim.start(self.among_shards(blocks[position].gathered))
 
         def reduce(unit: UnitCost) -> float:
             nonlocal replicas_done
@@ -194,7 +202,7 @@ class MeshCosts:
             sim.wait(0 if streams else replicas_done)
             return done
 
-        sim.wait(sim.start(self.among_shards(root.gathered)))
+        sim.wait(sim.start(self.among_shards(root.gathered + root.packed)))
         upcoming = gather(0) if streams else 0.0
         for position, part in enumerate(by_block):
             sim.wait(upcoming if streams else gather(position))

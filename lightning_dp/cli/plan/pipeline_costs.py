@@ -113,10 +113,11 @@ class PipelineCosts(MeshCosts):
         # Gradients add up in the dtype of their reduction, which copies those of one unit at a time.
         passing = max(max(unit.gathered + unit.gradients, unit.reduced) for unit in units)
         estimate.working = layout.shards * (sum(unit.gathered + unit.reduced for unit in units) + passing)
-        # torch gives every batch of the window its own buffers to receive into.
-        estimate.working += round(self._links_of(rank) * self.batches * self.parts[1].entering)
+        estimate.working += self.packed_buffers(units)
         sizes = (layout.pipeline, self.stages_per_rank, self.batches)
         in_flight = batches_in_flight(layout.schedule or "", rank, *sizes)
+        # A stage keeps what it has sent until its backward, for which it receives a gradient.
+        estimate.working += round((in_flight + 1) * self.parts[1].entering)
         estimate.activations = self.work.activation_bytes(
             estimate.recompute, self._stages_of(rank), in_flight
         )
@@ -125,8 +126,10 @@ class PipelineCosts(MeshCosts):
     def _one_batch(self, rank: int, recompute: bool) -> StepSimulation:
         sim, layout = StepSimulation(self.cluster.accelerator), self.layout
         parts = [part for stage in self._stages_of(rank) for part in stage]
+        sim.start(self.among_shards(2 * sum(unit.packed for unit in self._units_of(rank))))
         self.run(sim, parts, False, recompute)
         self.run(sim, parts, True, recompute)
+        sim.wait(sim.link_free)
         if recompute and layout.schedule == "zero_bubble":  # Each half of backward recomputes.
             self.run(sim, [part for part in parts if part.repeated], False, recompute)
         neighbours = self.cluster.group(layout.pipeline, layout.tensor * layout.data)

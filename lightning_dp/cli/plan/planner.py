@@ -14,7 +14,7 @@ from lightning_dp._values import show_bytes
 from lightning_dp.cli.plan import arguments as flags
 from lightning_dp.cli.plan import costs, search, workload
 from lightning_dp.cli.plan.costs import DryTransport, EngineCosts, Estimate
-from lightning_dp.cli.plan.evidence import extrapolations
+from lightning_dp.cli.plan.evidence import CHECKED, extrapolations
 from lightning_dp.cli.plan.layers import CONVOLUTIONS, EMBEDDINGS
 from lightning_dp.cli.plan.mesh_costs import MeshCosts, ShardedWeights
 from lightning_dp.cli.plan.quantities import (
@@ -24,6 +24,7 @@ from lightning_dp.cli.plan.quantities import (
     PlanError,
     Wanted,
     divisors,
+    show_count,
     show_seconds,
 )
 from lightning_dp.cli.plan.sources import AssumedTransformer, ModelSource, has_own_hook
@@ -167,7 +168,10 @@ def estimate_all(work: Workload, cluster: Cluster, wanted: Wanted) -> list[Estim
 
 
 def _best_layouts(work: Workload, cluster: Cluster, wanted: Wanted) -> Iterator[Estimate]:
-    """For each row, the fastest layout that fits, or else the one that needs least memory."""
+    """For each row, the fastest layout that fits, or else the one that needs least memory.
+
+    Among equally fast ones it avoids groups of shards that are larger than any that were checked.
+    """
     weights = ShardedWeights(work)
     rows: dict[str, list[Estimate]] = {name: [] for name in search.ROWS}
     for layout in search.layouts(work, cluster, wanted):
@@ -175,6 +179,7 @@ def _best_layouts(work: Workload, cluster: Cluster, wanted: Wanted) -> Iterator[
         rows[name].append(_estimate(name, search.costs_of(weights, cluster, layout), work, cluster))
     for estimates in filter(None, rows.values()):
         if fitting := [estimate for estimate in estimates if fits(estimate, cluster)]:
+            fitting.sort(key=lambda estimate: max(estimate.layout.shards, CHECKED["shards"][1]))
             yield simplest_of_the_fastest(fitting, _LAYOUT_TIE_RATIO)
         else:
             yield min(estimates, key=lambda estimate: estimate.device_bytes)
@@ -276,6 +281,7 @@ def _row(estimate: Estimate, work: Workload, cluster: Cluster) -> dict[str, Any]
         "host_memory": estimate.host_bytes,
         "bytes_sent": round(estimate.sent),
         "bytes_sent_between_replicas": round(estimate.sent_between),
+        "bytes_sent_in_tensor_groups": round(estimate.sent_in_tensor_groups),
         "step_seconds": estimate.step_seconds,
         "waiting_seconds": estimate.waiting_seconds,
         "bubble_seconds": estimate.idle_seconds,
@@ -304,6 +310,9 @@ def _notes(
             yield "A sample is taken to be one vector. If it is a sequence, give --sequence-length."
     if work.blocks and work.job.sequence_length > 1 and not (work.has_attention or given.step_time):
         yield "No attention was recognised. If the model has some, a step takes longer: give --step-time."
+    tokens = work.job.samples(cluster.ranks) * work.job.sequence_length
+    if work.job.global_batch_size is None and tokens > CHECKED["tokens in a step"][1]:
+        yield f"A step has {show_count(tokens)} tokens, more than is usual. See --global-batch-size."
     if not work.job.batches(cluster.ranks, cluster.ranks):
         yield "The global batch does not divide among all ranks, so data parallelism alone is left out."
     if work.tensor_plan.obstacle and cluster.ranks_per_node > 1 and not _fits_whole(rows, cluster):

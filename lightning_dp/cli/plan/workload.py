@@ -16,7 +16,7 @@ from lightning_dp.cli.plan.layers import CONVOLUTIONS, Layer, find_layers
 from lightning_dp.cli.plan.parts import Part, divide, kept_bytes, passing_bytes
 from lightning_dp.cli.plan.quantities import PlanError, TrainingJob, first_line, weight_dtype
 from lightning_dp.cli.plan.sources import ModelSource, has_own_hook, imported
-from lightning_dp.engine.footprint import autocast_copies, state_bytes
+from lightning_dp.engine.footprint import autocast_copies, quantised_blocks, state_bytes
 from lightning_dp.engine.interop.optimizer_rules import KNOWN_SPLITS, choose_sharding_rule
 from lightning_dp.engine.interop.state_size import state_per_element
 from lightning_dp.engine.layout import Split
@@ -98,6 +98,7 @@ class Workload:
                 model.to(dtype)
             self.units = assign_units(model, blocks)
             self.buffer_bytes = sum(buffer.nbytes for buffer in model.buffers())
+        self.packed = quantised_blocks(model, blocks)
         self.layers = find_layers(model, blocks, job, positions)
         self.has_attention = any(layer.is_attention for layer in self.layers)
         self.parts = cache(partial(divide, self.layers, blocks, job, tensor_plan.styles))
