@@ -12,6 +12,8 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves
 
 from lightning_dp.cli import main
+from lightning_dp.engine.quantised.component import ShardedComponent, block_of
+from lightning_dp.engine.quantised.weights import inner_tensors
 from lightning_dp.engine.zero3.units import unit_of
 
 
@@ -33,6 +35,8 @@ def model_state_bytes(trainer: Trainer) -> int:
     for param in module.parameters():
         if (unit := unit_of(param)) is not None:
             tensors += [weights.shard for weights in unit.buckets]
+        elif parts := inner_tensors(param).values():
+            tensors += [block_of(p)._shard if isinstance(p, ShardedComponent) else p for p in parts]
         else:
             tensors += [param.detach(), None if engine else param.grad]
     for bucket in engine.store.buckets if engine else ():

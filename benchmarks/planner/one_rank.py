@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import yaml
+import yaml  # type: ignore[import-untyped]
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import Tensor
@@ -44,7 +44,9 @@ def fused_attention(_: Any, query: Tensor, key: Tensor, value: Tensor, *__: Any,
 def llama_on_meta(config: dict[str, Any]) -> LlamaForCausalLM:
     AttentionInterface.register("fused_on_meta", fused_attention)
     with torch.device("meta"):
-        return LlamaForCausalLM(LlamaConfig(**config, use_cache=False, attn_implementation="fused_on_meta"))
+        return LlamaForCausalLM(
+            LlamaConfig(**config | {"use_cache": False, "attn_implementation": "fused_on_meta"})
+        )
 
 
 class LlamaModule(LightningModule):
@@ -99,8 +101,10 @@ def main() -> None:
     name = next(name for name, row in planned["strategies"].items() if row["yaml"] == planned["yaml"])
     settings, job = yaml.safe_load(planned["yaml"])["trainer"], planned["job"]
 
+    os.environ["LOCAL_RANK"] = "0"  # Lightning then starts no other ranks.
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
     meta_device.install()
+    meta_device.replace("torch.cpu.Stream.record_event", lambda _: torch.cpu.Event())  # Replicas need one.
     Peers(planned["cluster"]["ranks"], hold_shards=True).install()
     chosen = settings.pop("strategy")
     strategy = getattr(lightning_dp, chosen["class_path"].rpartition(".")[2])

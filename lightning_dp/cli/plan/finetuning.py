@@ -22,7 +22,7 @@ class PackedWeight(Tensor):
 
     @staticmethod
     def __new__(cls, weight: Tensor, kind: str) -> "PackedWeight":
-        self: Any = Tensor._make_wrapper_subclass(cls, weight.shape, dtype=weight.dtype, device="meta")
+        self: Any = Tensor._make_wrapper_subclass(cls, weight.shape, dtype=weight.dtype, device=weight.device)
         count = weight.numel()
         nbytes, scales = (count // 2, count // _BLOCK_SIZE) if kind == "nf4" else (count, len(weight))
         self.packed = torch.empty(nbytes, dtype=torch.uint8, device="meta")
@@ -33,7 +33,7 @@ class PackedWeight(Tensor):
         return ["packed", "scales"], None
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> Any:
+    def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
         raise NotImplementedError(f"a planned quantised weight has no values for {func}")
 
 

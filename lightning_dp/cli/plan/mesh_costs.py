@@ -187,10 +187,10 @@ class MeshCosts:
         before, *by_block, after = self.parts
         replicas_done = 0.0
 
-        def gather(position: int) -> float:
+        def gather(position: int, is_cached: bool = False) -> float:
             if not 0 <= position < len(blocks):
                 return 0
-            sim.start(self.among_shards(blocks[position].packed))
+            sim.start(self.among_shards(0 if is_cached else blocks[position].packed))
             return sim.start(self.among_shards(blocks[position].gathered))
 
         def reduce(unit: UnitCost) -> float:
@@ -203,9 +203,10 @@ class MeshCosts:
             return done
 
         sim.wait(sim.start(self.among_shards(root.gathered + root.packed)))
-        upcoming = gather(0) if streams else 0.0
+        # The first block's quantised weights are still there from the last backward.
+        upcoming = gather(0, is_cached=True) if streams else 0.0
         for position, part in enumerate(by_block):
-            sim.wait(upcoming if streams else gather(position))
+            sim.wait(upcoming if streams else gather(position, is_cached=position == 0))
             upcoming = gather(position + 1) if streams else 0
             self.run(sim, [part], False, recompute)
         self.run(sim, [before, after], False, recompute)
