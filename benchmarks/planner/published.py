@@ -17,8 +17,8 @@ from benchmarks import report
 from benchmarks.planner.published_runs import RUNS, Run, llama_config
 from lightning_dp.cli.plan import add_arguments
 from lightning_dp.cli.plan.arguments import read_cluster
-from lightning_dp.cli.plan.mesh_costs import MeshCosts, ShardedWeights, Weight
-from lightning_dp.cli.plan.parts import Part
+from lightning_dp.cli.plan.mesh_costs import MeshCosts, PlannedUnits, Weight
+from lightning_dp.cli.plan.parts import ModelPart
 from lightning_dp.cli.plan.pipeline_costs import PipelineCosts
 from lightning_dp.cli.plan.planner import read_workload
 from lightning_dp.cli.plan.quantities import Cluster
@@ -43,7 +43,7 @@ class Constants:
     """The memory that torch's allocator reserves, which the sources report, over what tensors need."""
 
 
-class _ReducedInFP32(ShardedWeights):
+class _ReducedInFP32(PlannedUnits):
     """The runs compute wholly in bf16, as "bf16-true" does, but reduce gradients in fp32."""
 
     def _describe(self, places: Places) -> Weight:
@@ -68,9 +68,7 @@ def parse(*arguments: object) -> argparse.Namespace:
 
 
 @cache
-def _job(
-    model: str, ranks: int, batch_size: int, length: int, samples: int
-) -> tuple[ShardedWeights, Cluster]:
+def _job(model: str, ranks: int, batch_size: int, length: int, samples: int) -> tuple[PlannedUnits, Cluster]:
     with tempfile.TemporaryDirectory() as folder:
         (config := Path(folder, "config.json")).write_text(json.dumps(llama_config(model)))
         batch = ["--batch-size", batch_size, "--sequence-length", length, "--global-batch-size", samples]
@@ -79,7 +77,7 @@ def _job(
         return _ReducedInFP32(read_workload(given, cluster, [])[0]), cluster
 
 
-def _as_run(part: Part, whole: Part, run: Run, constants: Constants) -> Part:
+def _as_run(part: ModelPart, whole: ModelPart, run: Run, constants: Constants) -> ModelPart:
     """Apply the run's techniques to a part. `whole` is that part without tensor parallelism."""
     part, tensor = replace(part), run.layout.tensor
     tflops = constants.compiled_tflops if run.uses("compile") else constants.eager_tflops

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_dp.cli.plan.costs import META, Estimate, StepSimulation, Transfer
-from lightning_dp.cli.plan.parts import Part
+from lightning_dp.cli.plan.parts import ModelPart
 from lightning_dp.cli.plan.quantities import Cluster, Layout
 from lightning_dp.cli.plan.workload import Workload
 from lightning_dp.engine.footprint import ModelState
@@ -47,7 +47,7 @@ class UnitCost:
     reduced: int = 0
 
 
-class ShardedWeights:
+class PlannedUnits:
     """A model's parameters in the units that `FSDP2Strategy` would shard."""
 
     def __init__(self, work: Workload) -> None:
@@ -67,7 +67,7 @@ class ShardedWeights:
             units[module if module in units else model].append(Weight(nbytes, 1, None, 1, 0, 0, 0))
         self.root, *self.blocks = map(tuple, units.values())
 
-        def used_in(part: Part) -> tuple[Weight, ...]:
+        def used_in(part: ModelPart) -> tuple[Weight, ...]:
             modules = {layer.module for layer in part.layers}
             own = (places for places in members[model] if any(p.owner(model) in modules for p in places))
             return tuple(map(self._describe, own))
@@ -114,7 +114,7 @@ class MeshCosts:
 
     strategy = "FSDP2Strategy"
 
-    def __init__(self, weights: ShardedWeights, cluster: Cluster, layout: Layout) -> None:
+    def __init__(self, weights: PlannedUnits, cluster: Cluster, layout: Layout) -> None:
         self.weights, self.work, self.cluster, self.layout = weights, weights.work, cluster, layout
         self.parts = self.work.parts(layout.tensor)
         self.batches = self.work.job.batches(cluster.ranks, layout.data)
@@ -169,7 +169,7 @@ class MeshCosts:
     def among_replicas(self, unit: UnitCost) -> Transfer:
         return Transfer.all_reduce([unit.reduced] * bool(unit.reduced), self._replicas)
 
-    def run(self, sim: StepSimulation, parts: Sequence[Part], backward: bool, recompute: bool) -> None:
+    def run(self, sim: StepSimulation, parts: Sequence[ModelPart], backward: bool, recompute: bool) -> None:
         """Compute the parts in one direction. Tensor-parallel sums overlap with nothing."""
         for part in parts:
             again = recompute and part.repeated > 0

@@ -10,7 +10,7 @@ from lightning_dp.cli.plan.quantities import TrainingJob
 
 
 @dataclass(eq=False)
-class Part:
+class ModelPart:
     """FLOPs and bytes for one batch on one rank."""
 
     block: nn.Module | None
@@ -36,9 +36,9 @@ class Part:
 
 def divide(
     layers: list[Layer], blocks: list[nn.Module], job: TrainingJob, styles: Mapping[nn.Module, str], size: int
-) -> list[Part]:
+) -> list[ModelPart]:
     """Return the parts in order. `size` ranks split the modules that have a tensor-parallel style."""
-    before, by_block, after = Part(None), {block: Part(block) for block in blocks}, Part(None)
+    before, by_block, after = ModelPart(None), {block: ModelPart(block) for block in blocks}, ModelPart(None)
     head = next((layer for layer in reversed(layers) if layer.matrices and layer.has_backward), None)
     outside = before if blocks else after
     for layer in layers:
@@ -50,7 +50,7 @@ def divide(
     return [before, *by_block.values(), after]
 
 
-def _add(part: Part, layer: Layer, job: TrainingJob, style: str, size: int, is_head: bool) -> None:
+def _add(part: ModelPart, layer: Layer, job: TrainingJob, style: str, size: int, is_head: bool) -> None:
     if layer.is_attention and style != "colwise":  # Its heads are split only if its queries stay split.
         style = ""
     share = job.batch_size / (size if style else 1)
@@ -85,11 +85,11 @@ def _add(part: Part, layer: Layer, job: TrainingJob, style: str, size: int, is_h
         part.gradients = max(part.gradients, 2 * outputs, inner)
 
 
-def kept_bytes(parts: Sequence[Part], recompute: bool) -> float:
+def kept_bytes(parts: Sequence[ModelPart], recompute: bool) -> float:
     """What a batch holds from its forward until its backward."""
     return sum(part.checkpointed if recompute else part.kept for part in parts)
 
 
-def passing_bytes(parts: Sequence[Part], recompute: bool) -> float:
+def passing_bytes(parts: Sequence[ModelPart], recompute: bool) -> float:
     """What the backward of one batch adds to `kept_bytes` at its peak."""
     return max(part.gradients + (part.kept - part.checkpointed) * recompute for part in parts)

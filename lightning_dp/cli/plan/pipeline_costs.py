@@ -9,7 +9,7 @@ from itertools import accumulate, pairwise
 
 from lightning_dp.cli.plan.costs import Estimate, StepSimulation, Transfer
 from lightning_dp.cli.plan.mesh_costs import MeshCosts, UnitCost
-from lightning_dp.cli.plan.parts import Part
+from lightning_dp.cli.plan.parts import ModelPart
 from lightning_dp.cli.plan.quantities import SCHEDULES
 
 
@@ -97,7 +97,7 @@ class PipelineCosts(MeshCosts):
         estimate.arguments = own | estimate.arguments
         return estimate
 
-    def _stages_of(self, rank: int) -> list[list[Part]]:
+    def _stages_of(self, rank: int) -> list[list[ModelPart]]:
         return [[self.parts[n] for n in stage] for stage in self.stages[rank :: self.layout.pipeline]]
 
     def _units_of(self, rank: int) -> list[UnitCost]:

@@ -16,7 +16,7 @@ from lightning_dp.cli.plan import costs, search, workload
 from lightning_dp.cli.plan.costs import DryTransport, EngineCosts, Estimate
 from lightning_dp.cli.plan.evidence import CHECKED, extrapolations
 from lightning_dp.cli.plan.layers import CONVOLUTIONS, EMBEDDINGS
-from lightning_dp.cli.plan.mesh_costs import MeshCosts, ShardedWeights
+from lightning_dp.cli.plan.mesh_costs import MeshCosts, PlannedUnits
 from lightning_dp.cli.plan.quantities import (
     USABLE_MEMORY,
     Cluster,
@@ -172,7 +172,7 @@ def _best_layouts(work: Workload, cluster: Cluster, wanted: Wanted) -> Iterator[
 
     Among equally fast ones it avoids groups of shards that are larger than any that were checked.
     """
-    weights = ShardedWeights(work)
+    weights = PlannedUnits(work)
     rows: dict[str, list[Estimate]] = {name: [] for name in search.ROWS}
     for layout in search.layouts(work, cluster, wanted):
         name = search.row_of(layout, cluster)
@@ -190,7 +190,7 @@ def most_sharded(work: Workload, cluster: Cluster) -> Estimate:
     name = "ldp_zero3" if work.optimizers.sharding else "ldp_ddp"
     estimates = list(_engine_estimates({name: _ENGINE[name]}, work, cluster))
     if work.optimizers.sharding:
-        flat = MeshCosts(ShardedWeights(work), cluster, Layout(1, cluster.ranks))
+        flat = MeshCosts(PlannedUnits(work), cluster, Layout(1, cluster.ranks))
         estimates.append(_estimate("ldp_fsdp2", flat, work, cluster))
     return min(estimates, key=lambda estimate: estimate.device_bytes)
 
@@ -269,7 +269,8 @@ def _row(estimate: Estimate, work: Workload, cluster: Cluster) -> dict[str, Any]
         text = text.replace("tensor_parallel_plan:\n", "tensor_parallel_plan:  # for a model in self.model\n")
     tokens = work.job.samples(cluster.ranks) * work.job.sequence_length / cluster.ranks
     return {
-        "layout": estimate.layout._asdict() | {"accumulate_grad_batches": estimate.batches},
+        "layout": dict(zip(Layout._fields, estimate.layout, strict=True))
+        | {"accumulate_grad_batches": estimate.batches},
         "exact": estimate.exact,
         "fits": fits(estimate, cluster),
         "activation_checkpointing": estimate.recompute,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from lightning_dp.cli.plan.mesh_costs import MeshCosts, ShardedWeights
+from lightning_dp.cli.plan.mesh_costs import MeshCosts, PlannedUnits
 from lightning_dp.cli.plan.pipeline_costs import PipelineCosts, takes_batches
 from lightning_dp.cli.plan.quantities import SCHEDULES, Cluster, Layout, Wanted, divisors
 from lightning_dp.cli.plan.workload import Workload
@@ -50,5 +50,5 @@ def row_of(layout: Layout, cluster: Cluster) -> str:
     return "ldp_fsdp2+hybrid" if layout.shards == cluster.ranks_per_node else "ldp_fsdp2+mesh"
 
 
-def costs_of(weights: ShardedWeights, cluster: Cluster, layout: Layout) -> MeshCosts:
+def costs_of(weights: PlannedUnits, cluster: Cluster, layout: Layout) -> MeshCosts:
     return (PipelineCosts if layout.pipeline > 1 else MeshCosts)(weights, cluster, layout)

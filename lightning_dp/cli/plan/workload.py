@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
 from lightning_dp.cli.plan.layers import CONVOLUTIONS, Layer, find_layers
-from lightning_dp.cli.plan.parts import Part, divide, kept_bytes, passing_bytes
+from lightning_dp.cli.plan.parts import ModelPart, divide, kept_bytes, passing_bytes
 from lightning_dp.cli.plan.quantities import PlanError, TrainingJob, first_line, weight_dtype
 from lightning_dp.cli.plan.sources import ModelSource, has_own_hook, imported
 from lightning_dp.engine.footprint import autocast_copies, quantised_blocks, state_bytes
@@ -139,7 +139,9 @@ class Workload:
         again = recompute and layer.block is not None and layer.has_backward
         return self.seconds(self.job.batch_size * (layer.backward + again * layer.forward))
 
-    def activation_bytes(self, recompute: bool, stages: Sequence[list[Part]] = (), in_flight: int = 1) -> int:
+    def activation_bytes(
+        self, recompute: bool, stages: Sequence[list[ModelPart]] = (), in_flight: int = 1
+    ) -> int:
         """The peak of a rank that has run `in_flight` forwards of its `stages`, or one of the whole model."""
         stages = stages or [self.parts(1)]
         kept = sum(kept_bytes(stage, recompute) for stage in stages) * in_flight / len(stages)
