@@ -15,6 +15,7 @@ from lightning_dp.strategies.async_dp import AsyncDPStrategy
 from lightning_dp.strategies.ddp import BucketedDDPStrategy
 from lightning_dp.strategies.diloco import DiLoCoStrategy
 from lightning_dp.strategies.fsdp2 import FSDP2Strategy
+from lightning_dp.strategies.pipeline import PipelineStrategy
 from lightning_dp.strategies.zero import ZeROStrategy
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "LRScaling",
     "OneBitAdam",
     "PeersLostError",
+    "PipelineStrategy",
     "ScalingEfficiency",
     "WeightedLoss",
     "ZeROStrategy",

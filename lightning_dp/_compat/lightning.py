@@ -31,6 +31,8 @@ from lightning.pytorch.plugins import DeepSpeedPrecision, FSDPPrecision, MixedPr
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, StrategyRegistry
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher as MultiProcessingLauncher
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher as SubprocessScriptLauncher
+from lightning.pytorch.trainer.call import _call_callback_hooks as call_callback_hooks
+from lightning.pytorch.trainer.call import _call_lightning_module_hook as call_module_hook
 from lightning.pytorch.trainer.call import _call_strategy_hook as call_strategy_hook
 from lightning.pytorch.trainer.connectors import checkpoint_connector
 from lightning.pytorch.trainer.states import TrainerFn
@@ -38,3 +40,4 @@ from lightning.pytorch.tuner.lr_finder import _LRCallback as LRFinderCallback
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.exceptions import _TunerExitException as TunerExitException
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature

@@ -431,7 +431,7 @@ def check_setup(trainer: Trainer, ranks: int) -> None:
     params = [id(p) for optimizer in trainer.optimizers for p in set(parameters_of(optimizer))]
     if len(set(params)) < len(params):
         _refuse("it follows one loss, and two optimizers share a parameter", "Give each parameter to one")
-    if strategy.handles_gradient_accumulation:
+    if strategy.handles_gradient_accumulation or hasattr(strategy, "pipeline_parallel_size"):
         _refuse(f"{type(strategy).__name__} hides the gradients", "Use `strategy='ldp_zero2'`")
     may_accumulate = base.has_accumulation_schedule(trainer) or not module.automatic_optimization
     if ranks * trainer.accumulate_grad_batches == 1 and not may_accumulate:

@@ -43,6 +43,7 @@ from lightning_dp.loop import hooks
 from lightning_dp.strategies.async_dp import AsyncDPStrategy
 from lightning_dp.strategies.base import BaseStrategy
 from lightning_dp.strategies.diloco import DiLoCoStrategy
+from lightning_dp.strategies.pipeline import PipelineStrategy
 
 _HOOKS_THAT_AVERAGE = (*base.AVERAGING_HOOKS, "powerSGD_hook", "batched_powerSGD_hook")
 _VALID_WEIGHT = "It must be one finite number, zero or more, such as the count of tokens in the loss."
@@ -74,7 +75,10 @@ class WeightedLoss(BaseCallback):
         if stage == "fit":
             _check_setup(trainer)
             self._stop()
-            self._window = WeightedWindow(trainer, self.key)
+            if isinstance(trainer.strategy, PipelineStrategy):  # It runs a window's backwards itself.
+                trainer.strategy._weight_of = partial(_weight_on_host, self.key)
+            else:
+                self._window = WeightedWindow(trainer, self.key)
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -306,6 +310,10 @@ def _weight_in(output: Any, key: str) -> float | Tensor:
         got = f"a tensor of shape {tuple(weight.shape)}" if isinstance(weight, Tensor) else repr(weight)
         raise ValueError(f"`training_step` has returned {got} as '{key}'. {_VALID_WEIGHT}")
     return float(weight)
+
+
+def _weight_on_host(key: str, output: Any) -> float:
+    return float(_weight_in({key: float(_weight_in(output, key))}, key))
 
 
 def _check_setup(trainer: Trainer) -> None:

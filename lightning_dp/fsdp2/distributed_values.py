@@ -49,7 +49,7 @@ class MeshContext:
         """In an optimizer's step, all ranks run the same code and need not check that they do."""
         self.is_saving = self.is_loading = self.is_fitting = self.is_held_whole = False
         self.holds_back_gradients = False
-        """Set while a backward that has raised is wound up, which must not communicate."""
+        """Set in a pipeline's window, and while a backward that has raised is wound up."""
         self.wholes: dict[DistributedValue, Tensor] | None = None
         """In an unsharded optimizer's step, the whole copies that replace the shards that it touches."""
 

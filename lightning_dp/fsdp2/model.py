@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -10,19 +10,20 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_dp._compat.patches import override_on
 from lightning_dp.comm.buffer_pool import BufferPool
 from lightning_dp.comm.control import ControlPlane, Request
 from lightning_dp.comm.errors import PeersLostError, RanksDisagreeError
 from lightning_dp.comm.transport import Transport
 from lightning_dp.engine.interop.failed_backward import FailedBackward, failed_on_some_ranks
 from lightning_dp.engine.interop.module_copies import modules_of, refuse_if_exporting, refuse_scripting
-from lightning_dp.engine.registry import ignored_ids
 from lightning_dp.fsdp2.collectives import CollectiveOrder, TransportAllGather, TransportReduceScatter, UnitOp
 from lightning_dp.fsdp2.distributed_values import MeshContext
 from lightning_dp.fsdp2.reduction import ReplicatedParameters, priority_of
-from lightning_dp.fsdp2.shard import Shard
+from lightning_dp.fsdp2.shard import Shard, part_as_shard
 from lightning_dp.fsdp2.state import WholeModule
 from lightning_dp.fsdp2.unit import WEIGHTS_PER_UNIT, FSDPUnit
+from lightning_dp.model.absent import is_absent
 from lightning_dp.model.after_run import PART_OF
 
 _T = TypeVar("_T")
@@ -49,21 +50,27 @@ class ShardedModel:
     """
 
     def __init__(
-        self, model: nn.Module, units: list[FSDPUnit], plain: list[nn.Parameter], context: MeshContext
+        self,
+        model: nn.Module,
+        units: list[FSDPUnit],
+        plain: list[nn.Parameter],
+        per_rank: set[int],
+        context: MeshContext,
     ) -> None:
-        """`plain` are the parameters that stay whole on every rank."""
+        """`plain` are the parameters that stay whole."""
         self.context = context
         self.settings = context.settings
         self.blocks: list[nn.Module] = [unit.module for unit in units[1:]]
         self.optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self.per_rank = ignored_ids(model) & set(map(id, model.parameters()))
+        self._local = [param for param in plain if id(param) in per_rank]
+        self.per_rank = set(map(id, self._local))
         """The ids of the parameters whose values differ from rank to rank."""
         self._failure: FailedBackward | None = None
         self._model = model
         self._units = units
         self._root = units[0]
         self._replicated = ReplicatedParameters(context, self._reduce_when_backward_ends)
-        self._replicated.add(plain)
+        self._replicated.add(param for param in plain if id(param) not in per_rank)
         self._scratch, self._gradients = BufferPool(), BufferPool()
         self._in_training_step = self._in_own_backward = False
         self._awaited_backward = -1
@@ -141,6 +148,48 @@ class ShardedModel:
             self._in_own_backward = False
         self._finish_backward(has_failed=False)
 
+    # A pipeline runs many forwards and backwards, between which no rank could take part in a gather.
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """Keep all units gathered. Call the model through `run_gathered` inside."""
+        self.context.ordering.control.finish_deferred()
+        with _outside_inference_mode():
+            for unit in self._units:
+                unit.module.set_reshard_after_backward(False, recurse=False)
+                unit.module.unshard()
+        try:
+            yield
+        finally:
+            self.reshard()
+            self._clean_up()
+
+    def run_gathered(self, function: Callable[[], _T]) -> _T:
+        return self._enter(function)
+
+    @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        """Like `gathered`, and reduce the gradients of all backwards inside once, at the end."""
+        with self.gathered(), ExitStack() as undo:
+            override_on(self.context, "holds_back_gradients", True, undo)
+            yield
+            self.unreduced_gradients()
+        self._finish_backward(has_failed=False)
+
+    def unreduced_gradients(self) -> list[Tensor]:
+        held = [each for unit in self._units if unit.reduction is not None for each in unit.reduction.hold()]
+        return held + [p.grad for p in (*self._replicated.params, *self._local) if p.grad is not None]
+
+    def weights_in_use(self) -> list[Tensor]:
+        """Return the leaves that autograd gives gradients to, while the units are gathered."""
+        wholes = (weight.whole for unit in self._units for weight in unit.weights)
+        plain = (param for param in (*self._replicated.params, *self._local) if not is_absent(param))
+        return [weight for weight in (*wholes, *plain) if weight.requires_grad]
+
+    def give_zero_gradient(self, param: Tensor) -> None:
+        zeros = torch.zeros((), dtype=param.dtype, device=self.settings.device).expand(param.shape)
+        param.grad = part_as_shard(zeros, param, is_gradient=True) if type(param) is Shard else zeros.clone()
+
     def note_failed_backward(self) -> None:
         """Wind up a backward that has raised, without communicating. `FailedBackward` finishes it later."""
         if self._root.is_in_backward:
@@ -212,7 +261,8 @@ class ShardedModel:
         self._reduce_leftovers()
 
     def parameters(self) -> list[Tensor]:
-        return [*(weight.shard for unit in self._units for weight in unit.weights), *self._replicated.params]
+        shards = (weight.shard for unit in self._units for weight in unit.weights)
+        return [*shards, *self._replicated.params, *self._local]
 
     def after_step(self) -> None:
         self.context.changes += 1

@@ -22,6 +22,7 @@ from lightning_dp.fsdp2.collectives import UnitOp, fingerprint
 from lightning_dp.fsdp2.distributed_values import MeshContext
 from lightning_dp.fsdp2.shard import RAW_GRAD, Shard, bare, current
 from lightning_dp.fsdp2.weight import FSDPWeight
+from lightning_dp.model.absent import is_absent
 
 _LAST = 2**32
 _MISSING, _SPARSE, _DENSE = range(3)
@@ -49,10 +50,16 @@ class UnitReducer:
         used = self._union([False] * len(self._weights), self._held(), requests)
         self._reduce_now(self._completed([None] * len(used), used))
 
+    def hold(self) -> list[Tensor]:
+        """Add the newest gradients to those that wait for a reduction, in its dtype. Return them all."""
+        for weight, gradient in zip(self._weights, self._take(), strict=True):
+            dtype = self._group.mp_policy.reduce_dtype
+            weight.stray = gradient if gradient is None or dtype is None else gradient.to(dtype)
+        return [weight.stray for weight in self._weights if weight.stray is not None]
+
     def _after_backward(self, *_: Any) -> None:
         if self._context.holds_back_gradients:
-            for weight, gradient in zip(self._weights, self._take(), strict=True):
-                weight.stray = gradient
+            self.hold()
             return self._post_backward()
         gradients = self._negotiate(self._take())
         # `fully_shard` overlaps the reduction with backward, but takes one dtype, and gathered weights only.
@@ -184,6 +191,7 @@ def unshardable(model: nn.Module) -> list[nn.Parameter]:
         param
         for param in params
         if id(param) in shared
+        or is_absent(param)
         or is_subclass(param)
         or not param.is_floating_point()
         or param.ndim == 0

@@ -91,8 +91,8 @@ def open_mesh(
     world: dist.ProcessGroup, device_type: str, shape: MeshShape, timeout: timedelta | None
 ) -> DeviceMesh:
     """Make only this rank's groups. torch would make those of every row, and with its default timeout."""
-    ranks = torch.arange(world.size(), dtype=torch.int, device="cpu").view(*shape)
-    own: list[Any] = [int(index) for index in (ranks == world.rank()).nonzero()[0]]
+    ranks = torch.tensor(dist.get_process_group_ranks(world), dtype=torch.int, device="cpu").view(*shape)
+    own: list[Any] = [int(index) for index in (ranks == dist.get_rank()).nonzero()[0]]
     timeout = device_timeout(timeout, dist.get_backend(world))
     groups = [
         open_group(name, timeout, None, ranks[(*own[:dim], slice(None), *own[dim + 1 :])].tolist())

@@ -31,6 +31,7 @@ from lightning_dp.fsdp2.shard import Shard, retire
 from lightning_dp.fsdp2.state import HiddenParameters, forget_earlier_sharding, keep_sharded
 from lightning_dp.fsdp2.unit import FSDPUnit
 from lightning_dp.fsdp2.weight import ExactOutsideAutocast, autocast_rounds
+from lightning_dp.model.absent import is_absent
 from lightning_dp.model.meta_init import materialise
 
 _DTENSOR_SYMPTOMS = (
@@ -49,11 +50,17 @@ def shard_model(
     styles: dict[str, ParallelStyle],
     settings: ShardingSettings,
     mesh: DeviceMesh,
+    group: dist.ProcessGroup,
+    is_local: bool = False,
 ) -> ShardedModel:
-    """Shard `model` in place. `styles` says how to split modules for tensor parallelism, by their paths."""
+    """Shard `model` in place over `group`, which has the ranks of `mesh`.
+
+    `styles` says how to split modules for tensor parallelism, by their paths. With `is_local`, as for a
+    pipeline stage of one rank, the parameters stay ordinary ones, which saves their copies.
+    """
     forget_earlier_sharding(model)
     with hiding_additions(model), keeping_overrides(model):
-        return _shard_model(model, blocks, styles, settings, mesh)
+        return _shard_model(model, blocks, styles, settings, mesh, group, is_local)
 
 
 def _shard_model(
@@ -62,17 +69,19 @@ def _shard_model(
     styles: dict[str, ParallelStyle],
     settings: ShardingSettings,
     mesh: DeviceMesh,
+    group: dist.ProcessGroup,
+    is_local: bool,
 ) -> ShardedModel:
-    plain = unshardable(model)
+    plain = list(model.parameters()) if is_local else unshardable(model)
     blocks = [block for block in blocks if not isinstance(block, torch.jit.ScriptModule)]
     members, tied = assign_parameters(model, blocks, set(plain))
-    sharder = _BlockSharder(model, styles, settings, mesh)
+    sharder = _BlockSharder(model, styles, settings, mesh, group)
     if settings.float8:
         untied = [places[0] for block in blocks for places in members[block] if len(places) == 1]
         sharder.float8_paths = choose_float8_layers(model, {place.path for place in untied}, blocks, settings)
     _place_buffers(model, settings)
-    per_rank = ignored_ids(model)
-    _place_plain(plain, per_rank, settings)
+    per_rank = ignored_ids(model) | {id(param) for param in plain if is_local or is_absent(param)}
+    _place_plain([param for param in plain if not is_absent(param)], per_rank, settings, group)
     if tied:  # Preparing may replace them, and the blocks must know which to ignore.
         sharder.prepare(members[model])
     root = Root(model, [places[0].parameter(model) for places in tied])
@@ -93,7 +102,7 @@ def _shard_model(
             keep_sharded(module)
             if settings.autocasts and autocast_rounds(module):
                 module._parameters = ExactOutsideAutocast(module._parameters, settings)
-    return ShardedModel(model, units[::-1], [p for p in plain if id(p) not in per_rank], sharder.context)
+    return ShardedModel(model, units[::-1], plain, per_rank, sharder.context)
 
 
 class Place(NamedTuple):
@@ -119,8 +128,14 @@ class _BlockSharder:
     """Shards one unit at a time: `prepare`, then `shard`. Parameters keep their attributes and hooks."""
 
     def __init__(
-        self, model: nn.Module, styles: dict[str, ParallelStyle], settings: ShardingSettings, mesh: DeviceMesh
+        self,
+        model: nn.Module,
+        styles: dict[str, ParallelStyle],
+        settings: ShardingSettings,
+        mesh: DeviceMesh,
+        group: dist.ProcessGroup,
     ) -> None:
+        self._group = group
         self.mesh = mesh
         self.context = MeshContext(self.mesh, settings)
         self.float8_paths: set[str] = set()
@@ -144,7 +159,7 @@ class _BlockSharder:
             # The optimizer steps fp32 weights.
             upcast = settings.low_dtype and param.requires_grad and param.itemsize == 2
             param.data = param.data.to(settings.device, torch.float32 if upcast else None).contiguous()
-        broadcast_tensors(params, dist.group.WORLD, settings.device)
+        broadcast_tensors(params, self._group, settings.device)
         for path in dict.fromkeys(places[0].path for places in parameters):
             if path in self.float8_paths:
                 convert_to_float8(model, path, settings, split=path in self._styles)
@@ -232,14 +247,16 @@ def _place_buffers(model: nn.Module, settings: ShardingSettings) -> None:
         model.to(settings.device, dtype) if dtype else model.to(settings.device)
 
 
-def _place_plain(params: list[nn.Parameter], per_rank: set[int], settings: ShardingSettings) -> None:
+def _place_plain(
+    params: list[nn.Parameter], per_rank: set[int], settings: ShardingSettings, group: dist.ProcessGroup
+) -> None:
     """Place the unsharded parameters. Under a "-true" precision all but scalars take its dtype."""
     for param in params:
         make_unit_whole(param, settings.device)
         rounds = not settings.autocasts and param.ndim and param.is_floating_point()
         # As in one process, parameters that share memory keep sharing it, unless they are moved or cast.
         param.data = param.data.to(settings.device, settings.low_dtype if rounds else None)
-    broadcast_tensors([p for p in params if id(p) not in per_rank], dist.group.WORLD, settings.device)
+    broadcast_tensors([p for p in params if id(p) not in per_rank], group, settings.device)
 
 
 def precision_policy(settings: ShardingSettings) -> MixedPrecisionPolicy:

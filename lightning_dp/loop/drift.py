@@ -31,6 +31,7 @@ from lightning_dp.engine.zero3.units import unit_of
 from lightning_dp.loop import hooks
 from lightning_dp.loop.metrics import mean_over_ranks
 from lightning_dp.loop.precision import unwrap
+from lightning_dp.model.absent import is_absent
 
 _PIECE = 2**20
 
@@ -209,7 +210,7 @@ def replicated_parameters(module: nn.Module) -> dict[str, Tensor]:
     named = (
         (name, param)
         for name, param in module.named_parameters()
-        if name not in local and not is_quantised(param)
+        if name not in local and not is_quantised(param) and not is_absent(param)
     )
     return {name: param for name, param in named if unit_of(param) is None and not isinstance(param, DTensor)}
 

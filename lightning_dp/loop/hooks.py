@@ -20,6 +20,7 @@ order they were set up in. To add a feature, add its name to a row here and call
 | elastic, fast_forward | `diloco/elastic` | Replicas join, fall behind and leave. |
 | async, async_extra | `async_dp/` | A fast rank computes extra batches in a step, and runs their hooks. |
 | async_clocks | `async_dp/steps` | Timed saves and stops need no broadcast in every batch. |
+| pipeline | `pipeline/window` | A window's batches run together, and their `on_train_batch_end` waits for that. |
 | efficiency, lr_scaling | `callbacks/` | Phases are timed, and rates scaled, under any strategy. |
 | weighted | `callbacks/` | Each loss is multiplied by its share of the step's weight. |
 """
@@ -52,7 +53,7 @@ ORDER = {
     "_TrainingEpochLoop._num_ready_batches_reached": "async",
     "_TrainingEpochLoop._should_check_val_fx": "diloco_stopping stopping",
     "_TrainingEpochLoop._get_monitor_value": "diloco_stopping drift",
-    "_AutomaticOptimization.run": "efficiency diloco async weighted",
+    "_AutomaticOptimization.run": "efficiency diloco async weighted pipeline",
     "_AutomaticOptimization._optimizer_step": "weighted",
     "_AutomaticOptimization._training_step": "weighted uneven",
     "_ManualOptimization.run": "efficiency diloco",
@@ -86,10 +87,10 @@ ORDER = {
     "Precision.clip_grad_by_norm": "precision",
     "Precision.clip_grad_by_value": "precision",
     "ModelHooks.on_train_batch_start": "async_extra",
-    "ModelHooks.on_train_batch_end": "async_extra",
+    "ModelHooks.on_train_batch_end": "pipeline async_extra",
     "Callback.on_train_epoch_start": "lr_scaling",
     "Callback.on_train_batch_start": "async_extra lr_scaling",
-    "Callback.on_train_batch_end": "async_extra async_clocks diloco_stopping",
+    "Callback.on_train_batch_end": "pipeline async_extra async_clocks diloco_stopping",
     "Callback.on_train_epoch_end": "diloco_stopping",
     "Callback.on_exception": "no_save",
     "EarlyStopping._run_early_stopping_check": "monitors",

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_dp.engine.quantised.module import has_sharded_components
+from lightning_dp.model.absent import is_absent
 
 _LARGE_NUMEL = 2**16
 
@@ -15,7 +16,7 @@ def warn_of_whole_parameters(root: nn.Module, is_sharded: Callable[[Tensor], boo
     whole = {
         name: param.numel() * param.itemsize
         for name, param in root.named_parameters()
-        if not (is_lazy(param) or is_sharded(param) or has_sharded_components(param))
+        if not (is_lazy(param) or is_absent(param) or is_sharded(param) or has_sharded_components(param))
         and param.numel() >= _LARGE_NUMEL
     }
     if whole:

@@ -24,6 +24,7 @@ from lightning_dp.pl.strategies import (  # noqa: F401
     BucketedDDPStrategy,
     DiLoCoStrategy,
     FSDP2Strategy,
+    PipelineStrategy,
     ZeROStrategy,
     register_names,
 )

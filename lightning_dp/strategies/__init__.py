@@ -1,7 +1,7 @@
 """The strategies that `Trainer(strategy=...)` takes, and their names.
 
 A strategy only connects Lightning's hooks to a runtime that knows no Lightning: `engine` for DDP and ZeRO,
-and `fsdp2`, `diloco` and `async_dp`. What they add to Lightning's loops is in `loop`.
+and `fsdp2`, `pipeline`, `diloco` and `async_dp`. What they add to Lightning's loops is in `loop`.
 """
 
 from typing import Any
@@ -11,6 +11,7 @@ from lightning_dp.strategies.async_dp import AsyncDPStrategy
 from lightning_dp.strategies.ddp import BucketedDDPStrategy
 from lightning_dp.strategies.diloco import DiLoCoStrategy
 from lightning_dp.strategies.fsdp2 import FSDP2Strategy
+from lightning_dp.strategies.pipeline import PipelineStrategy
 from lightning_dp.strategies.zero import ZeROStrategy
 
 _NAMES: dict[str, tuple[type, str, dict[str, Any]]] = {
@@ -20,6 +21,7 @@ _NAMES: dict[str, tuple[type, str, dict[str, Any]]] = {
     "ldp_zero2": (ZeROStrategy, "ZeRO with sharded optimizer state and gradients", {"stage": 2}),
     "ldp_fsdp2": (FSDP2Strategy, "torch's `fully_shard`, on DTensors", {}),
     "ldp_zero3": (ZeROStrategy, "ZeRO with sharded optimizer state, gradients and parameters", {"stage": 3}),
+    "ldp_pipeline": (PipelineStrategy, "Pipeline stages, each sharded by `fully_shard`", {}),
     "ldp_diloco": (DiLoCoStrategy, "Replicas that merge their progress once a round, for slow links", {}),
     "ldp_async": (AsyncDPStrategy, "Updates from whichever ranks bring gradients, for stragglers", {}),
     "ldp_zero2_offload": (

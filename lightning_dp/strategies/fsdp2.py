@@ -31,9 +31,10 @@ from lightning_dp._values import Count, NoneWord
 from lightning_dp.checkpoint import names
 from lightning_dp.checkpoint.boxes import read_shard
 from lightning_dp.checkpoint.quantised import split_components
-from lightning_dp.comm.control import Op
+from lightning_dp.comm.control import ControlPlane, Op
 from lightning_dp.comm.groups import open_transport
 from lightning_dp.comm.messages import broadcast_tensors, map_leaves
+from lightning_dp.comm.transport import Transport
 from lightning_dp.engine import registry
 from lightning_dp.engine.clipping import LocalGradients, multiply
 from lightning_dp.engine.config import EngineConfig
@@ -77,7 +78,7 @@ class DTensorState(TrainingState):
 
     @override
     def before_saving(self) -> None:
-        self._strategy._plane.consistency.check(self._strategy._plane)
+        self._strategy._shard_plane.consistency.check(self._strategy._shard_plane)
         if self._strategy._buffers is not None:
             self._strategy._buffers.sync_for_saving()
         ManagedOptimizer.compare_writes(list(map(unwrap, self._strategy.optimizers)))
@@ -320,11 +321,11 @@ class FSDP2Strategy(BaseStrategy):
         fsdp2.sharding.check_settings(settings)
         sharded = _sharded_model_of(model) or self._shard(model, settings)
         fsdp2.sharding.check_unchanged(sharded.settings, settings)
-        transport = self._transport
-        if settings.mesh.shard < self.world_size:
+        control, transport = self._shard_plane, self._shard_transport
+        if settings.mesh.shard < transport.world_size:
             group = sharded.context.mesh.get_group("shard")
             transport = open_transport(self._transport_name, group, self.root_device, self.traffic)
-        sharded.connect(self._control, transport, self._transport)
+        sharded.connect(control, transport, self._shard_transport)
         share_quantised(model, self._control, self.root_device, settings.precision)
         if quantised_weights(model) and (settings.mesh.shard > 1 or self._cpu_offload):
             blocks, gatherer = find_blocks(model, self._wrap_policy), self._quantised_gatherer(self._control)
@@ -337,14 +338,14 @@ class FSDP2Strategy(BaseStrategy):
         if settings.mesh.tensor > 1:
             reduce_scalars_on_read(partial(self._negotiate, Op.REDUCE), self._undo)
             tensor_parallel.share_random_state(sharded.context.mesh.get_group("tensor"), self.root_device)
-        for block in sharded.blocks if self._compile is not None else ():
+        for block in self._blocks_to_compile(sharded) if self._compile is not None else ():
             # Not the call, which holds `fully_shard`'s hooks. So equal blocks share one graph.
             forward = fsdp2.model.CompiledForward(block.forward, self._compile or {})
             override_on(block, "forward", forward, self._undo)
         if fitting:
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()
-        buffers = BufferSync(model, self._control, self.root_device, True)
+        buffers = BufferSync(model, control, self.root_device, True)
         override_on(self, "_buffers", buffers, self._undo)
         if fitting:
             self._expose_gradients(self._local_gradients)
@@ -355,8 +356,39 @@ class FSDP2Strategy(BaseStrategy):
                 watch_backwards(self._control, sharded.note_failed_backward, self._undo)
             self._watch_optimizers()
 
+    # `PipelineStrategy` shards each stage on its own, and so overrides the next five.
+
+    @property
+    def _shard_plane(self) -> ControlPlane:
+        """The control plane of the ranks that the model is sharded over."""
+        return self._plane
+
+    @property
+    def _shard_transport(self) -> Transport:
+        assert self._transport is not None
+        return self._transport
+
+    def _nodes_and_ranks(self) -> tuple[int, int]:
+        return self.num_nodes, self.num_processes
+
+    def _blocks_to_compile(self, sharded: "fsdp2.model.ShardedModel") -> list[nn.Module]:
+        return sharded.blocks
+
+    def _shard_model(
+        self, model: nn.Module, blocks: list[nn.Module], styles: dict[str, Any], settings: ShardingSettings
+    ) -> "fsdp2.model.ShardedModel":
+        world = dist.group.WORLD
+        assert world is not None
+        mesh = fsdp2.settings.open_mesh(world, self.root_device.type, settings.mesh, self._timeout)
+        sharded = fsdp2.sharding.shard_model(model, blocks, styles, settings, mesh, world)
+        per_rank = registry.ignored_ids(model)
+        broadcast_tensors(
+            (each for each in model.buffers() if id(each) not in per_rank), world, self.root_device
+        )
+        return sharded
+
     def _settings(self) -> ShardingSettings:
-        sizes = (self.tensor_parallel_size, self.num_nodes, self.num_processes)
+        sizes = (self.tensor_parallel_size, *self._nodes_and_ranks())
         return ShardingSettings(
             mesh=fsdp2.settings.choose_mesh(self.sharding_strategy, self._mesh_shape, *sizes),
             device=self.root_device,
@@ -388,13 +420,9 @@ class FSDP2Strategy(BaseStrategy):
             sharder, device = self._sharder(persistence_threshold=1), self.root_device
             self._uninitialised = fsdp2.sharding.materialise_by_block(model, blocks, sharder, device)
             del sharder  # It holds every shard that it has made.
-        mesh = fsdp2.settings.open_mesh(dist.group.WORLD, self.root_device.type, settings.mesh, self._timeout)
         with without_quantised(model):
-            sharded = fsdp2.sharding.shard_model(model, blocks, styles, settings, mesh)
-            self._close_unsharder()
-            per_rank = registry.ignored_ids(model)
-            shared = (buffer for buffer in model.buffers() if id(buffer) not in per_rank)
-            broadcast_tensors(shared, dist.group.WORLD, self.root_device)
+            sharded = self._shard_model(model, blocks, styles, settings)
+        self._close_unsharder()
         return sharded
 
     @override
@@ -459,12 +487,12 @@ class FSDP2Strategy(BaseStrategy):
                 for optimizer in plain:
                     fsdp2.state.make_state_whole(optimizer)
         if control is not None:
-            control.schedule.forget()
+            self._shard_plane.schedule.forget()
         sharded.free_buffers()
         with ExitStack() as undo:
             if unshards:
                 self._undo.close()  # first, since the modules are about to get new attribute dicts
-                sharded.make_whole()
+                vars(model)[after_run.PART_OF].make_whole()  # which under a pipeline covers all stages
                 with following_quantised(model, self.optimizers):
                     unshard_quantised(model)
             else:  # Lightning would move the shards off their device, and replace SyncBatchNorm modules
@@ -493,7 +521,7 @@ class FSDP2Strategy(BaseStrategy):
 
     def _check_writes(self) -> None:
         self.barrier()
-        self._plane.consistency.check(self._plane)
+        self._shard_plane.consistency.check(self._shard_plane)
 
     def _sync_buffers(self) -> None:
         assert self._buffers is not None

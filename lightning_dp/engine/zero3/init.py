@@ -98,6 +98,11 @@ class Sharder:
             if self._should_shard(param) and id(param) not in kept_unsharded:
                 self._shard(param)
 
+    def shard(self, param: Tensor) -> None:
+        """Shard one parameter, if it is large. All ranks must have the same values."""
+        if self._should_shard(param):
+            self._shard(param)
+
     def unshard_outside(self, root: nn.Module) -> None:
         """Make whole the parameters that were built, and are still in use, but are not part of `root`."""
         inside = set(map(id, root.parameters()))

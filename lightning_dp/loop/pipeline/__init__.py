@@ -1,0 +1,1 @@
+"""What `PipelineStrategy` adds to Lightning's loops: windows of batches, and the last stage's results."""
