@@ -194,6 +194,7 @@ def saved_buffers(root: nn.Module) -> list[tuple[str, nn.Module, str]]:
         for prefix, owner in root.named_modules()
         for name, buffer in owner._buffers.items()
         if name not in owner._non_persistent_buffers_set
+        and not is_absent(buffer)
         and not is_quantised(buffer)
         and (full_name := f"{prefix}.{name}".lstrip(".")) not in ignored
     ]

@@ -15,6 +15,7 @@ from lightning_dp.comm.buffer_pool import BufferPool
 from lightning_dp.comm.control import ControlPlane, Request
 from lightning_dp.comm.errors import PeersLostError, RanksDisagreeError
 from lightning_dp.comm.transport import Transport
+from lightning_dp.engine.interop.absent import is_absent
 from lightning_dp.engine.interop.failed_backward import FailedBackward, failed_on_some_ranks
 from lightning_dp.engine.interop.module_copies import modules_of, refuse_if_exporting, refuse_scripting
 from lightning_dp.fsdp2.collectives import CollectiveOrder, TransportAllGather, TransportReduceScatter, UnitOp
@@ -23,7 +24,6 @@ from lightning_dp.fsdp2.reduction import ReplicatedParameters, priority_of
 from lightning_dp.fsdp2.shard import Shard, part_as_shard
 from lightning_dp.fsdp2.state import WholeModule
 from lightning_dp.fsdp2.unit import WEIGHTS_PER_UNIT, FSDPUnit
-from lightning_dp.model.absent import is_absent
 from lightning_dp.model.after_run import PART_OF
 
 _T = TypeVar("_T")

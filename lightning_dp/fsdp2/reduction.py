@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from lightning_dp.comm.control import Op, Request
 from lightning_dp.comm.messages import broadcast_tensors
+from lightning_dp.engine.interop.absent import is_absent
 from lightning_dp.engine.interop.guard import can_guard
 from lightning_dp.engine.quantised.weights import is_quantised
 from lightning_dp.engine.reducer import cleared_differently
@@ -22,7 +23,6 @@ from lightning_dp.fsdp2.collectives import UnitOp, fingerprint
 from lightning_dp.fsdp2.distributed_values import MeshContext
 from lightning_dp.fsdp2.shard import RAW_GRAD, Shard, bare, current
 from lightning_dp.fsdp2.weight import FSDPWeight
-from lightning_dp.model.absent import is_absent
 
 _LAST = 2**32
 _MISSING, _SPARSE, _DENSE = range(3)

@@ -18,6 +18,7 @@ from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 
 from lightning_dp._compat.patches import override_on
 from lightning_dp.comm.messages import broadcast_tensors
+from lightning_dp.engine.interop.absent import is_absent
 from lightning_dp.engine.interop.module_copies import hiding_additions
 from lightning_dp.engine.interop.quantised_state import keeping_overrides
 from lightning_dp.engine.registry import ignored_ids
@@ -31,7 +32,6 @@ from lightning_dp.fsdp2.shard import Shard, retire
 from lightning_dp.fsdp2.state import HiddenParameters, forget_earlier_sharding, keep_sharded
 from lightning_dp.fsdp2.unit import FSDPUnit
 from lightning_dp.fsdp2.weight import ExactOutsideAutocast, autocast_rounds
-from lightning_dp.model.absent import is_absent
 from lightning_dp.model.meta_init import materialise
 
 _DTENSOR_SYMPTOMS = (

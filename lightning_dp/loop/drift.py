@@ -24,6 +24,7 @@ from lightning_dp.comm.control import ControlPlane, Op, Request
 from lightning_dp.comm.messages import broadcast_tensors, is_plain, leaves
 from lightning_dp.comm.streams import numel_at_once
 from lightning_dp.comm.user_collectives import count_users_collectives
+from lightning_dp.engine.interop.absent import is_absent
 from lightning_dp.engine.optimizer import ManagedOptimizer
 from lightning_dp.engine.quantised.weights import is_quantised
 from lightning_dp.engine.registry import ignored_ids
@@ -31,7 +32,6 @@ from lightning_dp.engine.zero3.units import unit_of
 from lightning_dp.loop import hooks
 from lightning_dp.loop.metrics import mean_over_ranks
 from lightning_dp.loop.precision import unwrap
-from lightning_dp.model.absent import is_absent
 
 _PIECE = 2**20
 

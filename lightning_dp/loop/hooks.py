@@ -20,7 +20,7 @@ order they were set up in. To add a feature, add its name to a row here and call
 | elastic, fast_forward | `diloco/elastic` | Replicas join, fall behind and leave. |
 | async, async_extra | `async_dp/` | A fast rank computes extra batches in a step, and runs their hooks. |
 | async_clocks | `async_dp/steps` | Timed saves and stops need no broadcast in every batch. |
-| pipeline | `pipeline/window` | A window's batches run together, and their `on_train_batch_end` waits for that. |
+| pipeline | `pipeline/window` | A window's batches run together, and then their end hooks. |
 | efficiency, lr_scaling | `callbacks/` | Phases are timed, and rates scaled, under any strategy. |
 | weighted | `callbacks/` | Each loss is multiplied by its share of the step's weight. |
 """

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from lightning_dp.engine.interop.absent import is_absent
 from lightning_dp.engine.quantised.module import has_sharded_components
-from lightning_dp.model.absent import is_absent
 
 _LARGE_NUMEL = 2**16
 

@@ -26,7 +26,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from lightning_dp._compat.patches import override_on
-from lightning_dp.model.absent import AbsentTensor, CannotSplitError, first_absent, is_absent
+from lightning_dp.engine.interop.absent import AbsentTensor, CannotSplitError, first_absent, is_absent
 from lightning_dp.pipeline.placement import Placement
 
 _WAY_OUT = "Choose other `split_points`, or use `strategy='ldp_fsdp2'`."
@@ -175,8 +175,8 @@ class StageRunner:
         leaves, structure = tree_flatten(output)
         if strange := [leaf for leaf in leaves if not isinstance(leaf, Tensor | int | float | str | None)]:
             raise CannotSplitError(
-                f"'{self._placement.blocks[position]}' returns a {type(strange[0]).__name__}. A pipeline needs "
-                "blocks that return tensors, or tuples, lists and dicts of them."
+                f"'{self._placement.blocks[position]}' returns a {type(strange[0]).__name__}. A pipeline "
+                "needs blocks that return tensors, or tuples, lists and dicts of them."
             )
         shapes = [tensor.shape for tensor in inputs]
         forms = [
@@ -287,7 +287,8 @@ class StageRunner:
         )
         return CannotSplitError(
             f"The step {did} when {due}. A pipeline needs each block to be called once in a step, in the "
-            "order of definition. Name the blocks' class in `auto_wrap_policy`, or use `strategy='ldp_fsdp2'`."
+            "order of definition. Name the blocks' class in `auto_wrap_policy`, or use "
+            "`strategy='ldp_fsdp2'`."
         )
 
 

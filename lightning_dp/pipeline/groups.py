@@ -12,7 +12,7 @@ from lightning_dp.comm.control import ControlPlane
 from lightning_dp.comm.groups import Groups, device_timeout
 from lightning_dp.comm.messages import broadcast_tensors, dotted, is_plain, map_leaves
 from lightning_dp.comm.topology import open_group
-from lightning_dp.model.absent import CannotSplitError
+from lightning_dp.engine.interop.absent import CannotSplitError
 
 
 class PipelineGroups(NamedTuple):

@@ -14,10 +14,10 @@ from torch.distributed.tensor import DTensor
 from lightning_dp.comm.control import ControlPlane
 from lightning_dp.comm.messages import broadcast_tensors
 from lightning_dp.engine.clipping import LocalGradients
+from lightning_dp.engine.interop.absent import AbsentTensor, is_absent
 from lightning_dp.engine.layout import Geometry, LocalShard
 from lightning_dp.engine.zero3.module import make_unit_whole
 from lightning_dp.engine.zero3.units import unit_of
-from lightning_dp.model.absent import AbsentTensor, is_absent
 from lightning_dp.model.after_run import PART_OF
 from lightning_dp.pipeline.placement import Placement
 

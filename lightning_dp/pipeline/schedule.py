@@ -17,7 +17,7 @@ from torch.distributed.pipelining._backward import stage_backward_input, stage_b
 
 from lightning_dp.comm.control import ControlPlane
 from lightning_dp.comm.transport import Traffic
-from lightning_dp.model.absent import CannotSplitError
+from lightning_dp.engine.interop.absent import CannotSplitError
 from lightning_dp.pipeline.forward import Activations
 
 _HEADER_LENGTH = 256
@@ -146,8 +146,8 @@ class Stage:
             self._deferred[index] = lambda: torch.autograd.backward(outputs, gradients)
         elif outputs:
             weights = self._work.weights()
-            # torch detaches the outputs in place, which a view does not allow.
-            _, groups = stage_backward_input([t.clone() for t in outputs], gradients, inputs, iter(weights))
+            ends = [_AfterInput.apply(output, inputs[0]) for output in outputs]
+            _, groups = stage_backward_input(ends, gradients, inputs, iter(weights))
             groups = [group for group in groups if group.get("grads") is not None]
             if len(nodes := [node for group in groups for node in group["params"]]) > len(set(nodes)):
                 raise CannotSplitError(
@@ -173,6 +173,18 @@ class Stage:
         self, operation: Callable[..., Any], tensors: list[Tensor], stage: int
     ) -> list[dist.P2POp]:
         return [self._links.transfer(operation, t.detach().contiguous(), stage) for t in tensors if t.numel()]
+
+
+class _AfterInput(torch.autograd.Function):
+    """Copies an output, as if from an input. torch's split backward drops an output that depends on none."""
+
+    @staticmethod
+    def forward(_: Any, output: Tensor, __: Tensor) -> Tensor:
+        return output.clone()
+
+    @staticmethod
+    def backward(_: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return gradient, None
 
 
 def _differentiable(value: Activations | Tensor | None) -> list[Tensor]:

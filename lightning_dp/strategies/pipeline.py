@@ -35,6 +35,7 @@ from lightning_dp.engine import registry
 from lightning_dp.engine.clipping import LocalGradients
 from lightning_dp.engine.config import EngineConfig
 from lightning_dp.engine.interop import optimizer_rules
+from lightning_dp.engine.interop.absent import CannotSplitError, is_absent
 from lightning_dp.engine.quantised.weights import quantised_weights
 from lightning_dp.engine.zero3.init import Sharder
 from lightning_dp.engine.zero3.units import Unsharder
@@ -47,7 +48,6 @@ from lightning_dp.loop.pipeline.window import Window
 from lightning_dp.loop.precision import unwrap
 from lightning_dp.loop.stopping import agree_on_decisions
 from lightning_dp.loop.uneven import EvenBatches
-from lightning_dp.model.absent import CannotSplitError, is_absent
 from lightning_dp.model.after_run import ShardedInPlace
 from lightning_dp.model.policies import Policy, find_blocks
 from lightning_dp.pipeline.groups import open_pipeline_groups
@@ -94,8 +94,8 @@ class PipelinePlane(WorldPlane):
 class PipelineStrategy(FSDP2Strategy):
     """Splits the model's repeated blocks into stages, through which an accumulation window's batches pass.
 
-    The data-parallel size is the number of ranks, divided by the pipeline and tensor sizes. A stage is sharded
-    over its ranks, and stays gathered during a window, so "FULL_SHARD" is the same as "SHARD_GRAD_OP".
+    The data-parallel size is the number of ranks, divided by the pipeline and tensor sizes. A stage is
+    sharded over its ranks, and stays gathered during a window, so "FULL_SHARD" acts as "SHARD_GRAD_OP".
 
     Args:
         pipeline_parallel_size: How many ranks one copy of the model is split over.
@@ -330,8 +330,8 @@ class PipelineStrategy(FSDP2Strategy):
             own = set(map(id, self._module.parameters()))
             if not all(id(param) in own for param in registry.parameters_of(optimizer)):
                 raise ValueError(
-                    "The optimizer has a parameter that is not in the LightningModule, or that it took before "
-                    "the model was split into stages. Create it in `configure_optimizers`."
+                    "The optimizer has a parameter that is not in the LightningModule, or that it took "
+                    "before the model was split into stages. Create it in `configure_optimizers`."
                 )
 
     @override

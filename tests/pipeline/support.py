@@ -1,4 +1,4 @@
-"""Language models on batches of varying length, under a pipeline and in one process that joins the replicas."""
+"""Language models on batches of varying length, under a pipeline and in one process for all replicas."""
 
 import lightning.pytorch as pl
 import torch
@@ -64,7 +64,6 @@ class Tokens(pl.LightningModule):
         return [strategy.data_parallel_rank] if self.trainer.world_size > 1 else range(self.replicas)
 
     def training_step(self, batch):
-        """In one process the step must call the model once too, so it has one replica or the oracle's loop."""
         losses = [self.loss(self.tokens(batch, replica)) for replica in self.own_replicas()]
         return sum(losses) / len(losses)
 
@@ -100,7 +99,7 @@ def fit(case, replicas=1, strategy=None, trainer=None, ckpt_path=None):
 
 
 def assert_match_one_process(runs, ranks=2, replicas=1, tolerance=1e-5):
-    """`runs` has a case, a pipeline's settings and a Trainer's under each name. All share one set of ranks."""
+    """`runs` has a case, a pipeline's settings and a Trainer's under each name. They share their ranks."""
 
     def fit_each(is_oracle):
         results = {}

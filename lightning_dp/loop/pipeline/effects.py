@@ -16,7 +16,7 @@ from torchmetrics import Metric
 from lightning_dp._compat.lightning import LightningModule
 from lightning_dp._compat.patches import override_on
 from lightning_dp.comm.messages import is_plain, leaves, map_leaves
-from lightning_dp.model.absent import is_absent
+from lightning_dp.engine.interop.absent import is_absent
 
 
 class Effects(NamedTuple):

@@ -14,10 +14,10 @@ from lightning_dp._compat.lightning import LightningModule
 from lightning_dp._compat.patches import override_on
 from lightning_dp.comm.messages import leaves, map_leaves
 from lightning_dp.comm.transport import Traffic
+from lightning_dp.engine.interop.absent import CannotSplitError
 from lightning_dp.loop.pipeline import effects
 from lightning_dp.loop.pipeline.effects import Effects
 from lightning_dp.loop.uneven import discard_metric_updates
-from lightning_dp.model.absent import CannotSplitError
 from lightning_dp.pipeline.forward import Activations, StageRunner
 from lightning_dp.pipeline.groups import share_results
 from lightning_dp.pipeline.model import StagedModel
@@ -125,7 +125,7 @@ class _Steps:
         """The module's attributes that the stages before the last have read."""
         self._steps, self._batches, self._to_loss = steps, batches, to_loss
         self._attributes: dict[int, dict[str, Any]] = {}
-        """The module's plain attributes as each stage sees them, since the stages are at different batches."""
+        """The module's plain attributes as each stage sees them, which is at a batch of its own."""
         self._assigned: set[str] = set()
 
     def forward(self, stage: int, index: int, received: Activations | None) -> Activations | Tensor | None:
@@ -156,7 +156,7 @@ class _Steps:
         assigned = {name for outcome in outcomes for name in outcome.effects.assigned}
         if stale := sorted((assigned - self._assigned) & (self.reads or set())):
             raise CannotSplitError(
-                f"`training_step` reads `self.{stale[0]}` before the last stage, and assigns it only there. A "
-                "batch starts before the previous one has ended, so it would see an old value. Derive it "
+                f"`training_step` reads `self.{stale[0]}` before the last stage, and assigns it only there. "
+                "A batch starts before the previous one has ended, so it would see an old value. Derive it "
                 "from the batch or from `global_step`, or use `strategy='ldp_fsdp2'`."
             )

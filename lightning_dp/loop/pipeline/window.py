@@ -1,7 +1,7 @@
 """Turn an accumulation window into the micro-batches of one run of the pipeline.
 
-Lightning hands over one batch at a time, so the batches wait until the window's last has arrived. Each batch's
-logs and `on_train_batch_end` then follow in order, with the last batch's after the optimizer's step as usual.
+Lightning hands over one batch at a time, so the batches wait until the window's last has arrived. Their logs
+and `on_train_batch_end` then follow in order, with the last batch's after the optimizer's step as usual.
 """
 
 import math
@@ -88,7 +88,7 @@ class Window:
         self._waiting[-1].end_hooks.append(later)
 
     def _run(self, batches: list[MicroBatch]) -> tuple[list[Outcome], bool]:
-        """Leave the window's gradients in the shards. Return the outcomes, and whether any rank has a loss."""
+        """Leave the window's gradients in the shards. Return the outcomes, and if any rank has a loss."""
         staged, sharded = self._steps.staged, self._steps.staged.sharded
         self._world.negotiate(Op.USE_GRADIENTS)  # Ranks that wait for activations can run no handlers.
         if self._scaler is not None:
