@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from lightning_dp.comm.control import ControlPlane, Op
 from lightning_dp.comm.messages import broadcast_tensors
+from lightning_dp.engine.interop.absent import is_absent
 from lightning_dp.engine.layout import Geometry
 from lightning_dp.engine.quantised.weights import is_quantised
 from lightning_dp.engine.zero3.units import local_shard_of, unit_of

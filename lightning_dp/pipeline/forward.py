@@ -36,7 +36,7 @@ _OWN_HOOKS = ("torch.distributed.", "lightning_dp.")
 class Activations(NamedTuple):
     """What a stage passes on: some of the tensors among the arguments of the next stage's first block."""
 
-    count: int
+    total: int
     """How many tensors those arguments hold."""
     tensors: dict[int, Tensor]
     """By their positions among them."""
@@ -229,7 +229,7 @@ class StageRunner:
     def _fill(self, step: "_Step", received: Activations, inputs: list[Tensor]) -> None:
         name = self._placement.blocks[step.blocks.start]
         sent = [(inputs[at], values) for at, values in received.tensors.items() if at < len(inputs)]
-        if len(inputs) != received.count or any(mine.shape != theirs.shape for mine, theirs in sent):
+        if len(inputs) != received.total or any(mine.shape != theirs.shape for mine, theirs in sent):
             raise CannotSplitError(
                 f"The arguments of '{name}' differ between stages {step.stage - 1} and {step.stage}. Their "
                 f"number or their shapes depend on the values in earlier blocks. {_WAY_OUT}"

@@ -151,7 +151,7 @@ class StagedModel:
         with self.sharded.held_whole(self._model), ExitStack() as undo:
             for aliases, absent, whole in self._fetch(names, self._device):
                 undo.callback(_replace, self._model, aliases, absent)
-                undo.callback(lambda a=absent, w=whole: a.requires_grad_(w.requires_grad))
+                undo.callback(_follow_freezing, absent, whole)
             yield
 
     def make_whole(self) -> None:
@@ -221,6 +221,10 @@ def _replace(model: nn.Module, names: list[str], tensor: Tensor) -> None:
         table[attribute] = tensor
         if isinstance(owner := _owner(model, name), nn.RNNBase):
             owner._flat_weights = [getattr(owner, weight, None) for weight in owner._flat_weights_names]
+
+
+def _follow_freezing(absent: Tensor, whole: Tensor) -> None:
+    absent.requires_grad_(whole.requires_grad)
 
 
 def _local(gradient: Tensor) -> Tensor:

@@ -145,9 +145,9 @@ class Stage:
         elif outputs and not inputs:
             self._deferred[index] = lambda: torch.autograd.backward(outputs, gradients)
         elif outputs:
-            weights = self._work.weights()
+            weights: Any = self._work.weights()
             ends = [_AfterInput.apply(output, inputs[0]) for output in outputs]
-            _, groups = stage_backward_input(ends, gradients, inputs, iter(weights))
+            groups = stage_backward_input(ends, gradients, inputs, iter(weights))[1]
             groups = [group for group in groups if group.get("grads") is not None]
             if len(nodes := [node for group in groups for node in group["params"]]) > len(set(nodes)):
                 raise CannotSplitError(
@@ -183,7 +183,7 @@ class _AfterInput(torch.autograd.Function):
         return output.clone()
 
     @staticmethod
-    def backward(_: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(_: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient, None
 
 

@@ -305,7 +305,7 @@ class PipelineStrategy(FSDP2Strategy):
     ) -> None:
         """A whole stage may not fit until tensor parallelism splits it, so `unsharder` holds it in shards."""
         assert self._pipeline is not None
-        sharder = unsharder and Sharder(unsharder, self._offload_target(), EngineConfig())
+        sharder = None if unsharder is None else Sharder(unsharder, self._offload_target(), EngineConfig())
         unshardable = set(map(id, fsdp2.sharding.unshardable(model)))
 
         def on_kept(tensor: Tensor) -> None:

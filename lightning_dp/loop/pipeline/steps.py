@@ -119,7 +119,7 @@ class _Steps:
         to_loss: Callable[[Any], Tensor | None],
         notes_reads: bool,
     ) -> None:
-        self.digests = [batch.digest for batch in batches]
+        self.digests: Sequence[int] = [batch.digest for batch in batches]
         self.outcomes: list[Outcome] = []
         self.reads: set[str] | None = set() if notes_reads else None
         """The module's attributes that the stages before the last have read."""
