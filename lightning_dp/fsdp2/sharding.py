@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 
 from lightning_dp._compat.patches import override_on
+from lightning_dp.comm.control import ControlPlane
 from lightning_dp.comm.messages import broadcast_tensors
 from lightning_dp.engine.interop.absent import is_absent
 from lightning_dp.engine.interop.module_copies import hiding_additions
@@ -24,7 +25,7 @@ from lightning_dp.engine.interop.quantised_state import keeping_overrides
 from lightning_dp.engine.registry import ignored_ids
 from lightning_dp.engine.zero3.init import Sharder
 from lightning_dp.engine.zero3.module import make_unit_whole
-from lightning_dp.fsdp2.distributed_values import MeshContext
+from lightning_dp.fsdp2.distributed_values import DistributedValue, MeshContext
 from lightning_dp.fsdp2.model import Root, ShardedModel
 from lightning_dp.fsdp2.reduction import unshardable
 from lightning_dp.fsdp2.settings import ShardingSettings, choose_float8_layers, convert_to_float8
@@ -287,6 +288,11 @@ def materialise_by_block(
 
     with sharder.building(model):
         return materialise(model, device, on_created)
+
+
+def align_serial_numbers(control: ControlPlane) -> None:
+    """The stages of an earlier pipeline have made different numbers of values. Negotiate first."""
+    (DistributedValue.made,) = control.maximum([DistributedValue.made])
 
 
 def check_settings(settings: ShardingSettings) -> None:

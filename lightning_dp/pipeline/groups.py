@@ -16,11 +16,14 @@ from lightning_dp.engine.interop.absent import CannotSplitError
 
 
 class PipelineGroups(NamedTuple):
+    """The process groups that one rank is in."""
+
     stage: Groups
     """The data- and tensor-parallel ranks that have the same stages."""
     pipeline: Groups
     """One rank of each stage. They read the same batches."""
     alone: dist.ProcessGroup
+    """This rank only. It stands for the stage while the model is built, before there are stages."""
 
 
 @lru_cache(maxsize=1)

@@ -219,8 +219,6 @@ def _replace(model: nn.Module, names: list[str], tensor: Tensor) -> None:
     for name in names:
         table, attribute = _table_of(model, name)
         table[attribute] = tensor
-        if isinstance(owner := _owner(model, name), nn.RNNBase):
-            owner._flat_weights = [getattr(owner, weight, None) for weight in owner._flat_weights_names]
 
 
 def _follow_freezing(absent: Tensor, whole: Tensor) -> None:

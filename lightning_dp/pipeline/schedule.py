@@ -12,8 +12,6 @@ from typing import Any, Protocol
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import pipelining
-from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
 
 from lightning_dp.comm.control import ControlPlane
 from lightning_dp.comm.transport import Traffic
@@ -26,7 +24,7 @@ _NO_ACTIVATIONS = -1
 _DTYPES = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str)
 
 
-class Work(Protocol):
+class StageWork(Protocol):
     """What the stages compute."""
 
     digests: Sequence[int]
@@ -70,7 +68,7 @@ class Stage:
         self._deferred: dict[int, Callable[[], object]] = {}
         self._headers_sent: list[dist.Work] = []
 
-    def begin(self, work: Work) -> None:
+    def begin(self, work: StageWork) -> None:
         self._work = work
 
     def finish(self) -> None:
@@ -145,6 +143,8 @@ class Stage:
         elif outputs and not inputs:
             self._deferred[index] = lambda: torch.autograd.backward(outputs, gradients)
         elif outputs:
+            from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
+
             weights: Any = self._work.weights()
             ends = [_AfterInput.apply(output, inputs[0]) for output in outputs]
             groups = stage_backward_input(ends, gradients, inputs, iter(weights))[1]
@@ -199,7 +199,7 @@ class Scheduler:
         self._name, self._stages = name, stages
         self._schedules: dict[int, Any] = {}
 
-    def train(self, work: Work) -> None:
+    def train(self, work: StageWork) -> None:
         count = len(work.digests)
         if count not in self._schedules:
             schedule = self._schedules[count] = self._schedule_for(count)
@@ -210,7 +210,7 @@ class Scheduler:
         for stage in self._stages:
             stage.finish()
 
-    def evaluate(self, work: Work) -> None:
+    def evaluate(self, work: StageWork) -> None:
         """Pass one batch forward."""
         for stage in self._stages:
             stage.begin(work)
@@ -221,6 +221,8 @@ class Scheduler:
 
     def _schedule_for(self, count: int) -> Any:
         """A count that the chosen schedule cannot take, as at an epoch's end, runs all forwards first."""
+        from torch.distributed import pipelining  # not earlier, since it imports private parts of FSDP2
+
         settings: Any = {"n_microbatches": count, "loss_fn": lambda *_: None, "scale_grads": False}
         stages: Any = self._stages
         if len(stages) == 1:

@@ -405,6 +405,7 @@ class FSDP2Strategy(BaseStrategy):
         registry.require_same(self._control, "models", described)
         fsdp2.sharding.check_model(model)
         fsdp2.sharding.refuse_shards_as_data()
+        fsdp2.sharding.align_serial_numbers(self._control)
         blocks = find_blocks(model, self._wrap_policy)
         styles = tensor_parallel.resolve_plan(model, self._plan, self.tensor_parallel_size)
         for weight in quantised_weights(model):

@@ -6,12 +6,14 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_dp import PipelineStrategy
+from tests import simulated_gpu
 from tests.support import hardware
 from tests.support.ranks import run_ranks
 from tests.support.training import make_trainer, weights_of
 
 VOCABULARY, WIDTH = 40, 16
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero_bubble")
+PLAN = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
 
 
 class Block(nn.Module):
@@ -106,6 +108,7 @@ def assert_match_one_process(runs, ranks=2, replicas=1, tolerance=1e-5):
         for name, (case, strategy, trainer) in runs.items():
             try:
                 results[name] = fit(case, replicas, None if is_oracle else strategy, trainer)
+                simulated_gpu.finish()
             except Exception as error:
                 raise RuntimeError(f"in {name}") from error
         return results

@@ -9,10 +9,17 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_dp import WeightedLoss
 from lightning_dp.pipeline.placement import balance, place
-from tests.pipeline.support import SCHEDULES, VOCABULARY, WIDTH, Block, Tied, Tokens, assert_match_one_process
+from tests.pipeline.support import (
+    PLAN,
+    SCHEDULES,
+    VOCABULARY,
+    WIDTH,
+    Block,
+    Tied,
+    Tokens,
+    assert_match_one_process,
+)
 from tests.support.example import EXAMPLES
-
-PLAN = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
 
 
 @pytest.mark.parametrize("replicas", [1, 2])

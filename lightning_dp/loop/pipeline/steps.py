@@ -27,6 +27,8 @@ _DIGEST_ELEMENTS = 2**14
 
 
 class MicroBatch(NamedTuple):
+    """One call of a step, which each of this rank's stages makes."""
+
     step: Callable[[], Any]
     digest: int
     seed: int
@@ -35,6 +37,8 @@ class MicroBatch(NamedTuple):
 
 
 class Outcome(NamedTuple):
+    """What one call of a step has returned and done on the last stage."""
+
     output: Any
     effects: Effects
 
@@ -110,7 +114,7 @@ class PipelinedSteps:
 
 
 class _Steps:
-    """The `Work` of one window, or of one batch in evaluation."""
+    """The `StageWork` of one window, or of one batch in evaluation."""
 
     def __init__(
         self,
