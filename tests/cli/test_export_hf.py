@@ -285,6 +285,16 @@ def test_qlora_exports_the_adapter_or_the_dequantised_model(bases, tmp_path, cap
         assert_computes(merged, logits_of(load(adapter, load(base))) if is_left_out else logits, name)
 
 
+def test_qlora_of_conv1d_layers_is_merged_the_right_way_round(bases, tmp_path):
+    def run():
+        config = BitsAndBytesConfig(load_in_4bit=True)
+        module = Tuned(bases / "gpt2", lora("c_attn", "c_proj"), quantization_config=config)
+        return train(module, tmp_path / "run")
+
+    (logits,) = run_ranks(1, run)
+    assert_computes(load(export(tmp_path / "run", "--merge")), logits)
+
+
 def saved_unfitted(path, **models):
     """A checkpoint of this package with these models as they are."""
     module = pl.LightningModule()

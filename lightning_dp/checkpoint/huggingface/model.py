@@ -72,7 +72,7 @@ class SavedModel:
         self._omitted = _under(prefix, omitted)
         own = lazy_weights(_under(prefix, state_dict))
         self.dtype = getattr(torch, self.record.dtype) if self.record.dtype else main_dtype(own)
-        self.weights = dequantised(own, self.dtype)
+        self.weights = dequantised(own, self.dtype, self.build())
         """What the checkpoint has, by `base_key`."""
         self.quantised = set(map(base_key, self.record.quantised))
         self._from_base: dict[LazyTensor, LazyTensor] = {}  # so that a tied weight stays one object
@@ -144,7 +144,7 @@ class SavedModel:
             return {}
         model = self.build()
         weights = from_files(
-            model, dequantised(base_weights(self.record.base, self.record.revision), self.dtype)
+            model, dequantised(base_weights(self.record.base, self.record.revision), self.dtype, model)
         )
         for keys in tied_keys(model):
             if stored := next((weights[key] for key in keys if key in weights), None):

@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.pytorch_utils import Conv1D
 
 from lightning_dp.checkpoint.opening import tensor_identity
 from lightning_dp.checkpoint.streaming import LazyTensor
@@ -27,8 +29,11 @@ def lazy_weights(state_dict: Mapping[str, Any]) -> dict[str, LazyTensor]:
     }
 
 
-def dequantised(weights: Mapping[str, LazyTensor], dtype: torch.dtype) -> dict[str, LazyTensor]:
-    """Join each weight of bitsandbytes with its scales, which have keys of their own."""
+def dequantised(weights: Mapping[str, LazyTensor], dtype: torch.dtype, model: Any) -> dict[str, LazyTensor]:
+    """Join each weight of bitsandbytes with its scales, which have keys of their own.
+
+    The weights are for `model`, which is not quantised.
+    """
     result = dict(weights)
     for key in weights:
         if _4BIT_STATE in key:
@@ -39,13 +44,22 @@ def dequantised(weights: Mapping[str, LazyTensor], dtype: torch.dtype) -> dict[s
                 shape = torch.Size(json.loads(weights[key].read().numpy().tobytes())["shape"])
                 result[name] = LazyTensor(shape, dtype, partial(_from_4bit, weights[name], state), True)
         elif key.endswith(".SCB"):
-            name, scales = key.removesuffix("SCB") + "weight", result.pop(key)
-            result.pop(f"{name}_format", None)
+            layer, scales = key.removesuffix("SCB"), result.pop(key)
+            name = f"{layer}weight"
+            result.pop(f"{layer}weight_format", None)
             if name in weights:
                 result[name] = LazyTensor(
                     weights[name].shape, dtype, partial(_from_8bit, weights[name], scales), True
                 )
+    # transformers has replaced each `Conv1D`, as in GPT-2, by a linear layer with the transposed weight.
+    for path, module in model.named_modules():
+        if isinstance(module, Conv1D) and result.get(key := f"{path}.weight") is not weights.get(key):
+            result[key] = _transposed(result[key])
     return result
+
+
+def _transposed(weight: LazyTensor) -> LazyTensor:
+    return replace(weight, shape=weight.shape[::-1], read=lambda: weight.read().T.contiguous())
 
 
 def _from_torchao(weight: Any) -> Tensor:
