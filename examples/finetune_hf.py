@@ -40,6 +40,10 @@ class LanguageModel(LightningModule):
         lora_rank: int = 16,
     ) -> None:
         super().__init__()
+        if lora_rank < 1:
+            raise ValueError(f"model.lora_rank must be at least 1, not {lora_rank}")
+        if learning_rate is not None and not learning_rate >= 0:
+            raise ValueError(f"model.learning_rate must be 0 or more, not {learning_rate}")
         self.save_hyperparameters()
         self.name, self.method, self.lora_rank = name, method, lora_rank
         usual_rate = 5e-5 if method == "full" else 5e-4
@@ -129,7 +133,9 @@ class FineTune(LightningCLI):
         self.trainer.save_checkpoint(checkpoint)
         if self.trainer.is_global_zero:
             # The same as running `lightning-dp export ...` in a shell.
-            lightning_dp_command(["export", str(checkpoint), str(export), "--format=hf"])
+            # Without `--tokenizer`, the folder would keep that of an earlier run, perhaps of another model.
+            options = ["--format=hf", f"--tokenizer={self.model.name}"]
+            lightning_dp_command(["export", str(checkpoint), str(export), *options])
 
 
 def main() -> None:

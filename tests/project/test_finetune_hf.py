@@ -96,6 +96,22 @@ def test_a_resumed_run_exports_the_same_fine_tuned_model(method, strategy, base,
     assert validation_loss(first, base) < before - 0.2
 
 
+def test_a_run_replaces_the_tokenizer_of_an_earlier_export(base, tmp_path):
+    export = tmp_path / "runs/finetune_hf/export"
+    make_tokenizer("the template of another model").save_pretrained(export)
+    run_ranks(1, finetune, base, tmp_path, "--trainer.devices=1", "--trainer.max_steps=1")
+    assert transformers.AutoTokenizer.from_pretrained(export).chat_template == TEMPLATE
+
+
+@pytest.mark.parametrize("option", ["--model.lora_rank=0", "--model.learning_rate=-1"])
+def test_a_bad_number_is_named_before_the_ranks_start(option, base, tmp_path):
+    def run():
+        with pytest.raises(SystemExit, match=f"error: {option[2:].partition('=')[0]} must be"):
+            finetune(base, tmp_path, option)
+
+    run_ranks(None, run)
+
+
 @pytest.mark.parametrize("template", [TEMPLATE, None])
 def test_only_the_answers_are_labelled(template):
     from sft_data import IGNORED, collate, encode
