@@ -175,7 +175,7 @@ class StageChooser:
         entries = Registry(self._model).discover(optimizers)
         for entry in entries:
             entry.trainable = bool(optimizers) and entry.param.requires_grad
-        all_units = ({}, number_units(self._model, self._blocks))
+        all_units: tuple[dict[int, int], ...] = ({}, number_units(self._model, self._blocks))
         results: list[dict[ParamEntry, BucketKey]] = [{}, {}]
         for device in dict.fromkeys(entry.param.device for entry in entries):
             rules = BucketKeyRules(self._model, replace(self._settings.config, stage=3), device)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -88,7 +88,7 @@ class ZeROStrategy(EngineStrategy):
 
     def __init__(
         self,
-        stage: int | str = 2,
+        stage: int | Literal["auto"] = 2,
         *,
         activation_share: float = 0.4,
         offload_optimizer: bool | str | None = None,
@@ -148,10 +148,8 @@ class ZeROStrategy(EngineStrategy):
             offloads = {"offload_optimizer": offload_optimizer, "offload_parameters": offload_parameters}
             fixed = frozenset(name for name, value in offloads.items() if _values.optional(value) is not None)
             self._auto = AutoSettings(config, activation_share, fixed)
-            if config.offload_parameters:
-                codec_for_stage(
-                    config.codec, 3
-                )  # It raises now if the only possible stage refuses the codec.
+            if config.offload_parameters:  # Raise now if the only possible stage refuses the codec.
+                codec_for_stage(config.codec, 3)
         for name, value in (
             ("offload_parameters", config.offload_parameters),
             ("auto_wrap_policy", self._wrap_policy),

@@ -176,7 +176,7 @@ OPTIONAL = {"_swap_data_ptr_"}  # new in torch 2.13, and used only where it exis
 OF_OTHERS = re.compile(
     "_(lightning_dp.*|additions|all|step_|foreach_|fused_.*"  # ours, and prefixes of operators' names
     "|DummyThread|current_frames|getframe|forkserver|popen|preload_modules|send_signal|reconstructor|replace"
-    "|commit_hash|keep_in_fp32_modules(_strict)?"
+    "|attn_implementation|commit_hash|keep_in_fp32_modules(_strict)?"
     "|from_config|init_weights|is_hf_initialized|no_split_modules"  # transformers
     "|iterator_finished)"  # torchdata
 )
