@@ -58,6 +58,7 @@ nav:
       - DDP and ZeRO: strategies.md
       - ZeRO-3 and offload: zero3.md
       - FSDP2: fsdp2.md
+      - Pipeline parallelism: pipeline.md
       - Compression: compression.md
       - DiLoCo: diloco.md
       - Elastic DiLoCo: elastic.md

@@ -142,7 +142,9 @@ class TextData(LightningDataModule):
         assert self.trainer is not None
         windows = Windows(self.train_tokens, self.context)
         count = self.batch_size * self.batches_per_epoch
-        sampler = RandomStarts(windows, count, self.trainer.world_size, self.trainer.global_rank)
+        # The stages of a pipeline, and the ranks of a tensor-parallel group, read the same batches.
+        share = self.trainer.distributed_sampler_kwargs or {"num_replicas": 1, "rank": 0}
+        sampler = RandomStarts(windows, count, share["num_replicas"], share["rank"])
         return DataLoader(windows, batch_size=self.batch_size, sampler=sampler)
 
     def val_dataloader(self) -> DataLoader[tuple[Tensor, ...]]:

@@ -72,9 +72,33 @@ class StageRunner:
         self._step: _Step | None = None
         self._is_watched: dict[int, bool] = {}
         self._has_frozen = False
+        self._kept: set[tuple[int, str]] | None = None
 
     def trace_again(self) -> None:
         self._forms.clear()
+        self._kept = None
+
+    def refuse_new_attributes(self, rank: int) -> None:
+        """After training steps, check that this rank's blocks keep nothing that the trace has not seen."""
+        stages = self._placement.stages_of(rank)
+        skipped_later = (
+            p for s in stages if s < len(self._placement.starts) - 1 for p in self._placement.blocks_of(s)
+        )
+        kept = {
+            (position, name)
+            for position in skipped_later
+            for module in self._blocks[position].modules()
+            for name, value in vars(module).items()
+            if isinstance(value, Tensor) and value.requires_grad
+        }
+        if self._kept is None:
+            self._kept = kept
+        for position, name in kept - self._kept:
+            raise CannotSplitError(
+                f"'{self._placement.blocks[position]}' has started to keep `{name}`, which a later stage "
+                "would miss if the loss reads it. Detach it if it is only for display, or use "
+                "`strategy='ldp_fsdp2'`."
+            )
 
     @contextmanager
     def intercepting(self) -> Iterator[None]:

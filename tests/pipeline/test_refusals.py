@@ -53,7 +53,7 @@ class Penalised(Block):
 
     def forward(self, x):
         self.penalty = x.square().mean()
-        return super().forward(x)
+        return Block.forward(self, x)
 
 
 class AuxiliaryLoss(Tokens):
@@ -146,6 +146,16 @@ def test_it_is_refused_before_any_update(case, settings, cause):
     with pytest.raises(RankError, match=cause) as raised:
         run_ranks(2, fit, NeverSteps, 1, settings, deadline=30)
     assert "about to change" not in str(raised.value)
+
+
+def test_a_loss_that_a_block_starts_to_keep_later_is_refused_then():
+    class Late(Tokens):
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx == 4:
+                self.blocks[0].forward = Penalised.forward.__get__(self.blocks[0])
+
+    with pytest.raises(RankError, match=r"'blocks.0' has started to keep `penalty`"):
+        run_ranks(2, fit, Late, 1, {})
 
 
 def test_the_ranks_must_divide():

@@ -86,6 +86,7 @@ class PipelinedSteps:
         work = _Steps(self, batches, to_loss, notes_reads=len(batches) > 1 and not self._has_checked_reads)
         with self._in_step():
             self._scheduler.train(work)
+        self.runner.refuse_new_attributes(self.staged.pipeline.rank)
         outcomes = self._share(work.outcomes)
         if work.reads is not None:
             self._has_checked_reads = True
