@@ -22,6 +22,7 @@ order they were set up in. To add a feature, add its name to a row here and call
 | async_clocks | `async_dp/steps` | Timed saves and stops need no broadcast in every batch. |
 | pipeline | `pipeline/window` | A window's batches run together, and then their end hooks. |
 | efficiency, lr_scaling | `callbacks/` | Phases are timed, and rates scaled, under any strategy. |
+| quantised | `strategies/base` | Sharded quantised weights are prefetched, and freed after backward. |
 | weighted | `callbacks/` | Each loss is multiplied by its share of the step's weight. |
 """
 
@@ -79,7 +80,8 @@ ORDER = {
     "_SignalConnector._slurm_sigusr_handler_fn": "signals",
     "Trainer.save_checkpoint": "no_save diloco efficiency",
     "Strategy.batch_to_device": "efficiency",
-    "Strategy.training_step": "efficiency uneven weighted",
+    "Strategy.training_step": "efficiency uneven weighted quantised",
+    "Strategy.post_backward": "quantised",
     "Strategy.optimizer_step": "efficiency",
     "Strategy.save_checkpoint": "efficiency",
     "Strategy.broadcast": "async_clocks diloco_stopping",

@@ -59,6 +59,7 @@ from lightning_dp.engine.registry import (
 )
 from lightning_dp.engine.zero3.module import commit_edits, gathered, is_held_whole, make_whole
 from lightning_dp.engine.zero3.units import unit_of
+from lightning_dp.loop import hooks
 from lightning_dp.loop.batchnorm import enable_cpu_sync_batchnorm
 from lightning_dp.loop.checkpoint_paths import find_complete_checkpoints
 from lightning_dp.loop.checkpointing import Checkpointer, TrainingState
@@ -444,15 +445,22 @@ class BaseStrategy(DDPStrategy):
         """Return the gatherer of this run's quantised weights. A model without any never asks for it."""
         if self._quantised is None or self._quantised.control is not control:
             self._quantised = BlockGatherer(control, read_shard)
-        if not self._quantised.is_running:
-            patience = min(TIMEOUT_BETWEEN_RUNS, self._timeout or TIMEOUT_BETWEEN_RUNS)
-            self._undo.enter_context(self._quantised.running(patience))
-        return self._quantised
+        gatherer = self._quantised
 
-    @override
-    def post_backward(self, closure_loss: Tensor) -> None:
-        if self._quantised is not None:
-            self._quantised.release()
+        def training_step(step: hooks.Method, /, *args: Any, **kwargs: Any) -> Any:
+            gatherer.begin_pass("train")
+            return step(*args, **kwargs)
+
+        def post_backward(proceed: hooks.Method, closure_loss: Tensor) -> None:
+            gatherer.release()
+            proceed(closure_loss)
+
+        if not gatherer.is_running:
+            patience = min(TIMEOUT_BETWEEN_RUNS, self._timeout or TIMEOUT_BETWEEN_RUNS)
+            self._undo.enter_context(gatherer.running(patience))
+            hooks.wrap(self, "training_step", "quantised", training_step, self._undo)
+            hooks.wrap(self, "post_backward", "quantised", post_backward, self._undo)
+        return gatherer
 
     # Lightning's three kinds of evaluation step are the same to a strategy.
 
@@ -475,12 +483,6 @@ class BaseStrategy(DDPStrategy):
         output = self._evaluate(kind, step)
         self._quantised.release()
         return output
-
-    @override
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        if self._quantised is not None:
-            self._quantised.begin_pass("train")
-        return super().training_step(*args, **kwargs)
 
     def _evaluate(self, kind: str, step: Callable[[], Any]) -> Any:
         return step()

@@ -22,7 +22,7 @@ lightning.pytorch.Callback: on_exception(trainer,pl_module,exception)
     on_train_batch_end(trainer,pl_module,outputs,batch,batch_idx)
     on_train_batch_start(trainer,pl_module,batch,batch_idx) on_train_epoch_end(trainer,pl_module)
     on_train_epoch_start(trainer,pl_module)
-lightning.pytorch.LightningModule: _trainer
+lightning.pytorch.LightningModule: _current_fx_name _trainer
 lightning.pytorch.Trainer: _accelerator_connector _checkpoint_connector _data_connector _logger_connector
     _results _signal_connector save_checkpoint(filepath,weights_only,storage_options)
 lightning.pytorch.callbacks.EarlyStopping: _run_early_stopping_check(trainer) _validate_condition_metric(logs)
@@ -65,14 +65,14 @@ lightning.pytorch.strategies.ParallelStrategy: _layer_sync
 lightning.pytorch.strategies.Strategy: _configure_launcher() _launcher _optimizers
     batch_to_device(batch,device,dataloader_idx) broadcast(obj,src)
     optimizer_step(optimizer,closure,model,kwargs) save_checkpoint(checkpoint,filepath,storage_options)
-    training_step(args,kwargs)
+    post_backward(closure_loss) training_step(args,kwargs)
 lightning.pytorch.strategies.launchers: _MultiProcessingLauncher _SubprocessScriptLauncher
 lightning.pytorch.strategies.launchers._MultiProcessingLauncher: _collect_rank_zero_results(trainer,results)
     _recover_results_in_main_process(worker_output,trainer)
     _wrapping_function(process_idx,trainer,function,args,kwargs,return_queue,global_states)
 lightning.pytorch.strategies.launchers._SubprocessScriptLauncher: _call_children_scripts()
 lightning.pytorch.strategies.launchers.subprocess_script: _basic_subprocess_cmd()
-lightning.pytorch.trainer.call: _call_strategy_hook
+lightning.pytorch.trainer.call: _call_callback_hooks _call_lightning_module_hook _call_strategy_hook
 lightning.pytorch.trainer.connectors.checkpoint_connector._CheckpointConnector: _hpc_resume_path
     _parse_ckpt_path(state_fn,ckpt_path,model_provided,model_connected)
 lightning.pytorch.trainer.connectors.data_connector._DataConnector:
@@ -95,7 +95,8 @@ torch: _C _add_batch_dim _amp_foreach_non_finite_check_and_unscale_ _foreach_add
 torch.Tensor: _backward_hooks _base _cdata _make_wrapper_subclass _nnz _post_accumulate_grad_hooks _use_count
     _make_subclass _values
 torch.UntypedStorage: _swap_data_ptr_
-torch._C: _DisableAutocast _DisableFuncTorch _ExcludeDispatchKeyGuard _SetExcludeDispatchKeyGuard
+torch._C: _AutoDispatchBelowADInplaceOrView
+    _DisableAutocast _DisableFuncTorch _ExcludeDispatchKeyGuard _SetExcludeDispatchKeyGuard
     _are_functorch_transforms_active _autograd _current_autograd_node _current_graph_task_id
     _disabled_torch_function_impl _error_if_any_worker_fails _has_storage _is_alias_of _set_neg
     _set_worker_signal_handlers _storage_Use_Count
@@ -143,9 +144,12 @@ torch.distributed.fsdp._fully_shard._fsdp_param_group.FSDPParamGroup: _all_gathe
 torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState: _fsdp_param_group _lazy_init _pre_backward
     _root_post_backward_final_callback _state_ctx
 torch.distributed.fsdp.wrap.ModuleWrapPolicy: _run_policy
+torch.distributed.pipelining.Schedule1F1B: _initialize_stage _step_microbatches
+torch.distributed.pipelining.ScheduleInterleaved1F1B: _initialize_stages
+torch.distributed.pipelining._backward: stage_backward_input stage_backward_weight
 torch.distributed.tensor.DTensor: _local_tensor
 torch.nn.Module: _buffers _load_state_dict_pre_hooks _metadata _modules _non_persistent_buffers_set
-    _parameters
+    _compiled_call_impl _forward_hooks _forward_pre_hooks _parameters
 torch.nn.MultiheadAttention: _reset_parameters
 torch.nn.Parameter: _is_param
 torch.nn.RNNBase: _flat_weight_refs _flat_weights _init_flat_weights
@@ -159,7 +163,7 @@ torch.optim.Optimizer: _optimizer_state_dict_post_hooks _optimizer_step_post_hoo
 torch.optim.lr_scheduler.LRScheduler: _opt_called
 torch.optim.optimizer: _foreach_supported_types
 torch.serialization: _get_layout
-torch.utils._pytree: tree_leaves tree_leaves_with_path tree_map tree_map_only tree_map_with_path
+torch.utils._pytree: tree_flatten tree_leaves tree_leaves_with_path tree_map tree_map_only tree_map_with_path
     tree_unflatten
 torch.utils.data: _DatasetKind
 torch.utils.data._utils: signal_handling
