@@ -75,7 +75,7 @@ class Footprint:
         """
         self._config = config
         params = {entry.index: entry.param for entry in keys}
-        specs = [TensorSpec(e.index, len(e.geometry.everything), key) for e, key in reversed(keys.items())]
+        specs = [TensorSpec(e.index, len(e.geometry.everything), key) for e, key in keys.items()][::-1]
         self.buckets = [
             PlannedBucket(plan, [params[tensor.index] for tensor in plan.tensors])
             for plan in plan_buckets(specs, ranks, config.bucket_cap_bytes)
