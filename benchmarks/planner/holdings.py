@@ -4,9 +4,11 @@ import io
 import json
 from collections.abc import Iterable
 from contextlib import redirect_stdout
+from itertools import filterfalse
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning_dp.engine.interop.absent import is_absent
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves
@@ -32,7 +34,7 @@ def model_state_bytes(trainer: Trainer) -> int:
     """The memory behind weights, gradients, masters and optimizer state. Call it after a step."""
     module, engine = trainer.lightning_module, getattr(trainer.strategy, "_engine", None)
     tensors = [*module.buffers(), *tree_leaves([list(o.state.values()) for o in trainer.optimizers])]
-    for param in module.parameters():
+    for param in filterfalse(is_absent, module.parameters()):
         if (unit := unit_of(param)) is not None:
             tensors += [weights.shard for weights in unit.buckets]
         elif parts := inner_tensors(param).values():

@@ -15,6 +15,7 @@ import torch.distributed as dist
 import yaml  # type: ignore[import-untyped]
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning_dp.loop.pipeline.effects import Effects, sendable
 from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AttentionInterface, LlamaConfig, LlamaForCausalLM
@@ -76,7 +77,8 @@ class _Comparison(Callback):
         if trainer.global_step < STEPS:
             return
         row = self._row
-        pairs = [(row["model_state"]["total"], self._state), (row["device_memory"], self._memory.peak)]
+        first = (row["pipeline_ranks"] or [row])[0]
+        pairs = [(first["model_state"]["total"], self._state), (first["device_memory"], self._memory.peak)]
         cells = [
             f"{planned / 1e9:.3g} / {held / 1e9:.3g} ({planned / held - 1:+.1%})" for planned, held in pairs
         ]
@@ -100,12 +102,20 @@ def main() -> None:
         parser.error(planned["reason"])
     name = next(name for name, row in planned["strategies"].items() if row["yaml"] == planned["yaml"])
     settings, job = yaml.safe_load(planned["yaml"])["trainer"], planned["job"]
+    shape, batches = (job["batch_size"], job["sequence_length"]), settings["accumulate_grad_batches"]
+
+    if planned["strategies"][name]["layout"]["schedule"] not in (None, "gpipe", "1f1b"):
+        parser.error(
+            "The simulated peers send no activations, so rank 0 must have one stage: --schedule 1f1b"
+        )
 
     os.environ["LOCAL_RANK"] = "0"  # Lightning then starts no other ranks.
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
     meta_device.install()
     meta_device.replace("torch.cpu.Stream.record_event", lambda _: torch.cpu.Event())  # Replicas need one.
     Peers(planned["cluster"]["ranks"], hold_shards=True).install()
+    last_stages = [{"output": torch.zeros(()), "effects": sendable(Effects([], {}, {}))}] * batches
+    meta_device.replace("lightning_dp.loop.pipeline.steps.share_results", lambda *_: last_stages)
     chosen = settings.pop("strategy")
     strategy = getattr(lightning_dp, chosen["class_path"].rpartition(".")[2])
     trainer = Trainer(
@@ -118,7 +128,6 @@ def main() -> None:
         max_epochs=1,
         use_distributed_sampler=False,
     )
-    shape, batches = (job["batch_size"], job["sequence_length"]), settings["accumulate_grad_batches"]
     trainer.fit(LlamaModule(config), (torch.zeros(shape, dtype=torch.long) for _ in range(3 * batches)))
 
 

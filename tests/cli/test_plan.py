@@ -346,6 +346,7 @@ def test_the_yaml_loads_under_lightning_cli(capsys, tmp_path):
         "--auto-wrap-policy=Block",
         "--host-memory=1GB",
         "--bucket-cap-mb=5",
+        *("--tensor-parallel-plan=blocks.*.mlp.1=colwise", "--tensor-parallel-plan=blocks.*.mlp.3=rowwise"),
     ]
     rows = plan(*job)["strategies"]
     main(["plan", *job, "--yaml", "--strategy=ldp_zero3+fp8"])
@@ -364,6 +365,5 @@ def test_the_yaml_loads_under_lightning_cli(capsys, tmp_path):
             assert f"lightning_dp.{type(trainer.strategy).__name__}" in rows[name]["yaml"]
 
     # Between them, these have every class and argument.
-    run_ranks(
-        None, load, ["ldp_ddp", "ldp_zero3_offload", "ldp_zero3+fp8", "ldp_fsdp2+hybrid", "ldp_diloco+int4"]
-    )
+    names = ["ldp_ddp", "ldp_zero3_offload", "ldp_zero3+fp8", "ldp_fsdp2+hybrid", "ldp_diloco+int4"]
+    run_ranks(None, load, [*names, "ldp_fsdp2+tp", "ldp_pipeline", "ldp_pipeline+tp"])

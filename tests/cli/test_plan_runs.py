@@ -124,7 +124,9 @@ def assert_as_planned(names, ranks, *options, model=LanguageModel, **model_argum
     planned, real = {}, {}
     for name, row in rows.items():
         state, sent, sent_inside = map(max, zip(*(result[name] for result in results), strict=True))
-        planned[name, "state"] = row["model_state"]["total"] + row["host_state"]["total"]
+        planned[name, "state"] = row["host_state"]["total"] + max(
+            rank["model_state"]["total"] for rank in row["pipeline_ranks"] or [row]
+        )
         real[name, "state"] = state
         planned[name, "sent"], real[name, "sent"] = row["bytes_sent"], sent + sent_inside
         if "hybrid" in name:  # the backend's own all-reduce, which `traffic` does not count
@@ -168,6 +170,12 @@ def test_tensor_parallelism_beside_shards():
     assert_as_planned(["ldp_fsdp2+tp"], 4, "--tensor-parallel-size=2", *plan, hidden=4 * WIDTH)
 
 
+@pytest.mark.parametrize(("ranks", "precision"), [(2, "bf16-true"), (4, "bf16-mixed")])
+def test_pipelines(ranks, precision):
+    options = ["--pipeline-parallel-size=2", "--precision", precision, "--sequence-length", TOKENS]
+    assert_as_planned(["ldp_pipeline"], ranks, *options, "--accumulate-grad-batches=2")
+
+
 def test_lora_on_quantised_weights():
     pytest.importorskip("torchao")
     assert_as_planned(["ldp_zero2", "ldp_zero3", "ldp_fsdp2"], 2, model=QuantisedLoRA)
@@ -175,3 +183,44 @@ def test_lora_on_quantised_weights():
 
 def test_replicas_of_two_ranks():
     assert_as_planned(["ldp_fsdp2+hybrid", "ldp_diloco"], 4, "--ranks-per-node", 2)
+
+
+class Llama(pl.LightningModule):
+    def __init__(self, config):
+        from transformers import LlamaForCausalLM
+
+        super().__init__()
+        torch.manual_seed(0)
+        self.model = LlamaForCausalLM(config)
+
+    def training_step(self, batch):
+        return self.model(batch, labels=batch).loss
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.5)
+
+
+def test_the_tensor_plan_for_a_hugging_face_config_trains_like_one_process(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 4, "vocab_size": 64}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = pytest.importorskip("transformers").LlamaConfig(**sizes, **heads, use_cache=False)
+    config.save_pretrained(tmp_path)
+    rows = plan(tmp_path, "--ranks=4", "--precision=32", "--tensor-parallel-size=2")["strategies"]
+    samples = torch.randint(64, (4, TOKENS), generator=torch.Generator().manual_seed(0))
+
+    def train(name=None):
+        strategy, settings = "auto", {"accumulate_grad_batches": 4}
+        if name is not None:
+            settings = yaml.safe_load(rows[name]["yaml"])["trainer"]
+            chosen = settings.pop("strategy")
+            strategy = getattr(lightning_dp, chosen["class_path"].rpartition(".")[2])(**chosen["init_args"])
+        trainer = make_trainer(strategy, **settings, max_steps=1)
+        trainer.fit(Llama(config), DataLoader(samples))
+        trainer.save_checkpoint(tmp_path / f"{name}.ckpt")
+
+    names = ["ldp_fsdp2+tp", "ldp_pipeline+tp"]
+    run_ranks(4, lambda: list(map(train, names)))
+    run_ranks(None, train)
+    expected, *others = (torch.load(tmp_path / f"{name}.ckpt")["state_dict"] for name in (None, *names))
+    for weights in others:
+        torch.testing.assert_close(weights, expected)

@@ -215,7 +215,9 @@ def test_the_docs_have_the_comparison_with_published_runs():
         assert len(row) == 1 or "---" in row[1] or row in documented
 
 
-@pytest.mark.parametrize("layout", [["--pipeline-parallel-size=1"]])
+@pytest.mark.parametrize(
+    "layout", [["--pipeline-parallel-size=1"], ["--pipeline-parallel-size=2", "--schedule=1f1b"]]
+)
 def test_one_of_many_ranks_holds_what_was_planned(layout):
     command = [sys.executable, "-m", "benchmarks.planner.one_rank", "--blocks=4", "--tensor-parallel-size=8"]
     output = subprocess.run([*command, *layout], cwd=ROOT, capture_output=True, text=True, check=True).stdout

@@ -13,7 +13,6 @@ from lightning_dp.cli.plan.finetuning import QUANTISATIONS, add_lora, linear_lay
 from lightning_dp.cli.plan.layers import EMBEDDINGS
 from lightning_dp.cli.plan.quantities import (
     PRECISIONS,
-    SCHEDULES,
     Cluster,
     PlanError,
     TrainingJob,
@@ -23,6 +22,7 @@ from lightning_dp.cli.plan.quantities import (
 from lightning_dp.cli.plan.sources import ModelSource
 from lightning_dp.cli.plan.workload import OPTIMIZERS
 from lightning_dp.comm.codecs import CODECS
+from lightning_dp.pipeline.placement import STAGES_PER_RANK
 
 T = TypeVar("T")
 
@@ -149,7 +149,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="modules to split, such as 'blocks.*.up=colwise'; may be repeated (default: Hugging Face's)",
     )
     add("--pipeline-parallel-size", metavar="N", help="ranks in a pipeline")
-    add("--schedule", metavar="NAME", help=f"the pipeline's schedule: {', '.join(SCHEDULES)}")
+    add("--schedule", metavar="NAME", help=f"the pipeline's schedule: {', '.join(STAGES_PER_RANK)}")
     output = parser.add_argument_group("output")
     output.add_argument(
         "--strategy", metavar="NAME", help="print YAML for this strategy, not the recommended"
@@ -199,7 +199,7 @@ def read_cluster(given: Namespace) -> Cluster:
 
 def read_wanted(given: Namespace) -> Wanted:
     sizes = (_read(given, name, whole_number) for name in ("tensor_parallel_size", "pipeline_parallel_size"))
-    schedule = _read(given, "schedule", partial(one_of, choices=SCHEDULES))
+    schedule = _read(given, "schedule", partial(one_of, choices=STAGES_PER_RANK))
     return Wanted(_read(given, "shards", whole_number), next(sizes), next(sizes), schedule)
 
 

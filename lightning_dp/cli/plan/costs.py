@@ -63,6 +63,8 @@ class Estimate:
     """The part of the link's time that does not depend on the bytes, whether the device waits or not."""
     idle_seconds: float = 0
     """A pipeline's bubble."""
+    pipeline_ranks: list["Estimate"] = field(default_factory=list)
+    """The memory of each rank of a pipeline."""
     exact: bool = True
 
     @property

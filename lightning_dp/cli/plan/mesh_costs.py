@@ -129,7 +129,8 @@ class MeshCosts:
         # A block is gathered into a buffer and copied out of it, while the one before is still in use.
         busiest = max((3 * unit.gathered + unit.gradients + unit.reduced for unit in blocks), default=0)
         estimate.working = self.layout.shards * (root.gathered + root.gradients + max(busiest, root.reduced))
-        estimate.working += self.packed_buffers([root, *blocks])
+        # Quantised weights are gathered two blocks at a time.
+        estimate.working += self.layout.shards * sum(sorted(unit.packed for unit in (root, *blocks))[-2:])
         estimate.activations = self.work.activation_bytes(recompute, [self.parts])
         estimate.add(self._simulate(root, blocks, recompute), self.batches)
         estimate.sent_between = self.batches * sum(self.among_replicas(u).sent for u in (root, *blocks))
@@ -157,10 +158,6 @@ class MeshCosts:
             total.gradients += unit.state.gradients
             total.optimizer += unit.state.optimizer
         return total
-
-    def packed_buffers(self, units: Iterable[UnitCost]) -> int:
-        """Quantised weights are gathered two blocks at a time."""
-        return self.layout.shards * sum(sorted(unit.packed for unit in units)[-2:])
 
     def among_shards(self, shard_bytes: int) -> Transfer:
         """With even shards, a gather and a reduce-scatter send the same."""

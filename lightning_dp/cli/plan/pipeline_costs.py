@@ -3,19 +3,19 @@
 A stage gathers its weights at the start of a window of micro-batches, and reduces its gradients at the end.
 """
 
-from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
 from lightning_dp.cli.plan.costs import Estimate, StepSimulation, Transfer
-from lightning_dp.cli.plan.mesh_costs import MeshCosts, UnitCost
+from lightning_dp.cli.plan.mesh_costs import MeshCosts, UnitCost, Weight
 from lightning_dp.cli.plan.parts import ModelPart
-from lightning_dp.cli.plan.quantities import SCHEDULES
+from lightning_dp.pipeline.placement import STAGES_PER_RANK
 
 
 def takes_batches(schedule: str, ranks: int, batches: int) -> bool:
     """Whether torch's schedule runs a window of that many micro-batches."""
-    return batches >= ranks and (SCHEDULES[schedule] == 1 or batches % (batches // ranks) == 0)
+    return batches >= ranks and (STAGES_PER_RANK[schedule] == 1 or batches % (batches // ranks) == 0)
 
 
 def batches_in_flight(schedule: str, rank: int, ranks: int, stages_per_rank: int, batches: int) -> int:
@@ -31,15 +31,6 @@ def batches_in_flight(schedule: str, rank: int, ranks: int, stages_per_rank: int
     return min(ahead[schedule], stages_per_rank * batches)
 
 
-def balance(costs: Sequence[float], stages: int) -> list[int]:
-    """Return the index of each stage's first block, and the number of blocks."""
-    ends, cuts = list(accumulate(costs, initial=0)), [0]
-    for stage in range(1, stages):
-        allowed = range(cuts[-1] + 1, len(costs) - (stages - stage) + 1)
-        cuts.append(min(allowed, key=lambda cut: abs(ends[cut] - ends[-1] * stage / stages)))
-    return [*cuts, len(costs)]
-
-
 class PipelineCosts(MeshCosts):
     """The costs of `PipelineStrategy` in one layout. Memory is that of the rank which needs most."""
 
@@ -47,13 +38,13 @@ class PipelineCosts(MeshCosts):
 
     @property
     def stages_per_rank(self) -> int:
-        return SCHEDULES[self.layout.schedule or ""]
+        return STAGES_PER_RANK[self.layout.schedule or ""]
 
     def estimate(self, name: str, recompute: bool) -> Estimate:
-        ranks = self.by_rank(name, recompute)
+        ranks = [self._memory(rank, self.start(name, recompute)) for rank in range(self.layout.pipeline)]
         passes = [self._one_batch(rank, recompute) for rank in range(self.layout.pipeline)]
         slowest = max(passes, key=lambda sim: sim.now)
-        estimate = max(ranks, key=lambda rank: rank.device_bytes)
+        estimate = replace(max(ranks, key=lambda rank: rank.device_bytes), pipeline_ranks=ranks)
         estimate.add(slowest, self.batches)
         # The slowest rank is idle while the first batch reaches it, and while the last one returns.
         idle = (sum(sim.now for sim in passes) - slowest.now) / self.stages_per_rank
@@ -73,23 +64,28 @@ class PipelineCosts(MeshCosts):
         estimate.add(sim)
         return estimate
 
-    def by_rank(self, name: str, recompute: bool) -> list[Estimate]:
-        """The memory of each rank of a pipeline."""
-        return [self._memory(rank, self.start(name, recompute)) for rank in range(self.layout.pipeline)]
-
     @cached_property
     def stages(self) -> list[range]:
         """The positions in `parts` of each stage."""
-        before, *costs, after = (part.forward + part.backward for part in self.parts)
-        costs[0] += before
-        costs[-1] += after
-        inner = [cut + 1 for cut in balance(costs, self.layout.pipeline * self.stages_per_rank)[1:-1]]
+        inner = [
+            start + 1 for start in self.work.stage_starts(self.layout.pipeline * self.stages_per_rank)[1:]
+        ]
         return [range(*ends) for ends in pairwise([0, *inner, len(self.parts)])]
 
     @cached_property
     def _units(self) -> list[UnitCost]:
         before, after = self.weights.ends
-        return list(map(self.unit, (before, *self.weights.blocks, after)))
+        units = (before, *self.weights.blocks, after)
+        return [self.unit(tuple(map(self._unsharded, unit)) if self._is_plain else unit) for unit in units]
+
+    @property
+    def _is_plain(self) -> bool:
+        """A stage of one rank keeps ordinary parameters, as one process would."""
+        return self.layout.pipeline == self.cluster.ranks
+
+    def _unsharded(self, weight: Weight) -> Weight:
+        stored = weight.stored if self.work.job.autocasts else weight.gathered
+        return weight._replace(stored=stored, optimizer=weight.optimizer * stored / weight.stored)
 
     def start(self, name: str, recompute: bool) -> Estimate:
         estimate = super().start(name, recompute)
@@ -113,11 +109,14 @@ class PipelineCosts(MeshCosts):
         # Gradients add up in the dtype of their reduction, which copies those of one unit at a time.
         passing = max(max(unit.gathered + unit.gradients, unit.reduced) for unit in units)
         estimate.working = layout.shards * (sum(unit.gathered + unit.reduced for unit in units) + passing)
-        estimate.working += self.packed_buffers(units)
+        if self._is_plain:  # It holds one new gradient, and autocast's copies of the weights.
+            copies = sum(unit.gathered for unit in units) * self.work.job.autocasts
+            estimate.working = copies + max(unit.reduced for unit in units)
         sizes = (layout.pipeline, self.stages_per_rank, self.batches)
         in_flight = batches_in_flight(layout.schedule or "", rank, *sizes)
-        # A stage keeps what it has sent until its backward, for which it receives a gradient.
-        estimate.working += round((in_flight + 1) * self.parts[1].entering)
+        # Until its backward, a stage keeps what it has received and sent. A gradient then comes and goes.
+        ends = self._links_of(rank) / self.stages_per_rank
+        estimate.working += round((in_flight + 1) * ends * self.parts[1].entering)
         estimate.activations = self.work.activation_bytes(
             estimate.recompute, self._stages_of(rank), in_flight
         )
@@ -126,10 +125,8 @@ class PipelineCosts(MeshCosts):
     def _one_batch(self, rank: int, recompute: bool) -> StepSimulation:
         sim, layout = StepSimulation(self.cluster.accelerator), self.layout
         parts = [part for stage in self._stages_of(rank) for part in stage]
-        sim.start(self.among_shards(2 * sum(unit.packed for unit in self._units_of(rank))))
         self.run(sim, parts, False, recompute)
         self.run(sim, parts, True, recompute)
-        sim.wait(sim.link_free)
         if recompute and layout.schedule == "zero_bubble":  # Each half of backward recomputes.
             self.run(sim, [part for part in parts if part.repeated], False, recompute)
         neighbours = self.cluster.group(layout.pipeline, layout.tensor * layout.data)

@@ -126,8 +126,10 @@ def make_plan(given: Namespace) -> dict[str, Any]:
 def _explain_no_layout(work: Workload, cluster: Cluster, wanted: Wanted) -> str:
     if (wanted.tensor or 1) > 1 and work.tensor_plan.obstacle:
         return f"--tensor-parallel-size {wanted.tensor} cannot be planned: {work.tensor_plan.obstacle}."
-    if ((wanted.pipeline or 1) > 1 or wanted.schedule) and not work.is_chain:
-        return "A pipeline needs one list of blocks with the same width. See --auto-wrap-policy."
+    if ((wanted.pipeline or 1) > 1 or wanted.schedule) and (work.packed or not work.is_chain):
+        return (
+            "A pipeline needs one list of equally wide blocks (--auto-wrap-policy), and no quantised weights."
+        )
     names = ("--shards", "--tensor-parallel-size", "--pipeline-parallel-size", "--schedule")
     fixed = [f"{name} {value}" for name, value in zip(names, vars(wanted).values(), strict=True) if value]
     fixed.append(f"--global-batch-size {work.job.samples(cluster.ranks)}")
@@ -278,6 +280,10 @@ def _row(estimate: Estimate, work: Workload, cluster: Cluster) -> dict[str, Any]
         "working_buffers": estimate.working,
         "activations": estimate.activations,
         "device_memory": estimate.device_bytes,
+        "pipeline_ranks": [
+            {"model_state": _state_as_dict(rank.device), "device_memory": rank.device_bytes}
+            for rank in estimate.pipeline_ranks
+        ],
         "host_state": _state_as_dict(estimate.host),
         "host_memory": estimate.host_bytes,
         "bytes_sent": round(estimate.sent),

@@ -31,8 +31,6 @@ GPU_CODEC_SPEED = 40e9
 LAUNCH_LATENCY, NODE_LATENCY, LINK_LATENCY = 14e-6, 1.9e-6, 4e-6
 """Seconds to start a collective, and for a hop inside a node and between nodes, as NCCL's tuner has them."""
 PRECISIONS = ("32-true", "bf16-mixed", "bf16-true", "16-mixed", "16-true", "64-true")
-SCHEDULES = {"gpipe": 1, "1f1b": 1, "interleaved": 2, "zero_bubble": 2}
-"""Each pipeline schedule's stages on a rank."""
 _DTYPES = {"32": torch.float32, "bf16": torch.bfloat16, "16": torch.float16, "64": torch.float64}
 
 

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from lightning_dp.cli.plan.mesh_costs import MeshCosts, PlannedUnits
 from lightning_dp.cli.plan.pipeline_costs import PipelineCosts, takes_batches
-from lightning_dp.cli.plan.quantities import SCHEDULES, Cluster, Layout, Wanted, divisors
+from lightning_dp.cli.plan.quantities import Cluster, Layout, Wanted, divisors
 from lightning_dp.cli.plan.workload import Workload
+from lightning_dp.pipeline.placement import STAGES_PER_RANK
 
 ROWS = ("ldp_fsdp2", "ldp_fsdp2+hybrid", "ldp_fsdp2+mesh", "ldp_fsdp2+tp", "ldp_pipeline", "ldp_pipeline+tp")
 _SEARCHED_SCHEDULES = ("1f1b", "interleaved", "zero_bubble")  # GPipe is 1F1B with more memory.
@@ -13,7 +14,7 @@ _SEARCHED_SCHEDULES = ("1f1b", "interleaved", "zero_bubble")  # GPipe is 1F1B wi
 
 def layouts(work: Workload, cluster: Cluster, wanted: Wanted) -> Iterator[Layout]:
     """Yield every layout that the strategies could run with the job's global batch, the simplest first."""
-    for pipeline in divisors(cluster.ranks) if work.is_chain else [1]:
+    for pipeline in divisors(cluster.ranks) if work.is_chain and not work.packed else [1]:
         for tensor in (1, *work.tensor_plan.sizes):
             data, left_over = divmod(cluster.ranks // pipeline, tensor)
             if left_over or not (batches := work.job.batches(cluster.ranks, data)):
@@ -21,7 +22,7 @@ def layouts(work: Workload, cluster: Cluster, wanted: Wanted) -> Iterator[Layout
             schedules: list[str | None] = [
                 schedule
                 for schedule in ([wanted.schedule] if wanted.schedule else _SEARCHED_SCHEDULES)
-                if pipeline * SCHEDULES[schedule] <= len(work.blocks)
+                if pipeline * STAGES_PER_RANK[schedule] <= len(work.blocks)
                 and takes_batches(schedule, pipeline, batches)
             ]
             for schedule in schedules if pipeline > 1 else [None]:

@@ -26,6 +26,7 @@ from lightning_dp.engine.zero3.module import assign_units
 from lightning_dp.optim.lamb import LAMB
 from lightning_dp.optim.lars import LARS
 from lightning_dp.optim.onebit_adam import OneBitAdam
+from lightning_dp.pipeline.placement import place
 
 
 def _adamw_8bit(*arguments: Any, **options: Any) -> Optimizer:
@@ -103,6 +104,8 @@ class Workload:
         self.has_attention = any(layer.is_attention for layer in self.layers)
         self.parts = cache(partial(divide, self.layers, blocks, job, tensor_plan.styles))
         """The parts of the model on one of so many tensor-parallel ranks."""
+        self.stage_starts = cache(lambda stages: place(model, blocks, 1, stages, None).starts)
+        """The first block of each of so many pipeline stages, as the strategy would choose them."""
 
     @cached_property
     def is_chain(self) -> bool:
