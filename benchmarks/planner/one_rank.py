@@ -15,6 +15,7 @@ import torch.distributed as dist
 import yaml  # type: ignore[import-untyped]
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning_dp.cli.plan import describe_layout
 from lightning_dp.loop.pipeline.effects import Effects, sendable
 from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -82,7 +83,7 @@ class _Comparison(Callback):
         cells = [
             f"{planned / 1e9:.3g} / {held / 1e9:.3g} ({planned / held - 1:+.1%})" for planned, held in pairs
         ]
-        layout = ", ".join(f"{name} {size}" for name, size in row["layout"].items() if size not in (1, None))
+        layout = describe_layout(row["layout"])
         print(f"Planned / held by rank 0 of {trainer.world_size:,} (error).\n")
         columns = ["Strategy", "Layout", "Model state, GB", "Peak, GB"]
         print(report.table(columns, [[self._name, layout, *cells]]), flush=True)
@@ -113,6 +114,7 @@ def main() -> None:
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
     meta_device.install()
     meta_device.replace("torch.cpu.Stream.record_event", lambda _: torch.cpu.Event())  # Replicas need one.
+    meta_device.replace("torch.distributed.batch_isend_irecv", lambda _: [])  # It has no backend for meta.
     Peers(planned["cluster"]["ranks"], hold_shards=True).install()
     last_stages = [{"output": torch.zeros(()), "effects": sendable(Effects([], {}, {}))}] * batches
     meta_device.replace("lightning_dp.loop.pipeline.steps.share_results", lambda *_: last_stages)

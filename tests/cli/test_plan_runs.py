@@ -214,7 +214,7 @@ def test_the_tensor_plan_for_a_hugging_face_config_trains_like_one_process(tmp_p
             settings = yaml.safe_load(rows[name]["yaml"])["trainer"]
             chosen = settings.pop("strategy")
             strategy = getattr(lightning_dp, chosen["class_path"].rpartition(".")[2])(**chosen["init_args"])
-        trainer = make_trainer(strategy, **settings, max_steps=1)
+        trainer = make_trainer(strategy, **settings, max_steps=1, use_distributed_sampler=True)
         trainer.fit(Llama(config), DataLoader(samples))
         trainer.save_checkpoint(tmp_path / f"{name}.ckpt")
 

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from contextlib import ExitStack
+from itertools import accumulate
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -109,31 +110,50 @@ def test_405b_gets_a_layout_with_the_global_batch(plan_of):
         assert data * layout["accumulate_grad_batches"] == 2048
 
 
-def test_the_bubble_of_each_schedule(plan_of):
+def torchs_actions(schedule, ranks, batches):
+    """For each rank, its (kind, stage, batch) in order. "B" is both "I" and "W", the halves of backward."""
+    kind = {"interleaved": "ScheduleInterleaved1F1B", "zero_bubble": "ScheduleInterleavedZeroBubble"}[schedule]
+    common = {"num_stages": 2 * ranks, "group_size": ranks, "group_rank": 0, "submod": nn.Identity()}
+    stages = [SimpleNamespace(stage_index=index, **common) for index in (0, ranks)]
+    orders = getattr(pipelining, kind)(stages, batches).pipeline_order.values()
+    return [[(a.computation_type.value, a.stage_index, a.microbatch_index) for a in o if a] for o in orders]
+
+
+def duration(actions):
+    """When the last action ends, if a forward and each half of a backward take 1."""
+    clocks, ends, last = [0] * len(actions), {}, 2 * len(actions) - 1
+    while any(actions):
+        for rank, queue in enumerate(actions):
+            for kind, stage, batch in queue[:1]:
+                source = (kind == "F", stage - 1 if kind == "F" else stage + 1, batch)
+                needs = kind != "W" and 0 <= source[1] <= last
+                if source in ends or not needs:
+                    clocks[rank] = max(clocks[rank], ends[source] if needs else 0) + 1 + (kind == "B")
+                    ends.setdefault((kind == "F", stage, batch), clocks[rank])
+                    queue.pop(0)
+    return max(clocks)
+
+
+@pytest.mark.parametrize(("ranks", "batches"), [(2, 2), (4, 6), (4, 16), (8, 8)])
+@pytest.mark.parametrize("schedule", ["interleaved", "zero_bubble"])
+def test_bubbles_and_batches_in_flight_are_those_of_torchs_schedules(plan_of, schedule, ranks, batches):
+    actions = torchs_actions(schedule, ranks, batches)
+    for rank, own in enumerate(actions):
+        held = accumulate({"F": 1, "I": 0}.get(kind, -1) for kind, _, _ in own)
+        assert batches_in_flight(schedule, rank, ranks, 2, batches) == max(held)
+    job = ["--ranks", ranks, "--pipeline-parallel-size", ranks, "--global-batch-size", batches]
+    config = SMALL | {"num_hidden_layers": 16, "vocab_size": 8}
+    row = recommended(plan_of(config, *job, "--step-time=1000", "--schedule", schedule))
+    assert row["efficiency"] == pytest.approx(6 * batches / duration(actions), rel=0.02)
+
+
+def test_gpipe_has_the_bubble_of_1f1b_and_holds_every_batch(plan_of):
     config = SMALL | {"num_hidden_layers": 16, "vocab_size": 8}
     job = ["--ranks=4", "--pipeline-parallel-size=4", "--global-batch-size=16", "--step-time=1000"]
-    rows = {
-        schedule: recommended(plan_of(config, *job, "--schedule", schedule))
-        for schedule in ("gpipe", "1f1b", "interleaved", "zero_bubble")
-    }
-    bubbles = [row["bubble_seconds"] / 1000 for row in rows.values()]
-    assert bubbles == pytest.approx([3 / 16, 3 / 16, 3 / 32, 1 / 32], rel=0.01)
-    assert rows["gpipe"]["activations"] == pytest.approx(4 * rows["1f1b"]["activations"], rel=0.1)
-    assert "the zero_bubble schedule" in rows["zero_bubble"]["extrapolations"]
-
-
-@pytest.mark.parametrize(("ranks", "batches"), [(2, 2), (4, 6), (4, 16), (8, 32)])
-def test_the_batches_in_flight_are_those_of_torchs_schedules(ranks, batches):
-    kinds = {
-        "interleaved": pipelining.ScheduleInterleaved1F1B,
-        "zero_bubble": pipelining.ScheduleInterleavedZeroBubble,
-    }
-    common = {"num_stages": 2 * ranks, "group_size": ranks, "group_rank": 0, "submod": nn.Identity()}
-    for name, kind in kinds.items():
-        stages = [SimpleNamespace(stage_index=index, **common) for index in (0, ranks)]
-        for rank, actions in kind(stages, batches).pipeline_order.items():
-            steps = [{"F": 1, "B": -1, "W": -1}.get(a.computation_type.value, 0) for a in actions if a]
-            assert batches_in_flight(name, rank, ranks, 2, batches) == torch.tensor(steps).cumsum(0).max()
+    rows = [recommended(plan_of(config, *job, "--schedule", name)) for name in ("gpipe", "1f1b")]
+    assert [row["bubble_seconds"] for row in rows] == pytest.approx([1000 * 3 / 16] * 2, rel=0.01)
+    assert rows[0]["activations"] == pytest.approx(4 * rows[1]["activations"], rel=0.1)
+    assert "the gpipe schedule" in rows[0]["extrapolations"]
 
 
 def test_tensor_parallelism_is_offered_only_where_it_would_run(plan_of):

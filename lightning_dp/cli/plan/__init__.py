@@ -106,10 +106,10 @@ def _table(strategies: dict[str, dict[str, Any]]) -> Iterator[str]:
     for name, row in strategies.items():
         layout = row["layout"]
         if layout["tensor"] * layout["pipeline"] > 1 or name.endswith("+mesh"):
-            yield f"{name}: {_describe_layout(layout)}"
+            yield f"{name}: {describe_layout(layout)}"
 
 
-def _describe_layout(layout: dict[str, Any]) -> str:
+def describe_layout(layout: dict[str, Any]) -> str:
     sizes = [
         f"{name} {layout[name]}" for name in ("pipeline", "replicas", "shards", "tensor") if layout[name] > 1
     ]

@@ -9,7 +9,8 @@ from lightning_dp.cli.plan.workload import Workload
 from lightning_dp.pipeline.placement import STAGES_PER_RANK
 
 ROWS = ("ldp_fsdp2", "ldp_fsdp2+hybrid", "ldp_fsdp2+mesh", "ldp_fsdp2+tp", "ldp_pipeline", "ldp_pipeline+tp")
-_SEARCHED_SCHEDULES = ("1f1b", "interleaved", "zero_bubble")  # GPipe is 1F1B with more memory.
+_SEARCHED_SCHEDULES = ("1f1b", "interleaved")
+"""GPipe is 1F1B with more memory, and no published run checks the cost of zero-bubble's split backward."""
 
 
 def layouts(work: Workload, cluster: Cluster, wanted: Wanted) -> Iterator[Layout]:
