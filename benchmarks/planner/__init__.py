@@ -1,1 +1,1 @@
-"""Check `lightning-dp plan` against real runs of the reference workload."""
+"""Check `lightning-dp plan` against real runs, published runs, and one rank of a large job."""

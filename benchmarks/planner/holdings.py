@@ -8,12 +8,12 @@ from itertools import filterfalse
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning_dp.engine.interop.absent import is_absent
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves
 
 from lightning_dp.cli import main
+from lightning_dp.engine.interop.absent import is_absent
 from lightning_dp.engine.quantised.component import ShardedComponent, block_of
 from lightning_dp.engine.quantised.weights import inner_tensors
 from lightning_dp.engine.zero3.units import unit_of

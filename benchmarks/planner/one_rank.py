@@ -15,8 +15,6 @@ import torch.distributed as dist
 import yaml  # type: ignore[import-untyped]
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning_dp.cli.plan import describe_layout
-from lightning_dp.loop.pipeline.effects import Effects, sendable
 from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AttentionInterface, LlamaConfig, LlamaForCausalLM
@@ -28,6 +26,8 @@ from benchmarks.host_cost.peers import Peers
 from benchmarks.planner.holdings import model_state_bytes, plan
 from benchmarks.planner.live_memory import LiveMemory
 from benchmarks.planner.published_runs import llama_config
+from lightning_dp.cli.plan import describe_layout
+from lightning_dp.loop.pipeline.effects import Effects, sendable
 
 STEPS = 2
 """The first one makes the optimizer's state, and the last one is measured."""
@@ -45,10 +45,9 @@ def fused_attention(_: Any, query: Tensor, key: Tensor, value: Tensor, *__: Any,
 
 def llama_on_meta(config: dict[str, Any]) -> LlamaForCausalLM:
     AttentionInterface.register("fused_on_meta", fused_attention)
+    fields: dict[str, Any] = {**config, "use_cache": False, "attn_implementation": "fused_on_meta"}
     with torch.device("meta"):
-        return LlamaForCausalLM(
-            LlamaConfig(**config | {"use_cache": False, "attn_implementation": "fused_on_meta"})
-        )
+        return LlamaForCausalLM(LlamaConfig(**fields))
 
 
 class LlamaModule(LightningModule):

@@ -112,7 +112,9 @@ def test_405b_gets_a_layout_with_the_global_batch(plan_of):
 
 def torchs_actions(schedule, ranks, batches):
     """For each rank, its (kind, stage, batch) in order. "B" is both "I" and "W", the halves of backward."""
-    kind = {"interleaved": "ScheduleInterleaved1F1B", "zero_bubble": "ScheduleInterleavedZeroBubble"}[schedule]
+    kind = {"interleaved": "ScheduleInterleaved1F1B", "zero_bubble": "ScheduleInterleavedZeroBubble"}[
+        schedule
+    ]
     common = {"num_stages": 2 * ranks, "group_size": ranks, "group_rank": 0, "submod": nn.Identity()}
     stages = [SimpleNamespace(stage_index=index, **common) for index in (0, ranks)]
     orders = getattr(pipelining, kind)(stages, batches).pipeline_order.values()
