@@ -5,6 +5,7 @@ validation and checkpoints line up by themselves. In validation, test and predic
 own batches, which may be none.
 """
 
+import warnings
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -119,7 +120,9 @@ def _stop_padding(trainer: Trainer, undo: ExitStack) -> None:
     """Keep `DistributedSampler` from repeating samples in evaluation, where they would bias metrics."""
 
     def prepare_without_padding(prepare: hooks.Method, *args: Any, **kwargs: Any) -> object:
-        loader = prepare(*args, **kwargs)
+        with warnings.catch_warnings():  # Lightning warns of the padding that is removed here.
+            warnings.filterwarnings("ignore", "Using `DistributedSampler` with the dataloaders")
+            loader = prepare(*args, **kwargs)
         holders = (loader, getattr(loader, "batch_sampler", None))
         for sampler in (getattr(holder, "sampler", None) for holder in holders):
             if isinstance(sampler, DistributedSampler) and (trainer.evaluating or trainer.sanity_checking):

@@ -1,5 +1,6 @@
 """Logged values are reduced by key, and evaluation can count each sample once."""
 
+import warnings
 from pathlib import Path
 
 import pytest
@@ -128,6 +129,17 @@ def evaluate(strategy, exact=True):
     trainer.fit(model := Evaluated(3))
     in_fit = numbers(trainer.callback_metrics)
     return in_fit, {k: v for part in trainer.test(model, verbose=False) for k, v in numbers(part).items()}
+
+
+def test_only_padded_evaluation_warns_of_repeated_samples():
+    def warns(exact):
+        trainer = make_trainer(make_strategy(0, exact_evaluation=exact), use_distributed_sampler=True)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            trainer.test(Evaluated(3), verbose=False)
+        return any("replicates some samples" in str(each.message) for each in caught)
+
+    assert run_ranks(2, lambda: [warns(False), warns(True)])[0] == [True, False]
 
 
 def test_exact_evaluation_counts_each_sample_once():
