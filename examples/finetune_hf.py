@@ -30,6 +30,7 @@ class LanguageModel(LightningModule):
         method: "full" trains every weight. "lora" trains adapters, and "qlora" also keeps the rest in 4 bits.
         learning_rate: By default 5e-5 for "full", and 5e-4 for adapters.
         lora_rank: The rank of the adapters.
+        gradient_checkpointing: Whether to recompute each block in backward, which saves its activations.
     """
 
     def __init__(
@@ -38,6 +39,7 @@ class LanguageModel(LightningModule):
         method: Literal["full", "lora", "qlora"] = "full",
         learning_rate: float | None = None,
         lora_rank: int = 16,
+        gradient_checkpointing: bool = False,
     ) -> None:
         super().__init__()
         if lora_rank < 1:
@@ -46,6 +48,7 @@ class LanguageModel(LightningModule):
             raise ValueError(f"model.learning_rate must be 0 or more, not {learning_rate}")
         self.save_hyperparameters()
         self.name, self.method, self.lora_rank = name, method, lora_rank
+        self.gradient_checkpointing = gradient_checkpointing
         usual_rate = 5e-5 if method == "full" else 5e-4
         self.learning_rate = usual_rate if learning_rate is None else learning_rate
         self.model: Any = None
@@ -61,6 +64,8 @@ class LanguageModel(LightningModule):
                 load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
             )
         model = AutoModelForCausalLM.from_pretrained(self.name, dtype=dtype, **settings)
+        if self.gradient_checkpointing:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
         if self.method != "full":
             rank = self.lora_rank
             lora = LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear")

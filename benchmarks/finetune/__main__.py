@@ -17,6 +17,7 @@ def run() -> None:
     parser.add_argument("--blocks", type=positive, default=16, help="of the model that is loaded")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the one that trains")
     parser.add_argument("--methods", nargs="+", choices=["full", "lora"], default=["full", "lora"])
+    parser.add_argument("--checkpointing", action="store_true", help="recompute blocks, in every contender")
     parser.add_argument("--rounds", type=positive, default=7)
     options = parser.parse_args()
     if options.width % 64:
@@ -32,7 +33,7 @@ def run() -> None:
     for method in options.methods if "steps" in options.parts else ():
         from benchmarks.finetune import steps
 
-        recipe = steps.Recipe(options.model, method, EXAMPLES / "orders.jsonl")
+        recipe = steps.Recipe(options.model, method, EXAMPLES / "orders.jsonl", options.checkpointing)
         print("\n" + steps.table(recipe, Settings(rounds=options.rounds, burst=2)))
 
 

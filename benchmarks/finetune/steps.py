@@ -26,6 +26,7 @@ from benchmarks.measure import peak_bytes, take_turns
 from benchmarks.pacer import Pacer
 from benchmarks.settings import Settings
 from lightning_dp import FSDP2Strategy, WeightedLoss, ZeROStrategy
+from lightning_dp.comm.heap import keep_freed_memory
 
 _PEER = "fully_shard"
 _STRATEGIES = {"ldp_zero3": partial(ZeROStrategy, 3, unshard_after_run=False), "ldp_fsdp2": FSDP2Strategy}
@@ -37,6 +38,10 @@ class Recipe:
     model: str
     method: str
     data: Path
+    checkpointing: bool = False
+
+    def module(self) -> LanguageModel:
+        return LanguageModel(self.model, self.method, gradient_checkpointing=self.checkpointing)
 
 
 def _batches(data: Conversations, settings: Settings, rank: int, steps: int) -> list[dict[str, Any]]:
@@ -45,8 +50,9 @@ def _batches(data: Conversations, settings: Settings, rank: int, steps: int) -> 
 
 
 def _plain_loop(recipe: Recipe, data: Conversations, settings: Settings, rank: int, pacer: Pacer) -> None:
+    keep_freed_memory()  # as our strategies do
     torch.manual_seed(0)
-    module = LanguageModel(recipe.model, recipe.method)
+    module = recipe.module()
     module.configure_model()
     block_names = set(module.model._no_split_modules)
     for block in [each for each in module.modules() if type(each).__name__ in block_names]:
@@ -73,7 +79,7 @@ def _fit(name: str, recipe: Recipe, data: Conversations, settings: Settings, ran
     trainer = quiet_trainer(settings, _STRATEGIES[name](), callbacks=callbacks, gradient_clip_val=_MAX_NORM)
     batches: Any = _batches(data, settings, rank, pacer.total_steps)
     loader = torch.utils.data.DataLoader(batches, batch_size=None)
-    trainer.fit(LanguageModel(recipe.model, recipe.method), loader)
+    trainer.fit(recipe.module(), loader)
 
 
 def table(recipe: Recipe, settings: Settings) -> str:

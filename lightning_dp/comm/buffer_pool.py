@@ -1,12 +1,14 @@
 """A pool of communication buffers, which lets a steady step run without allocating any."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 Allocate = Callable[[int, torch.dtype], Tensor]
+_ALWAYS_KEPT_BYTES = 2**25
 
 
 class BufferPool:
@@ -14,11 +16,20 @@ class BufferPool:
 
     def __init__(self, max_idle: float = math.inf) -> None:
         self.max_idle = max_idle
+        self.max_bytes = math.inf
         self.idle: list[Tensor] = []
         self._taken: dict[Tensor, int] = {}  # each buffer of `take`, with its use count when it is idle
 
+    def expect(self, sizes: Iterable[int]) -> None:
+        """Do not keep buffers that are far larger than the usual unit, such as a vocabulary's embedding."""
+        counts = Counter(sizes)
+        usual = max(counts, key=lambda size: (counts[size] > 1, counts[size] * size), default=0)
+        self.max_bytes = max(_ALWAYS_KEPT_BYTES, 2 * usual)
+
     def acquire(self, nbytes: int, allocate: Allocate) -> Tensor:
         """Return the smallest idle buffer of at least `nbytes`, or else a new one."""
+        if nbytes > self.max_bytes:
+            return allocate(nbytes, torch.uint8)
         self.idle.sort(key=len)
         for position, buffer in enumerate(self.idle):
             if len(buffer) >= nbytes:
@@ -27,7 +38,7 @@ class BufferPool:
         return allocate(nbytes, torch.uint8)
 
     def release(self, buffer: Tensor) -> None:
-        if len(self.idle) < self.max_idle:
+        if len(self.idle) < self.max_idle and len(buffer) <= self.max_bytes:
             self.idle.append(buffer)
 
     def take(
@@ -41,7 +52,9 @@ class BufferPool:
             self.release(unused)
         numel = math.prod(size)
         buffer = self.acquire(numel * dtype.itemsize, allocate)
-        self._taken[buffer], storage = _use_count(buffer), buffer.untyped_storage()
+        if len(buffer) <= self.max_bytes:
+            self._taken[buffer] = _use_count(buffer)
+        storage = buffer.untyped_storage()
         return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, (numel,), (1,)).view(*size)
 
     def clear(self) -> None:

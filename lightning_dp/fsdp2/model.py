@@ -79,6 +79,7 @@ class ShardedModel:
         for unit in units:
             unit.start(names)
             unit.on_stray_gradient = self._reduce_when_backward_ends
+        self._scratch.expect(sum(weight.shard.nbytes for weight in unit.weights) for unit in units)
         vars(model)[_ATTRIBUTE] = self
         for module in modules_of(model):
             if module is model or next(module.parameters(), None) is not None:

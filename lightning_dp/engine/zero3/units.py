@@ -196,6 +196,7 @@ class Unsharder:
         self._unsharded: dict[Unit, list[Tensor]] = {}  # with the buffer of each bucket
         self._by_storage: dict[int, ShardedWeights] = {}
         self._pool = BufferPool(max_idle=0)
+        self._has_new_units = False
         self._pinned: set[Unit] = set()
         self._unchecked: dict[ShardedWeights, int] = {}
         """The offloaded buckets with a pending `ShardWriteCheck`, oldest first, and its size in bytes."""
@@ -226,7 +227,7 @@ class Unsharder:
     def add(self, buckets: list[ShardedWeights], device: torch.device) -> Unit:
         """Make a unit of `buckets`, whose shards must be filled. All ranks must add the same units."""
         unit = Unit(self, next(self._numbers), buckets)
-        self._units[unit.number] = unit
+        self._units[unit.number], self._has_new_units = unit, True
         self._pool.max_idle = max(self._pool.max_idle, 2 * len(buckets))
         for weights in buckets:
             weights.shard_parameters(unit, device)
@@ -463,7 +464,14 @@ class Unsharder:
             weights.overwrite_shard(full)
 
     def _buffer_for(self, weights: ShardedWeights) -> Tensor:
-        return self._pool.acquire(weights.nbytes, self.transport.allocate_transient)
+        if self._has_new_units and not self.is_initializing:
+            self._has_new_units = False
+            self._pool.expect(each.nbytes for unit in self._units.values() for each in unit.buckets)
+        is_kept = weights.nbytes <= self._pool.max_bytes  # Shared memory is slow to make, and so must last.
+        transport = self.transport
+        return self._pool.acquire(
+            weights.nbytes, transport.allocate_transient if is_kept else transport.allocate
+        )
 
 
 def unit_of(param: Tensor) -> Unit | None:
