@@ -76,7 +76,8 @@ def describe_batching(trainer: Trainer) -> str:
     loaders = [] if loop._combined_loader is None else loop._combined_loader.flattened
     seeds = [each.seed for each in map(_sampler_of, loaders) if isinstance(each, DistributedSampler)]
     sizes = [getattr(getattr(loader, "batch_sampler", None), "batch_size", None) for loader in loaders]
-    return repr((trainer.world_size, sizes, seeds))
+    readers = getattr(trainer.strategy, "data_parallel_size", trainer.world_size)
+    return repr((readers, sizes, seeds))
 
 
 class OrderedLoader:

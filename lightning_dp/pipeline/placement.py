@@ -107,7 +107,8 @@ def _blocks_that_need(model: nn.Module, blocks: tuple[str, ...]) -> dict[str, tu
             latest, prefix = positions[path], f"{path}."
         names = [name for name, param in module._parameters.items() if param is not None]
         is_inside = prefix is not None and f"{path}.".startswith(prefix)
-        if is_inside or (names and next(module.children(), None) is None):
+        is_layer = bool(names) or hasattr(module, "running_mean")  # A norm may have statistics alone.
+        if is_inside or (is_layer and next(module.children(), None) is None):
             names += [name for name, buffer in module._buffers.items() if buffer is not None]
             names = [name for name in names if name not in module._non_persistent_buffers_set]
         names = [f"{path}.{name}".lstrip(".") for name in names]

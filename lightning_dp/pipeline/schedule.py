@@ -5,13 +5,14 @@ micro-batch's shapes ahead on the CPU, so that sequences may have any length.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._functorch import config as functorch_config
 
 from lightning_dp.comm.control import ControlPlane
 from lightning_dp.comm.transport import Traffic
@@ -88,8 +89,8 @@ class Stage:
         if digest != self._work.digests[index]:
             raise CannotSplitError(
                 f"Pipeline stages {source} and {self.stage_index} have read different batches. A loader must "
-                "divide its data by `strategy.data_parallel_rank`, not by the global rank, and must not seed "
-                "its workers by rank, as `seed_everything(workers=True)` does."
+                "divide its data by `strategy.data_parallel_rank`, not by the global rank, and its random "
+                "numbers must not depend on the global rank either."
             )
         tensors = {}
         for _ in range(sent):
@@ -149,12 +150,10 @@ class Stage:
             ends = [_AfterInput.apply(output, inputs[0]) for output in outputs]
             groups = stage_backward_input(ends, gradients, inputs, iter(weights))[1]
             groups = [group for group in groups if group.get("grads") is not None]
-            if len(nodes := [node for group in groups for node in group["params"]]) > len(set(nodes)):
-                raise CannotSplitError(
-                    "The zero-bubble schedule cannot separate the gradients of a weight that a stage uses "
-                    "more than once. Use `schedule='interleaved'`."
-                )
-            self._deferred[index] = lambda: stage_backward_weight(iter(weights), groups)
+            if all(len(group["intermediates"]) == 1 for group in groups):
+                self._deferred[index] = lambda: stage_backward_weight(iter(weights), groups)
+            else:  # torch's second half can fail on a weight that is used twice, so go through all again.
+                self._deferred[index] = lambda: torch.autograd.backward(outputs, gradients, inputs=weights)
         self._input_gradients[index] = [torch.zeros_like(t) if t.grad is None else t.grad for t in inputs]
 
     def backward_weight_one_chunk(self, index: int, **_: Any) -> None:
@@ -206,7 +205,12 @@ class Scheduler:
             schedule._initialize_stage = schedule._initialize_stages = lambda *_, **__: None
         for stage in self._stages:
             stage.begin(work)
-        self._schedules[count]._step_microbatches(target_mbs=[None] * count, return_outputs=False)
+        with ExitStack() as undo:
+            if (
+                self._name == "zero_bubble"
+            ):  # A compiled block's backward runs twice, and must keep its inputs.
+                undo.enter_context(functorch_config.patch(donated_buffer=False))
+            self._schedules[count]._step_microbatches(target_mbs=[None] * count, return_outputs=False)
         for stage in self._stages:
             stage.finish()
 

@@ -24,6 +24,7 @@ from lightning_dp._compat.lightning import (
     Precision,
     Trainer,
     TrainerFn,
+    add_worker_seeding,
     is_overridden,
 )
 from lightning_dp._compat.patches import override_on
@@ -251,6 +252,12 @@ class FSDP2Strategy(BaseStrategy):
     @override
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
         return {"num_replicas": self.data_parallel_size, "rank": self.data_parallel_rank}
+
+    @override
+    def process_dataloader(self, dataloader: object) -> object:
+        """Lightning would seed workers by the global rank, also on ranks that must read the same batches."""
+        add_worker_seeding(dataloader, self.data_parallel_rank)
+        return super().process_dataloader(dataloader)
 
     @override
     @contextmanager

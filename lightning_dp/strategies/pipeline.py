@@ -43,7 +43,7 @@ from lightning_dp.fsdp2.settings import ShardingSettings
 from lightning_dp.loop.lockstep import agree_on_results
 from lightning_dp.loop.metrics import KeyedLogs
 from lightning_dp.loop.pipeline.effects import plain_attributes
-from lightning_dp.loop.pipeline.steps import MicroBatch, PipelinedSteps, digest_of, with_own_containers
+from lightning_dp.loop.pipeline.steps import MicroBatch, PipelinedSteps, digest_of, once_per_stage
 from lightning_dp.loop.pipeline.window import Window
 from lightning_dp.loop.precision import unwrap
 from lightning_dp.loop.stopping import agree_on_decisions
@@ -272,6 +272,8 @@ class PipelineStrategy(FSDP2Strategy):
         # The stages must read the same batches, also if the loader draws random numbers.
         self._seed, self._evaluations = self._plane.share(torch.initial_seed() % 2**62), 0
         restore_generators(self._pipeline.share(capture_generators(self.root_device)), self.root_device)
+        if len(saved := self._checkpointer.saved_ranks) == self.world_size:  # perhaps by another strategy
+            saved[self.global_rank].update(self._pipeline.share(dict(saved[self.global_rank])))
 
     @override
     def _shard_model(
@@ -358,9 +360,13 @@ class PipelineStrategy(FSDP2Strategy):
         if not self._module.trainer.fit_loop._should_accumulate():  # The window runs at its last batch.
             super().on_train_batch_start(batch, batch_idx)
 
+    @override
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        return super(FSDP2Strategy, self).training_step(*args, **kwargs)  # The window gathers the weights.
+
     def _training_batch(self, batch_idx: int, *args: Any) -> MicroBatch:
         trainer = self._module.trainer
-        step = with_own_containers(super(FSDP2Strategy, self).training_step, *args)
+        step = once_per_stage(STAGES_PER_RANK[self.schedule], self.training_step, *args)
         return self._micro_batch(step, self._digest, trainer.current_epoch, batch_idx)
 
     def _micro_batch(self, step: Callable[[], Any], digest: int, *position: int) -> MicroBatch:
@@ -370,7 +376,8 @@ class PipelineStrategy(FSDP2Strategy):
     @override
     def _evaluate(self, kind: str, step: Callable[[], Any]) -> Any:
         assert isinstance(step, partial)
-        return self._run_forward(with_own_containers(step.func, *step.args, **step.keywords), self._digest)
+        call = once_per_stage(STAGES_PER_RANK[self.schedule], step.func, *step.args, **step.keywords)
+        return self._run_forward(call, self._digest)
 
     def _call_in_stages(self, call: Callable[[], Any], arguments: Any) -> Any:
         """Run a call of the model from a hook, or after the run, on which all ranks must agree."""
@@ -382,7 +389,7 @@ class PipelineStrategy(FSDP2Strategy):
         assert self._steps is not None
         self._evaluations += 1
         with self._sharded.gathered():
-            return self._steps.evaluate(self._micro_batch(step, digest, -self._evaluations))
+            return self._steps.evaluate(self._micro_batch(step, digest, self._evaluations))
 
     @override
     def _local_gradients(self, optimizer: Optimizer | None) -> LocalGradients:

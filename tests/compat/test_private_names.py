@@ -15,6 +15,7 @@ from tests.project.test_structure import TREES
 
 # Each owner, then its names. Lightning's methods are given with their parameters.
 CONTRACT = """
+lightning.fabric.utilities.data: _auto_add_worker_init_fn
 lightning.fabric.utilities.distributed._DatasetSamplerWrapper: _sampler _sampler_list
 lightning.fabric.utilities.optimizer: _optimizers_to_device
 lightning.fabric.utilities.types: _PATH
@@ -106,7 +107,7 @@ torch._subclasses.fake_tensor: UnsupportedFakeTensorException
 torch._dynamo: callback_handler
 torch._dynamo.decorators: skip
 torch._dynamo.eval_frame.OptimizedModule: _orig_mod
-torch._functorch: eager_transforms vmap
+torch._functorch: config eager_transforms vmap
 torch._functorch.eager_transforms: _wrap_for_grad
 torch._functorch.pyfunctorch: temporarily_clear_interpreter_stack
 torch._guards: CompileContext

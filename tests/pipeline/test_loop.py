@@ -1,5 +1,7 @@
 """Logs, hooks, evaluation and checkpoints under a pipeline."""
 
+from types import SimpleNamespace
+
 import lightning.pytorch as pl
 import pytest
 import torch
@@ -7,6 +9,7 @@ import torchmetrics
 from torch import nn
 from torch.utils.data import DataLoader
 
+from lightning_dp.cli.scale.rank import divide_batch
 from lightning_dp.engine.interop.absent import CannotSplitError, is_absent
 from tests.pipeline.support import VOCABULARY, Block, Tied, Tokens, fit, pipeline
 from tests.support.ranks import run_ranks
@@ -43,6 +46,7 @@ class Logging(Tied):
 
     def on_train_batch_end(self, outputs, batch, batch_idx):
         self.seen.append((outputs, batch, self.global_step, self.trainer.callback_metrics["loss_step"]))
+        self.seen.append((self.trainer.fit_loop._should_accumulate(), self.trainer.is_last_batch))
 
     def on_before_optimizer_step(self, optimizer):
         gradients = [param.grad for param in self.parameters()]
@@ -197,3 +201,47 @@ def test_noise_is_the_same_on_all_stages_and_differs_between_batches():
     (on_first_stage, on_last_stage), _ = run_ranks(2, run)
     torch.testing.assert_close(on_first_stage, on_last_stage)
     assert len(set(map(float, on_last_stage))) == Noisy.batches
+
+
+def test_stages_read_the_same_random_batches_with_workers_and_after_another_strategy(tmp_path):
+    class Random(torch.utils.data.Dataset):
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, _):
+            return torch.randint(VOCABULARY, (2, 4))
+
+    class Reading(Tokens):
+        def training_step(self, batch):
+            return self.loss(batch)
+
+        def on_train_batch_start(self, batch, batch_idx):
+            self.seen.append(batch)
+
+    def run():
+        pl.seed_everything(torch.distributed.get_rank(), workers=True)
+        for epoch, strategy in enumerate([make_strategy(0), pipeline()]):
+            model, trainer = Reading(), make_trainer(strategy, max_epochs=epoch + 1)
+            torch.manual_seed(torch.distributed.get_rank())
+            loader = DataLoader(Random(), batch_size=None, num_workers=epoch)
+            trainer.fit(model, loader, ckpt_path=tmp_path / "0.ckpt" if epoch else None)
+            trainer.save_checkpoint(tmp_path / f"{epoch}.ckpt")
+        return model.seen
+
+    first, last = run_ranks(2, run)
+    assert len(first) == 4
+    torch.testing.assert_close(first, last)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "size"),
+    [
+        ("ldp_pipeline", 4),
+        ({"class_path": "lightning_dp.PipelineStrategy", "init_args": {"tensor_parallel_size": 2}}, 8),
+        ({"class_path": "lightning_dp.PipelineStrategy", "init_args": {"pipeline_parallel_size": 8}}, 16),
+    ],
+)
+def test_strong_scaling_divides_the_batch_among_pipelines(strategy, size):
+    config = {"data.batch_size": 16}
+    divide_batch(config, SimpleNamespace(ranks=8, strategy=strategy, batch_option=None, global_batch=None))
+    assert config == {"data.batch_size": size}

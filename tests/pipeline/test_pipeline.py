@@ -1,6 +1,7 @@
 """A pipeline gives the weights of one process."""
 
 import importlib
+from collections import UserDict
 
 import pytest
 import torch
@@ -129,6 +130,57 @@ def test_other_models(replicas):
 def test_mixed_precision(replicas):
     runs = {name: (Tied, {"schedule": name}, {"precision": "bf16-mixed"}) for name in ("1f1b", "zero_bubble")}
     assert_match_one_process(runs, 2 * replicas, replicas, tolerance=1e-3 if replicas > 1 else 1e-5)
+
+
+class AppliedTwice(Block):
+    def forward(self, x):
+        return super().forward(super().forward(x))
+
+
+class SharedWeights(Tokens):
+    def build(self):
+        super().build()
+        self.blocks = nn.ModuleList(AppliedTwice() for _ in range(4))
+
+
+class Stateful(Tokens):
+    """A step changes buffers before and after the blocks, and draws from a generator of its own."""
+
+    def build(self):
+        self.stem = nn.BatchNorm1d(WIDTH, affine=False)
+        super().build()
+        self.generator = torch.Generator().manual_seed(1)
+        self.register_buffer("count", torch.zeros(()))
+        self.register_buffer("centre", torch.zeros(()))
+
+    def forward(self, tokens):
+        self.count += 1
+        noise = torch.randn(WIDTH, generator=self.generator) / self.count
+        x = self.stem(self.embed(tokens).transpose(1, 2)).transpose(1, 2)
+        logits = self.head(nn.Sequential(*self.blocks)(x + noise) - noise)
+        return logits * (1 + self.centre.lerp_(logits.detach().mean(), 0.5))
+
+
+class ChangesItsBatch(Tokens):
+    def train_dataloader(self):
+        return (UserDict(tokens=self.tokens(batch, 0)) for batch in range(4))
+
+    def training_step(self, batch):
+        tokens = batch.pop("tokens")
+        labels = tokens.clone()
+        tokens[:, 1] = 0
+        return nn.functional.cross_entropy(self(tokens).flatten(0, 1), labels.flatten())
+
+
+def test_steps_that_change_their_state_or_batch_or_use_a_weight_twice():
+    runs = {"state": (Stateful, {}, {}), "twice": (SharedWeights, {"schedule": "zero_bubble"}, {})}
+    runs["batch"] = (ChangesItsBatch, {"schedule": "interleaved"}, {})
+    assert_match_one_process(runs)
+
+
+def test_compiled_blocks_under_the_split_backward():
+    settings = {"schedule": "zero_bubble", "compile": {"backend": "aot_eager", "dynamic": True}}
+    assert_match_one_process({"compiled": (Tokens, settings, {"max_steps": 1})})
 
 
 class Weighted(Tokens):

@@ -88,6 +88,31 @@ class Recurrent(Tokens):
         return self.head(x)
 
 
+class RecurrentBuffer(Recurrent):
+    def build(self):
+        Tokens.build(self)
+        self.register_buffer("memory", torch.zeros(()))
+
+
+class NormalisedStem(Tokens):
+    def build(self):
+        super().build()
+        self.embed = nn.Sequential(
+            self.embed, nn.Flatten(0, 1), nn.BatchNorm1d(WIDTH), nn.Unflatten(0, (2, -1))
+        )
+
+
+class DrawsAtBothEnds(Tokens):
+    def build(self):
+        super().build()
+        self.generator = torch.Generator()
+
+    def forward(self, tokens):
+        return torch.rand((), generator=self.generator) * super().forward(tokens) + torch.rand(
+            (), generator=self.generator
+        )
+
+
 class Gathering(Tokens):
     def loss(self, tokens):
         return self.all_gather(super().loss(tokens), sync_grads=True).mean()
@@ -129,6 +154,9 @@ class LineSearch(Tokens):
         (Hooked, {}, "the result of the step needs"),
         (Decayed, {}, "the result of the step needs 'embed.weight'"),
         (Recurrent, {}, r"reads `self.memory` before the last stage"),
+        (RecurrentBuffer, {}, r"reads `self.memory` before the last stage"),
+        (NormalisedStem, {"schedule": "interleaved"}, "Both stages of a rank run the code that changes"),
+        (DrawsAtBothEnds, {}, "draw different numbers from `generator`"),
         (Gathering, {}, "The step communicates with all ranks"),
         (DividedByGlobalRank, {}, "have read different batches"),
         (Manual, {}, "does not support manual optimization"),

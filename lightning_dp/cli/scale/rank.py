@@ -5,6 +5,7 @@ patching Lightning's classes. The process runs nothing else, so the patches are 
 """
 
 import json
+import math
 import os
 import pydoc
 import runpy
@@ -152,7 +153,7 @@ def divide_batch(config: Any, job: SweepJob) -> None:
             "ranks. Name the one for its batch with --batch-option"
             + (f", perhaps: {similar}" if similar else ".")
         )
-    readers = max(1, job.ranks // _tensor_parallel_size(config, job))
+    readers = max(1, job.ranks // _ranks_per_batch(config, job))
     for key in keys:
         whole = job.global_batch or sizes[key]
         if whole % readers:
@@ -164,10 +165,13 @@ def _short(key: str) -> str:
     return key.replace(".init_args.", ".")
 
 
-def _tensor_parallel_size(config: Any, job: SweepJob) -> int:
+def _ranks_per_batch(config: Any, job: SweepJob) -> int:
     strategy = config.get("trainer.strategy") if job.strategy is None else job.strategy
-    size = (strategy.get("init_args") or {}).get("tensor_parallel_size") if hasattr(strategy, "get") else 1
-    return size if type(size) is int and size > 0 else 1
+    described: Any = strategy if hasattr(strategy, "get") else {"class_path": strategy}
+    name, given = described.get("class_path"), described.get("init_args") or {}
+    is_pipeline = str(name).endswith(("PipelineStrategy", "ldp_pipeline"))
+    sizes = (given.get("tensor_parallel_size"), given.get("pipeline_parallel_size", 2 if is_pipeline else 1))
+    return math.prod(size for size in sizes if type(size) is int and size > 0)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,13 @@
 """Run the user's steps through the stages, and give every rank the last stage's results."""
 
 import zlib
+from collections import UserDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from copy import copy
+from dataclasses import is_dataclass
 from functools import partial
+from itertools import count
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +21,7 @@ from lightning_dp.comm.transport import Traffic
 from lightning_dp.engine.interop.absent import CannotSplitError
 from lightning_dp.loop.pipeline import effects
 from lightning_dp.loop.pipeline.effects import Effects
+from lightning_dp.loop.pipeline.step_state import StepState
 from lightning_dp.loop.uneven import discard_metric_updates
 from lightning_dp.pipeline.forward import Activations, StageRunner
 from lightning_dp.pipeline.groups import share_results
@@ -43,14 +48,29 @@ class Outcome(NamedTuple):
     effects: Effects
 
 
-def with_own_containers(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
-    """A step may take its batch apart, as in `batch.pop("labels")`, and a rank may run it for two stages."""
+def once_per_stage(stages: int, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Callable[[], Any]:
+    """A step may change its batch, as in `batch.pop("labels")`, so only its last call gets the original."""
+    calls = count(1)
 
     def call() -> Any:
-        own_args, own_kwargs = map_leaves(lambda _, leaf: leaf, (args, kwargs))
-        return function(*own_args, **own_kwargs)
+        own_args, own_kwargs = (args, kwargs) if next(calls) == stages else _copied((args, kwargs))
+        return step(*own_args, **own_kwargs)
 
     return call
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.clone()
+    if isinstance(value, dict) or type(value) in (list, tuple):
+        return map_leaves(lambda _, leaf: _copied(leaf), value)
+    if isinstance(value, UserDict) or (is_dataclass(type(value)) and hasattr(value, "__dict__")):
+        value = copy(value)  # such as a tokenizer's `BatchEncoding`
+        vars(value).update(_copied(vars(value)))
+        return value
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return type(value)(*map(_copied, value))
+    return value
 
 
 def digest_of(batch: Any) -> int:
@@ -73,6 +93,7 @@ class PipelinedSteps:
         placement, pipeline, device = staged.placement, staged.pipeline, staged.sharded.settings.device
         self.module, self.staged = module, staged
         self.runner = StageRunner(module, placement, device)
+        self.step_state = StepState(module, staged)
         self.last_stage = len(placement.starts) - 1
         self.has_last_stage = pipeline.rank == pipeline.world_size - 1
         self.has_metrics = any(isinstance(each, Metric) for each in module.modules())
@@ -87,10 +108,11 @@ class PipelinedSteps:
         with self._in_step():
             self._scheduler.train(work)
         self.runner.refuse_new_attributes(self.staged.pipeline.rank)
-        outcomes = self._share(work.outcomes)
+        outcomes, late_buffers = self._share(work.outcomes), self.step_state.settle()
         if work.reads is not None:
             self._has_checked_reads = True
-            work.refuse_state_between_batches(outcomes)
+            work.refuse_state_between_batches(outcomes, late_buffers)
+            self.staged.pipeline.share_all(None)  # The last stage must not go on if another has refused.
         return outcomes
 
     def evaluate(self, batch: MicroBatch) -> Any:
@@ -98,6 +120,7 @@ class PipelinedSteps:
         with self._in_step():
             self._scheduler.evaluate(work)
         (outcome,) = self._share(work.outcomes)
+        self.step_state.settle()
         effects.apply(self.module, outcome.effects, self.has_last_stage)
         return outcome.output
 
@@ -139,6 +162,7 @@ class _Steps:
         attributes |= effects.changes(self._batches[index - 1].attributes if index else {}, batch.attributes)
         run = partial(steps.runner.run, stage, batch.step, received, batch.seed)
         with ExitStack() as undo:
+            undo.enter_context(steps.step_state.watching(stage))
             done = undo.enter_context(effects.recording(steps.module, attributes))
             if not is_last and self.reads is not None:
                 undo.enter_context(effects.noting_reads(steps.module, self.reads))
@@ -157,8 +181,8 @@ class _Steps:
     def weights(self) -> list[Tensor]:
         return self._steps.staged.sharded.weights_in_use()
 
-    def refuse_state_between_batches(self, outcomes: list[Outcome]) -> None:
-        assigned = {name for outcome in outcomes for name in outcome.effects.assigned}
+    def refuse_state_between_batches(self, outcomes: list[Outcome], late_buffers: set[str]) -> None:
+        assigned = late_buffers | {name for outcome in outcomes for name in outcome.effects.assigned}
         if stale := sorted((assigned - self._assigned) & (self.reads or set())):
             raise CannotSplitError(
                 f"`training_step` reads `self.{stale[0]}` before the last stage, and assigns it only there. "

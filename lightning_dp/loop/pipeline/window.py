@@ -7,6 +7,7 @@ and `on_train_batch_end` then follow in order, with the last batch's after the o
 import math
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from copy import deepcopy
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -29,6 +30,8 @@ class _Waiting(NamedTuple):
     micro_batch: MicroBatch | None
     """None if this pipeline has run out of data while others have not."""
     end_hooks: list[Callable[[Any], object]]
+    progress: list[Any]
+    """Lightning's count of batches when those hooks were due, by which they tell where a window ends."""
 
 
 class Window:
@@ -64,7 +67,7 @@ class Window:
         if batch_idx == 0:
             self._steps.runner.trace_again()
         micro_batch = None if self._world.idle else self._to_micro_batch(batch_idx, *kwargs.values())
-        self._waiting.append(_Waiting(kwargs.get("batch"), micro_batch, []))
+        self._waiting.append(_Waiting(kwargs.get("batch"), micro_batch, [], []))
         self._is_held = self._trainer.fit_loop._should_accumulate()
         if self._is_held:
             return {}
@@ -85,7 +88,10 @@ class Window:
         if not self._is_held:
             return hook(*args, **kwargs)
         later = lambda outputs: hook(*args[:position], outputs, *args[position + 1 :], **kwargs)  # noqa: E731
-        self._waiting[-1].end_hooks.append(later)
+        waiting = self._waiting[-1]
+        waiting.end_hooks.append(later)
+        if not waiting.progress:
+            waiting.progress.append(deepcopy(self._trainer.fit_loop.epoch_loop.batch_progress))
 
     def _run(self, batches: list[MicroBatch]) -> tuple[list[Outcome], bool]:
         """Leave the window's gradients in the shards. Return the outcomes, and if any rank has a loss."""
@@ -144,8 +150,11 @@ class Window:
                 self._as_hook("training_step", effects.apply, self._module, done, self._steps.has_last_stage)
                 outputs = self._last_outputs = {} if output is None else self._result_of(output).asdict()
             if each is not waiting[-1]:
-                for hook in each.end_hooks:
-                    self._as_hook("on_train_batch_end", hook, outputs)
+                with ExitStack() as undo:
+                    for progress in each.progress:
+                        override_on(self._trainer.fit_loop.epoch_loop, "batch_progress", progress, undo)
+                    for hook in each.end_hooks:
+                        self._as_hook("on_train_batch_end", hook, outputs)
                 connector.on_batch_end()
         return outputs
 
