@@ -46,6 +46,10 @@ def keep_own_part(
         if isinstance(tensor, nn.Parameter):
             vars(absent).update(vars(tensor), _is_param=True)
             absent.requires_grad_(tensor.requires_grad)
+            tensor.grad, tensor.data = (
+                None,
+                tensor.new_empty(0),
+            )  # An earlier optimizer may still refer to it.
         _replace(model, [name, *aliases], absent)
 
 

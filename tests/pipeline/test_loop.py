@@ -245,3 +245,13 @@ def test_strong_scaling_divides_the_batch_among_pipelines(strategy, size):
     config = {"data.batch_size": 16}
     divide_batch(config, SimpleNamespace(ranks=8, strategy=strategy, batch_option=None, global_batch=None))
     assert config == {"data.batch_size": size}
+
+
+def test_a_reference_from_before_does_not_keep_another_stages_weight():
+    def run():
+        model = Tokens()
+        earlier = [model.embed.weight, model.head.weight]
+        make_trainer(pipeline(unshard_after_run=False), max_steps=1).fit(model)
+        return [param.numel() > 0 for param in earlier]
+
+    assert run_ranks(2, run) == [[True, False], [False, True]]
