@@ -11,7 +11,7 @@ from lightning_dp._compat.patches import override_on, patch
 from lightning_dp.loop import hooks
 
 HOOK = "on_train_batch_end"
-PARTICIPANTS = hooks.ORDER[f"Callback.{HOOK}"].split()
+PARTICIPANTS = hooks.ORDER[f"Callback.{HOOK}"].split()[-3:]
 
 
 class Recording(Callback):

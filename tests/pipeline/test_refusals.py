@@ -113,6 +113,16 @@ class DrawsAtBothEnds(Tokens):
         )
 
 
+class Annealed(Tokens):
+    scale = 1.0
+
+    def loss(self, tokens):
+        return super().loss(tokens) * self.scale
+
+    def on_train_batch_end(self, *_):
+        self.scale *= 0.9
+
+
 class Gathering(Tokens):
     def loss(self, tokens):
         return self.all_gather(super().loss(tokens), sync_grads=True).mean()
@@ -157,6 +167,7 @@ class LineSearch(Tokens):
         (RecurrentBuffer, {}, r"reads `self.memory` before the last stage"),
         (NormalisedStem, {"schedule": "interleaved"}, "Both stages of a rank run the code that changes"),
         (DrawsAtBothEnds, {}, "draw different numbers from `generator`"),
+        (Annealed, {}, "`on_train_batch_end` changes `self.scale`"),
         (Gathering, {}, "The step communicates with all ranks"),
         (DividedByGlobalRank, {}, "have read different batches"),
         (Manual, {}, "does not support manual optimization"),

@@ -98,6 +98,8 @@ class PipelinedSteps:
         self.has_last_stage = pipeline.rank == pipeline.world_size - 1
         self.has_metrics = any(isinstance(each, Metric) for each in module.modules())
         self._has_checked_reads = False
+        self.read_by_step: set[str] = set()
+        """The module's attributes that `training_step` has read in the first window of several batches."""
         links = Links(pipeline, device, traffic)
         stages = [Stage(index, len(placement.starts), links) for index in placement.stages_of(pipeline.rank)]
         self._scheduler = Scheduler(schedule, stages)
@@ -112,7 +114,8 @@ class PipelinedSteps:
         if work.reads is not None:
             self._has_checked_reads = True
             work.refuse_state_between_batches(outcomes, late_buffers)
-            self.staged.pipeline.share_all(None)  # The last stage must not go on if another has refused.
+            # This also keeps the last stage from going on if another has refused.
+            self.read_by_step = set().union(*self.staged.pipeline.share_all(sorted(work.last_reads)))
         return outcomes
 
     def evaluate(self, batch: MicroBatch) -> Any:
@@ -151,6 +154,7 @@ class _Steps:
         self.outcomes: list[Outcome] = []
         self.reads: set[str] | None = set() if notes_reads else None
         """The module's attributes that the stages before the last have read."""
+        self.last_reads: set[str] = set()
         self._steps, self._batches, self._to_loss = steps, batches, to_loss
         self._attributes: dict[int, dict[str, Any]] = {}
         """The module's plain attributes as each stage sees them, which is at a batch of its own."""
@@ -164,8 +168,10 @@ class _Steps:
         with ExitStack() as undo:
             undo.enter_context(steps.step_state.watching(stage))
             done = undo.enter_context(effects.recording(steps.module, attributes))
-            if not is_last and self.reads is not None:
-                undo.enter_context(effects.noting_reads(steps.module, self.reads))
+            if self.reads is not None:
+                undo.enter_context(
+                    effects.noting_reads(steps.module, self.last_reads if is_last else self.reads)
+                )
             if not is_last and steps.has_metrics:
                 discard_metric_updates(steps.module, undo)
             output = steps.staged.sharded.run_gathered(run)

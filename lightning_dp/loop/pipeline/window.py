@@ -19,7 +19,9 @@ from torch.optim import Optimizer
 from lightning_dp._compat.lightning import ClosureResult, Trainer, call_callback_hooks, call_module_hook
 from lightning_dp._compat.patches import override_on
 from lightning_dp.comm.control import ControlPlane, Op
+from lightning_dp.comm.messages import is_plain
 from lightning_dp.engine.clipping import multiply
+from lightning_dp.engine.interop.absent import CannotSplitError
 from lightning_dp.loop import hooks
 from lightning_dp.loop.pipeline import effects
 from lightning_dp.loop.pipeline.steps import MicroBatch, Outcome, PipelinedSteps
@@ -150,13 +152,25 @@ class Window:
                 self._as_hook("training_step", effects.apply, self._module, done, self._steps.has_last_stage)
                 outputs = self._last_outputs = {} if output is None else self._result_of(output).asdict()
             if each is not waiting[-1]:
+                before = effects.plain_attributes(self._module)
                 with ExitStack() as undo:
                     for progress in each.progress:
                         override_on(self._trainer.fit_loop.epoch_loop, "batch_progress", progress, undo)
                     for hook in each.end_hooks:
                         self._as_hook("on_train_batch_end", hook, outputs)
+                self._refuse_late_writes(before)
                 connector.on_batch_end()
         return outputs
+
+    def _refuse_late_writes(self, before: dict[str, Any]) -> None:
+        written = effects.changes(before, effects.plain_attributes(self._module))
+        for name in sorted(written.keys() & self._steps.read_by_step):
+            if not is_plain(written[name]) or written[name] != before.get(name):
+                raise CannotSplitError(
+                    f"`on_train_batch_end` changes `self.{name}`, which `training_step` reads, but a "
+                    "pipeline has run the window's later batches by then. Change it in "
+                    "`on_train_batch_start`."
+                )
 
     def _as_hook(self, name: str, function: Callable[..., object], *args: Any) -> None:
         with ExitStack() as undo:
