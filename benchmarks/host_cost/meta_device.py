@@ -41,9 +41,7 @@ def replace(name: str, value: Any) -> None:
 
 def install() -> None:
     # The CPU's streams and events do nothing.
-    generator = {"get_rng_state": lambda _: torch.get_rng_state(), "set_rng_state": lambda *_: None}
-    vars(torch)["meta"] = SimpleNamespace(**vars(torch.cpu), **generator)
-    replace("torch.distributed.tensor._random.is_rng_supported_mesh", lambda _: False)
+    vars(torch)["meta"] = SimpleNamespace(**vars(torch.cpu), get_rng_state=lambda _: torch.get_rng_state())
     replace("torch.distributed.fsdp._fully_shard._fully_shard._get_device_from_mesh", lambda _: META)
     replace("lightning.pytorch.strategies.Strategy.teardown", lambda _: None)  # it moves weights to the CPU
     loop = "lightning.pytorch.loops.training_epoch_loop._TrainingEpochLoop"

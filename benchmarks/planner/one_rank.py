@@ -112,6 +112,7 @@ def main() -> None:
     os.environ["LOCAL_RANK"] = "0"  # Lightning then starts no other ranks.
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
     meta_device.install()
+    vars(torch)["meta"].set_rng_state = lambda *_: None  # Stages share their generators.
     meta_device.replace("torch.cpu.Stream.record_event", lambda _: torch.cpu.Event())  # Replicas need one.
     meta_device.replace("torch.distributed.batch_isend_irecv", lambda _: [])  # It has no backend for meta.
     Peers(planned["cluster"]["ranks"], hold_shards=True).install()
