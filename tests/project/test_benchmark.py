@@ -59,3 +59,11 @@ def test_convergence_plots_loss_against_time_and_bytes(tmp_path):
     steady = [curve["bytes_sent"][1] - curve["bytes_sent"][0] for curve in (ddp, diloco)]
     assert steady[0] / steady[1] == pytest.approx(5, rel=0.02)
     assert (tmp_path / "convergence.png").stat().st_size
+
+
+def test_the_pipeline_sends_what_the_split_by_hand_does_and_holds_half_the_state():
+    output = run("benchmarks.pipeline", "--width=64", "--rounds=1")
+    rows = [line.split("|") for line in output.splitlines() if line.startswith(("| by hand", "| ldp_"))]
+    by_hand, ours = (float(row[-2]) for row in rows)
+    assert ours == pytest.approx(by_hand, rel=0.05)
+    assert 0.5 <= float(output.partition("one process's: ")[2].partition(",")[0]) < 0.55
