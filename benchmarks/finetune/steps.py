@@ -82,26 +82,30 @@ def _fit(name: str, recipe: Recipe, data: Conversations, settings: Settings, ran
     trainer.fit(recipe.module(), loader)
 
 
-def table(recipe: Recipe, settings: Settings) -> str:
+def _contenders(recipe: Recipe) -> list[Contender]:
     data = Conversations(str(recipe.data), recipe.model)
     loops = {_PEER: _plain_loop} | {name: partial(_fit, name) for name in _STRATEGIES}
-    contenders = [Contender(name, "", partial(loop, recipe, data)) for name, loop in loops.items()]
-    results = take_turns(contenders, settings)
-    peaks = {contender.name: peak_bytes(contender, settings) for contender in contenders}
-    rows = []
+    return [Contender(name, "", partial(loop, recipe, data)) for name, loop in loops.items()]
+
+
+def _verdict(name: str, ratio: float) -> str:
+    return "" if name == _PEER else "met" if ratio <= 1 else "**missed**"
+
+
+def step_table(recipe: Recipe, settings: Settings) -> str:
+    results, rows = take_turns(_contenders(recipe), settings), []
     for name, result in results.items():
-        ratios, size = result.step_ratios(results[_PEER]), peaks[name] / peaks[_PEER]
-        met = "met" if median(ratios) <= 1 and size <= 1 else "**missed**"
-        rows.append(
-            [
-                name,
-                f"{1000 * median(result.step_seconds):.0f}",
-                f"{median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})",
-                f"{peaks[name] / 1e6:.0f}",
-                f"{size:.2f}",
-                f"{result.final_loss:.4f}",
-                "" if name == _PEER else met,
-            ]
-        )
-    columns = ["Contender", "Step, ms", "÷ peer's (range)", "Peak, MB", "÷ peer's", "Last loss", "Target: 1"]
-    return f"{recipe.model}, {recipe.method}, on {settings.ranks} ranks\n\n{report.table(columns, rows)}"
+        ratios = result.step_ratios(results[_PEER])
+        spread = f"{median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
+        step, loss = f"{1000 * median(result.step_seconds):.0f}", f"{result.final_loss:.4f}"
+        rows.append([name, step, spread, loss, _verdict(name, median(ratios))])
+    return report.table([recipe.method, "Step, ms", "÷ peer's (range)", "Last loss", "Target: 1"], rows)
+
+
+def memory_table(recipe: Recipe, settings: Settings) -> str:
+    peaks = {contender.name: peak_bytes(contender, settings) for contender in _contenders(recipe)}
+    rows = [
+        [name, f"{peak / 1e6:.0f}", f"{peak / peaks[_PEER]:.2f}", _verdict(name, peak / peaks[_PEER])]
+        for name, peak in peaks.items()
+    ]
+    return report.table([recipe.method, "Peak, MB", "÷ peer's", "Target: 1"], rows)
