@@ -22,7 +22,7 @@ from lightning_dp.checkpoint.collective import on_rank_zero, together
 from lightning_dp.checkpoint.format import CheckpointError
 from lightning_dp.comm import messages
 from lightning_dp.comm.control import ControlPlane
-from lightning_dp.comm.messages import Path, dotted, is_plain, leaves, map_leaves
+from lightning_dp.comm.messages import Path, dotted, dtype_name, is_plain, leaves, map_leaves
 from lightning_dp.comm.routes import fold, stream_to_rank_zero
 from lightning_dp.engine.layout import LocalShard
 
@@ -121,7 +121,7 @@ class _LocalListing:
         if not is_divisible(leaf):
             return _UNSENDABLE if self._rank and not is_plain(leaf) else leaf
         original = self._first_paths.setdefault(id(leaf), path)
-        line = _line([path, original, shape_of(leaf), str(dtype_of(leaf)).removeprefix("torch.")])
+        line = _line([path, original, shape_of(leaf), dtype_name(dtype_of(leaf))])
         self.tensors[line] = None if is_sharded(leaf) else self._rank
         if original == path and not boxes.is_copy(leaf):
             self.parts[line] = local_parts(leaf), not is_sharded(leaf)

@@ -81,7 +81,7 @@ def _encode(message: Any) -> list[Tensor]:
     def describe_tensor(value: Tensor) -> list[Any]:
         nonlocal size
         raw = value.detach().cpu().contiguous().view(-1).clone().view(torch.uint8)
-        dtype = str(value.dtype).removeprefix("torch.")
+        dtype = dtype_name(value.dtype)
         description = [dtype, list(value.shape), value.is_cpu, size, len(raw)]
         padding = -len(raw) % _ALIGNMENT
         parts.extend((raw, raw.new_zeros(padding)))
@@ -158,6 +158,11 @@ def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 def is_plain(value: Any) -> bool:
     return value is None or isinstance(value, bool | int | float | str)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """Return the name from which `getattr(torch, name)` gives the dtype back."""
+    return str(dtype).removeprefix("torch.")
 
 
 def dotted(path: Path) -> str:

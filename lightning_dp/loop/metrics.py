@@ -18,6 +18,7 @@ from lightning_dp._compat import all_gather_single
 from lightning_dp._compat.lightning import EarlyStopping, LRFinderCallback, ModelCheckpoint, Trainer
 from lightning_dp._compat.patches import override_on, patch
 from lightning_dp.comm.control import ControlPlane, Op, Request
+from lightning_dp.comm.messages import dtype_name
 from lightning_dp.loop import hooks
 
 _NEUTRAL = {"mean": 0.0, "sum": 0.0, "max": -math.inf, "min": math.inf}
@@ -369,4 +370,4 @@ def _items(metric: Metric, name: str) -> list[Tensor] | None:
 def _describe(items: list[Tensor] | None) -> list[tuple[str, list[int]]] | None:
     if items is None:
         return None
-    return [(str(item.dtype).removeprefix("torch."), list(item.shape)) for item in items]
+    return [(dtype_name(item.dtype), list(item.shape)) for item in items]

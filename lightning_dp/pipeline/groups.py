@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_dp.comm.control import ControlPlane
 from lightning_dp.comm.groups import Groups, device_timeout
-from lightning_dp.comm.messages import broadcast_tensors, dotted, is_plain, map_leaves
+from lightning_dp.comm.messages import broadcast_tensors, dotted, dtype_name, is_plain, map_leaves
 from lightning_dp.comm.topology import open_group
 from lightning_dp.engine.interop.absent import CannotSplitError
 
@@ -43,6 +43,11 @@ def open_pipeline_groups(world: dist.ProcessGroup, ranks: int, timeout: timedelt
     )
 
 
+def run_transfers(transfers: list[dist.P2POp]) -> None:
+    for work in dist.batch_isend_irecv(transfers) if transfers else ():
+        work.wait()
+
+
 def share_results(results: Any, pipeline: ControlPlane, source: int, device: torch.device) -> Any:
     """Broadcast plain data and tensors along a pipeline. The host does not wait for a device's tensors."""
     on_device: dict[tuple[Any, ...], Tensor] = {}
@@ -54,7 +59,7 @@ def share_results(results: Any, pipeline: ControlPlane, source: int, device: tor
                 "others. Use tensors, numbers, strings, lists and dicts."
             )
         if isinstance(leaf, Tensor) and not leaf.is_cpu:
-            on_device[path], forms[path] = leaf, (str(leaf.dtype).removeprefix("torch."), list(leaf.shape))
+            on_device[path], forms[path] = leaf, (dtype_name(leaf.dtype), list(leaf.shape))
             return None
         return leaf
 

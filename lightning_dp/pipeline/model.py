@@ -12,13 +12,14 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from lightning_dp.comm.control import ControlPlane
-from lightning_dp.comm.messages import broadcast_tensors
+from lightning_dp.comm.messages import broadcast_tensors, dtype_name
 from lightning_dp.engine.clipping import LocalGradients
 from lightning_dp.engine.interop.absent import AbsentTensor, is_absent
 from lightning_dp.engine.layout import Geometry, LocalShard
 from lightning_dp.engine.zero3.module import make_unit_whole
 from lightning_dp.engine.zero3.units import unit_of
 from lightning_dp.model.after_run import PART_OF
+from lightning_dp.pipeline.groups import run_transfers
 from lightning_dp.pipeline.placement import Placement
 
 if TYPE_CHECKING:
@@ -71,7 +72,7 @@ class StagedModel:
         own = {
             name: _get(model, name) for name, *_ in self._names if pipeline.rank in placement.holders[name]
         }
-        dtypes = pipeline.share_all({name: _dtype_name(tensor.dtype) for name, tensor in own.items()})
+        dtypes = pipeline.share_all({name: dtype_name(tensor.dtype) for name, tensor in own.items()})
         self._saved_dtypes = {name: getattr(torch, dtype) for each in dtypes for name, dtype in each.items()}
         self._first_names = {alias: names[0] for names in self._names for alias in names}
         shared = (name for name, *_ in self._names if len(placement.holders[name]) > 1)
@@ -113,8 +114,7 @@ class StagedModel:
                 for operation, tensor in ((dist.isend, own), (dist.irecv, part))
                 if holder != rank and own.numel()
             ]
-            for work in dist.batch_isend_irecv(transfers) if transfers else ():
-                work.wait()
+            run_transfers(transfers)
             gradient.copy_(sum(parts[1:], parts[0]))
             self.sharded.context.changes += 1
 
@@ -169,9 +169,7 @@ class StagedModel:
     def _fetch(self, names: list[list[str]], device: torch.device) -> list[tuple[list[str], Tensor, Tensor]]:
         """Put the owners' values in the place of absent tensors. Return each with what has replaced it."""
         own = {name: _get(self._model, name) for name, *_ in names}
-        dtypes = self.pipeline.share_all(
-            {n: _dtype_name(t.dtype) for n, t in own.items() if not is_absent(t)}
-        )
+        dtypes = self.pipeline.share_all({n: dtype_name(t.dtype) for n, t in own.items() if not is_absent(t)})
         replaced = []
         for aliases in names:
             tensor, source = own[aliases[0]], self.placement.holders[aliases[0]][0]
@@ -231,7 +229,3 @@ def _follow_freezing(absent: Tensor, whole: Tensor) -> None:
 
 def _local(gradient: Tensor) -> Tensor:
     return gradient._local_tensor if isinstance(gradient, DTensor) else gradient
-
-
-def _dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

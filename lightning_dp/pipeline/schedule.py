@@ -18,6 +18,7 @@ from lightning_dp.comm.control import ControlPlane
 from lightning_dp.comm.transport import Traffic
 from lightning_dp.engine.interop.absent import CannotSplitError
 from lightning_dp.pipeline.forward import Activations
+from lightning_dp.pipeline.groups import run_transfers
 
 _HEADER_LENGTH = 256
 _FIRST_TAG = 100
@@ -218,9 +219,9 @@ class Scheduler:
         """Pass one batch forward."""
         for stage in self._stages:
             stage.begin(work)
-            _run(stage.get_fwd_recv_ops(0))
+            run_transfers(stage.get_fwd_recv_ops(0))
             stage.forward_one_chunk(0)
-            _run(stage.get_fwd_send_ops(0))
+            run_transfers(stage.get_fwd_send_ops(0))
             stage.finish()
 
     def _schedule_for(self, count: int) -> Any:
@@ -238,8 +239,3 @@ class Scheduler:
             with suppress(ValueError):
                 return chosen(stages, **settings)
         return pipelining.ScheduleLoopedBFS(stages, **settings)
-
-
-def _run(transfers: list[dist.P2POp]) -> None:
-    for work in dist.batch_isend_irecv(transfers) if transfers else ():
-        work.wait()

@@ -167,6 +167,7 @@ def test_a_rank_has_only_its_own_stage(device):
             state = self.trainer.optimizers[0].state
             assert own == {name for name, param in self.named_parameters() if state.get(param)}
             self.seen = sorted({name.rsplit(".", 2)[0] for name in own})
+            assert self.trainer.strategy.pipeline_parallel_rank == self.global_rank
             foreign = self.head.weight if self.global_rank == 0 else self.embed.weight
             with pytest.raises(CannotSplitError, match="full_parameters"):
                 foreign.norm().item()

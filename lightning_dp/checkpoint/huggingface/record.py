@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from lightning_dp.checkpoint.names import plain_name
+from lightning_dp.comm.messages import dtype_name
 from lightning_dp.engine.quantised.weights import quantised_weights
 
 KEY = "huggingface"
@@ -78,7 +79,7 @@ def _describe(prefix: str, model: Any, wrapper: Any, trained: Collection[str]) -
         generation_config=generation and generation.to_json_string(keys_to_pop=["compile_config"]),
         base=model.name_or_path or None,
         revision=getattr(model.config, "_commit_hash", None),
-        dtype=str(model.dtype).removeprefix("torch."),
+        dtype=dtype_name(model.dtype),
         adapters={name: config.to_dict() for name, config in getattr(wrapper, "peft_config", {}).items()},
         quantised=[plain_name(name) for weight in quantised_weights(model) for name in weight.names],
     )

@@ -25,7 +25,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_dp._compat.patches import override_on
-from lightning_dp.comm.messages import map_leaves
+from lightning_dp.comm.messages import dtype_name, map_leaves
 from lightning_dp.engine.layout import Geometry
 
 LIBRARIES = {"_AdamBase": "torchao", "Optimizer8bit": "bitsandbytes"}
@@ -117,7 +117,7 @@ def unpack(tree: Any, shape: Sequence[int] | None = None) -> Any:
         if type(leaf).__name__ not in _TORCHAO_MODULES:
             return leaf
         fields = {name: getattr(leaf, name) for name in (*leaf.tensor_attrs, "signed") if hasattr(leaf, name)}
-        dtype = str(leaf.dtype).removeprefix("torch.")
+        dtype = dtype_name(leaf.dtype)
         return {_CLASS_KEY: type(leaf).__name__, **fields, "shape": list(shape or leaf.shape), "dtype": dtype}
 
     return map_leaves(unpacked, tree)

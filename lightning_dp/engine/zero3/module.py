@@ -33,9 +33,10 @@ class _Scope:
 
 def assign_units(root: nn.Module, blocks: Sequence[nn.Module]) -> dict[int, int]:
     """Add the forward hooks, and return what `number_units` does."""
+    members, scripted = _members(root, blocks)
     _remove_hooks(root)
-    _add_hooks({module: list(params.values()) for module, params in _members(root, blocks)[0].items()})
-    return number_units(root, blocks)
+    _add_hooks({module: list(params.values()) for module, params in members.items()})
+    return _number(members, scripted)
 
 
 def number_units(root: nn.Module, blocks: Sequence[nn.Module]) -> dict[int, int]:
@@ -44,7 +45,10 @@ def number_units(root: nn.Module, blocks: Sequence[nn.Module]) -> dict[int, int]
     A parameter belongs to the innermost block around it, or outside blocks to its own module. Parameters that
     several blocks share, such as tied embeddings, form units of their own.
     """
-    members, scripted = _members(root, blocks)
+    return _number(*_members(root, blocks))
+
+
+def _number(members: dict[nn.Module, dict[int, Tensor]], scripted: set[int]) -> dict[int, int]:
     users: dict[int, tuple[int, ...]] = {}
     for number, params in enumerate(members.values()):
         users.update((key, (*users.get(key, ()), number)) for key in params if key not in scripted)
