@@ -19,6 +19,7 @@ from lightning.pytorch.strategies import (
 import lightning_dp
 from benchmarks.deepspeed_loop import DeepSpeedLoop
 from benchmarks.lightning_loop import (
+    BarrierModule,
     Float8FullyShardModule,
     FullyShardModule,
     LightningLoop,
@@ -32,7 +33,7 @@ from benchmarks.pacer import Pacer
 from benchmarks.settings import CODECS, BenchmarkError, Settings
 from benchmarks.workload import Block
 
-LIMIT = "limit"
+LIMIT, SYNC_LIMIT = "limit", "sync_limit"
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,7 @@ def _ours(
 
 REFERENCE = (
     Contender(LIMIT, "the same ranks, no communication", LightningLoop(_alone)),
+    Contender(SYNC_LIMIT, "the limit with one barrier a step", LightningLoop(_alone, BarrierModule)),
     Contender("ddp", "Lightning DDP, defaults", _stock_ddp()),
     Contender("ddp_view", "DDP, `gradient_as_bucket_view`", _stock_ddp(gradient_as_bucket_view=True)),
     Contender(
@@ -120,6 +122,7 @@ REFERENCE = (
 )
 CONTENDERS = (
     *REFERENCE,
+    _ours("ldp_zero3_all", "ZeROStrategy", whole_weights=False, stage=3, persistence_threshold=0),
     # Lightning runs these on GPUs only.
     Contender("fsdp", "Lightning's `FSDPStrategy`, by block", _stock_fsdp()),
     Contender("fsdp_offload", "`FSDPStrategy(cpu_offload=True)`", _stock_fsdp(cpu_offload=True)),

@@ -33,6 +33,13 @@ class PlainModule(LightningModule):
         return torch.optim.AdamW(self.parameters(), **ADAMW)
 
 
+class BarrierModule(PlainModule):
+    """Waits for the slower rank once a step, which no synchronous method avoids."""
+
+    def on_after_backward(self) -> None:
+        torch.distributed.barrier()
+
+
 class ZeroRedundancyModule(PlainModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return ZeroRedundancyOptimizer(self.parameters(), torch.optim.AdamW, **ADAMW)

@@ -76,7 +76,7 @@ def _result_row(name: str, result: Result, limit: Result | None, settings: Setti
         name,
         result.description,
         _number(result.start_seconds, 1),
-        _number(1000 * median(result.step_seconds), 0 if settings.device == "cpu" else 1),
+        _number(1000 * median(result.step_seconds), 1),
         f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})" if ratios else "-",
         _number(result.mean_step_ratio(limit) if limit else None, 3),
         _number(result.model_sizes_sent if settings.device == "cpu" else None, 4),

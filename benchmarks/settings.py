@@ -40,7 +40,7 @@ class Settings:
     def is_reference(self) -> bool:
         """Whether this is the workload that the targets were set for."""
         workload = "device ranks model precision width blocks heads batch_size sequence_length"
-        reference = vars(Settings()) | (SUITES["gpu"] if self.device == "cuda" else {})
+        reference = vars(Settings()) | (SUITES[self.link] if self.link in ("gpu", "host") else {})
         return all(getattr(self, name) == reference[name] for name in workload.split())
 
     @property
@@ -49,17 +49,26 @@ class Settings:
             return "gpu"
         if self.slow_link:
             return "slow link"
+        if self.transport == "native":
+            return "host"
         return "one host" if self.transport in ("auto", "shared_memory") else "wire"
 
 
 CODECS = ("bf16", "fp16", "fp8", "int8", "int4", "topk", "powersgd")
 OURS = ("ldp_ddp", "ldp_zero1", "ldp_zero2", "ldp_zero3", "ldp_fsdp2")
+STOCK_DDP = ("ddp", "ddp_view", "ddp_static")
 
 _LIGHTNINGS_DEEPSPEED = ("deepspeed_stage_1", "deepspeed_stage_2", "deepspeed_stage_3")
 _SLOW = {"slow_link": True, "memory": False}
 SUITES: dict[str, dict[str, Any]] = {
     "reference": {"transport": "auto"},
     "wire": {},
+    # Next to no arithmetic, as for the host beside a fast GPU, and the calls that NCCL gets.
+    "host": {
+        "transport": "native",
+        "contenders": ["limit", "sync_limit", *STOCK_DDP, "fully_shard", *OURS, "ldp_zero3_all"],
+        **{"width": 16, "sequence_length": 15, "burst": 10, "memory": False},
+    },
     "slow": {
         **_SLOW,
         "contenders": ["limit", "ddp_view", "deepspeed3", *OURS],

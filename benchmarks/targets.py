@@ -27,6 +27,11 @@ _GPU_COUNTERPARTS = {
 }
 
 TARGETS = (
+    Target("ldp_ddp", "step", 1.0, _STOCK_DDP, ("host",)),
+    Target("ldp_zero1", "step", 1.15, _STOCK_DDP, ("host",)),
+    Target("ldp_zero2", "step", 1.2, _STOCK_DDP, ("host",)),
+    Target("ldp_zero3_all", "step", 0.6, ("fully_shard",), ("host",)),
+    Target("ldp_fsdp2", "step", 1.05, ("fully_shard",), ("host",)),
     *(Target(name, "step", 1.0, peers, ("gpu",)) for name, peers in _GPU_COUNTERPARTS.items()),
     *(Target(name, "step", 1.12, ("limit",), _ONE_HOST) for name in ("ldp_ddp", "ldp_zero1", "ldp_zero2")),
     Target("ldp_zero3", "step", 1.35, ("limit",), _ONE_HOST),

@@ -22,6 +22,7 @@ from benchmarks.contenders import Contender
 from benchmarks.memory import PeakDeviceMemory, PeakMemory
 from benchmarks.pacer import COUNT, GO, Counters, Pacer
 from benchmarks.settings import BenchmarkError, Settings
+from lightning_dp.comm.heap import keep_freed_memory
 
 _PR_SET_PDEATHSIG = 1
 _DUMP_STACKS = signal.SIGUSR2
@@ -107,6 +108,9 @@ class Team:
         pacer = Pacer(
             orders, burst_lengths, (PeakDeviceMemory if on_gpu else PeakMemory)() if watch_memory else None
         )
+        # Our strategies set this on CPU, so every contender gets it. It yields to `PeakMemory`'s settings.
+        if not on_gpu:
+            keep_freed_memory()
 
         # Lightning launches nothing when LOCAL_RANK is set, and adopts a group that exists.
         os.environ.update(LOCAL_RANK=str(rank), NODE_RANK="0")
