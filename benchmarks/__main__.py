@@ -15,7 +15,8 @@ def run(settings: Settings) -> None:
 
     if settings.device == "cuda" and not torch.cuda.device_count():
         raise BenchmarkError("this suite needs a GPU, and torch finds none")
-    results = measure.measure(contenders.load(settings.contenders), settings)
+    chosen = contenders.load(settings.contenders or contenders.reference(settings))
+    results = measure.measure(chosen, settings)
     verdicts = targets.judge(results, settings.link)
     description = machine.describe(settings.device)
     print(report.render(settings, description, results, verdicts))

@@ -17,6 +17,7 @@ from lightning.pytorch.strategies import (
 )
 
 import lightning_dp
+from benchmarks.ddp_hooks import Bf16HookModule, PowerSGDHookModule
 from benchmarks.deepspeed_loop import DeepSpeedLoop
 from benchmarks.lightning_loop import (
     BarrierModule,
@@ -30,7 +31,7 @@ from benchmarks.lightning_loop import (
 )
 from benchmarks.other_models import Residual, TinyBlock
 from benchmarks.pacer import Pacer
-from benchmarks.settings import CODECS, BenchmarkError, Settings
+from benchmarks.settings import CODECS, SOCKETS, BenchmarkError, Settings
 from benchmarks.workload import Block
 
 LIMIT, SYNC_LIMIT = "limit", "sync_limit"
@@ -62,9 +63,11 @@ def _stock_ddp(module: type[PlainModule] = PlainModule, **arguments: Any) -> Lig
     return LightningLoop(lambda _: DDPStrategy(**arguments), module)
 
 
-def _deepspeed(stage: int) -> Contender:
-    imports = ("benchmarks.deepspeed_engine",)
-    return Contender(f"deepspeed{stage}", f"DeepSpeed stage {stage}", DeepSpeedLoop(stage), imports)
+def _deepspeed(stage: int, offload: bool = False) -> Contender:
+    name, description = f"deepspeed{stage}", f"DeepSpeed stage {stage}"
+    if offload:
+        name, description = f"{name}_offload_optimizer", f"{description}, optimizer offloaded"
+    return Contender(name, description, DeepSpeedLoop(stage, offload), ("benchmarks.deepspeed_engine",))
 
 
 def _lightnings_deepspeed(stage: int) -> Contender:
@@ -84,7 +87,7 @@ def _ours(
     **arguments: Any,
 ) -> Contender:
     def strategy(settings: Settings) -> Strategy:
-        return getattr(lightning_dp, class_name)(transport=settings.transport, **arguments)
+        return getattr(lightning_dp, class_name)(**{"transport": settings.transport, **arguments})
 
     call = ", ".join(f"{key}={value!r}" for key, value in arguments.items())
     loop = LightningLoop(strategy, module, drain_by_reading_weights=whole_weights)
@@ -93,9 +96,21 @@ def _ours(
     return Contender(name, f"`{class_name}({call})`{optimizer}", loop, needs=needs)
 
 
+def _our_five(suffix: str = "", **arguments: Any) -> tuple[Contender, ...]:
+    return (
+        _ours(f"ldp_ddp{suffix}", "BucketedDDPStrategy", **arguments),
+        _ours(f"ldp_zero1{suffix}", "ZeROStrategy", stage=1, **arguments),
+        _ours(f"ldp_zero2{suffix}", "ZeROStrategy", stage=2, **arguments),
+        _ours(f"ldp_zero3{suffix}", "ZeROStrategy", whole_weights=False, stage=3, **arguments),
+        _ours(f"ldp_fsdp2{suffix}", "FSDP2Strategy", whole_weights=False, **arguments),
+    )
+
+
+# They take turns in this order. The machine's speed drifts, so those that are compared stand close together.
 REFERENCE = (
     Contender(LIMIT, "the same ranks, no communication", LightningLoop(_alone)),
     Contender(SYNC_LIMIT, "the limit with one barrier a step", LightningLoop(_alone, BarrierModule)),
+    *_our_five(),
     Contender("ddp", "Lightning DDP, defaults", _stock_ddp()),
     Contender("ddp_view", "DDP, `gradient_as_bucket_view`", _stock_ddp(gradient_as_bucket_view=True)),
     Contender(
@@ -103,26 +118,32 @@ REFERENCE = (
         "DDP, bucket views and `static_graph`",
         _stock_ddp(gradient_as_bucket_view=True, static_graph=True),
     ),
+    *_our_five(SOCKETS, transport="p2p"),
+    Contender(
+        "fully_shard", "torch `fully_shard` by block", LightningLoop(_model_parallel, FullyShardModule)
+    ),
     Contender(
         "torch_zero",
         "torch `ZeroRedundancyOptimizer`",
         _stock_ddp(ZeroRedundancyModule, gradient_as_bucket_view=True),
     ),
-    Contender(
-        "fully_shard", "torch `fully_shard` by block", LightningLoop(_model_parallel, FullyShardModule)
-    ),
-    _deepspeed(1),
-    _deepspeed(2),
-    _deepspeed(3),
-    _ours("ldp_ddp", "BucketedDDPStrategy"),
-    _ours("ldp_zero1", "ZeROStrategy", stage=1),
-    _ours("ldp_zero2", "ZeROStrategy", stage=2),
-    _ours("ldp_zero3", "ZeROStrategy", whole_weights=False, stage=3),
-    _ours("ldp_fsdp2", "FSDP2Strategy", whole_weights=False),
+    *map(_deepspeed, (1, 2, 3)),
 )
 CONTENDERS = (
     *REFERENCE,
     _ours("ldp_zero3_all", "ZeROStrategy", whole_weights=False, stage=3, persistence_threshold=0),
+    _deepspeed(2, offload=True),
+    _ours("ldp_zero2_offload_optimizer", "ZeROStrategy", stage=2, offload_optimizer="cpu"),
+    _deepspeed(3, offload=True),
+    _ours(
+        "ldp_zero3_offload_optimizer", "ZeROStrategy", whole_weights=False, stage=3, offload_optimizer="cpu"
+    ),
+    Contender("ddp_bf16", "DDP, torch's bf16 hook", _stock_ddp(Bf16HookModule, gradient_as_bucket_view=True)),
+    Contender(
+        "ddp_powersgd",
+        "DDP, torch's PowerSGD hook",
+        _stock_ddp(PowerSGDHookModule, gradient_as_bucket_view=True),
+    ),
     # Lightning runs these on GPUs only.
     Contender("fsdp", "Lightning's `FSDPStrategy`, by block", _stock_fsdp()),
     Contender("fsdp_offload", "`FSDPStrategy(cpu_offload=True)`", _stock_fsdp(cpu_offload=True)),
@@ -149,6 +170,7 @@ CONTENDERS = (
     _ours("ldp_fsdp2_offload", "FSDP2Strategy", whole_weights=False, cpu_offload=True),
     _ours("ldp_fsdp2_float8", "FSDP2Strategy", whole_weights=False, float8=True),
     *(_ours(f"ldp_{codec}", "BucketedDDPStrategy", compression=codec) for codec in CODECS),
+    _ours(f"ldp_fp8{SOCKETS}", "BucketedDDPStrategy", compression="fp8", transport="p2p"),
     _ours("ldp_onebit", "BucketedDDPStrategy", module=OneBitModule),
     _ours("ldp_diloco", "DiLoCoStrategy", sync_every=100),
     _ours("ldp_diloco_int4", "DiLoCoStrategy", sync_every=100, compression="int4"),
@@ -156,12 +178,18 @@ CONTENDERS = (
 )
 
 
+def reference(settings: Settings) -> list[str]:
+    """The default contenders. Ours run a second time over sockets if the first is over shared memory."""
+    twice = settings.link == "one host"
+    return [contender.name for contender in REFERENCE if twice or not contender.name.endswith(SOCKETS)]
+
+
 def load(names: Sequence[str]) -> list[Contender]:
-    """The named contenders, or the reference benchmark's if none is named, with their libraries imported."""
+    """The named contenders, with their libraries imported."""
     known = [contender.name for contender in CONTENDERS]
     if unknown := [name for name in names if name not in known]:
         raise BenchmarkError(f"unknown contender {', '.join(unknown)}; choose from {', '.join(known)}")
-    chosen = [contender for contender in CONTENDERS if contender.name in names] or list(REFERENCE)
+    chosen = [contender for contender in CONTENDERS if contender.name in names]
     for contender in [
         contender for contender in chosen if contender.needs and not find_spec(contender.needs)
     ]:

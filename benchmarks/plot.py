@@ -6,29 +6,47 @@ from pathlib import Path
 from statistics import median
 
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 
-from benchmarks.contenders import LIMIT
+from benchmarks.contenders import LIMIT, SYNC_LIMIT
 from benchmarks.measure import Result
+from benchmarks.settings import SOCKETS, Settings
 
-_OURS, _PEERS = "tab:blue", "darkgray"
+_SHARED_MEMORY, _OUR_SOCKETS, _PEERS = "Ours, shared memory", "Ours, sockets", "Others, sockets"
+_COLOURS = {_SHARED_MEMORY: "tab:blue", _OUR_SOCKETS: "lightskyblue", _PEERS: "darkgray"}
 
 
-def draw(results: dict[str, Result], path: Path) -> None:
-    limit = results[LIMIT]
-    steps = {name: median(result.step_ratios(limit)) for name, result in results.items() if name != LIMIT}
-    names = sorted(steps, key=steps.__getitem__, reverse=True)
-    labels = [name if name.startswith("ldp_") else results[name].description for name in names]
-    colours = [_OURS if name.startswith("ldp_") else _PEERS for name in names]
+def _kind(name: str, settings: Settings) -> str:
+    if not name.startswith("ldp_"):
+        return _PEERS
+    return _SHARED_MEMORY if settings.link == "one host" and not name.endswith(SOCKETS) else _OUR_SOCKETS
+
+
+def draw(results: dict[str, Result], settings: Settings, path: Path) -> None:
+    steps = {name: median(result.step_ratios(results[SYNC_LIMIT])) for name, result in results.items()}
     memory = {name: result.peak_bytes_per_parameter or 0.0 for name, result in results.items()}
-    figure = Figure(figsize=(10, 1 + 0.28 * len(names)), layout="constrained")
-    panels = (("Step ÷ training alone", steps, "%.2f"), ("Peak bytes a parameter", memory, "%.1f"))
+
+    def place(name: str) -> tuple[float, str]:
+        """By step time, but a strategy over sockets comes right after itself over shared memory."""
+        return steps.get(name.removesuffix(SOCKETS), steps[name]), name
+
+    names = sorted(results.keys() - {LIMIT, SYNC_LIMIT}, key=place, reverse=True)
+    kinds = [_kind(name, settings) for name in names]
+    labels = [
+        results[name].description.replace("`", "") if kind == _PEERS else name.removesuffix(SOCKETS)
+        for name, kind in zip(names, kinds, strict=True)
+    ]
+    figure = Figure(figsize=(10, 1.3 + 0.28 * len(names)), layout="constrained")
+    panels = (("Step ÷ the synchronous limit", steps, "%.2f"), ("Peak bytes a parameter", memory, "%.1f"))
     for axes, (title, values, form) in zip(figure.subplots(1, 2, sharey=True), panels, strict=True):
-        bars = axes.barh(names, [values[name] for name in names], color=colours)
+        bars = axes.barh(names, [values[name] for name in names], color=[_COLOURS[kind] for kind in kinds])
         axes.bar_label(bars, fmt=form, padding=3)
-        axes.set_yticks(names, [label.replace("`", "") for label in labels])
+        axes.set_yticks(names, labels)
         axes.set_title(f"{title} (less is better)", fontsize=11)
         axes.margins(x=0.1, y=0.02)
         axes.spines[["top", "right"]].set_visible(False)
+    legend = [Patch(color=colour, label=kind) for kind, colour in _COLOURS.items() if kind in kinds]
+    figure.legend(handles=legend, loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(path, dpi=100)
 
 
@@ -37,7 +55,8 @@ if __name__ == "__main__":
     parser.add_argument("json", type=Path)
     parser.add_argument("image", type=Path)
     options = parser.parse_args()
-    measured = json.loads(options.json.read_text())["results"]
-    if LIMIT not in measured:
-        parser.error(f"the run must include the contender '{LIMIT}'")
-    draw({name: Result(**fields) for name, fields in measured.items()}, options.image)
+    record = json.loads(options.json.read_text())
+    if SYNC_LIMIT not in record["results"]:
+        parser.error(f"the run must include the contender '{SYNC_LIMIT}'")
+    measured = {name: Result(**fields) for name, fields in record["results"].items()}
+    draw(measured, Settings(**record["settings"]), options.image)

@@ -13,6 +13,8 @@ def prepare(settings: Settings) -> None:
     """Call it before torch loads: it reads its thread count once, and threads prevent an unshare."""
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
     os.environ.update(NCCL_SOCKET_IFNAME="lo", PYTORCH_NVML_BASED_CUDA_CHECK="1")  # so that forks stay safe
+    if settings.device == "cpu":  # A pool of compilers for each rank would start up during others' turns.
+        os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     if settings.slow_link:
         enter_slow_link(settings.ranks)
 

@@ -3,7 +3,7 @@
 from statistics import median
 
 from benchmarks import gpus
-from benchmarks.contenders import LIMIT
+from benchmarks.contenders import LIMIT, SYNC_LIMIT
 from benchmarks.measure import Result
 from benchmarks.settings import Settings
 from benchmarks.targets import Verdict
@@ -14,8 +14,8 @@ _RESULT_COLUMNS = [
     "What it is",
     "Start, s",
     "Step, ms",
-    "Step ÷ limit (range)",
-    "Mean ÷ limit",
+    "Step ÷ {} (range)",
+    "Mean ÷ {}",
     "Sent ÷ model size",
     "Peak bytes a parameter",
     "Final loss",
@@ -26,13 +26,12 @@ _TARGET_COLUMNS = ["Contender", "Measure", "Against", "At most", "Measured", "Ta
 def render(
     settings: Settings, machine: dict[str, str], results: dict[str, Result], verdicts: list[Verdict]
 ) -> str:
-    rows = [_result_row(name, result, results.get(LIMIT), settings) for name, result in results.items()]
-    if settings.device == "cuda":  # where each run takes a few of the contenders
-        verdicts = [verdict for verdict in verdicts if verdict.target.contender in results]
+    base = next(name for name in (SYNC_LIMIT, LIMIT, "ddp_view", *results) if name in results)
+    rows = [_result_row(name, result, results[base], settings) for name, result in results.items()]
     parts = [
         _workload(settings),
         machine_line(machine),
-        table(_RESULT_COLUMNS, rows),
+        table([column.format(base) for column in _RESULT_COLUMNS], rows),
         table(_TARGET_COLUMNS, [_target_row(verdict) for verdict in verdicts]),
     ]
     if not settings.is_reference:
@@ -58,27 +57,28 @@ def _workload(settings: Settings) -> str:
             f"A GPT (width {settings.width}, {settings.blocks} blocks, {settings.heads} heads)",
             f"sequences of {settings.sequence_length}",
         ),
+        "gpt2": (f"`{settings.pretrained}`, without dropout,", f"sequences of {settings.sequence_length}"),
         "convnet": ("ResNet-18", "images"),
         "tiny": (f"A model of {settings.tensors} tiny tensors", "samples"),
     }[settings.model]
     return (
         f"{model} with {count_parameters(settings) / 1e6:.3g}M parameters, {settings.precision}, "
         f"fused AdamW{compiled}. {settings.ranks} {ranks}, each with {settings.batch_size} {samples}. "
-        f"Ours use transport `{settings.transport}`. "
+        f"Ours use transport `{settings.transport}` unless they name another. "
         f"Medians of {settings.rounds} rounds of {settings.burst} timed steps"
         + ("." if settings.in_turns else ", one contender after the other.")
     )
 
 
-def _result_row(name: str, result: Result, limit: Result | None, settings: Settings) -> list[str]:
-    ratios = result.step_ratios(limit) if limit else []
+def _result_row(name: str, result: Result, base: Result, settings: Settings) -> list[str]:
+    ratios = result.step_ratios(base)
     return [
         name,
         result.description,
         _number(result.start_seconds, 1),
         _number(1000 * median(result.step_seconds), 1),
-        f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})" if ratios else "-",
-        _number(result.mean_step_ratio(limit) if limit else None, 3),
+        f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
+        _number(result.mean_step_ratio(base), 3),
         _number(result.model_sizes_sent if settings.device == "cpu" else None, 4),
         _number(result.peak_bytes_per_parameter, 1),
         _number(result.final_loss, 5),

@@ -23,14 +23,15 @@ class Settings:
     compile_backend: str = "inductor"
     slow_link: bool = False
     model: str = "gpt"
+    pretrained: str = "distilbert/distilgpt2"
     tensors: int = 5000
     width: int = 512
     blocks: int = 8
     heads: int = 8
     batch_size: int = 2
     sequence_length: int = 64
-    rounds: int = 9
-    burst: int = 3
+    rounds: int = 25
+    burst: int = 2
     in_turns: bool = True
     memory: bool = True
     deadline: int = 300
@@ -39,8 +40,10 @@ class Settings:
     @property
     def is_reference(self) -> bool:
         """Whether this is the workload that the targets were set for."""
-        workload = "device ranks model precision width blocks heads batch_size sequence_length"
+        workload = "device ranks model precision compile width blocks heads batch_size sequence_length"
         reference = vars(Settings()) | (SUITES[self.link] if self.link in ("gpu", "host") else {})
+        if self.device == "cuda":  # where the targets also hold for compiled models
+            reference["compile"] = self.compile
         return all(getattr(self, name) == reference[name] for name in workload.split())
 
     @property
@@ -57,9 +60,14 @@ class Settings:
 CODECS = ("bf16", "fp16", "fp8", "int8", "int4", "topk", "powersgd")
 OURS = ("ldp_ddp", "ldp_zero1", "ldp_zero2", "ldp_zero3", "ldp_fsdp2")
 STOCK_DDP = ("ddp", "ddp_view", "ddp_static")
+SOCKETS = "_p2p"
+"""Ends the name of a strategy of ours that uses sockets, whatever the run's transport."""
 
 _LIGHTNINGS_DEEPSPEED = ("deepspeed_stage_1", "deepspeed_stage_2", "deepspeed_stage_3")
-_SLOW = {"slow_link": True, "memory": False}
+_OFFLOADED = [f"{name}{stage}_offload_optimizer" for name in ("deepspeed", "ldp_zero") for stage in (2, 3)]
+# One timed step a turn is enough where a step takes half a second or more.
+_SLOW = {"slow_link": True, "memory": False, "burst": 1}
+_ONE_HOST = {"transport": "auto", "memory": False, "burst": 1}
 SUITES: dict[str, dict[str, Any]] = {
     "reference": {"transport": "auto"},
     "wire": {},
@@ -69,11 +77,7 @@ SUITES: dict[str, dict[str, Any]] = {
         "contenders": ["limit", "sync_limit", *STOCK_DDP, "fully_shard", *OURS, "ldp_zero3_all"],
         **{"width": 16, "sequence_length": 15, "burst": 10, "memory": False},
     },
-    "slow": {
-        **_SLOW,
-        "contenders": ["limit", "ddp_view", "deepspeed3", *OURS],
-        "rounds": 5,
-    },
+    "slow": {**_SLOW, "contenders": ["sync_limit", "ddp_view", "deepspeed3", *OURS]},
     "gpu": {
         "device": "cuda",
         "transport": "auto",
@@ -83,14 +87,27 @@ SUITES: dict[str, dict[str, Any]] = {
     },
     "compression": {
         **_SLOW,
-        "contenders": ["limit", "ddp_view", *(f"ldp_{codec}" for codec in (*CODECS, "onebit"))],
-        "rounds": 5,
+        "contenders": [
+            *("sync_limit", "ddp_view", "ddp_bf16", "ddp_powersgd"),
+            *(f"ldp_{codec}" for codec in (*CODECS, "onebit") if codec != "fp16"),  # which is bf16's twin
+        ],
     },
-    # Two whole rounds, in turns of ten steps. Each turn holds one fragment's exchange, from start to end.
+    # What a codec costs on a link that is too fast for it to gain anything.
+    "fp8": {**_ONE_HOST, "contenders": ["ldp_ddp", "ldp_fp8", f"ldp_ddp{SOCKETS}", f"ldp_fp8{SOCKETS}"]},
+    # Over sockets, like DeepSpeed.
+    "offload": {"contenders": _OFFLOADED, "burst": 1},
+    # With ZeRO-1 as well it would need about 20 GB.
+    "distilgpt2": {
+        **_ONE_HOST,
+        "model": "gpt2",
+        "contenders": ["ddp_view", "fully_shard", "ldp_ddp", "ldp_zero2", "ldp_zero3", "ldp_fsdp2"],
+    },
+    "compiled": {**_ONE_HOST, "compile": "blocks", "contenders": ["ddp_view", "fully_shard", *OURS]},
+    # Three whole outer rounds, in turns of ten steps. Each turn holds one fragment's whole exchange.
     "diloco": {
         **_SLOW,
         "contenders": ["limit", "ldp_diloco", "ldp_diloco_int4", "ldp_streaming"],
-        "rounds": 20,
+        "rounds": 30,
         "burst": 9,
     },
 }
@@ -102,7 +119,7 @@ _COUNTS = {
     "blocks": "transformer blocks",
     "heads": "attention heads",
     "batch_size": "samples a rank a step",
-    "sequence_length": "bytes a sequence",
+    "sequence_length": "tokens a sequence",
     "rounds": "turns that each contender takes",
     "burst": "timed steps a turn",
     "deadline": "seconds that a start or a turn may take before it counts as a hang",
@@ -125,7 +142,8 @@ def parse_settings() -> Settings:
     add("--suite", choices=SUITES, help="a set of contenders and settings (default: reference)")
     add("--contenders", nargs="+", metavar="NAME", help="names from the table's first column")
     add("--transport", help="of our strategies (default: auto, but p2p on the wire and the slow link)")
-    add("--model", choices=["gpt", "convnet", "tiny"], help=f"default: {Settings.model}")
+    add("--model", choices=["gpt", "gpt2", "convnet", "tiny"], help=f"default: {Settings.model}")
+    add("--pretrained", metavar="NAME", help=f"the gpt2 model or its folder (default: {Settings.pretrained})")
     add("--precision", choices=["32-true", "bf16-mixed", "bf16-true"], help=f"default: {Settings.precision}")
     add("--compile", choices=["model", "blocks"], help="what every contender gives to `torch.compile`")
     add("--compile-backend", metavar="NAME", help=f"default: {Settings.compile_backend}")

@@ -14,6 +14,7 @@ VOCABULARY = 256
 ADAMW: dict[str, Any] = {"lr": 3e-4, "fused": True}
 
 _TEXT = bytearray("".join(topics.values()).encode())
+_TOKENIZED_CHARACTERS = 100_000  # which is more than a run trains on
 
 
 class Block(nn.Module):
@@ -52,9 +53,13 @@ class GPT(nn.Module):
         return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
 
 
-def build_model(settings: Settings) -> GPT | ConvNet | TinyTensors:
-    """The same weights on every call."""
+def build_model(settings: Settings) -> Any:
+    """The same weights on every call. Each model has `blocks`, and takes a batch and returns its loss."""
     torch.manual_seed(0)
+    if settings.model == "gpt2":
+        from benchmarks.pretrained import PretrainedGPT2  # The others run without transformers.
+
+        return PretrainedGPT2(settings.pretrained)
     if settings.model == "convnet":
         return ConvNet()
     return TinyTensors(settings.tensors) if settings.model == "tiny" else GPT(settings)
@@ -66,11 +71,16 @@ def count_parameters(settings: Settings) -> int:
 
 
 def build_batches(settings: Settings, rank: int, steps: int) -> list[Tensor]:
-    """One rank's batches. The GPT's are cut from the English text that ships with Python."""
+    """One rank's batches. The language models' are cut from the English text that ships with Python."""
     generator = torch.Generator().manual_seed(rank)
-    if settings.model != "gpt":
+    if settings.model in ("convnet", "tiny"):
         shape = IMAGE_SHAPE if settings.model == "convnet" else (TINY_WIDTH,)
         return list(torch.randn(steps, settings.batch_size, *shape, generator=generator))
-    windows = torch.frombuffer(_TEXT, dtype=torch.uint8).unfold(0, settings.sequence_length + 1, 1)
+    tokens = torch.frombuffer(_TEXT, dtype=torch.uint8)
+    if settings.model == "gpt2":
+        from benchmarks.pretrained import tokenize
+
+        tokens = tokenize(settings.pretrained, _TEXT.decode()[:_TOKENIZED_CHARACTERS])
+    windows = tokens.unfold(0, settings.sequence_length + 1, 1)
     starts = torch.randint(len(windows), (steps, settings.batch_size), generator=generator)
     return list(windows[starts].long())

@@ -19,7 +19,7 @@ def run() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the one that trains")
     parser.add_argument("--methods", nargs="+", choices=["full", "lora"], default=["full", "lora"])
     parser.add_argument("--checkpointing", action="store_true", help="recompute blocks, in every contender")
-    parser.add_argument("--rounds", type=positive, default=5)
+    parser.add_argument("--rounds", type=positive, default=Settings.rounds)
     options = parser.parse_args()
     if options.width % 64:
         parser.error("--width must be a multiple of 64")

@@ -26,7 +26,6 @@ from benchmarks.measure import peak_bytes, take_turns
 from benchmarks.pacer import Pacer
 from benchmarks.settings import Settings
 from lightning_dp import FSDP2Strategy, WeightedLoss, ZeROStrategy
-from lightning_dp.comm.heap import keep_freed_memory
 
 _PEER = "fully_shard"
 _STRATEGIES = {"ldp_zero3": partial(ZeROStrategy, 3, unshard_after_run=False), "ldp_fsdp2": FSDP2Strategy}
@@ -50,7 +49,6 @@ def _batches(data: Conversations, settings: Settings, rank: int, steps: int) -> 
 
 
 def _plain_loop(recipe: Recipe, data: Conversations, settings: Settings, rank: int, pacer: Pacer) -> None:
-    keep_freed_memory()  # as our strategies do
     torch.manual_seed(0)
     module = recipe.module()
     module.configure_model()

@@ -27,7 +27,7 @@ def run() -> None:
     parser.add_argument("--ranks", nargs="+", type=world_size, default=[8, 64, 1024])
     parser.add_argument("--precision", choices=["32-true", "bf16-true"], default="32-true")
     parser.add_argument("--blocks", type=positive, default=32)
-    parser.add_argument("--rounds", type=positive, default=9)
+    parser.add_argument("--rounds", type=positive, default=Settings.rounds)
     options = parser.parse_args()
     settings = Settings(ranks=1, precision=options.precision, blocks=options.blocks, rounds=options.rounds)
     names, sizes = list(dict.fromkeys(options.contenders)), sorted(set(options.ranks))

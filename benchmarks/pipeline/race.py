@@ -23,7 +23,6 @@ from benchmarks.settings import Settings
 from benchmarks.team import run_once
 from benchmarks.workload import ADAMW, GPT, build_batches, build_model
 from lightning_dp import PipelineStrategy, ZeROStrategy
-from lightning_dp.comm.heap import keep_freed_memory
 
 MICRO_BATCHES = 8
 STEP_TARGET, STATE_TARGET = 1.05, 0.6
@@ -41,7 +40,6 @@ class _FirstHalf(nn.Module):
 
 
 def _by_hand(settings: Settings, rank: int, pacer: Pacer) -> None:
-    keep_freed_memory()  # as our strategies do
     model: Any = build_model(settings)
     second_half = nn.Sequential(*model.blocks[len(model.blocks) // 2 :], model.norm, model.head)
     part = second_half if rank else _FirstHalf(model)

@@ -11,8 +11,8 @@ def run() -> None:
     for name, default in {
         "width": Settings.width,
         "blocks": Settings.blocks,
-        "rounds": 5,
-        "burst": 2,
+        "rounds": Settings.rounds,
+        "burst": 1,
     }.items():
         parser.add_argument(f"--{name}", type=positive, default=default, help=f"default: {default}")
     settings = Settings(slow_link=True, memory=False, **vars(parser.parse_args()))

@@ -44,7 +44,7 @@ class Benchmark(NamedTuple):
 
     def command(self, machine: Machine, ranks: int) -> list[str]:
         ranks = min(ranks, self.most_ranks)
-        size = _TINY if machine.simulated else _OVER_SOCKETS if ranks > machine.gpus else ""
+        size = _TINY if machine.simulated else _OVER_SOCKETS if ranks > machine.gpus else "--rounds=9"
         options = f"--suite=gpu --ranks={ranks} {self.options} {size} --contenders {self.contenders}"
         return [sys.executable, "-m", "benchmarks", *options.split()]
 

@@ -1,12 +1,18 @@
 import json
+import string
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from benchmarks import contenders, plot, targets
+from benchmarks.measure import Result
+from benchmarks.settings import SUITES, Settings
+
 # Model sizes that a rank sends a step, on two ranks.
 SENT = {"limit": 0.0, "ddp_view": 1.0, "fully_shard": 2.0, "deepspeed2": 1.5, "ldp_bf16": 0.5}
+BRIEFLY = ["--sequence-length=8", "--rounds=1", "--burst=1", "--deadline=60"]
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's counters")
 
@@ -31,6 +37,51 @@ def test_benchmark_counts_the_bytes_that_each_contender_sends(tmp_path):
         assert results[name]["peak_bytes_per_parameter"] > 0
         if name != "limit":
             assert results[name]["final_loss"] == pytest.approx(results["ddp_view"]["final_loss"], abs=1e-4)
+
+
+def test_one_run_holds_both_transports_and_hooks_that_compress(tmp_path):
+    record = tmp_path / "results.json"
+    names = ["sync_limit", "ldp_ddp", "ldp_ddp_p2p", "ddp_bf16", "ddp_powersgd"]
+    size = ["--width=128", "--blocks=4"]  # which torch's DDP divides into two buckets
+    run("benchmarks", *size, *BRIEFLY, "--no-memory", f"--json={record}", "--contenders", *names)
+    measured = json.loads(record.read_text())
+    sent = {name: result["model_sizes_sent"] for name, result in measured["results"].items()}
+    assert 0 < sent["sync_limit"] < 0.001 and sent["ldp_ddp"] < 0.001
+    assert [sent["ldp_ddp_p2p"], sent["ddp_bf16"]] == pytest.approx([1.0, 0.5], rel=0.05)
+    assert 0.05 < sent["ddp_powersgd"] < 0.1  # Rank 8 leaves 1/12 of these matrices.
+
+    results = {name: Result(**fields) for name, fields in measured["results"].items()}
+    plot.draw(results, Settings(**measured["settings"]), tmp_path / "results.png")
+    assert (tmp_path / "results.png").stat().st_size
+
+
+def test_a_pretrained_model_with_tied_weights_ends_at_one_loss_under_all(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    letters = {letter: number for number, letter in enumerate(string.ascii_letters)}
+    transformers.GPT2Tokenizer(vocab=letters, merges=[]).save_pretrained(tmp_path)
+    config = transformers.GPT2Config(vocab_size=64, n_positions=8, n_embd=64, n_layer=2, n_head=2)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    record = tmp_path / "results.json"
+    chosen = [f"--pretrained={tmp_path}", "--contenders", "ddp_view", "fully_shard", "ldp_zero3"]
+    run("benchmarks", "--suite=distilgpt2", *BRIEFLY, f"--json={record}", *chosen)
+    losses = [result["final_loss"] for result in json.loads(record.read_text())["results"].values()]
+    assert losses == pytest.approx([losses[0]] * 3, abs=1e-5)
+
+
+def test_suites_and_targets_name_contenders_that_exist():
+    named = {name for suite in SUITES.values() for name in suite.get("contenders", ())}
+    named |= {name for target in targets.TARGETS for name in (target.contender, *target.peers)}
+    assert named <= {contender.name for contender in contenders.CONTENDERS}
+
+
+def test_a_run_on_one_host_judges_sockets_against_sockets_and_memory_in_bytes():
+    steps = {"ldp_ddp": 1.0, "ldp_fp8": 1.1, "ldp_ddp_p2p": 2.0, "ldp_fp8_p2p": 3.0, "ldp_zero2": 1.0}
+    results = {name: Result("", [step], peak_bytes_per_parameter=14.0) for name, step in steps.items()}
+    judged = {(v.target.contender, v.against): (v.ratio, v.met) for v in targets.judge(results, "one host")}
+    assert judged["ldp_fp8", "ldp_ddp"] == (1.1, True)
+    assert judged["ldp_fp8_p2p", "ldp_ddp_p2p"] == (1.5, False)
+    assert judged["ldp_zero2", "a byte a parameter"] == (14.0, False)
+    assert judged["ldp_ddp", "sync_limit"] == (None, None)
 
 
 @pytest.mark.usefixtures("plain_install")
