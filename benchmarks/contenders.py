@@ -180,8 +180,10 @@ CONTENDERS = (
 
 def reference(settings: Settings) -> list[str]:
     """The default contenders. Ours run a second time over sockets if the first is over shared memory."""
-    twice = settings.link == "one host"
-    return [contender.name for contender in REFERENCE if twice or not contender.name.endswith(SOCKETS)]
+    names = [contender.name for contender in REFERENCE]
+    if settings.link == "one host":  # Each holds over 1 GB, so two that differ little from others make room.
+        return [name for name in names if name not in (LIMIT, "ddp_static")]
+    return [name for name in names if not name.endswith(SOCKETS)]
 
 
 def load(names: Sequence[str]) -> list[Contender]:
