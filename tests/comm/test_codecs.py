@@ -53,7 +53,8 @@ def values(rank, step=0, segments=SEGMENTS):
 
 
 def connect(name="poison"):
-    codec_module.piece_numel = powersgd.piece_numel = lambda _: 1024  # many turns, and few in flight
+    codec_module.piece_numel = powersgd.piece_numel = lambda _: 400
+    codec_module.stripe_numel = lambda _: 1024  # many turns, and few in flight
     codec_module._BYTES_IN_FLIGHT = 2048
     return open_transport(name, dist.group.WORLD, torch.device("cpu"), Traffic())
 

@@ -27,8 +27,9 @@ State = dict[str, dict[str, Tensor]]
 # A phase has about this much in flight before it waits, which hides the latency of a long link.
 _BYTES_IN_FLIGHT = 4 * 2**20
 Message = list[Tensor]
-Receive = Callable[[], Tensor]
-"""Waits for the other ranks' messages, and decodes them."""
+"""Encoded blocks: for each tensor that `encode` returns, a matrix of bytes with one row for each block."""
+Receive = Callable[[], Message]
+"""Waits for the other ranks' messages, and returns them joined."""
 
 
 class Codec:
@@ -203,6 +204,11 @@ def piece_numel(device: torch.device) -> int:
     return 2**18 if device.type == "cpu" else 2**23
 
 
+def stripe_numel(device: torch.device) -> int:
+    """Return how many elements to send at a time. On a CPU, an exchange costs as much as encoding a piece."""
+    return 2**20 if device.type == "cpu" else piece_numel(device)
+
+
 def forget_nonfinite(residual: Tensor) -> Tensor:
     """Zero inf and NaN. An overflow shows in the result, whose step is skipped, and must not return later."""
     return residual.nan_to_num_(0.0, 0.0, 0.0)
@@ -229,23 +235,23 @@ class Wire:
         if not isinstance(decoded, Tensor) or decoded.shape != trial.shape:
             raise ValueError(f"`{name}.decode` must return a tensor of shape (blocks, {self.block_size}).")
 
-    def encode(self, blocks: Tensor) -> list[Tensor]:
-        if not len(blocks):
-            return [blocks.new_empty(0, dtype=torch.uint8) for _ in self._formats]
+    def empty(self, rows: int, device: torch.device) -> Message:
+        return [torch.empty(rows, size, dtype=torch.uint8, device=device) for size in self.row_bytes]
+
+    def encode(self, blocks: Tensor, out: Message) -> None:
         parts = self._parts(blocks)
         found = [(part.dtype, part.shape) for part in parts]
-        if found != [(dtype, (len(blocks), *shape)) for dtype, shape in self._formats]:
+        if found != [(dtype, (blocks.shape[0], *shape)) for dtype, shape in self._formats]:
             raise RuntimeError(
                 f"`{type(self._codec).__name__}.encode` returned {found} for {len(blocks)} blocks. Each "
                 "tensor needs one row a block, with a dtype and shape that do not depend on the values."
             )
-        return [part.contiguous().view(-1).view(torch.uint8) for part in parts]
+        for raw, part in zip(out, parts, strict=True):
+            raw.view(-1).copy_(part.contiguous().view(-1).view(torch.uint8))
 
-    def decode(self, message: Sequence[Tensor]) -> Tensor:
-        if not len(message[0]):
-            return message[0].new_empty(0, self.block_size, dtype=torch.float32)
+    def decode(self, message: Message) -> Tensor:
         parts = [
-            raw.view(dtype).view(-1, *shape)
+            raw.view(-1).view(dtype).view(-1, *shape)
             for raw, (dtype, shape) in zip(message, self._formats, strict=True)
         ]
         if self._codec.keeps_nonfinite:
@@ -270,35 +276,47 @@ class Blocks:
         *self._starts, numel = accumulate((_rows(r, block_size) * block_size for r in self.ranges), initial=0)
         self.rows = numel // block_size
         self._is_plain = len(self.ranges) == 1 and len(self.ranges[0]) == numel
+        self._pieces: dict[int, list[tuple[slice, Blocks]]] = {}
 
-    def read(self, buffer: Tensor, plus: Tensor | None = None) -> Tensor:
-        """Return the blocks of `buffer + plus` in fp32. They may be a view of `buffer`."""
-        if self._is_plain:
-            flat = self._within(buffer)[0].float()
-            if plus is not None:
-                flat = flat + self._within(plus)[0]
-        else:
+    def pieces(self, rows: int) -> "list[tuple[slice, Blocks]]":
+        """Cut them into pieces of at most `rows` rows, and say which rows each has."""
+        if rows not in self._pieces:
+            self._pieces[rows] = [
+                (slice(number * rows, (number + 1) * rows), Blocks(ranges, self._block_size))
+                for number, ranges in enumerate(_pieces(self.ranges, rows, self._block_size))
+            ]
+        return self._pieces[rows]
+
+    def read(self, buffer: Tensor, residual: Tensor | None = None) -> Tensor:
+        """Return the blocks of `buffer + residual` in fp32. They may be a view of the last one given."""
+        if not self._is_plain:
             flat = buffer.new_zeros(self.rows * self._block_size, dtype=torch.float32)
-            if self.ranges:
-                torch._foreach_copy_(self._parts(flat), self._within(buffer))
-                if plus is not None:
-                    torch._foreach_add_(self._parts(flat), self._within(plus))
+            torch._foreach_copy_(parts := self._parts(flat), self._within(buffer))
+            if residual is not None:
+                torch._foreach_add_(parts, self._within(residual))
+        elif residual is None:
+            flat = self._within(buffer)[0].float()
+        else:
+            flat = self._within(residual)[0].add_(self._within(buffer)[0])
         return flat.view(self.rows, self._block_size)
 
     def write(self, blocks: Tensor, buffer: Tensor, start: int = 0, add: bool = False) -> None:
         """Copy or add `blocks` into `buffer`, which may be only the chunk that begins at `start`."""
-        if self.ranges:
-            write = torch._foreach_add_ if add else torch._foreach_copy_
-            write(self._within(buffer, start), self._parts(blocks.reshape(-1)))
+        targets, flat = self._within(buffer, start), blocks.reshape(-1)
+        if self._is_plain:  # `copy_` does nothing if `blocks` is the view that `read` returned.
+            (targets[0].add_ if add else targets[0].copy_)(flat)
+        else:
+            (torch._foreach_add_ if add else torch._foreach_copy_)(targets, self._parts(flat))
 
     def add(self, blocks: Tensor, others: Tensor) -> None:
         """Add `others` to `blocks`, but leave the padding at zero."""
-        if self.ranges:
+        if self._is_plain:
+            blocks.add_(others)
+        else:
             torch._foreach_add_(self._parts(blocks.view(-1)), self._parts(others.reshape(-1)))
 
     def clear(self, buffer: Tensor) -> None:
-        if self.ranges:
-            torch._foreach_zero_(self._within(buffer))
+        torch._foreach_zero_(self._within(buffer))
 
     def _within(self, buffer: Tensor, start: int = 0) -> list[Tensor]:
         return [buffer[r.start - start : r.stop - start] for r in self.ranges]
@@ -308,20 +326,20 @@ class Blocks:
 
 
 class Stripe(NamedTuple):
-    """One piece of every rank's chunk. A collective works through its buffer stripe by stripe."""
+    """One part of every rank's chunk. A collective works through its buffer stripe by stripe."""
 
     own: Blocks
     others: Blocks
-    """The other ranks' pieces, in the order of the ranks."""
+    """The other ranks' parts, in the order of the ranks."""
     rows: list[int]
     """How many rows of `others` belong to each rank."""
 
 
 def plan_stripes(
-    segments: Sequence[Segment], bounds: Bounds, rank: int, block_size: int, piece_numel: int
+    segments: Sequence[Segment], bounds: Bounds, rank: int, block_size: int, numel: int
 ) -> list[Stripe]:
-    """Cut the chunks into stripes, equally many on all ranks, that each send about `piece_numel` elements."""
-    rows = max(1, piece_numel // block_size // max(len(bounds) - 2, 1))
+    """Cut the chunks into stripes, equally many on all ranks, that each send about `numel` elements."""
+    rows = max(1, numel // block_size // max(len(bounds) - 2, 1))
     chunks = (_ranges(segments, start, stop, block_size) for start, stop in pairwise(bounds))
     stripes = []
     for pieces in zip_longest(*(_pieces(chunk, rows, block_size) for chunk in chunks), fillvalue=()):
@@ -380,6 +398,8 @@ class BlockChannel(Channel):
     The owner adds them in fp32 to its own, which was not rounded. An all-reduce has a second phase, in which
     the owner encodes the mean and sends it to all. That phase's error becomes the residual of the owner's
     chunk, where the first has left none. See Note [Residuals].
+
+    A stripe is sent at once, but worked on in pieces, each of which stays in cache for all its passes.
     """
 
     def __init__(
@@ -387,7 +407,8 @@ class BlockChannel(Channel):
     ) -> None:
         super().__init__(transport, numel, segments, error_feedback)
         self._wire = wire
-        self._piece_numel = piece_numel(transport.device)
+        self._stripe_numel = stripe_numel(transport.device)
+        self._piece_rows = max(1, piece_numel(transport.device) // wire.block_size)
         self._plans: dict[tuple[int, ...], list[Stripe]] = {}
 
     def all_gather(self, buffer: Tensor, bounds: Bounds, fill: Callable[[Tensor], object]) -> Pending:
@@ -395,9 +416,9 @@ class BlockChannel(Channel):
         stripes, rank = self._stripes(bounds), self.transport.rank
 
         def gather(stripe: Stripe, buffer: Tensor) -> Iterator[None]:
-            receive = self._share(stripe, self._wire.encode(stripe.own.read(buffer)))
+            receive = self._share(stripe, self._encode(stripe.own, buffer, None))
             yield
-            stripe.others.write(receive(), buffer)
+            self._decode(receive(), stripe.others, buffer)
 
         def job(buffer: Tensor) -> None:
             fill(buffer[bounds[rank] : bounds[rank + 1]])
@@ -420,9 +441,9 @@ class BlockChannel(Channel):
         def reduce(stripe: Stripe) -> Iterator[None]:
             receive = self._contribute(stripe, buffer)
             yield
-            receive = self._publish(stripe, self._mean(stripe.own, buffer, receive()), buffer)
+            receive = self._publish(stripe, receive(), buffer)
             yield
-            stripe.others.write(receive(), buffer)
+            self._decode(receive(), stripe.others, buffer)
 
         self._pipeline([reduce(stripe) for stripe in self._stripes(self._even_bounds)], phases=2)
 
@@ -431,65 +452,84 @@ class BlockChannel(Channel):
         def reduce(stripe: Stripe) -> Iterator[None]:
             receive = self._contribute(stripe, buffer)
             yield
-            stripe.own.write(self._mean(stripe.own, buffer, receive()), out, bounds[self.transport.rank], add)
-            if self._residual is not None:
-                stripe.own.clear(self._residual)
+            for _, piece, mean in self._means(stripe.own, buffer, receive()):
+                piece.write(mean, out, bounds[self.transport.rank], add)
+                if self._residual is not None:
+                    piece.clear(self._residual)
 
         self._pipeline([reduce(stripe) for stripe in self._stripes(bounds)], phases=1)
 
     def _contribute(self, stripe: Stripe, buffer: Tensor) -> Receive:
-        """Send the others their pieces of `buffer`, and receive theirs of this rank's."""
-        values = stripe.others.read(buffer, self._residual)
-        message = self._wire.encode(values)
+        """Send the others their parts of `buffer`, and receive theirs of this rank's."""
+        message = self._encode(stripe.others, buffer, self._residual)
         outgoing = [
-            part.split([rows * size for rows in stripe.rows])
+            part.view(-1).split([rows * size for rows in stripe.rows])
             for part, size in zip(message, self._wire.row_bytes, strict=True)
         ]
-        receive = self._exchange(outgoing, self._from_peers(stripe.own.rows))
-        if self._residual is not None:
-            stripe.others.write(forget_nonfinite(values - self._wire.decode(message)), self._residual)
-        return receive
+        return self._exchange(outgoing, self._from_peers(stripe.own.rows))
 
-    def _publish(self, stripe: Stripe, mean: Tensor, buffer: Tensor) -> Receive:
-        """Send all others the mean of this rank's piece, and keep it as they will see it."""
-        message = self._wire.encode(mean)
-        receive = self._share(stripe, message)
-        rounded = self._wire.decode(message)
-        if self._residual is not None:
-            error = (mean - rounded).mul_(self.transport.world_size)
-            stripe.own.write(forget_nonfinite(error), self._residual)
-        stripe.own.write(rounded, buffer)
-        return receive
+    def _publish(self, stripe: Stripe, received: Message, buffer: Tensor) -> Receive:
+        """Send all others the mean of this rank's part, and keep it as they will see it."""
+        message = self._wire.empty(stripe.own.rows, buffer.device)
+        for rows, piece, mean in self._means(stripe.own, buffer, received):
+            self._wire.encode(mean, encoded := [part[rows] for part in message])
+            rounded = self._wire.decode(encoded)
+            if self._residual is not None:
+                error = mean.sub_(rounded).mul_(self.transport.world_size)
+                piece.write(forget_nonfinite(error), self._residual)
+            piece.write(rounded, buffer)
+        return self._share(stripe, message)
 
     def _share(self, stripe: Stripe, message: Message) -> Receive:
-        """Send all others this rank's piece, and receive theirs."""
-        outgoing = [[part if peer else part[:0] for peer in self._from_peers(1)] for part in message]
+        """Send all others this rank's part, and receive theirs."""
+        flat = [(part.view(-1), part.view(-1)[:0]) for part in message]
+        outgoing = [[part if peer else nothing for peer in self._from_peers(1)] for part, nothing in flat]
         return self._exchange(outgoing, stripe.rows)
 
-    def _mean(self, own: Blocks, buffer: Tensor, others: Tensor) -> Tensor:
-        world_size = self.transport.world_size
-        if world_size > 2:
-            others = others.reshape(world_size - 1, own.rows, self._wire.block_size).sum(0)
-        total = own.read(buffer, self._residual)
-        own.add(total, others)
-        return total.mul_(1 / world_size)
+    def _encode(self, blocks: Blocks, buffer: Tensor, residual: Tensor | None) -> Message:
+        message = self._wire.empty(blocks.rows, buffer.device)
+        for rows, piece in blocks.pieces(self._piece_rows):
+            values = piece.read(buffer, residual)
+            self._wire.encode(values, encoded := [part[rows] for part in message])
+            if residual is not None:
+                piece.write(forget_nonfinite(values.sub_(self._wire.decode(encoded))), residual)
+        return message
+
+    def _decode(self, message: Message, blocks: Blocks, buffer: Tensor) -> None:
+        for rows, piece in blocks.pieces(self._piece_rows):
+            piece.write(self._wire.decode([part[rows] for part in message]), buffer)
+
+    def _means(
+        self, own: Blocks, buffer: Tensor, received: Message
+    ) -> Iterator[tuple[slice, Blocks, Tensor]]:
+        """For each piece of this rank's part, yield its rows, its blocks and their mean over the ranks."""
+        peers = self.transport.world_size - 1
+        by_peer = [part.view(peers, own.rows, part.shape[1]) for part in received]
+        for rows, piece in own.pieces(max(1, self._piece_rows // peers)):
+            others = self._wire.decode([part[:, rows].contiguous() for part in by_peer])
+            if peers > 1:
+                others = others.reshape(peers, piece.rows, self._wire.block_size).sum(0)
+            total = piece.read(buffer, self._residual)
+            piece.add(total, others)
+            yield rows, piece, total.mul_(1 / self.transport.world_size)
 
     def _exchange(self, outgoing: Sequence[Sequence[Tensor]], rows: list[int]) -> Receive:
-        incoming, waits = [], []
-        for by_rank, size in zip(outgoing, self._wire.row_bytes, strict=True):
-            incoming.append(torch.empty(sum(rows) * size, dtype=torch.uint8, device=self.transport.device))
-            waits.append(self.transport.exchange(by_rank, incoming[-1], [count * size for count in rows]))
+        incoming = self._wire.empty(sum(rows), self.transport.device)
+        waits = [
+            self.transport.exchange(by_rank, part.view(-1), [count * size for count in rows])
+            for by_rank, part, size in zip(outgoing, incoming, self._wire.row_bytes, strict=True)
+        ]
 
-        def receive(_keep: object = outgoing) -> Tensor:
+        def receive(_keep: object = outgoing) -> Message:
             for wait in waits:
                 wait()
-            return self._wire.decode(incoming)
+            return incoming
 
         return receive
 
     def _pipeline(self, stripes: list[Iterator[None]], phases: int) -> None:
         """Run stripes that yield after starting each phase, so that later ones start while others wait."""
-        stripe_bytes = max(1, self._piece_numel // self._wire.block_size) * sum(self._wire.row_bytes)
+        stripe_bytes = max(1, self._stripe_numel // self._wire.block_size) * sum(self._wire.row_bytes)
         lag = max(1, min(len(stripes), _BYTES_IN_FLIGHT // stripe_bytes))
         for tick in range(len(stripes) + phases * lag):
             for position in range(tick, tick - phases * lag - 1, -lag):
@@ -499,7 +539,7 @@ class BlockChannel(Channel):
     def _stripes(self, bounds: Bounds) -> list[Stripe]:
         if (key := tuple(bounds)) not in self._plans:
             rank, block_size = self.transport.rank, self._wire.block_size
-            self._plans[key] = plan_stripes(self.segments, bounds, rank, block_size, self._piece_numel)
+            self._plans[key] = plan_stripes(self.segments, bounds, rank, block_size, self._stripe_numel)
         return self._plans[key]
 
     def _from_peers(self, count: int) -> list[int]:

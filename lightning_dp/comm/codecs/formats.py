@@ -1,5 +1,6 @@
 """The built-in codecs that encode block by block."""
 
+import numpy as np
 import torch
 from torch import Tensor
 from typing_extensions import override
@@ -8,7 +9,6 @@ from lightning_dp._values import Count, NoneWord
 from lightning_dp.comm.codecs.codec import Codec
 
 _TINY = torch.finfo(torch.float32).tiny
-_GROUP = 4
 
 
 class _Halving(Codec):
@@ -54,7 +54,7 @@ class _Scaled(Codec):
     @override
     def encode(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
         scaled = blocks.abs()
-        scales = scaled.amax(1, keepdim=True).div_(self._largest).clamp_(min=_TINY)
+        scales = _row_maxima(scaled).div_(self._largest).clamp_(min=_TINY)
         return self._round(torch.div(blocks, scales, out=scaled)), scales
 
     @override
@@ -100,6 +100,8 @@ class FP8(_Scaled):
     @override
     def decode(self, *parts: Tensor) -> Tensor:
         codes, scales = parts
+        if codes.device.type != "cpu":
+            return super().decode(codes, scales)
         # The same bits in an fp16 mean 1/256 as much. On a CPU this is ten times as fast as torch's cast.
         halves = codes.view(torch.int8).short().mul_(128).bitwise_and_(~0x4000).view(torch.float16)
         return halves.float().mul_(scales * 256)
@@ -141,14 +143,14 @@ class Int4(_Scaled):
 
     @override
     def _round(self, scaled: Tensor) -> Tensor:
-        pairs = scaled.round_().to(torch.int8).view(torch.int16)
-        return ((pairs & 15) | ((pairs >> 4) & 240)).to(torch.uint8)
+        pairs = scaled.round_().to(torch.int8).view(torch.int16).bitwise_and_(0x0F0F)
+        return pairs.bitwise_or_(pairs >> 4).to(torch.uint8)
 
     @override
     def decode(self, *parts: Tensor) -> Tensor:
         codes, scales = parts
-        pairs = codes.short()
-        sixteenfold = (((pairs & 15) * 16) | ((pairs & 240) * 256)).view(torch.int8)
+        pairs = codes.short().mul_(16)
+        sixteenfold = pairs.bitwise_or_(pairs * 16).bitwise_and_(~0x0F0F).view(torch.int8)
         return sixteenfold.float().mul_(scales / 16)
 
 
@@ -173,7 +175,7 @@ class TopK(Codec):
     def encode(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
         magnitudes = blocks.abs()
         indices = _largest(magnitudes, max(1, round(self.density * self.block_size)))
-        scales = magnitudes.amax(1, keepdim=True).div_(31).clamp_(min=_TINY)
+        scales = _row_maxima(magnitudes).div_(31).clamp_(min=_TINY)
         steps = blocks.gather(1, indices).div_(scales).round_().short()
         return (steps << 10) | indices.short(), scales
 
@@ -211,11 +213,16 @@ class Sign(Codec):
         return signs.view(len(codes), -1).float().mul_(scales)
 
 
-def _largest(rows: Tensor, count: int) -> Tensor:
-    """Return where each row's largest values are. `topk` is slow, so it sees only groups that may win."""
-    groups = rows.shape[1] // _GROUP
-    if rows.shape[1] % _GROUP or groups < 2 * count:
-        return rows.topk(count, dim=1, sorted=False).indices
-    best = rows.view(-1, _GROUP, groups).amax(1).topk(count, dim=1, sorted=False).indices
-    candidates = torch.cat([best + member * groups for member in range(_GROUP)], dim=1)
-    return candidates.gather(1, rows.gather(1, candidates).topk(count, dim=1, sorted=False).indices)
+def _row_maxima(magnitudes: Tensor) -> Tensor:
+    """Compare the bits as integers, which is twice as fast on a CPU. NaN then counts as the largest."""
+    return magnitudes.view(torch.int32).amax(1, keepdim=True).view(torch.float32)
+
+
+def _largest(magnitudes: Tensor, count: int) -> Tensor:
+    """Return where each row's largest values are. On a CPU, numpy's selection is faster than `topk`."""
+    if magnitudes.device.type != "cpu":
+        return magnitudes.topk(count, dim=1, sorted=False).indices
+    # Ties slow it down tenfold, so the zeros of a row become distinct.
+    places = torch.arange(magnitudes.shape[1], dtype=torch.int32, device="cpu")
+    keys = torch.maximum(magnitudes.view(torch.int32), places)
+    return torch.from_numpy(np.argpartition(keys.numpy(), -count, axis=1)[:, -count:].copy())
