@@ -37,6 +37,7 @@ class Peers:
         replace("torch.distributed.get_backend_config", lambda _: "cuda:nccl")
         replace("torch.distributed.ProcessGroup._get_sequence_number_for_group", lambda _: 0)
         replace("lightning_dp.loop.supervision.Supervisor.watch", lambda *_: None)
+        replace("lightning_dp.comm.control.ControlPlane.connect_directly", lambda *_: None)
         replace("lightning_dp.comm.control.ControlPlane._shift", self._shift)
         replace("lightning_dp.comm.messages.exchange", self._exchange)
         replace("lightning_dp.engine.relayout.move_state", lambda *args: self._move(move_state, *args))
@@ -50,9 +51,9 @@ class Peers:
         for rank in range(1, self._world_size):
             (folder / f"__{rank}_{_TOKEN}{folder_writer.format.SHARD_SUFFIX}").touch()
 
-    def _shift(self, tensor: Tensor, distance: int) -> Tensor:
+    def _shift(self, values: list[int], distance: int) -> list[int]:
         self.messages += 1
-        return tensor.clone()
+        return list(values)
 
     def _exchange(self, _: Any, outgoing: Mapping[int, Any], sources: Iterable[int], *__: Any) -> Any:
         self.messages += len(outgoing)

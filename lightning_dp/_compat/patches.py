@@ -29,7 +29,7 @@ PROCESS_WIDE = {
     "Stream.*": "The streams of user code are discovered, and waits are timed.",
     "Work.wait": "Waits are timed.",
     "AsyncCollectiveTensor.*": "Waits are timed.",
-    "Pipes.tell": "Waits are timed.",
+    "NeighbourSockets.shift": "Waits are timed.",
     # While `configure_model` runs under ZeRO-3 or FSDP2.
     "modeling_utils.caching_allocator_warmup": "transformers would reserve the whole model on the GPU.",
     "modeling_utils.safe_open": "The pages of a mapped checkpoint would stay resident until all is loaded.",

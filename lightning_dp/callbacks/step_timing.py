@@ -28,7 +28,7 @@ from lightning_dp._compat.lightning import DataLoaderIterDataFetcher, Trainer
 from lightning_dp._compat.patches import override_on, patch
 from lightning_dp.callbacks.base import data_parallel_ranks, loader_batch_size
 from lightning_dp.comm.messages import leaves, map_leaves
-from lightning_dp.comm.shared_memory import Pipes
+from lightning_dp.comm.sockets import NeighbourSockets
 from lightning_dp.comm.transport import Traffic
 from lightning_dp.loop import hooks
 
@@ -195,7 +195,7 @@ class PhaseTracker:
             around(loop, "_broadcast_sigterm_tensor", self._wait)
         if trainer.world_size > 1:
             _patch_method(dist.Work, "wait", self._wait, undo)
-            _patch_method(Pipes, "tell", self._wait, undo)
+            _patch_method(NeighbourSockets, "shift", self._wait, undo)
             for name in ("wait", "trigger_wait"):  # DTensor's collectives
                 _patch_method(AsyncCollectiveTensor, name, self._wait, undo)
             if isinstance(clock := self.stopwatch.clock, EventClock):

@@ -24,10 +24,13 @@ another path first takes part in the agreed ops, as a handler would, and only th
 prediction costs time, and nothing else.
 """
 
+import secrets
+import select
+import socket
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from enum import Enum, IntEnum, IntFlag, auto
@@ -38,15 +41,12 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
-from lightning_dp.comm import messages
+from lightning_dp.comm import messages, sockets
 from lightning_dp.comm.consistency import Consistency
 from lightning_dp.comm.errors import PeersLostError, RanksDisagreeError
-from lightning_dp.comm.shared_memory import MOST_VALUES
 from lightning_dp.comm.streams import Job
 from lightning_dp.comm.topology import distances, is_large
-from lightning_dp.comm.transport import LocalChannel
 from lightning_dp.comm.user_collectives import count_calls, count_launches
 
 # A rank that leaves the schedule reduces the agreed buckets early, and holds their gradients for a new pass.
@@ -57,7 +57,6 @@ _FULL_PARAMETERS_HINT = (
 )
 # Outside a run no negotiation is due, so a rank that asks for an op alone would wait for the whole timeout.
 TIMEOUT_BETWEEN_RUNS = timedelta(seconds=60)
-_pipes_by_group: "weakref.WeakKeyDictionary[dist.ProcessGroup, LocalChannel]" = weakref.WeakKeyDictionary()
 _shared_by_group: "weakref.WeakKeyDictionary[dist.ProcessGroup, _GroupState]" = weakref.WeakKeyDictionary()
 
 
@@ -237,12 +236,35 @@ class ControlPlane:
     def handles(self, op: int) -> bool:
         return op in self._handlers
 
-    def switch_to(self, pipes: LocalChannel) -> None:
-        """Negotiate through `pipes` from now on. Call it only after a negotiation.
+    def connect_directly(self, host: str | None) -> None:
+        """Negotiate through sockets of our own, which are faster. If any rank cannot, all stay with Gloo.
 
-        The group's other planes switch too, or ranks in different Trainers would miss each other.
+        `host` is the address to listen on, or None for Gloo's. Call it only after a negotiation. The group's
+        other planes switch too, or ranks in different Trainers would miss each other.
         """
-        _pipes_by_group[self.group] = pipes
+        if self.world_size == 1 or self._shared.has_tried_sockets or not hasattr(select, "poll"):
+            return
+        self._shared.has_tried_sockets = True
+        token = secrets.token_hex(16)
+        outgoing: dict[int, socket.socket] = {}
+        incoming: dict[int, socket.socket] = {}
+        with ExitStack() as listening, ExitStack() as on_failure:
+            address = None
+            with suppress(OSError):
+                listener = listening.enter_context(sockets.listen_like_gloo(host))
+                address = (*listener.getsockname()[:2], token)
+            for distance in self._distances:
+                ahead, behind = ((self.rank + step) % self.world_size for step in (distance, -distance))
+                if theirs := self.exchange({ahead: address}, [behind])[behind]:
+                    with suppress(OSError):
+                        outgoing[distance] = on_failure.enter_context(sockets.dial(*theirs, distance))
+            if self.first_rank(len(outgoing) < len(self._distances)) is not None:
+                return
+            with suppress(OSError):
+                incoming = sockets.accept(listener, token, len(self._distances))
+            if self.first_rank(not incoming) is None:
+                on_failure.pop_all()
+                self._shared.sockets = sockets.NeighbourSockets(self.group, outgoing, incoming)
 
     def negotiate(self, op: Op, subject: int = 0, detail: int = 0) -> list[Request]:
         """Wait until all ranks will run `op`, and return the requests of the ranks that asked for it."""
@@ -290,9 +312,10 @@ class ControlPlane:
 
     def maximum(self, values: Sequence[int]) -> list[int]:
         """Return the element-wise maximum over the ranks."""
-        if (pipes := self._pipes) is not None and len(values) <= MOST_VALUES:
-            return list(map(max, zip(*pipes.tell(values, self.patience), strict=True)))
-        return self._maximum(values)
+        result = list(map(int, values))
+        for distance in self._distances:
+            result = list(map(max, result, self._shift(result, distance)))
+        return result
 
     def first_rank(self, condition: bool) -> int | None:
         """Return the lowest rank on which `condition` holds, or None."""
@@ -322,10 +345,6 @@ class ControlPlane:
             ahead, behind = ((self.rank + step) % self.world_size for step in (distance, -distance))
             known += self.exchange({behind: known[: self.world_size - distance]}, [ahead])[ahead]
         return known[-self.rank :] + known[: -self.rank]
-
-    @property
-    def _pipes(self) -> LocalChannel | None:
-        return _pipes_by_group.get(self.group) if self.world_size > 1 else None
 
     def _negotiation_loop(
         self, op: Op, subject: int, detail: int, prediction: Sequence["ScheduledOp"] = ()
@@ -371,7 +390,7 @@ class ControlPlane:
     def _exchange_rows(self, own: Row) -> Rows:
         self.negotiations += 1
         try:
-            if self._pipes is None and self._is_large and self._all_rows_equal(own):
+            if self._is_large and self._all_rows_equal(own):
                 return {own: range(self.world_size)}
             gathered = self._all_gather(list(own))
         except RuntimeError as error:
@@ -389,34 +408,30 @@ class ControlPlane:
     def _all_rows_equal(self, own: Row) -> bool:
         """Test the usual case with messages of a fixed size: each field's maximum equals its minimum."""
         extremes = [*own, *(~value for value in own)]
-        highest = self._maximum(extremes)
+        highest = self.maximum(extremes)
         return highest[: len(own)] == [~value for value in highest[len(own) :]]
 
-    def _maximum(self, values: Sequence[int]) -> list[int]:
-        result = torch.tensor(values, dtype=torch.int64, device="cpu")
-        for distance in self._distances:
-            torch.maximum(result, self._shift(result, distance), out=result)
-        return result.tolist()
-
-    def _all_gather(self, row: list[int]) -> Sequence[Sequence[int]]:
-        if (pipes := self._pipes) is not None:
-            return pipes.tell(row, self.patience)
+    def _all_gather(self, row: list[int]) -> list[list[int]]:
         # Bruck's algorithm takes log N steps, where Gloo's ring takes N.
-        rows = torch.tensor([row], dtype=torch.int64, device="cpu")
+        width, known = len(row), row
         for distance in self._distances:
-            rows = torch.cat([rows, self._shift(rows[: self.world_size - distance], distance)])
-        return rows.roll(self.rank, 0).tolist()
+            known = known + self._shift(known[: (self.world_size - distance) * width], distance)
+        rows = [known[start : start + width] for start in range(0, len(known), width)]
+        return rows[-self.rank :] + rows[: -self.rank]
 
-    def _shift(self, tensor: Tensor, distance: int) -> Tensor:
-        """Return the `tensor` of the rank that is `distance` ahead."""
-        received = torch.empty_like(tensor)
+    def _shift(self, values: list[int], distance: int) -> list[int]:
+        """Return the `values` of the rank that is `distance` ahead."""
+        if self._shared.sockets is not None:
+            return self._shared.sockets.shift(values, distance, self.patience)
+        sent = torch.tensor(values, dtype=torch.int64, device="cpu")
+        received = torch.empty_like(sent)
         works = (
             self.group.recv([received], (self.rank + distance) % self.world_size, 1),
-            self.group.send([tensor], (self.rank - distance) % self.world_size, 1),
+            self.group.send([sent], (self.rank - distance) % self.world_size, 1),
         )
         for work in works:
             work.wait(self.patience or timedelta(0))
-        return received
+        return received.tolist()
 
 
 class _GroupState:
@@ -424,6 +439,8 @@ class _GroupState:
 
     def __init__(self, device_group: dist.ProcessGroup) -> None:
         self.numbers = count(1)
+        self.sockets: sockets.NeighbourSockets | None = None
+        self.has_tried_sockets = False
         self.planes: weakref.WeakValueDictionary[int, ControlPlane] = weakref.WeakValueDictionary()
         group = weakref.ref(device_group)
         self.schedule = CachedSchedule(lambda: count_calls(group()))

@@ -18,7 +18,6 @@ import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from datetime import timedelta
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple, cast
@@ -36,13 +35,11 @@ from lightning_dp.comm.user_collectives import severed
 # A segment takes two descriptors, and most of a process's allowance must stay with the user.
 _DESCRIPTORS_PER_SEGMENT = 8
 _POLL_MILLISECONDS = 200
-MOST_VALUES = 512
-"""The most integers in a message through the pipes. Linux delivers a write of 4 KiB whole."""
 _SMALLEST_BYTES = 2**17  # Below this, telling the peers an address costs as much as sending the values.
 _WINDOW_BYTES = 2**21
 _OUTBOX_BYTES = 2**22
 _MAX_RANKS = 32  # Each rank has pipes to every other.
-_DESCRIPTORS_PER_RANK = 8  # Four are for pipes, and the rest for the rank's buffer and two windows of it.
+_DESCRIPTORS_PER_RANK = 6  # Two are for pipes, and the rest for the rank's buffer and two windows of it.
 _segments: dict[int, "Address"] = {}  # The key is the start of this process's mapping.
 
 
@@ -59,7 +56,6 @@ class Address(NamedTuple):
 class _Connection(NamedTuple):
     outboxes: Sequence[Tensor]
     pipes: "Pipes"
-    control_pipes: "Pipes"
 
 
 class SharedMemoryTransport(P2PTransport):
@@ -70,10 +66,6 @@ class SharedMemoryTransport(P2PTransport):
 
     warns_on_fallback = True
     _has_fallen_back = False
-
-    @override
-    def local_channel(self) -> "Pipes | None":
-        return self._connection.control_pipes if self.world_size > 1 and self._connection else None
 
     @override
     def allocate_transient(self, numel: int, dtype: torch.dtype) -> Tensor:
@@ -153,15 +145,12 @@ class SharedMemoryTransport(P2PTransport):
         if self.world_size > _MAX_RANKS:
             self._fall_back(f"it serves at most {_MAX_RANKS} ranks")
             return None
-        row = [0] * (1 + len(Address._fields) + 4 * self.world_size)
+        row = [0] * (1 + len(Address._fields) + 2 * self.world_size)
         try:
             require_descriptors(_DESCRIPTORS_PER_RANK * self.world_size)
-            own = _Connection(
-                create_segment(2 * _OUTBOX_BYTES).chunk(2), Pipes(self.group), Pipes(self.group)
-            )
+            own = _Connection(create_segment(2 * _OUTBOX_BYTES).chunk(2), Pipes(self.group))
             network = os.stat("/proc/self/ns/net").st_ino
             row = [network, *locate_segment(own.outboxes[0]), *own.pipes.description]
-            row += own.control_pipes.description
         except OSError as error:
             own, reason = None, str(error)
         rows = self._all_gather_over_gloo(row)
@@ -170,7 +159,6 @@ class SharedMemoryTransport(P2PTransport):
         reaches_all = own is not None and all_agree and _connect_to_peers(own, peers)
         if all(flag for (flag,) in self._all_gather_over_gloo([reaches_all])) and own is not None:
             own.pipes.close_spare_ends()
-            own.control_pipes.close_spare_ends()
             return own
         self._fall_back(reason)
         return None
@@ -243,11 +231,11 @@ class Pipes:
             self._files.close()
             raise
 
-    def tell(self, row: Sequence[int], patience: timedelta | None = None) -> list[tuple[int, ...]]:
+    def tell(self, row: Sequence[int]) -> list[tuple[int, ...]]:
         """Send `row` to all ranks, wait for theirs, and return them in the order of the ranks."""
         form, own = struct.Struct(f"{len(row)}q"), self._group.rank()
         message = form.pack(*row)
-        deadline = time.monotonic() + (patience or self._timeout).total_seconds()
+        deadline = time.monotonic() + self._timeout.total_seconds()
         try:
             if self._is_unfinished:
                 raise OSError("an earlier collective failed")
@@ -255,7 +243,7 @@ class Pipes:
             for outbox in self._outboxes:
                 os.write(outbox, message)
             rows = [
-                form.unpack(message if rank == own or not row else self._receive(rank, form.size, deadline))
+                form.unpack(message if rank == own else self._receive(rank, form.size, deadline))
                 for rank in self._inboxes
             ]
             self._is_unfinished = False
@@ -307,7 +295,6 @@ def _connect_to_peers(own: _Connection, rows: Sequence[Sequence[int]]) -> bool:
         for _, pid, descriptor, token, offset, *description in rows:
             Remote(Address(pid, descriptor, token, offset))
             own.pipes.connect(pid, description)
-            own.control_pipes.connect(pid, description[len(description) // 2 :])
     except OSError:
         return False
     return True

@@ -4,8 +4,6 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
-from typing import Protocol
 from weakref import WeakValueDictionary
 
 import torch
@@ -58,12 +56,6 @@ class Pending:
                 follow_up()
 
 
-class LocalChannel(Protocol):
-    """An all-gather of a few integers between the ranks of one host, which is faster than Gloo's."""
-
-    def tell(self, values: Sequence[int], patience: timedelta | None) -> Sequence[Sequence[int]]: ...
-
-
 class Transport(ABC):
     """Asynchronous collectives on flat buffers. The engine, DiLoCo and the codecs' channels call them.
 
@@ -81,10 +73,6 @@ class Transport(ABC):
         self._work_queue = _work_queues[key] = _work_queues.get(key) or open_work_queue(device)
         if device.type == "cpu":
             keep_freed_memory()
-
-    def local_channel(self) -> LocalChannel | None:
-        """Return a faster channel for the control plane, if any. All ranks call it with nothing in flight."""
-        return None
 
     def allocate(self, numel: int, dtype: torch.dtype) -> Tensor:
         """Return a zeroed buffer that the collectives accept."""

@@ -9,14 +9,12 @@ its collectives raise instead of waiting. The threads end when all ranks have le
 with the next.
 """
 
-import os
 import secrets
 import selectors
 import socket
 import sys
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -25,7 +23,7 @@ from typing import Any
 
 import torch
 
-from lightning_dp.comm import root_cause
+from lightning_dp.comm import root_cause, sockets
 from lightning_dp.comm.control import ControlPlane
 from lightning_dp.comm.groups import sever_groups
 from lightning_dp.comm.messages import LineReader, to_line
@@ -35,13 +33,10 @@ from lightning_dp.comm.streams import is_accelerator
 from lightning_dp.comm.topology import is_large
 
 HUB = 0
-_LOOPBACK = "127.0.0.1"
-_CONNECT_SECONDS = 10.0
 _SEND_SECONDS = 1.0
 _POLL_SECONDS = 0.05
 _STALL_CHECK_SECONDS = 1.0
 _SECONDS_FOR_ALL_TO_LEAVE = 1.0
-_all_connections: "weakref.WeakSet[HubConnections]" = weakref.WeakSet()
 
 
 class Watchdog:
@@ -297,11 +292,9 @@ class HubConnections:
         self._selector = selectors.DefaultSelector()
         for rank, link in links.items():
             link.settimeout(_SEND_SECONDS)
-            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self._selector.register(link, selectors.EVENT_READ, rank)
         self._waker, self._woken = socket.socketpair()
         self._selector.register(self._woken, selectors.EVENT_READ)
-        _all_connections.add(self)
 
     @classmethod
     def connect(cls, control: ControlPlane, main_address: str | None) -> "HubConnections | None":
@@ -319,12 +312,10 @@ class HubConnections:
         host, port, token = address_and_token
         with suppress(OSError):
             if listener is None:
-                link = socket.create_connection((host, port), _CONNECT_SECONDS)
-                link.sendall(token.encode() + control.rank.to_bytes(4, "big"))
-                links[HUB] = link
+                links[HUB] = sockets.dial(host, port, token, control.rank)
             else:
                 with listener:
-                    links = _accept(listener, token.encode(), control.world_size - 1)
+                    links = sockets.accept(listener, token, control.world_size - 1)
         return cls(links) if control.first_rank(not links) is None else None
 
     def send(self, rank: int, message: Any) -> None:
@@ -353,7 +344,7 @@ class HubConnections:
 def _listen(main_address: str | None, backlog: int) -> tuple[socket.socket, str]:
     """Return a listening socket, and the host name by which the other ranks reach it."""
     if main_address is None:
-        return socket.create_server((_LOOPBACK, 0), backlog=backlog), _LOOPBACK
+        return socket.create_server((sockets.LOOPBACK, 0), backlog=backlog), sockets.LOOPBACK
     family, kind, _, _, address = socket.getaddrinfo(main_address, 1, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as probe:
         probe.connect(address)  # This sends nothing, but chooses the interface.
@@ -362,27 +353,3 @@ def _listen(main_address: str | None, backlog: int) -> tuple[socket.socket, str]
         return socket.create_server((own, 0), family=family, backlog=backlog), own
     # This is the main host, where its name resolves to loopback. Other hosts resolve it to a real address.
     return socket.create_server(("", 0), family=family, backlog=backlog), main_address
-
-
-def _accept(listener: socket.socket, token: bytes, count: int) -> dict[int, socket.socket]:
-    links: dict[int, socket.socket] = {}
-    deadline = time.monotonic() + 2 * _CONNECT_SECONDS
-    while len(links) < count:
-        listener.settimeout(max(deadline - time.monotonic(), 1e-3))
-        link, _ = listener.accept()
-        link.settimeout(_CONNECT_SECONDS)
-        with suppress(OSError), link.makefile("rb") as stream:
-            if (greeting := stream.read(len(token) + 4)).startswith(token):
-                links[int.from_bytes(greeting[len(token) :], "big")] = link
-    return links
-
-
-def _close_in_child() -> None:
-    """A forked loader worker would keep its rank's connections open, and so hide the rank's death."""
-    for connections in _all_connections:
-        for link in connections._links.values():
-            link.close()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_in_child)

@@ -34,6 +34,7 @@ from lightning_dp.comm import groups
 from lightning_dp.comm.control import TIMEOUT_BETWEEN_RUNS, ControlPlane, Op, Request
 from lightning_dp.comm.groups import Groups
 from lightning_dp.comm.messages import broadcast_tensors
+from lightning_dp.comm.sockets import LOOPBACK
 from lightning_dp.comm.streams import keeping_threads
 from lightning_dp.comm.topology import connect, connected_peers, connecting_on_demand
 from lightning_dp.comm.transport import Traffic, Transport
@@ -120,7 +121,7 @@ class BaseStrategy(DDPStrategy):
     _is_zero3 = False
     _shards_state = False
     _listen_address: str | None = None
-    """The address for the watchdog's connections, if one is prescribed."""
+    """The address for our own connections, if one is prescribed."""
     _control: ControlPlane | None = None
     _gradients_of: Callable[[Optimizer | None], LocalGradients] | None = None
     """Set while fitting."""
@@ -296,7 +297,7 @@ class BaseStrategy(DDPStrategy):
         self._watch_peers(trainer)
         self._require_same("settings", arguments.describe_values(self._common_settings(trainer)))
         control.consistency.forget()
-        self._use_local_channel()
+        self._connect_directly(control)
         self._negotiate_user_collectives()
         agree_on_epoch_length(trainer, control, self._undo)
 
@@ -318,12 +319,9 @@ class BaseStrategy(DDPStrategy):
             negotiate = partial(plane.negotiate, Op.CALL_TO_TORCH_DISTRIBUTED)
             before_collectives(control.device_group, negotiate, _between_runs)
 
-    def _use_local_channel(self) -> None:
-        """Negotiate through pipes if the transport has them. All ranks must have the same transport."""
-        control, transport = self._control, self._transport
-        assert control is not None and transport is not None
-        if transport.world_size == control.world_size and (pipes := transport.local_channel()):
-            control.switch_to(pipes)
+    def _connect_directly(self, control: ControlPlane) -> None:
+        """Have `control` negotiate through sockets of its own. Its ranks call it after a negotiation."""
+        control.connect_directly(self._listen_address or (LOOPBACK if self.num_nodes == 1 else None))
 
     def _watch_peers(self, trainer: Trainer) -> None:
         """End this run, naming the cause, if another rank of the control plane fails."""

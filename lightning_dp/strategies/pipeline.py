@@ -265,8 +265,7 @@ class PipelineStrategy(FSDP2Strategy):
         self._negotiate(Op.SET_UP)
         self._world.replica = stage = self._shard_plane
         self._world.begin_run()
-        if stage.world_size > 1 and (pipes := self._shard_transport.local_channel()):
-            stage.switch_to(pipes)
+        self._connect_directly(stage)
         self._steps = PipelinedSteps(self._module, staged, self.schedule, self.traffic)
         staged.call_in_stages, self._world.is_in_step = self._call_in_stages, lambda: staged.is_in_step
         # The stages must read the same batches, also if the loader draws random numbers.

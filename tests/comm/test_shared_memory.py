@@ -15,7 +15,6 @@ import torch
 import torch.distributed as dist
 
 from lightning_dp.comm import shared_memory
-from lightning_dp.comm.control import ControlPlane, Op
 from lightning_dp.comm.errors import PeersLostError
 from lightning_dp.comm.groups import _sever, open_transport
 from lightning_dp.comm.p2p import P2PTransport
@@ -150,27 +149,6 @@ def test_waiting_for_a_peer_that_stays_away_ends(cause):
         dist.barrier()
 
     run_ranks(2, reduce)
-
-
-def test_meetings_go_through_pipes_for_every_plane_of_the_group():
-    def negotiate():
-        first, second = ControlPlane(dist.group.WORLD), ControlPlane(dist.group.WORLD)
-        first.switch_to(connect().local_channel())
-        control = second if first.rank else first
-        long = control.maximum([control.rank] * 5000)
-        control._shift = None
-        details = [request.detail for request in control.negotiate(Op.BARRIER, detail=-control.rank)]
-        result = details, control.maximum([control.rank, control.rank == 0]), control.maximum([]), set(long)
-        if control.rank == 0:
-            control.patience = timedelta(milliseconds=1)
-            with pytest.raises(PeersLostError, match="at 'barrier'"):
-                control.negotiate(Op.BARRIER)
-        dist.barrier()
-        with pytest.raises(PeersLostError):
-            control.negotiate(Op.BARRIER)
-        return result
-
-    assert run_ranks(3, negotiate) == [([0, -1, -2], [2, 1], [], {2})] * 3
 
 
 @pytest.mark.parametrize("name", ["shared_memory", "auto"])

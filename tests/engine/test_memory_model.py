@@ -24,8 +24,8 @@ META = torch.device("meta")
 class Unanimous(ControlPlane):
     """Every other rank says what this one says."""
 
-    def _shift(self, tensor, distance):
-        return tensor.clone()
+    def _shift(self, values, distance):
+        return values
 
     def share(self, message, source=0):
         return message
