@@ -111,6 +111,9 @@ class NeighbourSockets:
     def _swap(self, message: bytes, distance: int, patience: timedelta) -> bytes:
         outgoing, incoming = self._outgoing[distance], self._incoming[distance]
         deadline = time.monotonic() + patience.total_seconds()
+        with suppress(BlockingIOError):  # Otherwise a rank that has given up would seem to be waiting.
+            outgoing.recv(1)
+            raise OSError("another rank has gone")
         unsent, reply = message, b""
         while self._group() not in severed:
             with suppress(BlockingIOError):
