@@ -25,6 +25,7 @@ from lightning_dp.comm.user_collectives import severed
 LOOPBACK = "127.0.0.1"
 _CONNECT_SECONDS = 10.0
 _POLL_MILLISECONDS = 200
+_SPIN_SECONDS = 0.002  # Most waits are shorter, and a core that has gone idle is slow to wake.
 _GET_INTERFACE_ADDRESS = 0x8915  # Linux's SIOCGIFADDR
 _connections: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
@@ -110,7 +111,7 @@ class NeighbourSockets:
 
     def _swap(self, message: bytes, distance: int, patience: timedelta) -> bytes:
         outgoing, incoming = self._outgoing[distance], self._incoming[distance]
-        deadline = time.monotonic() + patience.total_seconds()
+        start = time.monotonic()
         with suppress(BlockingIOError):  # Otherwise a rank that has given up would seem to be waiting.
             outgoing.recv(1)
             raise OSError("another rank has gone")
@@ -125,12 +126,15 @@ class NeighbourSockets:
                     reply += part
             if not unsent and len(reply) == len(message):
                 return reply
+            if time.monotonic() - start < _SPIN_SECONDS:
+                os.sched_yield()
+                continue
             poller = select.poll()
             if unsent:
                 poller.register(outgoing, select.POLLOUT)
             if len(reply) < len(message):
                 poller.register(incoming, select.POLLIN)
-            if not poller.poll(_POLL_MILLISECONDS) and time.monotonic() > deadline:
+            if not poller.poll(_POLL_MILLISECONDS) and time.monotonic() - start > patience.total_seconds():
                 raise TimeoutError("another rank did not come within the timeout")
         raise OSError("another rank has failed")
 
