@@ -118,18 +118,6 @@ class P2PTransport(Transport):
             self._average(stripes[index][self.rank], others, target, add)
             yield stripes[index]
 
-    def _average(self, own: Tensor, others: list[Tensor], out: Tensor, add: bool) -> None:
-        if len(others) == 1 and not add:
-            torch.lerp(own, others[0], 0.5, out=out)  # This is one pass, computed in fp32 at least.
-            return
-        total = own.to(torch.promote_types(own.dtype, torch.float32))  # Only a 16-bit `own` is copied.
-        for other in others:
-            total.add_(other)
-        if add:
-            out.add_(total, alpha=1 / self.world_size)
-        else:
-            torch.div(total, self.world_size, out=out)
-
     def _post(self, outgoing: ByRank, incoming: ByRank) -> list[dist.Work]:
         return self._start(
             [(incoming[peer], peer) for peer in self._peers if incoming[peer].numel()],

@@ -2,12 +2,14 @@
 
 A shared buffer is a *segment*: a Linux memory file. It has no name in any folder, so nothing is left behind
 however a process ends, and the size of `/dev/shm` does not limit it. A peer opens it through `/proc`, which
-the kernel allows only to the same user.
+the kernel allows only to the same user. It reads and writes the file without mapping it, so a segment counts
+as the memory of one rank alone.
 
 Ranks tell each other through pipes where a buffer is and when they are done with it. Gloo would pass each
 such message through a third thread, which spins whenever the ranks have no core to spare.
 """
 
+import ctypes
 import mmap
 import os
 import secrets
@@ -16,10 +18,9 @@ import struct
 import time
 import warnings
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
-from itertools import accumulate
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -27,7 +28,7 @@ import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_dp.comm.bounds import Bounds, all_chunks, even_bounds
+from lightning_dp.comm.bounds import Bounds, all_chunks, chunk_of, even_bounds
 from lightning_dp.comm.errors import PeersLostError
 from lightning_dp.comm.p2p import P2PTransport
 from lightning_dp.comm.user_collectives import severed
@@ -36,10 +37,12 @@ from lightning_dp.comm.user_collectives import severed
 _DESCRIPTORS_PER_SEGMENT = 8
 _POLL_MILLISECONDS = 200
 _SMALLEST_BYTES = 2**17  # Below this, telling the peers an address costs as much as sending the values.
-_WINDOW_BYTES = 2**21
-_OUTBOX_BYTES = 2**22
+_PIECE_BYTES = 2**20  # This much of the peers' buffers is read at a time, and summed while in cache.
+_OUTBOX_BYTES = 2**20
+_HUGE_PAGE_BYTES = 2**21
+_MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
 _MAX_RANKS = 32  # Each rank has pipes to every other.
-_DESCRIPTORS_PER_RANK = 6  # Two are for pipes, and the rest for the rank's buffer and two windows of it.
+_DESCRIPTORS_PER_RANK = 4  # Two are for pipes, and the others for the rank's buffer and its outbox.
 _segments: dict[int, "Address"] = {}  # The key is the start of this process's mapping.
 
 
@@ -54,7 +57,7 @@ class Address(NamedTuple):
 
 
 class _Connection(NamedTuple):
-    outboxes: Sequence[Tensor]
+    outboxes: Sequence[tuple[memoryview, Address]]
     pipes: "Pipes"
 
 
@@ -94,18 +97,23 @@ class SharedMemoryTransport(P2PTransport):
         if (connection := self._connection_for(buffer)) is None:
             super()._all_gather(buffer, bounds)
             return
-        rest = [chunk.view(torch.uint8) for chunk in all_chunks(buffer, bounds)]
+        rest = [_memory_of(chunk) for chunk in all_chunks(buffer, bounds)]
+        shared = locate_segment(chunk_of(buffer, bounds, self.rank))
+        remotes: dict[tuple[int, ...], Remote] = {}
         index = 0
         with connection.pipes.closing_on_error():
-            while any(map(len, rest)):
-                offer = rest[self.rank]
-                if not locate_segment(offer).pid:
-                    outbox = connection.outboxes[index % 2]
-                    offer = outbox[: len(offer)].copy_(offer[: len(outbox)])
-                rows = connection.pipes.tell([len(offer), *locate_segment(offer)])
-                for rank, (length, *address) in enumerate(rows):
+            while any(rest):
+                length, address = len(rest[self.rank]), shared
+                if not shared.pid:
+                    outbox, address = connection.outboxes[index % 2]
+                    length = min(length, len(outbox))
+                    outbox[:length] = rest[self.rank][:length]
+                rows = connection.pipes.tell([length, *address])
+                for rank, (length, *place) in enumerate(rows):
                     if rank != self.rank and length:
-                        _open(rank, Address(*address)).read_into(rest[rank][:length])
+                        if (key := tuple(place)) not in remotes:
+                            remotes[key] = _open(rank, Address(*place))
+                        remotes[key].read(0, rest[rank][:length])
                     rest[rank] = rest[rank][length:]
                 index += 1
             connection.pipes.tell([0])
@@ -124,16 +132,31 @@ class SharedMemoryTransport(P2PTransport):
             if not all(address.pid for address in addresses):
                 return False
             remotes = [_open(rank, address) for rank, address in enumerate(addresses) if rank != self.rank]
-            own, start = chunks[self.rank], [0, *accumulate(map(len, chunks))][self.rank]
-            size = max(_WINDOW_BYTES // len(remotes), 2**18) // own.itemsize
-            for offset in range(0, len(own), size):
-                piece, target = own[offset : offset + size], out[offset : offset + size]
-                others = [remote.window(start + offset, len(piece), own.dtype) for remote in remotes]
+            position = sum(chunk.nbytes for chunk in chunks[: self.rank])
+            inboxes, memories = self._pieces
+            others = [inbox.view(out.dtype) for inbox in inboxes]
+            size, results = len(others[0]), _memory_of(out) if write_back else None
+            for piece, target in zip(chunks[self.rank].split(size), out.split(size), strict=True):
+                nbytes = piece.nbytes
+                for remote, memory in zip(remotes, memories, strict=True):
+                    remote.read(position, memory[:nbytes])
+                if len(piece) < size:
+                    others = [other[: len(piece)] for other in others]
                 self._average(piece, others, target, add)
-                for other in others if write_back else ():
-                    other.copy_(target)
+                if results is not None:
+                    for remote in remotes:
+                        remote.write(position, results[:nbytes])
+                    results = results[nbytes:]
+                position += nbytes
             connection.pipes.tell([0])
         return True
+
+    @cached_property
+    def _pieces(self) -> tuple[list[Tensor], list[memoryview]]:
+        """For each peer, the memory into which a piece of its buffer is read, in both forms."""
+        nbytes = max(_PIECE_BYTES // len(self._peers), _PIECE_BYTES // 8) // 64 * 64
+        inboxes = list(self.allocate(len(self._peers) * nbytes, torch.uint8).split(nbytes))
+        return inboxes, list(map(_memory_of, inboxes))
 
     def _connection_for(self, buffer: Tensor) -> _Connection | None:
         return self._connection if buffer.nbytes >= _SMALLEST_BYTES and self.world_size > 1 else None
@@ -148,9 +171,10 @@ class SharedMemoryTransport(P2PTransport):
         row = [0] * (1 + len(Address._fields) + 2 * self.world_size)
         try:
             require_descriptors(_DESCRIPTORS_PER_RANK * self.world_size)
-            own = _Connection(create_segment(2 * _OUTBOX_BYTES).chunk(2), Pipes(self.group))
+            outboxes = create_segment(2 * _OUTBOX_BYTES).chunk(2)
+            own = _Connection([(_memory_of(box), locate_segment(box)) for box in outboxes], Pipes(self.group))
             network = os.stat("/proc/self/ns/net").st_ino
-            row = [network, *locate_segment(own.outboxes[0]), *own.pipes.description]
+            row = [network, *locate_segment(outboxes[0]), *own.pipes.description]
         except OSError as error:
             own, reason = None, str(error)
         rows = self._all_gather_over_gloo(row)
@@ -266,7 +290,7 @@ class Pipes:
 
 
 class Remote:
-    """A peer's buffer. It is mapped a window at a time, so that it does not count as this rank's memory."""
+    """A peer's buffer, in which positions count bytes."""
 
     def __init__(self, address: Address) -> None:
         self._offset = address.offset
@@ -274,20 +298,21 @@ class Remote:
         self._descriptor = open_peers_file(address.pid, address.descriptor, name, os.O_RDWR)
         weakref.finalize(self, os.close, self._descriptor).atexit = False
 
-    def window(self, start: int, numel: int, dtype: torch.dtype) -> Tensor:
-        position = self._offset + start * dtype.itemsize
-        slack = position % mmap.ALLOCATIONGRANULARITY
-        flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
-        mapped = mmap.mmap(self._descriptor, slack + numel * dtype.itemsize, flags, offset=position - slack)
-        return torch.frombuffer(mapped, dtype=dtype, offset=slack)
+    def read(self, position: int, target: memoryview) -> None:
+        self._copy(os.preadv, position, target)
 
-    def read_into(self, target: Tensor) -> None:
-        """Copy bytes into `target`, which takes half as long as copying through windows."""
-        position, rest = self._offset, target.numpy().data
+    def write(self, position: int, source: memoryview) -> None:
+        self._copy(os.pwritev, position, source)
+
+    def _copy(self, call: Callable[..., int], position: int, rest: memoryview) -> None:
         while rest:
-            if not (done := os.preadv(self._descriptor, [rest], position)):
+            if not (done := call(self._descriptor, [rest], self._offset + position)):
                 raise OSError("a peer's buffer ended early")
             position, rest = position + done, rest[done:]
+
+
+def _memory_of(flat: Tensor) -> memoryview:
+    return flat.detach().view(torch.uint8).numpy().data
 
 
 def _connect_to_peers(own: _Connection, rows: Sequence[Sequence[int]]) -> bool:
@@ -318,15 +343,35 @@ def create_segment(nbytes: int) -> Tensor:
     try:
         os.fchmod(descriptor, 0o600)
         os.posix_fallocate(descriptor, 0, nbytes)
-        mapped = mmap.mmap(descriptor, nbytes)
+        mapped, start = _map_in_huge_pages(descriptor, nbytes)
     except OSError:
         os.close(descriptor)
         raise
     with torch.inference_mode(False):
-        tensor = torch.frombuffer(mapped, dtype=torch.uint8)
+        tensor = torch.frombuffer(mapped, dtype=torch.uint8, count=nbytes, offset=start)
     address = _segments[tensor.data_ptr()] = Address(os.getpid(), descriptor, token)
     weakref.finalize(mapped, _forget, tensor.data_ptr(), address).atexit = False
     return tensor
+
+
+def _map_in_huge_pages(descriptor: int, nbytes: int) -> tuple[mmap.mmap, int]:
+    """Map a memory file, and return the mapping with the position at which the file starts in it.
+
+    The kernel copies from a file page by page, which with huge pages is three times as fast. Linux 6.1 gives
+    them on request, but only to an aligned mapping, for which Python's `mmap` has no argument.
+    """
+    if nbytes < _HUGE_PAGE_BYTES:
+        return mmap.mmap(descriptor, nbytes), 0
+    reserved = mmap.mmap(-1, nbytes + _HUGE_PAGE_BYTES, mmap.MAP_PRIVATE)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(reserved))
+    start = -address % _HUGE_PAGE_BYTES
+    place = ctypes.c_void_p(address + start), ctypes.c_size_t(nbytes)
+    access = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+    if ctypes.CDLL(None, use_errno=True).mmap(*place, *access, descriptor, ctypes.c_long(0)) == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    with suppress(OSError):
+        reserved.madvise(_MADV_COLLAPSE, start, nbytes - nbytes % _HUGE_PAGE_BYTES)
+    return reserved, start
 
 
 def require_descriptors(count: int) -> None:

@@ -158,6 +158,19 @@ class Transport(ABC):
         buffer.div_(self.world_size)
         return 1
 
+    def _average(self, own: Tensor, others: list[Tensor], out: Tensor, add: bool) -> None:
+        """Write the mean of the ranks' pieces to `out`, or add it. `own` is left undefined."""
+        if len(others) == 1 and not add:
+            torch.lerp(own, others[0], 0.5, out=out)  # This is one pass, computed in fp32 at least.
+            return
+        total = own.to(torch.promote_types(own.dtype, torch.float32))  # Only a 16-bit `own` is copied.
+        for other in others:
+            total.add_(other)
+        if add:
+            out.add_(total, alpha=1 / self.world_size)
+        else:
+            torch.div(total, self.world_size, out=out)
+
     @abstractmethod
     def _all_reduce(self, buffer: Tensor) -> None: ...
 

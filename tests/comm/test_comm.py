@@ -19,7 +19,7 @@ CPU = torch.device("cpu")
 
 def check_collectives(name, sharing=()):
     """The ranks in `sharing` use buffers that the transport has allocated."""
-    shared_memory._WINDOW_BYTES = shared_memory._OUTBOX_BYTES = 50_000
+    shared_memory._PIECE_BYTES = shared_memory._OUTBOX_BYTES = 50_000
     p2p._PIECE_BYTES = 1  # the smallest pieces, so that a chunk takes several
     transport = open_transport(name, dist.group.WORLD, CPU, Traffic())
     rank, world = transport.rank, transport.world_size

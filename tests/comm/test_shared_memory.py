@@ -55,19 +55,22 @@ def test_auto_keeps_gradients_off_the_wire_and_weights_out_of_shared_memory():
             shared += [strategy for value in weights if shared_memory.locate_segment(value).pid]
         return max(largest), shared
 
-    assert run_ranks(2, train) == [(104, [])] * 2  # the integers that say where to find a rank
+    assert run_ranks(2, train) == [(72, [])] * 2  # the integers that say where to find a rank
 
 
-def test_a_segment_has_no_name_and_goes_with_its_last_view():
+@pytest.mark.parametrize("nbytes", [2**20, 2**22 + 100])
+def test_a_segment_has_no_name_and_goes_with_its_last_view(nbytes):
     def create():
         names, descriptors = os.listdir("/dev/shm"), os.listdir("/proc/self/fd")
-        view = shared_memory.create_segment(2**20)[8:]
+        view = shared_memory.create_segment(nbytes)[8:]
         address = shared_memory.locate_segment(view)
         status = os.fstat(address.descriptor)
         assert (status.st_nlink, stat.S_IMODE(status.st_mode), address.offset) == (0, 0o600, 8)
         assert not [name for name in set(os.listdir("/dev/shm")) - set(names) if "lightning" in name]
         with pytest.raises(FileNotFoundError):
             shared_memory.Remote(address._replace(token=address.token ^ 1))
+        shared_memory.Remote(address).write(len(view) - 2, memoryview(b"\x07\x09"))
+        assert view[-3:].tolist() == [0, 7, 9]
         del view
         assert os.listdir("/proc/self/fd") == descriptors
         assert "lightning_dp_" not in Path("/proc/self/maps").read_text()
