@@ -15,7 +15,7 @@ import math
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
 from itertools import accumulate
@@ -27,6 +27,8 @@ from lightning_dp.comm.bounds import Bounds, OwnedBounds, even_bounds
 from lightning_dp.comm.codecs import Segment
 
 ALIGNMENT_BYTES = 64
+# Up to this size, a collective costs mostly its launch and its latency, and hardly more for more bytes.
+_SMALL_UNIT_BYTES = 2**20
 
 # The range of a tensor's elements that each rank holds, or None if every rank holds all of them.
 Holders = Mapping[int, range] | None
@@ -141,8 +143,9 @@ def plan_buckets(tensors: Sequence[TensorSpec], world_size: int, cap_bytes: int)
     arrival = {tensor.index: position for position, tensor in enumerate(tensors)}
     by_key: dict[BucketKey, list[TensorSpec]] = {}
     by_optimizer: dict[tuple[int, ...], list[TensorSpec]] = {}
+    merged = _merge_small_units(tensors, min(cap_bytes, _SMALL_UNIT_BYTES))
     for tensor in tensors:
-        by_key.setdefault(tensor.bucket_key, []).append(tensor)
+        by_key.setdefault(merged.get(tensor.bucket_key, tensor.bucket_key), []).append(tensor)
         if tensor.bucket_key.split is Split.WHOLE_TENSORS:
             by_optimizer.setdefault(tensor.bucket_key.optimizers, []).append(tensor)
     # Balance across bucket keys, or at stage 3 the largest tensor of every block would go to rank 0.
@@ -151,10 +154,32 @@ def plan_buckets(tensors: Sequence[TensorSpec], world_size: int, cap_bytes: int)
     for bucket_key, members in by_key.items():
         ranks = owners[bucket_key.optimizers] if bucket_key.split is Split.WHOLE_TENSORS else None
         if bucket_key.unit is None:
-            plans += [_arrange(run, world_size, ranks) for run in _split_by_size(members, cap_bytes)]
+            runs = list(_split_by_size(members, cap_bytes))
         else:  # A unit takes one collective, and its order does not depend on the arrivals.
-            plans.append(_arrange(sorted(members, key=lambda tensor: -tensor.index), world_size, ranks))
+            runs = [sorted(members, key=lambda tensor: -tensor.index)]
+        plans += [_arrange(bucket_key, run, world_size, ranks) for run in runs]
     return sorted(plans, key=lambda plan: max(arrival[tensor.index] for tensor in plan.tensors))
+
+
+def _merge_small_units(tensors: Sequence[TensorSpec], limit: int) -> dict[BucketKey, BucketKey]:
+    """Let neighbouring units share buckets, up to `limit` bytes. Return the key that replaces each of theirs.
+
+    A tensor keeps its own key, which so tells from which unit it came.
+    """
+    units: dict[int, Counter[BucketKey]] = {}
+    for tensor in tensors:
+        if (key := tensor.bucket_key).unit is not None:
+            units.setdefault(key.unit, Counter())[key] += _padded(tensor) * key.dtype.itemsize
+    merged: dict[BucketKey, BucketKey] = {}
+    first, size, in_run = 0, 0, set[BucketKey]()
+    for number, sizes in sorted(units.items()):
+        # Units with no kind of bucket in common would save no collective.
+        if size + sizes.total() > limit or in_run.isdisjoint(replace(key, unit=first) for key in sizes):
+            first, size, in_run = number, 0, set()
+        size += sizes.total()
+        for key in sizes:
+            in_run.add(merged.setdefault(key, replace(key, unit=first)))
+    return merged
 
 
 def _split_by_size(tensors: list[TensorSpec], cap_bytes: int) -> Iterator[list[TensorSpec]]:
@@ -181,9 +206,10 @@ def _balance(tensors: list[TensorSpec], world_size: int) -> dict[int, int]:
     return ranks
 
 
-def _arrange(tensors: list[TensorSpec], world_size: int, ranks: dict[int, int] | None) -> BucketPlan:
+def _arrange(
+    bucket_key: BucketKey, tensors: list[TensorSpec], world_size: int, ranks: dict[int, int] | None
+) -> BucketPlan:
     """Place `tensors` in one bucket. `ranks` has the owner of each, or is None for equal shards."""
-    bucket_key = tensors[0].bucket_key
     if ranks is not None:
         tensors = sorted(tensors, key=lambda tensor: ranks[tensor.index])
     *offsets, end = accumulate(map(_padded, tensors), initial=0)

@@ -102,6 +102,8 @@ torch._C: _AutoDispatchBelowADInplaceOrView
     _disabled_torch_function_impl _error_if_any_worker_fails _has_storage _is_alias_of _set_neg
     _set_worker_signal_handlers _storage_Use_Count
 torch._C._autograd: _saved_tensors_hooks_is_enabled _top_saved_tensors_default_hooks
+torch._C._dynamo: eval_frame
+torch._C._dynamo.eval_frame: _FrameAction _FrameExecStrategy
 torch._ops.OpOverload: _schema
 torch._subclasses.fake_tensor: UnsupportedFakeTensorException
 torch._dynamo: callback_handler

@@ -30,7 +30,7 @@ from lightning_dp.engine.footprint import Footprint, ModelState, PlannedBucket
 from lightning_dp.engine.interop.optimizer_rules import is_known
 from lightning_dp.engine.layout import Split
 from lightning_dp.engine.quantised.weights import is_quantised
-from lightning_dp.engine.zero3.units import Trace
+from lightning_dp.engine.zero3.trace import Trace
 
 META = torch.device("meta")
 

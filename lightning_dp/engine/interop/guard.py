@@ -6,7 +6,7 @@ intercepted, so forward pays nothing. `classify` serves the other tensor subclas
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from enum import Enum, auto
 from functools import cache, wraps
@@ -97,7 +97,7 @@ _UNTAGGED_ELEMENTWISE = (
 
 
 class ValueProvider:
-    """Supplies the values of guarded parameters: a ZeRO-3 unit, or an all-gather in flight."""
+    """Supplies the values of guarded parameters: a ZeRO-3 block, or an all-gather in flight."""
 
     def provide(self, read_only: bool = False) -> AbstractContextManager[object]:
         """Return a context in which the parameters have their values and no guard."""
@@ -204,9 +204,9 @@ def guard(param: Tensor, provider: ValueProvider) -> None:
     param.__class__ = GuardedParameter
 
 
-def lift_guard(param: Tensor, param_class: type = nn.Parameter) -> None:
-    """Remove the guard temporarily. The parameter keeps its provider."""
-    if id(param) not in _hidden_providers:
+def set_classes(params: Iterable[Tensor], param_class: type) -> None:
+    """Lift the parameters' guards, or put them back. The parameters keep their providers."""
+    for param in [p for p in params if id(p) not in _hidden_providers] if _hidden_providers else params:
         param.__class__ = param_class
 
 

@@ -22,7 +22,7 @@ from lightning_dp.comm.transport import Pending, Transport
 from lightning_dp.engine.layout import ALIGNMENT_BYTES, Geometry, LocalShard, overlap
 from lightning_dp.engine.offload import OffloadTarget, transfer
 from lightning_dp.engine.redistribute import ShardReader
-from lightning_dp.engine.zero3.units import Trace
+from lightning_dp.engine.zero3.trace import Trace
 from lightning_dp.engine.zero3.weights import checksum
 
 _ADVICE = "Do that inside `with trainer.strategy.full_parameters():`, entered on all ranks."

@@ -14,10 +14,10 @@ from torch.utils.hooks import RemovableHandle
 
 from lightning_dp.comm.heap import return_freed_memory
 from lightning_dp.engine.interop import module_copies
-from lightning_dp.engine.interop.guard import as_plain_parameter, unguard
+from lightning_dp.engine.interop.guard import as_plain_parameter, provider_of, unguard
 from lightning_dp.engine.interop.param_data import moving_data
 from lightning_dp.engine.layout import ParamView
-from lightning_dp.engine.zero3.units import Unit, Unsharder, local_shard_of, unit_of
+from lightning_dp.engine.zero3.units import Part, Unit, Unsharder, local_shard_of, unit_of
 
 _SCOPE = "_lightning_dp_scope"
 
@@ -112,9 +112,9 @@ def _post_forward(module: nn.Module, *_: object) -> None:
 @torch.compiler.disable
 def _enter_scope(scope: _Scope) -> None:
     scope.calls.append(ExitStack())
-    for unit in dict.fromkeys(map(unit_of, scope.params)):
-        if unit is not None:
-            scope.calls[-1].enter_context(unit.provide(for_own_module=True))
+    for part in dict.fromkeys(map(provider_of, scope.params)):
+        if isinstance(part, Part):
+            scope.calls[-1].enter_context(part.provide(for_own_module=True))
 
 
 @torch.compiler.disable
@@ -173,7 +173,8 @@ def gathered(module: nn.Module) -> Iterator[None]:
     params: list[Any] = [v.param for unit in units for weights in unit.buckets for v in weights.param_views]
     with ExitStack() as stack:
         for unit in units:
-            stack.enter_context(unit.unsharded())
+            for part in list(unit.parts.values()):
+                stack.enter_context(part.unsharded())
             for weights in unit.buckets:
                 stack.enter_context(weights.with_own_storages())
         for param in params:

@@ -2,23 +2,13 @@
 
 Note [Unsharded units are a cache]
 Correctness needs only that a unit is unsharded while it is in use. A sharded parameter is guarded, and is
-unsharded when it is touched. Autograd saves references to weights and not their memory (`weights.py`). A
-buffer that someone still views is not reused. Each all-gather is negotiated, so a wrong prefetch, or ranks
-with different control flow, only cost time.
+unsharded when it is touched. Autograd saves references to weights and not their memory
+(`saved_tensors.py`). A buffer that someone still views is not reused. Each all-gather is negotiated, so a
+wrong prefetch, or ranks with different control flow, only cost time.
 
 Note [Rounded weights]
 With a codec, only the forward and backward of training see rounded weights, and only outside the rank's own
 shard. So what a rank writes back to its shard has never been rounded. Any other read gathers exact values.
-
-Note [Edits]
-When user code writes to unsharded weights, each rank keeps only its own shard of the result. So an edit takes
-effect only after the ranks have compared their versions. That op has a lower priority than an all-gather, so
-a rank that is still reading gets the old weights, and not half of the new ones. Edits that differ are an
-error. So is an edit that only some ranks made, unless the others had no batch or did not run that block, or
-it replaces a whole parameter during a run, as loading does, before the others have computed with it.
-
-If one rank reads block B in the middle of editing A, it asks to compare A before the others have finished.
-So if the edits differ and the rank only wanted to reshard A, it keeps A gathered and compares again later.
 """
 
 import weakref
@@ -36,37 +26,34 @@ from typing_extensions import override
 from lightning_dp.comm.buffer_pool import BufferPool
 from lightning_dp.comm.codecs import Codec
 from lightning_dp.comm.control import ControlPlane, Op, Request
-from lightning_dp.comm.errors import PeersLostError, RanksDisagreeError
-from lightning_dp.comm.messages import broadcast_tensors
+from lightning_dp.comm.errors import PeersLostError
 from lightning_dp.comm.streams import drain, is_accelerator
 from lightning_dp.comm.transport import Transport
 from lightning_dp.engine.interop.guard import (
+    GuardedParameter,
     UnshardedParameter,
     ValueProvider,
+    guard,
     in_transform,
     outside_transforms,
     provider_of,
+    set_classes,
 )
 from lightning_dp.engine.layout import LocalShard, ParamView
-from lightning_dp.engine.offload import transfer
 from lightning_dp.engine.redistribute import ShardReader
 from lightning_dp.engine.weights import with_own_storage
-from lightning_dp.engine.zero3.weights import Builder, ShardedWeights, fingerprint, save_weight_references
+from lightning_dp.engine.zero3.edits import Edits, WatchedWeights, look_up
+from lightning_dp.engine.zero3.saved_tensors import save_weight_references
+from lightning_dp.engine.zero3.trace import Trace
+from lightning_dp.engine.zero3.weights import Builder, ShardedWeights
 
 # The host waits for a `ShardWriteCheck` only once the pending ones exceed both this and the largest bucket.
 _WRITE_CHECK_BYTES = 2**26
-_NO_UNIT = -1
-_ADVICE = (
-    "Change weights alike on all ranks, or on one inside `with trainer.strategy.full_parameters():`, "
-    "entered on all ranks."
-)
-_SUBJECTS_PER_UNIT = 2**24
-_NO_DIGEST = -(2**63)
 _version_of = vars(torch._C.TensorBase)["_version"].__get__
 
 
-class Unit(ValueProvider):
-    """Buckets that are unsharded and resharded together, usually the parameters of one block."""
+class Unit:
+    """Buckets that are unsharded and resharded together: those of one block, or of several small ones."""
 
     def __init__(self, unsharder: "Unsharder", number: int, buckets: list[ShardedWeights]) -> None:
         self.unsharder = unsharder
@@ -75,37 +62,62 @@ class Unit(ValueProvider):
         self.places: dict[int, tuple[ShardedWeights, ParamView]] = {
             id(view.param): (weights, view) for weights in buckets for view in weights.param_views
         }
-        self.users = 0
-        """How many `unsharded` contexts are open. The unit is not resharded while there is one."""
-        self.is_rounded = False
-        """Whether its last all-gather went through a codec; see Note [Rounded weights]."""
-        self.edits = 0
-        """How often user code has changed it; see Note [Edits]."""
-        self.clean_fingerprints: list[int] | None = None
-        """Its fingerprints before any edit. They are set only while user code may write to it."""
-        self.is_used_outside = False
-        """Whether code outside the unit's own modules may have written to it."""
         self.params = [view.param for weights in buckets for view in weights.param_views]
-        self._version = 0
+        self.parts: weakref.WeakValueDictionary[int, Part] = weakref.WeakValueDictionary()
+        """The parameters own their parts. Without a cycle, the shards are freed as soon as they move."""
+        self.watched: dict[Part, None] = {}
+        """The parts to which user code may be writing; see Note [Edits]."""
+        self.users = 0
+        """How many of its parts' `unsharded` contexts are open. It is not resharded while there is one."""
 
     @property
     def name(self) -> str:
         return next(iter(self.places.values()))[1].name or "a parameter"
 
-    def fingerprints(self) -> list[int]:
-        return [fingerprint(weights.current()) for weights in self.buckets if weights.full is not None]
+    @property
+    def is_rounded(self) -> bool:
+        return self.buckets[0].is_rounded
+
+    @property
+    def edits(self) -> int:
+        return sum(part.edits for part in self.parts.values())
 
     def is_edited(self) -> bool:
-        return self.clean_fingerprints is not None and self.clean_fingerprints != self.fingerprints()
+        return any(part.is_edited() for part in self.watched)
+
+
+class Part(WatchedWeights, ValueProvider):
+    """The parameters of one block, or of one module outside the blocks.
+
+    Small parts share a `Unit`, but each has its own guards and edits, so sharing changes only what is sent.
+    """
+
+    def __init__(self, unit: Unit, number: int, views: dict[ShardedWeights, list[ParamView]]) -> None:
+        super().__init__(number, views)
+        self.unit, self.unsharder = unit, unit.unsharder
+        self.users = 0
+        """How many `unsharded` contexts are open."""
+        self._views = views
+        self._params = [view.param for _, view in self.places]
+        self._version = 0
+        for param in self._params:
+            guard(param, self)
 
     def stop_watching(self) -> None:
         self.clean_fingerprints, self.is_used_outside = None, False
+        self.unit.watched.pop(self, None)
+
+    def forget_parameters(self) -> None:
+        """Leave the parameters alone from now on, since they have become ordinary ones."""
+        self.stop_watching()
+        self._views, self._params = {}, []
 
     @override
     def note_alias(self) -> None:
         if self.clean_fingerprints is None and not self.unsharder.is_initializing:
-            # A unit that is already written gets an empty list, which matches no fingerprints.
+            # A part that is already written gets an empty list, which matches no fingerprints.
             self.clean_fingerprints = self.fingerprints() if self._version == self._versions() else []
+            self.unit.watched[self] = None
 
     @override
     def as_alias(self, tensor: Tensor) -> Tensor:
@@ -114,10 +126,9 @@ class Unit(ValueProvider):
     @override
     @contextmanager
     def provide(self, read_only: bool = False, for_own_module: bool = False) -> Iterator[None]:
-        recomputing = torch._C._current_graph_task_id() != -1
-        is_outside = not (for_own_module or recomputing)
+        is_outside = not for_own_module and torch._C._current_graph_task_id() == -1  # Backward may recompute.
         if for_own_module:
-            self.unsharder.computed_with.add(self.number)
+            self.unsharder.edits.computed_with.add(self.number)
         unsharded = self.unsharded(watch=is_outside and not read_only, exact=is_outside)
         if in_transform() or not torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
             with outside_transforms(unsharded):
@@ -133,39 +144,49 @@ class Unit(ValueProvider):
         if self.unsharder.is_initializing or self.users:
             return False
         self.unsharder.flush()
-        self.unsharder.edits.overwrite(self, list(self.places).index(id(param)), values)
+        self.unsharder.edits.overwrite(self, self.places.index(self.unit.places[id(param)]), values)
         return True
 
     @contextmanager
     def unsharded(self, watch: bool = True, exact: bool = True) -> Iterator[None]:
-        """Hold the unit unsharded and unguarded. `watch` looks for edits, and `exact` forbids rounding."""
+        """Hold the part unsharded and unguarded. `watch` looks for edits, and `exact` forbids rounding."""
         self.unsharder.unshard(self, exact)
         if not self.users:
             self._version = self._versions()
         if watch:
             self.note_alias()
-            self.is_used_outside = True
+            self.is_used_outside = not self.unsharder.is_initializing
         self.users += 1
-        for weights in self.buckets:
+        self.unit.users += 1
+        for weights in self._views:
             weights.allow_writes()
-            weights.lift_guards(nn.Parameter if exact else UnshardedParameter)
+        set_classes(self._params, nn.Parameter if exact else UnshardedParameter)
         try:
             yield
         finally:
             self.users -= 1
+            self.unit.users -= 1
             if not self.users:
-                if self._version != self._versions():
-                    self.note_alias()
-                builder = self.unsharder.builder
-                for weights in self.buckets:
-                    removed = weights.absorb_data_assignments(builder)
-                    weights.guard()
-                    while builder is not None and removed:  # so that casting a model does not make it whole
-                        builder.offer(removed.pop())
+                self._end_use()
+
+    def _end_use(self) -> None:
+        if self._version != self._versions():
+            self.note_alias()
+        builder, removed = self.unsharder.builder, []
+        for weights, views in self._views.items():
+            if weights.has_data_assignments(views):
+                set_classes(self._params, nn.Parameter)
+                for view in weights.absorb_data_assignments(views, builder):
+                    views.remove(view)
+                    removed.append(view.param)
+                self._params = [view.param for members in self._views.values() for view in members]
+        set_classes(self._params, GuardedParameter)
+        while builder is not None and removed:  # so that casting a model does not make it whole
+            builder.offer(removed.pop())
 
     def _versions(self) -> int:
         with torch._C.DisableTorchFunctionSubclass():
-            return sum(map(_version_of, self.params))
+            return sum(map(_version_of, self._params))
 
 
 class Unsharder:
@@ -178,7 +199,6 @@ class Unsharder:
     def __init__(
         self, control: ControlPlane, transport: Transport, read_shard: ShardReader, prefetch: bool
     ) -> None:
-        self.read_shard = read_shard
         self.patience: timedelta | None = None
         """How long an all-gather waits for the other ranks. During a run it is None: the group's timeout."""
         self.control = control
@@ -186,8 +206,6 @@ class Unsharder:
         self.trace = Trace()
         self.codec: Codec | None = None
         self.is_training = False
-        self.computed_with: set[int] = set()
-        """The numbers of the units whose own modules have run in this pass."""
         self.builder: Builder | None = None
         self._prefetch = prefetch
         self._copies_to_host = False
@@ -202,10 +220,10 @@ class Unsharder:
         """The offloaded buckets with a pending `ShardWriteCheck`, oldest first, and its size in bytes."""
         self._max_unchecked_bytes = _WRITE_CHECK_BYTES if is_accelerator(transport.device) else 0
         self._streams = transport.compute_streams
-        self._last_needed: Unit | None = None
+        self._last_needed: Part | None = None
         control.register(Op.SHARE_WEIGHTS, self._broadcast_from_rank_zero)
         control.register(Op.GATHER_WEIGHTS, self._gather)
-        self.edits = Edits(self)
+        self.edits = Edits(self, control, transport, read_shard)
 
     @property
     def is_initializing(self) -> bool:
@@ -216,24 +234,22 @@ class Unsharder:
     def is_running(self) -> bool:
         return self.patience is None
 
-    def unit_by_number(self, number: int) -> Unit:
-        if (unit := self._units.get(number)) is None:
-            raise RanksDisagreeError(
-                f"Another rank is using sharded weights that rank {self.control.rank} no longer has. Keep a "
-                "sharded model on all ranks for as long as one of them uses it."
-            )
-        return unit
-
     def add(self, buckets: list[ShardedWeights], device: torch.device) -> Unit:
         """Make a unit of `buckets`, whose shards must be filled. All ranks must add the same units."""
         unit = Unit(self, next(self._numbers), buckets)
         self._units[unit.number], self._has_new_units = unit, True
         self._pool.max_idle = max(self._pool.max_idle, 2 * len(buckets))
+        parts: dict[int | None, dict[ShardedWeights, list[ParamView]]] = {}
         for weights in buckets:
-            weights.shard_parameters(unit, device)
+            weights.shard_parameters(device)
+            for view, tensor in zip(weights.param_views, weights.plan.tensors, strict=True):
+                parts.setdefault(tensor.bucket_key.unit, {}).setdefault(weights, []).append(view)
             self._copies_to_host |= weights.shard.device != device
             if self._max_unchecked_bytes:
                 self._max_unchecked_bytes = max(self._max_unchecked_bytes, weights.nbytes)
+        for views in parts.values():
+            part = Part(unit, next(self._numbers), views)
+            self.edits.parts[part.number] = unit.parts[part.number] = part
         return unit
 
     @contextmanager
@@ -249,13 +265,28 @@ class Unsharder:
     def _may_round(self) -> bool:
         return self.is_training and self.codec is not None
 
-    def unshard(self, unit: Unit, exact: bool = False) -> None:
-        """Make the unit's weights usable, reshard the other units, and prefetch the next one."""
+    def unshard(self, part: Part, exact: bool = False) -> None:
+        """Make the part's weights usable, reshard the other units, and prefetch the next one."""
+        unit = part.unit
         with self._streams.joined():
             if unit.is_rounded and unit in self._unsharded and (exact or not self._may_round):
                 self._unshard_exactly(unit)
-            if unit is not self._last_needed:
-                self._switch_to(unit, exact)
+            if part is not self._last_needed:
+                is_ready = self._last_needed is not None and self._last_needed.unit is unit
+                if not is_ready or any(other.watched for other in self._unsharded):
+                    self._switch_to(unit, exact)
+                if unit.watched:
+                    self._commit_other_parts(part, may_postpone=exact and self.is_running)
+                self._last_needed = part
+
+    def _commit_other_parts(self, part: Part, may_postpone: bool) -> None:
+        """Commit the edits of the parts that would now be resharded if they were units of their own."""
+        if not (self.is_initializing or self._is_viewed(part.unit)):
+            for other in [other for other in part.unit.watched if other is not part and not other.users]:
+                if self.edits.commit(other, may_postpone):
+                    other.stop_watching()
+                else:
+                    may_postpone = False
 
     @torch.no_grad()
     def _switch_to(self, unit: Unit, exact: bool) -> None:
@@ -267,7 +298,6 @@ class Unsharder:
                 self._request(wanted, rounded=self._may_round and not (exact and wanted is unit))
         for weights in unit.buckets:
             weights.finish_gather()
-        self._last_needed = unit
 
     def note_stream(self) -> None:
         """Record that the current stream may be reading weights, so that resharding waits for it."""
@@ -280,7 +310,7 @@ class Unsharder:
 
     def begin_pass(self, kind: str | None) -> None:
         self.control.schedule.begin(kind)
-        self.computed_with.clear()
+        self.edits.computed_with.clear()
         self._pinned.clear()
         self.trace.begin(kind)
 
@@ -290,17 +320,17 @@ class Unsharder:
 
     def values_of(self, param: Tensor) -> Tensor:
         """Return a parameter's values for reading. To keep them, take a view, which prevents resharding."""
-        if (unit := unit_of(param)) is None:
+        if not isinstance(part := provider_of(param), Part):
             return param.detach()
-        unit.unsharder.unshard(unit)
-        weights, view = unit.places[id(param)]
+        part.unsharder.unshard(part)
+        weights, view = part.unit.places[id(param)]
         return weights.values_of(view)
 
     def commit_edits(self) -> None:
         """Apply users' edits to the shards. It may negotiate, so call it before the op that uses them."""
-        for unit in list(self._unsharded):
+        for part in [part for unit in self._unsharded for part in unit.watched]:
             if not self.is_initializing:
-                self.edits.commit(unit)
+                self.edits.commit(part)
 
     def flush_together(self, even_if_viewed: bool = False) -> None:
         """Commit edits and `flush`. All ranks must call it."""
@@ -334,21 +364,19 @@ class Unsharder:
         for weights in outdated:
             weights.may_be_written = False  # Otherwise the all-gather would write the old values back.
         for unit in list(self._unsharded):
-            self._request(unit, rounded=False)
             for weights in unit.buckets:
                 weights.forget_data_assignments()
-                weights.finish_gather()
-            if unit.clean_fingerprints is not None:
-                unit.clean_fingerprints = unit.fingerprints()
+            self._gather_again(unit)
         for weights in outdated:
             weights.allow_writes()
 
     def drop(self, unit: Unit) -> None:
         """Forget a unit whose parameters have become ordinary ones."""
         for weights in unit.buckets:
-            weights.param_views = []
+            weights.keep_only([])
         users, unit.users = unit.users, 0
-        unit.stop_watching()
+        for part in unit.parts.values():
+            part.forget_parameters()
         self._reshard([unit] if unit in self._unsharded else [], even_if_viewed=True)
         unit.users = users
 
@@ -364,9 +392,16 @@ class Unsharder:
     def _unshard_exactly(self, unit: Unit) -> None:
         for weights in unit.buckets:  # A prefetch may still be running.
             weights.finish_gather()
+        for part in list(unit.watched):
+            self.edits.commit(part)
+        self._gather_again(unit)
+
+    def _gather_again(self, unit: Unit) -> None:
         self._request(unit, rounded=False)
         for weights in unit.buckets:
             weights.finish_gather()
+        for part in unit.watched:
+            part.clean_fingerprints = part.fingerprints()
 
     def _request(self, unit: Unit, rounded: bool) -> None:
         """Negotiate the all-gather of a unit, and start it."""
@@ -389,18 +424,19 @@ class Unsharder:
     def _gather(self, requests: list[Request]) -> None:
         """Handle an all-gather op: start it for every unit that any rank has asked for."""
         wanted = {request.subject for request in requests if self.control.rank in request.ranks}
-        for unit in map(self.unit_by_number, sorted({request.subject for request in requests})):
-            if unit in self._unsharded and not self.is_initializing and unit.clean_fingerprints is None:
-                self._write_back(unit)
+        for number in sorted({request.subject for request in requests}):
+            unit = look_up(self._units, number, self.control)
+            if unit in self._unsharded and not self.is_initializing:
+                # A part in use may hold an edit that is yet to be seen, and that other ranks must not get.
+                self._write_back_unwatched(unit, even_in_use=number in wanted)
             is_rounded = all(request.detail for request in requests if request.subject == unit.number)
             codec = self.codec if is_rounded else None
             if unit.number in wanted:
-                unit.is_rounded = codec is not None
                 if unit not in self._unsharded:
                     self._unsharded[unit] = [self._buffer_for(weights) for weights in unit.buckets]
                 for weights, buffer in zip(unit.buckets, self._unsharded[unit], strict=True):
-                    self._by_storage[buffer.untyped_storage()._cdata] = weights
                     weights.start_gather(buffer, codec)
+                    self._by_storage[weights.storage_key] = weights
                 continue
             for weights in unit.buckets:  # This rank only contributes its shards to the others.
                 with self._streams.joined():
@@ -413,22 +449,26 @@ class Unsharder:
     ) -> None:
         self._last_needed = None
         for unit in units:
-            viewed = unit in self._pinned or any(weights.is_aliased() for weights in unit.buckets)
+            viewed = self._is_viewed(unit)
             if unit.users or (viewed and not even_if_viewed):
                 continue
             if not self._write_back(unit, may_postpone):
                 may_postpone = False  # Edits that really differ must not keep the whole model unsharded.
                 continue
-            unit.stop_watching()
+            for part in list(unit.watched):
+                part.stop_watching()
             for weights, buffer in zip(unit.buckets, self._unsharded.pop(unit), strict=True):
+                del self._by_storage[weights.storage_key]
                 weights.reshard()
-                del self._by_storage[buffer.untyped_storage()._cdata]
                 if not viewed:
                     self._pool.release(buffer)
                 if weights.write_check is not None:
                     self._unchecked[weights] = self._unchecked.pop(weights, weights.write_check.values.nbytes)
         in_backward = torch._C._current_graph_task_id() != -1  # It inherits the forward's pending checks.
         self._update_offloaded_shards(keep_bytes=self._max_unchecked_bytes * (3 if in_backward else 1))
+
+    def _is_viewed(self, unit: Unit) -> bool:
+        return unit in self._pinned or any(weights.is_aliased() for weights in unit.buckets)
 
     def _update_offloaded_shards(self, keep_bytes: int) -> None:
         """Finish the oldest write checks, until the pending ones hold at most `keep_bytes`."""
@@ -446,12 +486,21 @@ class Unsharder:
             if self.control.rank == 0:
                 self._broadcast_from_rank_zero(self.control.negotiate(Op.SHARE_WEIGHTS, unit.number))
             return True
-        if unit.clean_fingerprints is not None:
-            return self.edits.commit(unit, may_postpone)
-        # No edit was seen, but a custom kernel can write to the weights without leaving a sign.
-        for weights in unit.buckets:
-            weights.write_back(weights.current())
+        if not all(self.edits.commit(part, may_postpone) for part in list(unit.watched)):
+            return False
+        self._write_back_unwatched(unit, even_in_use=True)
         return True
+
+    def _write_back_unwatched(self, unit: Unit, even_in_use: bool) -> None:
+        """No edit was seen there, but a custom kernel can write to the weights without leaving a sign."""
+        if unit.watched or (unit.users and not even_in_use):
+            parts = (p for p in unit.parts.values() if p not in unit.watched and (even_in_use or not p.users))
+            spans = [span for part in parts for span in part.spans]
+        else:
+            spans = [(weights, weights.everything) for weights in unit.buckets]
+        for weights, span in spans:
+            if weights.may_be_written and weights.param_views:
+                weights.write_back(span, weights.current(span))
 
     @torch.no_grad()
     def _broadcast_from_rank_zero(self, requests: list[Request]) -> None:
@@ -461,7 +510,7 @@ class Unsharder:
             if full is None:
                 full = self.transport.allocate(weights.plan.numel, weights.dtype)
             dist.broadcast(full.view(torch.uint8), group=self.control.device_group, group_src=0)
-            weights.overwrite_shard(full)
+            weights.overwrite_shard(weights.everything, full)
 
     def _buffer_for(self, weights: ShardedWeights) -> Tensor:
         if self._has_new_units and not self.is_initializing:
@@ -476,7 +525,7 @@ class Unsharder:
 
 def unit_of(param: Tensor) -> Unit | None:
     provider = provider_of(param)
-    return provider if isinstance(provider, Unit) else None
+    return provider.unit if isinstance(provider, Part) else None
 
 
 def local_shard_of(param: Tensor) -> LocalShard | None:
@@ -485,178 +534,3 @@ def local_shard_of(param: Tensor) -> LocalShard | None:
         return None
     weights, view = unit.places[id(param)]
     return LocalShard(view.geometry, view.local_range, view.shard_in(weights.shard))
-
-
-class Trace:
-    """Predicts the next unit to prefetch, from the order of the units in the last pass of the same kind."""
-
-    def __init__(self) -> None:
-        self._passes: dict[str, list[int]] = {}
-        self._current: list[int] | None = None
-        self._previous: list[int] = []
-        self._cursor = 0
-
-    def begin(self, kind: str | None) -> None:
-        """Start a pass, such as a training batch. Between passes `kind` is None, and nothing is predicted."""
-        self._current, self._cursor = None, 0
-        if kind is not None:
-            self._current = []
-            self._previous, self._passes[kind] = self._passes.get(kind, []), self._current
-
-    def record(self, number: int) -> int:
-        """Note that a unit is needed, and return the one that followed it last time."""
-        if self._current is None:
-            return _NO_UNIT
-        if self._current[-1:] != [number]:
-            self._current.append(number)
-            try:
-                self._cursor = self._previous.index(number, self._cursor) + 1
-            except ValueError:
-                return _NO_UNIT
-        return self._previous[self._cursor] if self._cursor < len(self._previous) else _NO_UNIT
-
-    def interrupt(self) -> None:
-        """Mark an optimizer step. Nothing is prefetched across it, since the step would make it stale."""
-        self.record(_NO_UNIT)
-
-
-class Edits:
-    """Applies what user code writes to unsharded weights to the shards of all ranks; see Note [Edits].
-
-    A request's subject encodes a unit's number and, to overwrite one parameter, its position counted from 1.
-    """
-
-    def __init__(self, unsharder: Unsharder) -> None:
-        self.are_from_a_checkpoint = False
-        """Whether a checkpoint is being loaded. All ranks then have equal values, so none are compared."""
-        self._unsharder, self._control = unsharder, unsharder.control
-        self._may_postpone: Unit | None = None
-        for op in (Op.WRITE_WEIGHTS, Op.WRITE_OUTSIDE_FORWARD):
-            self._control.register(op, self._handle)
-
-    def commit(self, unit: Unit, may_postpone: bool = False) -> bool:
-        """Apply the unit's edit. Return False if the edits still differ, and it must stay unsharded."""
-        # A write inside forward must be handled before `SYNC_BATCH_NORM`, and any other after it.
-        op = Op.WRITE_OUTSIDE_FORWARD if unit.is_used_outside else Op.WRITE_WEIGHTS
-        self._may_postpone = unit if may_postpone else None
-        try:
-            while unit.is_edited():
-                self._handle(self._control.negotiate(op, unit.number * _SUBJECTS_PER_UNIT))
-                if may_postpone and self._may_postpone is None:
-                    return False
-        finally:
-            self._may_postpone = None
-        return True
-
-    def overwrite(self, unit: Unit, position: int, values: Tensor) -> None:
-        subject = unit.number * _SUBJECTS_PER_UNIT + position + 1
-        while True:
-            requests = self._control.negotiate(Op.WRITE_OUTSIDE_FORWARD, subject)
-            is_ours = min(request.subject for request in requests) == subject
-            self._handle(requests, values if is_ours else None)
-            if is_ours:
-                return
-
-    @torch.no_grad()
-    def _handle(self, requests: list[Request], values: Tensor | None = None) -> None:
-        request = min(requests, key=lambda request: request.subject)
-        number, position = divmod(request.subject, _SUBJECTS_PER_UNIT)
-        unit = self._unsharder.unit_by_number(number)
-        with self._unsharder.transport.compute_streams.joined():
-            for weights in unit.buckets:
-                if weights.full is not None:
-                    weights.finish_gather()
-            if position:
-                self._overwrite(unit, position - 1, values, request)
-            else:
-                self._commit(unit)
-        unit.edits += 1
-
-    def _commit(self, unit: Unit) -> None:
-        """Compare the ranks' edits, and write them to the shards of all ranks if they are consistent."""
-        control, has_edit = self._control, unit.is_edited()
-        digest = hash(tuple(unit.fingerprints())) >> 1 if has_edit else 0
-        highest, inverse_of_lowest, source_from_end, *flags = control.maximum(
-            [
-                *((digest, ~digest) if has_edit else (_NO_DIGEST, _NO_DIGEST)),
-                has_edit * (control.world_size - control.rank),
-                not has_edit,
-                not has_edit and not control.idle,
-                has_edit and unit.is_used_outside,
-                has_edit and unit.is_rounded,  # Rounded weights differ by rank, so cannot be compared.
-                self._may_postpone is unit,
-            ]
-        )
-        any_without_edit, any_active_without_edit, is_outside, is_rounded, any_postpones = flags
-        if not source_from_end:
-            return
-        is_partial = (any_active_without_edit and is_outside) or (any_without_edit and is_rounded)
-        differs = highest != ~inverse_of_lowest and not is_rounded
-        if any_postpones and (is_partial or differs):
-            if self._may_postpone is unit:
-                self._may_postpone = None
-            return
-        if is_partial:
-            raise RanksDisagreeError(
-                f"The weights around '{unit.name}' were changed on some ranks only. {_ADVICE}"
-            )
-        if differs:
-            raise RanksDisagreeError(f"The ranks wrote different values around '{unit.name}'. {_ADVICE}")
-        for weights in unit.buckets:
-            transport = self._unsharder.transport
-            full = weights.current() if has_edit else transport.allocate(weights.plan.numel, weights.dtype)
-            if any_without_edit:
-                source = control.world_size - source_from_end
-                broadcast_tensors([full], control.device_group, transport.device, source)
-            if has_edit:
-                weights.write_back(full)
-                continue
-            self._wait_for_readers(weights.shard)
-            weights.overwrite_shard(full)
-            if weights.full is not None:
-                weights.full.copy_(full)
-        if unit.clean_fingerprints is not None:
-            unit.clean_fingerprints = unit.fingerprints()
-
-    def _overwrite(self, unit: Unit, position: int, values: Tensor | None, request: Request) -> None:
-        """Replace one parameter's values. Ranks that were not given any receive them from one that was."""
-        control, device = self._control, self._unsharder.transport.device
-        weights, view = list(unit.places.values())[position]
-        is_from_all = control.is_from_all([request])
-        if not (is_from_all or self._unsharder.is_running):
-            raise RanksDisagreeError(
-                f"'{view.name}' is sharded, and was loaded on some ranks only. {_ADVICE}"
-            )
-        if not is_from_all:
-            has_run, has_asked = unit.number in self._unsharder.computed_with, values is not None
-            precedes_forward = has_asked and self._unsharder.is_training and not has_run
-            if all(control.maximum([precedes_forward, has_run and not has_asked and not control.idle])):
-                raise RanksDisagreeError(
-                    f"'{view.name}' was loaded on some ranks only, inside a step in which the others have "
-                    f"already computed with its old values. {_ADVICE}"
-                )
-            full = torch.empty(view.geometry.shape, dtype=weights.shard.dtype, device=device)
-            if values is not None:
-                full.copy_(values)
-            broadcast_tensors([full], control.device_group, device, request.rank)
-            values = full if values is None else values
-        assert values is not None
-        if not self.are_from_a_checkpoint:
-            message = f"The ranks wrote different values to '{view.name}'. {_ADVICE}"
-            control.consistency.expect_equal(values.to(weights.shard.dtype), message)
-            if not self._unsharder.is_running:
-                control.consistency.check(control)
-        weights.update_offloaded_shard()
-        if view.local_range:
-            self._wait_for_readers(weights.shard)
-            own = self._unsharder.read_shard(values, view.geometry, view.local_range)
-            transfer(view.shard_in(weights.shard), own)
-        if weights.full is not None:
-            is_clean = unit.clean_fingerprints is not None and not unit.is_edited()
-            weights.values_of(view).copy_(values)
-            if is_clean:
-                unit.clean_fingerprints = unit.fingerprints()
-
-    def _wait_for_readers(self, shard: Tensor) -> None:
-        if shard.is_cpu:  # An all-gather for another rank may still be uploading it.
-            drain(self._unsharder.transport.device)

@@ -1,44 +1,38 @@
-"""The memory of ZeRO-3 weights: a bucket's permanent shard, and the full buffer that exists during use.
-
-Autograd must not keep full buffers alive, so saved-tensor hooks store a reference to the parameter and
-unshard it again. Backward therefore gathers exactly what it uses, however a block returns or keeps its
-results.
-"""
+"""The memory of ZeRO-3 weights: a bucket's permanent shard, and the full buffer that exists during use."""
 
 import weakref
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from operator import attrgetter
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import graph
 from typing_extensions import override
 
-from lightning_dp._compat.patches import patch
 from lightning_dp.comm.codecs import Codec
 from lightning_dp.comm.codecs.codec import BlockChannel, Wire
 from lightning_dp.comm.streams import Queued, host_buffer, numel_at_once
 from lightning_dp.comm.transport import Pending, Transport
-from lightning_dp.engine.interop.guard import (
-    UnshardedParameter,
-    ValueProvider,
-    guard,
-    is_guarded,
-    lift_guard,
-    provider_of,
-    set_data,
-    unguard,
-)
+from lightning_dp.engine.interop.guard import GuardedParameter, is_guarded, set_classes, set_data, unguard
 from lightning_dp.engine.interop.param_data import moving_data, note_assignment, placeholders_for
-from lightning_dp.engine.layout import BucketPlan, ParamView, segments_of
+from lightning_dp.engine.layout import BucketPlan, ParamView, overlap, segments_of
 from lightning_dp.engine.offload import Copier, OffloadTarget, transfer
 from lightning_dp.engine.weights import Weights, adopt, changed_error, fits, references_to, with_own_storage
 
 _FINGERPRINT_WORDS = 2**16
 _MIXER = 0x5851F42D4C957F2D
+_offset_of = attrgetter("offset")
+
+
+class _BufferViews(NamedTuple):
+    """A bucket's views of one pooled buffer. They have a storage of their own, whose users can be counted."""
+
+    buffer: "weakref.ref[Tensor]"
+    full: Tensor
+    tensors: dict[ParamView, Tensor]
 
 
 class ShardedWeights(Weights):
@@ -48,15 +42,19 @@ class ShardedWeights(Weights):
         self, plan: BucketPlan, param_views: list[ParamView], transport: Transport, target: OffloadTarget
     ) -> None:
         self.plan = plan
-        self.param_views = param_views
-        """A parameter that user code casts or resizes is removed from these, and stays unsharded."""
+        self.keep_only(param_views)
+        self.everything = range(plan.numel)
         self.dtype = plan.bucket_key.dtype
         self.shard_range = plan.shard_range(transport.rank)
         self.shard = target.allocate(len(self.shard_range), self.dtype)
         self.full: Tensor | None = None
+        self.storage_key = 0
+        """While `full` exists, it identifies the storage of `full` and of its views."""
         self.assigned_data: dict[ParamView, Tensor] = {}
         """Values that user code has assigned to `.data` while it still holds a view of the old ones."""
         self.may_be_written = False
+        self.is_rounded = False
+        """Whether its last all-gather was given a codec; see Note [Rounded weights]."""
         self.write_check: ShardWriteCheck | None = None
         """With offloading, it is set from `allow_writes` until `update_offloaded_shard`."""
         self._removed: ParamView | None = None
@@ -64,6 +62,7 @@ class ShardedWeights(Weights):
         self._segments = segments_of(param_views)
         self._channel: BlockChannel | None = None
         self._tensors: dict[ParamView, Tensor] = {}
+        self._views_by_buffer: dict[int, _BufferViews] = {}
         self._pending: Pending | None = None
         self._params_view_full = False
         self._own_references = 0
@@ -73,13 +72,30 @@ class ShardedWeights(Weights):
     def nbytes(self) -> int:
         return self.plan.numel * self.dtype.itemsize
 
-    def shard_parameters(self, provider: ValueProvider, device: torch.device) -> None:
-        """Replace the parameters' own memory with placeholders, and guard them."""
-        self._provider = weakref.ref(provider)  # Without a cycle, the shard dies with its parameters.
+    def keep_only(self, param_views: list[ParamView]) -> None:
+        """Set `param_views`. A parameter that user code casts or resizes leaves them, and stays unsharded."""
+        self.param_views = param_views
+        self._params = [view.param for view in param_views]
+
+    def view_at(self, offset: int) -> ParamView:
+        return self.param_views[bisect_right(self.param_views, offset, key=_offset_of) - 1]
+
+    def spans_of(self, param_views: Iterable[ParamView]) -> list[range]:
+        """Return the ranges of the bucket that these parameters and their padding fill."""
+        spans: list[range] = []
+        offsets = self.plan.offsets
+        for view in param_views:
+            start = spans.pop().start if spans and spans[-1].stop == view.offset else view.offset
+            following = view.position + 1
+            spans.append(range(start, offsets[following] if following < len(offsets) else self.plan.numel))
+        return spans
+
+    def shard_parameters(self, device: torch.device) -> None:
+        """Replace the parameters' own memory with placeholders."""
         placeholders = placeholders_for(self.param_views, self.dtype, device)
         self._placeholders = dict(zip(self.param_views, placeholders, strict=True))
         self._set_data(self._placeholders)
-        self.guard()
+        self._views_by_buffer.clear()
 
     def gather_into(self, buffer: Tensor, codec: Codec | None) -> Pending:
         """Start the all-gather into `buffer`, which holds bytes. Every rank must call it."""
@@ -101,10 +117,20 @@ class ShardedWeights(Weights):
 
     def start_gather(self, buffer: Tensor, codec: Codec | None) -> None:
         if self.full is None:
-            self.full = buffer[: self.nbytes].view(self.dtype)
-            self._tensors = {view: view.whole_in(self.full) for view in self.param_views}
+            _, self.full, self._tensors = self._views_by_buffer.get(id(buffer)) or self._make_views(buffer)
+            self.storage_key = self.full.untyped_storage()._cdata
             self._own_references = references_to(self.full) + len(self.param_views)
+        self.is_rounded = codec is not None
         self._pending = self.gather_into(buffer, codec)
+
+    def _make_views(self, buffer: Tensor) -> _BufferViews:
+        """View the bucket in `buffer`, and keep the views until the pool lets go of it."""
+        with torch.inference_mode(False):
+            full = with_own_storage(buffer[: self.nbytes].view(self.dtype).detach())
+            tensors = {view: view.whole_in(full) for view in self.param_views}
+        forget = partial(self._views_by_buffer.pop, id(buffer))
+        views = self._views_by_buffer[id(buffer)] = _BufferViews(weakref.ref(buffer, forget), full, tensors)
+        return views
 
     def finish_gather(self) -> None:
         if self._pending is not None:
@@ -131,70 +157,86 @@ class ShardedWeights(Weights):
         self.assigned_data = {}
         self.may_be_written = False
 
-    def guard(self) -> None:
-        for view in self.param_views:
-            guard(view.param, self._require_provider())
-
-    def lift_guards(self, kind: type = nn.Parameter) -> None:
-        for view in self.param_views:
-            lift_guard(view.param, kind)
-
     @override
     def is_aliased(self) -> bool:
         if self.full is None or not self._params_view_full:
             return False
         return references_to(self.full) + len(self.assigned_data) > self._own_references
 
-    def current(self) -> Tensor:
-        """Return the unsharded bucket, including the values that were assigned to `.data`."""
+    def current(self, span: range) -> Tensor:
+        """Return a span of the unsharded bucket, including the values that were assigned to `.data`."""
         assert self.full is not None
-        full = self.full.clone() if self.assigned_data else self.full
-        for view, values in self.assigned_data.items():
-            view.whole_in(full).copy_(values)
-        return full
+        values = self.full if span == self.everything else self.full[span.start : span.stop]
+        if assigned := [view for view in self.assigned_data if view.offset in span]:
+            values = values.clone()
+        for view in assigned:
+            place = view.geometry.view(values, view.offset - span.start, view.geometry.everything)
+            place.copy_(self.assigned_data[view])
+        return values
 
     def forget_data_assignments(self) -> None:
         if self.assigned_data:
             self.assigned_data = {}
             self._set_data(self._tensors)
 
-    def absorb_data_assignments(self, builder: "Builder | None") -> list[Tensor]:
-        """Copy into the bucket the values that user code has assigned to a parameter's `.data`.
+    def has_data_assignments(self, param_views: list[ParamView]) -> bool:
+        return bool(self.assigned_data or self._rebound(param_views))
 
-        Return the parameters that have become ordinary ones, since their new values cannot live there.
+    def absorb_data_assignments(
+        self, param_views: list[ParamView], builder: "Builder | None"
+    ) -> list[ParamView]:
+        """Copy into the bucket the values that user code has assigned to these parameters' `.data`.
+
+        Return those that have become ordinary parameters, since their new values cannot live there.
         """
+        for view in param_views:
+            self.assigned_data.pop(view, None)
+        if not (rebound := self._rebound(param_views)):
+            return []
+        # Code that swaps in averaged weights keeps a view of the old ones, which we must not overwrite.
+        assert self.full is not None
+        references = references_to(self.full) + len(self._rebound(self.param_views))
+        defer = builder is None and references > self._own_references
         removed = []
-        with self.unguarded():
-            self.assigned_data = {
-                v: v.param.data for v in self.param_views if v.param.data_ptr() != self._tensors[v].data_ptr()
-            }
-            # Code that swaps in averaged weights keeps a view of the old ones, which we must not overwrite.
-            defer = bool(self.assigned_data) and builder is None and self.is_aliased()
-            for view in list(self.assigned_data):
-                values = self._tensors[view]
-                if defer and fits(view.param, values):
-                    continue
-                assigned = self.assigned_data.pop(view)
-                if not (builder is not None and builder.is_tie(view.param)) and adopt(view, values):
-                    note_assignment(view.param, view.name, assigned)
-                    continue
+        for view in rebound:
+            values, assigned = self._tensors[view], view.param.data
+            if defer and fits(view.param, values):
+                self.assigned_data[view] = assigned
+            elif not (builder is not None and builder.is_tie(view.param)) and adopt(view, values):
+                note_assignment(view.param, view.name, assigned)
+            else:
                 self._removed = view
-                self.param_views = [other for other in self.param_views if other is not view]
+                self.keep_only([other for other in self.param_views if other is not view])
                 self._own_references -= 1
                 unguard(view.param)
-                removed.append(view.param)
+                removed.append(view)
         return removed
 
-    def write_back(self, full: Tensor) -> None:
-        """Keep this rank's part of `full`, which user code may have changed."""
-        if self.write_check is None:
-            self.overwrite_shard(full)
-        else:
-            self.write_check.update(self._own_range(full))
+    def _rebound(self, param_views: list[ParamView]) -> list[ParamView]:
+        tensors = self._tensors
+        with torch._C.DisableTorchFunctionSubclass():
+            return [view for view in param_views if view.param.data_ptr() != tensors[view].data_ptr()]
 
-    def overwrite_shard(self, full: Tensor) -> None:
-        self.write_check = None
-        transfer(self.shard, self._own_range(full))
+    def write_back(self, span: range, values: Tensor) -> None:
+        """Keep this rank's part of a span's `values`, which user code may have changed."""
+        if self.write_check is None:
+            self.overwrite_shard(span, values)
+        else:
+            self.write_check.update(*self._own_part(span, values))
+
+    def overwrite_shard(self, span: range, values: Tensor) -> None:
+        self.update_offloaded_shard()
+        place, own = self._own_part(span, values)
+        transfer(self.shard[place], own)
+
+    def _own_part(self, span: range, values: Tensor) -> tuple[slice, Tensor]:
+        """Return where this rank's part of a span lies in the shard, and its values."""
+        own, first = overlap(span, self.shard_range), self.shard_range.start
+        if not own:
+            return slice(0), values[:0]
+        return slice(own.start - first, own.stop - first), values[
+            own.start - span.start : own.stop - span.start
+        ]
 
     def update_offloaded_shard(self) -> None:
         """Write to the offloaded shard if the weights have changed. The host waits to find that out."""
@@ -210,25 +252,25 @@ class ShardedWeights(Weights):
     @override
     @contextmanager
     def unguarded(self) -> Iterator[None]:
-        were_guarded = bool(self.param_views) and is_guarded(self.param_views[0].param)
-        self.lift_guards()
+        guarded = list(filter(is_guarded, self._params))
+        set_classes(self._params, nn.Parameter)
         try:
             yield
         finally:
-            if were_guarded:
-                self.guard()
+            set_classes(guarded, GuardedParameter)
 
     @contextmanager
     def emptied(self) -> Iterator[None]:
         """Show `module.to` empty parameters, and adopt their new dtype. The shard keeps its precision."""
-        self.lift_guards()
+        set_classes(self._params, nn.Parameter)
         with moving_data():
             for view in self.param_views:
                 view.param.data = view.param.new_empty(0)
         yield
         for view in self.param_views[:1]:
             self.dtype = view.param.dtype
-            self.shard_parameters(self._require_provider(), view.param.device)
+            self.shard_parameters(view.param.device)
+        set_classes(self._params, GuardedParameter)
 
     @contextmanager
     def with_own_storages(self) -> Iterator[None]:
@@ -241,11 +283,6 @@ class ShardedWeights(Weights):
                 for view in self.param_views:
                     if self._params_view_full and view.param.data_ptr() == self.values_of(view).data_ptr():
                         set_data(view.param, self.values_of(view))
-
-    def _require_provider(self) -> ValueProvider:
-        provider = self._provider()
-        assert provider is not None
-        return provider
 
     def _own_range(self, full: Tensor) -> Tensor:
         return full[self.shard_range.start : self.shard_range.stop]
@@ -276,9 +313,10 @@ class ShardWriteCheck:
         self._changed = own.new_zeros((), dtype=torch.bool)
         self._result: tuple[Queued, Tensor] | None = None
 
-    def update(self, own: Tensor) -> None:
-        self._changed = self._changed | (self.values.view(torch.int64) != own.view(torch.int64)).any()
-        self.values.copy_(own)
+    def update(self, place: slice, own: Tensor) -> None:
+        earlier = self.values[place]
+        self._changed = self._changed | (earlier.view(torch.int64) != own.view(torch.int64)).any()
+        earlier.copy_(own)
         if self._copier is not None:
             changed, flag = self._changed, host_buffer(1, torch.bool, own.device)
             comm_stream = self._copier.comm_stream
@@ -299,128 +337,6 @@ class Builder(Protocol):
     def is_tie(self, param: Tensor) -> bool: ...
 
     def offer(self, param: Tensor) -> None: ...
-
-
-class WeightSource(Protocol):
-    """What the saved-tensor hooks need of the `Unsharder`."""
-
-    def gathered(self, tensor: Tensor) -> ShardedWeights | None: ...
-
-    def values_of(self, param: Tensor) -> Tensor: ...
-
-    def pin_units_in_use(self) -> None: ...
-
-    def note_stream(self) -> None: ...
-
-
-class _WeightReference(NamedTuple):
-    param: Tensor
-    version: int
-    dtype: torch.dtype
-    window: tuple[torch.Size, tuple[int, ...], int] | None  # shape, stride and offset within the parameter
-
-
-def save_weight_references(source: WeightSource) -> AbstractContextManager[object]:
-    """Return a context in which autograd saves references to unsharded weights, and not their memory."""
-    outer = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    if not torch.is_grad_enabled() or (
-        outer and isinstance(getattr(outer[0], "__self__", None), _SavedTensorHooks)
-    ):
-        return nullcontext()
-    return _SavedTensorHooks(source, outer).installed()
-
-
-class _SavedTensorHooks:
-    """Packs a weight as a `_WeightReference`. If other hooks were active before, it defers to them."""
-
-    def __init__(
-        self, source: WeightSource, outer: tuple[Callable[..., Any], Callable[..., Any]] | None
-    ) -> None:
-        self._source = source
-        self._outer = outer
-
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        """Install the hooks. They are removed during `torch.func.grad`, which refuses to run under any."""
-        original = graph.disable_saved_tensors_hooks
-
-        @contextmanager
-        def disable(message: str) -> Iterator[None]:
-            top = torch._C._autograd._top_saved_tensors_default_hooks(False)
-            if ours := bool(top) and top[0] == self.pack:
-                self._source.pin_units_in_use()
-                hooks.__exit__()
-            try:
-                with original(message):
-                    yield
-            finally:
-                if ours:
-                    hooks.__enter__()
-
-        hooks = graph.saved_tensors_hooks(self.pack, self.unpack)
-        with ExitStack() as undo, hooks:
-            patch(graph, "disable_saved_tensors_hooks", disable, undo)
-            yield
-
-    @torch.compiler.disable
-    def pack(self, tensor: Tensor) -> Any:
-        self._source.note_stream()
-        if self._outer is not None:
-            # Activation checkpointing must see every tensor. A view of a weight keeps it unsharded.
-            return self._outer[0](tensor.detach() if isinstance(tensor, nn.Parameter) else tensor)
-        return self._reference(tensor) or (tensor.detach(), tensor._version)
-
-    @torch.compiler.disable
-    def unpack(self, packed: Any) -> Tensor:
-        if self._outer is not None:
-            return self._outer[1](packed)
-        tensor, version = packed[:2]
-        if tensor._version != version:  # Autograd checks this only when there are no hooks.
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an inplace "
-                f"operation: a tensor of shape {list(tensor.shape)}"
-            )
-        if not isinstance(packed, _WeightReference):
-            return tensor
-        if (values := self._source.values_of(packed.param)).dtype != packed.dtype:
-            values = values.to(packed.dtype)
-        if packed.window is None:
-            return values.detach()
-        shape, stride, offset = packed.window
-        return values.as_strided(shape, stride, int(values.storage_offset()) + offset)
-
-    def _reference(self, tensor: Tensor) -> _WeightReference | None:
-        if is_guarded(tensor):  # A custom autograd function has saved it.
-            return _WeightReference(tensor, tensor._version, tensor.dtype, None)
-        if (
-            type(tensor) not in (Tensor, nn.Parameter, UnshardedParameter)
-            or tensor.layout != torch.strided
-            or tensor.is_conj()
-        ):
-            return None
-        if not torch._C._has_storage(tensor) or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-            return None
-        offset = int(tensor.storage_offset())
-        if (weights := self._source.gathered(tensor)) is not None and tensor.dtype == weights.dtype:
-            views = weights.param_views
-            view = views[bisect_right(views, offset, key=lambda view: view.offset) - 1]
-            param, offset = view.param, offset - view.offset
-        elif (original := _cast_from(tensor if tensor._base is None else tensor._base)) is not None:
-            param = original
-        else:
-            return None
-        return _WeightReference(param, param._version, tensor.dtype, (tensor.shape, tensor.stride(), offset))
-
-
-def _cast_from(tensor: Tensor) -> Tensor | None:
-    """Return the ZeRO-3 parameter that autocast copied to `tensor`. Such copies add up to the model."""
-    node = tensor.grad_fn
-    if node is None or node.name() != "ToCopyBackward0" or tensor._version:
-        return None
-    param = getattr(node.next_functions[0][0], "variable", None)
-    if param is None or provider_of(param) is None or is_guarded(param):
-        return None
-    return param if (param.device, param.stride()) == (tensor.device, tensor.stride()) else None
 
 
 def checksum(values: Tensor, mixer: int = _MIXER) -> int:
