@@ -1,17 +1,15 @@
-"""`fully_shard`'s collectives: the order in which ranks run them, and adapters to our transports."""
+"""`fully_shard`'s collectives: the order in which ranks run them, and an adapter to our transports."""
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from enum import IntEnum, auto
 from functools import partial
-from itertools import cycle
-from typing import Any
 from weakref import WeakKeyDictionary, ref
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.fsdp._fully_shard._fsdp_api import AllGather, ReduceScatter
+from torch.distributed.fsdp._fully_shard._fsdp_api import AllGather
 from typing_extensions import override
 
 from lightning_dp.comm.bounds import even_bounds
@@ -66,13 +64,12 @@ class CollectiveOrder:
     ) -> list[Request]:
         """Return once all ranks will do this op, after taking part in the more urgent ops of other ranks.
 
-        Only an op that comes with `instead` may be agreed in advance: see Note [Cached schedule]. A reduction
-        may not, because a gradient that no rank then had would be zero where it must be None.
+        Only an op that comes with `instead` may be agreed in advance: see Note [Cached schedule].
         """
         # What a rank needs on its way to a SyncBatchNorm layer must go before that layer's own op.
         op = Op.GATHER_WEIGHTS if unit_op <= UnitOp.REDUCE else Op.REDUCE_GRADIENTS
         subject = (unit_op << _SERIAL_BITS | self._serial) << _NUMBER_BITS | number
-        requests = self.control.negotiate_cached(op, subject, detail, instead)
+        requests = self.control.negotiate_cached(op, subject, detail, instead, unit_op is UnitOp.REDUCE)
         while (first := _most_urgent(requests))[0].subject != subject:
             self._run_handler(first)
             requests = self.control.negotiate(op, subject, detail)
@@ -128,64 +125,6 @@ class TransportAllGather(AllGather):
             return _Work(pending)
         pending.wait()  # This holds up only `fully_shard`'s side stream, on which it records its event.
         return None
-
-
-class TransportReduceScatter(ReduceScatter):
-    """`fully_shard`'s reduce-scatter, on our transport and with pooled buffers."""
-
-    def __init__(self, transport: Transport, scratch: BufferPool, gradients: BufferPool) -> None:
-        self._transport = transport
-        self._scratch = scratch
-        self._gradients = gradients
-        self._wants_input = cycle((True, False))  # `fully_shard` allocates an input and an output in turn.
-
-    @override
-    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:  # type: ignore[override]
-        # The output becomes the gradients, and would tie up a scratch buffer.
-        if not next(self._wants_input):
-            return self._gradients.take(size, dtype, device, self._transport.allocate)
-        buffer = self._scratch.take(size, dtype, device, self._transport.allocate_transient)
-        return buffer.as_subclass(_PackedInPlace) if buffer.is_cpu else buffer
-
-    @override
-    def __call__(
-        self,
-        output_tensor: Tensor,
-        input_tensor: Tensor,
-        group: dist.ProcessGroup,
-        op: "dist.ReduceOp | dist.ReduceOp.RedOpType",
-        async_op: bool = False,
-    ) -> None:
-        buffer = input_tensor.as_subclass(Tensor)
-        bounds = even_bounds(len(buffer), self._transport.world_size)
-        self._transport.reduce_scatter(buffer, bounds, output_tensor).wait()
-        if op != dist.ReduceOp.AVG:  # For some dtypes `fully_shard` divides by itself, and wants a sum.
-            output_tensor.mul_(self._transport.world_size)
-
-
-class _PackedInPlace(Tensor):
-    """A buffer that gradients are copied into once. On the CPU, torch's `chunk_cat` copies them twice."""
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.fsdp.chunk_cat:
-            return _pack(args[0], kwargs["out"].as_subclass(Tensor))
-        if func is Tensor.view:
-            return super().__torch_function__(func, types, args, kwargs)
-        with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **kwargs or {})
-
-
-def _pack(gradients: list[Tensor], rows: Tensor) -> None:
-    """Row r gets rank r's chunk of each gradient's first dimension, padded with zeros."""
-    ranks, start = len(rows), 0
-    for gradient in gradients:
-        padding = -len(gradient) % ranks
-        if padding:
-            gradient = torch.cat([gradient, gradient.new_zeros(padding, *gradient.shape[1:])])
-        width = gradient.numel() // ranks
-        rows[:, start : start + width].copy_(gradient.reshape(ranks, width))
-        start += width
 
 
 class _Work(dist.Work):

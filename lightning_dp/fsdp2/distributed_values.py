@@ -23,7 +23,7 @@ from lightning_dp.comm.messages import broadcast_tensors
 from lightning_dp.comm.transport import Transport
 from lightning_dp.engine.interop.guard import classify
 from lightning_dp.fsdp2.collectives import CollectiveOrder, UnitOp
-from lightning_dp.fsdp2.settings import ShardingSettings, without_float8
+from lightning_dp.fsdp2.settings import ShardingSettings
 
 READINGS = (None, 1, 2, math.inf)
 """What a rank can read of a distributed value: all of it, or its norm of one of these orders."""
@@ -48,6 +48,10 @@ class MeshContext:
         self.is_stepping = False
         """In an optimizer's step, all ranks run the same code and need not check that they do."""
         self.is_saving = self.is_loading = self.is_fitting = self.is_held_whole = False
+        self.reductions = 0
+        """A digest of all reductions so far, and of the shards that had gradients before each."""
+        self.may_agree_on_reductions = False
+        """See Note [Agreed reductions]."""
         self.holds_back_gradients = False
         """Set in a pipeline's window, and while a backward that has raised is wound up."""
         self.wholes: dict[DistributedValue, Tensor] | None = None
@@ -68,13 +72,14 @@ class MeshContext:
 class DistributedValue:
     """One tensor whose values are divided among the ranks. A `Shard` and its aliases share one."""
 
+    __slots__ = ("__weakref__", "context", "is_gradient", "local", "owner", "serial", "spec")
     made = 0
     """All ranks make these in the same order, so a serial number means the same on each. Steps check that."""
 
     def __init__(self, context: MeshContext, local: Tensor, spec: Any, is_gradient: bool = False) -> None:
         """`spec` is that of a DTensor which `fully_shard` has made."""
         self.context = context
-        self.local = without_float8(local).detach()
+        self.local = local
         self.spec = spec
         self.is_gradient = is_gradient
         self.owner: Any = None  # The `FSDPWeight`, if these are the values of one.

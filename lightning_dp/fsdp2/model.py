@@ -1,5 +1,6 @@
 """A sharded model at run time. Every call enters through one root, which gathers what no block owns."""
 
+import gc
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -18,12 +19,14 @@ from lightning_dp.comm.transport import Transport
 from lightning_dp.engine.interop.absent import is_absent
 from lightning_dp.engine.interop.failed_backward import FailedBackward, failed_on_some_ranks
 from lightning_dp.engine.interop.module_copies import modules_of, refuse_if_exporting, refuse_scripting
-from lightning_dp.fsdp2.collectives import CollectiveOrder, TransportAllGather, TransportReduceScatter, UnitOp
+from lightning_dp.engine.reducer import cleared_differently
+from lightning_dp.fsdp2.collectives import CollectiveOrder, TransportAllGather, UnitOp
 from lightning_dp.fsdp2.distributed_values import MeshContext
+from lightning_dp.fsdp2.reduce_scatter import GradientScatter
 from lightning_dp.fsdp2.reduction import ReplicatedParameters, priority_of
-from lightning_dp.fsdp2.shard import Shard, part_as_shard
+from lightning_dp.fsdp2.shard import Shard, bare, part_as_shard
 from lightning_dp.fsdp2.state import WholeModule
-from lightning_dp.fsdp2.unit import WEIGHTS_PER_UNIT, FSDPUnit
+from lightning_dp.fsdp2.unit import WEIGHTS_PER_UNIT, FSDPUnit, submodules
 from lightning_dp.model.after_run import PART_OF
 
 _T = TypeVar("_T")
@@ -71,14 +74,16 @@ class ShardedModel:
         self._root = units[0]
         self._replicated = ReplicatedParameters(context, self._reduce_when_backward_ends)
         self._replicated.add(param for param in plain if id(param) not in per_rank)
-        self._scratch, self._gradients = BufferPool(), BufferPool()
+        self._scratch = BufferPool()
         self._in_training_step = self._in_own_backward = False
         self._awaited_backward = -1
         self._root.start_root(self._after_any_backward)
+        self._scatter = GradientScatter(context, self._root.streams, self._scratch)
         names = {id(param): name for name, param in model.named_parameters()}
         for unit in units:
-            unit.start(names)
+            unit.start(names, self._scatter)
             unit.on_stray_gradient = self._reduce_when_backward_ends
+        self._reducers = [unit.reduction for unit in units if unit.reduction is not None]
         self._scratch.expect(sum(weight.shard.nbytes for weight in unit.weights) for unit in units)
         vars(model)[_ATTRIBUTE] = self
         for module in modules_of(model):
@@ -105,14 +110,12 @@ class ShardedModel:
             UnitOp.REDUCE: lambda *args: model._handle_reduction(*args),
             UnitOp.KEEP_EDITS: lambda *args: model._handle_edits(*args),
             UnitOp.AVERAGE_REPLICATED: lambda _, requests: model._replicated.handle(requests),
-            UnitOp.FINISH_BACKWARD: lambda _, requests: model._require_same_outcome(requests),
+            UnitOp.FINISH_BACKWARD: lambda _, requests: model._handle_end_of_backward(requests),
         }
         self.context.connect(ordering, transport, everyone)
         all_gather = TransportAllGather(transport, self._scratch)
-        reduce_scatter = TransportReduceScatter(transport, self._scratch, self._gradients)
         for unit in self._units:
             unit.module.set_custom_all_gather(all_gather)
-            unit.module.set_custom_reduce_scatter(reduce_scatter)
 
     def training_step(self, step: Callable[[], _T], automatic: bool) -> _T:
         self._in_training_step = True
@@ -125,6 +128,7 @@ class ShardedModel:
             self._in_training_step = False
 
     def evaluation_step(self, step: Callable[[], _T]) -> _T:
+        self.context.ordering.control.finish_deferred()
         schedule = self.context.ordering.control.schedule
         schedule.begin("evaluate")
         try:
@@ -138,15 +142,20 @@ class ShardedModel:
     def backward(self, run: Callable[[], object]) -> None:
         """Return once no rank has gradients left to reduce, with the shards back on the modules."""
         self.context.ordering.control.finish_deferred()
-        self._in_own_backward = True
+        with bare():
+            hooks = [
+                weight.shard._post_accumulate_grad_hooks for unit in self._units for weight in unit.weights
+            ]
+        self._in_own_backward, self.context.may_agree_on_reductions = True, not any(hooks)
         try:
-            run()
+            with _without_garbage_collection():
+                run()
         except Exception as error:
             if not isinstance(error, PeersLostError | RanksDisagreeError):
                 self.note_failed_backward()
             raise
         finally:
-            self._in_own_backward = False
+            self._in_own_backward = self.context.may_agree_on_reductions = False
         self._finish_backward(has_failed=False)
 
     # A pipeline runs many forwards and backwards, between which no rank could take part in a gather.
@@ -178,7 +187,7 @@ class ShardedModel:
         self._finish_backward(has_failed=False)
 
     def unreduced_gradients(self) -> list[Tensor]:
-        held = [each for unit in self._units if unit.reduction is not None for each in unit.reduction.hold()]
+        held = [gradient for reducer in self._reducers for gradient in reducer.hold()]
         return held + [p.grad for p in (*self._replicated.params, *self._local) if p.grad is not None]
 
     def weights_in_use(self) -> list[Tensor]:
@@ -210,12 +219,23 @@ class ShardedModel:
     def _finish_backward(self, has_failed: bool) -> None:
         self.reshard()
         self._reduce_leftovers()
-        self._require_same_outcome(self.context.ordering.negotiate(UnitOp.FINISH_BACKWARD, detail=has_failed))
+        self.context.ordering.control.schedule.finish_agreed_ops()
+        outcome = has_failed + 2 * any(reducer.has_stood_in for reducer in self._reducers)
+        self._handle_end_of_backward(self.context.ordering.negotiate(UnitOp.FINISH_BACKWARD, detail=outcome))
 
-    def _require_same_outcome(self, requests: list[Request]) -> None:
-        failed = [request for request in requests if request.detail]
-        if failed and not self.context.ordering.control.is_from_all(failed):
+    def _handle_end_of_backward(self, requests: list[Request]) -> None:
+        control, digest = self.context.ordering.control, self.context.reductions
+        failed = [request for request in requests if request.detail & 1]
+        if failed and not control.is_from_all(failed):
             raise failed_on_some_ranks()
+        if any(request.detail & 2 for request in requests):  # See Note [Agreed reductions].
+            if control.maximum([digest, ~digest]) != [digest, ~digest]:
+                raise cleared_differently(control)
+            is_real = iter(
+                control.maximum([flag for each in self._reducers for flag in each.real_gradients()])
+            )
+            for reducer in self._reducers:
+                reducer.remove_zeros(is_real)
 
     @contextmanager
     def held_whole(self, module: nn.Module) -> Iterator[None]:
@@ -247,12 +267,13 @@ class ShardedModel:
         """Take in the layers and optimized tensors that are new."""
         self.reshard()
         plain = []
-        for param in self._model.parameters():
-            if type(param) is Shard:
-                if (weight := param._distributed.owner) is not None and weight.shard is not param:
-                    weight.replace_shard(param)
-            elif param.requires_grad:
-                plain.append(param)
+        for module in submodules(self._model):
+            for _, param in module._parameters.items():
+                if type(param) is Shard:
+                    if (weight := param._distributed.owner) is not None and weight.shard is not param:
+                        weight.replace_shard(param)
+                elif param is not None and param.requires_grad:
+                    plain.append(param)
         self._replicated.discover([*plain, *optimized], self.per_rank)
 
     def settle_gradients(self, optimized: Iterable[Tensor]) -> None:
@@ -276,7 +297,6 @@ class ShardedModel:
 
     def free_buffers(self) -> None:
         self._scratch.clear()
-        self._gradients.clear()
 
     def _clean_up(self) -> None:
         for unit in self._units:
@@ -285,13 +305,13 @@ class ShardedModel:
     def _reduce_leftovers(self) -> None:
         self.context.ordering.control.finish_deferred()
         with torch._C._DisableFuncTorch():
-            for unit in reversed(self._units):
-                if unit.reduction is not None:
-                    unit.reduction.reduce_leftovers()
+            for reducer in reversed(self._reducers):
+                reducer.reduce_leftovers()
             self._replicated.average()
 
     def _after_any_backward(self) -> None:
         """Reduce what is left after a plain `loss.backward()`, whose end only autograd knows."""
+        self._scatter.finish()
         if not (self._in_own_backward or self.context.holds_back_gradients):
             self._reduce_leftovers()
 
@@ -347,6 +367,21 @@ class ShardedModel:
         if not (self.settings.autocasts and (self.settings.mesh.tensor > 1 or self.settings.float8)):
             return nullcontext()
         return torch.autocast(self.settings.device.type, self.settings.low_dtype)
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Put off Python's automatic collections while a backward makes several objects for each gradient.
+
+    They would move those objects to the oldest generation, and so cause a full collection every few steps.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager

@@ -49,6 +49,7 @@ class OptimizerSteps:
         self._watched: list[Optimizer] = []
         self._during_step = ExitStack()
         self._known_states = 0
+        self._local_parts = LocalParts()
         undo.callback(self._leave)
 
     def watch(self, optimizers: list[Optimizer]) -> None:
@@ -185,7 +186,7 @@ class OptimizerSteps:
             steps.state.forget_accesses()
             self._during_step.enter_context(steps.stepping())
         elif can_step_locally(optimizer, params):
-            self._during_step.enter_context(local_parts(optimizer))
+            self._during_step.enter_context(self._local_parts.shown_to(optimizer))
         elif _knows_dtensors(optimizer) and all(type(param) is Shard for param in params):
             self._use_plain_dtensors(optimizer, params)
         else:
@@ -287,32 +288,60 @@ def can_step_locally(optimizer: Optimizer, params: list[Tensor]) -> bool:
     return is_ours and optimizer_rules.KNOWN_SPLITS.get(type(optimizer)) is Split.EVEN
 
 
-@contextmanager
-def local_parts(optimizer: Optimizer) -> Iterator[None]:
-    """Show an element-wise optimizer this rank's parts as ordinary tensors.
+class LocalParts:
+    """Shows element-wise optimizers this rank's parts as ordinary tensors.
 
-    DTensor's own dispatch of a list operation takes time with the square of the list's length.
+    DTensor's own dispatch of a list operation takes time with the square of the list's length. The parts and
+    their dicts of state last from step to step, or Python would run full garbage collections for them.
     """
-    groups, states = optimizer.param_groups, optimizer.state
-    lists = [group["params"] for group in groups]
-    # These are aliases, since two parameters may have one local tensor, as after `weight_norm`.
-    parts = {p: p._local_tensor.detach() for params in lists for p in params if type(p) is Shard}
-    for shard, part in parts.items():
-        part.grad = _local(shard.grad)
-        if shard in states:
-            states[part] = {key: _local(value) for key, value in states[shard].items()}
-    for group in groups:
-        group["params"] = [parts.get(param, param) for param in group["params"]]
-    try:
-        yield
-    finally:
-        for group, params in zip(groups, lists, strict=True):
-            group["params"] = params
-        for shard, part in parts.items():
-            for key, value in states.pop(part, {}).items():
-                if value is not _local(states[shard].get(key)):
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[Tensor, Tensor, dict[str, Any]]] = {}
+        """By a shard's id: its local tensor, an alias of that, and the alias's state during a step."""
+
+    @contextmanager
+    def shown_to(self, optimizer: Optimizer) -> Iterator[None]:
+        groups, states = optimizer.param_groups, optimizer.state
+        lists, shards = [group["params"] for group in groups], []
+        try:
+            with bare():
+                for group in groups:
+                    group["params"] = params = list(group["params"])
+                    for position, shard in enumerate(params):
+                        if type(shard) is Shard:
+                            params[position] = self._show(shard, states)
+                            shards.append(shard)
+            yield
+        finally:
+            for group, params in zip(groups, lists, strict=True):
+                group["params"] = params
+            for shard in shards:
+                self._take_back(shard, states)
+
+    def _show(self, shard: Shard, states: dict[Tensor, Any]) -> Tensor:
+        known = self._known.get(id(shard))
+        if known is None or known[0] is not shard._local_tensor:
+            # It is an alias, since two parameters may have one local tensor, as after `weight_norm`.
+            known = self._known[id(shard)] = shard._local_tensor, shard._local_tensor.detach(), {}
+        _, part, shown = known
+        part.grad = _local(RAW_GRAD.__get__(shard))
+        if state := states.get(shard):
+            for key, value in state.items():
+                shown[key] = value._local_tensor if isinstance(value, DTensor) else value
+            states[part] = shown
+        return part
+
+    def _take_back(self, shard: Shard, states: dict[Tensor, Any]) -> None:
+        _, part, shown = self._known[id(shard)]
+        part.grad = None
+        if stepped := states.pop(part, None):
+            state = states[shard]
+            for key, value in stepped.items():
+                old = state.get(key)
+                if value is not (old._local_tensor if isinstance(old, DTensor) else old):
                     is_part = isinstance(value, Tensor) and value.ndim > 0
-                    states[shard][key] = wrap(value, shard._distributed) if is_part else value
+                    state[key] = wrap(value, shard._distributed) if is_part else value
+        shown.clear()
 
 
 def _local(value: Any) -> Any:

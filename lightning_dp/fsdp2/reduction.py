@@ -1,16 +1,23 @@
-"""Gradient reduction: for each unit's sharded parameters, and for the parameters that stay replicated."""
+"""Gradient reduction: for each unit's sharded parameters, and for the parameters that stay replicated.
+
+Note [Agreed reductions]
+
+In a backward that the strategy runs, ranks agree on reductions in advance: see Note [Cached schedule]. A rank
+that then has other gradients *stands in* with zeros, and reduces its own afterwards. If all ranks stand in, a
+weight that none has used gets a zero gradient where it must have None. So the ranks remove those when
+backward ends. A hook that runs after accumulation would have seen them, so with one no reduction is agreed.
+"""
 
 import weakref
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack
-from operator import and_
+from functools import partial
+from itertools import compress
+from operator import and_, not_
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp._fully_shard._fsdp_collectives import foreach_reduce
-from torch.distributed.fsdp._fully_shard._fsdp_common import DDPMeshInfo
-from torch.distributed.tensor import DTensor
 
 from lightning_dp.comm.control import Op, Request
 from lightning_dp.comm.messages import broadcast_tensors
@@ -21,6 +28,7 @@ from lightning_dp.engine.reducer import cleared_differently
 from lightning_dp.engine.registry import describe, ignored_ids, require_same, sharing_memory
 from lightning_dp.fsdp2.collectives import UnitOp, fingerprint
 from lightning_dp.fsdp2.distributed_values import MeshContext
+from lightning_dp.fsdp2.reduce_scatter import GradientScatter
 from lightning_dp.fsdp2.shard import RAW_GRAD, Shard, bare, current
 from lightning_dp.fsdp2.weight import FSDPWeight
 
@@ -31,24 +39,55 @@ _MISSING, _SPARSE, _DENSE = range(3)
 class UnitReducer:
     """Reduce-scatters one unit's gradients, whichever of them each rank has. A missing one counts as zero."""
 
-    def __init__(self, number: int, group: Any, weights: list[FSDPWeight], context: MeshContext) -> None:
+    def __init__(
+        self,
+        number: int,
+        group: Any,
+        weights: list[FSDPWeight],
+        context: MeshContext,
+        scatter: GradientScatter,
+    ) -> None:
         """`group` is `fully_shard`'s parameter group."""
         self._priority = priority_of(number)
         self._group = group
-        self._weights = weights
+        # Gradients of one dtype are packed together.
+        self._weights = sorted(weights, key=lambda weight: weight.param.param_dtype is None)
+        self._dtypes = list(dict.fromkeys(weight.param.orig_dtype for weight in weights))
         self._context = context
-        self._post_backward, group.post_backward = group.post_backward, self._after_backward
+        self._scatter = scatter
+        self._zeros: dict[FSDPWeight, Tensor] = {}
+        """The gradients that standing in has made, and to which this rank knows of no real addition."""
+        self.has_stood_in = False
+
+    def after_backward(self) -> None:
+        """Reshard the unit and reduce its gradients, which on a GPU overlaps the rest of backward."""
+        if self._context.holds_back_gradients:
+            self.hold()
+            gradients: list[Tensor | None] = []
+            wanted = None
+        else:
+            gradients = self._take()
+            wanted = self._negotiate(gradients, self._context.may_agree_on_reductions)
+        if self._group.reshard_after_backward:
+            self._group.reshard()
+        if wanted is not None:
+            self._reduce(gradients, wanted)
 
     def reduce_leftovers(self) -> None:
         """Reduce the gradients that came after the unit's own backward, or without one."""
         for weight in self._weights:
-            if weight.stray is not None or weight.own_gradient is not None:
-                return self._reduce_now(self._negotiate(self._take()))
+            whole = weight.whole
+            if weight.stray is not None or (whole is not None and RAW_GRAD.__get__(whole) is not None):
+                if (wanted := self._negotiate(gradients := self._take(), may_agree=False)) is not None:
+                    self._reduce(gradients, wanted)
+                    self._scatter.finish()
+                return
 
     def handle(self, requests: list[Request]) -> None:
         """Add zeros to other ranks' reduction. This rank's gradients may be half done, and come later."""
-        used = self._union([False] * len(self._weights), self._held(), requests)
-        self._reduce_now(self._completed([None] * len(used), used))
+        wanted = self._union([False] * len(self._weights), self._held(), requests)
+        self._reduce([None] * len(wanted), wanted)
+        self._scatter.finish()
 
     def hold(self) -> list[Tensor]:
         """Add the newest gradients to those that wait for a reduction, in its dtype. Return them all."""
@@ -57,34 +96,47 @@ class UnitReducer:
             weight.stray = gradient if gradient is None or dtype is None else gradient.to(dtype)
         return [weight.stray for weight in self._weights if weight.stray is not None]
 
-    def _after_backward(self, *_: Any) -> None:
-        if self._context.holds_back_gradients:
-            self.hold()
-            return self._post_backward()
-        gradients = self._negotiate(self._take())
-        # `fully_shard` overlaps the reduction with backward, but takes one dtype, and gathered weights only.
-        if len({param.orig_dtype for param in gradients}) == 1 and all(map(_whole_exists, gradients)):
-            self._group._orig_dtype = next(iter(gradients)).orig_dtype
-            self._group._reduce_dtype = None
-            for param in list(gradients):
-                param.unsharded_accumulated_grad = _as_gathered(param, gradients.pop(param))
-        self._reduce_now(gradients)
-        self._post_backward()
+    def real_gradients(self) -> list[bool]:
+        """Return which weights this rank knows to need no correction. See Note [Agreed reductions]."""
+        return [weight not in self._zeros for weight in self._weights]
+
+    def remove_zeros(self, is_real: Iterator[int]) -> None:
+        """Take this unit's flags from the ranks' union of `real_gradients`, and drop the other gradients."""
+        for weight in self._weights:
+            if not next(is_real) and weight.shard.grad is self._zeros[weight]:
+                weight.shard.grad = None
+        self._zeros.clear()
+        self.has_stood_in = False
+
+    def _stand_in(self, wanted: list[bool]) -> None:
+        held, zeros = self._held(), dict(self._zeros)
+        self._note(held)
+        with torch._C._DisableFuncTorch():
+            self._reduce([None] * len(wanted), wanted)
+        self._scatter.finish()
+        for weight, is_wanted, was_held in zip(self._weights, wanted, held, strict=True):
+            if is_wanted and not was_held:
+                zeros[weight] = weight.shard.grad
+        self._zeros, self.has_stood_in = zeros, True
 
     def _take(self) -> list[Tensor | None]:
         """Take each weight's local gradient: that of its gathered copy, plus any stray one."""
         gradients: list[Tensor | None] = []
-        for weight in self._weights:
-            param, gradient = weight.param, weight.take_own_gradient()
-            if gradient is not None:
-                # `fully_shard` ignores the hooks of the parameter that user code holds.
-                for hook in (param.sharded_param._backward_hooks or {}).values():
+        with bare():
+            all_hooks = [weight.shard._backward_hooks for weight in self._weights]
+        for weight, hooks in zip(self._weights, all_hooks, strict=True):
+            whole = weight.whole
+            if (gradient := None if whole is None else RAW_GRAD.__get__(whole)) is not None:
+                RAW_GRAD.__set__(whole, None)
+                for hook in (
+                    hooks.values() if hooks else ()
+                ):  # Autograd knows only those of the gathered copy.
                     if (changed := hook(gradient)) is not None:
                         gradient = changed
-                gradient = param._get_grad_inner_tensor(gradient)
-            stray, weight.stray = weight.stray, None
-            if stray is not None:
-                gradient = stray if gradient is None else gradient + stray
+                if weight.param.is_dtensor:
+                    gradient = weight.param._get_grad_inner_tensor(gradient)
+            if (stray := weight.stray) is not None:
+                gradient, weight.stray = stray if gradient is None else gradient + stray, None
             if gradient is not None and gradient.requires_grad:
                 raise RuntimeError(
                     "`backward(create_graph=True)` leaves a graph on `.grad`, which sharding the gradient "
@@ -94,71 +146,61 @@ class UnitReducer:
             gradients.append(gradient)
         return gradients
 
-    def _negotiate(self, gradients: list[Tensor | None]) -> dict[Any, Tensor]:
-        """Agree with the other ranks on which gradients to reduce, and return those."""
+    def _negotiate(self, gradients: list[Tensor | None], may_agree: bool) -> list[bool] | None:
+        """Agree with the other ranks on which gradients to reduce. None means that there is no reduction."""
         used = [gradient is not None for gradient in gradients]
         ordering = self._context.ordering
         if not any(used) or ordering.control.idle:  # An idle rank runs its step only for the others' sake.
-            return {}
-        requests = ordering.negotiate(UnitOp.REDUCE, self._priority, fingerprint(used + self._held()))
-        return self._completed(gradients, self._union(used, self._held(), requests))
+            return None
+        detail = fingerprint([*used, *self._held(), may_agree])
+        instead = partial(self._stand_in, used) if may_agree else None
+        requests = ordering.negotiate(UnitOp.REDUCE, self._priority, detail, instead)
+        return self._union(used, self._held(), requests)
 
     def _held(self) -> list[bool]:
         """Return which shards already have a gradient, to which the new one is added."""
         with bare():
-            return [RAW_GRAD.__get__(weight.param.sharded_param) is not None for weight in self._weights]
+            return [RAW_GRAD.__get__(weight.shard) is not None for weight in self._weights]
+
+    def _note(self, held: list[bool]) -> None:
+        self._context.reductions = hash((self._context.reductions, self._priority, *held))
 
     def _union(self, used: list[bool], held: list[bool], requests: list[Request]) -> list[bool]:
         count = len(used)
-        flags = self._context.ordering.union([*used, *held, *(not flag for flag in held)], requests)
+        flags = self._context.ordering.union([*used, *held, *map(not_, held)], requests)
         if any(map(and_, flags[count : 2 * count], flags[2 * count :])):
             raise cleared_differently(self._context.ordering.control)
+        self._note(held)
         return flags[:count]
 
-    def _completed(self, gradients: list[Tensor | None], anywhere: list[bool]) -> dict[Any, Tensor]:
-        """Return a gradient in the reduction's dtype for each parameter that has one on any rank."""
-        group, completed = self._group, {}
+    def _reduce(self, gradients: list[Tensor | None], wanted: list[bool]) -> None:
+        """Reduce the gradient of each weight that has one on any rank. It empties `gradients`."""
+        group, batches = self._group, []
+        if group.gradient_divide_factor is not None or group._all_reduce_hook is not None:
+            raise RuntimeError(
+                "FSDP2Strategy averages the gradients itself, and would ignore `set_gradient_divide_factor` "
+                "and `set_all_reduce_hook`. Scale the loss, or change the gradients in `on_after_backward`."
+            )
         self._context.changes += 1
-        for param, gradient, wanted in zip(group.fsdp_params, gradients, anywhere, strict=True):
-            dtype = group.mp_policy.reduce_dtype or param.orig_dtype
-            if gradient is not None:
-                is_ready = gradient.dtype == dtype and not gradient.is_sparse
-                completed[param] = gradient if is_ready else gradient.to_dense().to(dtype)
-            elif wanted:
-                completed[param] = torch.zeros(param._orig_size, dtype=dtype, device=group.device)
-        return completed
-
-    def _reduce_now(self, gradients: dict[Any, Tensor]) -> None:
-        """Reduce on the current stream, without touching `fully_shard`'s training state."""
-        if not gradients:
-            return
-        group = self._group
-        stream = group.device_handle.current_stream()
-        stream.wait_stream(group.comm_ctx.reduce_scatter_stream)
-        stream.wait_stream(group.comm_ctx.all_reduce_stream)
-        replicas = group._all_reduce_process_group if isinstance(group.mesh_info, DDPMeshInfo) else None
-        for dtype in dict.fromkeys(param.orig_dtype for param in gradients):
-            params = [param for param in gradients if param.orig_dtype == dtype]
-            with torch.inference_mode(False):
-                foreach_reduce(
-                    params,
-                    [gradients.pop(param) for param in params],
-                    reduce_scatter_group=group._reduce_scatter_process_group,
-                    reduce_scatter_stream=stream,
-                    reduce_scatter_comm=group._reduce_scatter_comm,
-                    orig_dtype=dtype,
-                    reduce_dtype=None,
-                    device=group.device,
-                    gradient_divide_factor=None,
-                    all_reduce_group=replicas,
-                    all_reduce_stream=stream,
-                    all_reduce_grads=True,
-                    partial_reduce_output=None,
-                    all_reduce_hook=None,
-                )
-            for param in params:
-                if param.grad_offload_event is not None:
-                    param.grad_offload_event.synchronize()
+        with torch.inference_mode(False):
+            for dtype in self._dtypes:
+                weights, dense, reduce_dtype = [], [], group.mp_policy.reduce_dtype or dtype
+                for weight, gradient in compress(zip(self._weights, gradients, strict=True), wanted):
+                    if weight.param.orig_dtype is dtype:
+                        if gradient is None:
+                            gradient = torch.zeros(
+                                weight.param._orig_size, dtype=reduce_dtype, device=group.device
+                            )
+                        weights.append(weight)
+                        dense.append(gradient.to_dense() if gradient.is_sparse else gradient.contiguous())
+                batches.append((weights, dense, reduce_dtype))
+            gradient = None
+            gradients.clear()
+            for weights, dense, reduce_dtype in batches:
+                for weight in weights if self._zeros else ():
+                    self._zeros.pop(weight, None)
+                if weights:
+                    self._scatter.reduce(weights, dense, reduce_dtype)
 
 
 def priority_of(number: int) -> int:
@@ -167,16 +209,6 @@ def priority_of(number: int) -> int:
     Later units go first, as in a backward, so that ranks whose graphs differ fall into step again.
     """
     return _LAST - number
-
-
-def _whole_exists(param: Any) -> bool:
-    return hasattr(param, "_unsharded_param")
-
-
-def _as_gathered(param: Any, gradient: Tensor) -> Tensor:
-    """Under tensor parallelism a gathered weight is still a DTensor, and so is its gradient."""
-    whole = param._unsharded_param
-    return DTensor(gradient, whole._spec, requires_grad=False) if isinstance(whole, DTensor) else gradient
 
 
 def unshardable(model: nn.Module) -> list[nn.Parameter]:

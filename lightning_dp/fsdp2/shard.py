@@ -28,6 +28,7 @@ from lightning_dp.engine.interop.optimizer_rules import RAW_ACCESS
 from lightning_dp.engine.interop.param_data import note_assignment
 from lightning_dp.fsdp2 import distributed_values
 from lightning_dp.fsdp2.distributed_values import DistributedValue, MeshContext
+from lightning_dp.fsdp2.settings import without_float8
 
 bare = torch._C.DisableTorchFunctionSubclass
 """In this context a shard is a DTensor like any other."""
@@ -119,7 +120,15 @@ _foreach_supported_types.append(Shard)  # torch's optimizers choose their fast p
 
 def adopt(tensor: DTensor, context: MeshContext, is_gradient: bool = False) -> Shard:
     """Make a DTensor a shard, in place. All ranks must adopt the same ones in the same order."""
-    return _attach(tensor, DistributedValue(context, tensor._local_tensor, tensor._spec, is_gradient))
+    local = without_float8(tensor._local_tensor).detach()
+    return _attach(tensor, DistributedValue(context, local, tensor._spec, is_gradient))
+
+
+def new_gradient(local: Tensor, spec: Any, context: MeshContext) -> Shard:
+    """Like `adopt`, for a part that nothing else refers to. It skips `DTensor.__init__`, which is slow."""
+    gradient = Shard.__new__(Shard, local, spec, requires_grad=False)
+    gradient._distributed = DistributedValue(context, local, spec, True)
+    return gradient
 
 
 def part_as_shard(whole: Tensor, like: Shard, is_gradient: bool = False) -> Shard:
@@ -423,7 +432,8 @@ def _replace_values(shard: Shard, values: Tensor) -> None:
     is_alias = shard._local_tensor is old.local and getattr(old.owner, "shard", None) is not shard
     if shard._local_tensor is old.local:
         shard._local_tensor = old.local.clone() if is_alias else old.local.detach()
-    new = DistributedValue(old.context, shard._local_tensor, old.spec, old.is_gradient)
+    local = without_float8(shard._local_tensor).detach()
+    new = DistributedValue(old.context, local, old.spec, old.is_gradient)
     if not is_alias:  # The weight must keep its memory, which `fully_shard` gathers from.
         new.owner, old.owner = old.owner, None
         old.local.data = old.local.clone()

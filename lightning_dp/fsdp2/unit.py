@@ -1,11 +1,12 @@
 """One module under `fully_shard`, with fixes for the cases that `fully_shard` gets wrong.
 
-Only this file, `weight.py` and `reduction.py` reach into `fully_shard`'s private state.
+Only this file and those that it imports reach into `fully_shard`'s private state.
 """
 
 from collections.abc import Callable, Collection
 from functools import partial
-from typing import Any
+from itertools import chain
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,9 +16,12 @@ from torch.distributed.fsdp._fully_shard._fsdp_param import ShardedState
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import RegisterPostBackwardFunction
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from lightning_dp.fsdp2.all_gather import UnitGatherer
 from lightning_dp.fsdp2.collectives import UnitOp
 from lightning_dp.fsdp2.distributed_values import MeshContext
+from lightning_dp.fsdp2.reduce_scatter import GradientScatter
 from lightning_dp.fsdp2.reduction import UnitReducer
+from lightning_dp.fsdp2.shard import bare
 from lightning_dp.fsdp2.weight import FSDPWeight, GatheredParameter
 
 WEIGHTS_PER_UNIT = 2**24
@@ -28,8 +32,8 @@ _KNOWS_TRANSFORMS = "setup_context" in vars(RegisterPostBackwardFunction)
 class FSDPUnit:
     """A block, or the root (number 0), whose parameters are gathered and reduced together.
 
-    `start` wraps the methods of `fully_shard`'s parameter group, so that each collective is negotiated first
-    and a forward's writes to the weights are kept.
+    `fully_shard` decides when that happens. `start` replaces the methods of its parameter group that do the
+    work, so that each collective is negotiated first and a forward's writes to the weights are kept.
     """
 
     on_stray_gradient: Callable[[], None]
@@ -45,6 +49,7 @@ class FSDPUnit:
         self.is_block = number > 0
         self._has_second_graph = self._needs_clean_up = self._shows_shards = False
         self._number = number
+        self._gatherer: UnitGatherer | None = None
         self._own_modules: list[nn.Module] = []
         self._full_precision = full_precision
         self._context = context
@@ -62,21 +67,31 @@ class FSDPUnit:
                 _call_all, state._root_post_backward_final_callback, after_backward
             )
 
-    def start(self, names: dict[int, str]) -> None:
+    @property
+    def streams(self) -> Any:
+        return self._state._comm_ctx
+
+    def start(self, names: dict[int, str], scatter: GradientScatter) -> None:
         """Wrap `fully_shard`'s parameter group. `names` has the name of each shard, by its id."""
         if (group := self._group) is not None:
             self.weights = [
                 FSDPWeight(p, names[id(p.sharded_param)], self._context, self) for p in group.fsdp_params
             ]
-            self._own_modules = [param._module_info.module for param in group.fsdp_params]
-            self.reduction = UnitReducer(self._number, group, self.weights, self._context)
+            self._own_modules = list(dict.fromkeys(param._module_info.module for param in group.fsdp_params))
+            self.reduction = UnitReducer(self._number, group, self.weights, self._context, scatter)
+            if UnitGatherer.suits(group):
+                self._gatherer = UnitGatherer(group)
+                group.unshard, group.wait_for_unshard = (
+                    self._gatherer.unshard,
+                    self._gatherer.wait_for_unshard,
+                )
             self._unshard, group.unshard = group.unshard, self._negotiate_and_unshard
-            self._reduce, group.post_backward = group.post_backward, self._after_backward
+            group.post_backward = self._after_backward
             self._post_forward, group.post_forward = group.post_forward, self._show_shards_after_forward
             group._register_post_backward_hook = partial(
                 _unless_forward_ad, group._register_post_backward_hook
             )
-            self._to_sharded, group._to_sharded = group._to_sharded, self._keep_edits_and_reshard
+            group._to_sharded, group._to_unsharded = self._keep_edits_and_reshard, self._to_unsharded
             if not _KNOWS_TRANSFORMS:
                 for name in ("unshard", "wait_for_unshard", "reshard"):
                     setattr(group, name, partial(self._outside_transforms, getattr(group, name)))
@@ -124,9 +139,7 @@ class FSDPUnit:
             self.end_forward()
         self._has_second_graph = False
         if self._needs_clean_up:
-            for weight in self.weights:
-                weight.put_on_modules(weight.shard)
-                weight.free()
+            self._show_shards(frees=not self.is_pinned)
             self._needs_clean_up = False
 
     def _keep_edits(self) -> None:
@@ -148,17 +161,15 @@ class FSDPUnit:
     def handle_gather(self) -> None:
         """Take part in a gather that only other ranks need."""
         group = self._group
+        stream, ranks = group.device_handle.current_stream(), group.mesh_info.shard_process_group
+        result: Any
         with torch.inference_mode(False):
-            states = [param.sharded_state for param in group.fsdp_params]
-            for param in group.fsdp_params:
-                param.sharded_state = ShardedState.SHARDED  # The shards exist in every state.
-            stream = group.device_handle.current_stream()
-            ranks = group.mesh_info.shard_process_group
-            result = foreach_all_gather(
-                group.fsdp_params, ranks, False, stream, stream, group.device, group._all_gather_comm
-            )
-        for param, state in zip(group.fsdp_params, states, strict=True):
-            param.sharded_state = state
+            if self._gatherer is not None:
+                result = self._gatherer.launch(stream, stream)
+            else:
+                result = foreach_all_gather(
+                    group.fsdp_params, ranks, False, stream, stream, group.device, group._all_gather_comm
+                )
         if result is not None and result.all_gather_work is not None:
             result.all_gather_work.wait()
 
@@ -176,13 +187,29 @@ class FSDPUnit:
                 self._context.ordering.negotiate(UnitOp.GATHER, self._number, instead=self.handle_gather)
             if self._shows_shards:
                 self._shows_shards = False
-                for weight in self.weights:
-                    weight.param.to_unsharded()
-        if is_needed and self._context.has_new_writes:  # `fully_shard` waits only before a whole forward.
-            self._context.has_new_writes = False
-            for stream in (group.comm_ctx.all_gather_copy_in_stream, group.comm_ctx.all_gather_stream):
-                stream.wait_stream(group.device_handle.current_stream())
-        self._unshard(async_op)
+                self._show_wholes()
+            if is_needed and self._context.has_new_writes:  # `fully_shard` waits only before a whole forward.
+                self._context.has_new_writes = False
+                for stream in (group.comm_ctx.all_gather_copy_in_stream, group.comm_ctx.all_gather_stream):
+                    stream.wait_stream(group.device_handle.current_stream())
+            self._unshard(async_op)
+
+    def _to_unsharded(self) -> None:
+        if not self._group.is_unsharded:
+            self._show_wholes()
+            self._group._sharded_state = ShardedState.UNSHARDED
+
+    def _show_wholes(self) -> None:
+        with bare():
+            flags = [weight.shard.requires_grad for weight in self.weights]
+        for weight, trains in zip(self.weights, flags, strict=True):
+            weight.show_whole(trains)
+
+    def _show_shards(self, frees: bool) -> None:
+        for weight in self.weights:
+            weight.show_shard()
+            if frees:
+                weight.free()
 
     def _show_shards_after_forward(self, *args: Any) -> Any:
         """Put the shards back even if the unit stays gathered, for `zero_grad` and `requires_grad_`."""
@@ -190,8 +217,7 @@ class FSDPUnit:
         if self._group.is_unsharded and torch._C._current_graph_task_id() == -1:
             self._keep_edits()
             self._shows_shards = True
-            for weight in self.weights:
-                weight.put_on_modules(weight.shard)
+            self._show_shards(frees=False)
         return output
 
     def _keep_edits_and_reshard(self) -> None:
@@ -199,15 +225,18 @@ class FSDPUnit:
             self._keep_edits()
             self._needs_clean_up |= self.is_pinned
             self._shows_shards = False
-            self._to_sharded()
+            self._show_shards(frees=not self.is_pinned)
+            self._group._sharded_state = ShardedState.SHARDED
 
+    @torch.compiler.disable
     def _after_backward(self, *_: Any) -> None:
+        assert self.reduction is not None
         self._has_second_graph |= torch.is_grad_enabled()  # Grad mode is on under `create_graph=True`.
-        # `fully_shard` must see the gathered copies' own gradients. See `GatheredParameter.grad`.
-        is_computing, self._context.is_computing = self._context.is_computing, False
+        self._group._training_state = TrainingState.POST_BACKWARD
+        is_computing, self._context.is_computing = self._context.is_computing, False  # Hooks may read shards.
         try:
             with torch._C._DisableFuncTorch():
-                self._reduce()
+                self.reduction.after_backward()
         finally:
             self._context.is_computing = is_computing
 
@@ -228,10 +257,9 @@ class FSDPUnit:
     @torch.compiler.disable
     def _after_forward(self, module: nn.Module, _: Any, output: Any) -> Any:
         """`fully_shard` gathers for backward from hooks on the outputs, so make sure that each has one."""
-        if any(map(_is_weight, tree_leaves(output))):  # A weight's memory is about to be freed.
+        if any(map(_is_weight, _leaves(output))):  # A weight's memory is about to be freed.
             output = tree_map_only(Tensor, lambda t: t.clone() if _is_weight(t) else t, output)
-        modules = module.modules() if self._number else self._own_modules
-        attributes = [value for each in modules for value in vars(each).values() if isinstance(value, Tensor)]
+        attributes = _tensor_attributes(submodules(module) if self._number else self._own_modules)
         self._note_kept_views(attributes)
         if not torch.is_grad_enabled():
             return output
@@ -240,15 +268,34 @@ class FSDPUnit:
             self._group._training_state = TrainingState.PRE_BACKWARD
             return output
         # Losses that are left on `self`, and the fields of a returned object, are outputs too.
-        fields = [
-            value for holder in tree_leaves(output) for value in getattr(holder, "__dict__", {}).values()
-        ]
+        fields = [value for holder in _leaves(output) for value in getattr(holder, "__dict__", {}).values()]
         for value in (*attributes, *fields) if self._number else ():
             if isinstance(value, Tensor) and value.grad_fn is not None:
                 value.register_hook(self._state._pre_backward)
-        if any(map(_is_trained_view, tree_leaves(output))):  # An in-place operation would drop a view's hook.
+        if any(map(_is_trained_view, _leaves(output))):  # An in-place operation would drop a view's hook.
             return tree_map_only(Tensor, lambda t: t.clone() if _is_trained_view(t) else t, output)
         return output
+
+
+def submodules(root: nn.Module) -> list[nn.Module]:
+    """Return what `root.modules()` does, in another order and several times as fast."""
+    found, seen = [root], {id(root), id(None)}
+    for module in found:
+        for child in module._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                found.append(cast(nn.Module, child))
+    return found
+
+
+def _tensor_attributes(modules: list[nn.Module]) -> list[Tensor]:
+    values = list(chain.from_iterable(map(dict.values, map(vars, modules))))
+    kinds = {kind for kind in set(map(type, values)) if issubclass(kind, Tensor)}  # `isinstance` is slow.
+    return [value for value in values if type(value) in kinds] if kinds else []
+
+
+def _leaves(output: Any) -> list[Any]:
+    return [output] if type(output) is Tensor else tree_leaves(output)
 
 
 def _is_trained_view(value: Any) -> bool:

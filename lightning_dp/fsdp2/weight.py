@@ -75,40 +75,31 @@ class FSDPWeight:
     def __init__(self, param: Any, name: str, context: MeshContext, unit: Any) -> None:
         """`param` is `fully_shard`'s `FSDPParam`."""
         self.param = param
+        self.shard: Shard = param.sharded_param
         self.name = name
         self.reshard: Callable[[], None] = unit.reshard_unless_running
         self.stray: Tensor | None = None  # The gradient from uses outside its unit's call.
         self.whole: Any = None
         """The gathered parameter, once there has been a gather. Its memory comes and goes."""
+        self.spec = param._sharding_spec
+        self.local_shape, self.local_stride = tuple(param.sharded_size), param.contiguous_sharded_stride
+        self.padded_numel: int = param.padded_sharded_param_size.numel()
+        self.is_padded: bool = param._orig_size[0] % context.settings.mesh.shard > 0
         self._context = context
         self._unit = unit
         self._accumulator: Any = None
+        self._storages: list[torch.UntypedStorage] = []
+        self._aliases: list[tuple[Tensor, int]] = []
         self._version = 0
+        self._own_attributes = 0
+        """How many attributes the shard and its copy have together while user code has set none."""
         self._trains: bool | None = None
         """While the gathered parameter is on the modules, the `requires_grad` that it had at the start."""
         info = param._module_info
         owners, names = [info.module, *info.shared_modules], [info.param_name, *info.shared_param_names]
         self._places = list(zip(owners, names, strict=True))
-        adopt(param.sharded_param, context)._distributed.owner = self
-        param.to_sharded_dtensor = self._adopt_gradient
-        self._free, param.free_unsharded_param = param.free_unsharded_param, self.free
-        param._setattr_on_modules = self.put_on_modules
+        adopt(self.shard, context)._distributed.owner = self
         param.reset_sharded_param = lambda: None  # Neither loading nor `to` replaces the shard's memory.
-
-    @property
-    def shard(self) -> Shard:
-        return self.param.sharded_param
-
-    def take_own_gradient(self) -> Tensor | None:
-        gradient = self.own_gradient
-        if gradient is not None:
-            RAW_GRAD.__set__(self.whole, None)
-        return gradient
-
-    @property
-    def own_gradient(self) -> Tensor | None:
-        """The gradient of the gathered parameter, which has not been reduced."""
-        return None if self.whole is None else RAW_GRAD.__get__(self.whole)
 
     def note_alias(self, alias: Tensor) -> None:
         if type(self.whole) is GatheredParameter and not any(
@@ -116,35 +107,68 @@ class FSDPWeight:
         ):
             self.whole._noted(alias)
 
-    def put_on_modules(self, value: Any) -> None:
+    def show_whole(self, trains: bool) -> None:
+        """Put the gathered copy on the modules. `trains` is the shard's `requires_grad`."""
+        if (whole := self.whole) is None:
+            whole = self._adopt_whole()
+        if whole.requires_grad != trains:
+            whole.requires_grad_(trains)
+        if self._trains is None and len(self.shard.__dict__) + len(whole.__dict__) != self._own_attributes:
+            _copy_attributes(self.shard, whole)
+        self._version, self._trains = whole._version, trains
+        self._put_on_modules(whole)
+
+    def show_shard(self) -> None:
+        if self._trains is not None:
+            whole = self.whole
+            if whole.requires_grad != self._trains:  # A forward has frozen or thawed it.
+                self.shard.requires_grad_(whole.requires_grad)
+            if len(self.shard.__dict__) + len(whole.__dict__) != self._own_attributes:
+                _copy_attributes(whole, self.shard)
+            self._trains = None
+        self._put_on_modules(self.shard)
+
+    def _adopt_whole(self) -> Any:
+        param = self.param
+        self.whole = whole = param._unsharded_param
+        if type(whole) is nn.Parameter:
+            whole.__class__ = GatheredParameter
+            vars(whole).update(_aliases=self._aliases, _successor=self.shard, _context=self._context)
+        memory = (*param.all_gather_outputs, *param._unsharded_inner_tensors)
+        self._storages = [tensor.untyped_storage() for tensor in memory]
+        self._count_own_attributes()
+        return whole
+
+    def _count_own_attributes(self) -> None:
+        self._own_attributes = sum(
+            len(OWN_ATTRIBUTES & vars(each).keys()) for each in (self.shard, self.whole)
+        )
+
+    def _put_on_modules(self, value: Any) -> None:
         """Register `value`, the shard or the gathered copy, wherever this parameter is now.
 
         Pruning and parametrizations move a parameter, and `functional_call` puts another in its place.
         """
-        shard = self.param.sharded_param
-        if value is not shard:
-            if type(value) is nn.Parameter:
-                value.__class__ = GatheredParameter
-                vars(value).update(_aliases=[], _successor=shard, _context=self._context)
-            if self._trains is None:
-                _copy_attributes(shard, value)
-            self.whole, self._version, self._trains = value, value._version, value.requires_grad
-        elif self._trains is not None:
-            if self.whole.requires_grad != self._trains:  # A forward has frozen or thawed it.
-                shard.requires_grad_(self.whole.requires_grad)
-            _copy_attributes(self.whole, shard)
-            self._trains = None
         is_in_place = bool(self._places)
         for module, name in self._places:
-            is_in_place &= self._is_it(module._parameters.get(name))
+            found = module._parameters.get(name)
+            if found is None or (found is not self.shard and found is not self.whole):
+                is_in_place = False
         if not is_in_place:
-            modules = self._unit.module.modules()
-            self._places = [(m, name) for m in modules for name, p in m._parameters.items() if self._is_it(p)]
+            self._places = self._find_places()
         for module, name in self._places:
             if type(module).__setattr__ is nn.Module.__setattr__:
                 module._parameters[name] = value
             else:  # Recurrent layers keep a list of their own.
                 setattr(module, name, value)
+
+    def _find_places(self) -> list[tuple[nn.Module, str]]:
+        return [
+            (module, name)
+            for module in self._unit.module.modules()
+            for name, found in module._parameters.items()
+            if found is not None and (found is self.shard or found is self.whole)
+        ]
 
     def replace_shard(self, successor: Shard) -> None:
         """Switch to the parameter that `weight_norm` or `load_state_dict(assign=True)` made of this one."""
@@ -155,28 +179,28 @@ class FSDPWeight:
                 "`.clone()`, tie the two by assigning the parameter itself, or use `strategy='ldp_ddp'`."
             )
         successor._local_tensor = self.shard._local_tensor
-        self.param.sharded_param = successor
+        self.shard = self.param.sharded_param = successor
         if type(self.whole) is GatheredParameter:
             vars(self.whole)["_successor"] = successor
+        if self.whole is not None:
+            self._count_own_attributes()
 
     def free(self) -> None:
         """Free the gathered copy. The aliases that user code has kept move to memory of their own."""
-        if self._unit.is_pinned:
-            return
-        if type(self.whole) is GatheredParameter and self.whole._aliases:
-            references = [weakref.ref(alias) for alias, _ in self.whole._aliases]
-            self.whole._aliases.clear()
+        if self._aliases:
+            references = [weakref.ref(alias) for alias, _ in self._aliases]
+            self._aliases.clear()
             if kept := [alias for reference in references if (alias := reference()) is not None]:
                 whole = Tensor.detach(self.whole).clone()
                 for alias in kept:
                     as_view(alias, whole, self.shard._distributed)
-        self._free()
+        for storage in self._storages:
+            storage.resize_(0)
 
     def is_edited(self) -> bool:
-        whole = self.whole
+        whole, aliases = self.whole, self._aliases
         if type(whole) is not GatheredParameter:
             return False
-        aliases = whole._aliases
         return whole._version != self._version or bool(aliases and any(a._version != v for a, v in aliases))
 
     @torch.no_grad()
@@ -233,21 +257,13 @@ class FSDPWeight:
         self._unit.on_stray_gradient()
         return (None,)
 
-    def _adopt_gradient(self, local: Tensor) -> Shard:
-        gradient = DTensor(local, self.param._sharding_spec, requires_grad=False)
-        return adopt(gradient, self._context, is_gradient=True)
-
-    def _is_it(self, param: Tensor | None) -> bool:
-        return param is not None and (param is self.param.sharded_param or param is self.whole)
-
 
 def _copy_attributes(source: Tensor, target: Tensor) -> None:
     """Give `target` the attributes that user code has set on `source`, and no others of that kind."""
     theirs, ours = vars(source), vars(target)
-    if not (OWN_ATTRIBUTES.issuperset(theirs) and OWN_ATTRIBUTES.issuperset(ours)):
-        for name in ours.keys() - theirs.keys() - OWN_ATTRIBUTES:
-            del ours[name]
-        ours.update({name: value for name, value in theirs.items() if name not in OWN_ATTRIBUTES})
+    for name in ours.keys() - theirs.keys() - OWN_ATTRIBUTES:
+        del ours[name]
+    ours.update({name: value for name, value in theirs.items() if name not in OWN_ATTRIBUTES})
 
 
 def autocast_rounds(module: nn.Module) -> bool:
