@@ -149,18 +149,21 @@ class FSDPWeight:
 
         Pruning and parametrizations move a parameter, and `functional_call` puts another in its place.
         """
-        is_in_place = bool(self._places)
         for module, name in self._places:
-            found = module._parameters.get(name)
+            params = module._parameters
+            found = params.get(name)
             if found is None or (found is not self.shard and found is not self.whole):
-                is_in_place = False
-        if not is_in_place:
-            self._places = self._find_places()
-        for module, name in self._places:
+                break
             if type(module).__setattr__ is nn.Module.__setattr__:
-                module._parameters[name] = value
+                params[name] = value
             else:  # Recurrent layers keep a list of their own.
                 setattr(module, name, value)
+        else:
+            if self._places:
+                return
+        self._places = self._find_places()
+        if self._places:
+            self._put_on_modules(value)
 
     def _find_places(self) -> list[tuple[nn.Module, str]]:
         return [
