@@ -126,7 +126,7 @@ def adopt(tensor: DTensor, context: MeshContext, is_gradient: bool = False) -> S
 
 def new_gradient(local: Tensor, spec: Any, context: MeshContext) -> Shard:
     """Like `adopt`, for a part that nothing else refers to. It skips `DTensor.__init__`, which is slow."""
-    gradient = Shard.__new__(Shard, local, spec, requires_grad=False)
+    gradient: Any = Shard.__new__(Shard, local, spec, requires_grad=False)
     gradient._distributed = DistributedValue(context, local, spec, True)
     return gradient
 

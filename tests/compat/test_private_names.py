@@ -92,7 +92,7 @@ lightning.pytorch.utilities.exceptions: _TunerExitException
 torch: _C _add_batch_dim _amp_foreach_non_finite_check_and_unscale_ _foreach_add _foreach_add_
     _foreach_addcmul_ _foreach_clamp_max_ _foreach_clamp_min_ _foreach_copy_ _foreach_div_ _foreach_lerp_
     _foreach_mul _foreach_mul_ _foreach_norm _foreach_reciprocal_ _foreach_sqrt _foreach_sub_ _foreach_zero_
-    _functorch _has_compatible_shallow_copy_type
+    _functorch _has_compatible_shallow_copy_type _chunk_cat
 torch.Tensor: _backward_hooks _base _cdata _make_wrapper_subclass _nnz _post_accumulate_grad_hooks _use_count
     _make_subclass _values
 torch.UntypedStorage: _swap_data_ptr_
@@ -134,18 +134,18 @@ torch.distributed.fsdp.FullyShardedDataParallel: _flat_param _handle
 torch.distributed.fsdp.ShardingStrategy: _HYBRID_SHARD_ZERO2
 torch.distributed.fsdp._common_utils: _fsdp_flattened
 torch.distributed.fsdp._flat_param: _reduce_dtype _training_state
-torch.distributed.fsdp._fully_shard._fsdp_api: AllGather ReduceScatter
-torch.distributed.fsdp._fully_shard._fsdp_collectives: foreach_all_gather foreach_reduce
-torch.distributed.fsdp._fully_shard._fsdp_common: DDPMeshInfo TrainingState
+torch.distributed.fsdp._fully_shard._fsdp_api: AllGather
+torch.distributed.fsdp._fully_shard._fsdp_collectives: foreach_all_gather
+torch.distributed.fsdp._fully_shard._fsdp_common: TrainingState
 torch.distributed.fsdp._fully_shard._fsdp_param: ShardedState
 torch.distributed.fsdp._fully_shard._fsdp_param.FSDPParam: _get_grad_inner_tensor _module_info _orig_size
-    _setattr_on_modules _sharding_spec _unsharded_param
+    _sharded_param_data _sharding_spec _unsharded_inner_tensors _unsharded_param
 torch.distributed.fsdp._fully_shard._fsdp_param_group: RegisterPostBackwardFunction
 torch.distributed.fsdp._fully_shard._fsdp_param_group.FSDPParamGroup: _all_gather_comm _all_gather_result
-    _all_reduce_process_group _init_mp_dtypes _orig_dtype _post_forward_indices _reduce_scatter_comm
-    _reduce_scatter_process_group _register_post_backward_hook _to_sharded
-torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState: _fsdp_param_group _lazy_init _pre_backward
-    _root_post_backward_final_callback _state_ctx
+    _all_reduce_hook _init_mp_dtypes _post_forward_indices _register_post_backward_hook _sharded_state
+    _to_sharded _to_unsharded _wait_all_gather_streams_on_event
+torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState: _comm_ctx _fsdp_param_group _lazy_init
+    _pre_backward _root_post_backward_final_callback _state_ctx
 torch.distributed.fsdp.wrap.ModuleWrapPolicy: _run_policy
 torch.distributed.pipelining.Schedule1F1B: _initialize_stage _step_microbatches
 torch.distributed.pipelining.ScheduleInterleaved1F1B: _initialize_stages
