@@ -13,6 +13,7 @@ This is where the stages differ. `BucketFactory` picks the classes that hold a b
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import nn
@@ -30,10 +31,10 @@ from lightning_dp.engine.interop.sparse import SparseGradients, tables_in
 from lightning_dp.engine.layout import BucketKey, BucketPlan, ParamView, Split
 from lightning_dp.engine.offload import OffloadTarget, OffloadTargets, transfer
 from lightning_dp.engine.registry import ParamEntry, parameters_of
+from lightning_dp.engine.staging import STAGING_BUFFERS, StagingBuffers
 from lightning_dp.engine.weights import ResidentWeights, Weights, needs_master
+from lightning_dp.engine.zero3.units import Unsharder
 from lightning_dp.engine.zero3.weights import ShardedWeights
-
-STAGING_BUFFERS = 2  # One fills while the other is being reduced.
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,20 +126,19 @@ class BucketFactory:
         config: EngineConfig,
         offload: OffloadTargets,
         request_gather: Callable[[gradient_shards.ShardedGradients], None],
+        unsharder: Unsharder | None,
     ) -> None:
         self._control = control
         self._transport = transport
         self._config = config
         self._offload = offload
         self._request_gather = request_gather
-        staged = [plan for plan in plans if plan.sharded and config.stage >= 2]
-        self._staging: dict[int, gradient_shards.GradientStaging] = {}
-        for turn in range(min(STAGING_BUFFERS, len(staged))):
-            users = staged[turn::STAGING_BUFFERS]
-            staging = gradient_shards.GradientStaging(
-                max(plan.numel * self._gradient_dtype(plan).itemsize for plan in users), transport
-            )
-            self._staging.update((id(plan), staging) for plan in users)
+        self._unsharder = unsharder
+        self._staging = StagingBuffers(transport) if unsharder is None else unsharder.buffers
+        if sizes := [plan.numel * self._gradient_dtype(plan).itemsize for plan in plans if plan.sharded]:
+            self._staging.expect(sizes, 2 * config.bucket_cap_bytes)  # fp32 gradients double a bucket.
+            # Gathers need buffers of their own if gradients are offloaded, or are reduced late.
+            self._staging.keep_idle(STAGING_BUFFERS * (1 if unsharder is None else 2))
 
     def build(self, plan: BucketPlan, param_views: list[ParamView], sharded: ShardedWeights | None) -> Bucket:
         bucket_key, weights = plan.bucket_key, None
@@ -150,9 +150,11 @@ class BucketFactory:
                 offload = self._offload.optimizer if plan.sharded else OffloadTarget(self._transport.device)
                 weights.master = offload.allocate(len(weights.shard), torch.float32)
                 transfer(weights.master, weights.shard)
-        return Bucket(plan, param_views, self._gradients(plan, param_views), weights)
+        return Bucket(plan, param_views, self._gradients(plan, param_views, sharded), weights)
 
-    def _gradients(self, plan: BucketPlan, param_views: list[ParamView]) -> Gradients:
+    def _gradients(
+        self, plan: BucketPlan, param_views: list[ParamView], sharded: ShardedWeights | None
+    ) -> Gradients:
         if plan.bucket_key.sparse:
             return SparseGradients(plan, param_views, self._transport, self._control)
         dtype = self._gradient_dtype(plan)
@@ -169,7 +171,9 @@ class BucketFactory:
             if self._offload.optimizer.needs_transfer
             else gradient_shards.StagedShards
         )
-        return kind(*common, self._request_gather, self._staging[id(plan)], self._offload.optimizer)
+        unsharder = self._unsharder
+        reshard = partial(unsharder.before_reducing, sharded) if unsharder and sharded else None
+        return kind(*common, self._request_gather, self._staging, self._offload.optimizer, reshard)
 
     def _gradient_dtype(self, plan: BucketPlan) -> torch.dtype:
         widened = self._config.fp32_gradients and needs_master(plan.bucket_key.dtype)

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_dp.comm.bounds import filled_chunks
-from lightning_dp.engine.bucket import STAGING_BUFFERS
 from lightning_dp.engine.config import EngineConfig
 from lightning_dp.engine.layout import BucketKey, BucketPlan, Split, TensorSpec, plan_buckets
 from lightning_dp.engine.quantised.weights import (
@@ -22,6 +21,7 @@ from lightning_dp.engine.quantised.weights import (
     quantised_weights,
 )
 from lightning_dp.engine.registry import ParamEntry
+from lightning_dp.engine.staging import STAGING_BUFFERS
 from lightning_dp.engine.weights import needs_master
 
 
@@ -101,13 +101,17 @@ class Footprint:
         self._add_quantised(module, blocks, ranks)
 
     def working_bytes(self, steps_in_groups: bool) -> int:
-        """Two unsharded units, staging buffers, a new gradient, the step's fp32 gradients, and residuals."""
+        """Two unsharded units, staging buffers, new gradients, the step's fp32 gradients, and residuals."""
         config = self._config
-        gathered = sorted(sum(bucket.nbytes for bucket in unit) for unit in self.units.values())[-2:]
-        sizes = [(b.plan.numel * self._gradient_size(b), b.plan.sharded) for b in self.trained]
-        staged = [nbytes for nbytes, sharded in sizes if sharded and config.stage >= 2]
-        staging = [max(staged[turn::STAGING_BUFFERS], default=0) for turn in range(STAGING_BUFFERS)]
+        sizes = {b: b.plan.numel * self._gradient_size(b) for b in self.trained}
+        # These take over the buffer of their weights. See Note [Two buffers].
+        alone = {unit[0] for unit in self.units.values() if len(unit) == 1}
+        units = (sum(max(b.nbytes, sizes.get(b, 0) * (b in alone)) for b in u) for u in self.units.values())
+        gathered = sorted(units)[-2:]
+        staged = [b for b in self.trained if b.plan.sharded and (b not in alone or config.offload_optimizer)]
+        staging = sorted(sizes[b] for b in staged if config.stage >= 2)[-STAGING_BUFFERS:]
         fresh = [tensor.numel * self._gradient_size(b) for b in self.trained for tensor in b.plan.tensors]
+        fresh += [sizes[b] for b in self.trained if b.unit is not None]
         upcast = 0 if config.offload_optimizer else self.upcast_bytes(steps_in_groups)
         keeps_residual = config.codec is not None and config.codec.error_feedback is not False
         residual = 4 * sum(bucket.plan.numel for bucket in self.trained) if keeps_residual else 0

@@ -2,8 +2,11 @@
 
 import sys
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import compress, repeat
+from operator import attrgetter, is_, not_, or_
 from typing import Any
 
 import torch
@@ -20,8 +23,12 @@ from lightning_dp.engine.gradients import Gradients, ResidentGradients, copy_gra
 from lightning_dp.engine.interop.guard import METADATA_FUNCTIONS
 from lightning_dp.engine.layout import BucketPlan, ParamView
 from lightning_dp.engine.offload import OffloadTarget, is_swapped, transfer, trim
+from lightning_dp.engine.staging import StagingBuffers, ViewCache
 
 _aten = torch.ops.aten
+_FREED_BYTES = 2**20  # A smaller shard is not worth the calls to the allocator.
+_GRAD = vars(torch._C.TensorBase)["grad"]
+_incoming, _zeroed = attrgetter("incoming"), attrgetter("zeroed")
 
 
 class ShardedGrad(Tensor):
@@ -102,17 +109,21 @@ class ShardedGradients(Gradients):
         # All averaged gradients, once user code has asked for them. `shard` is then a view of it.
         self.whole: Tensor | None = None
         self.results = [self._new_result(view) for view in self.param_views]
-        self._own_references = self._references(self.param_views[0])
+        self._own_references = max(map(sys.getrefcount, self.results))
 
     def _new_result(self, view: ParamView) -> ShardedGrad:
         geometry, whole = view.geometry, partial(self._whole_gradient, view)
         return ShardedGrad(geometry.shape, geometry.stride, self.shard, self.transport.device, whole)
 
-    def _references(self, view: ParamView) -> int:
-        return sys.getrefcount(self.results[view.position])
+    @override
+    def which_are_in_grad(self) -> list[bool]:
+        return list(map(is_, _gradients_of(self.params), self.results))
 
     def _results_held_by_user(self) -> list[ParamView]:
-        return [v for v in self.param_views if self._references(v) > self._own_references and not self.has(v)]
+        if max(references := list(map(sys.getrefcount, self.results))) <= self._own_references:
+            return []
+        states = zip(self.param_views, references, self.which_are_in_grad(), strict=True)
+        return [view for view, count, is_in_grad in states if count > self._own_references and not is_in_grad]
 
     @override
     def gather_retained(self) -> None:
@@ -131,11 +142,12 @@ class ShardedGradients(Gradients):
         self.whole, self.shard = whole, whole[self.shard_range.start : self.shard_range.stop]
 
     def apply_zeroing(self) -> None:
-        for view, result in zip(self.param_views, self.results, strict=True):
-            if result.zeroed:
-                (view.shard_in(self.shard) if self.whole is None else view.whole_in(self.whole)).zero_()
-                result.zeroed = False
-                self._zeroed.add(view.position)
+        if zeroed := list(compress(self.param_views, map(_zeroed, self.results))):
+            shard, whole = self.shard, self.whole
+            torch._foreach_zero_([v.shard_in(shard) if whole is None else v.whole_in(whole) for v in zeroed])
+        for view in zeroed:
+            self.results[view.position].zeroed = False
+            self._zeroed.add(view.position)
 
     @override
     def close(self, present: Sequence[int]) -> None:
@@ -160,10 +172,9 @@ class ShardedGradients(Gradients):
             self.apply_zeroing()
             self.record_cleared()
             self._detach_retained_results()
-            self._reopen([view for view in self.param_views if self.has(view)])
+            self._reopen(self.which_are_in_grad())
             self.whole = None
-            for result in self.results:
-                result.incoming = None
+            deque(map(setattr, self.results, repeat("incoming"), repeat(None)), maxlen=0)
 
     def _whole_gradient(self, view: ParamView) -> Tensor:
         if self.whole is None:
@@ -177,8 +188,8 @@ class ShardedGradients(Gradients):
         """Return a full-size buffer that has this rank's shard in its place."""
 
     @abstractmethod
-    def _reopen(self, kept: list[ParamView]) -> None:
-        """Carry the results that are still in `.grad` into the next reduction."""
+    def _reopen(self, kept: list[bool]) -> None:
+        """Carry the results that are still in `.grad`, which `kept` marks, into the next reduction."""
 
 
 class ResidentShards(ResidentGradients, ShardedGradients):
@@ -212,10 +223,10 @@ class ResidentShards(ResidentGradients, ShardedGradients):
         return self.buffer
 
     @override
-    def _reopen(self, kept: list[ParamView]) -> None:
+    def _reopen(self, kept: list[bool]) -> None:
         self._detach_retained_views()
         # N times this rank's shard, with zeros elsewhere, averages to the old result again.
-        for view in kept:
+        for view in compress(self.param_views, kept):
             flat = self.buffer[view.offset : view.offset + len(view.geometry.everything)]
             flat[: view.local_range.start].zero_()
             flat[view.local_range.start : view.local_range.stop].mul_(self.transport.world_size)
@@ -225,19 +236,13 @@ class ResidentShards(ResidentGradients, ShardedGradients):
             self.grad_views.put_in(view.position)
 
 
-class GradientStaging:
-    """A full-size buffer that holds a bucket's gradients until they are reduced. Buckets share it."""
-
-    def __init__(self, nbytes: int, transport: Transport) -> None:
-        self.bytes = transport.allocate_transient(nbytes, torch.uint8)
-        self.in_flight: Pending | None = None
-
-
 class StagedShards(ShardedGradients):
     """Stages 2 and 3: gradients pass through a staging buffer, and only the shard is kept.
 
     Each micro-batch is therefore reduced at once, and accumulates in the shard.
     """
+
+    _is_freed = False
 
     def __init__(
         self,
@@ -246,57 +251,104 @@ class StagedShards(ShardedGradients):
         transport: Transport,
         dtype: torch.dtype,
         request_gather: Callable[[ShardedGradients], None],
-        staging: GradientStaging,
+        staging: StagingBuffers,
         offload: OffloadTarget,
+        reshard: Job | None,
     ) -> None:
+        """At stage 3, `reshard` frees the buffer of the bucket's weights. See Note [Two buffers]."""
         super().__init__(plan, param_views, transport)
         self.shard = self._own_shard = offload.allocate(len(self.shard_range), dtype)
         self._create_proxies(request_gather)
         self._staging = staging
         self._offload = offload
-        self._buffer = staging.bytes[: plan.numel * dtype.itemsize].view(dtype)
-        self._buffer_views = [view.whole_in(self._buffer) for view in param_views]
-        self._still_in_grad: set[ParamView] = set()
-        self._copied_to_staging: set[ParamView] = set()
+        self._reshard = reshard
+        self._buffer: Tensor | None = None  # It is lent from the first `take` until the launch.
+        self._buffer_views = ViewCache[list[Tensor]]()
+        self._still_in_grad = [False] * len(param_views)
+        self._copied_to_staging = [False] * len(param_views)
+
+    @property
+    def shard(self) -> Tensor:
+        if self._is_freed:
+            self._allocate_shard_again()
+            self._shard.zero_()
+        return self._shard
+
+    @shard.setter
+    def shard(self, values: Tensor) -> None:
+        self._shard = values
 
     @override
     def take(self, param_views: Sequence[ParamView]) -> None:
-        if self._staging.in_flight is not None:
-            self._staging.in_flight.wait()
-        arrived = {view: gradient for view in param_views if (gradient := view.param.grad) is not None}
-        first = [view for view in arrived if view not in self._copied_to_staging]
-        copy_gradients(
-            [self._buffer_views[view.position] for view in first], [arrived[view] for view in first]
-        )
-        for view, gradient in arrived.items():
-            if view in self._copied_to_staging:
-                self._buffer_views[view.position].add_(gradient)
-            view.param.grad = None
-        self._copied_to_staging.update(first)
+        if self._reshard is None:  # Otherwise the gradients wait in `.grad` for the weights' buffer.
+            self._copy_in([view.position for view in param_views])
 
     @override
     def launch(self) -> Pending:
-        self.take(self.param_views)
-        for view, buffer_view in zip(self.param_views, self._buffer_views, strict=True):
-            if view not in self._copied_to_staging:
-                buffer_view.zero_()
-        self.contributed = [
-            view in self._copied_to_staging or view in self._still_in_grad for view in self.param_views
-        ]
-        self._copied_to_staging.clear()
-        self._staging.in_flight = self._reduce(add=bool(self._still_in_grad))
-        return self._staging.in_flight
+        if self._reshard is not None:
+            self._reshard()
+        buffer, targets = self._copy_in(range(len(self.params)))
+        copied, self._copied_to_staging, self._buffer = self._copied_to_staging, [False] * len(targets), None
+        if missing := list(compress(targets, map(not_, copied))):
+            torch._foreach_zero_(missing)
+        self.contributed = list(map(or_, copied, self._still_in_grad))
+        self._allocate_shard_again()
+        pending = self._reduce(self._flat(buffer), add=any(self._still_in_grad))
+        self._staging.release_after(buffer, pending, is_on_transport=not self._offload.needs_transfer)
+        return pending
 
-    def _reduce(self, add: bool) -> Pending:
+    @override
+    def close(self, present: Sequence[int]) -> None:
+        self._staging.wait()
+        super().close(present)
+
+    def _copy_in(self, positions: Sequence[int]) -> tuple[Tensor, list[Tensor]]:
+        """Move these gradients from `.grad` into a staging buffer. Return it, and each parameter's view."""
+        if self._buffer is None:
+            self._buffer = self._staging.for_gradients(self.plan.numel * self._own_shard.itemsize)
+        targets, copied = self._buffer_views.get(self._buffer, self._make_views), self._copied_to_staging
+        params = [self.params[position] for position in positions]
+        first, gradients = [], []
+        for position, gradient in zip(positions, _gradients_of(params), strict=True):
+            if gradient is not None and copied[position]:
+                targets[position].add_(gradient)
+            elif gradient is not None:
+                copied[position] = True
+                first.append(targets[position])
+                gradients.append(gradient)
+        copy_gradients(first, gradients)
+        _set_gradients(params, repeat(None))
+        return self._buffer, targets
+
+    def _flat(self, buffer: Tensor) -> Tensor:
+        return buffer[: self.plan.numel * self._own_shard.itemsize].view(self._own_shard.dtype)
+
+    def _make_views(self, buffer: Tensor) -> list[Tensor]:
+        flat = self._flat(buffer)
+        return [view.whole_in(flat) for view in self.param_views]
+
+    def _reduce(self, flat: Tensor, add: bool) -> Pending:
         if add:
             self._zero_dropped(self.shard)
-        return self.route.reduce_scatter(self._buffer, self.plan.bounds, self.shard, self.contributed, add)
+        return self.route.reduce_scatter(flat, self.plan.bounds, self.shard, self.contributed, add)
+
+    def _free_shard(self) -> None:
+        """Free the memory until the launch, by when backward has freed activations. Views stay valid."""
+        if self._own_shard.nbytes >= _FREED_BYTES and not self._offload.needs_transfer:
+            storage = self._own_shard.untyped_storage()
+            if storage.resizable():  # An optimizer that calls `.numpy()` prevents it.
+                storage.resize_(0)
+                self._is_freed = True
+
+    def _allocate_shard_again(self) -> None:
+        if self._is_freed:
+            self._own_shard.untyped_storage().resize_(self._own_shard.nbytes)
+            self._is_freed = False
 
     def _zero_dropped(self, shard: Tensor) -> Tensor:
         """Zero the earlier results that user code has dropped, so that the reduction can add to the rest."""
-        for view in self.param_views:
-            if view not in self._still_in_grad:
-                view.shard_in(shard).zero_()
+        for view in compress(self.param_views, map(not_, self._still_in_grad)):
+            view.shard_in(shard).zero_()
         return shard
 
     @override
@@ -306,12 +358,15 @@ class StagedShards(ShardedGradients):
         return whole
 
     @override
-    def _reopen(self, kept: list[ParamView]) -> None:
+    def _reopen(self, kept: list[bool]) -> None:
         if self.whole is not None:
-            self.shard = self._own_shard.copy_(self.shard)
-        self._still_in_grad = set(kept)
-        for view in kept:
-            view.param.grad = self.results[view.position].incoming
+            gathered, self.shard = self.shard, self._own_shard
+            self.shard.copy_(gathered)
+        self._still_in_grad = kept
+        if any(kept):
+            _set_gradients(compress(self.params, kept), map(_incoming, compress(self.results, kept)))
+        else:
+            self._free_shard()
 
 
 class OffloadedShards(StagedShards):
@@ -343,13 +398,11 @@ class OffloadedShards(StagedShards):
         self._factor = factor if self._factor is None else self._factor * factor
 
     @override
-    def _reduce(self, add: bool) -> Pending:
-        own = self._buffer[self.shard_range.start : self.shard_range.stop]
+    def _reduce(self, flat: Tensor, add: bool) -> Pending:
+        own = flat[self.shard_range.start : self.shard_range.stop]
         if add and (own.is_cpu or is_swapped(self._shard)):
-            self._zero_dropped(
-                self.shard if len(self._still_in_grad) < len(self.param_views) else self._shard
-            )
-        reduced = self.route.reduce_scatter(self._buffer, self.plan.bounds, own, self.contributed)
+            self._zero_dropped(self._shard if all(self._still_in_grad) else self.shard)
+        reduced = self.route.reduce_scatter(flat, self.plan.bounds, own, self.contributed)
         if self._copier is None:
             return reduced.followed_by(lambda: self._store(own, add))
         factor, self._factor = self._factor, None
@@ -376,6 +429,17 @@ class OffloadedShards(StagedShards):
             trim()
         else:
             transfer(self._shard, own)
+
+
+def _gradients_of(params: Iterable[Tensor]) -> list[Tensor | None]:
+    """Read each `.grad` without a Python call, which a guarded parameter's property would take."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return list(map(_GRAD.__get__, params))
+
+
+def _set_gradients(params: Iterable[Tensor], gradients: Iterable[Tensor | None]) -> None:
+    with torch._C.DisableTorchFunctionSubclass():
+        deque(map(_GRAD.__set__, params, gradients), maxlen=0)
 
 
 def _constant(values: Tensor) -> Callable[[], Tensor]:

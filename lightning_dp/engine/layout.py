@@ -27,8 +27,8 @@ from lightning_dp.comm.bounds import Bounds, OwnedBounds, even_bounds
 from lightning_dp.comm.codecs import Segment
 
 ALIGNMENT_BYTES = 64
-# Up to this size, a collective costs mostly its launch and its latency, and hardly more for more bytes.
-_SMALL_UNIT_BYTES = 2**20
+_SMALL_UNIT_BYTES = 2**17  # Up to this size, a collective costs little more than its launch and latency.
+_MERGED_UNIT_BYTES = 2**20
 
 # The range of a tensor's elements that each rank holds, or None if every rank holds all of them.
 Holders = Mapping[int, range] | None
@@ -143,7 +143,7 @@ def plan_buckets(tensors: Sequence[TensorSpec], world_size: int, cap_bytes: int)
     arrival = {tensor.index: position for position, tensor in enumerate(tensors)}
     by_key: dict[BucketKey, list[TensorSpec]] = {}
     by_optimizer: dict[tuple[int, ...], list[TensorSpec]] = {}
-    merged = _merge_small_units(tensors, min(cap_bytes, _SMALL_UNIT_BYTES))
+    merged = _merge_small_units(tensors, min(cap_bytes, _MERGED_UNIT_BYTES))
     for tensor in tensors:
         by_key.setdefault(merged.get(tensor.bucket_key, tensor.bucket_key), []).append(tensor)
         if tensor.bucket_key.split is Split.WHOLE_TENSORS:
@@ -162,7 +162,7 @@ def plan_buckets(tensors: Sequence[TensorSpec], world_size: int, cap_bytes: int)
 
 
 def _merge_small_units(tensors: Sequence[TensorSpec], limit: int) -> dict[BucketKey, BucketKey]:
-    """Let neighbouring units share buckets, up to `limit` bytes. Return the key that replaces each of theirs.
+    """Let small neighbours share buckets, up to `limit` bytes. Return the key that replaces each of theirs.
 
     A tensor keeps its own key, which so tells from which unit it came.
     """
@@ -173,6 +173,9 @@ def _merge_small_units(tensors: Sequence[TensorSpec], limit: int) -> dict[Bucket
     merged: dict[BucketKey, BucketKey] = {}
     first, size, in_run = 0, 0, set[BucketKey]()
     for number, sizes in sorted(units.items()):
+        if sizes.total() > _SMALL_UNIT_BYTES:
+            in_run = set()
+            continue
         # Units with no kind of bucket in common would save no collective.
         if size + sizes.total() > limit or in_run.isdisjoint(replace(key, unit=first) for key in sizes):
             first, size, in_run = number, 0, set()

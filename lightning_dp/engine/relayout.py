@@ -67,6 +67,7 @@ class BucketStore:
             self._control.negotiate(Op.SET_UP)
         else:
             self._unsharder.flush_together(even_if_viewed=True)
+            self._unsharder.free_buffers()  # A first backward, whose order is unknown, may have taken more.
         self._offload.start_new_files()
         gradients = self._remove_sharded_gradients(holders)
         masters, self._masters = self._masters, {}
@@ -78,7 +79,9 @@ class BucketStore:
         sharded = self._move_weights(plans, param_views, masters)
         trainable = [position for position, plan in enumerate(plans) if plan.bucket_key.trainable]
         trained, gather = [plans[at] for at in trainable], self.gradients.gather
-        factory = BucketFactory(trained, self._control, self._transport, self._config, self._offload, gather)
+        factory = BucketFactory(
+            trained, self._control, self._transport, self._config, self._offload, gather, self._unsharder
+        )
         self.buckets = [factory.build(plans[at], param_views[at], sharded.get(at)) for at in trainable]
         self.gradients.use(self.buckets)
         for bucket in self.buckets:

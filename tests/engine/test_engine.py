@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from lightning_dp.engine.interop.guard import is_guarded
+from tests.support import thresholds
 from tests.support.ranks import run_ranks
 from tests.support.training import STAGES, WIDTH, Case, assert_matches_one_process, fit
 
@@ -112,11 +113,35 @@ def test_stage_2_keeps_two_full_buckets_and_its_shards():
     class Measuring(Wide):
         def on_train_end(self):
             buckets = self.trainer.strategy._engine.store.buckets
-            tensors = [t for bucket in buckets for t in (bucket.gradients.shard, bucket.gradients._buffer)]
+            tensors = [*(bucket.gradients.shard for bucket in buckets), *buckets[0].gradients._staging.idle]
             storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}
             self.seen = sum(storages.values()) / sum(param.nbytes for param in self.parameters())
 
     assert seen_by_rank_zero(Measuring, 2) == pytest.approx(1 / 2 + 2 / 8, abs=0.01)
+
+
+def test_stage_3_passes_weights_and_gradients_through_the_same_two_buffers():
+    class Measuring(Wide):
+        def on_train_end(self):
+            idle = self.trainer.strategy._unsharder.buffers.idle
+            self.seen = sum(map(len, idle)) / sum(param.nbytes for param in self.parameters())
+
+    assert seen_by_rank_zero(Measuring, 3) == pytest.approx(2 / 8, abs=0.01)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_large_gradient_shards_are_freed_from_zero_grad_until_their_reduction(stage):
+    class Watching(Wide):
+        def on_train_start(self):
+            self.blocks[self.order[-1]][0].weight.register_hook(lambda _: self.note())
+
+        def note(self):
+            buckets = self.trainer.strategy._engine.store.buckets
+            held = sum(bucket.gradients._own_shard.untyped_storage().nbytes() for bucket in buckets)
+            self.seen.append(round(held / sum(param.nbytes for param in self.parameters()), 1))
+
+    with thresholds.lowered():
+        assert seen_by_rank_zero(Watching, stage, accumulate_grad_batches=2) == [0, 0.5] * 3
 
 
 @pytest.mark.parametrize("stage", STAGES)

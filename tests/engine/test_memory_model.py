@@ -73,7 +73,7 @@ def simulate(stage, world_size):
     optimizer.step()
 
     buckets = engine.store.buckets
-    in_flight = [b.gradients._staging.bytes for b in buckets if stage >= 2] + unsharder._pool.idle
+    in_flight = list(buckets[0].gradients._staging.idle) if stage >= 2 else []
     in_flight.append(engine._managed._by_id[id(optimizer)]._binder._upcast_buffer)
     gc.collect()
     alive = [t for t in gc.get_objects() if type(t) in (torch.Tensor, nn.Parameter) and t.is_meta]

@@ -19,7 +19,8 @@ def units_planned(kibibytes, cap_bytes=25 * 2**20, frozen=()):
 
 
 def test_only_small_neighbours_of_one_kind_share_a_bucket():
-    assert units_planned([400, 400, 400, 400, 2000, 1, 1]) == [[0, 1], [2, 3], [4], [5, 6]]
+    assert units_planned([128] * 10) == [list(range(8)), [8, 9]]
+    assert units_planned([1, 1, 129, 129, 1, 1]) == [[0, 1], [2], [3], [4, 5]]
     assert units_planned([1, 1, 1], cap_bytes=2048) == [[0, 1], [2]]
     assert units_planned([1, 1, 1, 1], frozen=[1]) == [[0], [1], [2, 3]]
 

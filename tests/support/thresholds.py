@@ -4,7 +4,7 @@ from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 from lightning_dp.comm import messages
-from lightning_dp.engine import offload, redistribute, reducer, weights
+from lightning_dp.engine import gradient_shards, offload, redistribute, reducer, weights
 from lightning_dp.engine.zero3 import units
 from lightning_dp.engine.zero3 import weights as zero3_weights
 from lightning_dp.loop import drift
@@ -12,6 +12,7 @@ from lightning_dp.loop import drift
 # The tests' matrices have about 200 elements and their biases about 15, so both sides of each are taken.
 _LOWERED = [
     (reducer, "_EAGER_NUMEL", 100),
+    (gradient_shards, "_FREED_BYTES", 256),
     (weights, "_COMPARE_NUMEL", 64),
     (zero3_weights, "_FINGERPRINT_WORDS", 32),
     (redistribute, "_BATCH_NUMEL", 128),

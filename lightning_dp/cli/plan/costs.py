@@ -24,12 +24,13 @@ from lightning_dp.comm.codecs import CODECS, Codec, Segment, resolve_codec
 from lightning_dp.comm.codecs.codec import Wire
 from lightning_dp.comm.streams import Job
 from lightning_dp.comm.transport import Pending, Traffic, Transport
-from lightning_dp.engine.bucket import STAGING_BUFFERS, BucketKeyRules
+from lightning_dp.engine.bucket import BucketKeyRules
 from lightning_dp.engine.config import EngineConfig
 from lightning_dp.engine.footprint import Footprint, ModelState, PlannedBucket
 from lightning_dp.engine.interop.optimizer_rules import is_known
 from lightning_dp.engine.layout import Split
 from lightning_dp.engine.quantised.weights import is_quantised
+from lightning_dp.engine.staging import STAGING_BUFFERS
 from lightning_dp.engine.zero3.trace import Trace
 
 META = torch.device("meta")

@@ -23,12 +23,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from typing_extensions import override
 
-from lightning_dp.comm.buffer_pool import BufferPool
 from lightning_dp.comm.codecs import Codec
 from lightning_dp.comm.control import ControlPlane, Op, Request
 from lightning_dp.comm.errors import PeersLostError
 from lightning_dp.comm.streams import drain, is_accelerator
-from lightning_dp.comm.transport import Transport
+from lightning_dp.comm.transport import Pending, Transport
 from lightning_dp.engine.interop.guard import (
     GuardedParameter,
     UnshardedParameter,
@@ -41,6 +40,7 @@ from lightning_dp.engine.interop.guard import (
 )
 from lightning_dp.engine.layout import LocalShard, ParamView
 from lightning_dp.engine.redistribute import ShardReader
+from lightning_dp.engine.staging import StagingBuffers
 from lightning_dp.engine.weights import with_own_storage
 from lightning_dp.engine.zero3.edits import Edits, WatchedWeights, look_up
 from lightning_dp.engine.zero3.saved_tensors import save_weight_references
@@ -213,7 +213,7 @@ class Unsharder:
         self._units: weakref.WeakValueDictionary[int, Unit] = weakref.WeakValueDictionary()
         self._unsharded: dict[Unit, list[Tensor]] = {}  # with the buffer of each bucket
         self._by_storage: dict[int, ShardedWeights] = {}
-        self._pool = BufferPool(max_idle=0)
+        self.buffers = StagingBuffers(transport)
         self._has_new_units = False
         self._pinned: set[Unit] = set()
         self._unchecked: dict[ShardedWeights, int] = {}
@@ -238,7 +238,7 @@ class Unsharder:
         """Make a unit of `buckets`, whose shards must be filled. All ranks must add the same units."""
         unit = Unit(self, next(self._numbers), buckets)
         self._units[unit.number], self._has_new_units = unit, True
-        self._pool.max_idle = max(self._pool.max_idle, 2 * len(buckets))
+        self.buffers.keep_idle(2 * len(buckets))
         parts: dict[int | None, dict[ShardedWeights, list[ParamView]]] = {}
         for weights in buckets:
             weights.shard_parameters(device)
@@ -298,6 +298,15 @@ class Unsharder:
                 self._request(wanted, rounded=self._may_round and not (exact and wanted is unit))
         for weights in unit.buckets:
             weights.finish_gather()
+
+    def before_reducing(self, weights: ShardedWeights) -> None:
+        """Reshard the unit in use if this is its only bucket, whose gradients then get its buffer.
+
+        That must not negotiate, since a negotiation may be what launches the reduction.
+        """
+        unit = None if self._last_needed is None else self._last_needed.unit
+        if unit is not None and unit.buckets == [weights] and not (unit.watched or self.is_initializing):
+            self._reshard([unit])
 
     def note_stream(self) -> None:
         """Record that the current stream may be reading weights, so that resharding waits for it."""
@@ -386,10 +395,11 @@ class Unsharder:
             self.control.unregister(op)
 
     def free_buffers(self) -> None:
-        self._pool.clear()
+        self.buffers.clear()
 
     @torch.no_grad()
     def _unshard_exactly(self, unit: Unit) -> None:
+        self._last_needed = None
         for weights in unit.buckets:  # A prefetch may still be running.
             weights.finish_gather()
         for part in list(unit.watched):
@@ -432,17 +442,23 @@ class Unsharder:
             is_rounded = all(request.detail for request in requests if request.subject == unit.number)
             codec = self.codec if is_rounded else None
             if unit.number in wanted:
-                if unit not in self._unsharded:
-                    self._unsharded[unit] = [self._buffer_for(weights) for weights in unit.buckets]
-                for weights, buffer in zip(unit.buckets, self._unsharded[unit], strict=True):
-                    weights.start_gather(buffer, codec)
+                lent: list[tuple[Tensor, Pending | None]]
+                if unit in self._unsharded:
+                    lent = [(buffer, None) for buffer in self._unsharded[unit]]
+                else:
+                    lent = [self._buffer_for(weights) for weights in unit.buckets]
+                    self._unsharded[unit] = [buffer for buffer, _ in lent]
+                for weights, (buffer, earlier) in zip(unit.buckets, lent, strict=True):
+                    weights.start_gather(buffer, codec, earlier)
                     self._by_storage[weights.storage_key] = weights
                 continue
             for weights in unit.buckets:  # This rank only contributes its shards to the others.
                 with self._streams.joined():
-                    buffer = self._buffer_for(weights)
+                    buffer, earlier = self._buffer_for(weights)
+                    if earlier is not None:
+                        earlier.wait()
                     weights.gather_into(buffer, codec).wait()
-                    self._pool.release(buffer)
+                    self.buffers.release(buffer)
 
     def _reshard(
         self, units: Iterable[Unit], even_if_viewed: bool = False, may_postpone: bool = False
@@ -461,7 +477,7 @@ class Unsharder:
                 del self._by_storage[weights.storage_key]
                 weights.reshard()
                 if not viewed:
-                    self._pool.release(buffer)
+                    self.buffers.release(buffer)
                 if weights.write_check is not None:
                     self._unchecked[weights] = self._unchecked.pop(weights, weights.write_check.values.nbytes)
         in_backward = torch._C._current_graph_task_id() != -1  # It inherits the forward's pending checks.
@@ -512,15 +528,11 @@ class Unsharder:
             dist.broadcast(full.view(torch.uint8), group=self.control.device_group, group_src=0)
             weights.overwrite_shard(weights.everything, full)
 
-    def _buffer_for(self, weights: ShardedWeights) -> Tensor:
+    def _buffer_for(self, weights: ShardedWeights) -> tuple[Tensor, Pending | None]:
         if self._has_new_units and not self.is_initializing:
             self._has_new_units = False
-            self._pool.expect(each.nbytes for unit in self._units.values() for each in unit.buckets)
-        is_kept = weights.nbytes <= self._pool.max_bytes  # Shared memory is slow to make, and so must last.
-        transport = self.transport
-        return self._pool.acquire(
-            weights.nbytes, transport.allocate_transient if is_kept else transport.allocate
-        )
+            self.buffers.expect(each.nbytes for unit in self._units.values() for each in unit.buckets)
+        return self.buffers.for_gather(weights.nbytes)
 
 
 def unit_of(param: Tensor) -> Unit | None:

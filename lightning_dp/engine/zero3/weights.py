@@ -1,12 +1,11 @@
 """The memory of ZeRO-3 weights: a bucket's permanent shard, and the full buffer that exists during use."""
 
-import weakref
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -20,19 +19,12 @@ from lightning_dp.engine.interop.guard import GuardedParameter, is_guarded, set_
 from lightning_dp.engine.interop.param_data import moving_data, note_assignment, placeholders_for
 from lightning_dp.engine.layout import BucketPlan, ParamView, overlap, segments_of
 from lightning_dp.engine.offload import Copier, OffloadTarget, transfer
+from lightning_dp.engine.staging import ViewCache
 from lightning_dp.engine.weights import Weights, adopt, changed_error, fits, references_to, with_own_storage
 
 _FINGERPRINT_WORDS = 2**16
 _MIXER = 0x5851F42D4C957F2D
 _offset_of = attrgetter("offset")
-
-
-class _BufferViews(NamedTuple):
-    """A bucket's views of one pooled buffer. They have a storage of their own, whose users can be counted."""
-
-    buffer: "weakref.ref[Tensor]"
-    full: Tensor
-    tensors: dict[ParamView, Tensor]
 
 
 class ShardedWeights(Weights):
@@ -62,8 +54,8 @@ class ShardedWeights(Weights):
         self._segments = segments_of(param_views)
         self._channel: BlockChannel | None = None
         self._tensors: dict[ParamView, Tensor] = {}
-        self._views_by_buffer: dict[int, _BufferViews] = {}
-        self._pending: Pending | None = None
+        self._buffer_views = ViewCache[tuple[Tensor, dict[ParamView, Tensor]]]()
+        self._pending: list[Pending] = []
         self._params_view_full = False
         self._own_references = 0
         self._target = target
@@ -95,7 +87,7 @@ class ShardedWeights(Weights):
         placeholders = placeholders_for(self.param_views, self.dtype, device)
         self._placeholders = dict(zip(self.param_views, placeholders, strict=True))
         self._set_data(self._placeholders)
-        self._views_by_buffer.clear()
+        self._buffer_views.clear()
 
     def gather_into(self, buffer: Tensor, codec: Codec | None) -> Pending:
         """Start the all-gather into `buffer`, which holds bytes. Every rank must call it."""
@@ -115,27 +107,22 @@ class ShardedWeights(Weights):
         wholes = {view: view.whole_in(buffer.view(self.dtype)) for view in self.param_views}
         return {view: whole.to(device, copy=whole.nbytes < self.nbytes) for view, whole in wholes.items()}
 
-    def start_gather(self, buffer: Tensor, codec: Codec | None) -> None:
+    def start_gather(self, buffer: Tensor, codec: Codec | None, earlier: Pending | None) -> None:
+        """`earlier` is a collective that may still be using `buffer`; see Note [Two buffers]."""
         if self.full is None:
-            _, self.full, self._tensors = self._views_by_buffer.get(id(buffer)) or self._make_views(buffer)
+            self.full, self._tensors = self._buffer_views.get(buffer, self._make_views)
             self.storage_key = self.full.untyped_storage()._cdata
             self._own_references = references_to(self.full) + len(self.param_views)
         self.is_rounded = codec is not None
-        self._pending = self.gather_into(buffer, codec)
+        self._pending += filter(None, (earlier, self.gather_into(buffer, codec)))
 
-    def _make_views(self, buffer: Tensor) -> _BufferViews:
-        """View the bucket in `buffer`, and keep the views until the pool lets go of it."""
-        with torch.inference_mode(False):
-            full = with_own_storage(buffer[: self.nbytes].view(self.dtype).detach())
-            tensors = {view: view.whole_in(full) for view in self.param_views}
-        forget = partial(self._views_by_buffer.pop, id(buffer))
-        views = self._views_by_buffer[id(buffer)] = _BufferViews(weakref.ref(buffer, forget), full, tensors)
-        return views
+    def _make_views(self, buffer: Tensor) -> tuple[Tensor, dict[ParamView, Tensor]]:
+        """They get a storage object of their own, whose use count shows whether anyone else has a view."""
+        full = with_own_storage(buffer[: self.nbytes].view(self.dtype))
+        return full, {view: view.whole_in(full) for view in self.param_views}
 
     def finish_gather(self) -> None:
-        if self._pending is not None:
-            self._pending.wait()
-            self._pending = None
+        self._wait()
         if not self._params_view_full:
             self._params_view_full = True
             self._set_data(self._tensors)
@@ -149,11 +136,10 @@ class ShardedWeights(Weights):
             self.write_check = ShardWriteCheck(self._own_range(self.full), self._target.copier)
 
     def reshard(self) -> None:
-        if self._pending is not None:
-            self._pending.wait()
+        self._wait()
         if self._params_view_full:
             self._set_data(self._placeholders)
-        self.full, self._tensors, self._pending, self._params_view_full = None, {}, None, False
+        self.full, self._tensors, self._params_view_full = None, {}, False
         self.assigned_data = {}
         self.may_be_written = False
 
@@ -283,6 +269,11 @@ class ShardedWeights(Weights):
                 for view in self.param_views:
                     if self._params_view_full and view.param.data_ptr() == self.values_of(view).data_ptr():
                         set_data(view.param, self.values_of(view))
+
+    def _wait(self) -> None:
+        while self._pending:
+            self._pending[0].wait()
+            del self._pending[0]
 
     def _own_range(self, full: Tensor) -> Tensor:
         return full[self.shard_range.start : self.shard_range.stop]
