@@ -17,7 +17,7 @@ from lightning_dp.engine.interop import module_copies
 from lightning_dp.engine.interop.guard import as_plain_parameter, provider_of, unguard
 from lightning_dp.engine.interop.param_data import moving_data
 from lightning_dp.engine.layout import ParamView
-from lightning_dp.engine.zero3.units import Part, Unit, Unsharder, local_shard_of, unit_of
+from lightning_dp.engine.zero3.units import Unit, UnitPart, Unsharder, local_shard_of, unit_of
 
 _SCOPE = "_lightning_dp_scope"
 
@@ -113,7 +113,7 @@ def _post_forward(module: nn.Module, *_: object) -> None:
 def _enter_scope(scope: _Scope) -> None:
     scope.calls.append(ExitStack())
     for part in dict.fromkeys(map(provider_of, scope.params)):
-        if isinstance(part, Part):
+        if isinstance(part, UnitPart):
             scope.calls[-1].enter_context(part.provide(for_own_module=True))
 
 

@@ -63,9 +63,9 @@ class Unit:
             id(view.param): (weights, view) for weights in buckets for view in weights.param_views
         }
         self.params = [view.param for weights in buckets for view in weights.param_views]
-        self.parts: weakref.WeakValueDictionary[int, Part] = weakref.WeakValueDictionary()
+        self.parts: weakref.WeakValueDictionary[int, UnitPart] = weakref.WeakValueDictionary()
         """The parameters own their parts. Without a cycle, the shards are freed as soon as they move."""
-        self.watched: dict[Part, None] = {}
+        self.watched: dict[UnitPart, None] = {}
         """The parts to which user code may be writing; see Note [Edits]."""
         self.users = 0
         """How many of its parts' `unsharded` contexts are open. It is not resharded while there is one."""
@@ -86,7 +86,7 @@ class Unit:
         return any(part.is_edited() for part in self.watched)
 
 
-class Part(WatchedWeights, ValueProvider):
+class UnitPart(WatchedWeights, ValueProvider):
     """The parameters of one block, or of one module outside the blocks.
 
     Small parts share a `Unit`, but each has its own guards and edits, so sharing changes only what is sent.
@@ -220,7 +220,7 @@ class Unsharder:
         """The offloaded buckets with a pending `ShardWriteCheck`, oldest first, and its size in bytes."""
         self._max_unchecked_bytes = _WRITE_CHECK_BYTES if is_accelerator(transport.device) else 0
         self._streams = transport.compute_streams
-        self._last_needed: Part | None = None
+        self._last_needed: UnitPart | None = None
         control.register(Op.SHARE_WEIGHTS, self._broadcast_from_rank_zero)
         control.register(Op.GATHER_WEIGHTS, self._gather)
         self.edits = Edits(self, control, transport, read_shard)
@@ -248,7 +248,7 @@ class Unsharder:
             if self._max_unchecked_bytes:
                 self._max_unchecked_bytes = max(self._max_unchecked_bytes, weights.nbytes)
         for views in parts.values():
-            part = Part(unit, next(self._numbers), views)
+            part = UnitPart(unit, next(self._numbers), views)
             self.edits.parts[part.number] = unit.parts[part.number] = part
         return unit
 
@@ -265,7 +265,7 @@ class Unsharder:
     def _may_round(self) -> bool:
         return self.is_training and self.codec is not None
 
-    def unshard(self, part: Part, exact: bool = False) -> None:
+    def unshard(self, part: UnitPart, exact: bool = False) -> None:
         """Make the part's weights usable, reshard the other units, and prefetch the next one."""
         unit = part.unit
         with self._streams.joined():
@@ -279,7 +279,7 @@ class Unsharder:
                     self._commit_other_parts(part, may_postpone=exact and self.is_running)
                 self._last_needed = part
 
-    def _commit_other_parts(self, part: Part, may_postpone: bool) -> None:
+    def _commit_other_parts(self, part: UnitPart, may_postpone: bool) -> None:
         """Commit the edits of the parts that would now be resharded if they were units of their own."""
         if not (self.is_initializing or self._is_viewed(part.unit)):
             for other in [other for other in part.unit.watched if other is not part and not other.users]:
@@ -329,7 +329,7 @@ class Unsharder:
 
     def values_of(self, param: Tensor) -> Tensor:
         """Return a parameter's values for reading. To keep them, take a view, which prevents resharding."""
-        if not isinstance(part := provider_of(param), Part):
+        if not isinstance(part := provider_of(param), UnitPart):
             return param.detach()
         part.unsharder.unshard(part)
         weights, view = part.unit.places[id(param)]
@@ -537,7 +537,7 @@ class Unsharder:
 
 def unit_of(param: Tensor) -> Unit | None:
     provider = provider_of(param)
-    return provider.unit if isinstance(provider, Part) else None
+    return provider.unit if isinstance(provider, UnitPart) else None
 
 
 def local_shard_of(param: Tensor) -> LocalShard | None:
