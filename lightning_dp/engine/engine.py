@@ -90,6 +90,7 @@ class Engine:
         self._read_shard = read_shard
         self._registry = Registry(module)
         self._order = ArrivalOrder(control)
+        self._is_learning_order = False
         self._rules = BucketKeyRules(module, config, transport.device, control)
         self.store = BucketStore(self._registry, control, transport, config, offload, read_shard, unsharder)
         self.compression = Compression(config.codec, config.stage, transport, read_shard)
@@ -373,10 +374,7 @@ class Engine:
     # Layout
 
     def _current_membership(self) -> object:
-        return [
-            (id(optimizer), [id(param) for group in optimizer.param_groups for param in group["params"]])
-            for optimizer in self._optimizers
-        ]
+        return [(id(optimizer), list(map(id, parameters_of(optimizer)))) for optimizer in self._optimizers]
 
     def _change_layout(self, requests: list[Request]) -> None:
         """Find the current parameters, give each a bucket key, and lay them out. It runs on all ranks."""
@@ -431,8 +429,8 @@ class Engine:
 
     def _learn_order(self, arrivals: list[int]) -> None:
         """After a first backward, rebuild the buckets in the order in which its gradients arrived."""
-        trainable = {entry: key for entry, key in self._bucket_keys.items() if key.trainable}
-        if self._order.learn(arrivals, self._registry.entries, trainable):
+        if self._is_learning_order and self._order.learn(arrivals, self._registry.entries, self._bucket_keys):
+            self._is_learning_order = bool(self._order.unsettled(self._bucket_keys))
             self._wait_for_gathers()
             # Moving the weights would cut off views that user code holds, so the old layout stays then.
             if not any(self._control.maximum([self.store.is_aliased()])):
@@ -455,9 +453,11 @@ class Engine:
     @torch.no_grad()
     def _lay_out(self, is_asked_by_all: bool = False) -> None:
         """Plan the buckets and, if the plans are new, move weights, gradients and optimizer state there."""
+        self._is_learning_order = bool(self._order.unsettled(self._bucket_keys))
         entries = self._order.sort(self._bucket_keys)
         specs = [TensorSpec(e.index, len(e.geometry.everything), self._bucket_keys[e]) for e in entries]
-        plans = plan_buckets(specs, self._control.world_size, self._config.bucket_cap_bytes)
+        cap_bytes = self._config.cap_for(specs, self._transport.device)
+        plans = plan_buckets(specs, self._control.world_size, cap_bytes)
         if plans != self.store.plans:
             self.finish_gathers()
             if self._has_views() and not self._materialised:  # A lazy module's views are the graph's own.

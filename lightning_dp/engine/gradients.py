@@ -12,8 +12,8 @@ code has taken it out of `.grad` and still holds it. It gets its own memory befo
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from itertools import compress, count
-from operator import add, attrgetter, gt, is_, ne, not_
+from itertools import compress, count, repeat
+from operator import add, attrgetter, gt, is_, is_not, ne, not_
 from typing import Any
 
 import torch
@@ -23,12 +23,13 @@ from typing_extensions import override
 from lightning_dp.comm.bounds import Bounds
 from lightning_dp.comm.transport import Pending, Transport
 from lightning_dp.engine.layout import BucketPlan, ParamView
-from lightning_dp.engine.weights import with_own_storage
+from lightning_dp.engine.weights import set_all, with_own_storage
 
 # For each parameter of a bucket, whether it has a gradient.
 Flags = Sequence[int]
 
 gradient_of = attrgetter("grad")
+_is_sparse = attrgetter("is_sparse")
 _use_count = torch._C._storage_Use_Count
 
 
@@ -76,6 +77,10 @@ class Gradients(ABC):
     def which_are_in_grad(self) -> list[bool]:
         return list(map(is_, map(gradient_of, self.params), self.results))
 
+    def which_have_results(self) -> list[bool]:
+        """`has` for all parameters. Unlike `which_are_in_grad`, it notices a result that was rebound."""
+        return [True] * len(self.params) if self._are_all_in_grad() else list(map(self.has, self.param_views))
+
     def digest_cleared(self) -> int:
         return hash((*self.which_are_in_grad(), frozenset(self._zeroed))) if self._holds_results else 0
 
@@ -94,7 +99,15 @@ class Gradients(ABC):
         self._holds_results = True
 
     def needs_reduction(self) -> bool:
-        return self.dirty or any(v.param.grad is not None and not self.has(v) for v in self.param_views)
+        if self.dirty or self._are_all_in_grad():
+            return self.dirty
+        return any(view.param.grad is not None and not self.has(view) for view in self.param_views)
+
+    def _are_all_in_grad(self) -> bool:
+        return all(self.which_are_in_grad())
+
+    def _are_all_none(self) -> bool:
+        return not any(map(is_not, map(gradient_of, self.params), repeat(None)))
 
     def gather_retained(self) -> None:  # noqa: B027
         """Gather the values of retained results, while the other ranks still have their shards."""
@@ -115,8 +128,14 @@ class Gradients(ABC):
         """After the reduction, set `.grad` of the parameters that had a gradient on any rank."""
         self._holds_results = True
         self.route.after_reduction(present)
+        if all(present) and self._are_all_none():
+            self._put_all_in_grad()
+            return
         for view in compress(self.param_views, present):
             self.put_in_grad(view)
+
+    def _put_all_in_grad(self) -> None:
+        set_all(self.params, "grad", self.results)
 
     @abstractmethod
     def put_in_grad(self, view: ParamView) -> None:
@@ -153,15 +172,14 @@ class ResidentGradients(Gradients):
 
     def _pack(self) -> None:
         own = list(map(gradient_of, self.params))
-        self.contributed = [gradient is not None for gradient in own]
+        self.contributed = list(map(is_not, own, repeat(None)))
         if all(self.contributed) and not any(map(is_, own, self.grad_views.tensors)):  # One bulk copy.
             copy_gradients(self.buffer_views, own)
         else:
             self._copy_in(self.param_views)
             for buffer_view in compress(self.buffer_views, map(not_, self.contributed)):
                 buffer_view.zero_()
-        for param in self.params:
-            param.grad = None
+        set_all(self.params, "grad", repeat(None))
 
     def _copy_in(self, param_views: Sequence[ParamView]) -> list[ParamView]:
         moved = [v for v in param_views if v.param.grad is not None and not self.grad_views.is_in(v.position)]
@@ -196,8 +214,8 @@ class ReplicatedGradients(ResidentGradients):
         self._may_be_retained = True
 
     @override
-    def needs_reduction(self) -> bool:
-        return self.dirty or (not self.grad_views.are_all_in() and super().needs_reduction())
+    def _are_all_in_grad(self) -> bool:
+        return self.grad_views.are_all_in()
 
     @override
     def open(self) -> None:
@@ -217,12 +235,7 @@ class ReplicatedGradients(ResidentGradients):
         self._may_be_retained = True
 
     @override
-    def close(self, present: Sequence[int]) -> None:
-        if not all(present) or any(param.grad is not None for param in self.params):
-            super().close(present)
-            return
-        self._holds_results = True
-        self.route.after_reduction(present)
+    def _put_all_in_grad(self) -> None:
         self.grad_views.put_all_in()
         self._may_be_retained = True
 
@@ -262,8 +275,7 @@ class GradViews:
     def put_all_in(self) -> None:
         for position in list(compress(count(), self._rebound())):
             self._renew(position)
-        for param, tensor in zip(self._params, self.tensors, strict=True):
-            param.grad = tensor
+        set_all(self._params, "grad", self.tensors)
 
     def detach_retained(self) -> bool:
         """Give each retained tensor, and its views, a copy of the values, since the bucket is reused.
@@ -301,5 +313,6 @@ class GradViews:
 
 def copy_gradients(targets: list[Tensor], sources: Sequence[Any]) -> None:
     if targets:
-        dense = [source.to_dense() if source.is_sparse else source for source in sources]
-        torch._foreach_copy_(targets, dense)
+        if any(map(_is_sparse, sources)):
+            sources = [source.to_dense() for source in sources]
+        torch._foreach_copy_(targets, list(sources))

@@ -23,16 +23,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_dp.comm.control import TIMEOUT_BETWEEN_RUNS
-from lightning_dp.comm.streams import Job
 from lightning_dp.comm.transport import Transport
+from lightning_dp.engine.binding import ShardBinder
 from lightning_dp.engine.bucket import Bucket
 from lightning_dp.engine.interop import optimizer_rules, quantised_state
 from lightning_dp.engine.interop.guard import is_guarded
-from lightning_dp.engine.interop.param_data import moving_data
-from lightning_dp.engine.offload import OffloadStaging, StagedTensors, trim
+from lightning_dp.engine.offload import trim
 from lightning_dp.engine.optimizer_state import OptimizerState
 from lightning_dp.engine.registry import parameters_of
-from lightning_dp.engine.weights import Weights, follow_writes
 
 Closure = Callable[[], Any]
 _HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
@@ -319,107 +317,6 @@ class ManagedOptimizer:
             hook(self.optimizer, *arguments)
 
 
-class ShardBinder:
-    """Points parameters at this rank's shards for one call of `step`: `fetch`, `bind`, then `put_back`."""
-
-    def __init__(self, state: OptimizerState, buckets: Sequence[Bucket], bounded: bool) -> None:
-        """If `bounded`, buckets come a few at a time, so scratch buffers are small and are kept."""
-        self._state = state
-        self._optimizer = state.optimizer
-        self._bounded = bounded
-        self._bound_ids = {id(view.param) for bucket in buckets for view in bucket.param_views}
-        self._staging = OffloadStaging(state.offload)
-        self._upcast_buffer: Tensor | None = None
-
-    def fetch(self, buckets: Sequence[Bucket]) -> StagedTensors:
-        """Start to copy offloaded tensors to the device of the step. Without offload, nothing moves."""
-        for bucket in buckets:
-            _weights(bucket).update_shard()
-        gradients = [bucket.gradients.shard for bucket in buckets if bucket.plan.sharded]
-        return self._staging.fetch([*self._stepped(buckets), *gradients], self._bounded)
-
-    def put_back(self, buckets: Sequence[Bucket], staged: StagedTensors) -> Job | None:
-        returned = self._staging.put_back(staged, self._stepped(buckets))
-        self._state.offload_new_state(
-            view.index for bucket in buckets if bucket.plan.sharded for view in bucket.param_views
-        )
-        return returned
-
-    @contextmanager
-    def bind(self, buckets: Sequence[Bucket], staged: StagedTensors, with_others: bool) -> Iterator[None]:
-        """Within this context, the parameters of `buckets` are this rank's shards of them.
-
-        The optimizer sees no other parameters, except, if `with_others`, those that it steps as they are.
-        """
-        if not self._bound_ids:
-            yield
-            return
-        staged.wait()
-        with ExitStack() as undo:
-            bound: list[tuple[Tensor, Tensor, Tensor, Tensor | None]] = []
-            for bucket, gradients in zip(buckets, self._gradient_shards(buckets, staged), strict=True):
-                weights = _weights(bucket)
-                undo.enter_context(weights.unguarded())
-                stepped = shard = staged[weights.shard]
-                if weights.master is not None:
-                    follow_writes(stepped := staged[weights.master], shard)
-                    undo.callback(shard.copy_, stepped)  # Round the stepped master into the weights.
-                for view in (view for view in bucket.param_views if view.local_range):
-                    param, local_shard = view.param, view.shard_in(stepped)
-                    bound.append((param, local_shard, param.data, param.grad))
-                    gradient = view.shard_in(gradients) if bucket.gradients.has(view) else None
-                    _rebind(param, local_shard, gradient)
-            undo.callback(_unbind, bound)
-            if staged.copies:
-                undo.enter_context(self._staged_state(buckets, staged))
-            ids = {id(param) for param, *_ in bound}
-            with _restrict_groups(
-                self._optimizer, lambda key: key in ids or (with_others and key not in self._bound_ids)
-            ):
-                yield
-
-    def _stepped(self, buckets: Sequence[Bucket]) -> list[Tensor]:
-        """Return the weights, masters and offloaded state that a step changes in the sharded buckets."""
-        sharded = [_weights(bucket) for bucket in buckets if bucket.plan.sharded]
-        tensors = [t for weights in sharded for t in (weights.shard, weights.master) if t is not None]
-        return tensors + [tensor for _, _, tensor in self._offloaded_state(buckets)]
-
-    def _offloaded_state(self, buckets: Sequence[Bucket]) -> list[tuple[dict[str, Any], str, Tensor]]:
-        if not self._state.offload.needs_transfer:
-            return []
-        params = (view.param for bucket in buckets if bucket.plan.sharded for view in bucket.param_views)
-        states = [self._optimizer.state[param] for param in params if param in self._optimizer.state]
-        return [place for state in states for place in quantised_state.tensors_in(state)]
-
-    @contextmanager
-    def _staged_state(self, buckets: Sequence[Bucket], staged: StagedTensors) -> Iterator[None]:
-        places = [place for place in self._offloaded_state(buckets) if staged[place[2]] is not place[2]]
-        for state, key, original in places:
-            state[key] = staged[original]
-        try:
-            yield
-        finally:
-            for state, key, original in places:
-                if state[key] is not staged[original]:  # The optimizer has replaced the tensor.
-                    staged[original].copy_(state[key])
-                state[key] = original
-
-    def _gradient_shards(self, buckets: Sequence[Bucket], staged: StagedTensors) -> list[Tensor]:
-        """Return the buckets' gradient shards, with 16-bit ones cast to fp32 like their masters."""
-        shards = [staged[bucket.gradients.shard] for bucket in buckets]
-        needed = sum(len(shard) for shard in shards if shard.itemsize < 4)
-        buffer, used = self._upcast_buffer, 0
-        if needed and (buffer is None or len(buffer) < needed):
-            buffer = torch.empty(needed, dtype=torch.float32, device=self._state.offload.device)
-            self._upcast_buffer = buffer if self._bounded else None
-        for position, shard in enumerate(shards):
-            if shard.itemsize < 4:
-                assert buffer is not None
-                upcast = buffer[used : (used := used + len(shard))]
-                shards[position] = upcast.copy_(shard) if shard.device == buffer.device else shard.float()
-        return shards
-
-
 class ManagedOptimizers:
     """The engine's `ManagedOptimizer` for each optimizer that the trainer currently has."""
 
@@ -454,40 +351,6 @@ class ManagedOptimizers:
     def retire(self) -> None:
         for managed in self._by_id.values():
             managed.retire()
-
-
-def _weights(bucket: Bucket) -> Weights:
-    assert bucket.weights is not None
-    return bucket.weights
-
-
-def _rebind(param: Tensor, data: Tensor, gradient: Tensor | None) -> None:
-    param.grad = None  # torch requires `.grad` to match `.data` at all times.
-    with moving_data():
-        param.data = data
-    param.grad = gradient
-
-
-def _unbind(bound: list[tuple[Tensor, Tensor, Tensor, Tensor | None]]) -> None:
-    for param, local_shard, data, gradient in bound:
-        if param.data_ptr() != local_shard.data_ptr():  # The optimizer has assigned `.data`.
-            local_shard.copy_(param.data)
-        _rebind(param, data, gradient)
-
-
-@contextmanager
-def _restrict_groups(optimizer: Optimizer, is_wanted: Callable[[int], bool]) -> Iterator[None]:
-    """Leave in the optimizer's groups only the parameters whose ids are wanted."""
-    groups = optimizer.param_groups
-    saved: list[dict[str, Any]] = [{k: g[k] for k in ("params", "param_names") if k in g} for g in groups]
-    for group, lists in zip(groups, saved, strict=True):
-        positions = [position for position, param in enumerate(group["params"]) if is_wanted(id(param))]
-        group.update((key, [values[position] for position in positions]) for key, values in lists.items())
-    try:
-        yield
-    finally:
-        for group, lists in zip(groups, saved, strict=True):
-            group.update(lists)
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import reduce
-from itertools import count, islice
+from itertools import chain, count, islice
 from operator import attrgetter, or_
 from typing import Any, NamedTuple
 
@@ -278,28 +278,30 @@ class Reducer:
             self._control.negotiate(Op.REDUCE_GRADIENTS)
         launched, self._launched = self._launched, {}
         cleared = hash(tuple(bucket.gradients.cleared_digest for bucket in launched))
+        present = list(chain.from_iterable(bucket.gradients.contributed for bucket in launched))
+        contributed = hash(tuple(present))
         # One message carries all of this. The maxima of x and of ~x show whether all ranks have the same x.
         flags = [
-            *(self._has_failed, not self._has_failed, cleared, ~cleared),
+            *(self._has_failed, not self._has_failed, cleared, ~cleared, contributed, ~contributed),
             *self._order.summary(),
             bool(self.hooks.due),
             *(bucket.gradients.dirty for bucket in self._buckets),
         ]
-        for bucket in launched:
-            flags += bucket.gradients.contributed
         agreed = iter(self._control.maximum(flags))
         if next(agreed) & next(agreed):  # Some rank has failed, and some rank has not.
             raise failed_on_some_ranks()
         if next(agreed) != ~next(agreed):
             raise cleared_differently(self._control)
+        is_unequal = next(agreed) != ~next(agreed)
         self._order.require_agreement(next(agreed), next(agreed))
         self._hooks_are_due = bool(next(agreed))
         dirty = [bucket for bucket in self._buckets if next(agreed)]
+        anywhere = iter(self._control.maximum(present) if is_unequal else present)
         with self._streams.joined():
             for bucket, pending in launched.items():
                 pending.wait()
                 bucket.gradients.cleared_digest = 0
-                bucket.gradients.close(list(islice(agreed, len(bucket.param_views))))
+                bucket.gradients.close(list(islice(anywhere, len(bucket.param_views))))
         return dirty
 
     def _negotiates_launches(self) -> bool:
@@ -331,7 +333,7 @@ def cleared_differently(control: ControlPlane) -> RanksDisagreeError:
 
 
 def _expects_gradients(bucket: Bucket) -> bool:
-    return any(view.param.requires_grad for view in bucket.param_views)
+    return any(map(_requires_grad, bucket.gradients.params))
 
 
 def _optimizer_bit(bucket: Bucket) -> int:
@@ -364,6 +366,7 @@ class GradientHooks:
         self.due: set[int] = set()  # The ids of the parameters that got a gradient since the last `run`.
         self._control = control
         self._watched: dict[int, _WatchedParam] = {}
+        self._tables: list[dict[int, Any]] = []  # Each watched parameter's hooks.
 
     def watch(self, param: Tensor, own_hook: Hook) -> None:
         """Hook a parameter, even a frozen one: its gradient may be the first sign that it is unfrozen."""
@@ -372,15 +375,17 @@ class GradientHooks:
             own = param.requires_grad_().register_post_accumulate_grad_hook(own_hook)
             param.requires_grad_(required)
             self._watched[id(param)] = _WatchedParam(param, param._post_accumulate_grad_hooks, own)
+            self._tables.append(param._post_accumulate_grad_hooks)
 
     def defer(self) -> bool:
         """Delay the user's hooks, and return whether there are any."""
-        hooked = [watched for watched in self._watched.values() if len(watched.hooks) > 1]
-        for _, hooks, own in hooked:
+        if max(map(len, self._tables), default=0) < 2:
+            return False
+        for _, hooks, own in self._watched.values():
             for key, hook in hooks.items():
                 if key != own.id and not isinstance(hook, _DeferredHook):
                     hooks[key] = _DeferredHook(hook, self.due)
-        return bool(hooked)
+        return True
 
     def run(self) -> None:
         """After a reduction, call on every rank the hooks that are due on any rank."""
@@ -392,6 +397,7 @@ class GradientHooks:
                     hook.hook(watched.param)
 
     def close(self) -> None:
+        self._tables.clear()
         while self._watched:
             _, hooks, own = self._watched.popitem()[1]
             own.remove()
@@ -412,13 +418,14 @@ class ArrivalOrder:
     def sort(self, entries: Iterable[ParamEntry]) -> list[ParamEntry]:
         return sorted(entries, key=lambda entry: (self._seen.get(entry.name, len(self._seen)), -entry.index))
 
+    def unsettled(self, bucket_keys: Mapping[ParamEntry, BucketKey]) -> list[ParamEntry]:
+        return [e for e, key in bucket_keys.items() if key.trainable and e.name not in self._settled]
+
     def learn(
         self, arrivals: list[int], entries: list[ParamEntry], bucket_keys: Mapping[ParamEntry, BucketKey]
     ) -> bool:
         """Learn from one backward, and return whether it taught anything. All ranks must call it."""
-        unsettled = [entry for entry in bucket_keys if entry.name not in self._settled]
-        if not unsettled:
-            return False
+        unsettled = self.unsettled(bucket_keys)
         positions = [-1] * len(entries)
         for position, index in enumerate(arrivals):
             positions[index] = position

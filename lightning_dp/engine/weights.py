@@ -1,9 +1,11 @@
 """A bucket's weights: the shard that this rank steps, and the flat buffer that its parameters view."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
+from itertools import repeat
 from operator import gt
 
 import torch
@@ -28,6 +30,11 @@ def follow_writes(master: Tensor, shard: Tensor) -> None:
     size = numel_at_once(master.device, _COMPARE_NUMEL, shard.itemsize)
     for precise, weight in zip(master.split(size), shard.split(size), strict=True):
         torch.where(precise.to(weight.dtype) == weight, precise, weight, out=precise)
+
+
+def set_all(params: Iterable[Tensor], name: str, values: Iterable[object]) -> None:
+    """Assign an attribute of each parameter. A step does that often, so the loop is not in Python."""
+    deque(map(setattr, params, repeat(name), values), maxlen=0)
 
 
 def references_to(buffer: Tensor) -> int:
@@ -97,6 +104,7 @@ class ResidentWeights(Weights):
             "`with trainer.strategy.full_parameters():`, entered on all ranks."
         )
         self._param_views = param_views
+        self._params = [view.param for view in param_views]
         self.full = transport.allocate(plan.numel, plan.bucket_key.dtype)
         shard_range = plan.shard_range(transport.rank)
         self.shard = self.full[shard_range.start : shard_range.stop]
@@ -105,6 +113,7 @@ class ResidentWeights(Weights):
         for view, buffer_view in zip(param_views, self._buffer_views, strict=True):
             if not adopt(view, buffer_view):
                 raise changed_error(view)
+        self._pointers = list(map(Tensor.data_ptr, self._buffer_views))
         self._storages = [buffer_view.untyped_storage() for buffer_view in self._buffer_views]
         self._addresses = [storage._cdata for storage in self._storages]
         self._own_references = list(map(torch._C._storage_Use_Count, self._addresses))
@@ -115,6 +124,8 @@ class ResidentWeights(Weights):
 
     @override
     def update_shard(self) -> None:
+        if list(map(Tensor.data_ptr, self._params)) == self._pointers:
+            return
         pairs = zip(self._param_views, self._buffer_views, strict=True)
         rebound = [
             (view, buffer_view)
@@ -135,15 +146,15 @@ class ResidentWeights(Weights):
 
     def install_guards(self, provider: ValueProvider) -> None:
         with moving_data():
-            for view, placeholder in zip(self._param_views, self._placeholders, strict=True):
-                view.param.data = placeholder
-                guard(view.param, provider)
+            set_all(self._params, "data", self._placeholders)
+        for param in self._params:
+            guard(param, provider)
 
     def remove_guards(self) -> None:
+        for param in self._params:
+            unguard(param)
         with moving_data():
-            for view, buffer_view in zip(self._param_views, self._buffer_views, strict=True):
-                unguard(view.param)
-                view.param.data = buffer_view
+            set_all(self._params, "data", self._buffer_views)
 
     def unflatten(self) -> None:
         """Give each parameter its own memory again."""
