@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_dp.comm.errors import PeersLostError
+from lightning_dp.comm.streams import yield_to_workers
 from lightning_dp.comm.user_collectives import severed
 
 LOOPBACK = "127.0.0.1"
@@ -127,7 +128,7 @@ class NeighbourSockets:
             if not unsent and len(reply) == len(message):
                 return reply
             if time.monotonic() - start < _SPIN_SECONDS:
-                os.sched_yield()
+                yield_to_workers()
                 continue
             poller = select.poll()
             if unsent:

@@ -8,6 +8,8 @@ a bucket, the current stream first waits for all known compute streams, and they
 one stream, as is usual, that costs nothing on the device.
 """
 
+import ctypes
+import os
 import queue
 import threading
 import weakref
@@ -24,6 +26,7 @@ from lightning_dp._compat.patches import patch
 Job = Callable[[], object]
 _Item = tuple[Job, Future[None], list[BaseException]]
 _SECONDS_TO_END = 2.0
+_libc = ctypes.CDLL(None) if os.name == "posix" else None
 _NO_JOIN = nullcontext()
 _comm_streams: "weakref.WeakSet[CommStream]" = weakref.WeakSet()
 _workers: "weakref.WeakSet[_Worker]" = weakref.WeakSet()
@@ -34,6 +37,12 @@ class WorkQueue(Protocol):
 
     def submit(self, job: Job) -> Job:
         """Run `job` after earlier jobs. Once the returned function is called, its results may be used."""
+
+
+def yield_to_workers() -> None:
+    """Let a worker thread run now. Before Python 3.13, `os.sched_yield` would keep the interpreter's lock."""
+    if _libc is not None:
+        _libc.sched_yield()
 
 
 def open_work_queue(device: torch.device) -> WorkQueue:

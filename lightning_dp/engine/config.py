@@ -35,7 +35,7 @@ class EngineConfig:
         Otherwise its two staging buffers would take what sharding the gradients has saved. On a GPU that is
         little memory, and each collective costs the host. A codec's results depend on the buckets.
         """
-        if self.stage != 2 or device.type != "cpu" or self.codec is not None or "BIG" in os.environ:
+        if self.stage != 2 or device.type != "cpu" or self.codec is not None:
             return self.bucket_cap_bytes
         total = sum(tensor.numel * tensor.bucket_key.dtype.itemsize for tensor in tensors)
         return min(self.bucket_cap_bytes, max(total // _FEWEST_STAGED_BUCKETS, _SMALLEST_STAGED_BYTES))

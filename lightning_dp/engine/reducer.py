@@ -11,7 +11,7 @@ Those are reduced in another pass.
 """
 
 import math
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import reduce
@@ -76,7 +76,7 @@ class Reducer:
         self._arrivals: dict[int, int] = {}  # How many gradients each parameter got in this backward.
         self._usual_arrivals: dict[int, int] = {}  # Reentrant checkpointing can make it more than one.
         self._queue: deque[Bucket] = deque()  # The buckets that this pass has yet to launch, in order.
-        self._missing: Counter[Bucket] = Counter()  # How many gradients each of them still lacks.
+        self._missing: dict[Bucket, int] = {}  # How many gradients each of them still lacks.
         self._waiting: set[Bucket] = set()  # Those with large gradients that wait for a staging buffer.
         self._opened: set[Bucket] = set()  # The buckets that a backward without reductions has opened.
         self._launched: dict[Bucket, Pending] = {}
@@ -123,11 +123,11 @@ class Reducer:
                 self._keep_local(bucket, view, large)
             return
         arrivals = self._arrivals[view.index] = self._arrivals.pop(view.index, 0) + 1
-        if bucket not in self._missing:  # It is launched already, or not in this pass, and so stays dirty.
+        if bucket not in (missing := self._missing):  # It is launched, or not in this pass, and stays dirty.
             return
         if arrivals == self._usual_arrivals.get(view.index, 1):
-            self._missing[bucket] -= 1
-        if large or self._missing[self._queue[0]] <= 0:
+            missing[bucket] -= 1
+        if large or missing[self._queue[0]] <= 0:
             self._advance(bucket, view, large)
 
     @torch.compiler.disable
@@ -163,7 +163,6 @@ class Reducer:
         if self._failure is not None:
             self._failure.abandon()
 
-    @torch.no_grad()
     def end(self) -> None:
         """Finish the current backward's reductions, if there are any, so that `.grad` holds averages."""
         self._control.finish_deferred()
@@ -178,7 +177,6 @@ class Reducer:
         if was_reducing:
             self._finish_passes()
 
-    @torch.no_grad()
     def reduce_pending(self) -> None:
         """Reduce the gradients that have accumulated locally, or that user code has put into `.grad`."""
         self.end()
@@ -257,6 +255,7 @@ class Reducer:
             if not self._config.overlap:
                 self._launched[bucket].wait()
 
+    @torch.no_grad()
     def _finish_passes(self) -> None:
         while dirty := self._finish_pass():
             self._start_pass(dirty)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import chain, zip_longest
 
 import torch
 from torch import Tensor, nn
@@ -62,7 +62,7 @@ class Registry:
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
+    return list(chain.from_iterable(group["params"] for group in optimizer.param_groups))
 
 
 def shared_tensors(module: nn.Module, buffers: bool = True) -> list[tuple[str, Tensor]]:
