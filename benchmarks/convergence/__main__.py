@@ -45,7 +45,7 @@ def run() -> None:
                 "curves": {m: list(map(asdict, c)) for m, c in curves.items()},
             }
             (options.out / "curves.json").write_text(json.dumps(record) + "\n")
-    summary.plot(curves, options.out / "convergence.png")
+    summary.plot(curves, recipe, options.out / "convergence.png")
     print(report.machine_line(machine.describe()), summary.tabulate(curves), sep="\n\n")
 
 

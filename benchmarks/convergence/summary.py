@@ -6,7 +6,7 @@ from statistics import fmean
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from benchmarks.convergence.recipe import BASELINE
+from benchmarks.convergence.recipe import BASELINE, Recipe
 from benchmarks.convergence.training import Curve
 from benchmarks.report import table
 
@@ -28,21 +28,22 @@ def tabulate(curves: dict[str, list[Curve]]) -> str:
     return table(_COLUMNS, rows)
 
 
-def plot(curves: dict[str, list[Curve]], path: Path) -> None:
+def plot(curves: dict[str, list[Curve]], recipe: Recipe, path: Path) -> None:
     figure = Figure(figsize=(11, 4.5), layout="constrained")
-    by_time, by_bytes = figure.subplots(1, 2, sharey=True)
+    by_steps, by_bytes = figure.subplots(1, 2, sharey=True)
     for number, (method, runs) in enumerate(curves.items()):
-        losses, seconds, sent = (
+        losses, sent = (
             [fmean(values) for values in zip(*(getattr(run, name) for run in runs), strict=True)]
-            for name in ("losses", "seconds", "bytes_sent")
+            for name in ("losses", "bytes_sent")
         )
+        steps = [(done + 1) * (recipe.steps // recipe.validations) for done in range(len(losses))]
         colour = "black" if method == BASELINE else colormaps["tab10"]((number - 1) % 10)
         dashes = "--" if method.startswith(("diloco", "streaming")) else "-"
-        by_time.plot(seconds, losses, dashes, color=colour, marker=".", label=method)
+        by_steps.plot(steps, losses, dashes, color=colour, marker=".", label=method)
         by_bytes.plot([count / 1e6 for count in sent], losses, dashes, color=colour, marker=".")
-    by_time.set(xlabel="Seconds of training", ylabel="Validation loss, nats a byte")
+    by_steps.set(xlabel="Steps", ylabel="Validation loss, nats a byte")
     by_bytes.set(xlabel="MB sent a rank", xscale="log")
-    for axes in (by_time, by_bytes):
+    for axes in (by_steps, by_bytes):
         axes.grid(alpha=0.3)
     figure.legend(loc="outside right upper")
     figure.savefig(path, dpi=100)

@@ -22,9 +22,14 @@ from benchmarks.team import run_once
 from benchmarks.workload import GPT
 from examples.text_data import builtin_text
 from lightning_dp import BucketedDDPStrategy, DiLoCoStrategy, OneBitAdam
+from lightning_dp.compression import Codec, PowerSGD, TopK
 
 _HELD_OUT = 0.1
 _ADAM: dict[str, Any] = {"betas": (0.9, 0.95), "weight_decay": 0.1}
+_TUNED: dict[str, Codec] = {
+    "topk_tuned": TopK(density=0.25, structured=True, decay=0.6),
+    "powersgd_tuned": PowerSGD(rank=20, values="int8"),
+}
 
 
 @dataclass
@@ -36,14 +41,15 @@ class Curve:
 
 def train(method: str, seed: int, recipe: Recipe, settings: Settings) -> Curve:
     def on_rank(settings: Settings, rank: int, pacer: Pacer) -> None:
-        module = _Learner(method, seed, recipe, settings)
+        module = (_MuonLearner if method.endswith("_muon") else _Learner)(method, seed, recipe, settings)
         trainer = quiet_trainer(
             settings,
-            _strategy(method, recipe, settings),
+            _strategy(method.removesuffix("_muon"), recipe, settings),
             val_check_interval=1 / recipe.validations,
             num_sanity_val_steps=0,
         )
-        trainer.fit(module, *_loaders(seed, rank, recipe, settings))
+        training, validation = _loaders(seed, rank, recipe, settings)
+        trainer.fit(module, training, validation)
         pacer.report(module.curve)
 
     return run_once(Contender(method, method, on_rank), settings)[0]
@@ -62,7 +68,7 @@ def _strategy(method: str, recipe: Recipe, settings: Settings) -> Strategy:
     if method.startswith("diloco"):
         return diloco(compression=method.partition("_")[2] or None)
     # A small model gets small buckets, or nothing would overlap.
-    codec = method if method in CODECS else None
+    codec = method if method in CODECS else _TUNED.get(method)
     return BucketedDDPStrategy(transport=settings.transport, bucket_cap_mb=1, compression=codec)
 
 
@@ -99,6 +105,10 @@ class _Learner(LightningModule):
             optimizer: Any = OneBitAdam(self.parameters(), lr, warmup_steps=max(1, steps // 5), **_ADAM)
         else:
             optimizer = torch.optim.AdamW(self.parameters(), lr, fused=True, **_ADAM)
+        return self._scheduled(optimizer)
+
+    def _scheduled(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        steps = self.recipe.steps
 
         def factor(step: int) -> float:
             return min(1, (step + 1) / (0.05 * steps)) * (0.55 + 0.45 * math.cos(math.pi * step / steps))
@@ -126,3 +136,27 @@ class _Learner(LightningModule):
 
     def _mark(self) -> None:
         self._counter, self._clock = network.bytes_sent(), time.perf_counter()
+
+
+class _MuonLearner(_Learner):
+    """Muon steps the blocks' matrices and AdamW the rest. Two optimizers need manual optimization."""
+
+    def __init__(self, method: str, seed: int, recipe: Recipe, settings: Settings) -> None:
+        super().__init__(method, seed, recipe, settings)
+        self.automatic_optimization = False
+
+    def training_step(self, batch: Tensor) -> Tensor:
+        self.manual_backward(loss := self.model(batch))
+        for optimizer in cast(list[Any], self.optimizers()):
+            optimizer.step()
+            optimizer.zero_grad()
+        for schedule in cast(list[Any], self.lr_schedulers()):
+            schedule.step()
+        return loss
+
+    def configure_optimizers(self) -> Any:
+        matrices = [param for param in self.model.blocks.parameters() if param.ndim == 2]
+        rest = [param for param in self.parameters() if all(param is not matrix for matrix in matrices)]
+        muon = torch.optim.Muon(matrices, self.recipe.muon_lr, adjust_lr_fn="match_rms_adamw")
+        adamw = torch.optim.AdamW(rest, self.recipe.lr, fused=True, **_ADAM)
+        return [self._scheduled(muon), self._scheduled(adamw)]

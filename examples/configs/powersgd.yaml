@@ -6,4 +6,5 @@ trainer:
       compression:
         class_path: lightning_dp.compression.PowerSGD
         init_args:
-          rank: 8
+          rank: 20
+          values: int8

@@ -2,6 +2,7 @@
 
 import math
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -42,7 +43,14 @@ class Rounding(Codec):
         return codes / 8
 
 
-ALL = {**CODECS, "sign": Sign, "own": Rounding}
+ALL = {
+    **CODECS,
+    "structured": partial(TopK, 0.25, structured=True, decay=0.5),
+    "powersgd_int8": partial(PowerSGD, 20, values="int8"),
+    "powersgd_bf16": partial(PowerSGD, 3, values="bf16"),
+    "sign": Sign,
+    "own": Rounding,
+}
 
 
 def values(rank, step=0, segments=SEGMENTS):
@@ -224,6 +232,7 @@ def test_traffic_counts_what_is_sent_and_meets_the_targets():
         segments.append(Segment(str(number), numel, shape))
         numel += math.prod(shape)
     savings = {"bf16": 2, "fp16": 1.95, "fp8": 3.8, "int8": 3.8, "int4": 7, "topk": 24, "sign": 28}
+    savings |= {"structured": 20.5, "powersgd_int8": 65}
 
     def rounds():
         wire = open_transport("p2p", dist.group.WORLD, torch.device("cpu"), Traffic())
@@ -285,6 +294,10 @@ def own_codec(**members):
         (lambda: Int8(error_feedback="yes"), "`error_feedback='yes'`"),
         (lambda: Int4(block_size=33), "even"),
         (lambda: TopK(density=10), "`density=10`"),
+        (lambda: TopK(structured=True), "`density=0.25`, not 0.08"),
+        (lambda: TopK(0.25, structured="yes"), "`structured='yes'`"),
+        (lambda: TopK(decay=1.5), "`decay=1.5`"),
+        (lambda: PowerSGD(values="int4"), "`values='int4'`.*'int8'"),
         (lambda: PowerSGD(rank=0), "`rank=0`"),
         (Codec, "needs an `encode` and a `decode`"),
         (lambda: own_codec(encode=lambda _, blocks: blocks.flatten()), "one row for each block"),
@@ -300,6 +313,33 @@ def test_a_bad_codec_is_refused_at_once(make, message):
 def test_codecs_survive_pickling():
     for codec in (Int4(32, False), TopK(0.5), PowerSGD(2), Rounding(10)):
         assert repr(pickle.loads(pickle.dumps(codec))) == repr(codec) != repr(type(codec)())
+
+
+def test_codecs_that_an_earlier_release_pickled_get_the_new_options_defaults():
+    for codec, saved in ((TopK(), {"density": 0.08}), (PowerSGD(), {"rank": 8})):
+        vars(old := object.__new__(type(codec))).update(saved)
+        assert {name: getattr(old, name) for name in vars(codec)} == vars(codec)
+
+
+def test_structured_top_k_keeps_every_pair_of_places_and_levels():
+    places, levels = torch.combinations(torch.arange(8)), torch.cartesian_prod(*[torch.arange(-5.0, 6)] * 2)
+    groups = torch.zeros(len(places), 128, 8)
+    groups[:, :121].scatter_(2, places[:, None].expand(-1, 121, 2), levels.expand(len(places), 121, 2))
+    codec, blocks = TopK(0.25, structured=True), groups.mT.flatten(1)
+    assert torch.equal(codec.decode(*codec.encode(blocks)), blocks)
+
+
+def test_powersgd_with_rounded_values_stays_near_fp32_and_ranks_agree():
+    def rounds():
+        wire = connect()
+        channels = [PowerSGD(3, name).open(wire, NUMEL, SEGMENTS) for name in ("fp32", "bf16", "int8")]
+        return [[reduced(channel, values(wire.rank, step)) for step in range(2)][-1] for channel in channels]
+
+    (exact, *rounded), *others = run_ranks(3, rounds)
+    for other in others:
+        torch.testing.assert_close(other[1:], rounded, rtol=0, atol=0)
+    for result in rounded:
+        assert 0 < (result - exact).norm() < 0.03 * exact.norm()
 
 
 def test_powersgd_leaves_rows_without_a_gradient_at_zero_and_finds_columns_that_wake():

@@ -9,7 +9,7 @@ from torch import nn
 
 from lightning_dp import OneBitAdam, ZeROStrategy
 from lightning_dp.checkpoint.opening import open_checkpoint
-from lightning_dp.compression import Int4, Int8, PowerSGD
+from lightning_dp.compression import Int4, Int8, PowerSGD, TopK
 from tests.comm.test_codecs import Rounding
 from tests.support.codec_rules import PowerSGDRule
 from tests.support.ranks import RankError, run_ranks
@@ -159,6 +159,8 @@ class OneBit(Case):
     ("case", "stage", "settings"),
     [
         (Case, 0, {"compression": PowerSGD(2)}),
+        (Case, 0, {"compression": PowerSGD(2, values="int8")}),
+        (Case, 0, {"compression": TopK(0.25, structured=True, decay=0.6)}),
         (Case, 1, {"compression": "topk", "state_dict_type": "sharded"}),
         (Case, 3, {"compression": Int4(error_feedback=True), "weight_compression": "int8"}),
         (Scaled, 0, {"compression": "int4", "state_dict_type": "sharded"}),

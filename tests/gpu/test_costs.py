@@ -9,7 +9,7 @@ from lightning.pytorch import Callback
 from torch import nn
 
 from lightning_dp import GradientNoiseScale, LRScaling, ScalingEfficiency
-from lightning_dp.compression import PowerSGD
+from lightning_dp.compression import PowerSGD, TopK
 from tests.engine.test_precision import Fused
 from tests.gpu.support import OFFLOADED, PLAIN, on_each, with_loss_scale
 from tests.support import diloco
@@ -98,9 +98,8 @@ def test_the_host_never_waits(case, trainer):
 
 
 def test_the_host_never_waits_with_codecs():
-    variants = {
-        str(codec): (0, {"compression": codec}) for codec in ("bf16", "fp8", "int4", "topk", PowerSGD(2))
-    }
+    codecs = ("bf16", "fp8", "int4", "topk", TopK(0.25, True, 0.6), PowerSGD(2), PowerSGD(2, "int8"))
+    variants = {str(codec): (0, {"compression": codec}) for codec in codecs}
     variants["zero3"] = (3, {"compression": "int8", "weight_compression": "int8"})
     assert not any(cost["syncs"] for cost in measure(Resident, variants).values())
 

@@ -101,7 +101,7 @@ def test_host_cost_counts_the_same_collectives_and_log_n_messages_at_any_size():
         assert 0 < few == many and more_messages == 2 * messages, name
 
 
-def test_convergence_plots_loss_against_time_and_bytes(tmp_path):
+def test_convergence_plots_loss_against_steps_and_bytes(tmp_path):
     short = ["--steps=10", "--validations=2", "--sync-every=5", "--seeds=1", "--fast-link"]
     run("benchmarks.convergence", *short, f"--out={tmp_path}", "--methods", "ddp", "diloco")
     curves = json.loads((tmp_path / "curves.json").read_text())["curves"]

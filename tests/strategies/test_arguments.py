@@ -13,7 +13,7 @@ from torch.distributed.fsdp import wrap
 
 import lightning_dp
 from lightning_dp import BucketedDDPStrategy, ZeROStrategy
-from lightning_dp.compression import FP8, Int4, PowerSGD
+from lightning_dp.compression import FP8, Int4, PowerSGD, TopK
 from lightning_dp.model.policies import select_modules
 from tests.comm.test_codecs import Rounding
 from tests.support.ranks import RankError, run_ranks
@@ -111,6 +111,8 @@ def test_yaml_survives_being_saved_and_read_again(timeout, policy):
         ("{class_path: lightning_dp.compression.FP8}", FP8()),
         ("{class_path: Int4, init_args: {block_size: 32}}", Int4(32)),
         ("{class_path: lightning_dp.compression.PowerSGD, init_args: {rank: 2}}", PowerSGD(2)),
+        ("{class_path: PowerSGD, init_args: {values: int8}}", PowerSGD(values="int8")),
+        ("{class_path: TopK, init_args: {density: 0.25, structured: true, decay: 0}}", TopK(0.25, True, 0)),
         ("{class_path: tests.comm.test_codecs.Rounding}", Rounding()),
     ],
 )

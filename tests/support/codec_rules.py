@@ -21,11 +21,19 @@ def top_k(block):
     return result
 
 
+def two_of_eight(block):
+    result = torch.zeros_like(block)
+    for first in range(min(128, len(block))):
+        kept = first + 128 * block[first::128].abs().argsort(descending=True)[:2]
+        result[kept] = block[kept]
+    return scaled(5, torch.round)(result)
+
+
 def sign(block):
     return torch.where(block < 0, -1.0, 1.0) * block.abs().mean()
 
 
-# By name: the block size, what a block becomes, and whether the error is fed back.
+# By name: the block size, what a block becomes, and the share of the error that is fed back.
 RULES = {
     "bf16": (1, lambda block: block.bfloat16().float(), False),
     "fp16": (128, scaled(2**15, torch.Tensor.half), False),
@@ -33,6 +41,7 @@ RULES = {
     "int8": (128, scaled(127, torch.round), False),
     "int4": (64, scaled(7, torch.round), True),
     "topk": (1024, top_k, True),
+    "structured": (1024, two_of_eight, 0.5),
     "sign": (256, sign, True),
 }
 

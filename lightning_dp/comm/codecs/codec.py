@@ -4,7 +4,7 @@ Note [Residuals]
 
 A residual is what this rank has contributed and not yet sent, laid out like the buffer. The mean of all
 ranks' residuals is what the results so far have fallen short by, so it keeps its meaning under another layout
-or world size.
+or world size. `TopK`'s `decay` gives up a share of it in each collective.
 """
 
 import math
@@ -71,7 +71,8 @@ class Codec:
 
     def open(self, transport: Transport, numel: int, segments: "Sequence[Segment]") -> "Channel":
         """Return a channel for one flat buffer, which holds `segments` with zeros between them."""
-        return BlockChannel(Wire(self), transport, numel, segments, self.error_feedback is not False)
+        feeds_back = self.error_feedback is not False
+        return BlockChannel(Wire(self), transport, numel, segments, feeds_back, self._residual_decay())
 
     def applies_to(self, dtype: torch.dtype) -> bool:
         """Return whether values of `dtype` are compressed. Others travel as they are."""
@@ -83,6 +84,9 @@ class Codec:
             if type(size := _values.count("block_size", self.block_size, 1)) is not type(self.block_size):
                 self.block_size = size
             Wire(self)
+
+    def _residual_decay(self) -> float:
+        return 1.0
 
     def __repr__(self) -> str:
         """Show only plain, public settings, since the ranks compare this text."""
@@ -287,17 +291,18 @@ class Blocks:
             ]
         return self._pieces[rows]
 
-    def read(self, buffer: Tensor, residual: Tensor | None = None) -> Tensor:
-        """Return the blocks of `buffer + residual` in fp32. They may be a view of the last one given."""
+    def read(self, buffer: Tensor, residual: Tensor | None = None, decay: float = 1.0) -> Tensor:
+        """Return the blocks of `buffer + decay * residual` in fp32, in place in the last if possible."""
         if not self._is_plain:
             flat = buffer.new_zeros(self.rows * self._block_size, dtype=torch.float32)
             torch._foreach_copy_(parts := self._parts(flat), self._within(buffer))
             if residual is not None:
-                torch._foreach_add_(parts, self._within(residual))
+                torch._foreach_add_(parts, self._within(residual), alpha=decay)
         elif residual is None:
             flat = self._within(buffer)[0].float()
         else:
-            flat = self._within(residual)[0].add_(self._within(buffer)[0])
+            (flat,) = self._within(residual)
+            torch.add(self._within(buffer)[0], flat, alpha=decay, out=flat)
         return flat.view(self.rows, self._block_size)
 
     def write(self, blocks: Tensor, buffer: Tensor, start: int = 0, add: bool = False) -> None:
@@ -403,10 +408,17 @@ class BlockChannel(Channel):
     """
 
     def __init__(
-        self, wire: Wire, transport: Transport, numel: int, segments: Sequence[Segment], error_feedback: bool
+        self,
+        wire: Wire,
+        transport: Transport,
+        numel: int,
+        segments: Sequence[Segment],
+        error_feedback: bool,
+        decay: float = 1.0,
     ) -> None:
         super().__init__(transport, numel, segments, error_feedback)
         self._wire = wire
+        self._decay = decay
         self._stripe_numel = stripe_numel(transport.device)
         self._piece_rows = max(1, piece_numel(transport.device) // wire.block_size)
         self._plans: dict[tuple[int, ...], list[Stripe]] = {}
@@ -489,7 +501,7 @@ class BlockChannel(Channel):
     def _encode(self, blocks: Blocks, buffer: Tensor, residual: Tensor | None) -> Message:
         message = self._wire.empty(blocks.rows, buffer.device)
         for rows, piece in blocks.pieces(self._piece_rows):
-            values = piece.read(buffer, residual)
+            values = piece.read(buffer, residual, self._decay)
             self._wire.encode(values, encoded := [part[rows] for part in message])
             if residual is not None:
                 piece.write(forget_nonfinite(values.sub_(self._wire.decode(encoded))), residual)
@@ -509,7 +521,7 @@ class BlockChannel(Channel):
             others = self._wire.decode([part[:, rows].contiguous() for part in by_peer])
             if peers > 1:
                 others = others.reshape(peers, piece.rows, self._wire.block_size).sum(0)
-            total = piece.read(buffer, self._residual)
+            total = piece.read(buffer, self._residual, self._decay)
             piece.add(total, others)
             yield rows, piece, total.mul_(1 / self.transport.world_size)
 

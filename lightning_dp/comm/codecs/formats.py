@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_dp._values import Count, NoneWord
+from lightning_dp._values import Count, NoneWord, flag
 from lightning_dp.comm.codecs.codec import Codec
 
 _TINY = torch.finfo(torch.float32).tiny
@@ -157,22 +157,35 @@ class Int4(_Scaled):
 class TopK(Codec):
     """Sends the largest of each 1,024 values, and keeps the rest in the residual. ZeRO stage 3 refuses it.
 
+    With Adam, the defaults cost much loss. Use `TopK(density=0.25, structured=True, decay=0.6)`.
+
     Args:
         density: The share of the values that is sent, above 0 and up to 1. Each takes 6 bits, and its index
             10.
+        structured: Whether to send the two largest of each 8 values instead, which needs `density=0.25`. A
+            value and its index then take 6 bits, so three times as many are sent in a fifth more traffic.
+        decay: The factor on the residual each time that it is added to new values, from 0 to 1. Below 1, old
+            gradients fade instead of arriving late, which optimizers with momentum tolerate better.
     """
 
     block_size = 1024
     error_feedback = sends_a_part = True
     keeps_nonfinite = True  # The scale carries them.
+    structured, decay = False, 1.0  # For a codec that an earlier release pickled.
 
-    def __init__(self, density: float = 0.08) -> None:
-        if isinstance(density, bool) or not isinstance(density, int | float) or not 0 < density <= 1:
+    def __init__(self, density: float = 0.08, structured: bool = False, decay: float = 1.0) -> None:
+        if not _is_share(density) or not density:
             raise ValueError(f"`density={density!r}` is not valid. Give a share above 0 and up to 1.")
-        self.density = density
+        if not _is_share(decay):
+            raise ValueError(f"`decay={decay!r}` is not valid. Give a number from 0 to 1.")
+        self.density, self.structured, self.decay = density, flag("structured", structured), float(decay)
+        if structured and density != 2 / 8:
+            raise ValueError(f"`structured=True` sends 2 of 8 values. Give `density=0.25`, not {density!r}.")
 
     @override
-    def encode(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
+    def encode(self, blocks: Tensor) -> tuple[Tensor, ...]:
+        if self.structured:
+            return _encode_two_of_eight(blocks)
         magnitudes = blocks.abs()
         indices = _largest(magnitudes, max(1, round(self.density * self.block_size)))
         scales = _row_maxima(magnitudes).div_(31).clamp_(min=_TINY)
@@ -181,9 +194,15 @@ class TopK(Codec):
 
     @override
     def decode(self, *parts: Tensor) -> Tensor:
+        if self.structured:
+            return _decode_two_of_eight(*parts)
         codes, scales = parts
         blocks = scales.new_zeros(len(codes), self.block_size)
         return blocks.scatter_(1, (codes & 1023).long(), (codes >> 10) * scales)
+
+    @override
+    def _residual_decay(self) -> float:
+        return self.decay
 
 
 class Sign(Codec):
@@ -226,3 +245,43 @@ def _largest(magnitudes: Tensor, count: int) -> Tensor:
     places = torch.arange(magnitudes.shape[1], dtype=torch.int32, device="cpu")
     keys = torch.maximum(magnitudes.view(torch.int32), places)
     return torch.from_numpy(np.argpartition(keys.numpy(), -count, axis=1)[:, -count:].copy())
+
+
+def _encode_two_of_eight(blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Give each strided group of 8 a code of 12 bits. Return their low bytes, high nibbles and the scales.
+
+    From the top, 7 bits hold two values of 11 levels each, and 3 bits the first one's index. The last 2 say
+    how far on the second is, wrapping around: in one of the two orders, that is 1 to 4 places.
+    """
+    groups = blocks.reshape(len(blocks), 8, -1)
+    # With its index in the lowest bits of each magnitude, `amax` does the work of the much slower `argmax`.
+    members = torch.arange(8, dtype=torch.int32, device=blocks.device)[:, None]
+    keys = groups.view(torch.int32).bitwise_and(0x7FFFFFF8).bitwise_or_(members)
+    largest = keys.amax(1, keepdim=True) & 7
+    other = keys.scatter_(1, largest.long(), -1).amax(1, keepdim=True)
+    distance = (other - largest) & 7
+    first = torch.where(distance > 4, other & 7, largest)
+    distance = torch.minimum(distance, 8 - distance)
+    values = groups.gather(1, _pair(first, distance))
+    scales = _row_maxima(values.flatten(1).abs()).div_(5).clamp_(min=_TINY)
+    levels = values.div_(scales[:, None]).round_().int().add_(5)
+    codes = ((levels[:, :1] * 11 + levels[:, 1:]) << 5 | first << 2 | distance - 1).squeeze(1)
+    left, right = (codes >> 8 & 15).chunk(2, dim=1)
+    return codes.to(torch.uint8), (left | right << 4).to(torch.uint8), scales
+
+
+def _decode_two_of_eight(low: Tensor, high: Tensor, scales: Tensor) -> Tensor:
+    codes = (torch.cat([high & 15, high >> 4], dim=1).int() << 8 | low)[:, None]
+    both = (codes >> 5).float()
+    leading = (both + 0.5).div_(11).floor_()  # A division of integers is slower.
+    values = torch.cat([leading, both.sub_(leading, alpha=11)], dim=1).sub_(5).mul_(scales[:, None])
+    groups = scales.new_zeros(len(codes), 8, codes.shape[2])
+    return groups.scatter_(1, _pair(codes >> 2 & 7, (codes & 3) + 1), values).flatten(1)
+
+
+def _pair(first: Tensor, distance: Tensor) -> Tensor:
+    return torch.cat([first, (first + distance) & 7], dim=1).long()
+
+
+def _is_share(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value <= 1

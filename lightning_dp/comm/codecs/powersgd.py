@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -12,30 +13,45 @@ from typing_extensions import override
 from lightning_dp import _values
 from lightning_dp._values import Count
 from lightning_dp.comm.bounds import Bounds, chunk_of
-from lightning_dp.comm.codecs.codec import Channel, Codec, Segment, State, forget_nonfinite, piece_numel
+from lightning_dp.comm.codecs.codec import (
+    BlockChannel,
+    Channel,
+    Codec,
+    Segment,
+    State,
+    Wire,
+    forget_nonfinite,
+    piece_numel,
+)
+from lightning_dp.comm.codecs.formats import BF16, Int8
 from lightning_dp.comm.transport import Transport
 
 # This replaces a zero in Q, which would hide a column that has a gradient only now and then.
 _NEAR_ZERO = 1e-8
+_FORMATS: dict[str, Codec | None] = {"fp32": None, "bf16": BF16(), "int8": Int8()}
 
 
 class PowerSGD(Codec):
     """Sends each matrix as two thin factors, and keeps what they miss in the residual.
 
-    Vectors, and matrices whose factors would not halve them, are sent in fp32. ZeRO stage 3 refuses it.
+    Vectors, and matrices whose factors would not halve them, are sent whole. ZeRO stage 3 refuses it.
 
     Args:
-        rank: The number of columns of each factor. An n x m matrix is sent as `rank * (n + m)` fp32 values.
+        rank: The number of columns of each factor. An n x m matrix is sent as `rank * (n + m)` values.
+        values: How the factors and the whole tensors travel: "fp32", "bf16" or "int8". What that rounds away
+            is not fed back. For the same traffic, "int8" allows four times the rank, which costs less loss.
     """
 
     error_feedback = sends_a_part = True
+    values = "fp32"  # For a codec that an earlier release pickled.
 
-    def __init__(self, rank: Count = 8) -> None:
+    def __init__(self, rank: Count = 8, values: str = "fp32") -> None:
         self.rank = _values.count("rank", rank, 1)
+        self.values = _values.one_of("values", values, _FORMATS)
 
     @override
     def open(self, transport: Transport, numel: int, segments: Sequence[Segment]) -> Channel:
-        return _LowRankChannel(self.rank, transport, numel, segments)
+        return _LowRankChannel(self.rank, _FORMATS[self.values], transport, numel, segments)
 
 
 class _Matrix(NamedTuple):
@@ -49,22 +65,49 @@ class _Matrix(NamedTuple):
     """The last Q, with unit columns, from which the next iteration starts."""
 
 
+class _Packed:
+    """Tensors that lie in one buffer and are averaged together, through `codec` if there is one."""
+
+    def __init__(self, sizes: list[int], codec: Codec | None, transport: Transport) -> None:
+        self._transport = transport
+        self._buffer = transport.allocate(sum(sizes), torch.float32)
+        self.tensors = self._buffer.split(sizes)
+        self._channel = None
+        if codec is not None:
+            starts = accumulate(sizes, initial=0)
+            segments = [Segment("", start, (size,)) for start, size in zip(starts, sizes, strict=False)]
+            self._channel = BlockChannel(Wire(codec), transport, sum(sizes), segments, error_feedback=False)
+
+    def bytes_sent(self) -> int:
+        if self._channel is not None:
+            return self._channel._bytes_sent(None)
+        return 2 * self._buffer.nbytes * (self._transport.world_size - 1) // self._transport.world_size
+
+    def average(self) -> None:
+        if self._channel is not None:
+            self._channel._all_reduce(self._buffer)
+        elif len(self._buffer):
+            self._transport.average(self._buffer)
+
+
 class _LowRankChannel(Channel):
     """Averages twice: first each P, with the tensors that are sent whole, and then each Q."""
 
-    def __init__(self, rank: int, transport: Transport, numel: int, segments: Sequence[Segment]) -> None:
+    def __init__(
+        self, rank: int, codec: Codec | None, transport: Transport, numel: int, segments: Sequence[Segment]
+    ) -> None:
         super().__init__(transport, numel, segments, error_feedback=True)
         shapes = {s.name: _as_matrix(s.shape) for s in self.segments if not self._is_single_rank}
         shapes = {name: (n, m) for name, (n, m) in shapes.items() if 2 * rank * (n + m) <= n * m}
         self._whole = [segment for segment in self.segments if segment.name not in shapes]
         first_sizes = [rank * n for n, _ in shapes.values()] + [s.stop - s.offset for s in self._whole]
         second_sizes = [rank * m for _, m in shapes.values()]
-        self._first = transport.allocate(0 if self._is_single_rank else sum(first_sizes), torch.float32)
-        self._second = transport.allocate(sum(second_sizes), torch.float32)
+        self._first = _Packed([] if self._is_single_rank else first_sizes, codec, transport)
+        self._second = _Packed(second_sizes, codec, transport)
         self._matrices: list[_Matrix] = []
         if self._residual is None:
             return
-        ps, qs = self._first.split(first_sizes), self._second.split(second_sizes)
+        ps, qs = self._first.tensors, self._second.tensors
         self._whole_values = list(ps[len(shapes) :])
         for segment, p, q in zip((s for s in self.segments if s.name in shapes), ps, qs, strict=False):
             n, m = shapes[segment.name]
@@ -81,8 +124,7 @@ class _LowRankChannel(Channel):
 
     @override
     def _bytes_sent(self, bounds: Bounds | None) -> int:
-        world_size = self.transport.world_size
-        return 2 * (self._first.nbytes + self._second.nbytes) * (world_size - 1) // world_size
+        return self._first.bytes_sent() + self._second.bytes_sent()
 
     @override
     def _all_reduce(self, buffer: Tensor) -> None:
@@ -92,8 +134,7 @@ class _LowRankChannel(Channel):
         for matrix in self._matrices:
             for residual, values, p in self._tiles(matrix, buffer):
                 p.copy_(matrix.start @ residual.add_(values).T)
-        if len(self._first):
-            self.transport.average(self._first)
+        self._first.average()
         if whole:
             torch._foreach_copy_(whole, self._whole_values)
         if not self._matrices:
@@ -107,7 +148,7 @@ class _LowRankChannel(Channel):
                 residual.addmm_(p.T, matrix.q, alpha=-1)
             if _may_have_overflowed(matrix.q):
                 forget_nonfinite(matrix.residual)
-        self.transport.average(self._second)
+        self._second.average()
         for matrix in self._matrices:
             for _, values, p in self._tiles(matrix, buffer):
                 if values.dtype == torch.float32:
