@@ -69,7 +69,9 @@ class CollectiveOrder:
         # What a rank needs on its way to a SyncBatchNorm layer must go before that layer's own op.
         op = Op.GATHER_WEIGHTS if unit_op <= UnitOp.REDUCE else Op.REDUCE_GRADIENTS
         subject = (unit_op << _SERIAL_BITS | self._serial) << _NUMBER_BITS | number
-        requests = self.control.negotiate_cached(op, subject, detail, instead, unit_op is UnitOp.REDUCE)
+        # Any other reduction belongs to a backward of the user's, and must not predict the next backward's.
+        reduces = unit_op is UnitOp.REDUCE and instead is not None
+        requests = self.control.negotiate_cached(op, subject, detail, instead, reduces)
         while (first := _most_urgent(requests))[0].subject != subject:
             self._run_handler(first)
             requests = self.control.negotiate(op, subject, detail)

@@ -1,6 +1,5 @@
 """A sharded model at run time. Every call enters through one root, which gathers what no block owns."""
 
-import gc
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -24,7 +23,7 @@ from lightning_dp.fsdp2.collectives import CollectiveOrder, TransportAllGather, 
 from lightning_dp.fsdp2.distributed_values import MeshContext
 from lightning_dp.fsdp2.reduce_scatter import GradientScatter
 from lightning_dp.fsdp2.reduction import ReplicatedParameters, priority_of
-from lightning_dp.fsdp2.shard import Shard, bare, part_as_shard
+from lightning_dp.fsdp2.shard import Shard, part_as_shard
 from lightning_dp.fsdp2.state import WholeModule
 from lightning_dp.fsdp2.unit import WEIGHTS_PER_UNIT, FSDPUnit, submodules
 from lightning_dp.model.after_run import PART_OF
@@ -139,17 +138,16 @@ class ShardedModel:
             self.reshard()
             self._clean_up()
 
-    def backward(self, run: Callable[[], object]) -> None:
-        """Return once no rank has gradients left to reduce, with the shards back on the modules."""
+    def backward(self, run: Callable[[], object], is_users: bool) -> None:
+        """Return once no rank has gradients left to reduce, with the shards back on the modules.
+
+        `is_users` says that `run` is user code, which may do more than call autograd once.
+        """
         self.context.ordering.control.finish_deferred()
-        with bare():
-            hooks = [
-                weight.shard._post_accumulate_grad_hooks for unit in self._units for weight in unit.weights
-            ]
-        self._in_own_backward, self.context.may_agree_on_reductions = True, not any(hooks)
+        is_observed = is_users or any(reducer.has_hooks() for reducer in self._reducers)
+        self._in_own_backward, self.context.may_agree_on_reductions = True, not is_observed
         try:
-            with _without_garbage_collection():
-                run()
+            run()
         except Exception as error:
             if not isinstance(error, PeersLostError | RanksDisagreeError):
                 self.note_failed_backward()
@@ -367,21 +365,6 @@ class ShardedModel:
         if not (self.settings.autocasts and (self.settings.mesh.tensor > 1 or self.settings.float8)):
             return nullcontext()
         return torch.autocast(self.settings.device.type, self.settings.low_dtype)
-
-
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Put off Python's automatic collections while a backward makes several objects for each gradient.
-
-    They would move those objects to the oldest generation, and so cause a full collection every few steps.
-    """
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @contextmanager

@@ -36,10 +36,13 @@ class GradientScatter:
         self._download: Any = None
 
     @torch.no_grad()
-    def reduce(self, weights: list[FSDPWeight], gradients: list[Tensor], dtype: torch.dtype) -> None:
+    def reduce(
+        self, group: Any, weights: list[FSDPWeight], gradients: list[Tensor], dtype: torch.dtype
+    ) -> None:
         """Add the mean of `gradients` to the shards of `weights`, which have one dtype. Reduce in `dtype`.
 
-        It empties `gradients`, so that they are freed before the result is allocated.
+        `group` is their parameter group in `fully_shard`. It empties `gradients`, so that they are freed
+        before the result is allocated.
         """
         transport, device = self._context.within_replica, self._streams.device_handle
         current, stream = device.current_stream(), self._streams.reduce_scatter_stream
@@ -62,11 +65,11 @@ class GradientScatter:
                 mean.copy_(packed)
             self._packed = packed, stream.record_event()
             if self._replicas is None:
-                return self._deliver(weights, mean)
+                return self._deliver(group, weights, mean)
         self._streams.all_reduce_stream.wait_stream(stream)
         with device.stream(self._streams.all_reduce_stream):
             dist.all_reduce(mean.div_(self._replicas.size()), group=self._replicas)
-            self._deliver(weights, mean)
+            self._deliver(group, weights, mean)
             self._summed.append((mean, self._streams.all_reduce_stream.record_event()))
 
     def finish(self) -> None:
@@ -80,8 +83,14 @@ class GradientScatter:
                 self._download.synchronize()
             self._is_running, self._packed, self._summed, self._download = False, None, [], None
 
-    def _deliver(self, weights: list[FSDPWeight], mean: Tensor) -> None:
+    def _deliver(self, group: Any, weights: list[FSDPWeight], mean: Tensor) -> None:
         context, start = self._context, 0
+        # A block's `set_gradient_divide_factor` and `set_all_reduce_hook` set these two.
+        if group.gradient_divide_factor is not None:
+            mesh = context.settings.mesh
+            mean.mul_(mesh.replicate * mesh.shard / group.gradient_divide_factor)
+        if group._all_reduce_hook is not None:
+            group._all_reduce_hook(mean)
         mean = mean.to(weights[0].param.orig_dtype)
         parts = []
         for weight in weights:

@@ -5,7 +5,8 @@ Note [Agreed reductions]
 In a backward that the strategy runs, ranks agree on reductions in advance: see Note [Cached schedule]. A rank
 that then has other gradients *stands in* with zeros, and reduces its own afterwards. If all ranks stand in, a
 weight that none has used gets a zero gradient where it must have None. So the ranks remove those when
-backward ends. A hook that runs after accumulation would have seen them, so with one no reduction is agreed.
+backward ends. No reduction is agreed if user code could use the gradients before that: in a hook that runs
+after a reduction, or in its own `backward` method.
 """
 
 import weakref
@@ -96,6 +97,12 @@ class UnitReducer:
             weight.stray = gradient if gradient is None or dtype is None else gradient.to(dtype)
         return [weight.stray for weight in self._weights if weight.stray is not None]
 
+    def has_hooks(self) -> bool:
+        """Whether user code runs after each of this unit's reductions."""
+        with bare():
+            hooks = [weight.shard._post_accumulate_grad_hooks for weight in self._weights]
+        return any(hooks) or self._group._all_reduce_hook is not None
+
     def real_gradients(self) -> list[bool]:
         """Return which weights this rank knows to need no correction. See Note [Agreed reductions]."""
         return [weight not in self._zeros for weight in self._weights]
@@ -128,9 +135,8 @@ class UnitReducer:
             whole = weight.whole
             if (gradient := None if whole is None else RAW_GRAD.__get__(whole)) is not None:
                 RAW_GRAD.__set__(whole, None)
-                for hook in (
-                    hooks.values() if hooks else ()
-                ):  # Autograd knows only those of the gathered copy.
+                # Autograd knows only the hooks of the gathered copy.
+                for hook in hooks.values() if hooks else ():
                     if (changed := hook(gradient)) is not None:
                         gradient = changed
                 if weight.param.is_dtensor:
@@ -176,11 +182,6 @@ class UnitReducer:
     def _reduce(self, gradients: list[Tensor | None], wanted: list[bool]) -> None:
         """Reduce the gradient of each weight that has one on any rank. It empties `gradients`."""
         group, batches = self._group, []
-        if group.gradient_divide_factor is not None or group._all_reduce_hook is not None:
-            raise RuntimeError(
-                "FSDP2Strategy averages the gradients itself, and would ignore `set_gradient_divide_factor` "
-                "and `set_all_reduce_hook`. Scale the loss, or change the gradients in `on_after_backward`."
-            )
         self._context.changes += 1
         with torch.inference_mode(False):
             for dtype in self._dtypes:
@@ -200,7 +201,7 @@ class UnitReducer:
                 for weight in weights if self._zeros else ():
                     self._zeros.pop(weight, None)
                 if weights:
-                    self._scatter.reduce(weights, dense, reduce_dtype)
+                    self._scatter.reduce(group, weights, dense, reduce_dtype)
 
 
 def priority_of(number: int) -> int:

@@ -451,7 +451,9 @@ class FSDP2Strategy(BaseStrategy):
         plugin, module = self.precision_plugin, self._module
         self.pre_backward(closure_loss)
         closure_loss = plugin.pre_backward(closure_loss, module)
-        self._sharded.backward(partial(plugin.backward, closure_loss, module, optimizer, *args, **kwargs))
+        is_users = is_overridden("backward", module) or type(plugin).backward is not Precision.backward
+        run = partial(plugin.backward, closure_loss, module, optimizer, *args, **kwargs)
+        self._sharded.backward(run, is_users)
         closure_loss = plugin.post_backward(closure_loss, module)
         self.post_backward(closure_loss)
         return closure_loss
