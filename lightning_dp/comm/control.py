@@ -213,7 +213,8 @@ class ControlPlane:
         Any negotiation may run any of these handlers. `diloco/groups.py` forwards them all within a replica.
 
         BORROW_BATCH, CATCH_UP                        loop/uneven.py
-        SHARE_WEIGHTS, WRITE_WEIGHTS, EDIT_WEIGHTS    engine/zero3/units.py
+        SHARE_WEIGHTS                                 engine/zero3/units.py
+        WRITE_WEIGHTS, WRITE_OUTSIDE_FORWARD          engine/zero3/edits.py
         GATHER_QUANTISED                              engine/quantised/blocks.py
         GATHER_WEIGHTS                                engine/zero3/units.py, fsdp2/collectives.py
         REDUCE_LOGS                                   loop/metrics.py

@@ -166,14 +166,13 @@ class BucketFactory:
             return ReplicatedGradients(*common)
         if self._config.stage == 1:
             return gradient_shards.ResidentShards(*common, self._request_gather)
-        kind = (
-            gradient_shards.OffloadedShards
-            if self._offload.optimizer.needs_transfer
-            else gradient_shards.StagedShards
-        )
-        unsharder = self._unsharder
+        unsharder, offload = self._unsharder, self._offload.optimizer
+        if offload.needs_transfer:
+            return gradient_shards.OffloadedShards(
+                *common, self._request_gather, self._staging, offload, None
+            )
         reshard = partial(unsharder.before_reducing, sharded) if unsharder and sharded else None
-        return kind(*common, self._request_gather, self._staging, self._offload.optimizer, reshard)
+        return gradient_shards.StagedShards(*common, self._request_gather, self._staging, offload, reshard)
 
     def _gradient_dtype(self, plan: BucketPlan) -> torch.dtype:
         widened = self._config.fp32_gradients and needs_master(plan.bucket_key.dtype)

@@ -105,13 +105,13 @@ class Footprint:
         config = self._config
         sizes = {b: b.plan.numel * self._gradient_size(b) for b in self.trained}
         # These take over the buffer of their weights. See Note [Two buffers].
-        alone = {unit[0] for unit in self.units.values() if len(unit) == 1}
+        alone = {unit[0] for unit in self.units.values() if len(unit) == 1 and not config.offload_optimizer}
         units = (sum(max(b.nbytes, sizes.get(b, 0) * (b in alone)) for b in u) for u in self.units.values())
         gathered = sorted(units)[-2:]
-        staged = [b for b in self.trained if b.plan.sharded and (b not in alone or config.offload_optimizer)]
+        staged = [b for b in self.trained if b.plan.sharded and b not in alone]
         staging = sorted(sizes[b] for b in staged if config.stage >= 2)[-STAGING_BUFFERS:]
         fresh = [tensor.numel * self._gradient_size(b) for b in self.trained for tensor in b.plan.tensors]
-        fresh += [sizes[b] for b in self.trained if b.unit is not None]
+        fresh += [sizes[b] for b in self.trained if b.unit is not None and not config.offload_optimizer]
         upcast = 0 if config.offload_optimizer else self.upcast_bytes(steps_in_groups)
         keeps_residual = config.codec is not None and config.codec.error_feedback is not False
         residual = 4 * sum(bucket.plan.numel for bucket in self.trained) if keeps_residual else 0

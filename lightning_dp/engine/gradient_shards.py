@@ -24,6 +24,7 @@ from lightning_dp.engine.interop.guard import METADATA_FUNCTIONS
 from lightning_dp.engine.layout import BucketPlan, ParamView
 from lightning_dp.engine.offload import OffloadTarget, is_swapped, transfer, trim
 from lightning_dp.engine.staging import StagingBuffers, ViewCache
+from lightning_dp.engine.weights import set_all
 
 _aten = torch.ops.aten
 _FREED_BYTES = 2**20  # A smaller shard is not worth the calls to the allocator.
@@ -119,6 +120,14 @@ class ShardedGradients(Gradients):
     def which_are_in_grad(self) -> list[bool]:
         return list(map(is_, _gradients_of(self.params), self.results))
 
+    @override
+    def _are_all_none(self) -> bool:
+        return all(map(is_, _gradients_of(self.params), repeat(None)))
+
+    @override
+    def _put_all_in_grad(self) -> None:
+        _set_gradients(self.params, self.results)
+
     def _results_held_by_user(self) -> list[ParamView]:
         if max(references := list(map(sys.getrefcount, self.results))) <= self._own_references:
             return []
@@ -174,7 +183,7 @@ class ShardedGradients(Gradients):
             self._detach_retained_results()
             self._reopen(self.which_are_in_grad())
             self.whole = None
-            deque(map(setattr, self.results, repeat("incoming"), repeat(None)), maxlen=0)
+            set_all(self.results, "incoming", repeat(None))
 
     def _whole_gradient(self, view: ParamView) -> Tensor:
         if self.whole is None:
