@@ -258,7 +258,7 @@ class ControlPlane:
                 ahead, behind = ((self.rank + step) % self.world_size for step in (distance, -distance))
                 if theirs := self.exchange({ahead: address}, [behind])[behind]:
                     with suppress(OSError):
-                        outgoing[distance] = on_failure.enter_context(sockets.dial(*theirs, distance))
+                        outgoing[distance] = on_failure.enter_context(sockets.dial(theirs, distance))
             if self.first_rank(len(outgoing) < len(self._distances)) is not None:
                 return
             with suppress(OSError):

@@ -31,8 +31,9 @@ _GET_INTERFACE_ADDRESS = 0x8915  # Linux's SIOCGIFADDR
 _connections: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
 
 
-def dial(host: str, port: int, token: str, number: int) -> socket.socket:
+def dial(address_and_token: tuple[str, int, str], number: int) -> socket.socket:
     """Connect to a rank that calls `accept`, which will know this connection by its `number`."""
+    host, port, token = address_and_token
     connection = _own(socket.create_connection((host, port), _CONNECT_SECONDS))
     connection.sendall(token.encode() + number.to_bytes(4, "big"))
     return connection

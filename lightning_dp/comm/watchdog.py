@@ -309,13 +309,12 @@ class HubConnections:
                 address_and_token = (host, listener.getsockname()[1], secrets.token_hex(16))
         if (address_and_token := control.share(address_and_token, HUB)) is None:
             return None
-        host, port, token = address_and_token
         with suppress(OSError):
             if listener is None:
-                links[HUB] = sockets.dial(host, port, token, control.rank)
+                links[HUB] = sockets.dial(address_and_token, control.rank)
             else:
                 with listener:
-                    links = sockets.accept(listener, token, control.world_size - 1)
+                    links = sockets.accept(listener, address_and_token[-1], control.world_size - 1)
         return cls(links) if control.first_rank(not links) is None else None
 
     def send(self, rank: int, message: Any) -> None:

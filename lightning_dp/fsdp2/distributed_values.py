@@ -59,6 +59,7 @@ class MeshContext:
 
     def connect(self, ordering: CollectiveOrder, within_replica: Transport, everyone: Transport) -> None:
         self.ordering, self.within_replica, self.everyone = ordering, within_replica, everyone
+        self.reductions = 0
         ordering.handlers[UnitOp.READ_WEIGHT] = ordering.handlers[UnitOp.READ_GRADIENT] = _handle_read
         ordering.handlers[UnitOp.OVERWRITE] = _handle_overwrite
 
