@@ -157,7 +157,7 @@ class Int4(_Scaled):
 class TopK(Codec):
     """Sends the largest of each 1,024 values, and keeps the rest in the residual. ZeRO stage 3 refuses it.
 
-    With Adam, the defaults cost much loss. Use `TopK(density=0.25, structured=True, decay=0.6)`.
+    With Adam, prefer `PowerSGD`, or else `TopK(density=0.25, structured=True, decay=0.6)` to the defaults.
 
     Args:
         density: The share of the values that is sent, above 0 and up to 1. Each takes 6 bits, and its index
