@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from lightning_dp.comm.streams import Job
 from lightning_dp.engine.bucket import Bucket
 from lightning_dp.engine.gradient_shards import StagedShards
-from lightning_dp.engine.gradients import gradient_of
+from lightning_dp.engine.gradients import gradients_of, set_gradients
 from lightning_dp.engine.interop import quantised_state
 from lightning_dp.engine.interop.param_data import moving_data
 from lightning_dp.engine.offload import OffloadStaging, StagedTensors
@@ -155,7 +155,7 @@ class _LocalViews:
         gradients: Sequence[Tensor | None] = self._gradients
         if not all(present):
             gradients = [gradient if has else None for gradient, has in zip(gradients, present, strict=True)]
-        undo.callback(self._unbind, list(map(_data_of, self.params)), list(map(gradient_of, self.params)))
+        undo.callback(self._unbind, list(map(_data_of, self.params)), gradients_of(self.params))
         self._point_at(self._weights, gradients)
 
     def _unbind(self, data: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> None:
@@ -165,10 +165,10 @@ class _LocalViews:
         self._point_at(data, gradients)
 
     def _point_at(self, data: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> None:
-        set_all(self.params, "grad", repeat(None))  # torch requires `.grad` to match `.data` at all times.
+        set_gradients(self.params, repeat(None))  # torch requires `.grad` to match `.data` at all times.
         with moving_data():
             set_all(self.params, "data", data)
-        set_all(self.params, "grad", gradients)
+        set_gradients(self.params, gradients)
 
     def _locate(self, stepped: Tensor, gradients: Tensor) -> list[int]:
         # A gradient shard may be freed and allocated again within its storage, and the views follow it.

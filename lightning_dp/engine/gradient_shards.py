@@ -2,11 +2,10 @@
 
 import sys
 from abc import abstractmethod
-from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import compress, repeat
-from operator import attrgetter, is_, not_, or_
+from operator import attrgetter, not_, or_
 from typing import Any
 
 import torch
@@ -19,7 +18,13 @@ from lightning_dp.comm.streams import Job
 from lightning_dp.comm.transport import Pending, Transport
 from lightning_dp.comm.user_collectives import call_collective
 from lightning_dp.engine.clipping import multiply
-from lightning_dp.engine.gradients import Gradients, ResidentGradients, copy_gradients
+from lightning_dp.engine.gradients import (
+    Gradients,
+    ResidentGradients,
+    copy_gradients,
+    gradients_of,
+    set_gradients,
+)
 from lightning_dp.engine.interop.guard import METADATA_FUNCTIONS
 from lightning_dp.engine.layout import BucketPlan, ParamView
 from lightning_dp.engine.offload import OffloadTarget, is_swapped, transfer, trim
@@ -28,7 +33,6 @@ from lightning_dp.engine.weights import set_all
 
 _aten = torch.ops.aten
 _FREED_BYTES = 2**20  # A smaller shard is not worth the calls to the allocator.
-_GRAD = vars(torch._C.TensorBase)["grad"]
 _incoming, _zeroed = attrgetter("incoming"), attrgetter("zeroed")
 
 
@@ -115,18 +119,6 @@ class ShardedGradients(Gradients):
     def _new_result(self, view: ParamView) -> ShardedGrad:
         geometry, whole = view.geometry, partial(self._whole_gradient, view)
         return ShardedGrad(geometry.shape, geometry.stride, self.shard, self.transport.device, whole)
-
-    @override
-    def which_are_in_grad(self) -> list[bool]:
-        return list(map(is_, _gradients_of(self.params), self.results))
-
-    @override
-    def _are_all_none(self) -> bool:
-        return all(map(is_, _gradients_of(self.params), repeat(None)))
-
-    @override
-    def _put_all_in_grad(self) -> None:
-        _set_gradients(self.params, self.results)
 
     def _results_held_by_user(self) -> list[ParamView]:
         if max(references := list(map(sys.getrefcount, self.results))) <= self._own_references:
@@ -318,7 +310,7 @@ class StagedShards(ShardedGradients):
         targets, copied = self._buffer_views.get(self._buffer, self._make_views), self._copied_to_staging
         params = [self.params[position] for position in positions]
         first, gradients = [], []
-        for position, gradient in zip(positions, _gradients_of(params), strict=True):
+        for position, gradient in zip(positions, gradients_of(params), strict=True):
             if gradient is not None and copied[position]:
                 targets[position].add_(gradient)
             elif gradient is not None:
@@ -326,7 +318,7 @@ class StagedShards(ShardedGradients):
                 first.append(targets[position])
                 gradients.append(gradient)
         copy_gradients(first, gradients)
-        _set_gradients(params, repeat(None))
+        set_gradients(params, repeat(None))
         return self._buffer, targets
 
     def _flat(self, buffer: Tensor) -> Tensor:
@@ -373,7 +365,7 @@ class StagedShards(ShardedGradients):
             self.shard.copy_(gathered)
         self._still_in_grad = kept
         if any(kept):
-            _set_gradients(compress(self.params, kept), map(_incoming, compress(self.results, kept)))
+            set_gradients(compress(self.params, kept), map(_incoming, compress(self.results, kept)))
         else:
             self._free_shard()
 
@@ -438,17 +430,6 @@ class OffloadedShards(StagedShards):
             trim()
         else:
             transfer(self._shard, own)
-
-
-def _gradients_of(params: Iterable[Tensor]) -> list[Tensor | None]:
-    """Read each `.grad` without a Python call, which a guarded parameter's property would take."""
-    with torch._C.DisableTorchFunctionSubclass():
-        return list(map(_GRAD.__get__, params))
-
-
-def _set_gradients(params: Iterable[Tensor], gradients: Iterable[Tensor | None]) -> None:
-    with torch._C.DisableTorchFunctionSubclass():
-        deque(map(_GRAD.__set__, params, gradients), maxlen=0)
 
 
 def _constant(values: Tensor) -> Callable[[], Tensor]:

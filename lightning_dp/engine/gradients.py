@@ -11,6 +11,7 @@ code has taken it out of `.grad` and still holds it. It gets its own memory befo
 
 import sys
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Iterable, Sequence
 from itertools import compress, count, repeat
 from operator import add, attrgetter, gt, is_, is_not, ne, not_
@@ -23,12 +24,12 @@ from typing_extensions import override
 from lightning_dp.comm.bounds import Bounds
 from lightning_dp.comm.transport import Pending, Transport
 from lightning_dp.engine.layout import BucketPlan, ParamView
-from lightning_dp.engine.weights import set_all, with_own_storage
+from lightning_dp.engine.weights import with_own_storage
 
 # For each parameter of a bucket, whether it has a gradient.
 Flags = Sequence[int]
 
-gradient_of = attrgetter("grad")
+_GRAD = vars(torch._C.TensorBase)["grad"]
 _is_sparse = attrgetter("is_sparse")
 _use_count = torch._C._storage_Use_Count
 
@@ -75,7 +76,7 @@ class Gradients(ABC):
         return view.param.grad is self.results[view.position]
 
     def which_are_in_grad(self) -> list[bool]:
-        return list(map(is_, map(gradient_of, self.params), self.results))
+        return list(map(is_, gradients_of(self.params), self.results))
 
     def which_have_results(self) -> list[bool]:
         """`has` for all parameters. Unlike `which_are_in_grad`, it notices a result that was rebound."""
@@ -107,7 +108,7 @@ class Gradients(ABC):
         return all(self.which_are_in_grad())
 
     def _are_all_none(self) -> bool:
-        return not any(map(is_not, map(gradient_of, self.params), repeat(None)))
+        return not any(map(is_not, gradients_of(self.params), repeat(None)))
 
     def gather_retained(self) -> None:  # noqa: B027
         """Gather the values of retained results, while the other ranks still have their shards."""
@@ -135,7 +136,7 @@ class Gradients(ABC):
             self.put_in_grad(view)
 
     def _put_all_in_grad(self) -> None:
-        set_all(self.params, "grad", self.results)
+        set_gradients(self.params, self.results)
 
     @abstractmethod
     def put_in_grad(self, view: ParamView) -> None:
@@ -171,7 +172,7 @@ class ResidentGradients(Gradients):
             self.grad_views.put_in(view.position)
 
     def _pack(self) -> None:
-        own = list(map(gradient_of, self.params))
+        own = gradients_of(self.params)
         self.contributed = list(map(is_not, own, repeat(None)))
         if all(self.contributed) and not any(map(is_, own, self.grad_views.tensors)):  # One bulk copy.
             copy_gradients(self.buffer_views, own)
@@ -179,7 +180,7 @@ class ResidentGradients(Gradients):
             self._copy_in(self.param_views)
             for buffer_view in compress(self.buffer_views, map(not_, self.contributed)):
                 buffer_view.zero_()
-        set_all(self.params, "grad", repeat(None))
+        set_gradients(self.params, repeat(None))
 
     def _copy_in(self, param_views: Sequence[ParamView]) -> list[ParamView]:
         moved = [v for v in param_views if v.param.grad is not None and not self.grad_views.is_in(v.position)]
@@ -262,7 +263,7 @@ class GradViews:
         return self._params[position].grad is tensor and tensor.data_ptr() == self._addresses[position]
 
     def which_are_in(self) -> list[bool]:
-        return list(map(is_, map(gradient_of, self._params), self.tensors))
+        return list(map(is_, gradients_of(self._params), self.tensors))
 
     def are_all_in(self) -> bool:
         return all(self.which_are_in()) and not any(self._rebound())
@@ -275,7 +276,7 @@ class GradViews:
     def put_all_in(self) -> None:
         for position in list(compress(count(), self._rebound())):
             self._renew(position)
-        set_all(self._params, "grad", self.tensors)
+        set_gradients(self._params, self.tensors)
 
     def detach_retained(self) -> bool:
         """Give each retained tensor, and its views, a copy of the values, since the bucket is reused.
@@ -309,6 +310,17 @@ class GradViews:
 
     def _references(self) -> Iterable[int]:
         return map(add, map(sys.getrefcount, self.tensors), map(_use_count, self._storage_addresses))
+
+
+def gradients_of(params: Iterable[Tensor]) -> list[Tensor | None]:
+    """Read each `.grad` without a Python call, which a guarded parameter's property would take."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return list(map(_GRAD.__get__, params))
+
+
+def set_gradients(params: Iterable[Tensor], gradients: Iterable[Tensor | None]) -> None:
+    with torch._C.DisableTorchFunctionSubclass():
+        deque(map(_GRAD.__set__, params, gradients), maxlen=0)
 
 
 def copy_gradients(targets: list[Tensor], sources: Sequence[Any]) -> None:
