@@ -9,7 +9,7 @@ import torch
 from lightning_dp.comm.codecs import Codec
 from lightning_dp.engine.layout import TensorSpec
 
-_FEWEST_STAGED_BUCKETS = 20
+_FEWEST_STAGED_BUCKETS = 8  # With more, ranks that wait for a staging buffer slow each other down.
 _SMALLEST_STAGED_BYTES = 2**22
 
 

@@ -100,7 +100,7 @@ class EngineStrategy(BaseStrategy):
 
     Args:
         bucket_cap_mb: The size of a bucket, in MiB. A larger tensor gets a bucket of its own. At stage 3 each
-            block is one bucket. At stage 2 on CPUs without compression, a bucket is also at most a twentieth
+            block is one bucket. At stage 2 on CPUs without compression, a bucket is also at most an eighth
             of the model or 4 MiB, whichever is more, which saves memory.
         overlap: Whether to reduce gradients during backward, and to gather weights during the next forward.
         compression: How gradients are encoded on the wire: "bf16", "fp16", "fp8", "int8", "int4", "topk",

@@ -3,6 +3,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lightning_dp.engine.config import EngineConfig
 from lightning_dp.engine.layout import ALIGNMENT_BYTES, BucketKey, Split, TensorSpec, plan_buckets
 
 bucket_keys = st.builds(BucketKey, st.sampled_from([torch.float32, torch.bfloat16]), st.sampled_from(Split))
@@ -51,3 +52,12 @@ def test_whole_tensors_are_balanced_across_the_blocks_of_stage_3():
     sizes = [(size, bucket_key) for bucket_key in bucket_keys for size in (4096, 1024)]
     plans = plan_buckets([TensorSpec(index, *size) for index, size in enumerate(sizes)], 8, 50_000)
     assert {sum(len(plan.shard_range(rank)) for plan in plans) for rank in range(8)} == {2 * (4096 + 1024)}
+
+
+@pytest.mark.parametrize(
+    ("stage", "device", "model_mib", "cap_mib"),
+    [(2, "cpu", 96, 12), (2, "cpu", 8, 4), (2, "cpu", 800, 25), (2, "cuda", 96, 25), (1, "cpu", 96, 25)],
+)
+def test_only_stage_2_on_the_cpu_gives_a_small_model_smaller_buckets(stage, device, model_mib, cap_mib):
+    tensors = [TensorSpec(index, 2**18, BucketKey(torch.float32, Split.EVEN)) for index in range(model_mib)]
+    assert EngineConfig(stage).cap_for(tensors, torch.device(device)) == cap_mib * 2**20
