@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultReduceScatter
 
 from lightning_dp.comm.bounds import even_bounds
 from lightning_dp.comm.buffer_pool import BufferPool
@@ -44,6 +45,11 @@ class GradientScatter:
         `group` is their parameter group in `fully_shard`. It empties `gradients`, so that they are freed
         before the result is allocated.
         """
+        if type(group._reduce_scatter_comm) is not DefaultReduceScatter:
+            raise RuntimeError(
+                "FSDP2Strategy runs its own reduce-scatter, so `set_custom_reduce_scatter` would have no "
+                "effect. Remove that call. To change the reduced gradients, use `set_all_reduce_hook`."
+            )
         transport, device = self._context.within_replica, self._streams.device_handle
         current, stream = device.current_stream(), self._streams.reduce_scatter_stream
         if self._packed is not None:

@@ -135,15 +135,15 @@ torch.distributed.fsdp.ShardingStrategy: _HYBRID_SHARD_ZERO2
 torch.distributed.fsdp._common_utils: _fsdp_flattened
 torch.distributed.fsdp._flat_param: _reduce_dtype _training_state
 torch.distributed.fsdp._fully_shard._fsdp_api: AllGather
-torch.distributed.fsdp._fully_shard._fsdp_collectives: foreach_all_gather
+torch.distributed.fsdp._fully_shard._fsdp_collectives: DefaultReduceScatter foreach_all_gather
 torch.distributed.fsdp._fully_shard._fsdp_common: TrainingState
 torch.distributed.fsdp._fully_shard._fsdp_param: ShardedState
 torch.distributed.fsdp._fully_shard._fsdp_param.FSDPParam: _get_grad_inner_tensor _module_info _orig_size
     _sharded_param_data _sharding_spec _unsharded_inner_tensors _unsharded_param
 torch.distributed.fsdp._fully_shard._fsdp_param_group: RegisterPostBackwardFunction
 torch.distributed.fsdp._fully_shard._fsdp_param_group.FSDPParamGroup: _all_gather_comm _all_gather_result
-    _all_reduce_hook _init_mp_dtypes _post_forward_indices _register_post_backward_hook _sharded_state
-    _to_sharded _to_unsharded _wait_all_gather_streams_on_event
+    _all_reduce_hook _init_mp_dtypes _post_forward_indices _reduce_scatter_comm _register_post_backward_hook
+    _sharded_state _to_sharded _to_unsharded _wait_all_gather_streams_on_event
 torch.distributed.fsdp._fully_shard._fsdp_state.FSDPState: _comm_ctx _fsdp_param_group _lazy_init
     _pre_backward _root_post_backward_final_callback _state_ctx
 torch.distributed.fsdp.wrap.ModuleWrapPolicy: _run_policy

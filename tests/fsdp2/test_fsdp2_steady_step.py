@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from unittest.mock import Mock
 
 import pytest
 from torch import nn
@@ -109,6 +110,15 @@ def test_a_blocks_divide_factor_and_all_reduce_hook_are_honoured(sharding):
                     param.register_hook(lambda gradient, factor=factor: gradient * factor)
 
     assert_matches(Scales, sharding_strategy=sharding)
+
+
+def test_a_blocks_custom_reduce_scatter_is_refused():
+    class Customises(Case):
+        def on_train_start(self):
+            self.blocks[1].set_custom_reduce_scatter(Mock())
+
+    with pytest.raises(RankError, match="set_custom_reduce_scatter"):
+        run_ranks(2, fit, Customises, 2)
 
 
 def test_a_plain_backward_does_not_commit_the_ranks_to_the_next_one():
