@@ -64,6 +64,7 @@ class Footprint:
         keys: Mapping[ParamEntry, BucketKey],
         config: EngineConfig,
         ranks: int,
+        device: torch.device,
         state: Mapping[int, float],
         blocks: Sequence[nn.Module],
         cast: torch.dtype | None = None,
@@ -78,7 +79,7 @@ class Footprint:
         specs = [TensorSpec(e.index, len(e.geometry.everything), key) for e, key in keys.items()][::-1]
         self.buckets = [
             PlannedBucket(plan, [params[tensor.index] for tensor in plan.tensors])
-            for plan in plan_buckets(specs, ranks, config.bucket_cap_bytes)
+            for plan in plan_buckets(specs, ranks, config.cap_for(specs, device))
         ]
         self.trained = [bucket for bucket in self.buckets if bucket.plan.bucket_key.trainable]
         self.units: dict[int, list[PlannedBucket]] = {}

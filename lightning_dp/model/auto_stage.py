@@ -162,7 +162,9 @@ class StageChooser:
                 continue
             if config not in configs:
                 keys = sharded if config.stage == 3 else whole
-                footprint = Footprint(self._model, keys, staged, ranks, state, self._blocks, cast)
+                footprint = Footprint(
+                    self._model, keys, staged, ranks, self._device, state, self._blocks, cast
+                )
                 configs.append(config)
                 figures += self._figures(footprint, config, optimizers)
         agreed = self._control.maximum(figures)

@@ -214,6 +214,15 @@ def test_the_step_on_a_slow_link_and_what_is_recommended():
     assert two_nodes["recommended"] == "ldp_fsdp2+hybrid"
 
 
+def test_stage_2_is_planned_with_the_smaller_buckets_that_cpus_get():
+    def working(name, *options):
+        return plan_reference("--link-speed=1Gbit/s", *options)["strategies"][name]["working_buffers"]
+
+    cpu, gpu = "--accelerator=cpu", "--accelerator=gpu"
+    assert working("ldp_zero2", cpu) < 0.6 * working("ldp_zero2", gpu)
+    assert working("ldp_zero2+fp8", cpu) == working("ldp_zero2+fp8", gpu)
+
+
 def test_an_optimizer_that_zero_cannot_shard_leaves_it_out():
     rows = plan("1M", "--ranks=2", "--optimizer=lightning_dp.OneBitAdam")["strategies"]
     assert list(rows) == ["ldp_ddp", "ldp_diloco", "ldp_diloco+int4"]

@@ -278,7 +278,7 @@ def test_quantised_weights_count_with_their_real_bytes(tmp_path):
     def ranks():
         results = []
         model = QuantisedBase(2)  # bitsandbytes quantises it when it is moved
-        planned = Footprint(model.blocks, {}, EngineConfig(), 2, {}, []).device.total
+        planned = Footprint(model.blocks, {}, EngineConfig(), 2, torch.device("cpu"), {}, []).device.total
         parts = (
             part for weight in quantised_weights(model.to("cpu")) for part in weight.components().values()
         )

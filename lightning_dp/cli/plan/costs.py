@@ -25,6 +25,7 @@ from lightning_dp.comm.codecs.codec import Wire
 from lightning_dp.comm.streams import Job
 from lightning_dp.comm.transport import Pending, Traffic, Transport
 from lightning_dp.engine.bucket import BucketKeyRules
+from lightning_dp.engine.compression import codec_for_stage
 from lightning_dp.engine.config import EngineConfig
 from lightning_dp.engine.footprint import Footprint, ModelState, PlannedBucket
 from lightning_dp.engine.interop.optimizer_rules import is_known
@@ -156,7 +157,7 @@ class EngineCosts:
         self._stage = arguments.get("stage", 0)
         config = EngineConfig(
             stage=self._stage,
-            codec=resolve_codec(arguments.get("compression")) if self._stage < 2 else None,  # for residuals
+            codec=codec_for_stage(resolve_codec(arguments.get("compression")), self._stage),
             optimizer_sharding=work.optimizers.sharding or "auto",
             offload_optimizer=arguments.get("offload_optimizer"),
             offload_parameters=arguments.get("offload_parameters"),
@@ -165,7 +166,8 @@ class EngineCosts:
             config = replace(config, bucket_cap_bytes=int(work.job.bucket_cap_mb * 2**20))
         units = work.units if self._stage == 3 else {}
         keys = BucketKeyRules(work.model, config, META).assign(work.entries, work.optimizers.members, units)
-        footprint = Footprint(work.model, keys, config, ranks, work.optimizers.state, work.blocks)
+        device = torch.device("cpu" if cluster.accelerator == "cpu" else "cuda")
+        footprint = Footprint(work.model, keys, config, ranks, device, work.optimizers.state, work.blocks)
         self._footprint = footprint
         self._buckets, self._trained, self._units = footprint.buckets, footprint.trained, footprint.units
         self._bucket_of = {id(param): bucket for bucket in self._buckets for param in bucket.params}
