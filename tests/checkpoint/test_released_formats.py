@@ -17,6 +17,7 @@ from tests.support.ranks import run_ranks
 from tests.support.training import Case, make_strategy, make_trainer, weights_of
 
 DATA = Path(__file__).parents[1] / "data"
+VERSIONS = (1, 2)
 SHARDED = {"state_dict_type": "sharded"}
 RUNS = {
     "full": lambda: make_strategy(3),
@@ -63,17 +64,20 @@ def write(version, name):
 
 @pytest.mark.parametrize("name", [name for name in RUNS if "elastic" not in name])
 def test_a_resume_equals_a_run_that_never_stopped(name):
-    resumed = run_ranks(2, train, name, DATA / f"format_1_{name}.ckpt")
+    expected = run_ranks(2, train, name)
     tolerance = 1e-2 if "masters" in name else 1e-5  # processors differ in how they round bf16
-    torch.testing.assert_close(resumed, run_ranks(2, train, name), rtol=0, atol=tolerance)
+    for version in VERSIONS:
+        resumed = run_ranks(2, train, name, DATA / f"format_{version}_{name}.ckpt")
+        torch.testing.assert_close(resumed, expected, rtol=0, atol=tolerance)
 
 
 @pytest.mark.quick
+@pytest.mark.parametrize("version", VERSIONS)
 @pytest.mark.parametrize(
     ("name", "key"), [("masters_full", "masters"), ("masters_sharded", "masters"), ("elastic_full", "diloco")]
 )
-def test_what_a_resume_cannot_show_is_loaded_whole(tmp_path, name, key):
-    old, new = DATA / f"format_1_{name}.ckpt", tmp_path / "new.ckpt"
+def test_what_a_resume_cannot_show_is_loaded_whole(tmp_path, name, key, version):
+    old, new = DATA / f"format_{version}_{name}.ckpt", tmp_path / "new.ckpt"
 
     def save_at_once(trainer, _, __, batch_idx):
         if batch_idx == 0:
