@@ -60,7 +60,11 @@ def main() -> None:
     memory = PeakMemory()
     module = BuiltSharded(Settings(width=options.width, blocks=options.blocks), options.steps)
     strategy = ZeROStrategy(
-        3, offload_optimizer="nvme", offload_parameters="nvme", offload_dir=options.offload_dir
+        3,
+        offload_optimizer="nvme",
+        offload_parameters="nvme",
+        offload_dir=options.offload_dir,
+        unshard_after_run=False,  # as for a model that does not fit, which this one stands for
     )
     trainer = Trainer(
         accelerator="cpu",
